@@ -1,0 +1,49 @@
+"""Errors about data. Wrong arguments raise ValueError or TypeError instead."""
+
+
+class TraceStoreError(Exception):
+    """The base of every error about data."""
+
+
+class DatasetNotFoundError(TraceStoreError):
+    """The path is missing, empty or holds something other than a dataset."""
+
+
+class CorruptDatasetError(TraceStoreError):
+    """A file doesn't hold what was written to it."""
+
+
+class IncompleteDatasetError(TraceStoreError):
+    """Traces that belong to the dataset aren't there."""
+
+
+class MissingFileError(CorruptDatasetError, IncompleteDatasetError):
+    """A file of a finished job is gone: damage, which also leaves the dataset incomplete."""
+
+
+class FormatVersionError(TraceStoreError):
+    """A later release wrote the data."""
+
+    @classmethod
+    def found(cls, where: object, what: str) -> "FormatVersionError":
+        return cls(f"{where} uses {what}, which this release can't read; upgrade tracestore")
+
+
+class JobConflictError(TraceStoreError):
+    """The folder holds a job that the requested one would overwrite or be mixed into."""
+
+
+class SimulatorError(TraceStoreError):
+    """The model raised. The message says how to repeat that run."""
+
+
+class UnstorableError(TraceStoreError):
+    """A value has no stored form, or is past a limit."""
+
+
+class UnknownFamilyError(TraceStoreError):
+    """A distribution can't be rebuilt, because its family has no codec."""
+
+
+class NotStackableError(TraceStoreError):
+    """Values that were asked for as one tensor differ in shape, or some traces lack them."""

@@ -1,0 +1,1 @@
+"""What a trace is: variables, structure, distribution codecs and recording."""

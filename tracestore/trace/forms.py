@@ -1,0 +1,107 @@
+"""Forms: what stored bytes mean. A form is a nested tuple, written to disk as JSON lists.
+
+    ("tensor" | "ndarray" | "number", dtype, shape)    an array, and the type that it returns as
+    ("json",)                                          a value kept as text
+    ("constant", json_text)                            a setting that is part of the form
+    ("list", form, ...)
+    ("family", name, ((field, form), ...))             a distribution or a transform
+    ("opaque", name)                                   a family that had no codec
+
+The bytes of a form are those of its arrays, depth first, in C order and little-endian.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tracestore.trace import limits
+
+Form = tuple[Any, ...]
+Fields = tuple[tuple[str, Form], ...]
+
+ARRAYS = ("tensor", "ndarray", "number")
+JSON: Form = ("json",)
+
+_NUMPY_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
+#: The numpy type that carries each stored dtype. numpy has no bfloat16, so it travels as bits.
+CARRIERS: dict[str, np.dtype] = {name: np.dtype(name) for name in _NUMPY_NAMES.split()}
+CARRIERS["bfloat16"] = np.dtype("uint16")
+
+
+class UnknownFormError(ValueError):
+    """A well-formed description that uses a word which this release doesn't know."""
+
+
+def walk(form: Form | None, path: str = "") -> Iterator[tuple[str, Form]]:
+    """Yields every form within `form`, depth first, with its dotted path."""
+    if form is None:
+        return
+    yield path, form
+    if form[0] in ("family", "list"):
+        for name, child in form[2] if form[0] == "family" else enumerate(form[1:]):
+            yield from walk(child, f"{path}.{name}" if path else str(name))
+
+
+def size(form: Form | None) -> int:
+    """The number of bytes in the form's arrays."""
+    if form is not None and form[0] in ARRAYS:
+        return CARRIERS[form[1]].itemsize * math.prod(form[2])
+    if form is None or form[0] not in ("family", "list"):
+        return 0
+    return sum(size(leaf) for _, leaf in walk(form) if leaf[0] in ARRAYS)
+
+
+def as_float32(data: bytes, dtype: str) -> bytes:
+    """Converts array bytes for `latents()`. A complex number becomes two floats."""
+    array = np.frombuffer(data, CARRIERS[dtype])
+    if dtype == "bfloat16":
+        return (array.astype(np.uint32) << 16).tobytes()
+    if dtype in ("float64", "complex128"):
+        with np.errstate(over="ignore", invalid="ignore"):
+            return array.view(np.float64).astype(np.float32).tobytes()
+    return data if dtype == "complex64" else array.astype(np.float32).tobytes()
+
+
+def parse(raw: Any, depth: int = 0) -> Form:
+    """Checks a form read from JSON. Raises ValueError if it is malformed."""
+    if depth > limits.NESTING:
+        raise ValueError(f"nesting is past the limit of {limits.NESTING}")
+    match raw:
+        case ["tensor" | "ndarray" | "number" as kind, str(dtype), list(shape)]:
+            if dtype not in CARRIERS:
+                raise UnknownFormError(f"the dtype {dtype!r}")
+            if len(shape) > limits.DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
+                raise ValueError("a shape is malformed")
+            if math.prod(max(n, 1) for n in shape) > limits.TRACE_BYTES or (
+                kind == "number" and shape
+            ):
+                raise ValueError("a shape is past the limit")
+            return (kind, dtype, tuple(shape))
+        case ["json"]:
+            return JSON
+        case ["constant", str(text)]:
+            json.loads(text)
+            return ("constant", text)
+        case ["opaque", str(name)]:
+            return ("opaque", name)
+        case ["list", *items]:
+            return ("list", *(parse(item, depth + 1) for item in items))
+        case ["family", str(name), list(fields)]:
+            return ("family", name, parse_fields(fields, depth + 1))
+        case [str(word), *_] if word not in (*ARRAYS, "json", "constant", "opaque", "family"):
+            raise UnknownFormError(f"the form {word!r}")
+    raise ValueError("a form is malformed")
+
+
+def parse_fields(raw: list[Any], depth: int = 0) -> Fields:
+    if not all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in raw):
+        raise ValueError("a field is malformed")
+    return tuple((name, parse(form, depth)) for name, form in raw)

@@ -1,0 +1,115 @@
+"""The statements of a model, and the recorder that listens to them."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+
+from tracestore.trace.inflation import inflate
+from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
+from tracestore.trace.trace import RESULT_ADDRESS, Trace
+from tracestore.trace.variable import Variable
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it."""
+
+    def __init__(self, prior_inflation: bool, prune: bool) -> None:
+        self.prior_inflation, self.prune = prior_inflation, prune
+        self.variables: list[Variable] = []
+        self.log_weight = 0.0
+        self._uses: dict[str, int] = {}
+
+    def __enter__(self) -> Recorder:
+        self._token = _active.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _active.reset(self._token)
+
+    def address(self, name: str) -> str:
+        """`z`, then `z#2`. A "#" in the name is doubled, so that no name imitates a repeat."""
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be text and come first, not {name!r}")
+        self._uses[name] = use = self._uses.get(name, 0) + 1
+        escaped = name.replace("#", "##")
+        return escaped if use == 1 else f"{escaped}#{use}"
+
+    def draw(self, prior: Any) -> torch.Tensor:
+        """Draws a controlled choice, from the inflated prior if that was asked for."""
+        proposal = inflate(prior) if self.prior_inflation else None
+        if proposal is None:
+            return prior.sample()
+        value = proposal.sample()
+        self.log_weight += float((prior.log_prob(value) - proposal.log_prob(value)).sum().detach())
+        return value
+
+    def add(self, name: str, kind: str, value: Any, distribution: Any) -> None:
+        """Records a statement, less what pruning leaves out."""
+        address, notes = self.address(name), None
+        if self.prune:
+            if kind == UNCONTROLLED:
+                return
+            if kind == OBSERVED:
+                distribution = None
+        elif distribution is not None:
+            notes = _score(distribution, value)
+        self.variables.append(
+            Variable(address, value, distribution, kind=kind, name=name, notes=notes)
+        )
+
+    def finish(self, result: Any) -> Trace:
+        if not self.prune and result is not None:
+            self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
+        return Trace(self.variables, self.log_weight)
+
+
+_active: ContextVar[Recorder | None] = ContextVar("tracestore_recorder", default=None)
+
+
+def sample(name: str, distribution: Any, *, control: bool = True) -> torch.Tensor:
+    """Draws a random choice. One with `control=False` isn't inferred, and pruning drops it."""
+    recorder = _active.get()
+    if not hasattr(distribution, "sample"):
+        raise _not_a_distribution("sample", name, distribution)
+    if recorder is None:
+        return distribution.sample()
+    value = recorder.draw(distribution) if control else distribution.sample()
+    recorder.add(name, CONTROLLED if control else UNCONTROLLED, value, distribution)
+    return value
+
+
+def observe(name: str, distribution: Any, value: Any = None) -> Any:
+    """Records an observation and returns it. It is drawn, unless a value is given."""
+    if not hasattr(distribution, "sample") and (value is None or distribution is not None):
+        raise _not_a_distribution("observe", name, distribution)
+    if value is None:
+        value = distribution.sample()
+    if (recorder := _active.get()) is not None:
+        recorder.add(name, OBSERVED, value, distribution)
+    return value
+
+
+def tag(name: str, value: T) -> T:
+    """Keeps a tensor, array, number, text, or lists and dicts of these, and returns it."""
+    if (recorder := _active.get()) is not None:
+        recorder.add(name, TAG, value, None)
+    return value
+
+
+def _score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
+    try:
+        return {"log_prob": distribution.log_prob(torch.as_tensor(value))}
+    except (NotImplementedError, AttributeError):  # A simulator's own family may only sample.
+        return None
+
+
+def _not_a_distribution(statement: str, name: object, found: object) -> TypeError:
+    return TypeError(
+        f"{statement}({name!r}, ...) takes a name and then a distribution, "
+        f"not a {type(found).__name__}"
+    )

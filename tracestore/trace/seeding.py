@@ -1,0 +1,87 @@
+"""Gives every run of a model random streams of its own, whoever runs it and in whatever order."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+_WORDS = 624
+# torch keeps only 32 bits of a seed, which would repeat runs in a large dataset. So the whole
+# Mersenne Twister state is written: 624 words in 64-bit slots, after a 24-byte head.
+_HEAD_SLOTS = 3
+_LOW_HALF = np.uint64(0xFFFFFFFF)
+_lock = threading.RLock()
+
+
+def fresh_seed() -> int:
+    """From the system, so that a script that seeds torch doesn't get one dataset twice."""
+    return secrets.randbits(53)  # Exact in every JSON parser.
+
+
+class Streams:
+    """Points the global generators of `random`, numpy and torch at a chosen stream."""
+
+    def __init__(self) -> None:
+        self._bits = np.random.PCG64(0)
+        self._torch_state = torch.Generator().manual_seed(0).get_state()
+        slots = self._torch_state.numpy().view(np.uint64)
+        self._seed, self._words = slots[:1], slots[_HEAD_SLOTS : _HEAD_SLOTS + _WORDS]
+
+    def select(self, *key: int) -> None:
+        digest = hashlib.sha512(repr(key).encode()).digest()
+        self._bits.state = {
+            "bit_generator": "PCG64",
+            "state": {
+                "state": int.from_bytes(digest[:16], "little"),
+                "inc": int.from_bytes(digest[16:32], "little") | 1,
+            },
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+        np.bitwise_and(self._bits.random_raw(_WORDS), _LOW_HALF, out=self._words)
+        self._seed[0] = short_seed = int.from_bytes(digest[32:39], "little")
+        torch.default_generator.set_state(self._torch_state)
+        set_bit_generator(self._bits)
+        random.seed(int.from_bytes(digest[40:], "little"))
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(short_seed)
+
+
+@contextmanager
+def borrowed_streams() -> Iterator[Streams]:
+    """Lends the global generators to one thread at a time, and restores the caller's afterwards.
+
+    torch runs on one thread meanwhile, since the bits of a sum depend on how it is split.
+    """
+    with _lock, torch.random.fork_rng(_cuda_devices()):
+        python, threads = random.getstate(), torch.get_num_threads()
+        bits, numpy = get_bit_generator(), np.random.get_state(legacy=False)
+        torch.set_num_threads(1)
+        try:
+            yield Streams()
+        finally:
+            torch.set_num_threads(threads)
+            random.setstate(python)
+            set_bit_generator(bits)
+            np.random.set_state(numpy)
+
+
+def _cuda_devices() -> list[int]:
+    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+
+
+def _forget_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_lock)

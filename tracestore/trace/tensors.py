@@ -1,0 +1,81 @@
+"""Tensors and arrays to bytes and back, bit for bit."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.errors import UnstorableError
+from tracestore.trace import limits
+from tracestore.trace.forms import CARRIERS, Form
+
+_NAMES = {getattr(torch, name): name for name in CARRIERS if hasattr(torch, name)}
+_FLOAT_SCALAR: Form = ("tensor", "float32", ())
+_pack_float = struct.Struct("<f").pack
+
+
+def capture_tensor(tensor: torch.Tensor) -> tuple[Form, bytes]:
+    """Copies a tensor out, so that later changes to it don't reach the record."""
+    dtype, ndim = tensor.dtype, tensor.ndim
+    if not ndim and dtype is torch.float32:
+        number = tensor.item()
+        if number == number:  # A trip through a double would alter the bits of some NaNs.
+            return _FLOAT_SCALAR, _pack_float(number)
+    if dtype not in _NAMES:
+        raise UnstorableError(f"a tensor of {dtype} can't be stored")
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        array = _awkward_to_numpy(tensor)
+    if array.nbytes > limits.TRACE_BYTES or ndim > limits.DIMENSIONS:
+        _refuse(array)
+    return ("tensor", _NAMES[dtype], array.shape), array.tobytes()
+
+
+def capture_array(array: Any, kind: str) -> tuple[Form, bytes]:
+    """Copies out a numpy array or a number, to be restored as `kind`."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnstorableError("a masked array can't be stored; store its data and its mask")
+    array = np.asarray(array)
+    if array.dtype.name not in CARRIERS:
+        raise UnstorableError(f"an array of {array.dtype} can't be stored")
+    _refuse(array)
+    data = array.astype(CARRIERS[array.dtype.name], copy=False).tobytes()
+    return (kind, array.dtype.name, array.shape), data
+
+
+def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
+    """Wraps an array of the carrier type without copying it."""
+    if dtype == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def stack_rows(form: Form, rows: np.ndarray) -> torch.Tensor:
+    """Views a fresh [n, bytes] matrix as n values of one form."""
+    array = rows.reshape(-1).view(CARRIERS[form[1]]).reshape(len(rows), *form[2])
+    return to_tensor(array, form[1])
+
+
+def restore_array(form: Form, data: bytes) -> Any:
+    """A fresh tensor, numpy array or number, whichever was captured."""
+    kind, dtype, shape = form
+    array = np.frombuffer(data, CARRIERS[dtype]).reshape(shape).copy()
+    if kind == "tensor":
+        return to_tensor(array, dtype)
+    return array if kind == "ndarray" else array.item()
+
+
+def _awkward_to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        raise UnstorableError("only dense tensors that hold data can be stored")
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return (plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain).numpy()
+
+
+def _refuse(array: np.ndarray) -> None:
+    limits.check("the size of a value in bytes", array.nbytes, limits.TRACE_BYTES)
+    limits.check("the number of dimensions of a value", array.ndim, limits.DIMENSIONS)

@@ -1,0 +1,91 @@
+"""The values of variables: arrays as bytes, everything else as one line of JSON."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.trace import forms, limits
+from tracestore.trace.forms import Form
+from tracestore.trace.tensors import capture_array, capture_tensor, restore_array
+
+
+def capture_numeric(value: Any) -> tuple[Form, bytes]:
+    """Captures a choice or an observation, which always returns as a tensor."""
+    if isinstance(value, np.ndarray | np.generic):
+        return capture_array(value, "tensor")
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UnstorableError(f"a {type(value).__name__} isn't a tensor or numbers") from None
+    return capture_tensor(tensor)
+
+
+def capture_value(value: Any) -> tuple[Form, bytes]:
+    """Captures a tag or a result, which returns as the type that it had."""
+    if isinstance(value, torch.Tensor):
+        return capture_tensor(value)
+    if isinstance(value, np.ndarray):
+        return capture_array(value, "ndarray")
+    if isinstance(value, float | complex | np.number | np.bool_) or (
+        isinstance(value, int) and -(2**63) <= value < 2**63
+    ):
+        return capture_array(value, "number")
+    return forms.JSON, json.dumps(_to_json(value, 0), separators=(",", ":")).encode()
+
+
+def restore_value(form: Form, data: bytes) -> Any:
+    if form != forms.JSON:
+        return restore_array(form, data)
+    try:
+        return _from_json(json.loads(data), 0)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CorruptDatasetError(f"a stored value is malformed: {error}") from None
+
+
+def _to_json(value: Any, depth: int) -> Any:
+    """Every JSON object has one key, which names the type, so no user's value can imitate one."""
+    limits.check("the nesting of a value", depth, limits.NESTING)
+    if isinstance(value, np.generic) and not isinstance(value, np.longdouble):
+        value = value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_to_json(item, depth + 1) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        return {"dict": [[_to_json(x, depth + 1) for x in pair] for pair in value.items()]}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, torch.Tensor | np.ndarray | complex):
+        form, data = capture_value(value)
+        return {"array": [form, base64.b64encode(data).decode()]}
+    raise UnstorableError(
+        f"a {type(value).__qualname__} can't be stored; "
+        "use tensors, arrays, numbers, text, or lists and dicts of these"
+    )
+
+
+def _from_json(raw: Any, depth: int) -> Any:
+    if depth > limits.NESTING:
+        raise ValueError(f"nesting is past the limit of {limits.NESTING}")
+    match raw:
+        case list():
+            return [_from_json(item, depth + 1) for item in raw]
+        case {"tuple": list(items)}:
+            return tuple(_from_json(items, depth))
+        case {"dict": list(pairs)}:
+            return dict(_from_json(pair, depth) for pair in pairs)
+        case {"bytes": str(text)}:
+            return base64.b64decode(text)
+        case {"array": [["tensor" | "ndarray" | "number", *_] as form, str(text)]}:
+            return restore_array(forms.parse(form), base64.b64decode(text))
+        case dict():
+            raise ValueError("an object names no known type")
+    return raw
