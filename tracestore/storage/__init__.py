@@ -1,0 +1,1 @@
+"""Bytes at rest: blocks, shelves, job records and the folders that hold them."""

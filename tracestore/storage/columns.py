@@ -1,0 +1,88 @@
+"""The columns that traces are stored in. Each holds some bytes, possibly none, for every trace."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+STRUCTURE, IDENTITY, WEIGHT, SITES, LATENTS, PARAMETERS, OBSERVED, EXTRAS, TEXT, LARGE = range(10)
+#: STRUCTURE and IDENTITY make the sort key, and are stored apart from the other columns.
+KEY_COLUMNS = 2
+_NAMES = "structure identity weight sites latents parameters observed extras text"
+
+# Big-endian, so that the order of the bytes is the sort order.
+STRUCTURE_FIELDS = np.dtype(
+    [("length", ">u4"), ("hash", "V16"), ("width", ">u4"), ("observations", "V8")]
+)
+IDENTITY_FIELDS = np.dtype([("origin", ">u8"), ("row", ">u8"), ("check", ">u8")])
+STRUCTURE_STRUCT, IDENTITY_STRUCT = struct.Struct(">I16sI8s"), struct.Struct(">QQQ")
+KEY = np.dtype(f"S{STRUCTURE_STRUCT.size + IDENTITY_STRUCT.size}")
+
+#: The columns in which every trace has this many bytes.
+STRIDES = {STRUCTURE: STRUCTURE_STRUCT.size, IDENTITY: IDENTITY_STRUCT.size, WEIGHT: 8}
+
+Buffer = bytes | memoryview
+
+
+class Column(NamedTuple):
+    """Row i is `data[offsets[i] : offsets[i + 1]]`, or `stride` bytes if there are no offsets."""
+
+    data: memoryview
+    stride: int
+    offsets: Any
+
+
+EMPTY = Column(memoryview(b""), 0, None)
+
+
+def make_column(data: Buffer | np.ndarray, sizes: np.ndarray | Sequence[int]) -> Column:
+    sizes = np.asarray(sizes, np.int64)
+    view = as_bytes(data) if isinstance(data, np.ndarray) else memoryview(data)
+    if not len(sizes) or (sizes == sizes[0]).all():
+        return Column(view, int(sizes[0]) if len(sizes) else 0, None)
+    return Column(view, 0, boundaries(sizes).data)
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def boundaries(sizes: np.ndarray) -> np.ndarray:
+    """The n + 1 places at which n adjacent things of these sizes start and end."""
+    result = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=result[1:])
+    return result
+
+
+def expand_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The integers of many ranges, one range after another."""
+    edges = boundaries(sizes)
+    return np.repeat(starts - edges[:-1], sizes) + np.arange(edges[-1])
+
+
+def large_columns(slot: int) -> tuple[int, int]:
+    """The columns for the words and the gaps of a trace's large observation number `slot`."""
+    return LARGE + 2 * slot, LARGE + 2 * slot + 1
+
+
+def column_name(column: int) -> str:
+    return _NAMES.split()[column] if column < LARGE else f"large {(column - LARGE) // 2}"
+
+
+def format_ids(data: Buffer) -> list[str]:
+    return [f"{origin:016x}-{row}-{check:x}" for origin, row, check in _unpack_ids(data)]
+
+
+def parse_id(text: str) -> tuple[int, int, int]:
+    """The origin, row and check of an id."""
+    match = re.fullmatch(r"([0-9a-f]{16})-([0-9]{1,19})-([0-9a-f]{1,16})", text)
+    if match is None:
+        raise ValueError(f"{text!r} isn't the id of a trace")
+    return int(match[1], 16), int(match[2]), int(match[3], 16)
+
+
+_unpack_ids = IDENTITY_STRUCT.iter_unpack

@@ -1,0 +1,159 @@
+"""Traces to rows."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from tracestore.storage import columns, sparse
+from tracestore.storage.catalog import Catalog, value_in_parameters
+from tracestore.storage.columns import IDENTITY_STRUCT, STRUCTURE_STRUCT, make_column
+from tracestore.storage.rows import Rows, Table
+from tracestore.trace import forms, limits
+from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+from tracestore.trace.structure import observations_digest, structure_digest
+
+if TYPE_CHECKING:
+    from tracestore.trace.trace import Trace
+
+_pack_weight = struct.Struct("<d").pack
+_ROW_OVERHEAD = 500  # About what Python spends on the objects of one row.
+
+
+class Packer:
+    """Gathers traces, to hand them over as rows.
+
+    Attributes:
+        size: About how many bytes of memory the gathered traces take.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}
+        self._rows: list[list[bytes]] = []
+        self.size = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, trace: Trace, origin: int, row: int, check: int | None = 0) -> None:
+        """Adds a trace under an id. With `check=None` the check is a digest of its content."""
+        numbers = self._numbers
+        sites, ids = [], array("I")
+        latents, parameters, observed, extras, text = [], [], [], [], []
+        large: list[bytes] = []
+        unpacked = 0
+        for variable in trace.variables:
+            site, value = variable._site, variable._value
+            sites.append(site)
+            ids.append(numbers.setdefault(site.text, len(numbers)))
+            if site.kind == CONTROLLED:
+                if site.value[1] != "float32":
+                    parameters.append(value)
+                    value = forms.as_float32(value, site.value[1])
+                latents.append(value)
+                parameters.append(variable._distribution)
+            else:
+                if site.large:
+                    large += sparse.encode(value)
+                    unpacked += len(value) - len(large[-2]) - len(large[-1])
+                elif site.kind == OBSERVED:
+                    observed.append(value)
+                elif site.value == forms.JSON:
+                    text.append(value + b"\n")
+                else:
+                    extras.append(value)
+                extras.append(variable._distribution)
+            extras.append(variable._notes)
+        cells = [
+            structure_key(sites),
+            b"",
+            _pack_weight(trace.log_importance_weight),
+            ids.tobytes(),
+            *map(b"".join, (latents, parameters, observed, extras, text)),
+            *large,
+        ]
+        if check is None:
+            content = (cells[0], cells[columns.LATENTS], cells[columns.OBSERVED], *large)
+            check = xxhash.xxh3_64_intdigest(b"".join(content))
+        cells[columns.IDENTITY] = IDENTITY_STRUCT.pack(origin, row, check)
+        size = sum(map(len, cells))
+        if size + unpacked > limits.TRACE_BYTES or len(sites) > limits.VARIABLES:
+            _check_limits(size + unpacked, len(sites))
+        self._rows.append(cells)
+        self.size += size + _ROW_OVERHEAD
+
+    def finish(self) -> Rows:
+        """The rows gathered so far. The packer starts again, empty."""
+        rows, catalog = self._rows, Catalog(list(self._numbers))
+        self._numbers, self._rows, self.size = {}, [], 0
+        table = Table()
+        for column in range(max(map(len, rows), default=0)):
+            cells = [row[column] if column < len(row) else b"" for row in rows]
+            table[column] = make_column(b"".join(cells), list(map(len, cells)))
+        return Rows.of(table, len(rows), catalog)
+
+
+def pack_matrices(
+    variables: Sequence[tuple[Site, np.ndarray, np.ndarray]],
+    weights: np.ndarray,
+    origin: int,
+    first_row: int,
+) -> Rows:
+    """Packs traces that share their sites, without a loop over the traces.
+
+    Each variable is a site with two [traces, bytes] matrices: its values and the parameters of
+    its distribution. No site has notes or a JSON value.
+    """
+    count, sites = len(weights), [site for site, _, _ in variables]
+    parts: dict[int, list[np.ndarray]] = {}
+    table, slot = Table(), 0
+    for site, values, distribution in variables:
+        if site.kind == CONTROLLED:
+            floats = values
+            if value_in_parameters(site):
+                parts.setdefault(columns.PARAMETERS, []).append(values)
+                converted = forms.as_float32(values.tobytes(), site.value[1])
+                floats = np.frombuffer(converted, np.uint8).reshape(count, 4 * site.width)
+            parts.setdefault(columns.LATENTS, []).append(floats)
+        elif site.large:
+            encoded = [sparse.encode(row.tobytes()) for row in values]
+            for column, cells in zip(columns.large_columns(slot), zip(*encoded)):
+                table[column] = make_column(b"".join(cells), list(map(len, cells)))
+            slot += 1
+        else:
+            column = columns.OBSERVED if site.kind == OBSERVED else columns.EXTRAS
+            parts.setdefault(column, []).append(values)
+        column = columns.PARAMETERS if site.kind == CONTROLLED else columns.EXTRAS
+        parts.setdefault(column, []).append(distribution)
+
+    identities = np.zeros(count, columns.IDENTITY_FIELDS)
+    identities["origin"], identities["row"] = origin, np.arange(first_row, first_row + count)
+    for column, array_ in (
+        (columns.STRUCTURE, np.tile(np.frombuffer(structure_key(sites), np.uint8), count)),
+        (columns.IDENTITY, identities),
+        (columns.WEIGHT, weights.astype(np.float64)),
+        (columns.SITES, np.tile(np.arange(len(sites), dtype=np.uint32), count)),
+        *((column, np.concatenate(matrices, axis=1)) for column, matrices in parts.items()),
+    ):
+        table[column] = columns.Column(columns.as_bytes(array_), array_.nbytes // count, None)
+    size = sum(column.stride for number, column in table.items() if number < columns.LARGE)
+    _check_limits(size + sum(site.value_size for site in sites if site.large), len(sites))
+    return Rows.of(table, count, Catalog([site.text for site in sites]))
+
+
+def structure_key(sites: Sequence[Site]) -> bytes:
+    """What the STRUCTURE column holds for a trace with these sites."""
+    widths = [site.width for site in sites if site.kind == CONTROLLED]
+    return STRUCTURE_STRUCT.pack(
+        len(widths), structure_digest(sites), sum(widths), observations_digest(sites)
+    )
+
+
+def _check_limits(size: int, variables: int) -> None:
+    limits.check("the size of a trace in bytes", size, limits.TRACE_BYTES)
+    limits.check("the number of variables in a trace", variables, limits.VARIABLES)

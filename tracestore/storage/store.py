@@ -1,0 +1,146 @@
+"""The shelves of one or more datasets as a single sequence of rows.
+
+A trace has an *index*, its place in the order of writing, and a *position*, its place on disk.
+The two differ only within a shelf, and not at all in a sorted dataset.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.storage import columns, sealed
+from tracestore.storage.block import Block
+from tracestore.storage.catalog import Catalog
+from tracestore.storage.connections import DEFAULT_OPEN, Connections
+from tracestore.storage.rows import Piece, Rows
+from tracestore.storage.shelf import Shelf
+from tracestore.storage.snapshot import Snapshot
+
+#: Blocks that were read already, by the position of their first row.
+Blocks = dict[int, Block]
+
+
+class Store:
+    """Pickles as its snapshots alone: no handle and no index travels to a worker.
+
+    Attributes:
+        starts: The position at which each shelf starts, and at which the last one ends.
+        source_starts: Likewise for each snapshot.
+    """
+
+    def __init__(
+        self,
+        snapshots: Sequence[Snapshot],
+        max_open: int = DEFAULT_OPEN,
+        hidden: frozenset[str] = frozenset(),
+    ) -> None:
+        self.snapshots = tuple(snapshots)
+        self.location = ", ".join(snapshot.folder.location() for snapshot in snapshots)
+        texts = sorted(frozenset().union(*(snapshot.sites for snapshot in snapshots)))
+        self.catalog = Catalog(texts, self.location, hidden)
+        self.connections = Connections(max_open)
+        self.shelves = [
+            Shelf(snapshot.folder, entry, self.connections, self.catalog)
+            for snapshot in snapshots
+            for entry in snapshot.shelves
+        ]
+        self.starts = [0, *accumulate(shelf.entry.count for shelf in self.shelves)]
+        counts = (sum(entry.count for entry in snapshot.shelves) for snapshot in snapshots)
+        self.source_starts = [0, *accumulate(counts)]
+        self.count = self.starts[-1]
+        self.is_sorted = len(snapshots) == 1 and snapshots[0].is_sorted
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.snapshots, self.connections.capacity, self.catalog.hidden)
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the content and its order, wherever the files are."""
+        return sealed.digest([shelf.entry.checksum for shelf in self.shelves])
+
+    def positions(self, indices: list[int]) -> list[int]:
+        if self.is_sorted:
+            return indices
+        starts, shelves, positions = self.starts, self.shelves, []
+        for index in indices:
+            number = bisect_right(starts, index) - 1
+            order, base = shelves[number].order, starts[number]
+            positions.append(index if order is None else base + order.item(index - base))
+        return positions
+
+    def read(self, positions: list[int], blocks: Blocks | None = None) -> Rows:
+        """The rows at these positions. Each block is fetched once, or found in `blocks`."""
+        blocks = {} if blocks is None else blocks
+        starts = self.starts
+        pieces: list[Piece] = []
+        low = high = 0
+        for start, stop in _spans(positions):
+            while start < stop:
+                if not low <= start < high:
+                    number = bisect_right(starts, start) - 1
+                    shelf, base = self.shelves[number], starts[number]
+                    ends = shelf.index.ends
+                    at = bisect_right(ends, start - base)
+                    low, high = base + (ends[at - 1] if at else 0), base + ends[at]
+                    if (block := blocks.get(low)) is None:
+                        block = blocks[low] = shelf.block(at)
+                assert block is not None
+                end = stop if stop < high else high
+                pieces.append((block, start - low, end - low))
+                start = end
+        return Rows(pieces, len(positions), self.catalog)
+
+    def key_column(self, column: int, tolerant: bool = False) -> Iterator[np.ndarray]:
+        """For each shelf, STRUCTURE or IDENTITY of its traces in the order of writing.
+
+        If tolerant, damaged keys come as zeros: reading those traces will report the damage.
+        """
+        fields = (columns.STRUCTURE_FIELDS, columns.IDENTITY_FIELDS)[column]
+        for number, shelf in enumerate(self.shelves):
+            self.prefetch(range(number + 1, min(number + 3, len(self.shelves))))
+            keys = np.zeros(shelf.entry.count, f"V{fields.itemsize}")
+            with ignoring_damage(tolerant):
+                for at in range(len(shelf.index.ends)):
+                    with ignoring_damage(tolerant):
+                        start, stop = shelf.span(at)
+                        rows = shelf.rows(at, keys_only=True)
+                        keys[start:stop] = rows.array(column, keys.dtype, rows.count)
+                if shelf.order is not None:
+                    keys = keys[shelf.order]
+            yield keys.view(fields)
+
+    def prefetch(self, numbers: Sequence[int]) -> None:
+        """Tells remote folders which shelves come next."""
+        for snapshot in self.snapshots:
+            shelves = (self.shelves[number] for number in numbers)
+            if entries := [shelf.entry for shelf in shelves if shelf.folder is snapshot.folder]:
+                snapshot.folder.prefetch(entries)
+
+
+def ignoring_damage(tolerant: bool) -> suppress:
+    return suppress(*[CorruptDatasetError] * tolerant)
+
+
+def _spans(positions: list[int]) -> list[tuple[int, int]]:
+    """Consecutive positions as (start, stop)."""
+    if not positions:
+        return []
+    start = stop = positions[0]
+    end = start + len(positions)
+    if positions[-1] == end - 1 and positions == list(range(start, end)):
+        return [(start, end)]
+    spans = []
+    for position in positions:
+        if position != stop:
+            spans.append((start, stop))
+            start = position
+        stop = position + 1
+    spans.append((start, stop))
+    return spans

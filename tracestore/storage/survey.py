@@ -1,0 +1,211 @@
+"""Works out which jobs a folder holds, and what is wrong with it, without opening a shelf."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
+from tracestore.storage import files, records, sealed
+from tracestore.storage.folder import Folder, LocalFolder
+from tracestore.storage.records import MANIFEST, Job, Plan
+
+_ATTEMPTS = 3
+
+
+@dataclass
+class Survey:
+    """A folder at one moment.
+
+    Attributes:
+        listing: File sizes by name; None where the folder can't be listed.
+        jobs: In the dataset's order, finished or not.
+        sites: The address dictionary of the finished jobs.
+        parts: For each job, replaced ones too, the numbers of the shelves that are present.
+        replaced: Jobs that a sort has overwritten, whose files may still be there.
+        damage: By file name, what makes traces unreadable or unaccounted for.
+        blemishes: By file name, what is wrong with records that others can stand in for.
+    """
+
+    folder: Folder
+    listing: dict[str, int] | None
+    jobs: list[Job] = field(default_factory=list)
+    sites: set[bytes] = field(default_factory=set)
+    parts: dict[str, set[int]] = field(default_factory=dict)
+    replaced: set[str] = field(default_factory=set)
+    damage: dict[str, CorruptDatasetError] = field(default_factory=dict)
+    blemishes: dict[str, CorruptDatasetError] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> list[Job]:
+        return [job for job in self.jobs if job.shelves is not None]
+
+    def job(self, job_id: str) -> Job | None:
+        return next((job for job in self.jobs if job.plan.id == job_id), None)
+
+    def missing_parts(self, plan: Plan) -> list[int]:
+        present = self.parts.get(plan.id, set())
+        return [part for part in range(plan.parts or 0) if part not in present]
+
+    def describe_unfinished(self, plan: Plan) -> str:
+        """Which job it is, what it lacks and how to finish it."""
+        what = f"the {plan.kind} job {plan.id} in {self.folder.location()} is unfinished"
+        if plan.parts is None:
+            return (
+                f"{what}: its writer is running or was interrupted; "
+                f"`tracestore repair --accept {plan.id}` keeps what it published"
+            )
+        missing = self.missing_parts(plan)
+        lack = "its completion record is missing"
+        if missing:
+            lack = (
+                f"{len(missing)} of {plan.parts} shelves are missing (numbers {_ranges(missing)})"
+            )
+        seed = f" (seed {plan.options['seed']})" if "seed" in plan.options else ""
+        return f"{what}: {lack}; run the same command{seed} again to finish it"
+
+
+def survey(folder: Folder, thorough: bool = False) -> Survey:
+    """Lists the folder once and reads the manifest, and those records that it doesn't cover.
+
+    A thorough survey reads every record, and prefers it to the manifest.
+    """
+    result = _survey(folder, thorough)
+    for _ in range(_ATTEMPTS):
+        # A listing isn't atomic, and a writer may be at work: damage must be seen twice.
+        if not result.damage:
+            break
+        result, earlier = _survey(folder, thorough), result
+        if result.damage.keys() == earlier.damage.keys():
+            break
+    return result
+
+
+def refresh_manifest(path: Path) -> None:
+    """Brings the manifest up to date. If two writers race, the later one sees it and retries."""
+    folder, written = LocalFolder(path), None
+    with files.courtesy_lock(path / MANIFEST, wait=2):
+        for _ in range(_ATTEMPTS):
+            found = survey(folder, thorough=True)
+            if found.finished == written:
+                return
+            written = found.finished
+            summary = sealed.seal(records.summary_to_json(written, found.sites))
+            files.publish(path / MANIFEST, summary, replace=True)
+
+
+def _survey(folder: Folder, thorough: bool) -> Survey:
+    result = Survey(folder, folder.listing())
+    named: dict[str, set[str]] = {}
+    for name in sorted(result.listing or ()):
+        if parsed := records.parse_name(name):
+            job_id, role = parsed
+            roles, parts = named.setdefault(job_id, set()), result.parts.setdefault(job_id, set())
+            if isinstance(role, int):
+                parts.add(role)
+            else:
+                roles.add(role)
+
+    cached, cached_sites = _read_manifest(result)
+    jobs, sites = dict(cached), {}
+    for job_id, roles in named.items():
+        if thorough or job_id not in cached:
+            job, job_sites = _read_job(result, job_id, roles)
+            if job is not None and (job.shelves is not None or job_id not in cached):
+                jobs[job_id], sites[job_id] = job, job_sites
+    result.replaced = {old for job in jobs.values() for old in job.plan.replaces}
+    live = [job for job in jobs.values() if job.plan.id not in result.replaced]
+    result.jobs = sorted(live, key=lambda job: (job.plan.sequence, job.plan.id))
+    for job in result.finished:
+        result.sites.update(sites.get(job.plan.id, ()))
+    if any(job.plan.id not in sites for job in result.finished):
+        result.sites.update(cached_sites)
+    if result.listing is not None:
+        _account_for_files(result, result.listing, named)
+    return result
+
+
+def _read_manifest(result: Survey) -> tuple[dict[str, Job], list[bytes]]:
+    if result.listing is not None and MANIFEST not in result.listing:
+        return {}, []
+    location = result.folder.location(MANIFEST)
+    try:
+        jobs, sites = records.summary_from_json(_read(result.folder, MANIFEST), location)
+    except CorruptDatasetError as error:
+        if result.listing is None and isinstance(error, MissingFileError):
+            raise DatasetNotFoundError(
+                f"{location} doesn't exist, so there is no finished dataset at that URL"
+            ) from None
+        (result.damage if result.listing is None else result.blemishes)[MANIFEST] = error
+        return {}, []
+    return {job.plan.id: job for job in jobs}, sites
+
+
+def _read_job(result: Survey, job_id: str, roles: set[str]) -> tuple[Job | None, list[bytes]]:
+    job: Job | None = None
+    sites: list[bytes] = []
+    for role, name in (("plan", records.plan_name(job_id)), ("done", records.done_name(job_id))):
+        if role not in roles:
+            continue
+        location = result.folder.location(name)
+        try:
+            body = _read(result.folder, name)
+            if role == "plan":
+                found, found_sites = [Job(Plan.from_json(body, location))], list[bytes]()
+            else:
+                found, found_sites = records.summary_from_json(body, location)
+            if [each.plan.id for each in found] != [job_id]:
+                raise CorruptDatasetError(f"{location} is the record of another job")
+            job, sites = found[0], found_sites
+        except CorruptDatasetError as error:
+            result.blemishes[name] = error
+    return job, sites
+
+
+def _account_for_files(result: Survey, listing: dict[str, int], named: dict[str, set[str]]) -> None:
+    location = result.folder.location
+    accounted = set(result.replaced)
+    for job in result.jobs:
+        job_id = job.plan.id
+        if job.shelves is None and records.done_name(job_id) in result.blemishes:
+            continue  # It did finish, and must not be taken for an append that is under way.
+        accounted.add(job_id)
+        for entry in job.shelves or ():
+            if entry.name not in listing:
+                result.damage[entry.name] = MissingFileError(
+                    f"{location(entry.name)} is missing, with its {entry.count:,} traces"
+                )
+            elif listing[entry.name] != entry.size:
+                result.damage[entry.name] = CorruptDatasetError(
+                    f"{location(entry.name)} has {listing[entry.name]:,} bytes, "
+                    f"but was written with {entry.size:,}"
+                )
+        for name in (records.plan_name(job_id), records.done_name(job_id)):
+            if job.shelves is not None and name not in listing:
+                result.blemishes[name] = MissingFileError(f"{location(name)} is missing")
+    for job_id in sorted(named.keys() - accounted):
+        names = (records.done_name(job_id), records.plan_name(job_id))
+        broken = [name for name in names if name in result.blemishes]
+        for name in broken:
+            result.damage[name] = result.blemishes.pop(name)
+        for part in () if broken else sorted(result.parts[job_id]):
+            name = records.shelf_name(job_id, part)
+            result.damage[name] = CorruptDatasetError(
+                f"{location(name)} belongs to no job here ({records.plan_name(job_id)} is missing)"
+            )
+
+
+def _read(folder: Folder, name: str) -> Any:
+    try:
+        return sealed.unseal(folder.read(name), folder.location(name))
+    except FileNotFoundError:
+        raise MissingFileError(f"{folder.location(name)} is missing") from None
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Such as "0-3, 7"."""
+    starts = [n for n, before in zip(numbers, [-2, *numbers]) if n != before + 1]
+    stops = [n for n, after in zip(numbers, [*numbers[1:], -2]) if n != after - 1]
+    spans = [str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, stops)]
+    return ", ".join(spans[:20]) + (", ..." if len(spans) > 20 else "")
