@@ -1,0 +1,1 @@
+"""What writes or checks a dataset."""

@@ -1,0 +1,221 @@
+"""Generating a dataset. All the traces of one seed are made by a chain of jobs: the first from
+trace 0, and one more each time that the seed is extended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tracestore.arguments import whole_number
+from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
+from tracestore.jobs import lifecycle
+from tracestore.jobs.engine import Engine
+from tracestore.jobs.simulation import Simulation
+from tracestore.storage import files
+from tracestore.storage.folder import Location, local_path
+from tracestore.storage.records import Job, Plan
+from tracestore.storage.rows import Rows
+from tracestore.storage.survey import Survey
+from tracestore.trace.seeding import fresh_seed
+from tracestore.trace.simulator import Simulator, warn_of_unknown_families
+from tracestore.trace.site import Site
+
+
+def generate(
+    simulator: Simulator,
+    destination: Location,
+    num_traces: int,
+    num_traces_per_file: int | None,
+    *,
+    seed: int | None,
+    engine: Engine,
+    metadata: Mapping[str, Any] | None = None,
+    max_failures: int = 0,
+    task: int | None = None,
+    num_tasks: int | None = None,
+) -> bool:
+    """Does this process's share, and says whether the traces are now all there."""
+    path = local_path(destination)
+    max_failures = whole_number("max_failures", max_failures, minimum=0)
+    share = _share(task, num_tasks, seed)
+    if engine.is_parallel:
+        simulator.check_parallel()
+    recipe = {
+        "model": simulator.describe(),
+        "prior_inflation": simulator.prior_inflation,
+        "prune": simulator.prune,
+    }
+    request: dict[str, Any] = {"num_traces": whole_number("num_traces", num_traces)}
+    if num_traces_per_file is not None:
+        request["num_traces_per_file"] = whole_number("num_traces_per_file", num_traces_per_file)
+    if metadata is not None:
+        request["metadata"] = lifecycle.plain(metadata)
+    if seed is not None:
+        seed = whole_number("seed", seed, minimum=0)
+
+    found = lifecycle.prepare(path)
+    with ExitStack() as held:
+        if seed is None:
+            seed = _claim_seed(path, found, {**recipe, **request}, held)
+        else:
+            held.enter_context(_seed_lock(path, seed))
+        plans = _chain(path, found, seed, recipe, request)
+        run = _Run(path, Simulation(simulator, str(recipe["model"]), seed, max_failures), engine)
+        return run.complete(found, plans, share)
+
+
+class _Run:
+    """Writes the missing shelves of a chain, and counts its failures."""
+
+    def __init__(self, path: Path, simulation: Simulation, engine: Engine) -> None:
+        self._path, self._simulation, self._engine = path, simulation, engine
+        self._told: set[str] = set()
+        self._earlier = self._current = 0
+
+    def complete(self, found: Survey, plans: list[Plan], share: slice) -> bool:
+        mine = {plan.id: range(plan.parts or 0)[share] for plan in plans}
+        todo = {p.id: [n for n in found.missing_parts(p) if n in mine[p.id]] for p in plans}
+        total, left = (
+            sum(len(_numbers(plan, part)) for plan in plans for part in parts[plan.id])
+            for parts in (mine, todo)
+        )
+        self._engine.expect(total, total - left)
+        finished = True
+        for plan in plans:
+            self._current = 0
+            write = partial(_write_shelf, self._path, plan, self._simulation)
+            lifecycle.write_parts(self._path, plan, todo[plan.id], write, self._engine, self._note)
+            finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=self._vet)
+            before = found.job(plan.id)
+            self._earlier += self._current or len(before.failures if before else ())
+        return finished
+
+    def _note(self, result: tuple[int, list[Site]]) -> None:
+        failures, sites = result
+        warn_of_unknown_families(sites, self._told)
+        self._count(self._current + failures)
+
+    def _vet(self, job: Job) -> None:
+        self._count(len(job.failures))
+
+    def _count(self, failures: int) -> None:
+        self._current, limit = failures, self._simulation.max_failures
+        if failures and self._earlier + failures > limit:
+            raise SimulatorError(
+                f"{self._earlier + failures} runs of {self._simulation.model} have raised, and "
+                f"max_failures is {limit}; finished shelves stay, and a higher limit continues"
+            )
+
+
+def _write_shelf(
+    path: Path, plan: Plan, simulation: Simulation, part: int
+) -> tuple[int, list[Site]]:
+    """Returns the number of failures, and the sites of families that have no codec."""
+    simulation, opaque = replace(simulation, failures=[]), {}
+
+    def runs() -> Iterator[Rows]:
+        for rows in simulation.runs(_numbers(plan, part)):
+            opaque.update({site.distribution: site for site in rows.catalog.opaque_sites()})
+            yield rows
+
+    lifecycle.publish_shelf(path, plan, part, runs(), simulation.failures)
+    return len(simulation.failures), list(opaque.values())
+
+
+def _numbers(plan: Plan, part: int) -> range:
+    """The numbers of the traces in a shelf."""
+    size = plan.options["num_traces_per_file"]
+    return range(plan.options["start"], plan.options["num_traces"])[part * size : (part + 1) * size]
+
+
+def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
+    if task is None and num_tasks is None:
+        return slice(None)
+    if task is None or num_tasks is None or seed is None:
+        raise ValueError("a job array needs task, num_tasks and a seed that all its tasks share")
+    task, num_tasks = whole_number("task", task, minimum=0), whole_number("num_tasks", num_tasks)
+    if task >= num_tasks:
+        raise ValueError(f"task counts from 0, so it must be below {num_tasks}, not {task}")
+    return slice(task, None, num_tasks)
+
+
+def _seed_lock(path: Path, seed: int) -> AbstractContextManager[bool]:
+    """Held while a seed is being generated, to tell a running job from an interrupted one."""
+    return files.courtesy_lock(path / lifecycle.job_id("generate", [seed, 0]))
+
+
+def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitStack) -> int:
+    """The seed of an interrupted job that matches, or else a fresh one."""
+    conflict = None
+    for job in _generating(path, found):
+        if job.shelves is None or found.missing_parts(job.plan):
+            with ExitStack() as claim:
+                if claim.enter_context(_seed_lock(path, job.plan.options["seed"])):
+                    try:
+                        lifecycle.require_same(path, job.plan, wanted)
+                    except JobConflictError as error:
+                        conflict = f"{error}, or give a seed to append beside that unfinished job"
+                    else:
+                        held.push(claim.pop_all())
+                        return job.plan.options["seed"]
+    if conflict:
+        raise JobConflictError(conflict)
+    seed = fresh_seed()
+    held.enter_context(_seed_lock(path, seed))
+    return seed
+
+
+def _chain(
+    path: Path, found: Survey, seed: int, recipe: dict[str, Any], request: dict[str, Any]
+) -> list[Plan]:
+    """The plans that cover the seed's traces, beginning those that are new."""
+    plans = [job.plan for job in _generating(path, found) if job.plan.options["seed"] == seed]
+    stop = request["num_traces"]
+    for plan in plans:
+        lifecycle.require_same(path, plan, recipe)
+        if plan.options["num_traces"] == stop:
+            lifecycle.require_same(path, plan, request)
+    if (most := max((plan.options["num_traces"] for plan in plans), default=0)) > stop:
+        raise JobConflictError(
+            f"seed {seed} already has a job for {most:,} traces in {path}, more than the "
+            f"{stop:,} asked for; ask for at least as many, or append with another seed"
+        )
+    begun, chain, start = {plan.options["start"]: plan for plan in plans}, [], 0
+    while start < stop:
+        if start not in begun:
+            end = min(later for later in (*begun, stop) if later > start)
+            size = request.get("num_traces_per_file") or _default_file_size(end - start)
+            span = {"start": start, "num_traces": end, "num_traces_per_file": size}
+            options, parts = {**recipe, "seed": seed, **span}, -(-(end - start) // size)
+            plan = lifecycle.new_plan(
+                found, "generate", [seed, start], parts, options, request.get("metadata")
+            )
+            begun[start] = lifecycle.begin(path, plan)
+        chain.append(begun[start])
+        start = chain[-1].options["num_traces"]
+    return chain
+
+
+def _generating(path: Path, found: Survey) -> list[Job]:
+    jobs = [job for job in found.jobs if job.plan.kind == "generate"]
+    for job in jobs:
+        match job.plan.options:
+            case {
+                "seed": int(),
+                "start": int(start),
+                "num_traces": int(stop),
+                "num_traces_per_file": int(size),
+            } if 0 <= start < stop and size > 0:
+                continue
+        raise CorruptDatasetError(f"the plan of the job {job.plan.id} in {path} is malformed")
+    return jobs
+
+
+def _default_file_size(count: int) -> int:
+    """Enough shelves to keep workers busy and lose little in a crash. It depends on the count
+    alone, so that independent tasks agree."""
+    return min(max(-(-count // 16), 100), 20_000)

@@ -1,0 +1,200 @@
+"""The steps of every job that writes: a plan, then shelves in any order, then a completion record.
+
+Each step can be repeated, by any number of processes at once, and none depends on a lock.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import JobConflictError, MissingFileError
+from tracestore.jobs.engine import Engine
+from tracestore.storage import files, records, sealed
+from tracestore.storage.folder import LocalFolder
+from tracestore.storage.records import Failure, Job, Plan
+from tracestore.storage.rows import Rows
+from tracestore.storage.shelf_writer import write_shelf
+from tracestore.storage.snapshot import published_part
+from tracestore.storage.survey import Survey, refresh_manifest, survey
+
+
+def prepare(path: Path, *, replacing: bool = False) -> Survey:
+    """Makes the folder, and refuses now the damage that would keep it from opening afterwards."""
+    if not path.is_dir():
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            raise ValueError(f"{path} is a file; a dataset is a folder") from None
+        files.sync(path.parent)
+    found = survey(LocalFolder(path))
+    for error in () if replacing else found.damage.values():
+        if not isinstance(error, MissingFileError):  # A rerun restores those.
+            raise type(error)(f"{error}; run `tracestore repair` before writing here")
+    return found
+
+
+def job_id(kind: str, identity: Any) -> str:
+    """Processes that agree on `identity` share a job."""
+    return sealed.digest([kind, identity])
+
+
+def new_plan(
+    found: Survey,
+    kind: str,
+    identity: Any,
+    parts: int | None,
+    options: dict[str, Any],
+    metadata: Mapping[str, Any] | None,
+) -> Plan:
+    """A plan that comes after the folder's jobs."""
+    sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
+    options = json.loads(sealed.canonical(options))
+    return Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
+
+
+def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Metadata as it will read back."""
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
+    try:
+        return json.loads(json.dumps(dict(metadata), default=_as_list))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must be JSON: {error}") from None
+
+
+def begin(path: Path, plan: Plan) -> Plan:
+    """Publishes the plan, or joins the process that just published the same one."""
+    target = path / records.plan_name(plan.id)
+    files.publish(target, sealed.seal(plan.to_json()))
+    winner = Plan.from_json(sealed.unseal(target.read_bytes(), str(target)), str(target))
+    require_same(path, winner, plan.options)
+    return winner
+
+
+def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
+    """Refuses to continue a job under other options, and shows both sides."""
+    held = {**plan.options, "metadata": plan.metadata}
+    differences = [
+        f"{name} is {held.get(name)!r} there and {value!r} here"
+        for name, value in options.items()
+        if held.get(name) != value
+    ]
+    if differences:
+        raise JobConflictError(
+            f"this isn't the {plan.kind} job {plan.id} in {path}: {'; '.join(differences)}. "
+            "Repeat that job's options, or write to another folder"
+        )
+
+
+def publish_shelf(
+    path: Path, plan: Plan, part: int, runs: Iterable[Rows], failures: Sequence[Failure] = ()
+) -> None:
+    with files.publishing(path / records.shelf_name(plan.id, part)) as temporary:
+        write_shelf(temporary, plan, part, runs, failures)
+
+
+def write_parts(
+    path: Path,
+    plan: Plan,
+    parts: Sequence[int],
+    write: Callable[[int], Any],
+    engine: Engine,
+    on_result: Callable[[Any], None] = lambda result: None,
+) -> None:
+    """Has `write` publish each part. Those that another process is writing are left for last."""
+    busy: list[int] = []
+
+    def collect(outcome: tuple[int, bool, Any]) -> None:
+        part, free, result = outcome
+        if not free:
+            busy.append(part)
+        elif result is not None:
+            on_result(result)
+
+    engine.run(partial(_write_part, path, plan.id, write, True), parts, collect)
+    if busy:
+        engine.run(partial(_write_part, path, plan.id, write, False), sorted(busy), collect)
+
+
+def finish(
+    path: Path,
+    plan: Plan,
+    written: Collection[int] = (),
+    *,
+    as_it_is: bool = False,
+    vet: Callable[[Job], None] = lambda job: None,
+) -> bool:
+    """Records the job as finished if all its shelves are there, and says whether they are.
+
+    Args:
+        written: The parts that this process made. One that restores a lost shelf may differ from
+            the original, if the simulator or the compressor has changed, and is recorded anew.
+        as_it_is: Finish with the shelves that there are.
+        vet: May refuse the job as a whole, by raising.
+    """
+    found = survey(LocalFolder(path), thorough=True)
+    recorded = found.job(plan.id)
+    if recorded is None:
+        raise JobConflictError(f"the job {plan.id} in {path} was replaced or abandoned meanwhile")
+    if found.missing_parts(plan) and not as_it_is:
+        return False
+    done = records.done_name(plan.id)
+    kept = {entry.part: entry for entry in recorded.shelves or () if entry.part not in written}
+    if as_it_is or done in found.blemishes or kept.keys() != found.parts[plan.id] or not kept:
+        job, sites = published_part(found, recorded)
+        shelves = {entry.part: entry for entry in job.shelves or ()}
+        shelves.update({} if as_it_is else kept)
+        job = replace(job, shelves=tuple(shelves[part] for part in sorted(shelves)))
+        vet(job)
+        if job != recorded or done in found.blemishes:
+            files.publish(
+                path / done, sealed.seal(records.summary_to_json([job], sites)), replace=True
+            )
+    refresh_manifest(path)
+    sweep(path, plan)
+    return True
+
+
+def sweep(path: Path, plan: Plan) -> None:
+    """Deletes a finished job's temporary files and locks, and the jobs that it replaced."""
+    for leftover in _leftovers(path, plan):
+        if leftover.is_dir() and not leftover.is_symlink():
+            shutil.rmtree(leftover, ignore_errors=True)
+        else:
+            files.remove(leftover)
+
+
+def _leftovers(path: Path, plan: Plan) -> Iterator[Path]:
+    prefixes = tuple(f".{job}" for job in (plan.id, *plan.replaces))
+    for entry in sorted(path.iterdir()):
+        parsed = records.parse_name(entry.name)
+        if (parsed and parsed[0] in plan.replaces) or (
+            entry.name.startswith(prefixes) and entry.suffix in (".tmp", ".lock")
+        ):
+            yield entry
+
+
+def _write_part(
+    path: Path, job: str, write: Callable[[int], Any], polite: bool, part: int
+) -> tuple[int, bool, Any]:
+    target = path / records.shelf_name(job, part)
+    with files.courtesy_lock(target) as free:
+        if polite and not free:
+            return part, False, None
+        return part, True, None if target.exists() else write(part)
+
+
+def _as_list(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy and torch numbers, as settings often are.
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} isn't a JSON value")

@@ -1,0 +1,82 @@
+"""Numbered runs of a simulator. Run n of a seed is the same trace wherever it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from tracestore.errors import SimulatorError, UnstorableError
+from tracestore.jobs.engine import advance
+from tracestore.storage import sealed
+from tracestore.storage.packing import Packer
+from tracestore.storage.records import Failure
+from tracestore.storage.rows import Rows
+from tracestore.storage.shelf_writer import RUN_BYTES
+from tracestore.trace.seeding import Streams, borrowed_streams
+from tracestore.trace.simulator import Simulator
+
+_REPORT_EVERY = 8
+_ERROR_LENGTH = 300
+
+
+@dataclass
+class Simulation:
+    """
+    Attributes:
+        model: The model's description, which with the seed is the origin of the traces' ids.
+        max_failures: How many runs that raise may be drawn again. They are kept in `failures`.
+    """
+
+    simulator: Simulator
+    model: str
+    seed: int
+    max_failures: int = 0
+    failures: list[Failure] = field(default_factory=list)
+
+    def runs(self, numbers: Iterable[int], run_bytes: int | None = RUN_BYTES) -> Iterator[Rows]:
+        """The traces with these numbers, in pieces of about `run_bytes`, or else in one."""
+        origin = int(sealed.digest([self.seed, self.model]), 16)
+        remaining, packer, more = iter(numbers), Packer(), True
+        while more:
+            more = False
+            with borrowed_streams() as streams:
+                for number in remaining:
+                    self._add(packer, streams, origin, number)
+                    if not len(packer) % _REPORT_EVERY:
+                        advance(_REPORT_EVERY)
+                    if more := run_bytes is not None and packer.size >= run_bytes:
+                        break
+            advance(len(packer) % _REPORT_EVERY)
+            yield packer.finish()
+
+    def _add(self, packer: Packer, streams: Streams, origin: int, number: int) -> None:
+        attempt = 0
+        while True:
+            try:
+                trace = self.simulator.run(partial(streams.select, self.seed, number, attempt))
+                packer.add(trace, origin, number, check=None)
+                return
+            except UnstorableError as error:
+                raise UnstorableError(f"{error}; {self._recipe(number, attempt)}") from error
+            except Exception as error:
+                text = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH]
+                if len(self.failures) >= self.max_failures:
+                    raise SimulatorError(self._failed(text, number, attempt)) from error
+                self.failures.append(Failure(self.seed, number, attempt, text))
+                attempt += 1
+
+    def _failed(self, error: str, number: int, attempt: int) -> str:
+        past = ", one failure more than max_failures allows" if self.max_failures else ""
+        return (
+            f"{self.model} raised {error} in trace {number}{past}; {self._recipe(number, attempt)}"
+        )
+
+    def _recipe(self, number: int, attempt: int) -> str:
+        options = [f"{number + 1}, seed={self.seed}"]
+        options += ["args=..."] * bool(self.simulator.args)
+        options += ["kwargs=..."] * bool(self.simulator.kwargs)
+        options += ["prior_inflation=True"] * self.simulator.prior_inflation
+        options += ["prune=False"] * (not self.simulator.prune)
+        which = "the first try of that trace" if attempt else "that run"
+        return f"to repeat {which}: tracestore.OnlineDataset(model, {', '.join(options)})[{number}]"

@@ -1,0 +1,247 @@
+"""Sorting: a pass over the keys finds where each file starts, then tasks merge ranges of files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracestore.arguments import byte_size, whole_number
+from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
+from tracestore.jobs import lifecycle
+from tracestore.jobs.engine import Engine, advance
+from tracestore.jobs.merge import Merge
+from tracestore.storage import columns
+from tracestore.storage.folder import LocalFolder, Location, local_path, open_folder
+from tracestore.storage.records import Failure, Plan
+from tracestore.storage.rows import Rows
+from tracestore.storage.snapshot import take_snapshot
+from tracestore.storage.store import Store
+from tracestore.storage.survey import Survey
+
+DEFAULT_MEMORY = 1 << 30
+_SMALLEST_MEMORY = 1 << 16
+_FILE_TRACES, _FILE_BYTES = 100_000, 256 << 20
+#: Each task rereads the blocks at the ends of its range, so their number doesn't follow the files'.
+_EXECUTOR_TASKS = 16
+
+
+def sort(
+    source: Location | Sequence[Location],
+    destination: Location,
+    *,
+    engine: Engine,
+    num_traces_per_file: int | None = None,
+    num_files: int | None = None,
+    begin_file_index: int | None = None,
+    end_file_index: int | None = None,
+    memory_limit: int | str = DEFAULT_MEMORY,
+    overwrite: bool = False,
+    drop_duplicates: bool = False,
+    allow_incomplete: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> bool:
+    """Writes the chosen files, and says whether the destination is now complete."""
+    path = local_path(destination)
+    memory = byte_size("memory_limit", memory_limit)
+    if memory < _SMALLEST_MEMORY:
+        raise ValueError(f"memory_limit is in bytes and must be at least 65536, not {memory}")
+    if num_traces_per_file is not None and num_files is not None:
+        raise ValueError("give num_traces_per_file or num_files, not both")
+    request = {
+        "num_traces_per_file": _optional("num_traces_per_file", num_traces_per_file, 1),
+        "num_files": _optional("num_files", num_files, 1),
+        "drop_duplicates": bool(drop_duplicates),
+    }
+    begin = _optional("begin_file_index", begin_file_index, 0) or 0
+    end = _optional("end_file_index", end_file_index, begin + 1)
+    store = _open_sources(source, path, allow_incomplete, storage_options)
+    options: dict[str, Any] = {"source": store.fingerprint, **request}
+
+    found = lifecycle.prepare(path, replacing=overwrite)
+    plan, replaces = _place(path, found, options, overwrite)
+    written: list[int] = []
+    if plan is None or _chosen(found, plan, begin, end):
+        identity = [options, replaces]
+        merge = Merge(memory, (path, plan.id if plan else lifecycle.job_id("sort", identity)))
+        counts, cuts = _survey_keys(store, merge, options, plan)
+        if plan is None:
+            _check_range(begin, len(counts))
+            metadata = {k: v for snapshot in store.snapshots for k, v in snapshot.metadata.items()}
+            options["counts"] = [[n, len(list(same))] for n, same in groupby(counts)]
+            plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
+            plan = lifecycle.begin(path, replace(plan, replaces=replaces))
+        written = _chosen(found, plan, begin, end)
+        total = sum(counts[begin:end])
+        engine.expect(total, total - sum(counts[part] for part in written))
+        if engine.executor is None:
+            merge = replace(merge, memory=max(memory // engine.workers, _SMALLEST_MEMORY))
+        tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
+        task = _Task(path, plan, store, merge, counts, cuts)
+        engine.run(task.write, _ranges(written, tasks), lambda result: None)
+    return lifecycle.finish(path, plan, written)
+
+
+@dataclass(frozen=True)
+class _Task:
+    path: Path
+    plan: Plan
+    store: Store
+    merge: Merge
+    counts: list[int]
+    cuts: list[bytes]
+
+    def write(self, parts: range) -> None:
+        high = self.cuts[parts.stop] if parts.stop < len(self.cuts) else None
+        merge = replace(self.merge, low=self.cuts[parts.start], high=high)
+        stream = (rows for rows, _ in _distinct(self.store, merge, drop=True))
+        left: Rows | None = None
+
+        def take(count: int) -> Iterator[Rows]:
+            nonlocal left
+            while count:
+                rows = left if left and left.count else next(stream, None)
+                if rows is None:
+                    raise CorruptDatasetError(f"the keys in {self.store.location} are out of order")
+                size = min(count, rows.count)
+                left, count = rows.cut(size, rows.count), count - size
+                yield rows.cut(0, size)
+                advance(size)
+
+        try:
+            for part in parts:
+                failures = () if part else _failures(self.store)
+                runs = take(self.counts[part])
+                lifecycle.publish_shelf(self.path, self.plan, part, runs, failures)
+        finally:
+            stream.close()
+
+
+def _open_sources(
+    source: Location | Sequence[Location],
+    destination: Path,
+    allow_incomplete: bool,
+    storage_options: Mapping[str, Any] | None,
+) -> Store:
+    locations = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not locations:
+        raise ValueError("no source was given")
+    folders = [open_folder(location, storage_options) for location in locations]
+    for folder in folders:
+        if isinstance(folder, LocalFolder) and folder.path.resolve() == destination.resolve():
+            raise ValueError(f"the destination {destination} is a source; sort into another folder")
+    store = Store([take_snapshot(f, allow_incomplete=allow_incomplete) for f in folders])
+    for shelf in store.shelves:
+        # The source may be a folder of links into the destination, which overwriting would break.
+        if isinstance(shelf.folder, LocalFolder) and (
+            (shelf.folder.path / shelf.entry.name).resolve().parent == destination.resolve()
+        ):
+            raise ValueError(f"{shelf.location} links into the destination {destination}")
+    if not store.count:
+        raise TraceStoreError(f"{store.location} holds no traces to sort")
+    return store
+
+
+def _place(
+    path: Path, found: Survey, options: dict[str, Any], overwrite: bool
+) -> tuple[Plan | None, tuple[str, ...]]:
+    """The plan of this very sort if it was begun, or else the jobs that it has to replace."""
+    sound = all(name not in (found.listing or ()) for name in found.damage)
+    for job in found.jobs:
+        same = job.plan.kind == "sort" and options.items() <= job.plan.options.items()
+        if same and (not overwrite or (sound and len(found.jobs) == 1)):
+            return job.plan, job.plan.replaces
+    if found.jobs and not overwrite:
+        other = found.jobs[0].plan
+        what = (
+            "a sort of other traces or with other options" if other.kind == "sort" else "a dataset"
+        )
+        raise JobConflictError(
+            f"{path} already holds {what}; sort into another folder, or overwrite it with "
+            "overwrite=True (--overwrite)"
+        )
+    return None, tuple(sorted(found.parts.keys() | {job.plan.id for job in found.jobs}))
+
+
+def _survey_keys(
+    store: Store, merge: Merge, options: dict[str, Any], plan: Plan | None
+) -> tuple[list[int], list[bytes]]:
+    """How many traces each file gets, and its first key. Duplicates are found before any write."""
+    merge, drop = replace(merge, keys_only=True), options["drop_duplicates"]
+    if plan is not None:
+        counts = [count for count, times in plan.options["counts"] for _ in range(times)]
+    else:
+        total = (
+            sum(rows.count for rows, _ in _distinct(store, merge, drop)) if drop else store.count
+        )
+        counts = _file_counts(store, total, options["num_traces_per_file"], options["num_files"])
+    starts = np.array([0, *accumulate(counts)][:-1])
+    cuts, seen = [], 0
+    for rows, keys in _distinct(store, merge, drop):
+        low, high = starts.searchsorted([seen, seen + rows.count])
+        cuts += keys[starts[low:high] - seen].tolist()
+        seen += rows.count
+    if seen != sum(counts):
+        raise CorruptDatasetError(f"the keys in {store.location} don't add up to its traces")
+    return counts, cuts
+
+
+def _distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
+    """The merged rows with their keys. Equal keys always come in one round."""
+    for rows in merge.rows(store.shelves):
+        keys = rows.keys()
+        fresh = np.r_[True, keys[1:] != keys[:-1]]
+        if not fresh.all():
+            if not drop:
+                at = int(fresh.argmin())
+                [twice] = columns.format_ids(rows.cut(at, at + 1).data(columns.IDENTITY))
+                raise JobConflictError(
+                    f"the trace {twice} comes twice in {store.location}, as when one seed is "
+                    "generated twice; keep one with drop_duplicates=True (--drop-duplicates)"
+                )
+            rows, keys = rows.take(np.flatnonzero(fresh)), keys[fresh]
+        yield rows, keys
+
+
+def _file_counts(store: Store, total: int, size: int | None, files: int | None) -> list[int]:
+    if files is not None:
+        if files > total:
+            raise ValueError(f"num_files is {files}, but there are only {total} traces")
+        return [total // files + (number < total % files) for number in range(files)]
+    if size is None:
+        stored = sum(shelf.entry.size for shelf in store.shelves)
+        size = min(_FILE_TRACES, max(_FILE_BYTES * store.count // stored, 1))
+    return [min(size, total - start) for start in range(0, total, size)]
+
+
+def _chosen(found: Survey, plan: Plan, begin: int, end: int | None) -> list[int]:
+    _check_range(begin, plan.parts or 0)
+    wanted = range(plan.parts or 0)[begin:end]
+    return [part for part in found.missing_parts(plan) if part in wanted]
+
+
+def _check_range(begin: int, files: int) -> None:
+    if begin >= files:
+        raise ValueError(f"begin_file_index is {begin}, but the files are 0 to {files - 1}")
+
+
+def _ranges(parts: list[int], tasks: int) -> list[range]:
+    """Splits the parts evenly, and again wherever a finished one lies between."""
+    ranges = []
+    for share in np.array_split(np.array(parts, np.int64), tasks):
+        for run in np.split(share, np.flatnonzero(np.diff(share) != 1) + 1) if len(share) else ():
+            ranges.append(range(run[0], run[-1] + 1))
+    return ranges
+
+
+def _failures(store: Store) -> list[Failure]:
+    return list(dict.fromkeys(f for snapshot in store.snapshots for f in snapshot.failures))
+
+
+def _optional(name: str, value: int | None, minimum: int) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
