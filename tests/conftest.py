@@ -1,0 +1,48 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tracestore as ts
+from tests.support import branching
+from tracestore.cli.main import run
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def raw_path(tmp_path_factory):
+    """400 unsorted traces in 4 shelves. Copy it before changing it."""
+    path = tmp_path_factory.mktemp("shared") / "raw"
+    ts.save_dataset(branching, path, 400, 100, seed=0, metadata={"energy": 13})
+    return path
+
+
+@pytest.fixture(scope="session")
+def sorted_path(raw_path):
+    """The same traces, sorted into 4 shelves. Copy it before changing it."""
+    path = raw_path.with_name("sorted")
+    ts.sort_dataset(raw_path, path, num_traces_per_file=100)
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its status, out and err."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return call

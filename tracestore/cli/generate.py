@@ -1,0 +1,102 @@
+"""tracestore generate"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+import cloudpickle
+
+from tracestore.cli import options
+from tracestore.cli.outcome import report_outcome
+from tracestore.errors import SimulatorError
+
+
+@click.command()
+@click.argument("model", metavar="FILE.py:FUNCTION")
+@click.argument("path", metavar="DIR")
+@click.option("--num-traces", type=int, required=True, help="How many traces the seed should have.")
+@click.option("--num-traces-per-file", type=int, help="The size of a shelf.")
+@click.option("--seed", type=int, help="The same one resumes or extends; another appends.")
+@click.option("--args", type=options.Json(list), help="The model's arguments, as a JSON list.")
+@click.option("--kwargs", type=options.Json(dict), help="Its keyword arguments, as a JSON object.")
+@click.option("--prior-inflation", is_flag=True, help="Draw from widened priors, with weights.")
+@click.option("--prune/--no-prune", default=True, help="Keep only what training needs (default).")
+@click.option("--metadata", type=options.Json(dict), help="A JSON object to keep with the dataset.")
+@click.option("--max-failures", type=int, default=0, help="Draw this many failed runs again.")
+@click.option("--task", type=int, help="This process's number in a job array, from 0.")
+@click.option("--num-tasks", type=int, help="The size of the job array.")
+@options.workers
+@options.scheduler
+def generate(
+    model: str,
+    path: str,
+    args: list[Any] | None,
+    kwargs: dict[str, Any] | None,
+    prior_inflation: bool,
+    prune: bool,
+    workers: int,
+    scheduler: str | None,
+    **job: Any,
+) -> None:
+    """Run a model many times and store its traces.
+
+    The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
+    """
+    from tracestore.jobs.generate import generate as run
+    from tracestore.trace.simulator import Simulator
+
+    simulator = Simulator(_load(model), tuple(args or ()), kwargs or {}, prior_inflation, prune)
+    with options.engine("generating", workers, scheduler) as engine:
+        try:
+            run(simulator, path, engine=engine, **job)
+        except SystemExit as stop:
+            raise SimulatorError(f"{model} called sys.exit({stop.code!r})") from stop
+    report_outcome(path)
+
+
+def _load(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not place or not name:
+        raise click.UsageError(f"give the model as FILE.py:FUNCTION, not {reference!r}")
+    is_file = place.endswith(".py") or "/" in place
+    if is_file and not Path(place).expanduser().is_file():
+        raise click.UsageError(f"the model's file {place} doesn't exist")
+    try:
+        module = _import_file(Path(place).expanduser()) if is_file else _import_module(place)
+    except (Exception, SystemExit) as error:
+        raise SimulatorError(f"importing {place} raised {type(error).__name__}: {error}") from error
+    try:
+        model = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise click.UsageError(f"{place} has no {name!r}; it defines {', '.join(own)}") from None
+    return model() if inspect.isclass(model) else model
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """As Python would run it, with its neighbours importable, but not as `__main__`."""
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_model"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # Workers on other machines lack the file.
+    return module

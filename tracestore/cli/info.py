@@ -1,0 +1,70 @@
+"""tracestore info"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from tracestore.cli import console, options
+from tracestore.jobs.summary import summarize
+from tracestore.storage.folder import open_folder
+from tracestore.storage.snapshot import take_snapshot
+from tracestore.storage.store import Store
+
+_ADDRESS_COLUMNS = 60
+
+
+@click.command()
+@click.argument("path", metavar="DIR")
+@options.as_json
+@options.allow_incomplete
+@options.storage_options
+def info(
+    path: str, as_json: bool, allow_incomplete: bool, storage_options: dict[str, Any] | None
+) -> None:
+    """Show counts, size, lengths and the commonest structures."""
+    folder = open_folder(path, storage_options)
+    summary = summarize(Store([take_snapshot(folder, allow_incomplete=allow_incomplete)]))
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _show(summary)
+
+
+def _show(summary: dict[str, Any]) -> None:
+    count, lengths = summary["num_traces"], summary["lengths"]
+    size = console.size_text(summary["bytes"])
+    lines = [
+        ("dataset", summary["path"]),
+        ("traces", f"{count:,}, {'sorted' if summary['is_sorted'] else 'not sorted'}"),
+        ("shelves", f"{summary['num_files']:,}"),
+        ("size", f"{size}, {summary['bytes'] / count:,.0f} bytes a trace" if count else size),
+        ("addresses", f"{summary['num_addresses']:,}"),
+        ("structures", f"{summary['num_structures']:,}"),
+    ]
+    if count:
+        lines.append(("lengths", "{min} to {max}, mean {mean:.1f}".format(**lengths)))
+    if summary["num_failures"]:
+        lines.append(("failures", f"{summary['num_failures']:,} runs raised and were drawn again"))
+    for job in summary["jobs"]:
+        model = job["options"].get("model")
+        details = f", {model}, seed {job['options'].get('seed')}" if model else ""
+        lines.append(("job", f"{job['id']} {job['kind']}{details}"))
+    if summary["metadata"]:
+        lines.append(("metadata", json.dumps(summary["metadata"], ensure_ascii=False)))
+    lines += [("missing", gap) for gap in summary["missing"]]
+    for label, text in lines:
+        console.say(text, f"{label:<11}")
+    if count:
+        console.say("")
+        console.say("", f"{'structure':<32} {'traces':>11} {'share':>6} {'length':>6}  addresses")
+    for row in summary["structures"]:
+        addresses = " ".join(row["addresses"])
+        if len(addresses) > _ADDRESS_COLUMNS:
+            addresses = "..." + addresses[3 - _ADDRESS_COLUMNS :]
+        share = row["count"] / count
+        console.say(
+            f"{row['hash']} {row['count']:>11,} {share:>6.1%} {row['length']:>6}  {addresses}"
+        )

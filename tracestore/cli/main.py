@@ -1,0 +1,110 @@
+"""The entry points. Whatever goes wrong ends as one line and a non-zero exit."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import click
+
+from tracestore import __version__
+from tracestore.cli import console
+from tracestore.errors import TraceStoreError
+
+_DEBUG = "TRACESTORE_DEBUG"
+#: Each command's module and function. Only the one that is run is imported.
+_COMMANDS = {
+    "generate": ("generate", "generate"),
+    "sort": ("sort", "sort"),
+    "info": ("info", "info"),
+    "report": ("report.command", "report"),
+    "verify": ("health", "verify"),
+    "repair": ("health", "repair"),
+    "check": ("check", "check"),
+    "import": ("convert", "import_"),
+    "export": ("convert", "export"),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return _load(name) if name in _COMMANDS else None
+
+
+def _load(name: str) -> click.Command:
+    module, function = _COMMANDS[name]
+    return getattr(importlib.import_module(f"tracestore.cli.{module}"), function)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="tracestore %(version)s")
+def commands() -> None:
+    """The offline dataset store for probabilistic-program traces."""
+
+
+def main() -> NoReturn:
+    _as_program(commands, "tracestore", sys.argv[1:] or ["--help"])
+
+
+def sort_main() -> NoReturn:
+    _as_program(_load("sort"), "sort_dataset", sys.argv[1:])
+
+
+def run(
+    arguments: Sequence[str], command: click.Command = commands, name: str = "tracestore"
+) -> int:
+    """Runs a command and returns its exit status."""
+    try:
+        return command.main(list(arguments), name, standalone_mode=False) or 0
+    except click.ClickException as error:
+        console.complain(error.format_message())
+        return error.exit_code
+    except _Signalled as stop:
+        console.complain(
+            f"by {stop.signal.name}; finished shelves stay, and a rerun continues", "stopped:"
+        )
+        return 128 + stop.signal
+    except Exception as error:
+        if os.environ.get(_DEBUG):
+            raise
+        expected = isinstance(
+            error, TraceStoreError | OSError | ValueError | TypeError | ImportError
+        )
+        hint = f"{type(error).__name__}: {error} (set {_DEBUG}=1 for the traceback)"
+        console.complain(error if expected else hint)
+        return 1
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _warn(record.getMessage())
+
+
+def _warn(message: object, *details: Any, **more: Any) -> None:
+    console.complain(message, "warning:", "yellow")
+
+
+def _stop(number: int, frame: Any) -> NoReturn:
+    raise _Signalled(number)
+
+
+def _as_program(command: click.Command, name: str, arguments: Sequence[str]) -> NoReturn:
+    signal.signal(signal.SIGINT, _stop)
+    signal.signal(signal.SIGTERM, _stop)
+    warnings.showwarning = _warn  # type: ignore[assignment]
+    logging.getLogger("tracestore").addHandler(_Warnings(logging.WARNING))
+    sys.exit(run(arguments, command, name))

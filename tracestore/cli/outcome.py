@@ -1,0 +1,23 @@
+"""The last line of a command that wrote to a dataset."""
+
+from __future__ import annotations
+
+from tracestore.cli import console
+from tracestore.storage.folder import LocalFolder
+from tracestore.storage.survey import survey
+
+
+def report_outcome(path: str) -> None:
+    found = survey(LocalFolder(path))
+    shelves = [entry for job in found.finished for entry in job.shelves or ()]
+    if shelves:
+        count, size = sum(e.count for e in shelves), sum(e.size for e in shelves)
+        text = f"{path} has {count:,} traces in {len(shelves):,} shelves, {console.size_text(size)}"
+        console.say(text, "done:", "green")
+    if failures := sum(len(job.failures) for job in found.finished):
+        console.say(f"{failures:,} failed runs were drawn again, which changes the prior", "note:")
+    for job in found.jobs:
+        if job.shelves is None:
+            console.say(found.describe_unfinished(job.plan), "incomplete:", "yellow")
+    for error in found.damage.values():
+        console.say(error, "incomplete:", "yellow")

@@ -1,0 +1,1 @@
+"""What feeds training: datasets, batches, samplers, streams and the loader."""

@@ -1,0 +1,185 @@
+"""The short way from a dataset to a training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from tracestore.arguments import whole_number
+from tracestore.loading.batch import Batch
+from tracestore.loading.cursor import Cursor, Position
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.device import Step, prefetch
+from tracestore.loading.online import OnlineDataset
+from tracestore.loading.samplers import DistributedTraceBatchSampler
+from tracestore.loading.stream import TraceStream
+
+
+class TraceLoader:
+    """Iterates over one epoch each time. Its state counts the batches that the loop has had,
+    however far ahead the workers are. Get one from `make_loader`.
+
+    Attributes:
+        sampler: What decides the order: a batch sampler, or the stream.
+        skipped: How many damaged traces this loader has left out, where that was allowed.
+    """
+
+    def __init__(
+        self,
+        dataset: OfflineDataset | OnlineDataset | TraceStream,
+        sampler: DistributedTraceBatchSampler | TraceStream,
+        workers: dict[str, Any],
+        pin_memory: bool,
+        device: torch.device | None,
+        transform: Callable[[Batch], Any] | None,
+    ) -> None:
+        self.dataset, self.sampler, self.skipped = dataset, sampler, 0
+        self._pin_memory, self._device, self._transform = pin_memory, device, transform
+        self._fetch = _fetcher(dataset)
+        self._tickets = _Tickets(sampler, isinstance(dataset, OnlineDataset))
+        self._workers: DataLoader[Any] | None = None
+        if workers["num_workers"]:
+            self._workers = DataLoader(
+                _Reader(self._fetch),
+                batch_size=None,
+                sampler=self._tickets,
+                collate_fn=_unchanged,
+                pin_memory=pin_memory,
+                generator=torch.Generator(),  # Or each epoch would draw from the global one.
+                **workers,
+            )
+
+    @property
+    def epoch(self) -> int:
+        return self.sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A little JSON, the same on every rank."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iterator continue with the batches that weren't yet consumed."""
+        self.sampler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._deliver(self.sampler._follow(self._steps))
+
+    def __repr__(self) -> str:
+        return f"<TraceLoader over {self.dataset!r}, epoch {self.epoch}>"
+
+    def _deliver(self, steps: Iterator[Step]) -> Iterator[Any]:
+        for batch in steps:
+            if batch is not None:
+                self.skipped += batch.skipped
+                yield batch if self._transform is None else self._transform(batch)
+
+    def _steps(self, position: Position) -> Iterable[Step]:
+        self._tickets.position = position
+        steps: Iterable[Step]
+        if self._workers is not None:
+            steps = self._from_workers(self._workers)
+        else:
+            steps = map(self._fetch, iter(self._tickets))
+            if self._pin_memory:
+                steps = (None if batch is None else batch.pin_memory() for batch in steps)
+        return steps if self._device is None else prefetch(steps, self._device)
+
+    def _from_workers(self, workers: DataLoader[Any]) -> Iterator[Step]:
+        position = self._tickets.position
+        for batch in workers:
+            yield batch
+            # Persistent workers serve one iterator. Going on would take the other one's batches.
+            if workers.persistent_workers and self._tickets.position is not position:
+                raise RuntimeError("a newer iterator over this loader has taken over its workers")
+
+
+def make_loader(
+    dataset: OfflineDataset | OnlineDataset | TraceStream,
+    batch_size: int | None = None,
+    *,
+    num_workers: int = 0,
+    device: torch.device | str | int | None = None,
+    transform: Callable[[Batch], Any] | None = None,
+    pin_memory: bool | None = None,
+    persistent_workers: bool = True,
+    prefetch_factor: int = 4,
+    multiprocessing_context: Any = None,
+    timeout: float = 0,
+    **sampler_options: Any,
+) -> TraceLoader:
+    """Picks the sampler, workers, pinning and device, for one process or for many ranks.
+
+    Args:
+        batch_size: For each rank. A stream has its own.
+        device: Batches are moved here one step ahead.
+        transform: Applied to each batch in the training process, after the move.
+        pin_memory: By default, whether the device is a CUDA one.
+        num_workers, persistent_workers, prefetch_factor, multiprocessing_context, timeout: As for
+            a DataLoader.
+        sampler_options: `seed`, `mix`, `drop_last` and the other options of
+            DistributedTraceBatchSampler. A stream has its own.
+    """
+    sampler: DistributedTraceBatchSampler | TraceStream
+    if isinstance(dataset, TraceStream):
+        if batch_size not in (None, dataset.batch_size):
+            sampler_options["batch_size"] = batch_size
+        if sampler_options:
+            raise ValueError(
+                f"give {', '.join(sampler_options)} to the TraceStream, not the loader"
+            )
+        sampler = dataset
+    else:
+        batch_size = whole_number("batch_size", batch_size)
+        sampler = DistributedTraceBatchSampler(dataset, batch_size, **sampler_options)
+    target = None if device is None else torch.device(device)
+    on_cuda = target is not None and target.type == "cuda"
+    if on_cuda and not torch.cuda.is_available():
+        raise ValueError(f"device is {device!r}, but torch finds no CUDA device")
+    workers = {
+        "num_workers": whole_number("num_workers", num_workers, minimum=0),
+        "persistent_workers": persistent_workers,
+        "prefetch_factor": whole_number("prefetch_factor", prefetch_factor),
+        "multiprocessing_context": multiprocessing_context,
+        "timeout": timeout,
+    }
+    pin = (on_cuda if pin_memory is None else pin_memory) and torch.cuda.is_available()
+    return TraceLoader(dataset, sampler, workers, pin, target, transform)
+
+
+class _Tickets:
+    """The DataLoader's sampler. It runs ahead of training, so it leaves the cursor alone."""
+
+    def __init__(self, cursor: Cursor, with_epoch: bool) -> None:
+        self._cursor, self._with_epoch = cursor, with_epoch
+        self.position = Position(0, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, tickets = self.position.epoch, self._cursor._tickets(self.position)
+        return ((epoch, ticket) for ticket in tickets) if self._with_epoch else iter(tickets)
+
+
+class _Reader(Dataset[Step]):
+    def __init__(self, fetch: Callable[[Any], Step]) -> None:
+        self._fetch = fetch
+
+    def __getitem__(self, ticket: Any) -> Step:
+        return self._fetch(ticket)
+
+
+def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:
+    if isinstance(dataset, TraceStream):
+        return dataset._reader.fetch
+    return dataset._fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

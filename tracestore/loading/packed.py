@@ -1,0 +1,79 @@
+"""The view of a batch as flat sequences of controlled choices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tracestore.loading.addresses import Address
+from tracestore.loading.contents import Contents
+from tracestore.storage import columns
+from tracestore.storage.columns import boundaries
+
+
+class Padded(NamedTuple):
+    """
+    Attributes:
+        values: [traces, longest trace, widest choice], zero where there is none.
+        address_ids: [traces, longest trace], -1 where there is no choice.
+        mask: [traces, longest trace], true where there is a choice.
+    """
+
+    values: torch.Tensor
+    address_ids: torch.Tensor
+    mask: torch.Tensor
+
+
+class Packed(NamedTuple):
+    """Every controlled choice of a batch, trace after trace.
+
+    Attributes:
+        values: Their values, flattened and as float32.
+        address_ids: For each choice, `dataset.addresses[address].id`.
+        offsets: Trace i has the choices `offsets[i]` to `offsets[i + 1]`.
+        value_offsets: Choice j has the values `value_offsets[j]` to `value_offsets[j + 1]`.
+    """
+
+    values: torch.Tensor
+    address_ids: torch.Tensor
+    offsets: torch.Tensor
+    value_offsets: torch.Tensor
+
+    def padded(self) -> Padded:
+        """The same as rectangles, for sequence models."""
+        mask, filled = _mask(self.offsets), _mask(self.value_offsets)
+        choices = self.values.new_zeros(filled.shape).masked_scatter_(filled, self.values)
+        values = self.values.new_zeros((*mask.shape, filled.shape[1]))
+        values[mask] = choices
+        ids = self.address_ids.new_full(mask.shape, -1).masked_scatter_(mask, self.address_ids)
+        return Padded(values, ids, mask)
+
+
+def pack(contents: Contents, addresses: Mapping[str, Address] | None) -> Packed:
+    rows, catalog = contents.rows, contents.rows.catalog
+    sites = rows.site_ids()
+    sites = sites[catalog.controlled.take(sites)].astype(np.intp)
+    offsets = boundaries(np.frombuffer(contents.structures, columns.STRUCTURE_FIELDS)["length"])
+    if offsets[-1] != len(sites):
+        raise rows.misfit(columns.SITES)
+    if catalog.all_scalars:
+        value_offsets = np.arange(len(sites) + 1)
+    else:
+        value_offsets = boundaries(catalog.widths[sites])
+    if addresses is None:
+        ids = catalog.address_ids[sites]
+    else:
+        used, inverse = np.unique(sites, return_inverse=True)
+        found = [addresses[catalog.site(number).address].id for number in used.tolist()]
+        ids = np.array(found, np.int64)[inverse]
+    values = contents.floats(value_offsets[-1]).copy()
+    return Packed(*map(contents.tensor, (values, ids, offsets, value_offsets)))
+
+
+def _mask(offsets: torch.Tensor) -> torch.Tensor:
+    sizes = offsets.diff()
+    most = int(sizes.max()) if len(sizes) else 0
+    return torch.arange(most, device=offsets.device) < sizes[:, None]

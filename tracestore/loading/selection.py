@@ -1,0 +1,125 @@
+"""Choosing some of a dataset's traces. Each function gives a mask, in the order of writing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracestore.arguments import whole_number
+from tracestore.loading.contents import Contents
+from tracestore.storage import columns
+from tracestore.storage.rows import Rows
+from tracestore.storage.store import Store, ignoring_damage
+from tracestore.trace.trace import lookup_error
+
+Tests = Mapping[str, Callable[[Any], object]]
+
+
+def split_labels(
+    store: Store, members: np.ndarray | None, fractions: Sequence[float], seed: int, tolerant: bool
+) -> np.ndarray:
+    """The part of each member. It follows from the ids, so it doesn't depend on their order."""
+    if (
+        not len(fractions)
+        or min(fractions) < 0
+        or not math.isclose(sum(fractions), 1, abs_tol=1e-6)
+    ):
+        raise ValueError(f"fractions must be positive and add up to 1, not {list(fractions)}")
+    salt = np.random.SeedSequence(whole_number("seed", seed, minimum=0)).generate_state(
+        1, np.uint64
+    )
+    parts: list[np.ndarray] = [np.empty(0, np.uint64)]
+    for ids in store.key_column(columns.IDENTITY, tolerant):
+        mixed = salt
+        for field in ("origin", "row", "check"):
+            mixed = _mix(mixed ^ ids[field].astype(np.uint64))
+        parts.append(mixed)
+    lots = np.concatenate(parts) if members is None else np.concatenate(parts)[members]
+    ends = np.rint(np.cumsum(fractions[:-1]) * len(lots)).astype(np.int64)
+    ends = ends[ends < len(lots)]
+    # By value and not by rank, so that two copies of a trace never land on different sides.
+    thresholds = np.partition(lots, ends)[ends] if len(ends) else lots[:0]
+    return thresholds.searchsorted(lots, side="right")
+
+
+def key_mask(
+    store: Store,
+    structure: str | Iterable[str] | None,
+    length: int | Collection[int] | None,
+    tolerant: bool,
+) -> np.ndarray:
+    hashes = None if structure is None else np.array([*map(_digest, as_list(structure))], "S16")
+    if length is not None and not isinstance(length, Collection):
+        length = [whole_number("length", length, minimum=0)]
+    parts = [np.empty(0, bool)]
+    for keys in store.key_column(columns.STRUCTURE, tolerant):
+        mask = np.ones(len(keys), bool)
+        if hashes is not None:
+            mask &= np.isin(keys["hash"].copy().view("S16"), hashes)
+        if length is not None:
+            mask &= np.isin(
+                keys["length"], [n for n in np.unique(keys["length"]).tolist() if n in length]
+            )
+        parts.append(mask)
+    return np.concatenate(parts)
+
+
+def value_mask(
+    store: Store, candidates: np.ndarray, addresses: list[str], tests: Tests, tolerant: bool
+) -> np.ndarray:
+    """Narrows the candidates to those that have the addresses and pass the tests."""
+    catalog = store.catalog
+    for key in (*addresses, *tests):
+        if not catalog.knows(key):
+            raise lookup_error(key, catalog.addresses, False)
+    mask = np.zeros(store.count, bool)
+    for shelf, base in zip(store.shelves, store.starts):
+        own = slice(base, base + shelf.entry.count)
+        if not candidates[own].any():
+            continue
+        with ignoring_damage(tolerant):
+            on_disk = candidates[own].copy()
+            if shelf.order is not None:
+                on_disk[shelf.order] = candidates[own]
+            for number in range(len(shelf.index.ends)):
+                block = on_disk[slice(*shelf.span(number))]
+                if block.any():
+                    with ignoring_damage(tolerant):  # They stay, to be reported when read.
+                        _narrow(block, shelf.rows(number), addresses, tests)
+            mask[own] = on_disk if shelf.order is None else on_disk[shelf.order]
+    return mask
+
+
+def as_list(keys: str | Iterable[str] | None) -> list[str]:
+    return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+
+def _narrow(mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests) -> None:
+    contents, catalog = Contents(rows), rows.catalog
+    owners = contents.variables.owners
+    for key in addresses:
+        sites = catalog.by_address.get(key, []) + catalog.by_name.get(key, [])
+        mask &= np.isin(np.arange(rows.count), owners[np.isin(contents.variables.sites, sites)])
+    for key, test in tests.items():
+        found = contents.matches(key, 0, rows.count)
+        found = found[mask[owners[found]]]
+        mask[:] = False
+        if len(found):
+            mask[owners[found]] = [bool(test(value)) for value in contents.each_value(found)]
+
+
+def _digest(text: str) -> bytes:
+    if not isinstance(text, str) or not re.fullmatch("[0-9a-fA-F]{32}", text):
+        raise ValueError(f"a structure is a structure_hash of 32 hex digits, not {text!r}")
+    return bytes.fromhex(text)
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """The finalizer of SplitMix64."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

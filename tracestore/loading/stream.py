@@ -1,0 +1,301 @@
+"""Reading shelves in sequence, for object stores and endless training."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.arguments import whole_number
+from tracestore.loading import ranks
+from tracestore.loading.addresses import Address, describe_addresses
+from tracestore.loading.batch import Batch
+from tracestore.loading.counters import SharedCounters
+from tracestore.loading.cursor import START, Cursor, Position
+from tracestore.loading.damage import DamagePolicy, OnDamage
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.order import DEFAULT_MIX, Options
+from tracestore.loading.selection import as_list
+from tracestore.loading.stream_order import Member
+from tracestore.loading.stream_reader import StreamReader, Transform
+from tracestore.storage import sealed
+from tracestore.storage.folder import Location
+from tracestore.storage.patterns import expand
+from tracestore.storage.store import Store
+from tracestore.trace.site import OBSERVED
+from tracestore.trace.trace import Trace, lookup_error
+
+Source = Location | OfflineDataset
+
+_BUFFER_TRACES, _BUFFER_BYTES = 16384, 256 << 20
+_WEIGHT_UNITS = 1 << 40
+# After the cursor's own counters comes one for each worker: the epoch that it is ready for.
+_READY, _MOST_WORKERS = 3, 1021
+
+
+class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
+    """Yields batches from a few shelves at a time, in an order decided by the seed and the epoch.
+
+    Between them the ranks get each trace once an epoch, in the same number of steps. The batches
+    don't depend on the number of workers. Use it with `make_loader`, or with a DataLoader whose
+    `batch_size` is None.
+
+    Args:
+        sources: A dataset's path or URL, a glob, a brace pattern such as `run-{000..015}`, an
+            OfflineDataset or a part of one, or a list of any of these.
+        weights: For each item of the list, its share of the traces. It implies the endless mode.
+        steps_per_epoch: Turns on the endless mode: the sources are read round and round, and an
+            epoch is this many full batches.
+        buffer_size: How many traces are shuffled and grouped by structure together. By default
+            16,384, or as many as take 256 MB on disk if that is fewer.
+        interleave: How many shelves of a source are read side by side.
+        observations: The observations to load, by address or name; by default all.
+        mix, drop_last, rank, world_size: As for DistributedTraceBatchSampler.
+        on_damage, allow_incomplete, storage_options: As for OfflineDataset.
+    """
+
+    def __init__(
+        self,
+        sources: Source | Sequence[Source],
+        batch_size: int,
+        *,
+        weights: Sequence[float] | None = None,
+        steps_per_epoch: int | None = None,
+        seed: int = 0,
+        buffer_size: int | None = None,
+        interleave: int = 8,
+        mix: int = DEFAULT_MIX,
+        drop_last: bool = False,
+        observations: str | Iterable[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_damage: OnDamage = "raise",
+        allow_incomplete: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.rank, self.world_size = ranks.resolve(rank, world_size)
+        opening: dict[str, Any] = {"allow_incomplete": allow_incomplete, "on_damage": on_damage}
+        items = [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else sources
+        groups = [_open(item, opening, storage_options) for item in items]
+        if not groups:
+            raise ValueError("no source was given")
+        self._datasets = [dataset for group in groups for dataset in group]
+        store = _join(self._datasets, observations)
+        if buffer_size is None:
+            stored = sum(shelf.entry.size for shelf in store.shelves)
+            buffer_size = min(_BUFFER_TRACES, _BUFFER_BYTES * store.count // max(stored, 1) + 1)
+        if steps_per_epoch is not None:
+            steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
+        elif weights is not None:
+            count = sum(map(len, self._datasets))
+            steps_per_epoch = -(-count // (self.batch_size * self.world_size))
+        reader = StreamReader(
+            store=store,
+            members=_members(self._datasets),
+            weights=None if weights is None else _units(weights, groups),
+            policy=DamagePolicy(on_damage),
+            options=Options(self.batch_size, whole_number("mix", mix), bool(drop_last)),
+            seed=whole_number("seed", seed, minimum=0),
+            rank=self.rank,
+            world_size=self.world_size,
+            buffer_steps=max(whole_number("buffer_size", buffer_size) // self.batch_size, 2),
+            interleave=whole_number("interleave", interleave),
+            endless_steps=steps_per_epoch,
+        )
+        self._begin(reader)
+
+    @property
+    def sources(self) -> list[str]:
+        """The datasets, with patterns expanded. `batch.sources` and `trace.source` point here."""
+        return [dataset._store.location for dataset in self._datasets]
+
+    @property
+    def addresses(self) -> Mapping[str, Address]:
+        return describe_addresses(self._reader.store.catalog)
+
+    def filter(self, **conditions: Any) -> TraceStream:
+        """A stream of the traces that `OfflineDataset.filter` would choose. It reads the sources
+        now, and in return has a true length."""
+        datasets = [
+            _filtered(dataset, self._reader.store, conditions) for dataset in self._datasets
+        ]
+        weights = self._reader.weights or ()
+        if empty := [d for d, weight in zip(datasets, weights) if weight and not len(d)]:
+            raise ValueError(f"the filter leaves nothing of {empty[0]}, which has a weight")
+        stream = self._with(members=_members(datasets))
+        stream._datasets = datasets
+        return stream
+
+    def map(self, function: Callable[[Trace], Trace]) -> TraceStream:
+        """A stream in which each trace is replaced, as by `Trace.with_values`."""
+        return self._with(transforms=(*self._reader.transforms, Transform(function, False)))
+
+    def select(self, test: Callable[[Trace], object]) -> TraceStream:
+        """A stream that drops the traces which fail a test. In the endless mode others take their
+        place; otherwise batches shrink, and the length isn't known."""
+        if self.world_size > 1 and not self._reader.endless_steps:
+            raise ValueError(
+                "select() would leave ranks with different numbers of steps; across ranks it needs "
+                "the endless mode (steps_per_epoch=...), or use filter()"
+            )
+        return self._with(transforms=(*self._reader.transforms, Transform(test, True)))
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in an epoch."""
+        if self._reader.drops and not self._reader.endless_steps:
+            raise TypeError("a stream with select() has no length, unless it is endless")
+        return self._reader.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        if (worker := torch.utils.data.get_worker_info()) is not None:
+            return _WorkerIterator(self, worker.id, worker.num_workers)
+        batches = self._follow(lambda position: map(self._reader.fetch, self._tickets(position)))
+        return (batch for batch in batches if batch is not None)
+
+    def __repr__(self) -> str:
+        reader = self._reader
+        return (
+            f"<TraceStream of {reader.count:,} traces from {len(self._datasets)} sources, "
+            f"{reader.steps:,} steps an epoch{', endless' if reader.endless_steps else ''}>"
+        )
+
+    def _begin(self, reader: StreamReader) -> None:
+        self._reader, self._shared = reader, SharedCounters(_READY + _MOST_WORKERS)
+        _ = reader.steps  # Raises now, and on every rank, if the traces can't be dealt out.
+
+    def _with(self, **changes: Any) -> TraceStream:
+        stream = copy.copy(self)
+        stream._begin(replace(self._reader, **changes))
+        stream.set_epoch(self.epoch)
+        return stream
+
+    @property
+    def _counters(self) -> Any:  # type: ignore[override]
+        return self._shared.values
+
+    def _identity(self) -> dict[str, Any]:
+        reader = self._reader
+        return {
+            "dataset": sealed.digest([dataset._fingerprint for dataset in self._datasets]),
+            "num_traces": reader.count,
+            "seed": reader.seed,
+            **{name: asdict(reader.options)[name] for name in ("batch_size", "mix", "drop_last")},
+            "weights": sealed.digest(reader.weights) if reader.weights else None,
+            "steps_per_epoch": reader.endless_steps,
+            "buffer_size": reader.buffer_steps * self.batch_size,
+            "interleave": reader.interleave,
+        }
+
+    def _steps_from(self, position: Position) -> int:
+        if position.resizes:
+            raise ValueError(
+                f"the state is from {position.resizes[-1][0]} ranks and this stream has "
+                f"{self.world_size}; a stream changes its world size only between epochs"
+            )
+        return self._reader.steps
+
+    def _tickets(self, position: Position) -> Iterator[tuple[int, int]]:
+        return ((position.epoch, step) for step in range(position.step, self._reader.steps))
+
+    def _move_to(self, position: Position) -> None:
+        if position.epoch != self.epoch:
+            np.asarray(self._counters)[_READY:] = 0
+        super()._move_to(position)
+
+
+class _WorkerIterator(Iterator[Batch]):
+    """Every n-th step. The last worker to finish advances the epoch for all."""
+
+    def __init__(self, stream: TraceStream, worker: int, workers: int) -> None:
+        self._stream, self._worker, self._workers = stream, worker, workers
+        self._epoch, self._step = stream.epoch, stream._counters[START] + worker
+        stream._counters[_READY + worker] = 0
+
+    def __next__(self) -> Batch:
+        stream = self._stream
+        while self._step < stream._reader.steps:
+            batch = stream._reader.fetch((self._epoch, self._step))
+            self._step += self._workers
+            if batch is not None:
+                return batch
+        stream._counters[_READY + self._worker] = following = self._epoch + 1
+        ready = stream._counters[_READY : _READY + self._workers]
+        if stream.epoch == self._epoch and all(epoch == following for epoch in ready):
+            stream.set_epoch(following)
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._epoch, self._step = state["epoch"], state["step"]
+
+
+def _open(
+    item: Source, opening: dict[str, Any], storage_options: Mapping[str, Any] | None
+) -> list[OfflineDataset]:
+    if isinstance(item, OfflineDataset):
+        return [item]
+    locations = expand(item, storage_options, folders=True)
+    return [OfflineDataset(each, storage_options=storage_options, **opening) for each in locations]
+
+
+def _join(datasets: list[OfflineDataset], observations: str | Iterable[str] | None) -> Store:
+    snapshots = [dataset._store.snapshots[0] for dataset in datasets]
+    store = Store(snapshots)
+    if observations is None:
+        return store
+    wanted = set(as_list(observations))
+    sites = [site for site in store.catalog.sites if site.kind == OBSERVED]
+    for key in sorted(wanted - {name for site in sites for name in (site.address, site.name)}):
+        raise lookup_error(key, sorted({site.address for site in sites}), False)
+    hidden = frozenset(site.address for site in sites if not wanted & {site.address, site.name})
+    return Store(snapshots, hidden=hidden)
+
+
+def _members(datasets: list[OfflineDataset]) -> list[list[Member]]:
+    sources, first = [], 0
+    for dataset in datasets:
+        chosen, starts, members = dataset._members, dataset._store.starts, []
+        for number, (start, stop) in enumerate(itertools.pairwise(starts), first):
+            own = None
+            if chosen is not None:
+                own = chosen[slice(*chosen.searchsorted([start, stop]))].astype(np.int64) - start
+            if own is None or len(own):
+                members.append(Member(number, stop - start if own is None else len(own), own))
+        sources.append(members)
+        first += len(starts) - 1
+    return sources
+
+
+def _filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
+    """A key that only other sources have isn't a mistake: this one has no such trace."""
+    own, every = dataset._store.catalog, store.catalog
+    for key in (*as_list(conditions.get("address")), *(conditions.get("where") or ())):
+        if not own.knows(key) and every.knows(key):
+            return dataset.filter(length=())
+    return dataset.filter(**conditions)
+
+
+def _units(weights: Sequence[float], groups: list[list[OfflineDataset]]) -> tuple[int, ...]:
+    """Whole-number weights for each dataset. Those of one pattern share its weight by size."""
+    if len(weights) != len(groups):
+        raise ValueError(f"there are {len(weights)} weights for {len(groups)} sources")
+    if not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
+        raise ValueError(f"weights must be finite, not negative and not all zero: {list(weights)}")
+    units = []
+    for weight, group in zip(weights, groups):
+        size = sum(map(len, group))
+        if weight and not size:
+            raise ValueError(f"{group[0]} has a weight but no traces")
+        share = _WEIGHT_UNITS * float(weight / sum(weights)) / max(size, 1)
+        units += [round(share * len(dataset)) for dataset in group]
+    return tuple(units)
