@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import weakref
 from collections import OrderedDict
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ DEFAULT_OPEN = 64
 _lock = threading.RLock()
 _everyone: weakref.WeakSet[Connections] = weakref.WeakSet()
 
-Open = OrderedDict[object, tuple[sqlite3.Cursor, ExitStack]]
+Open = OrderedDict["Source", tuple[sqlite3.Cursor, ExitStack]]
 
 
 class Source:
@@ -54,6 +54,7 @@ class Connections:
                 if (found := self._open.get(source)) is not None:
                     self._open.move_to_end(source)
                     return found[0].execute(statement, parameters).fetchone()
+            self._make_room(source)
             opened = _connect(source)  # It may download, so other threads go on meanwhile.
             with _lock:
                 if self._open.setdefault(source, opened) is not opened:
@@ -68,21 +69,47 @@ class Connections:
         """Closes every file. A later query opens its shelf again."""
         _close_all(self._open)
 
+    def renew(self, source: Source) -> bool:
+        """After damage: True if the shelf is a copy that can be replaced, and is worth a reread."""
+        if not source.folder.renew(source.entry):
+            return False
+        with _lock:
+            if (opened := self._open.pop(source, None)) is not None:
+                opened[1].close()
+        source.vetted = False
+        return True
+
+    def _make_room(self, source: Source) -> None:
+        """An open shelf can't be evicted from the cache, so only a share of that is kept open."""
+        if not (load := source.folder.burden(source.entry)):
+            return
+        with _lock:
+            for other in reversed(list(self._open)):
+                load += (own := other.folder.burden(other.entry))
+                if own and load > 1:
+                    self._open.pop(other)[1].close()
+
+
+def no_fork() -> AbstractContextManager[Any]:
+    """Holds off a fork by another thread, and every query, so it must be brief."""
+    return _lock
+
 
 def _connect(source: Source) -> tuple[sqlite3.Cursor, ExitStack]:
     with ExitStack() as stack:
         try:
             path = stack.enter_context(source.folder.lease(source.entry))
-            connection = _open_read_only(path)
+            with _lock:
+                connection = _open_read_only(path)
+                stack.callback(connection.close)
+                cursor = connection.cursor()
+                # Blocks are read once, so a larger page cache would only grow the process.
+                cursor.execute("PRAGMA cache_size = 16")
+                if not source.vetted:
+                    _vet(cursor, source.location)
+                    source.vetted = True
         except FileNotFoundError:
             raise MissingFileError(f"{source.location} is missing") from None
-        stack.callback(connection.close)
-        cursor = connection.cursor()
-        # Blocks are read once, so a larger page cache would only grow the process.
-        cursor.execute("PRAGMA cache_size = 16")
-        if not source.vetted:
-            _vet(cursor, source.location)
-            source.vetted = True
         return cursor, stack.pop_all()
 
 

@@ -43,6 +43,14 @@ class Folder(ABC):
     def prefetch(self, entries: Sequence[ShelfEntry]) -> None:  # noqa: B027
         """A hint that these shelves will be leased soon, in this order. Returns at once."""
 
+    def burden(self, entry: ShelfEntry) -> float:
+        """How much of what one reader may keep leased this shelf takes, where 1 is all of it."""
+        return 0
+
+    def renew(self, entry: ShelfEntry) -> bool:
+        """Told that a leased file was damaged, says whether a new lease may give a sound one."""
+        return False
+
 
 class LocalFolder(Folder):
     def __init__(self, path: Location) -> None:
@@ -103,10 +111,13 @@ def refuse_pipe(location: Location) -> None:
         raise ValueError("pipe: URLs run a shell and aren't accepted; give a path or an fsspec URL")
 
 
-def open_folder(location: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
+def open_folder(
+    location: Location, storage_options: Mapping[str, Any] | None = None, *, fresh: bool = False
+) -> Folder:
+    """With `fresh`, remote shelves are downloaded even if the cache has them."""
     refuse_pipe(location)
     if isinstance(location, str) and is_url(location):
         from tracestore.storage.remote import RemoteFolder  # fsspec is slow to import.
 
-        return RemoteFolder(location, dict(storage_options or {}))
+        return RemoteFolder(location, dict(storage_options or {}), fresh)
     return LocalFolder(location)
