@@ -1,0 +1,108 @@
+"""Pyro's distributions in the form that is stored, and back.
+
+Most of them wrap a family of torch, and are stored as that family so that reading needs no Pyro.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyro.distributions as pd
+import torch
+import torch.distributions as td
+from pyro.distributions import torch as wrappers
+from pyro.distributions.torch_distribution import ExpandedDistribution
+
+from tracestore.trace.codecs import register_codec
+from tracestore.trace.families import Padded
+
+_WRAPPER_OF: dict[type, type] = {
+    family: getattr(wrappers, name) for name, family in vars(td).items() if name in wrappers.__all__
+}
+_FAMILY_OF: dict[type, type] = {
+    **{wrapper: family for family, wrapper in _WRAPPER_OF.items()},
+    pd.OrderedLogistic: td.Categorical,  # It only computes its logits differently.
+}
+
+_PLAIN = {
+    "AsymmetricLaplace": "loc scale asymmetry",
+    "BetaBinomial": "concentration1 concentration0 total_count",
+    "DirichletMultinomial": "concentration total_count is_sparse",
+    "FoldedDistribution": "base_dist",
+    "GammaPoisson": "concentration rate",
+    "Logistic": "loc scale",
+    "MultivariateStudentT": "df loc scale_tril",
+    "ProjectedNormal": "concentration",
+    "SkewLogistic": "loc scale asymmetry",
+    "SoftLaplace": "loc scale",
+    "Stable": "stability skew scale loc coords",
+}
+
+
+def to_stored(distribution: Any) -> Any:
+    """A shallow copy in which every wrapper is the torch family that it wraps."""
+    if type(distribution) is pd.InverseGamma and hasattr(td, "InverseGamma"):
+        return td.InverseGamma(distribution.concentration, distribution.rate, validate_args=False)
+    return _recast(distribution, _FAMILY_OF, to_stored)
+
+
+def to_pyro(distribution: Any) -> Any:
+    """The inverse of `to_stored`: the result has `mask`, `to_event` and Pyro's arithmetic."""
+    wrapped = _recast(distribution, _WRAPPER_OF, to_pyro)
+    if type(wrapped) is pd.Uniform:  # What the constructors of these two would have added.
+        wrapped._unbroadcasted_low, wrapped._unbroadcasted_high = wrapped.low, wrapped.high
+    elif type(wrapped) is pd.Poisson:
+        wrapped.is_sparse = False
+    return wrapped
+
+
+def _recast(distribution: Any, classes: dict[type, type], nested: Callable[[Any], Any]) -> Any:
+    # Constructors would normalize and broadcast again, which costs time and moves the last bits.
+    if not isinstance(distribution, td.Distribution):
+        return distribution
+    copy: Any = object.__new__(classes.get(type(distribution), type(distribution)))
+    vars(copy).update(vars(distribution))
+    for name, field in vars(distribution).items():
+        if isinstance(field, td.Distribution):
+            vars(copy)[name] = nested(field)
+    return copy
+
+
+def _encode_expanded(expanded: Any) -> dict[str, Any]:
+    added = len(expanded.batch_shape) - len(expanded.base_dist.batch_shape)
+    return {"base": Padded(expanded.base_dist, added), "shape": {"of": list(expanded.batch_shape)}}
+
+
+def _decode_expanded(base: Any, shape: dict[str, list[int]]) -> Any:
+    leading = base.batch_shape[: len(base.batch_shape) - len(shape["of"])]
+    return ExpandedDistribution(base, torch.Size([*leading, *shape["of"]]))
+
+
+def _encode_inflated(inflated: Any) -> dict[str, Any]:
+    # Whichever of the two was given comes first: the other is derived from it, with rounding.
+    given = next(name for name in vars(inflated) if name in ("gate", "gate_logits"))
+    return {"base_dist": inflated.base_dist, given: getattr(inflated, given)}
+
+
+def _register(family: type, encode: Any, decode: Callable[..., Any] | None = None) -> None:
+    decode = decode or partial(family, validate_args=False)
+    register_codec(family, encode, decode, name=f"pyro.{family.__name__}")
+
+
+for _name, _fields in _PLAIN.items():
+    _register(getattr(pd, _name), _fields.split())
+for _family in (
+    pd.ZeroInflatedDistribution,
+    pd.ZeroInflatedNegativeBinomial,
+    pd.ZeroInflatedPoisson,
+):
+    _register(_family, _encode_inflated, partial(pd.ZeroInflatedDistribution, validate_args=False))
+_register(pd.Delta, ["v", "log_density", "event_dim"])
+_register(
+    pd.MaskedDistribution,
+    lambda masked: {"base_dist": masked.base_dist, "mask": masked._mask},
+    pd.MaskedDistribution,
+)
+_register(ExpandedDistribution, _encode_expanded, _decode_expanded)
