@@ -54,7 +54,8 @@ def generate(
     from tracestore.jobs.generate import generate as run
     from tracestore.trace.simulator import Simulator
 
-    simulator = Simulator(_load(model), tuple(args or ()), kwargs or {}, prior_inflation, prune)
+    function = _load(model, by_value=scheduler is not None)
+    simulator = Simulator(function, tuple(args or ()), kwargs or {}, prior_inflation, prune)
     with options.engine("generating", workers, scheduler) as engine:
         try:
             run(simulator, path, engine=engine, **job)
@@ -63,7 +64,7 @@ def generate(
     report_outcome(path)
 
 
-def _load(reference: str) -> Any:
+def _load(reference: str, by_value: bool) -> Any:
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise click.UsageError(f"give the model as FILE.py:FUNCTION, not {reference!r}")
@@ -71,7 +72,7 @@ def _load(reference: str) -> Any:
     if is_file and not Path(place).expanduser().is_file():
         raise click.UsageError(f"the model's file {place} doesn't exist")
     try:
-        module = _import_file(Path(place).expanduser()) if is_file else _import_module(place)
+        module = _import_file(place, by_value) if is_file else _import_module(place)
     except (Exception, SystemExit) as error:
         raise SimulatorError(f"importing {place} raised {type(error).__name__}: {error}") from error
     try:
@@ -80,7 +81,9 @@ def _load(reference: str) -> Any:
         own = [
             n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
         ]
-        raise click.UsageError(f"{place} has no {name!r}; it defines {', '.join(own)}") from None
+        raise click.UsageError(
+            f"{place} has no {name!r}; it defines {', '.join(own) or 'nothing'}"
+        ) from None
     return model() if inspect.isclass(model) else model
 
 
@@ -89,14 +92,22 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
-    """As Python would run it, with its neighbours importable, but not as `__main__`."""
-    sys.path.insert(0, str(path.resolve().parent))
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_model"
+def _import_file(place: str, by_value: bool) -> ModuleType:
+    """As Python would run it, with its neighbours importable, but not as `__main__`.
+
+    Workers on other machines lack the file, and get its code by value. Local ones import it, so
+    that its globals may be things that can't be pickled, such as a native library.
+    """
+    path = Path(place).expanduser().resolve()
+    sys.path.insert(0, str(path.parent))
+    name = path.stem
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name += "_model"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
-    cloudpickle.register_pickle_by_value(module)  # Workers on other machines lack the file.
+    if by_value or "." in name or path.name != f"{name}.py":
+        cloudpickle.register_pickle_by_value(module)
     return module

@@ -18,6 +18,7 @@ from tracestore.cli import console
 from tracestore.errors import TraceStoreError
 
 _DEBUG = "TRACESTORE_DEBUG"
+_RESEND_SECONDS = 0.001
 #: Each command's module and function. Only the one that is run is imported.
 _COMMANDS = {
     "generate": ("generate", "generate"),
@@ -102,9 +103,23 @@ def _stop(number: int, frame: Any) -> NoReturn:
     raise _Signalled(number)
 
 
+def _unraisable(failure: Any) -> None:
+    """Python drops an exception in a finalizer, so a signal that lands in one is sent again."""
+    if isinstance(stop := failure.exc_value, _Signalled):
+        signal.signal(signal.SIGALRM, lambda number, frame: _stop(stop.signal, frame))
+        signal.setitimer(signal.ITIMER_REAL, _RESEND_SECONDS)
+    else:
+        sys.__unraisablehook__(failure)
+
+
 def _as_program(command: click.Command, name: str, arguments: Sequence[str]) -> NoReturn:
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
+    sys.unraisablehook = _unraisable
     warnings.showwarning = _warn  # type: ignore[assignment]
     logging.getLogger("tracestore").addHandler(_Warnings(logging.WARNING))
-    sys.exit(run(arguments, command, name))
+    status = run(arguments, command, name)
+    # Python takes a while to exit, and there is nothing left to unwind.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.exit(status)

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import pickle
 import secrets
-import signal
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
 from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
+from tracestore.jobs.pool import worker_pool
 
 #: Called with the number of traces done and the total, if that is known.
 Progress = Callable[[int, int | None], None]
 
 _POLL_SECONDS = 0.1
-_GRACE_SECONDS = 2
 _reporter: ContextVar[Callable[[int], None]] = ContextVar("tracestore_reporter")
 
 
@@ -67,47 +62,40 @@ class Engine:
     ) -> None:
         """Calls `task` with each argument. The first error ends the run."""
         if self.executor is not None:
-            self._gather(self.executor, _pickled(task), arguments, on_result, None)
+            self._on_executor(_pickled(task), arguments, on_result)
         elif self.workers > 1 and len(arguments) > 1:
-            payload = _pickled(task)
-            with _pool(min(self.workers, len(arguments))) as (pool, counter):
-                self._gather(pool, payload, arguments, on_result, counter)
+            self._on_pool(_pickled(task), arguments, on_result)
         else:
             with _reporting(self._report):
                 for argument in arguments:
                     on_result(task(argument))
 
-    def _gather(
-        self,
-        executor: futures.Executor,
-        payload: bytes,
-        arguments: Sequence[Any],
-        on_result: Callable[[Any], None],
-        counter: Any,
+    def _on_executor(
+        self, payload: bytes, arguments: Sequence[Any], on_result: Callable[[Any], None]
     ) -> None:
-        pending: set[futures.Future[tuple[Any, int]]] = set()
-        shown = 0
+        submitted = []
         try:
             for argument in arguments:
                 # Dask merges calls that look the same, and would return an earlier run's result.
-                pending.add(executor.submit(_run_task, payload, argument, secrets.token_hex(8)))
-            while pending:
-                finished, pending = futures.wait(pending, _POLL_SECONDS, futures.FIRST_COMPLETED)
-                for future in finished:
-                    result, traces = future.result()
-                    self._report(traces if counter is None else 0)
+                unique = secrets.token_hex(8)
+                submitted.append(self.executor.submit(_run_counting, payload, argument, unique))
+            for results in _results(submitted):
+                for result, traces in results:
+                    self._report(traces)
                     on_result(result)
-                if counter is not None:
-                    shown, before = counter.value, shown
-                    self._report(shown - before)
-        except futures.BrokenExecutor as error:
-            raise TraceStoreError(
-                "a worker died, perhaps for lack of memory; "
-                "finished shelves stay, and the same command continues from them"
-            ) from error
         finally:
-            for future in pending if counter is None else ():  # Our own pool is stopped whole.
+            for future in submitted:
                 future.cancel()
+
+    def _on_pool(
+        self, payload: bytes, arguments: Sequence[Any], on_result: Callable[[Any], None]
+    ) -> None:
+        before = self._done
+        with worker_pool(min(self.workers, len(arguments)), partial(_run, payload)) as pool:
+            for results in _results(map(pool.submit, arguments)):
+                self._report(before + pool.traces_done() - self._done)
+                for result in results:
+                    on_result(result)
 
     def _report(self, traces: int) -> None:
         self._done += traces
@@ -118,7 +106,7 @@ class Engine:
 def _pickled(task: Callable[[Any], Any]) -> bytes:
     try:
         return cloudpickle.dumps(task)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"the model and its arguments can't be sent to workers: {error}") from error
 
 
@@ -131,71 +119,31 @@ def _reporting(report: Callable[[int], None]) -> Iterator[None]:
         _reporter.reset(token)
 
 
-class _Stopped(BaseException):
-    """Unwinds a pool worker's task, so that it removes its temporary file."""
-
-
-_pool_counter: Any = None
-
-
-def _run_task(payload: bytes, argument: Any, _unique: str) -> tuple[Any, int]:
-    traces = 0
-
-    def report(more: int) -> None:
-        nonlocal traces
-        traces += more
-        if _pool_counter is not None:
-            with _pool_counter.get_lock():
-                _pool_counter.get_obj().value += more
-
+def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[list[Any]]:
+    """The results that have come in, several times a second."""
     try:
-        with _reporting(report):
-            return pickle.loads(payload)(argument), traces
-    except _Stopped:
-        os._exit(1)
+        pending = set(submitted)
+        while pending:
+            finished, pending = futures.wait(pending, _POLL_SECONDS, futures.FIRST_COMPLETED)
+            yield [future.result() for future in finished]
+    except Exception as error:
+        if isinstance(error, futures.CancelledError):
+            cause = "the executor cancelled a task, perhaps because it was shut down"
+        elif isinstance(error, futures.BrokenExecutor) or type(error).__name__ == "KilledWorker":
+            cause = "a worker died, perhaps for lack of memory"  # KilledWorker is Dask's.
+        else:
+            raise
+        raise TraceStoreError(
+            f"{cause}; finished shelves stay, and the same command continues from them"
+        ) from error
 
 
-@contextmanager
-def _pool(workers: int) -> Iterator[tuple[futures.Executor, Any]]:
-    # A forked worker starts at once, where a spawned one spends seconds importing torch.
-    torch = sys.modules.get("torch")
-    can_fork = sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
-    context = multiprocessing.get_context("fork" if can_fork else "spawn")
-    counter, stop = context.Value("q", 0), context.RawValue("b", 0)
-    pool = futures.ProcessPoolExecutor(
-        workers, context, _start_worker, (os.getpid(), stop, counter)
-    )
-    try:
-        yield pool, counter.get_obj()
-    except BaseException:
-        stop.value = 1
-        raise
-    finally:
-        pool.shutdown()
+def _run(payload: bytes, argument: Any, report: Callable[[int], None]) -> Any:
+    with _reporting(report):
+        return pickle.loads(payload)(argument)
 
 
-def _start_worker(parent: int, stop: Any, counter: Any) -> None:
-    global _pool_counter
-    _pool_counter = counter
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    signal.signal(signal.SIGTERM, _stop_worker)
-    threading.Thread(target=_watch, args=(parent, stop), daemon=True).start()
-
-
-def _stop_worker(number: int, frame: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    while frame is not None:
-        if frame.f_code is _run_task.__code__:
-            raise _Stopped
-        frame = frame.f_back
-    os._exit(1)
-
-
-def _watch(parent: int, stop: Any) -> None:
-    while os.getppid() == parent and not stop.value:
-        time.sleep(_POLL_SECONDS)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_GRACE_SECONDS)
-    os._exit(1)
+def _run_counting(payload: bytes, argument: Any, _unique: str) -> tuple[Any, int]:
+    """For an executor, which can tell of progress only with the result."""
+    counts: list[int] = []
+    return _run(payload, argument, counts.append), sum(counts)

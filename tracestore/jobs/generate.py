@@ -3,6 +3,7 @@ trace 0, and one more each time that the seed is extended."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -19,7 +20,7 @@ from tracestore.storage import files
 from tracestore.storage.folder import Location, local_path
 from tracestore.storage.records import Job, Plan
 from tracestore.storage.rows import Rows
-from tracestore.storage.survey import Survey
+from tracestore.storage.survey import Survey, survey
 from tracestore.trace.seeding import fresh_seed
 from tracestore.trace.simulator import Simulator, warn_of_unknown_families
 from tracestore.trace.site import Site
@@ -42,6 +43,7 @@ def generate(
     path = local_path(destination)
     max_failures = whole_number("max_failures", max_failures, minimum=0)
     share = _share(task, num_tasks, seed)
+    _check_call(simulator)
     if engine.is_parallel:
         simulator.check_parallel()
     recipe = {
@@ -61,9 +63,7 @@ def generate(
     with ExitStack() as held:
         if seed is None:
             seed = _claim_seed(path, found, {**recipe, **request}, held)
-        else:
-            held.enter_context(_seed_lock(path, seed))
-        plans = _chain(path, found, seed, recipe, request)
+        plans = _chain(path, found, seed, recipe, request, held)
         run = _Run(path, Simulation(simulator, str(recipe["model"]), seed, max_failures), engine)
         return run.complete(found, plans, share)
 
@@ -132,6 +132,16 @@ def _numbers(plan: Plan, part: int) -> range:
     return range(plan.options["start"], plan.options["num_traces"])[part * size : (part + 1) * size]
 
 
+def _check_call(simulator: Simulator) -> None:
+    """A mistyped argument is refused before it is written into a plan that can never finish."""
+    if inspect.isfunction(simulator.model) or inspect.ismethod(simulator.model):
+        try:
+            signature = inspect.signature(simulator.model, follow_wrapped=False)
+            signature.bind(*simulator.args, **simulator.kwargs)
+        except TypeError as error:
+            raise TypeError(f"can't call {simulator.describe()}: {error}") from None
+
+
 def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
     if task is None and num_tasks is None:
         return slice(None)
@@ -143,18 +153,25 @@ def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
     return slice(task, None, num_tasks)
 
 
-def _seed_lock(path: Path, seed: int) -> AbstractContextManager[bool]:
-    """Held while a seed is being generated, to tell a running job from an interrupted one."""
-    return files.courtesy_lock(path / lifecycle.job_id("generate", [seed, 0]))
+def _running(path: Path, job: str) -> AbstractContextManager[bool]:
+    """Held from before a job's plan is published, to tell a running job from an interrupted one."""
+    return files.courtesy_lock(path / job)
+
+
+def _is_open(found: Survey, job_id: str) -> bool:
+    job = found.job(job_id)
+    return job is not None and (job.shelves is None or bool(found.missing_parts(job.plan)))
 
 
 def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitStack) -> int:
     """The seed of an interrupted job that matches, or else a fresh one."""
     conflict = None
     for job in _generating(path, found):
-        if job.shelves is None or found.missing_parts(job.plan):
+        if _is_open(found, job.plan.id):
             with ExitStack() as claim:
-                if claim.enter_context(_seed_lock(path, job.plan.options["seed"])):
+                free = claim.enter_context(_running(path, job.plan.id))
+                # The lock is also free if the job has ended since the folder was surveyed.
+                if free and _is_open(survey(found.folder), job.plan.id):
                     try:
                         lifecycle.require_same(path, job.plan, wanted)
                     except JobConflictError as error:
@@ -164,13 +181,16 @@ def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitSta
                         return job.plan.options["seed"]
     if conflict:
         raise JobConflictError(conflict)
-    seed = fresh_seed()
-    held.enter_context(_seed_lock(path, seed))
-    return seed
+    return fresh_seed()
 
 
 def _chain(
-    path: Path, found: Survey, seed: int, recipe: dict[str, Any], request: dict[str, Any]
+    path: Path,
+    found: Survey,
+    seed: int,
+    recipe: dict[str, Any],
+    request: dict[str, Any],
+    held: ExitStack,
 ) -> list[Plan]:
     """The plans that cover the seed's traces, beginning those that are new."""
     plans = [job.plan for job in _generating(path, found) if job.plan.options["seed"] == seed]
@@ -186,6 +206,7 @@ def _chain(
         )
     begun, chain, start = {plan.options["start"]: plan for plan in plans}, [], 0
     while start < stop:
+        held.enter_context(_running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
             size = request.get("num_traces_per_file") or _default_file_size(end - start)

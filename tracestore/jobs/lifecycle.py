@@ -23,6 +23,8 @@ from tracestore.storage.shelf_writer import write_shelf
 from tracestore.storage.snapshot import published_part
 from tracestore.storage.survey import Survey, refresh_manifest, survey
 
+_MOST_SHELVES = 10**6
+
 
 def prepare(path: Path, *, replacing: bool = False) -> Survey:
     """Makes the folder, and refuses now the damage that would keep it from opening afterwards."""
@@ -53,6 +55,11 @@ def new_plan(
     metadata: Mapping[str, Any] | None,
 ) -> Plan:
     """A plan that comes after the folder's jobs."""
+    if (parts or 0) > _MOST_SHELVES:
+        raise ValueError(
+            f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
+            "raise num_traces_per_file"
+        )
     sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
     options = json.loads(sealed.canonical(options))
     return Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
@@ -66,7 +73,7 @@ def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
     try:
         return json.loads(json.dumps(dict(metadata), default=_as_list))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"metadata must be JSON: {error}") from None
 
 
@@ -85,12 +92,14 @@ def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
     differences = [
         f"{name} is {held.get(name)!r} there and {value!r} here"
         for name, value in options.items()
-        if held.get(name) != value
+        if sealed.canonical(held.get(name)) != sealed.canonical(value)  # A NaN equals itself here.
     ]
     if differences:
+        finished = (path / records.done_name(plan.id)).exists()
+        abandon = "" if finished else f", drop it with `tracestore repair --abandon {plan.id}`"
         raise JobConflictError(
             f"this isn't the {plan.kind} job {plan.id} in {path}: {'; '.join(differences)}. "
-            "Repeat that job's options, or write to another folder"
+            f"Repeat that job's options{abandon}, or write to another folder"
         )
 
 
@@ -173,7 +182,7 @@ def sweep(path: Path, plan: Plan) -> None:
 
 
 def _leftovers(path: Path, plan: Plan) -> Iterator[Path]:
-    prefixes = tuple(f".{job}" for job in (plan.id, *plan.replaces))
+    prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
     for entry in sorted(path.iterdir()):
         parsed = records.parse_name(entry.name)
         if (parsed and parsed[0] in plan.replaces) or (

@@ -18,11 +18,11 @@ from tracestore.jobs.engine import Engine, advance
 from tracestore.jobs.merge import Merge
 from tracestore.storage import columns
 from tracestore.storage.folder import LocalFolder, Location, local_path, open_folder
-from tracestore.storage.records import Failure, Plan
+from tracestore.storage.records import Failure, Plan, shelf_name
 from tracestore.storage.rows import Rows
 from tracestore.storage.snapshot import take_snapshot
 from tracestore.storage.store import Store
-from tracestore.storage.survey import Survey
+from tracestore.storage.survey import Survey, survey
 
 DEFAULT_MEMORY = 1 << 30
 _SMALLEST_MEMORY = 1 << 16
@@ -76,6 +76,7 @@ def sort(
             options["counts"] = [[n, len(list(same))] for n, same in groupby(counts)]
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
+            _place(path, survey(found.folder), options, False)  # Another may have begun meanwhile.
         written = _chosen(found, plan, begin, end)
         total = sum(counts[begin:end])
         engine.expect(total, total - sum(counts[part] for part in written))
@@ -97,6 +98,22 @@ class _Task:
     cuts: list[bytes]
 
     def write(self, parts: range) -> None:
+        # An executor may run a task again, after its worker died with a part of it done.
+        while parts and self._is_published(parts[0]):
+            advance(self.counts[parts[0]])
+            parts = parts[1:]
+        try:
+            if parts:
+                self._merge(parts)
+        except (OSError, CorruptDatasetError):
+            # A rival that finishes the job first sweeps away this task's temporary shelves.
+            if not all(map(self._is_published, parts)):
+                raise
+
+    def _is_published(self, part: int) -> bool:
+        return (self.path / shelf_name(self.plan.id, part)).exists()
+
+    def _merge(self, parts: range) -> None:
         high = self.cuts[parts.stop] if parts.stop < len(self.cuts) else None
         merge = replace(self.merge, low=self.cuts[parts.start], high=high)
         stream = (rows for rows, _ in _distinct(self.store, merge, drop=True))
@@ -152,15 +169,15 @@ def _place(
 ) -> tuple[Plan | None, tuple[str, ...]]:
     """The plan of this very sort if it was begun, or else the jobs that it has to replace."""
     sound = all(name not in (found.listing or ()) for name in found.damage)
-    for job in found.jobs:
-        same = job.plan.kind == "sort" and options.items() <= job.plan.options.items()
-        if same and (not overwrite or (sound and len(found.jobs) == 1)):
+    sorts = [job for job in found.jobs if job.plan.kind == "sort"]
+    what = "a sort of other traces or with other options" if sorts else "a dataset"
+    if len(sorts) == 1 and options.items() <= sorts[0].plan.options.items():
+        [job], alone = sorts, len(found.jobs) == 1
+        lacking = job.shelves is None or found.missing_parts(job.plan)
+        if (sound and alone) if overwrite else (alone or lacking):
             return job.plan, job.plan.replaces
+        what = "this sort, with traces appended since"
     if found.jobs and not overwrite:
-        other = found.jobs[0].plan
-        what = (
-            "a sort of other traces or with other options" if other.kind == "sort" else "a dataset"
-        )
         raise JobConflictError(
             f"{path} already holds {what}; sort into another folder, or overwrite it with "
             "overwrite=True (--overwrite)"

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracestore.arguments import whole_number
+from tracestore.errors import MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
 from tracestore.storage.folder import Location, local_path
 from tracestore.storage.packing import Packer
-from tracestore.storage.records import Plan
+from tracestore.storage.records import Job, Plan, shelf_name
 from tracestore.storage.rows import Rows
 from tracestore.storage.shelf_writer import RUN_BYTES
 from tracestore.trace.simulator import warn_of_unknown_families
@@ -22,7 +23,8 @@ class TraceWriter:
     """Appends traces to a dataset, which is made if need be. Use it as a context manager.
 
     Readers see the traces once the writer is closed. If the block raises, what was added is still
-    published, but as an unfinished job, which `tracestore repair --accept` keeps.
+    published, but as an unfinished job, which `tracestore repair --accept` keeps. After an OSError
+    the writer can go on: it still holds the `len(writer)` traces that it has taken.
 
     Args:
         num_traces_per_file: A shelf is published at this many traces, or sooner at 64 MB.
@@ -100,7 +102,7 @@ class TraceWriter:
         if not self._closed:
             self._publish()
             if self._plan is not None:
-                lifecycle.finish(self._path, self._plan)
+                lifecycle.finish(self._path, self._plan, vet=self._require_all)
             self._closed = True
 
     def _require_open(self) -> None:
@@ -126,9 +128,19 @@ class TraceWriter:
     def _publish(self) -> None:
         self._end_run()
         if self._runs:
-            lifecycle.publish_shelf(self._path, self._begin(), self._parts, self._runs)
-            self._runs, self._bytes = [], 0
-            self._parts, self._published = self._parts + 1, self._added
+            plan = self._begin()
+            try:
+                lifecycle.publish_shelf(self._path, plan, self._parts, self._runs)
+            finally:
+                # An error may come after the shelf is in place, and a name is written only once.
+                if (self._path / shelf_name(plan.id, self._parts)).exists():
+                    self._runs, self._bytes = [], 0
+                    self._parts, self._published = self._parts + 1, self._added
+
+    def _require_all(self, job: Job) -> None:
+        for part in sorted(set(range(self._parts)) - {entry.part for entry in job.shelves or ()}):
+            lost = self._path / shelf_name(job.plan.id, part)
+            raise MissingFileError(f"{lost} was removed while its writer was still at work")
 
     def _begin(self) -> Plan:
         if self._plan is None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import filelock
 
+_ATTEMPTS = 10
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EACCES)
 
 
@@ -29,19 +30,28 @@ def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
         yield temporary
         sync(temporary)
         _rename(temporary, target, replace)
-        sync(target.parent)
     except OSError as error:
         # A rival that finishes the job first sweeps away this writer's temporary file.
-        if replace or temporary.exists() or not target.exists():
-            error.filename, error.filename2 = str(target), None
+        if replace or not target.exists():
+            if error.errno and error.filename in (None, str(temporary)):
+                error.filename = str(target)
+                del error.filename2
             raise
     finally:
         remove(temporary)
+    sync(target.parent)
 
 
 def publish(target: Path, data: bytes, *, replace: bool = False) -> None:
-    with publishing(target, replace=replace) as temporary:
-        temporary.write_bytes(data)
+    """Starts again if a rival that tidies the folder takes the temporary file away."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            with publishing(target, replace=replace) as temporary:
+                temporary.write_bytes(data)
+            return
+        except FileNotFoundError:
+            if not attempts_left:
+                raise
 
 
 def sync(path: Path) -> None:
@@ -50,6 +60,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
+            error.filename = str(path)
             raise
     finally:
         os.close(descriptor)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 import xxhash
 
+from tracestore.trace.codecs import capture_distribution
 from tracestore.trace.values import capture_value
 
 _DEPTH = 6
@@ -62,12 +65,33 @@ def _describe(value: Any, depth: int) -> str:
         return "{" + ", ".join(sorted(pairs)) + "}"
     if isinstance(value, Set):
         return "{" + ", ".join(sorted(_describe(item, depth + 1) for item in value)) + "}"
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, np.ndarray):
+        return _describe(value.tolist(), depth)
+    if isinstance(value, list | tuple):
         return "[" + ", ".join(_describe(item, depth + 1) for item in value) + "]"
+    if isinstance(value, logging.Logger):  # Its attributes lead to every logger of the process.
+        return f"<logger {value.name}>"
+    if isinstance(value, torch.distributions.Distribution):
+        # Its attributes grow with use, as when probs are worked out from logits.
+        form, data = capture_distribution(value)
+        if form[0] != "opaque":
+            return (
+                f"<{type(value).__name__} {xxhash.xxh3_64_hexdigest(repr(form).encode() + data)}>"
+            )
     if isinstance(value, torch.nn.Module):
         return _qualified_name(value) + _describe(value.state_dict(), depth + 1)
+    if hasattr(value, "__array__"):  # Such as a data frame, whose repr leaves rows out.
+        return _qualified_name(value) + _describe(np.asarray(value), depth + 1)
+    if dataclasses.is_dataclass(value):
+        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return _qualified_name(value) + _describe(fields, depth + 1)
     if hasattr(value, "__dict__"):
-        return _qualified_name(value) + _describe(vars(value), depth + 1)
+        settings = {
+            name: held
+            for name, held in vars(value).items()
+            if not isinstance(getattr(type(value), name, None), functools.cached_property)
+        }
+        return _qualified_name(value) + _describe(settings, depth + 1)
     text = repr(value)
     return _qualified_name(value) if " at 0x" in text else text
 
