@@ -55,7 +55,7 @@ class _Checked:
 def verify(
     location: Location, engine: Engine, storage_options: Mapping[str, Any] | None = None
 ) -> Findings:
-    found = survey(open_folder(location, storage_options), thorough=True)
+    found = survey(open_folder(location, storage_options, fresh=True), thorough=True)
     require_dataset(found)
     return examine(found, engine)
 

@@ -138,7 +138,7 @@ class Batch:
         contents, tensors = grouping.contents, self._staged_tensors()
         if not tensors:
             tensors = {key: contents.stack(key, 0, len(self)) for key in contents.shared_places()}
-            tensors[None] = torch.from_numpy(contents.floats(grouping.floats).copy())
+            tensors[None] = torch.from_numpy(np.frombuffer(grouping.floats, np.float32).copy())
         moved = self._copy(device)
         moved._staged_tensors().update({key: move(tensor) for key, tensor in tensors.items()})
         return moved

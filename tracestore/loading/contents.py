@@ -46,7 +46,6 @@ class Contents:
     """
 
     __slots__ = (
-        "_floats",
         "_shared",
         "_variables",
         "arrays",
@@ -61,7 +60,6 @@ class Contents:
         self.structures = bytes(rows.data(columns.STRUCTURE))
         self.staged: dict[str | None, torch.Tensor] = {}
         self.arrays: dict[str, np.ndarray] = {}
-        self._floats: np.ndarray | None = None
         self._variables: Variables | None = None
         self._shared: dict[str, Place] | None = None
 
@@ -79,12 +77,6 @@ class Contents:
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         """Wraps a fresh array."""
         return self.deliver(torch.from_numpy(array))
-
-    def floats(self, count: int) -> np.ndarray:
-        """The LATENTS column, read-only."""
-        if self._floats is None:
-            self._floats = self.rows.array(columns.LATENTS, np.float32, count)
-        return self._floats
 
     def weights(self, start: int, stop: int) -> torch.Tensor:
         weights = self.rows.array(columns.WEIGHT, np.float64, self.rows.count)

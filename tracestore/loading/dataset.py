@@ -198,6 +198,10 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         keys = np.concatenate([each.view(f"S{each.itemsize}") for each in shelves])
         return np.argsort(keys if self._members is None else keys[self._members], kind="stable")
 
+    def _expect_reads(self) -> None:
+        """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
+        self._store.prefetch(range(len(self._store.shelves)))
+
     def _read(self, indices: list[int]) -> Rows:
         if self._members is not None:
             indices = self._members[indices].tolist()

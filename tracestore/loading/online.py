@@ -75,6 +75,9 @@ class OnlineDataset(torch.utils.data.Dataset[Trace]):
     def _structure_order(self) -> None:
         return None
 
+    def _expect_reads(self) -> None:
+        """Nothing can be fetched ahead."""
+
     def _fetch(self, ticket: tuple[int, Sequence[int]]) -> Batch:
         epoch, indices = ticket[0], checked_indices(ticket[1], self._count)
         if torch.utils.data.get_worker_info() is not None:

@@ -11,7 +11,11 @@ import torch
 from tracestore.loading.addresses import Address
 from tracestore.loading.contents import Contents
 from tracestore.storage import columns
+from tracestore.storage.catalog import NO_CHOICE
 from tracestore.storage.columns import boundaries
+from tracestore.trace.site import CONTROLLED
+
+_KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
 
 
 class Padded(NamedTuple):
@@ -55,22 +59,25 @@ class Packed(NamedTuple):
 def pack(contents: Contents, addresses: Mapping[str, Address] | None) -> Packed:
     rows, catalog = contents.rows, contents.rows.catalog
     sites = rows.site_ids()
-    sites = sites[catalog.controlled.take(sites)].astype(np.intp)
-    offsets = boundaries(np.frombuffer(contents.structures, columns.STRUCTURE_FIELDS)["length"])
-    if offsets[-1] != len(sites):
-        raise rows.misfit(columns.SITES)
-    if catalog.all_scalars:
-        value_offsets = np.arange(len(sites) + 1)
-    else:
-        value_offsets = boundaries(catalog.widths[sites])
     if addresses is None:
-        ids = catalog.address_ids[sites]
+        ids = catalog.choice_ids.take(sites)
     else:
         used, inverse = np.unique(sites, return_inverse=True)
-        found = [addresses[catalog.site(number).address].id for number in used.tolist()]
+        own = [catalog.site(number) for number in used.tolist()]
+        found = [addresses[s.address].id if s.kind == CONTROLLED else NO_CHOICE for s in own]
         ids = np.array(found, np.int64)[inverse]
-    values = contents.floats(value_offsets[-1]).copy()
-    return Packed(*map(contents.tensor, (values, ids, offsets, value_offsets)))
+    chosen = ids != NO_CHOICE
+    ids = ids[chosen]
+    offsets = boundaries(np.ndarray(rows.count, ">u4", contents.structures, 0, (_KEY_BYTES,)))
+    if offsets[-1] != len(ids):
+        raise rows.misfit(columns.SITES)
+    if catalog.all_scalars:
+        value_offsets = np.arange(len(ids) + 1)
+    else:
+        value_offsets = boundaries(catalog.widths.take(sites)[chosen])
+    values = rows.array(columns.LATENTS, np.float32, value_offsets[-1]).copy()
+    packed = Packed(*map(torch.from_numpy, (values, ids, offsets, value_offsets)))
+    return packed if contents.device is None else Packed(*map(contents.deliver, packed))
 
 
 def _mask(offsets: torch.Tensor) -> torch.Tensor:

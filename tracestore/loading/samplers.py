@@ -112,6 +112,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def _tickets(self, position: Position) -> Iterator[list[int]]:
         deal, taken = self._deal(position)
+        self._dataset._expect_reads()
         for places, edges in deal.chunks(self.rank, position.step):
             for gaps in reversed(taken):
                 places = gaps.widen(places)

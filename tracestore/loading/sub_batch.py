@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import struct
 from functools import lru_cache
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import from_numpy
 
 from tracestore.loading.contents import Contents
@@ -15,8 +18,7 @@ from tracestore.storage import columns
 from tracestore.trace.site import CONTROLLED
 
 _KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
-_read_width = struct.Struct(">20xI").unpack_from
-_FLOAT32 = torch.float32
+_FLOAT32, _NUMPY_FLOAT32 = torch.float32, np.dtype(np.float32)
 
 
 class Grouping:
@@ -24,27 +26,29 @@ class Grouping:
 
     Attributes:
         order: The position in the batch of each row; None if no row had to move.
-        floats: The total width of the rows' latents.
+        floats: The LATENTS column.
     """
 
-    __slots__ = ("contents", "floats", "order")
+    __slots__ = ("arrays", "contents", "floats", "order", "staged")
 
-    def __init__(self, contents: Contents, order: np.ndarray | None) -> None:
-        self.contents, self.order, self.floats = contents, order, 0
+    def __init__(self, contents: Contents, order: np.ndarray | None, floats: int) -> None:
+        self.contents, self.order = contents, order
+        self.arrays, self.staged = contents.arrays, contents.staged
+        self.floats = contents.rows.data(columns.LATENTS)
+        if len(self.floats) != 4 * floats:
+            raise contents.rows.misfit(columns.LATENTS)
 
 
 class SubBatch:
     """Traces with the same controlled choices and observations of the same shapes."""
 
-    __slots__ = ("_first_float", "_grouping", "_start", "_stop", "_width")
+    __slots__ = ("_grouping", "_offset", "_start", "_stop", "_width")
 
-    def __init__(
-        self, grouping: Grouping, start: int, stop: int, first_float: int, width: int
-    ) -> None:
+    def __init__(self, grouping: Grouping, start: int, stop: int, offset: int, width: int) -> None:
         self._grouping = grouping
         self._start = start
         self._stop = stop
-        self._first_float = first_float
+        self._offset = offset
         self._width = width
 
     def __len__(self) -> int:
@@ -52,10 +56,9 @@ class SubBatch:
 
     def __getitem__(self, key: str) -> Any:
         """The values at an address or a unique name, stacked; a list for tags that don't stack."""
-        contents = self._grouping.contents
-        if (array := contents.arrays.get(key)) is not None:
+        if (array := self._grouping.arrays.get(key)) is not None:
             return from_numpy(array[self._start : self._stop].copy())
-        return contents.stack(key, self._start, self._stop, True)
+        return self._grouping.contents.stack(key, self._start, self._stop, True)
 
     def __contains__(self, key: str) -> bool:
         return len(self._grouping.contents.matches(key, self._start, self._stop)) == len(self)
@@ -96,14 +99,11 @@ class SubBatch:
         """
         if dtype is not _FLOAT32:
             return self._exact_latents(dtype)
-        grouping, count, width = self._grouping, self._stop - self._start, self._width
-        contents, first = grouping.contents, self._first_float
-        if contents.staged:
-            return contents.staged[None][first : first + count * width].view(count, width).clone()
-        floats = contents._floats
-        if floats is None:
-            floats = contents.floats(grouping.floats)
-        return from_numpy(np.ndarray((count, width), floats.dtype, floats.data, 4 * first).copy())
+        grouping, shape = self._grouping, (self._stop - self._start, self._width)
+        if grouping.staged:
+            first = self._offset // 4
+            return grouping.staged[None][first : first + shape[0] * shape[1]].view(shape).clone()
+        return from_numpy(ndarray(shape, _NUMPY_FLOAT32, grouping.floats, self._offset).copy())
 
     def _exact_latents(self, dtype: torch.dtype) -> torch.Tensor:
         parts = [self.latents()[:, :0].to(dtype)]
@@ -123,30 +123,30 @@ class SubBatch:
 def group(contents: Contents) -> tuple[Grouping, list[SubBatch]]:
     """Sub-batches in the order in which their structures first occur."""
     structures, count, order = contents.structures, contents.rows.count, None
-    if structures[:_KEY_BYTES] * count == structures:
-        keys, stops = (structures,), [count] if count else []
-    else:
-        keys = _splitter(count)(structures)
-        stops = [at for at in range(1, count) if keys[at] != keys[at - 1]]
-        stops.append(count)
-        if len(set(keys)) < len(stops):
-            firsts: dict[bytes, int] = {}
-            labels = np.array([firsts.setdefault(key, len(firsts)) for key in keys])
-            order = np.argsort(labels, kind="stable")
-            contents = Contents(contents.rows.take(order), contents.device)
-            stops = np.bincount(labels).cumsum().tolist()
-            structures = contents.structures
-    grouping = Grouping(contents, order)
-    subs, start, floats = [], 0, 0
-    for stop in stops:
-        [width] = _read_width(structures, start * _KEY_BYTES)
-        subs.append(SubBatch(grouping, start, stop, floats, width))
-        floats += (stop - start) * width
-        start = stop
-    grouping.floats = floats
+    if count and structures[:_KEY_BYTES] * count == structures:
+        [width] = _readers(1)[1](structures)
+        grouping = Grouping(contents, None, count * width)
+        return grouping, [SubBatch(grouping, 0, count, 0, width)]
+    read_keys, read_widths = _readers(count)
+    keys = read_keys(structures)
+    starts = list(compress(range(count), map(ne, keys, (None, *keys))))
+    if len(set(keys)) < len(starts):
+        firsts: dict[bytes, int] = {}
+        labels = np.array([firsts.setdefault(key, len(firsts)) for key in keys])
+        order = np.argsort(labels, kind="stable")
+        contents = Contents(contents.rows.take(order), contents.device)
+        starts = columns.boundaries(np.bincount(labels))[:-1].tolist()
+    widths = read_widths(contents.structures)
+    grouping, subs, offset = Grouping(contents, order, sum(widths)), [], 0
+    for start, stop in zip(starts, [*starts[1:], count]):
+        width = widths[start]
+        subs.append(SubBatch(grouping, start, stop, offset, width))
+        offset += 4 * (stop - start) * width
     return grouping, subs
 
 
 @lru_cache(maxsize=16)
-def _splitter(count: int) -> Any:
-    return struct.Struct(f"{_KEY_BYTES}s" * count).unpack
+def _readers(count: int) -> tuple[Any, Any]:
+    """Functions that take the keys, and the widths, out of so many rows of STRUCTURE."""
+    keys, widths = struct.Struct(f"{_KEY_BYTES}s" * count), struct.Struct(">" + "20xI8x" * count)
+    return keys.unpack, widths.unpack_from

@@ -25,8 +25,11 @@ _COUNT = struct.Struct("<I")
 _ENTRY = struct.Struct("<IIII")  # Encoding, stride, and where the section starts and ends.
 _read_count, _read_entry = _COUNT.unpack_from, _ENTRY.unpack_from
 
-# Decoding costs more than reading, so a section is compressed only if that saves a quarter.
+# Decoding costs more than reading, so a section is compressed only if that saves a quarter. The
+# numbers that every batch reads must also save enough for each trace to be worth the time.
 _WORTHWHILE = 0.75
+_ALWAYS_READ = (columns.LATENTS, columns.OBSERVED)
+_SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
 
 
@@ -127,7 +130,10 @@ def _encode_section(rows: Rows, column: int) -> tuple[int, int, Buffer]:
         first = bytes(data[:stride])
         if first == bytes(data[-stride:]) and first * rows.count == bytes(data):
             return REPEAT, stride, first
-    if len(data) >= _SMALLEST_FRAME and len(frame := compress(data)) < len(data) * _WORTHWHILE:
+    most = len(data) * _WORTHWHILE
+    if column in _ALWAYS_READ:
+        most = min(most, len(data) - _SAVING_PER_TRACE * rows.count)
+    if most >= _SMALLEST_FRAME and len(frame := compress(data)) < most:
         return ZSTD, stride, frame
     return RAW, stride, data
 

@@ -12,6 +12,8 @@ from tracestore.errors import CorruptDatasetError, FormatVersionError, Unstorabl
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, KINDS, OBSERVED, Site, parse_site
 
+NO_CHOICE = -2
+
 
 def value_in_parameters(site: Site) -> int:
     """The latents column is float32, so a choice of another dtype is also kept exactly."""
@@ -94,8 +96,9 @@ class Catalog:
         return self._each(lambda site: KINDS.index(site.kind))
 
     @cached_property
-    def controlled(self) -> np.ndarray:
-        return self.kinds == KINDS.index(CONTROLLED)
+    def choice_ids(self) -> np.ndarray:
+        """The address ids of controlled sites, and NO_CHOICE for the others."""
+        return np.where(self.kinds == KINDS.index(CONTROLLED), self.address_ids, NO_CHOICE)
 
     @cached_property
     def visible(self) -> np.ndarray:
@@ -107,7 +110,7 @@ class Catalog:
 
     @cached_property
     def all_scalars(self) -> bool:
-        return bool((self.widths[self.controlled] == 1).all())
+        return all(site.width == 1 for site in self.sites if site.kind == CONTROLLED)
 
     @cached_property
     def parameters_sizes(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tracestore.trace.trace import Trace
 
 _pack_weight = struct.Struct("<d").pack
+_LAYOUTS = 256  # The common structures come early, and the rare ones aren't worth keeping.
 _ROW_OVERHEAD = 500  # About what Python spends on the objects of one row.
 
 
@@ -34,7 +36,8 @@ class Packer:
 
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
-        self._rows: list[list[bytes]] = []
+        self._layouts: dict[tuple[Site, ...], tuple[bytes, bytes]] = {}
+        self._rows: list[tuple[bytes, ...]] = []
         self.size = 0
 
     def __len__(self) -> int:
@@ -42,15 +45,14 @@ class Packer:
 
     def add(self, trace: Trace, origin: int, row: int, check: int | None = 0) -> None:
         """Adds a trace under an id. With `check=None` the check is a digest of its content."""
-        numbers = self._numbers
-        sites, ids = [], array("I")
+        variables = trace.variables
+        sites = tuple([variable._site for variable in variables])
+        structure, ids = self._layouts.get(sites) or self._lay_out(sites)
         latents, parameters, observed, extras, text = [], [], [], [], []
         large: list[bytes] = []
         unpacked = 0
-        for variable in trace.variables:
+        for variable in variables:
             site, value = variable._site, variable._value
-            sites.append(site)
-            ids.append(numbers.setdefault(site.text, len(numbers)))
             if site.kind == CONTROLLED:
                 if site.value[1] != "float32":
                     parameters.append(value)
@@ -68,15 +70,11 @@ class Packer:
                 else:
                     extras.append(value)
                 extras.append(variable._distribution)
-            extras.append(variable._notes)
-        cells = [
-            structure_key(sites),
-            b"",
-            _pack_weight(trace.log_importance_weight),
-            ids.tobytes(),
-            *map(b"".join, (latents, parameters, observed, extras, text)),
-            *large,
-        ]
+            if site.notes:
+                extras.append(variable._notes)
+        join, weight = b"".join, _pack_weight(trace.log_importance_weight)
+        cells = [structure, b"", weight, ids, join(latents), join(parameters), join(observed)]
+        cells += (join(extras), join(text), *large)
         if check is None:
             content = (cells[0], cells[columns.LATENTS], cells[columns.OBSERVED], *large)
             check = xxhash.xxh3_64_intdigest(b"".join(content))
@@ -84,18 +82,26 @@ class Packer:
         size = sum(map(len, cells))
         if size + unpacked > limits.TRACE_BYTES or len(sites) > limits.VARIABLES:
             _check_limits(size + unpacked, len(sites))
-        self._rows.append(cells)
+        self._rows.append(tuple(cells))  # The garbage collector stops visiting a tuple of bytes.
         self.size += size + _ROW_OVERHEAD
 
     def finish(self) -> Rows:
         """The rows gathered so far. The packer starts again, empty."""
         rows, catalog = self._rows, Catalog(list(self._numbers))
-        self._numbers, self._rows, self.size = {}, [], 0
-        table = Table()
-        for column in range(max(map(len, rows), default=0)):
-            cells = [row[column] if column < len(row) else b"" for row in rows]
-            table[column] = make_column(b"".join(cells), list(map(len, cells)))
+        self._numbers, self._layouts, self._rows, self.size = {}, {}, [], 0
+        table = Table(
+            (column, make_column(b"".join(cells), list(map(len, cells))))
+            for column, cells in enumerate(zip_longest(*rows, fillvalue=b""))
+        )
         return Rows.of(table, len(rows), catalog)
+
+    def _lay_out(self, sites: tuple[Site, ...]) -> tuple[bytes, bytes]:
+        numbers = self._numbers
+        ids = array("I", [numbers.setdefault(site.text, len(numbers)) for site in sites])
+        layout = structure_key(sites), ids.tobytes()
+        if len(self._layouts) < _LAYOUTS:
+            self._layouts[sites] = layout
+        return layout
 
 
 def pack_matrices(

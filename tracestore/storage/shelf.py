@@ -7,15 +7,15 @@ one place where they were written.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tracestore.errors import CorruptDatasetError
+from tracestore.errors import CorruptDatasetError, FormatVersionError
 from tracestore.storage import columns, sealed
 from tracestore.storage.block import Block
 from tracestore.storage.catalog import Catalog, split_lines
@@ -25,6 +25,8 @@ from tracestore.storage.folder import Folder
 from tracestore.storage.records import Failure, Plan, ShelfEntry
 from tracestore.storage.rows import Rows
 from tracestore.trace import limits
+
+T = TypeVar("T")
 
 _ONE = "SELECT (SELECT value FROM unnamed WHERE key = ?)"
 _TWO = _ONE + ", (SELECT value FROM unnamed WHERE key = ?)"
@@ -46,6 +48,21 @@ class Index(NamedTuple):
     key_checksums: Any
     data_checksums: Any
     sizes: Any
+
+
+def _renewing(read: Callable[..., T]) -> Callable[..., T]:
+    """Reads once more if the damage is in a cached copy, which can be fetched again."""
+
+    @wraps(read)
+    def attempt(shelf: Shelf, *arguments: Any) -> T:
+        try:
+            return read(shelf, *arguments)
+        except (CorruptDatasetError, FormatVersionError):
+            if not shelf._connections.renew(shelf):
+                raise
+        return read(shelf, *arguments)
+
+    return attempt
 
 
 class Shelf(Source):
@@ -81,6 +98,7 @@ class Shelf(Source):
         self._connections.close()
 
     @cached_property
+    @_renewing
     def header(self) -> Header:
         [data] = self._connections.query(self, _ONE, ("header",))
         if not isinstance(data, bytes):
@@ -155,7 +173,8 @@ class Shelf(Source):
                     return plan, tuple(Failure.from_json(f, self.location) for f in failures)
         raise self._damaged("its job record is malformed")
 
-    def block(self, number: int, keys_only: bool = False) -> Block:
+    @_renewing
+    def block(self, number: int, keys_only: bool = False, /) -> Block:
         ends, key_checksums, data_checksums, _ = self.index
         query = self._connections.query
         if keys_only:
@@ -181,6 +200,7 @@ class Shelf(Source):
         """Every block, in the order on disk."""
         return (self.rows(number, keys_only) for number in range(len(self.index.ends)))
 
+    @_renewing
     def _record(self, key: str) -> bytes:
         expected = self.header.records.get(key)
         [data] = self._connections.query(self, _ONE, (key,))

@@ -7,7 +7,7 @@ together in one running sum. A value without gaps is stored whole.
 
 from __future__ import annotations
 
-import itertools
+from itertools import pairwise
 
 import numpy as np
 
@@ -54,9 +54,7 @@ def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
     if not len(changes):
         raise rows.misfit(gaps_column)
     edges = [0, *changes.tolist(), rows.count]
-    return np.concatenate(
-        [decode(rows.cut(a, b), slot, size) for a, b in itertools.pairwise(edges)]
-    )
+    return np.concatenate([decode(rows.cut(a, b), slot, size) for a, b in pairwise(edges)])
 
 
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributions import Distribution, Transform
+from torch.distributions import Categorical, Distribution, Transform
 
 from tracestore.errors import CorruptDatasetError, UnknownFamilyError, UnstorableError
 from tracestore.trace import forms, limits
 from tracestore.trace.families import BUILT_IN, Padded
 from tracestore.trace.forms import Form
-from tracestore.trace.tensors import capture_array, capture_tensor, stack_rows
+from tracestore.trace.tensors import FLOAT_SCALAR, capture_array, capture_tensor, stack_rows
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Codec:
     name: str
     encode: Callable[[Any], Mapping[str, Any]]
     decode: Callable[..., Any]
+    #: Captures the commonest instances of the family quickly, and returns None for the others.
+    shortcut: Callable[[Any], tuple[Form, bytes] | None] | None = None
 
 
 _by_type: dict[type, Codec] = {}
@@ -71,7 +73,9 @@ def install_codecs(codecs: Sequence[Codec]) -> None:
 def capture_distribution(distribution: Any) -> tuple[Form, bytes]:
     """The form and the parameter bytes of a distribution; without a codec, only its name."""
     chunks: list[bytes] = []
-    if type(distribution) in _by_type:
+    if (codec := _by_type.get(type(distribution))) is not None:
+        if codec.shortcut is not None and (captured := codec.shortcut(distribution)):
+            return captured
         try:
             return _flatten(distribution, chunks, 0, 0), b"".join(chunks)
         except _NoCodec as missing:
@@ -185,14 +189,42 @@ class _Builder:
 
 
 def _codec(family: type, name: str, encode: Any, decode: Callable[..., Any] | None) -> Codec:
-    if not callable(encode):
-        names = encode.split() if isinstance(encode, str) else list(encode)
-        getters = [(field, attrgetter(field)) for field in names]
+    if callable(encode):
+        shortcut = _categorical_shortcut if family is Categorical else None
+        return Codec(family, name, encode, decode or family, shortcut)
+    names = encode.split() if isinstance(encode, str) else list(encode)
 
-        def encode(instance: Any) -> dict[str, Any]:
-            return {field: get(instance) for field, get in getters}
+    def attributes(instance: Any) -> dict[str, Any]:
+        return {field: getattr(instance, field) for field in names}
 
-    return Codec(family, name, encode, decode or family)
+    return Codec(family, name, attributes, decode or family, _scalar_shortcut(name, names))
+
+
+def _scalar_shortcut(family: str, names: list[str]) -> Callable[[Any], tuple[Form, bytes] | None]:
+    """Most choices have float32 scalars for parameters, and then their form is known beforehand."""
+    form = ("family", family, tuple((name, FLOAT_SCALAR) for name in names))
+    layout, tensor, float32 = f"<{len(names)}f", torch.Tensor, torch.float32
+
+    def capture(instance: Any) -> tuple[Form, bytes] | None:
+        numbers = []
+        for name in names:
+            field = getattr(instance, name)
+            if type(field) is not tensor or field.ndim or field.dtype is not float32:
+                return None
+            number = field.item()
+            if number != number:
+                return None
+            numbers.append(number)
+        return form, struct.pack(layout, *numbers)
+
+    return capture
+
+
+def _categorical_shortcut(instance: Any) -> tuple[Form, bytes]:
+    parameter = instance._param
+    form, data = capture_tensor(parameter)
+    given = "probs" if parameter is instance.__dict__.get("probs") else "logits"
+    return ("family", "Categorical", ((given, form),)), data
 
 
 def _install(codec: Codec) -> None:

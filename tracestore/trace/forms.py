@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import json
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,6 +62,8 @@ def size(form: Form | None) -> int:
 
 def as_float32(data: bytes, dtype: str) -> bytes:
     """Converts array bytes for `latents()`. A complex number becomes two floats."""
+    if dtype == "int64" and len(data) == 8 and data[3:] == bytes(5):  # A category, most often.
+        return struct.pack("<f", int.from_bytes(data, "little"))
     array = np.frombuffer(data, CARRIERS[dtype])
     if dtype == "bfloat16":
         return (array.astype(np.uint32) << 16).tobytes()

@@ -78,7 +78,8 @@ def sample(name: str, distribution: Any, *, control: bool = True) -> torch.Tenso
         raise _not_a_distribution("sample", name, distribution)
     if recorder is None:
         return distribution.sample()
-    value = recorder.draw(distribution) if control else distribution.sample()
+    inflated = control and recorder.prior_inflation
+    value = recorder.draw(distribution) if inflated else distribution.sample()
     recorder.add(name, CONTROLLED if control else UNCONTROLLED, value, distribution)
     return value
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import random
 import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from xxhash import xxh3_128_intdigest as _digest
 
 _WORDS = 624
 # torch keeps only 32 bits of a seed, which would repeat runs in a large dataset. So the whole
 # Mersenne Twister state is written: 624 words in 64-bit slots, after a 24-byte head.
 _HEAD_SLOTS = 3
-_LOW_HALF = np.uint64(0xFFFFFFFF)
 _lock = threading.RLock()
 
 
@@ -35,23 +35,18 @@ class Streams:
         self._torch_state = torch.Generator().manual_seed(0).get_state()
         slots = self._torch_state.numpy().view(np.uint64)
         self._seed, self._words = slots[:1], slots[_HEAD_SLOTS : _HEAD_SLOTS + _WORDS]
+        self._counter = {"state": 0, "inc": 1}
+        self._state: Any = {**self._bits.state, "state": self._counter}
 
     def select(self, *key: int) -> None:
-        digest = hashlib.sha512(repr(key).encode()).digest()
-        self._bits.state = {
-            "bit_generator": "PCG64",
-            "state": {
-                "state": int.from_bytes(digest[:16], "little"),
-                "inc": int.from_bytes(digest[16:32], "little") | 1,
-            },
-            "has_uint32": 0,
-            "uinteger": 0,
-        }
-        np.bitwise_and(self._bits.random_raw(_WORDS), _LOW_HALF, out=self._words)
-        self._seed[0] = short_seed = int.from_bytes(digest[32:39], "little")
+        text, counter = b"%a" % (key,), self._counter
+        counter["state"], counter["inc"] = _digest(text, 0), _digest(text, 1) | 1
+        self._bits.state = self._state
+        self._words[:] = self._bits.random_raw(_WORDS // 2).view(np.uint32)
+        self._seed[0] = short_seed = counter["inc"] >> 66
         torch.default_generator.set_state(self._torch_state)
-        set_bit_generator(self._bits)
-        random.seed(int.from_bytes(digest[40:], "little"))
+        set_bit_generator(self._bits)  # This also forgets a Gaussian that numpy drew in advance.
+        random.seed(_digest(text, 2))
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(short_seed)
 

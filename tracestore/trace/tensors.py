@@ -13,17 +13,21 @@ from tracestore.trace import limits
 from tracestore.trace.forms import CARRIERS, Form
 
 _NAMES = {getattr(torch, name): name for name in CARRIERS if hasattr(torch, name)}
-_FLOAT_SCALAR: Form = ("tensor", "float32", ())
-_pack_float = struct.Struct("<f").pack
+FLOAT_SCALAR: Form = ("tensor", "float32", ())
+_INTEGER_SCALAR: Form = ("tensor", "int64", ())
+_pack_float, _pack_integer = struct.Struct("<f").pack, struct.Struct("<q").pack
+_FLOAT32, _INT64 = torch.float32, torch.int64
 
 
 def capture_tensor(tensor: torch.Tensor) -> tuple[Form, bytes]:
     """Copies a tensor out, so that later changes to it don't reach the record."""
     dtype, ndim = tensor.dtype, tensor.ndim
-    if not ndim and dtype is torch.float32:
+    if not ndim and dtype is _FLOAT32:
         number = tensor.item()
         if number == number:  # A trip through a double would alter the bits of some NaNs.
-            return _FLOAT_SCALAR, _pack_float(number)
+            return FLOAT_SCALAR, _pack_float(number)
+    elif not ndim and dtype is _INT64:
+        return _INTEGER_SCALAR, _pack_integer(tensor.item())
     if dtype not in _NAMES:
         raise UnstorableError(f"a tensor of {dtype} can't be stored")
     try:
