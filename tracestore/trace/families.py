@@ -1,4 +1,4 @@
-"""The codecs of everything in torch.distributions."""
+"""The codecs of everything in torch.distributions, and of the extra families."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributions as td
 from torch.distributions import transforms as tt
+
+from tracestore.trace import extra_families
 
 
 class Padded(NamedTuple):
@@ -30,7 +32,8 @@ class _Placed(NamedTuple):
     dtype: torch.dtype
 
 
-_PLAIN = {
+#: Families that are stored as the attributes which their constructors take.
+PLAIN = {
     "Beta": "concentration1 concentration0",
     "Cauchy": "loc scale",
     "Chi2": "df",
@@ -266,9 +269,11 @@ _HOLDERS = {family: type(name, (_Placed,), {}) for family, (name, _, _) in _PLAC
 
 def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
     """(class, stored name, encode, decode). Nothing is validated again: it was when recorded."""
-    for name, fields in _PLAIN.items():
+    for name, fields in PLAIN.items():
         if family := getattr(td, name, None):  # Older releases of torch lack a few.
             yield family, name, fields, partial(family, validate_args=False)
+    for family, fields in extra_families.FIELDS.items():
+        yield family, family.__name__, fields, partial(family, validate_args=False)
     modules = (td, td.relaxed_bernoulli, td.relaxed_categorical)
     for name, (path, others) in _BY_ODDS.items():
         family = next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,0 +1,89 @@
+"""pyprob's distributions, live or as stand-ins, in the stored form of torch's.
+
+Only attributes are read, since a stand-in has no methods or properties.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.errors import UnknownFamilyError
+from tracestore.interop.pyprob.pickles import Array
+from tracestore.trace.codecs import capture_distribution, restore_distribution
+from tracestore.trace.extra_families import Mixture, ScaledBeta, TruncatedNormal
+from tracestore.trace.families import PLAIN
+from tracestore.trace.forms import Form
+from tracestore.trace.tensors import restore_array
+from tracestore.trace.values import capture_numeric
+
+Captured = tuple[Form, bytes]
+
+#: Families whose fields are all tensors.
+_FIELDS = {name: fields.split() for name, fields in PLAIN.items() if name != "LKJCholesky"}
+#: Families given by `probs` or `logits`, with their other fields.
+_BY_ODDS = {"Bernoulli": [], "Categorical": [], "Binomial": ["total_count"]}
+
+
+def capture(distribution: Any) -> Captured:
+    """The form and parameter bytes; of a family that has no counterpart, only the name."""
+    try:
+        if distribution.name in _COMPOSED:
+            return _COMPOSED[distribution.name](distribution)
+        return _wrapped(distribution._torch_dist)
+    except (KeyError, AttributeError, UnknownFamilyError):
+        return ("opaque", type(distribution).__name__), b""
+
+
+def capture_numbers(value: Any) -> Captured:
+    return value if type(value) is Array else capture_numeric(value)
+
+
+def _wrapped(inner: Any) -> Captured:
+    # Building the torch distribution for its codec would take longer than the rest of an import.
+    name, known = type(inner).__name__, vars(inner)
+    if name in _BY_ODDS:
+        given = "probs" if known["_param"] is known.get("probs") else "logits"
+        fields = [given, *_BY_ODDS[name]]
+    else:
+        fields = _FIELDS[name]
+        if name == "LogNormal":
+            known = vars(known["base_dist"])
+    forms, data = [], b""
+    for field in fields:
+        form, chunk = capture_numbers(known[field])
+        forms.append((field, form))
+        data += chunk
+    return ("family", name, tuple(forms)), data
+
+
+def _beta(beta: Any) -> Captured:
+    first, second = _tensor(beta._torch_dist._dirichlet.concentration).unbind(-1)
+    low, high = _tensor(beta._low), _tensor(beta._high)
+    if not low.ndim and not high.ndim and (low.item(), high.item()) == (0, 1):
+        return capture_distribution(torch.distributions.Beta(first, second, validate_args=False))
+    return capture_distribution(ScaledBeta(first, second, low, high, validate_args=False))
+
+
+def _truncated_normal(normal: Any) -> Captured:
+    loc, scale = _tensor(normal._mean_non_truncated), _tensor(normal._stddev_non_truncated)
+    low, high = _tensor(normal._low), _tensor(normal._high)
+    return capture_distribution(TruncatedNormal(loc, scale, low, high, validate_args=False))
+
+
+def _mixture(mixture: Any) -> Captured:
+    components = [
+        restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
+        for form, data in map(capture, mixture._distributions)
+    ]
+    return capture_distribution(Mixture(_tensor(mixture._probs), components, validate_args=False))
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    return restore_array(*capture_numbers(value))
+
+
+#: Families that are more than the torch distribution which they wrap, if they wrap one.
+_COMPOSED = {"Beta": _beta, "TruncatedNormal": _truncated_normal, "Mixture": _mixture}

@@ -1,0 +1,66 @@
+"""Runs a pyprob.Model for the simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import pyprob
+
+from tracestore.interop.pyprob.traces import convert
+from tracestore.trace.recording import Recorder
+from tracestore.trace.simulator import Runner
+
+
+def runner(model: Any) -> Runner | None:
+    if isinstance(model, type) and issubclass(model, pyprob.Model):
+        raise TypeError(f"the model must be an instance, such as {model.__name__}(), not the class")
+    model = _owner(model)
+    return partial(_run, model) if isinstance(model, pyprob.Model) else None
+
+
+def check_parallel(model: Any) -> None:
+    model = _owner(model)
+    while isinstance(model, pyprob.ConditionalModel | pyprob.ParallelModel):
+        model = model._base_model
+    if isinstance(model, pyprob.RemoteModel):
+        raise ValueError(
+            f"a RemoteModel has one connection, to {model._server_address}, which can't serve "
+            "several workers; use none, or start a simulator for each task of a job array"
+        )
+    if isinstance(model, pyprob.Model) and getattr(model, "_address_dictionary", None) is not None:
+        raise ValueError(
+            "workers that share a pyprob address dictionary can give two addresses one id; "
+            "use no workers, or leave out address_dict_file_name: tracestore needs no dictionary"
+        )
+
+
+def _owner(model: Any) -> Any:
+    """Takes `model.forward` as the model, since called directly it would record nothing."""
+    owner = getattr(model, "__self__", None)
+    return owner if isinstance(owner, pyprob.Model) and model.__name__ == "forward" else model
+
+
+def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    inflation = pyprob.PriorInflation["ENABLED" if recorder.prior_inflation else "DISABLED"]
+    settings = {
+        "trace_mode": pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK,
+        "prior_inflation": inflation,
+        "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING,
+        "inference_network": None,
+        "observe": None,
+        "metropolis_hastings_trace": None,
+        "likelihood_importance": 1.0,
+    }
+    if taken := sorted(settings.keys() & kwargs.keys()):
+        raise TypeError(f"pyprob keeps the keyword {taken[0]!r} for itself; pass it in args")
+    try:
+        # The model's positional arguments follow all of pyprob's own.
+        trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
+    finally:
+        pyprob.state._current_trace = None  # After an error, pyprob would go on recording.
+    variables, weight = convert(trace, recorder.prune)
+    recorder.variables += variables
+    recorder.log_weight += weight
+    return trace.result

@@ -1,0 +1,120 @@
+"""pyprob's traces, live or as stand-ins, as variables and a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tracestore.errors import UnstorableError
+from tracestore.interop.pyprob import distributions
+from tracestore.interop.pyprob.pickles import Array, plain
+from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
+from tracestore.trace.trace import RESULT_ADDRESS
+from tracestore.trace.variable import Variable
+
+#: One of pyprob's variables with its address, name and kind.
+_Statement = tuple[Any, str, str | None, str]
+
+
+class UnstorableTagError(UnstorableError):
+    """The first argument is the message, and the second the key that would drop the tag."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def convert(
+    trace: Any, prune: bool, drop_tags: Collection[str] = ()
+) -> tuple[list[Variable], float]:
+    """The variables, without the result, and log prior minus log proposal.
+
+    pyprob's own weight of a trace includes the likelihood, so this sums those of the choices.
+    """
+    variables, weight = [], 0.0
+    statements = _statements(trace) if hasattr(trace, "variables") else _pruned_statements(trace)
+    for source, address, name, kind in statements:
+        if kind in (CONTROLLED, UNCONTROLLED):
+            weight += getattr(source, "log_importance_weight", None) or 0.0
+        # A network may take a named choice as an observation, so pruning keeps its value.
+        if prune and kind == UNCONTROLLED and name is None:
+            continue
+        if kind == TAG:
+            variables += _free_value(source.value, address, name, TAG, None, drop_tags)
+        elif source.value is not None:
+            variables.append(_drawn(source, address, name, kind, prune))
+        elif not prune:  # A factor, which has a log-probability and no value.
+            notes = {"log_prob": plain(source.log_prob)}
+            variables += _free_value(None, address, name, TAG, notes, ())
+    return variables, weight
+
+
+def convert_result(trace: Any, drop_tags: Collection[str]) -> list[Variable]:
+    """The model's return value, if the trace still has one."""
+    result = getattr(trace, "result", None)
+    if result is None:
+        return []
+    return _free_value(result, RESULT_ADDRESS, None, RESULT, None, drop_tags)
+
+
+def _statements(trace: Any) -> Iterator[_Statement]:
+    # Old releases could replace a choice. Those replaced are flagged as controlled, but not listed.
+    replacing = sum(source.control for source in trace.variables) > len(trace.variables_controlled)
+    listed = set(map(id, trace.variables_controlled)) if replacing else set()
+    in_order = iter(trace.variables_controlled)
+    for position, source in enumerate(trace.variables):
+        if not source.control:
+            kind = TAG if source.tagged else OBSERVED if source.observed else UNCONTROLLED
+            yield source, source.address, source.name, kind
+        elif replacing and id(source) not in listed:
+            yield source, f"{source.address}#{position}", None, UNCONTROLLED
+        else:
+            source = next(in_order)
+            yield source, source.address, source.name, CONTROLLED
+
+
+def _pruned_statements(trace: Any) -> Iterator[_Statement]:
+    """pyprob's pruning leaves the controlled choices an address, and the rest only a name."""
+    names, others = {}, []
+    for name, source in trace.named_variables.items():
+        if hasattr(source, "address"):
+            names[source.address] = name
+        else:
+            # Of these, only an observation has a weight: its likelihood.
+            weighed = getattr(source, "log_importance_weight", 0.0) is not None
+            kind = OBSERVED if weighed and type(source.value) is Array else TAG
+            others.append((source, name, name, kind))
+    for source in trace.variables_controlled:
+        yield source, source.address, names.get(source.address), CONTROLLED
+    yield from others
+
+
+def _drawn(source: Any, address: str, name: str | None, kind: str, prune: bool) -> Variable:
+    form, value = distributions.capture_numbers(source.value)
+    family, parameters, notes, score = None, b"", (), b""
+    if kind == CONTROLLED or not prune:
+        distribution = getattr(source, "distribution", None)
+        if distribution is not None and type(distribution).__name__ != "Factor":
+            family, parameters = distributions.capture(distribution)
+    if not prune and getattr(source, "log_prob", None) is not None:
+        score_form, score = distributions.capture_numbers(source.log_prob)
+        notes = (("log_prob", score_form),)  # type: ignore[assignment]
+    site = make_site(address, name, kind, form, family, notes)
+    return Variable._stored(site, value, parameters, score)
+
+
+def _free_value(
+    value: Any, address: str, name: str | None, kind: str, notes: Any, drop_tags: Collection[str]
+) -> list[Variable]:
+    """A tag or a result, which may be any object; nothing if it can't be stored and may go."""
+    try:
+        if type(value) is Array:
+            site = make_site(address, name, kind, value.form, None, ())
+            return [Variable._stored(site, value.data, b"", b"")]
+        return [Variable(address, plain(value), kind=kind, name=name, notes=notes)]
+    except UnstorableError as error:
+        key = RESULT if kind == RESULT else name or address
+        if key in drop_tags:
+            return []
+        reason = str(error).removeprefix(f"{kind} {address!r}: ")
+        what = "the model's result" if kind == RESULT else f"the tag {key!r}"
+        raise UnstorableTagError(f"{what}: {reason}", key) from None

@@ -1,0 +1,129 @@
+"""Feeds pyprob's own inference networks from a tracestore dataset."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyprob
+import pyprob.model
+import pyprob.nn
+
+from tracestore.errors import TraceStoreError
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.storage.folder import Location
+from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
+from tracestore.trace.trace import Trace
+
+logger = logging.getLogger(__name__)
+
+#: The families for which pyprob has proposal layers, and what their constructors take.
+_PROPOSABLE = {
+    "Bernoulli": ("probs",),
+    "Categorical": ("probs",),
+    "Normal": ("loc", "scale"),
+    "Poisson": ("rate",),
+    "Uniform": ("low", "high"),
+}
+
+
+def learn_inference_network(
+    model: Any,
+    dataset: OfflineDataset | Location,
+    num_traces: int,
+    *,
+    dataset_valid: OfflineDataset | Location | None = None,
+    **options: Any,
+) -> None:
+    """Does what `model.learn_inference_network` does, on tracestore datasets or parts of them.
+
+    Args:
+        dataset, dataset_valid: In place of `dataset_dir` and `dataset_valid_dir`.
+        options: pyprob's other arguments, such as `observe_embeddings` and `batch_size`.
+    """
+    if not isinstance(model, pyprob.Model):
+        raise TypeError(f"the model must be a pyprob.Model, not a {type(model).__name__}")
+    for name in ("dataset_dir", "dataset_valid_dir"):
+        if name in options:
+            raise TypeError(f"pass {name.removesuffix('_dir')} in place of {name}")
+    training = _Adapter(dataset)
+    validation = None if dataset_valid is None else _Adapter(dataset_valid)
+    # pyprob's method takes only folders, and opens them through this name.
+    original = pyprob.model.OfflineDataset
+    pyprob.model.OfflineDataset = lambda dataset_dir: (
+        dataset_dir if isinstance(dataset_dir, _Adapter) else original(dataset_dir)
+    )
+    try:
+        model.learn_inference_network(
+            num_traces=num_traces, dataset_dir=training, dataset_valid_dir=validation, **options
+        )
+    finally:
+        pyprob.model.OfflineDataset = original
+
+
+class _Adapter(pyprob.nn.OfflineDataset):
+    """pyprob's trainer and samplers insist on its own class, whose constructor opens its files."""
+
+    def __init__(self, dataset: OfflineDataset | Location) -> None:
+        if not isinstance(dataset, OfflineDataset):
+            dataset = OfflineDataset(dataset)
+        self._dataset = dataset
+        order = dataset._structure_order()
+        order = np.arange(len(dataset)) if order is None else order
+        # pyprob's batches refuse a trace without controlled choices. Such traces sort first.
+        empty = len(dataset.filter(length=0)) if len(dataset) else 0
+        if empty == len(dataset):
+            raise TraceStoreError(f"{dataset!r} has no trace with a controlled choice to learn")
+        if empty:
+            logger.warning("leaving out %d traces that have no controlled choice", empty)
+        self._order = order[empty:]
+        self._sorted_indices = np.arange(len(self._order))
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        batch = self._dataset.__getitems__(self._order[np.asarray(indices)].tolist())
+        return [_pyprob_trace(trace) for trace in batch.traces]
+
+
+def _pyprob_trace(trace: Trace) -> Any:
+    """What the networks read of a trace: its controlled choices and its named values."""
+    result = pyprob.trace.Trace()
+    for variable in trace.variables:
+        kind, name = variable.kind, variable.name
+        if kind != CONTROLLED and name is None:
+            continue
+        converted = pyprob.trace.Variable(
+            distribution=_pyprob_distribution(variable) if kind == CONTROLLED else None,
+            value=variable.value,
+            address=variable.address,
+            name=name,
+            control=kind == CONTROLLED,
+            observed=kind == OBSERVED,
+            tagged=kind == TAG,
+        )
+        result.variables.append(converted)
+        if kind == CONTROLLED:
+            result.variables_controlled.append(converted)
+        if name is not None:
+            result.named_variables[name] = converted
+    result.length = len(result.variables)
+    result.length_controlled = len(result.variables_controlled)
+    return result
+
+
+def _pyprob_distribution(variable: Any) -> Any:
+    if variable.family not in _PROPOSABLE:
+        raise TraceStoreError(
+            f"pyprob's networks can't propose for the {variable.family} at {variable.address!r}; "
+            f"they know {', '.join(_PROPOSABLE)}. Draw it with control=False"
+        )
+    distribution = variable.distribution
+    parameters = (getattr(distribution, field) for field in _PROPOSABLE[variable.family])
+    return getattr(pyprob.distributions, variable.family)(*parameters)
