@@ -19,7 +19,7 @@ from tracestore.errors import (
 )
 
 if TYPE_CHECKING:
-    from tracestore.api import save_dataset, sort_dataset
+    from tracestore.api import export_dataset, import_dataset, save_dataset, sort_dataset
     from tracestore.jobs.writer import TraceWriter
     from tracestore.loading.batch import Batch, collate
     from tracestore.loading.dataset import OfflineDataset
@@ -42,7 +42,7 @@ __version__ = "0.1.0"
 
 # These load on first use, so that commands which need no torch start without it.
 _MODULES = {
-    "api": "save_dataset sort_dataset",
+    "api": "export_dataset import_dataset save_dataset sort_dataset",
     "jobs.writer": "TraceWriter",
     "loading.batch": "Batch collate",
     "loading.dataset": "OfflineDataset",
@@ -81,6 +81,8 @@ __all__ = [
     "UnstorableError",
     "Variable",
     "collate",
+    "export_dataset",
+    "import_dataset",
     "make_loader",
     "observe",
     "record",

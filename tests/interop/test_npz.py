@@ -1,0 +1,132 @@
+import io
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import tracestore as ts
+from tracestore.interop import npy, npz
+
+
+@pytest.fixture
+def arrays():
+    random = np.random.default_rng(0)
+    return {"theta": random.normal(size=(50, 2)), "x": random.normal(size=(50, 3, 4)).astype("f4")}
+
+
+def assert_holds(dataset, arrays):
+    for name, stacked in dataset.stack(arrays).items():
+        assert stacked.numpy().dtype.name == arrays[name].dtype.name
+        np.testing.assert_array_equal(stacked.numpy(), arrays[name])
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("layout", [np.array, np.asfortranarray, lambda a: a.astype(">f8")])
+def test_arrays_come_back_stacked(tmp_path, monkeypatch, arrays, save, layout):
+    monkeypatch.setattr(npz, "_STEP_ROWS", 7)
+    monkeypatch.setattr(npz, "_WINDOW_BYTES", 700)
+    arrays = {name: layout(array) for name, array in arrays.items()}
+    save(tmp_path / "a.npz", **arrays)
+    dataset = ts.import_dataset(tmp_path / "a.npz", tmp_path / "out", latents="theta")
+    assert_holds(dataset, arrays)
+    assert [v.kind for v in dataset[0].variables] == ["controlled", "observed"]
+    assert len({trace.id for trace in dataset}) == 50
+
+
+def test_many_files_in_parallel_then_again_then_more(tmp_path, cli, arrays):
+    for number in range(3):
+        np.savez(tmp_path / f"{number}.npz", t=arrays["theta"] + number, x=arrays["x"], seed=0)
+    flags = "--select t --select x --rename t=theta --latent theta --workers 2".split()  # noqa: SIM905
+    for _ in range(2):
+        assert "100 traces" in cli("import", tmp_path / "{0..1}.npz", tmp_path / "out", *flags).out
+    assert cli("import", tmp_path / "2.npz", tmp_path / "out", *flags).status == 0
+    dataset = ts.OfflineDataset(tmp_path / "out")
+    assert_holds(dataset, {"theta": np.concatenate([arrays["theta"] + n for n in range(3)])})
+    assert len(ts.sort_dataset(tmp_path / "out", tmp_path / "sorted")) == 150
+    with pytest.raises(ts.JobConflictError, match="latents"):
+        ts.import_dataset(tmp_path / "2.npz", tmp_path / "out", select="x")
+
+
+def test_the_order_of_saving_does_not_change_the_structure(tmp_path):
+    (tmp_path / "in").mkdir()
+    np.savez(tmp_path / "in/a.npz", a=[1], b=[True])
+    np.savez(tmp_path / "in/b.npz", b=[False], a=[2])
+    first, second = ts.import_dataset(tmp_path / "in", tmp_path / "out", latents=["a", "b"])
+    assert first.structure_hash == second.structure_hash
+    assert second["b"].dtype is torch.bool
+
+
+@pytest.mark.parametrize(
+    ("extra", "flags", "message"),
+    [
+        ({"short": np.zeros(49)}, [], "'short' has 49, 'theta' has 50"),
+        ({"things": np.array([{}] * 50)}, [], "'things': it holds pickled objects"),
+        ({"names": np.array(["a"] * 50)}, [], "'names': values of <U1"),
+        ({"seed": 3}, [], "'seed': it is one value"),
+        ({}, ["--latent", "thetta"], "has only 'theta', 'x'"),
+        ({}, ["--latent", "theta", "--select", "x"], "which select leaves out"),
+        ({}, ["--rename", "x=theta"], "the same name"),
+        ({}, ["--rename", "x"], "expected OLD=NEW"),
+        ({}, ["--split", "train"], "(--split) doesn't apply to .npz files"),
+        ({}, ["--drop-tag", "x"], "(--drop-tag) doesn't apply to .npz files"),
+    ],
+)
+def test_refusals_name_the_cause_and_write_nothing(tmp_path, cli, arrays, extra, flags, message):
+    np.savez(tmp_path / "a.npz", **arrays, **extra)
+    done = cli("import", tmp_path / "a.npz", tmp_path / "out", *flags)
+    assert done.status and message in done.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_one_file_twice_is_refused(tmp_path, arrays):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(ValueError, match="the same arrays"):
+        ts.import_dataset([tmp_path / "a.npz"] * 2, tmp_path / "out")
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_damage_is_found_and_the_sound_file_then_imports(tmp_path, order):
+    path, x = tmp_path / "a.npz", np.ones((4000, 2), order=order)
+    np.savez(path, x=x)
+    sound = path.read_bytes()
+    path.write_bytes(sound[:-30])
+    with pytest.raises(ts.CorruptDatasetError, match="truncated"):
+        ts.import_dataset(path, tmp_path / "out")
+    path.write_bytes(sound[:30000] + b"\1" + sound[30001:])
+    with pytest.raises(ts.CorruptDatasetError, match="a.npz: Bad CRC"):
+        ts.import_dataset(path, tmp_path / "out")
+    path.write_bytes(sound)
+    assert_holds(ts.import_dataset(path, tmp_path / "out", latents="x"), {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [((10**11, 8), "holds 0 bytes"), ((10**9, 0), "all empty"), ((0, 10**12), "past the limit")],
+)
+def test_a_declared_size_is_not_believed(tmp_path, shape, message):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", npy.header_bytes(np.dtype("f4"), shape))
+    with pytest.raises(ts.TraceStoreError, match=message):
+        ts.import_dataset(tmp_path / "a.npz", tmp_path / "out")
+
+
+def test_memory_does_not_follow_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(npz, "_STEP_BYTES", 1 << 18)
+    np.savez(tmp_path / "a.npz", x=np.ones((20_000, 100)))
+    tracemalloc.start()
+    try:
+        assert len(ts.import_dataset(tmp_path / "a.npz", tmp_path / "out")) == 20_000
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_at_a_url(tmp_path, arrays):
+    import fsspec
+
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.npz", buffer.getvalue())
+    assert_holds(ts.import_dataset(f"memory://{tmp_path.name}/*.npz", tmp_path / "out"), arrays)

@@ -1,0 +1,126 @@
+"""Recognizes what a source is, and runs its importer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import DatasetNotFoundError
+from tracestore.interop.choice import Choice, listed, names
+from tracestore.interop.inputs import Input
+from tracestore.interop.npz import NpzImporter
+from tracestore.interop.webdataset import listing as shards
+from tracestore.interop.webdataset import tar
+from tracestore.interop.webdataset.importer import WebDatasetImporter
+from tracestore.interop.webdataset.listing import Listing
+from tracestore.jobs.engine import Engine
+from tracestore.jobs.importing import run_import
+from tracestore.storage import records
+from tracestore.storage.folder import Location, local_path
+
+_FLAGS = {"latents": "--latent", "drop_tags": "--drop-tag"}
+_SOURCES = (
+    "import takes WebDataset shards (.tar, .tar.gz, .tgz), their _info.json or wdinfo.json, "
+    ".npz files or a pyprob dataset"
+)
+
+
+def convert(
+    source: Location | Sequence[Location],
+    destination: Location,
+    *,
+    engine: Engine,
+    split: str | None = None,
+    select: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    latents: str | Iterable[str] = (),
+    drop_tags: str | Iterable[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """See `tracestore.import_dataset`."""
+    choice, dropped = Choice.of(select, rename or {}, latents), names("drop_tags", drop_tags)
+    given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
+    inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
+    if _is_pyprob(inputs):
+        from tracestore.interop.pyprob.importer import PyprobImporter
+
+        _allow_only(given, "a pyprob dataset", "drop_tags")
+        path = Path(inputs[0].location)
+        run_import(PyprobImporter(path, drop_tags=tuple(sorted(dropped))), destination, engine)
+    elif isinstance(found := _recognize(inputs, split), Listing):
+        if found.info is None:
+            _allow_only(given, "shards without an info file", *choice.to_json())
+        _allow_only(given, "WebDataset shards", "split", *choice.to_json())
+        run_import(WebDatasetImporter(found, choice), destination, engine, found.total)
+    else:
+        _allow_only(given, ".npz files", *choice.to_json())
+        run_import(NpzImporter(found, choice), destination, engine)
+
+
+def _inputs(
+    source: Location | Sequence[Location], destination: Path, storage_options: dict[str, Any]
+) -> list[Input]:
+    patterns = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if not patterns:
+        raise ValueError("no source was given")
+    inputs = [
+        file for each in patterns for file in Input(os.fspath(each), storage_options).expand()
+    ]
+    for file in inputs:
+        if not file.is_remote and not os.path.exists(file.location):
+            raise DatasetNotFoundError(f"{file} doesn't exist")
+        if not file.is_remote and Path(file.location).resolve() == destination.resolve():
+            raise ValueError(f"the destination {destination} is the source; name another folder")
+    return inputs
+
+
+def _allow_only(given: Mapping[str, Any], what: str, *allowed: str) -> None:
+    for option in given:
+        if given[option] and option not in allowed:
+            flag = _FLAGS.get(option, f"--{option}")
+            raise ValueError(f"{option} ({flag}) doesn't apply to {what}")
+
+
+def _is_pyprob(inputs: list[Input]) -> bool:
+    if len(inputs) > 1 or inputs[0].is_remote or _kind(inputs[0]):
+        return False
+    from tracestore.interop.pyprob.importer import recognizes
+
+    return recognizes(Path(inputs[0].location))
+
+
+def _kind(file: Input) -> str | None:
+    """By the name alone. None for a folder."""
+    if file.is_remote or not os.path.isdir(file.location):
+        for kind, suffixes in (("shard", tar.SUFFIXES), ("npz", ".npz"), ("info", ".json")):
+            if file.name.lower().endswith(suffixes):
+                return kind
+    return None
+
+
+def _recognize(inputs: list[Input], split: str | None) -> Listing | list[Input]:
+    """A listing of shards, or the .npz files."""
+    kinds = {_kind(file): file for file in inputs}
+    if kinds.keys() == {"shard"}:
+        return shards.of_files(inputs)
+    if kinds.keys() == {"npz"}:
+        return inputs
+    if len(inputs) > 1:
+        odd = kinds.get(None) or kinds.get("info") or kinds["npz"]
+        raise ValueError(f"several sources must be all shards or all .npz files, but one is {odd}")
+    [source] = inputs
+    if "info" in kinds:
+        return shards.of_info(source, split)
+    if not source.is_remote and source.is_file():
+        raise DatasetNotFoundError(f"{source} has no suffix that tells its format; {_SOURCES}")
+    listing, files = shards.of_folder(source, split), source.files()
+    arrays = [file for file in files if _kind(file) == "npz"]
+    if listing is not None and listing.info is None and arrays:
+        raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
+    if listing is not None or arrays:
+        return listing or arrays
+    if any(records.parse_name(file.name) for file in files):
+        raise ValueError(f"{source} is a tracestore dataset already; `tracestore sort` copies one")
+    raise DatasetNotFoundError(f"{source} holds {listed([f.name for f in files])}; {_SOURCES}")

@@ -1,0 +1,130 @@
+"""The files that imports read, by path or by URL."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from tracestore.errors import DatasetNotFoundError
+from tracestore.storage import patterns
+from tracestore.storage.folder import is_url, local_path, refuse_pipe
+from tracestore.storage.urls import is_http, redact, split_query
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file or a folder. As text it is what a message may show: it has no credentials."""
+
+    location: str
+    storage_options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        refuse_pipe(self.location)
+        if not self.is_remote:  # Workers may have another working directory.
+            object.__setattr__(self, "location", str(local_path(self.location)))
+
+    def __str__(self) -> str:
+        return redact(self.location) if self.is_remote else self.location
+
+    __repr__ = __str__
+
+    @property
+    def is_remote(self) -> bool:
+        return is_url(self.location)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._split()[0].rstrip("/"))
+
+    @property
+    def parent(self) -> Input:
+        path, query = self._split()
+        return Input(posixpath.dirname(path.rstrip("/")) + query, self.storage_options)
+
+    def __truediv__(self, relative: str) -> Input:
+        path, query = self._split()
+        for step in relative.split("/"):
+            if step == ".." and self.is_remote:
+                path = posixpath.dirname(path.rstrip("/")) if path.count("/") > 2 else path
+            elif step not in ("", "."):
+                path = posixpath.join(path, step)
+        return Input(path + query, self.storage_options)
+
+    def expand(self) -> list[Input]:
+        """What this names if it is a glob or a brace pattern, and otherwise itself."""
+        matches = patterns.expand(self.location, self.storage_options)
+        return [Input(match, self.storage_options) for match in matches]
+
+    def files(self) -> list[Input]:
+        """What a folder holds, apart from hidden files; nothing if it can't be listed."""
+        if self.is_remote:
+            try:
+                found = [] if is_http(self.location) else (self / "*").expand()
+            except DatasetNotFoundError:
+                return []
+        else:
+            names = sorted(os.listdir(self.location)) if os.path.isdir(self.location) else []
+            found = [self / name for name in names if not os.path.isdir((self / name).location)]
+        return [each for each in found if not each.name.startswith(".")]
+
+    def is_file(self) -> bool:
+        if not self.is_remote:
+            return os.path.isfile(self.location)
+        try:
+            with self.open() as file:
+                file.read(1)
+        except (DatasetNotFoundError, IsADirectoryError, NotADirectoryError):
+            return False
+        except PermissionError:  # What S3 says of a missing file to one who may not list.
+            return False
+        return True
+
+    def size(self) -> int | None:
+        """None where a server doesn't say."""
+        if not self.is_remote:
+            return os.path.getsize(self.location)
+        from tracestore.storage.transfer import Remote
+
+        try:
+            return Remote(self.location, self.storage_options).call(lambda fs, path: fs.size(path))
+        except (FileNotFoundError, PermissionError):  # A URL may be signed for GET alone.
+            return None
+
+    @contextmanager
+    def open(self, *, seekable: bool = False) -> Iterator[IO[bytes]]:
+        """A remote file that has to be seekable is first copied to a temporary one."""
+        with ExitStack() as stack:
+            try:
+                if self.is_remote:
+                    from tracestore.storage.remote import open_url  # fsspec is slow to import.
+
+                    file = stack.enter_context(open_url(self.location, self.storage_options))
+                else:
+                    file = stack.enter_context(open(self.location, "rb"))
+            except FileNotFoundError:
+                raise DatasetNotFoundError(f"{self} doesn't exist") from None
+            if seekable and not file.seekable():
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, copy)
+                yield copy
+            else:
+                yield file
+
+    def _split(self) -> tuple[str, str]:
+        """The query of a URL, which may hold a signature, isn't part of its path."""
+        return split_query(self.location) if self.is_remote else (self.location, "")
+
+
+def read_up_to(file: IO[bytes], size: int) -> bytes:
+    """Stops short only at the end. Memory follows what the file has, not what was asked for."""
+    chunks = []
+    while size and (chunk := file.read(min(size, 16 << 20))):
+        chunks.append(chunk)
+        size -= len(chunk)
+    return b"".join(chunks)

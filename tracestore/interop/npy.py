@@ -1,0 +1,122 @@
+"""numpy's file formats, read without pickle and without trusting the sizes that they declare."""
+
+from __future__ import annotations
+
+import io
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.interop.inputs import read_up_to
+from tracestore.trace import limits
+
+_HEADER_BYTES = 10_000  # numpy's own limit.
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextmanager
+def blaming(where: object) -> Iterator[None]:
+    """Turns what decoders raise into errors about data, which say where it is."""
+    try:
+        yield
+    except (CorruptDatasetError, UnstorableError) as error:
+        raise type(error)(f"{where}: {error}") from None
+    except (
+        ValueError,
+        EOFError,
+        RecursionError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise CorruptDatasetError(f"{where}: {str(error) or 'it ends early'}") from None
+
+
+def read_header(file: IO[bytes], size: int) -> Header:
+    """Reads up to the data of an array whose file has `size` bytes."""
+    magic = file.read(8)
+    if magic[:6] != npy_format.MAGIC_PREFIX or magic[6:7] not in (b"\1", b"\2", b"\3"):
+        raise ValueError("it isn't an .npy array")
+    length = file.read(2 if magic[6] == 1 else 4)
+    text = file.read(min(int.from_bytes(length, "little"), _HEADER_BYTES))
+    header = _parse_header(length + text, magic[6])
+    if header.nbytes != (held := size - len(magic + length + text)):
+        raise ValueError(
+            f"it holds {held:,} bytes, where {header.dtype}{list(header.shape)} "
+            f"takes {header.nbytes:,}"
+        )
+    return header
+
+
+def load(data: bytes) -> np.ndarray:
+    """A read-only view of the bytes."""
+    header = read_header(io.BytesIO(data), len(data))
+    # Beside a zero, a dimension of any size takes no bytes.
+    elements = math.prod(max(n, 1) for n in header.shape)
+    limits.check("the number of elements", elements, limits.TRACE_BYTES)
+    flat = np.frombuffer(data, header.dtype, offset=len(data) - header.nbytes)
+    return flat.reshape(header.shape, order="F" if header.fortran_order else "C")
+
+
+def header_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    fields: Any = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue()
+
+
+def entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The arrays of an .npz by name, in the order of writing."""
+    found = {}
+    for entry in archive.infolist():
+        if entry.filename.endswith("/"):
+            continue
+        name = entry.filename.removesuffix(".npy")
+        if name in found:
+            raise ValueError(f"it has two arrays named {name!r}")
+        # zipfile puts no bound on what the other methods expand to, and numpy never uses them.
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name!r} is compressed with a method other than deflate")
+        if entry.flag_bits & 1:
+            raise ValueError(f"{name!r} is encrypted")
+        if entry.header_offset < 0:
+            raise ValueError(f"{name!r} starts before the file does")
+        found[name] = entry
+    return found
+
+
+def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    with archive.open(entry) as file:
+        return read_up_to(file, entry.file_size + 1)
+
+
+@lru_cache(maxsize=4096)  # Parsing takes longer than all else that is done with a small array.
+def _parse_header(text: bytes, version: int) -> Header:
+    read = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
+    try:
+        header = Header(*read(io.BytesIO(text)))
+    except (ValueError, TypeError, IndexError, SyntaxError, MemoryError, tokenize.TokenError):
+        raise ValueError("the header of the array is malformed") from None
+    if header.dtype.hasobject:
+        raise UnstorableError("it holds pickled objects, which tracestore never loads")
+    if any(type(n) is not int or n < 0 for n in header.shape):
+        raise ValueError("the shape of the array is malformed")
+    return header

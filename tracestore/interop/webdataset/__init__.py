@@ -1,0 +1,1 @@
+"""WebDataset shards, read and written without the webdataset package."""

@@ -1,0 +1,192 @@
+"""Exporting: a plan, then shards in any order, then the info files. Each step can be repeated."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracestore.arguments import whole_number
+from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
+from tracestore.interop.inputs import Input
+from tracestore.interop.webdataset import native, tar
+from tracestore.interop.webdataset.listing import (
+    INFO,
+    METADATA,
+    PLAN,
+    WDINFO,
+    read_object,
+    splits_of,
+)
+from tracestore.jobs.engine import Engine, advance
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.storage import files, sealed
+from tracestore.storage.folder import LocalFolder, Location, local_path
+
+_SHARD_TRACES, _SHARD_BYTES = 10_000, 10**9
+_READ_TRACES, _READ_BYTES = 256, 32 << 20
+_PROBES = 8
+
+
+@dataclass(frozen=True)
+class _Shards:
+    """What a worker needs to write any one of them."""
+
+    dataset: OfflineDataset
+    stems: dict[str, str]
+    folder: Path
+    split: str
+    length: int
+    compress: bool
+    step: int
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self.length)
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{self.split}-{number:06d}.tar{'.gz' * self.compress}"
+
+    def indices(self, number: int) -> range:
+        return range(len(self.dataset))[number * self.length : (number + 1) * self.length]
+
+    def write(self, number: int) -> None:
+        with files.publishing(self.path(number)) as temporary:
+            tar.write_samples(temporary, self._samples(self.indices(number)), self.compress)
+
+    def _samples(self, indices: range) -> Iterator[tuple[str, dict[str, bytes]]]:
+        for start in range(0, len(indices), self.step):
+            batch = self.dataset.__getitems__(list(indices[start : start + self.step]))
+            if batch.skipped:
+                raise CorruptDatasetError("the dataset is damaged; run `tracestore repair` first")
+            for trace in batch.traces:
+                yield str(trace.id), native.encode(trace, self.stems)
+            advance(len(batch))
+
+
+def export(
+    source: Location | OfflineDataset,
+    destination: Location,
+    *,
+    engine: Engine,
+    split: str = "train",
+    num_traces_per_file: int | None = None,
+    compress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[Path]:
+    """See `tracestore.export_dataset`."""
+    if not isinstance(split, str) or not re.fullmatch(r"\w[\w.-]{0,99}", split):
+        raise ValueError(f"split must be a plain name such as 'train', not {split!r}")
+    if num_traces_per_file is not None:
+        num_traces_per_file = whole_number("num_traces_per_file", num_traces_per_file)
+    folder = local_path(destination)
+    dataset = _open(source, folder, storage_options)
+    catalog = dataset._store.catalog
+    sites = [catalog.site(number) for number in range(len(catalog.texts))]
+    stems = native.member_names(sites)
+    probes = range(0, len(dataset), -(-len(dataset) // _PROBES))
+    samples = [native.encode(dataset[index], stems) for index in probes]
+    size = sum(1024 + len(data) for sample in samples for data in sample.values()) // len(samples)
+    length = num_traces_per_file or min(max(_SHARD_BYTES // size, 1), _SHARD_TRACES)
+    step = min(max(_READ_BYTES // size, 1), _READ_TRACES)
+    shards = _Shards(dataset, stems, folder, split, length, bool(compress), step)
+
+    _begin(shards)
+    missing = [number for number in range(len(shards)) if not shards.path(number).exists()]
+    engine.expect(len(dataset), len(dataset) - sum(len(shards.indices(n)) for n in missing))
+    engine.run(shards.write, missing, lambda result: None)
+    with files.courtesy_lock(folder / INFO, wait=10):
+        _describe(shards, native.possible_members(sites, stems))
+    own = re.compile(rf"\.{re.escape(split)}-[0-9]+\.tar(\.gz)?\.[0-9a-f]+\.tmp")
+    for leftover in folder.iterdir():
+        if own.fullmatch(leftover.name):
+            files.remove(leftover)
+    return [shards.path(number) for number in range(len(shards))]
+
+
+def _open(
+    source: Location | OfflineDataset, folder: Path, storage_options: Mapping[str, Any] | None
+) -> OfflineDataset:
+    if not isinstance(source, OfflineDataset):
+        source = OfflineDataset(source, storage_options=storage_options)
+    elif storage_options:
+        raise ValueError("storage_options doesn't apply to a dataset that is already open")
+    home = source._store.snapshots[0].folder
+    if isinstance(home, LocalFolder) and home.path.resolve() == folder.resolve():
+        raise ValueError(f"the destination {folder} is the source; export to another folder")
+    if not len(source):
+        raise TraceStoreError("the dataset is empty, so there is nothing to export")
+    return source
+
+
+def _begin(shards: _Shards) -> None:
+    """Claims the split's name, so that a shard which exists is known to be one of this export."""
+    folder, split = shards.folder, shards.split
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file; shards are exported to a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    target = folder / f"{split}{PLAN}"
+    advice = "export under another split name, or to another folder"
+    own = re.compile(rf"{re.escape(split)}-[0-9]+\.tar(\.gz)?")
+    taken = split in splits_of(_read(folder / INFO)) or any(
+        own.fullmatch(entry.name) for entry in folder.iterdir()
+    )
+    if taken and not target.exists():
+        raise JobConflictError(f"{folder} already has shards called {split!r}; {advice}")
+    plan = {
+        "source": shards.dataset._fingerprint,
+        "num_traces_per_file": shards.length,
+        "compress": shards.compress,
+    }
+    files.publish(target, sealed.seal(plan))
+    held = sealed.unseal(target.read_bytes(), str(target))
+    if differences := [
+        f"{name} is {held.get(name)!r} there and {value!r} here"
+        for name, value in plan.items()
+        if held.get(name) != value
+    ]:
+        raise JobConflictError(
+            f"{folder} holds another export of {split!r}: {'; '.join(differences)}. "
+            f"Repeat that export's options, or {advice}"
+        )
+
+
+def _describe(shards: _Shards, members: list[str]) -> None:
+    folder, split, dataset = shards.folder, shards.split, shards.dataset
+    names = [shards.path(number).name for number in range(len(shards))]
+    files.publish(folder / METADATA, _text(dataset.metadata))
+    # The folder has one such file, so a split that differs from it carries its own.
+    shared = sealed.canonical(_read(folder / METADATA)) == sealed.canonical(dataset.metadata)
+    metadata = {} if shared else {"metadata": dataset.metadata}
+    wdinfo = {
+        "root": ".",
+        "data_list": names,
+        "data_keys": members,
+        "chunk_size": shards.length,
+        "total_key_count": len(dataset),
+        "split": split,
+        **metadata,
+    }
+    files.publish(folder / WDINFO, _text(wdinfo))
+    if _read(folder / WDINFO).get("split") != split:
+        files.publish(folder / f"{split}.{WDINFO}", _text(wdinfo))
+    entry = {
+        "name": split,
+        "num_samples": len(dataset),
+        "filenames": names,
+        "shard_lengths": [len(shards.indices(number)) for number in range(len(shards))],
+        **metadata,
+    }
+    info = _read(folder / INFO)
+    info["splits"] = {**splits_of(info), split: entry}
+    files.publish(folder / INFO, _text(info), replace=True)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return read_object(Input(str(path))) if path.exists() else {}
+
+
+def _text(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, indent=2).encode() + b"\n"

@@ -1,0 +1,190 @@
+"""Anyone's samples as traces: arrays and images become observations, and the rest tags."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import UnstorableError
+from tracestore.interop import npy
+from tracestore.interop.choice import Choice
+from tracestore.interop.inputs import read_up_to
+from tracestore.interop.webdataset.tar import Sample
+from tracestore.interop.webdataset.text import decode_json, decode_text
+from tracestore.trace import limits
+from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
+from tracestore.trace.trace import Trace
+from tracestore.trace.variable import Variable
+
+#: The tag that holds a sample's key.
+KEY = "__key__"
+
+_PICKLED = ("pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib", "dill")
+_LEAVE_OUT = "leave it out by naming the members to keep with select (--select)"
+
+
+class Decoder:
+    """
+    Attributes:
+        present, kept: The spellings of all that was met so far, and of what was kept.
+    """
+
+    def __init__(self, choice: Choice) -> None:
+        self._choice = choice
+        self._room = 0
+        self.present: set[str] = set()
+        self.kept: set[str] = set()
+
+    def wants(self, suffix: str) -> bool:
+        """Whether a member has to be read. An .npz may hold a chosen array."""
+        name, extension = _split(suffix)
+        return extension == "npz" or self._choice.keeps(suffix, name)
+
+    def decode(self, sample: Sample) -> Trace:
+        self._room = limits.TRACE_BYTES
+        variables = {KEY: Variable(KEY, sample.key, kind=TAG)}
+        for suffix, data in sample.members.items():
+            self.present.add(suffix)
+            if data is None:
+                continue
+            with npy.blaming(f"{sample.key}.{suffix}"):
+                all_latent = self._choice.is_latent(suffix, _split(suffix)[0])
+                for spellings, value in self._values(suffix, data):
+                    variable = self._variable(spellings, value, all_latent)
+                    if variables.setdefault(variable.address, variable) is not variable:
+                        raise UnstorableError(
+                            f"another member is also named {variable.name!r}; "
+                            f"give one a new name, as with --rename {spellings[0]}=NAME"
+                        )
+        # By address, so that the structure doesn't depend on the order of packing.
+        return Trace(variables[address] for address in sorted(variables))
+
+    def _values(self, suffix: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
+        name, extension = _split(suffix)
+        if extension in _PICKLED:
+            raise UnstorableError(
+                f"it is pickled, and tracestore never loads pickles; {_LEAVE_OUT}"
+            )
+        if extension not in (*_DECODERS, *_IMAGES, "npz"):
+            raise UnstorableError(f"tracestore has no decoder for .{extension}; {_LEAVE_OUT}")
+        if suffix.endswith(".gz"):
+            data = self._gunzip(data)
+        if extension == "npz":
+            yield from self._arrays(suffix, name, data)
+        elif extension in _IMAGES:
+            yield (suffix, name), self._image(data, extension)
+        else:
+            self._spend(len(data))
+            yield (suffix, name), _DECODERS[extension](data)
+
+    def _variable(self, spellings: tuple[str, ...], value: Any, latent: bool) -> Variable:
+        self.kept.update(spellings)
+        name, kind = self._choice.name(*spellings), TAG
+        if latent or self._choice.is_latent(*spellings):
+            kind = CONTROLLED
+            if not isinstance(value, np.ndarray):
+                value = _numbers(value)
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "US":
+            value = value.tolist()
+        elif isinstance(value, np.ndarray):
+            kind = OBSERVED
+        return Variable(name.replace("#", "##"), value, kind=kind, name=name)
+
+    def _arrays(self, suffix: str, name: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
+        choice, prefix = self._choice, "" if name == "npz" else f"{name}."
+        whole = choice.keeps(suffix, name)
+        if choice.name(suffix, name) != name:
+            prefix = f"{choice.name(suffix, name)}."
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for array, entry in npy.entries(archive).items():
+                own = prefix + array
+                self.present.add(own)
+                if whole or choice.keeps(own):
+                    self.kept.update((suffix, name))
+                    self._spend(entry.file_size)
+                    with npy.blaming(f"the array {array!r}"):
+                        value = npy.load(npy.read_entry(archive, entry))
+                    yield (own,), value
+
+    def _gunzip(self, data: bytes) -> bytes:
+        stream: Any = gzip.GzipFile(fileobj=io.BytesIO(data))
+        try:
+            data = read_up_to(stream, self._room + 1)
+        except gzip.BadGzipFile as error:
+            raise ValueError(str(error)) from None
+        if len(data) > self._room:
+            self._spend(len(data))
+        return data
+
+    def _image(self, data: bytes, extension: str) -> np.ndarray:
+        try:
+            from PIL import Image
+        except ImportError:
+            raise ImportError(
+                f".{extension} members need Pillow: install tracestore's images extra, "
+                "or leave them out by naming the members to keep with select (--select)"
+            ) from None
+        try:
+            # Some of Pillow's other formats run outside programs.
+            image: Any = Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP"))
+            self._spend(image.width * image.height * max(len(image.mode), 3))
+            if extension in ("jpg", "jpeg"):  # Photo collections mix in grey and CMYK.
+                image = image.convert("RGB")
+            elif image.mode == "P":
+                image = image.convert("RGBA" if "transparency" in image.info else "RGB")
+            return np.asarray(image.convert("L") if image.mode == "1" else image)
+        except Image.UnidentifiedImageError:
+            raise ValueError("it isn't a JPEG, PNG or WebP image") from None
+        except Image.DecompressionBombError as error:
+            raise UnstorableError(str(error)) from None
+        except (OSError, SyntaxError) as error:
+            raise ValueError(f"the image is damaged: {error}") from None
+
+    def _spend(self, size: int) -> None:
+        """Called before memory is taken, so that a small member can't expand without bound."""
+        self._room -= size
+        used = limits.TRACE_BYTES - self._room
+        limits.check("the decoded size of the sample in bytes", used, limits.TRACE_BYTES)
+
+
+def _split(suffix: str) -> tuple[str, str]:
+    """The name and the type of a member: `x.npy` is x, and a bare `jpg` is jpg."""
+    name, _, extension = suffix.removesuffix(".gz").rpartition(".")
+    return name or extension, extension
+
+
+def _class(data: bytes) -> int:
+    text = decode_text(data).strip()
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}", text):
+        raise ValueError(f"a class must be a whole number, not {text[:20]!r}")
+    return int(text)
+
+
+def _numbers(value: Any) -> np.ndarray:
+    """JSON's floats are doubles, and stay so."""
+    try:
+        array = np.array(value) if _is_numeric(value) else None
+    except ValueError:
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise UnstorableError(f"a latent must be a number or an array of them, not {value!r:.40}")
+    return array
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if type(value) is list else isinstance(value, int | float)
+
+
+_IMAGES = ("jpg", "jpeg", "png", "webp")
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "npy": npy.load,
+    **dict.fromkeys(("json", "jsn"), decode_json),
+    **dict.fromkeys(("txt", "text", "transcript"), decode_text),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _class),
+}

@@ -1,0 +1,108 @@
+"""Importing shards: each one becomes a shelf."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.interop import npy
+from tracestore.interop.choice import Choice
+from tracestore.interop.webdataset import foreign, native, tar
+from tracestore.interop.webdataset.listing import Listing, Shard
+from tracestore.interop.webdataset.tar import Sample
+from tracestore.jobs.importing import pack_runs
+from tracestore.storage import columns, sealed
+from tracestore.storage.rows import Rows
+from tracestore.trace.trace import Trace
+
+#: A name in an option has to occur among so many samples, or it is taken for a mistake.
+_PREVIEW = 10_000
+_OPENING_THREADS = 8
+
+
+class WebDatasetImporter:
+    """Every shard is opened, and the options are tried out, before anything is written."""
+
+    def __init__(self, listing: Listing, choice: Choice) -> None:
+        self._shards, self._info, self._choice = listing.shards, listing.info, choice
+        archives = Counter(file for shard in self._shards for file in shard.archives.values())
+        [(file, times)] = archives.most_common(1)
+        if times > 1:
+            raise ValueError(f"{file} is listed {times} times")
+        with ThreadPoolExecutor(_OPENING_THREADS) as pool:
+            self._digests = list(pool.map(_digest, self._shards))
+        self.source = sealed.digest(self._digests)
+        self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
+        self.metadata = listing.metadata
+        self.counts = [shard.length for shard in self._shards]
+        self._preview()
+
+    def read(self, part: int) -> Iterator[Rows]:
+        origin = int(sealed.digest([self._digests[part], self.options]), 16)
+        traces = self._traces(self._shards[part], foreign.Decoder(self._choice))
+        return pack_runs(
+            (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
+            for row, trace in enumerate(traces)
+        )
+
+    def _preview(self) -> None:
+        choice, decoder, count = self._choice, foreign.Decoder(self._choice), 0
+        for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
+            if (count := count + 1) == _PREVIEW or not choice.unmatched(decoder.kept):
+                break
+        if not count:
+            raise TraceStoreError(
+                "the shards hold no samples; the members of one are named KEY.TYPE, as in 001.npy"
+            )
+        choice.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
+
+    def _traces(self, shard: Shard, decoder: foreign.Decoder) -> Iterator[Trace]:
+        choice, count = self._choice, 0
+        where = " and ".join(map(str, shard.archives.values()))
+        for sample in _samples(shard, decoder):
+            count += 1
+            if choice.select or native.RECORD not in sample.members:
+                with npy.blaming(where):
+                    trace = decoder.decode(sample)
+            elif choice.rename or choice.latents:
+                raise ValueError(
+                    f"{where} was exported by tracestore, and its traces come back as they were; "
+                    "rename and latents apply only to members named with select (--select)"
+                )
+            else:
+                with npy.blaming(f"{where}: the sample {sample.key}"):
+                    trace = native.decode(sample.members)
+                    columns.parse_id(trace.id or "")
+            yield trace
+        if shard.length not in (None, count):
+            raise CorruptDatasetError(
+                f"{where} holds {count:,} samples, but {self._info} says {shard.length:,}"
+            )
+
+
+def _digest(shard: Shard) -> str:
+    return sealed.digest({k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()})
+
+
+def _samples(shard: Shard, decoder: foreign.Decoder) -> Iterator[Sample]:
+    """Where each data key has an archive of its own, the key is put before its members' names."""
+
+    def read(data_key: str) -> Iterator[Sample]:
+        prefix = f"{data_key}." if data_key else ""
+        for key, members in tar.read_samples(
+            shard.archives[data_key], lambda suffix: decoder.wants(prefix + suffix)
+        ):
+            yield Sample(key, {prefix + suffix: data for suffix, data in members.items()})
+
+    for parts in itertools.zip_longest(*map(read, shard.archives)):
+        if len({part and part.key for part in parts}) > 1:
+            found = ", ".join(
+                f"{file} has {repr(part.key) if part else 'ended'}"
+                for file, part in zip(shard.archives.values(), parts)
+            )
+            raise CorruptDatasetError(f"the data keys must have the same samples in order: {found}")
+        yield Sample(parts[0].key, {s: data for part in parts for s, data in part.members.items()})

@@ -1,0 +1,220 @@
+"""Which shards a source has and how many samples, as its folder or an info file says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, IncompleteDatasetError
+from tracestore.interop import npy
+from tracestore.interop.choice import listed
+from tracestore.interop.inputs import Input, read_up_to
+from tracestore.interop.webdataset import tar
+from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
+from tracestore.jobs.importing import Total
+from tracestore.storage.folder import is_url
+from tracestore.storage.urls import redact
+
+INFO, WDINFO, METADATA = "_info.json", "wdinfo.json", "dataset_info.json"
+#: An export writes SPLIT + PLAN first, and enters the split in INFO last.
+PLAN = ".export.json"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One archive under the key "", or several with the same samples under their data keys."""
+
+    archives: dict[str, Input]
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    shards: list[Shard]
+    info: Input | None = None
+    total: Total | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def of_files(files: Sequence[Input]) -> Listing:
+    return Listing([Shard({"": file}) for file in files], metadata=_metadata(files[0].parent))
+
+
+def of_folder(folder: Input, split: str | None) -> Listing | None:
+    """None if the folder holds no shards."""
+    files = folder.files()
+    for plan in (file for file in files if file.name.endswith(PLAN)):
+        name, info = plan.name.removesuffix(PLAN), folder / INFO
+        if split in (None, name) and not (info.is_file() and name in splits_of(read_object(info))):
+            raise IncompleteDatasetError(
+                f"the export of {name!r} in {folder} is unfinished; run it again to finish it"
+            )
+    for name in (INFO, "info.json", WDINFO, *[f"{split}/{WDINFO}"] * (split is not None)):
+        # Many a file is called info.json.
+        if (info := folder / name).is_file() and (name != "info.json" or _has_splits(info)):
+            return of_info(info, split)
+    shards = [file for file in files if file.name.lower().endswith(tar.SUFFIXES)]
+    return of_files(shards) if shards else None
+
+
+def of_info(info: Input, split: str | None) -> Listing:
+    fields = read_object(info)
+    if "splits" in fields:
+        listing = _of_splits(info, splits_of(fields), split)
+    elif "data_list" in fields:
+        listing = _of_data_list(info, fields, split)
+    else:
+        raise CorruptDatasetError(
+            f"{info} needs 'splits' or 'data_list' to say where the shards are, "
+            f"but has {listed(fields)}"
+        )
+    if not listing.shards:
+        raise CorruptDatasetError(f"{info} lists no shards")
+    return listing
+
+
+def read_object(file: Input) -> dict[str, Any]:
+    with file.open() as stream, npy.blaming(file):
+        fields = decode_json(read_up_to(stream, JSON_BYTES + 1))
+        if not isinstance(fields, dict):
+            raise ValueError(f"expected a JSON object, not {fields!r:.40}")
+        return fields
+
+
+def splits_of(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields["splits"] if isinstance(fields.get("splits"), dict) else {}
+
+
+def _has_splits(info: Input) -> bool:
+    try:
+        return bool(splits_of(read_object(info)))
+    except CorruptDatasetError:
+        return True  # It may be meant as one, and reading it says what is wrong.
+
+
+def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listing:
+    if not splits:
+        raise CorruptDatasetError(
+            f"{info}: 'splits' must be an object with an entry for each split"
+        )
+    if split is None and len(splits) > 1:
+        raise ValueError(f"{info} has the splits {listed(splits)}; choose one with split (--split)")
+    if split is not None and split not in splits:
+        raise ValueError(f"{info} has no split {split!r}, only {listed(splits)}")
+    split = next(iter(splits)) if split is None else split
+    with npy.blaming(f"{info}, split {split!r}"):
+        if not isinstance(entry := splits[split], dict):
+            raise ValueError(f"expected an object, not {entry!r:.40}")
+        files = [f for name in _texts(entry, "filenames") for f in _resolve(info, name).expand()]
+        total = _total(info, entry, "num_samples")
+        lengths: list[Any] = [None] * len(files)
+        if (given := _field(entry, "shard_lengths")) not in (None, []):
+            lengths = [_count("shard_lengths", n) for n in _as_list(given)]
+            if len(lengths) != len(files):
+                raise ValueError(f"it has {len(files)} filenames and {len(lengths)} shard_lengths")
+            if total is not None and total.traces != sum(lengths):
+                raise ValueError(
+                    f"num_samples is {total.traces:,}, but shard_lengths add up to {sum(lengths):,}"
+                )
+    shards = [Shard({"": file}, length) for file, length in zip(files, lengths)]
+    metadata = entry.get("metadata")
+    if not isinstance(metadata, dict):
+        metadata = _metadata(info.parent, *(file.parent for file in files[:1]))
+    return Listing(shards, info, total, metadata)
+
+
+def _of_data_list(info: Input, fields: dict[str, Any], split: str | None) -> Listing:
+    with npy.blaming(info):
+        names = _texts(fields, "data_list")
+        keys = _texts(fields, "data_keys") if _field(fields, "data_keys") else []
+        [root, *_] = _texts(fields, "root") if _field(fields, "root") else ["."]
+        total = _total(info, fields, "total_key_count")
+        # A dataset that was copied still names its old root, so the file's own folder is tried too.
+        roots = list(dict.fromkeys([*_roots(info, root), info.parent]))
+        shards = _find_shards(info, roots, names, keys) if names else []
+    own = fields.get("split")
+    if split not in (None, *([own] if own else [info.parent.name, roots[0].name])):
+        has = f"only the split {own!r}" if own else "no splits"
+        raise ValueError(f"{info} has {has}, so split {split!r} can't be chosen")
+    metadata = fields.get("metadata")
+    if not isinstance(metadata, dict):
+        metadata = _metadata(info.parent, *roots[:1])
+    return Listing(shards, info, total, metadata)
+
+
+def _roots(info: Input, root: str) -> list[Input]:
+    try:
+        return [_resolve(info, root)]
+    except ValueError:  # It is out of bounds.
+        return []
+
+
+def _find_shards(info: Input, roots: list[Input], names: list[str], keys: list[str]) -> list[Shard]:
+    """Shards are under the root, or else once under each data key's folder in it."""
+    for root in roots:
+        for folders in ([""], keys)[: 1 + bool(keys)]:
+            places = {key: root / key for key in folders}
+            if _resolve(info, names[0], places[folders[0]]).expand()[0].is_file():
+                columns = [
+                    [file for name in names for file in _resolve(info, name, place).expand()]
+                    for place in places.values()
+                ]
+                return [Shard(dict(zip(places, row))) for row in zip(*columns, strict=True)]
+    tried = " or ".join(map(str, roots))
+    raise DatasetNotFoundError(f"{info} lists {names[0]!r}, which isn't in {tried}")
+
+
+def _resolve(info: Input, name: str, folder: Input | None = None) -> Input:
+    absolute = is_url(name) or name.startswith(("/", "~/", "file://", "pipe:"))
+    if info.is_remote:
+        # Or a file from elsewhere could have local files read, or credentials sent to any host.
+        # "::" chains fsspec URLs, and braces could put one together.
+        home = "/".join(str(info).split("/")[:3]) + "/"
+        if (absolute and not name.startswith(home)) or re.search(r":[:{,}]", name):
+            raise ValueError(f"it points to {redact(name)}, outside its own host or bucket")
+    if absolute:
+        return Input(name, info.storage_options)
+    return (folder or info.parent) / name.replace("\\", "/")
+
+
+def _metadata(*folders: Input) -> dict[str, Any]:
+    files = (folder / METADATA for folder in dict.fromkeys(folders))
+    return next((read_object(file) for file in files if file.is_file()), {})
+
+
+def _field(fields: dict[str, Any], name: str) -> Any:
+    """A count under another spelling, such as numSamples, mustn't go unchecked."""
+    for key in () if name in fields else fields:
+        if re.sub(r"[\W_]", "", key.lower()) == name.replace("_", ""):
+            return fields[key]
+    return fields.get(name)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _texts(fields: dict[str, Any], name: str) -> list[str]:
+    if (given := _field(fields, name)) is None:
+        raise ValueError(f"{name!r} is missing")
+    for text in (texts := _as_list(given)):
+        if not isinstance(text, str) or "\0" in text:
+            raise ValueError(f"{name!r} must hold names, not {text!r:.40}")
+    return [text.strip() for text in texts]
+
+
+def _total(info: Input, fields: dict[str, Any], name: str) -> Total | None:
+    given = _field(fields, name)
+    return None if given in (None, "") else Total(_count(name, given), str(info))
+
+
+def _count(name: str, value: Any) -> int:
+    # No ".000": that is how some countries write thousands.
+    whole = isinstance(value, str) and re.fullmatch(r"\s*\+?([0-9]{1,18})(\.00?)?\s*", value)
+    if whole:
+        return int(whole[1])
+    if type(value) in (int, float) and 0 <= value < 2**63 and value == int(value):
+        return int(value)
+    raise ValueError(f"{name!r} must hold whole numbers in plain digits, not {value!r:.40}")

@@ -1,0 +1,259 @@
+"""Traces as samples that any WebDataset reader decodes, and back again, bit for bit.
+
+    tracestore.json    the id, the weight, each variable's site, and a checksum
+    NAME.npy, .json    an observation, a tag or the result
+    latents.npz        the choices by address, in execution order
+    parameters.npz     the arrays of distributions and notes, in the order of their forms
+
+Every number is stored once, in the member that a reader would use.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import re
+import struct
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tracestore.errors import FormatVersionError
+from tracestore.interop import npy
+from tracestore.interop.choice import listed
+from tracestore.interop.webdataset.tar import SAMPLE_BYTES
+from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
+from tracestore.storage import sealed
+from tracestore.trace import forms, limits
+from tracestore.trace.forms import Form
+from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site, parse_site
+from tracestore.trace.trace import Trace
+from tracestore.trace.values import capture_value, restore_value
+from tracestore.trace.variable import Variable
+
+RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
+_VERSION = 1
+_CHOICES = (CONTROLLED, UNCONTROLLED)
+_AS_FOREIGN = "to import its members as plain data, name them with select (--select)"
+
+
+def member_names(sites: Iterable[Site]) -> dict[str, str]:
+    """For each address outside latents.npz, a stem that survives WebDataset's rules for names."""
+    names = {site.address: site.name for site in sites if not _is_choice(site)}
+    uses = Counter(names.values())
+    wishes = {a: name if name and uses[name] == 1 else a for a, name in names.items()}
+    stems = {a: re.sub(r"[^\w#-]+", "_", w.lower())[:48].strip("_#") for a, w in wishes.items()}
+    taken, result = {"", RECORD.partition(".")[0]}, {}
+    for address in sorted(stems, key=lambda a: (stems[a] != wishes[a], a)):
+        stem = stems[address]
+        result[address] = stem if stem not in taken else f"{stem}-{sealed.digest(address)}"
+        taken.add(result[address])
+    return result
+
+
+def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
+    members = {RECORD}
+    for site in sites:
+        members.update([_member(site, stems), *[PARAMETERS] * bool(_parameters(site))])
+    return sorted(members)
+
+
+def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
+    members: dict[str, bytes] = {}
+    latents: list[tuple[str, bytes]] = []
+    parameters: list[tuple[str, bytes]] = []
+    variables = []
+    for variable in trace.variables:
+        site, typed = variable._site, False
+        member = _member(site, stems)
+        if _is_choice(site):
+            latents.append((site.address, _to_npy(site.value, variable._value)))
+        elif site.value == forms.JSON:
+            members[member], typed = _to_json(variable._value)
+        else:
+            members[member] = _to_npy(site.value, variable._value)
+        data, start = variable._distribution + variable._notes, 0
+        for path, form, size in _parameters(site):
+            parameters.append((path, _to_npy(form, data[start : start + size])))
+            start += size
+        variables.append(
+            b'{"member":%s,%s"site":%s}'
+            % (json.dumps(member).encode(), b'"typed":true,' * typed, site.text)
+        )
+    for member, arrays in ((LATENTS, latents), (PARAMETERS, parameters)):
+        if arrays:
+            members[member] = _to_npz(arrays)
+    weight = trace.log_importance_weight
+    record = {
+        "format": _VERSION,
+        "id": trace.id,
+        "log_importance_weight": weight if math.isfinite(weight) else str(weight),
+        "checksum": _checksum(trace),
+    }
+    text = json.dumps(record).encode()[:-1] + b', "variables": [%s]}' % b",".join(variables)
+    members = {RECORD: text, **members}
+    # What is written has to be readable again.
+    size = sum(1024 + len(data) for data in members.values())
+    limits.check(f"the size in bytes of the trace {trace.id} as a sample", size, SAMPLE_BYTES)
+    longest = max(len(data) for member, data in members.items() if member.endswith(".json"))
+    limits.check(f"the size in bytes of JSON in the trace {trace.id}", longest, JSON_BYTES)
+    return members
+
+
+def decode(members: Mapping[str, Any]) -> Trace:
+    """Raises ValueError if the members aren't those of the trace that the record describes."""
+    match decode_json(members[RECORD]):
+        case {"format": int(version)} if version > _VERSION:
+            raise FormatVersionError.found(RECORD, f"format version {version}")
+        case {
+            "id": str(identity),
+            "log_importance_weight": float() | str() as weight,
+            "checksum": checksum,
+            "variables": list(entries),
+        }:
+            latents, parameters = (_from_npz(members, name) for name in (LATENTS, PARAMETERS))
+            used = Counter(e.get("member") for e in entries if _is_entry(e))
+            if any(count > 1 and member != LATENTS for member, count in used.items()):
+                raise ValueError(f"{RECORD} uses a member twice")
+            variables = [_variable(entry, members, latents, parameters) for entry in entries]
+            trace = Trace(variables, float(weight), id=identity)
+        case _:
+            raise ValueError(f"{RECORD} is malformed")
+    if added := members.keys() - {RECORD, PARAMETERS, *used}:
+        raise ValueError(f"it has gained {listed(added)} since it was exported; {_AS_FOREIGN}")
+    if checksum != _checksum(trace) or next(latents, None) or next(parameters, None):
+        raise ValueError(f"it was damaged or changed since it was exported; {_AS_FOREIGN}")
+    return trace
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get("member"), str) and "site" in entry
+
+
+def _variable(
+    entry: Any, members: Mapping[str, Any], latents: Iterator[bytes], parameters: Iterator[bytes]
+) -> Variable:
+    if not _is_entry(entry):
+        raise ValueError(f"{RECORD} lists a malformed variable")
+    try:
+        site = parse_site(json.dumps(entry["site"], separators=(",", ":")).encode())
+    except forms.UnknownFormError as error:
+        raise FormatVersionError.found(RECORD, str(error)) from None
+    member = entry["member"]
+    if member not in members:
+        raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
+    with npy.blaming(member):
+        if site.value != forms.JSON:
+            value = _from_npy(
+                site.value, next(latents, b"") if _is_choice(site) else members[member]
+            )
+        else:
+            data = members[member]
+            value = _json_bytes(
+                restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)
+            )
+    with npy.blaming(PARAMETERS):
+        data = b"".join(_from_npy(form, next(parameters, b"")) for _, form, _ in _parameters(site))
+    cut = site.distribution_size
+    return Variable._stored(site, value, data[:cut], data[cut:])
+
+
+def _is_choice(site: Site) -> bool:
+    return site.kind in _CHOICES and site.value != forms.JSON
+
+
+def _member(site: Site, stems: Mapping[str, str]) -> str:
+    if _is_choice(site):
+        return LATENTS
+    return f"{stems[site.address]}.{'json' if site.value == forms.JSON else 'npy'}"
+
+
+def _checksum(trace: Trace) -> str:
+    """A tar archive has checksums for its headers alone."""
+    digest = xxhash.xxh3_64(f"{trace.id} {trace.log_importance_weight!r}".encode(errors="replace"))
+    for variable in trace.variables:
+        digest.update(struct.pack("<Q", len(variable._value)) + b"".join(variable._contents()))
+    return digest.hexdigest()
+
+
+@lru_cache(maxsize=1 << 14)
+def _parameters(site: Site) -> list[tuple[str, Form, int]]:
+    """The name, form and size of each array in a site's distribution and notes."""
+    leaves = list(forms.walk(site.distribution))
+    for name, form in site.notes:
+        leaves += forms.walk(form, f"notes.{name}")
+    return [
+        (f"{site.address}/{path}", form, forms.size(form))
+        for path, form in leaves
+        if form[0] in forms.ARRAYS
+    ]
+
+
+@lru_cache(maxsize=1 << 12)
+def _npy_header(form: Form) -> bytes:
+    return npy.header_bytes(_npy_dtype(form), form[2])
+
+
+def _npy_dtype(form: Form) -> np.dtype:
+    """numpy has no bfloat16, but float32 holds every one exactly."""
+    return forms.CARRIERS["float32" if form[1] == "bfloat16" else form[1]]
+
+
+def _to_npy(form: Form, data: bytes) -> bytes:
+    return _npy_header(form) + (forms.as_float32(data, form[1]) if form[1] == "bfloat16" else data)
+
+
+def _from_npy(form: Form, data: bytes) -> bytes:
+    array = npy.load(data)
+    if array.dtype != _npy_dtype(form) or array.shape != form[2]:
+        raise ValueError(
+            f"{array.dtype}{list(array.shape)} was {form[1]}{list(form[2])} when it was exported; "
+            + _AS_FOREIGN
+        )
+    if form[1] == "bfloat16":
+        return (array.reshape(-1).view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    return array.tobytes()
+
+
+def _json_bytes(value: Any) -> bytes:
+    # In a list, a bare number is stored as text too.
+    return capture_value([value])[1][1:-1]
+
+
+def _to_json(stored: bytes) -> tuple[bytes, bool]:
+    """Plain JSON where that loses nothing; else the stored text, which names each type."""
+    try:
+        plain = json.dumps(restore_value(forms.JSON, stored)).encode()
+        if _json_bytes(decode_json(plain)) == stored:
+            return plain, False
+    except (TypeError, ValueError):
+        pass
+    return stored, True
+
+
+def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
+    buffer, taken = io.BytesIO(), set()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for position, (name, data) in enumerate(arrays):
+            if not name.isprintable() or len(name) > 4096 or name.endswith(".npy"):
+                name = f"#{position}"
+            while name in taken:
+                name += "#"
+            taken.add(name)
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), data)
+    return buffer.getvalue()
+
+
+def _from_npz(members: Mapping[str, Any], member: str) -> Iterator[bytes]:
+    if member not in members:
+        return iter(())
+    with npy.blaming(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:
+        entries = npy.entries(archive).values()
+        limits.check("its size in bytes", sum(e.file_size for e in entries), SAMPLE_BYTES)
+        return iter([npy.read_entry(archive, entry) for entry in entries])

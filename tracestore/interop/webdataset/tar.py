@@ -1,0 +1,222 @@
+"""Shards as sequences of samples.
+
+tarfile's own reader takes a cut or a damaged header for the end of the archive, and allocates
+whatever an extended header asks for, so only its codec for single headers is used.
+"""
+
+from __future__ import annotations
+
+import gzip
+import re
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import xxhash
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.interop import npy
+from tracestore.interop.inputs import Input, read_up_to
+from tracestore.trace import limits
+
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+SAMPLE_BYTES = limits.BLOCK_BYTES
+
+_BLOCK = tarfile.BLOCKSIZE
+_GZIP = b"\x1f\x8b"
+_EXTENSION_BYTES = 1 << 20
+_EDGE_BYTES = 64 << 10
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
+_RESERVED = re.compile(r"__[^/]*__($|/)|__MACOSX/")
+_PAX_RECORD = re.compile(rb"([0-9]{1,7}) ([^=]+)=")
+_TRUNCATED = "it is truncated"
+
+
+class Sample(NamedTuple):
+    """Adjacent members with one key, by suffix. One that wasn't wanted holds None."""
+
+    key: str
+    members: dict[str, bytes | None]
+
+
+def fingerprint(shard: Input) -> str:
+    """A digest of the size and both ends; at a URL, of the size and the start.
+
+    It also finds most truncated shards, before any is converted.
+    """
+    with shard.open() as file:
+        head, tail, size = read_up_to(file, _EDGE_BYTES), b"", shard.size() or 0
+        if file.seekable():
+            file.seek(max(size - _EDGE_BYTES, 0))
+            tail = read_up_to(file, _EDGE_BYTES)
+    if not head.startswith(_GZIP):
+        with npy.blaming(shard):
+            _header(head[:_BLOCK], 0)
+            if any(tail[-_BLOCK:]):
+                raise ValueError(f"{_TRUNCATED}: a tar archive ends with zeros")
+    return xxhash.xxh3_64_hexdigest(head + tail, seed=size)
+
+
+def read_samples(shard: Input, wanted: Callable[[str], bool]) -> Iterator[Sample]:
+    with shard.open() as file, npy.blaming(shard):
+        stream: Any = _Peeked(file)
+        if stream.first == _GZIP:
+            stream = gzip.GzipFile(fileobj=stream, mode="rb")
+        try:
+            yield from _group(stream, wanted)
+        except EOFError:
+            raise CorruptDatasetError(_TRUNCATED) from None
+        except gzip.BadGzipFile as error:
+            raise CorruptDatasetError(f"its gzip stream is damaged: {error}") from None
+
+
+def write_samples(
+    path: Path, samples: Iterable[tuple[str, dict[str, bytes]]], compress: bool
+) -> None:
+    """The same samples always give the same bytes: no time or owner is recorded."""
+    with (
+        open(path, "wb") as file,
+        gzip.GzipFile("", "wb", 6, file, mtime=0) if compress else nullcontext(file) as stream,
+    ):
+        for key, members in samples:
+            chunks = []
+            for suffix, data in members.items():
+                header = tarfile.TarInfo(f"{key}.{suffix}")
+                header.size = len(data)
+                chunks += [header.tobuf(encoding="utf-8"), data, bytes(-len(data) % _BLOCK)]
+            stream.write(b"".join(chunks))
+        stream.write(bytes(2 * _BLOCK))
+
+
+class _Peeked:
+    """A file whose first two bytes are known, though it may be unable to seek."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.first = self._unread = read_up_to(file, 2)
+
+    def read(self, size: int) -> bytes:
+        if not self._unread:
+            return self._file.read(size)
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data + self._file.read(size - len(data))
+
+
+def _group(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Sample]:
+    sample, held = None, 0
+    first_members: dict[int, str] = {}
+    for name, header in _files(stream):
+        name = name.removeprefix("./")
+        parts = None if _RESERVED.match(name) else _NAME.fullmatch(name)
+        if parts is None:
+            _skip(stream, header.size)
+            continue
+        key, suffix = parts[1], parts[2].lower()
+        if sample is None or key != sample.key:
+            if sample is not None:
+                yield _whole(sample, first_members)
+            sample, held = Sample(key, {}), 0
+        if suffix in sample.members:
+            raise ValueError(f"it has {name!r} twice")
+        sample.members[suffix] = None
+        keep = wanted(suffix)
+        held += _BLOCK + len(suffix) + keep * header.size
+        limits.check(f"the size in bytes of the sample {key!r}", held, SAMPLE_BYTES)
+        if not keep:
+            _skip(stream, header.size)
+        elif header.type in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
+            sample.members[suffix] = _body(stream, header.size)
+        else:
+            raise ValueError(
+                f"{name!r} is a link, a device or a sparse file; pack plain files, "
+                "as with `tar --dereference --hard-dereference`"
+            )
+    if sample is not None:
+        yield _whole(sample, first_members)
+
+
+def _whole(sample: Sample, first_members: dict[int, str]) -> Sample:
+    """A key may be used again for a like sample, but not for the rest of an earlier one."""
+    if first_members.setdefault(hash(sample.key), min(sample.members)) not in sample.members:
+        raise ValueError(
+            f"the members of the sample {sample.key!r} aren't adjacent; "
+            "pack them in order, as with `tar --sort=name`"
+        )
+    return sample
+
+
+def _files(stream: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """The caller reads or skips each one's body."""
+    extended: dict[bytes, bytes] = {}
+    offset = 0
+    while (header := _header(read_up_to(stream, _BLOCK), offset)) is not None:
+        if header.type in (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME):
+            limits.check("the size of an extended header", header.size, _EXTENSION_BYTES)
+            data = _body(stream, header.size)
+            is_pax = header.type == tarfile.XHDTYPE
+            extended.update(_pax(data) if is_pax else {b"path": data.rstrip(b"\0")})
+        elif header.type in (tarfile.XGLTYPE, tarfile.GNUTYPE_LONGLINK):
+            _skip(stream, header.size)
+        else:
+            name = extended.get(b"GNU.sparse.name", extended.get(b"path"))
+            header.size = int(extended.get(b"size", header.size))
+            if b"GNU.sparse.name" in extended:
+                header.type = tarfile.GNUTYPE_SPARSE
+            if header.isdir():
+                header.size = 0
+            else:
+                yield name.decode("utf-8", "surrogateescape") if name else header.name, header
+            extended = {}
+        offset += _BLOCK + header.size + -header.size % _BLOCK
+    # Reading on also makes gzip check its CRC.
+    while rest := stream.read(1 << 20):
+        if rest.count(0) < len(rest):
+            raise ValueError(
+                f"it has data after the end marker at byte {offset:,}, so it is damaged, "
+                "or was joined with `cat` and not `tar --concatenate`"
+            )
+
+
+def _header(block: bytes, offset: int) -> tarfile.TarInfo | None:
+    """None for the end marker."""
+    if len(block) < _BLOCK:
+        raise ValueError(_TRUNCATED if offset else f"{_TRUNCATED}, or isn't a tar archive")
+    if block.count(0) == _BLOCK:
+        return None
+    try:
+        header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        if header.size >= 0:
+            return header
+    except tarfile.HeaderError:
+        pass
+    if not offset:
+        raise ValueError("it isn't a tar archive, plain or gzipped")
+    raise ValueError(f"the header at byte {offset:,} is damaged")
+
+
+def _pax(data: bytes) -> dict[bytes, bytes]:
+    fields, start = {}, 0
+    while start < len(data) and data[start]:
+        record = _PAX_RECORD.match(data, start)
+        if record is None or (stop := start + int(record[1])) <= record.end():
+            raise ValueError("an extended header is malformed")
+        if record[2] in (b"path", b"size", b"GNU.sparse.name"):
+            fields[record[2]] = data[record.end() : stop - 1]
+        start = stop
+    if not fields.get(b"size", b"0").isdigit():
+        raise ValueError("an extended header is malformed")
+    return fields
+
+
+def _body(stream: IO[bytes], size: int) -> bytes:
+    data, padding = read_up_to(stream, size), read_up_to(stream, -size % _BLOCK)
+    if len(data) < size or len(padding) < -size % _BLOCK:
+        raise EOFError
+    return data
+
+
+def _skip(stream: IO[bytes], size: int) -> None:
+    for done in range(0, size, 1 << 20):
+        _body(stream, min(size - done, 1 << 20))
