@@ -44,14 +44,18 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=64, help="for each rank")
+    parser.add_argument("--checkpoint-every", type=int, metavar="STEPS", help="default: an epoch")
     options = parser.parse_args()
 
+    saver = ModelCheckpoint(
+        options.folder, every_n_train_steps=options.checkpoint_every, save_last=True
+    )
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=options.devices,
         strategy="ddp_find_unused_parameters_true",  # A batch uses only some of the heads.
         max_epochs=options.epochs,
-        callbacks=[ModelCheckpoint(options.folder, save_last=True)],
+        callbacks=[saver],
         logger=False,
     )
     last = options.folder / "last.ckpt"

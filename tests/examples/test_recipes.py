@@ -30,3 +30,17 @@ def test_each_trace_comes_once_in_a_new_order_each_epoch_also_after_a_restart(
     everything = sorted(trace.id for trace in ts.OfflineDataset(sorted_path))
     assert all(sorted(epoch) == everything for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 4
+
+
+@pytest.mark.parametrize("saved_at", [3, STEPS])
+def test_lightning_goes_on_from_the_step_of_its_checkpoint(saved_at, sorted_path, tmp_path):
+    options = "--devices", 2, "--batch-size", 32, "--epochs", 2, "--checkpoint-every", saved_at
+    command = "with_lightning.py", sorted_path, tmp_path / "run", *options
+    killed = launch(*command, logs=tmp_path / "killed", kill_at=saved_at + 2)
+    resumed = launch(*command, logs=tmp_path / "resumed")
+
+    dataset = ts.OfflineDataset(sorted_path)
+    for rank, (before, after) in enumerate(zip(killed, resumed)):
+        loader = ts.make_loader(dataset, 32, rank=rank, world_size=2)
+        unbroken = [batch.ids for _ in range(2) for batch in loader]
+        assert before.batches[:saved_at] + after.batches == unbroken
