@@ -1,0 +1,1 @@
+"""`tracestore report`: one self-contained page about a dataset."""

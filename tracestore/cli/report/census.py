@@ -1,0 +1,125 @@
+"""Lengths and structures, from all the sort keys if that is quick and otherwise from a sample."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tracestore.cli.report.sampling import choose_positions
+from tracestore.storage import columns
+from tracestore.storage.shelf import Shelf
+from tracestore.storage.store import Store
+
+_MOST_TRACES, _MOST_BLOCKS, _MOST_SHELVES = 4_000_000, 40_000, 256
+_SAMPLE = 20_000
+_KEY = np.dtype(f"S{columns.STRUCTURE_FIELDS.itemsize}")
+#: The start of a key, which is the length and the hash. The rest tells sub-batches apart.
+_STRUCTURE = np.dtype("S20")
+
+
+@dataclass(frozen=True)
+class Census:
+    """
+    Attributes:
+        total: The traces in the dataset.
+        keys, counts: The distinct keys in sort order, and how many of the traces seen have each.
+        changes: The share of the dataset's traces whose key is not that of the one before in sort
+            order. From a sample of unsorted data it is an upper estimate.
+        num_structures: In the dataset. From a sample of unsorted data, only those seen.
+    """
+
+    total: int
+    is_sorted: bool
+    keys: np.ndarray
+    counts: np.ndarray
+    changes: float
+    num_structures: int
+
+    @property
+    def seen(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def exact(self) -> bool:
+        return self.seen == self.total
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.keys.view(columns.STRUCTURE_FIELDS)["length"].astype(np.int64)
+
+    @property
+    def mean_length(self) -> float:
+        return float(self.lengths @ self.counts / self.seen)
+
+    @cached_property
+    def ranking(self) -> tuple[np.ndarray, np.ndarray]:
+        """A key of each structure and how many of the traces seen have it, commonest first."""
+        firsts = _run_starts(self.keys.astype(_STRUCTURE))
+        counts = np.add.reduceat(self.counts, firsts)
+        order = np.argsort(-counts, kind="stable")
+        return self.keys[firsts[order]].view(columns.STRUCTURE_FIELDS), counts[order]
+
+
+def take_census(store: Store) -> Census:
+    small = store.count <= _MOST_TRACES and len(store.shelves) <= _MOST_SHELVES
+    if store.count <= _SAMPLE or (
+        small and sum(len(shelf.index.ends) for shelf in store.shelves) <= _MOST_BLOCKS
+    ):
+        keys, counts = _count_all(store)
+        changes = (len(keys) - 1) / store.count
+        return Census(store.count, store.is_sorted, keys, counts, changes, _structures_in(keys))
+
+    positions = choose_positions(store, _SAMPLE, _MOST_SHELVES)
+    # In sorted data a trace unlike its neighbour starts a structure, so neighbours tell how many
+    # there are. Otherwise the traces that are alone in the sample stand for those never seen.
+    pairs = np.stack([np.maximum(positions - store.is_sorted, 0), positions], axis=1)
+    before, chosen = _keys_at(store, pairs.reshape(-1)).reshape(-1, 2).T
+    keys, counts = np.unique(chosen, return_counts=True)
+    changes, structures = (counts == 1).sum() / len(chosen), _structures_in(keys)
+    if store.is_sorted:
+        changes = (before != chosen).mean()
+        starts = (before.astype(_STRUCTURE) != chosen.astype(_STRUCTURE)).mean()
+        structures = max(structures, round(starts * store.count))
+    changes = max(float(changes), (len(keys) - 1) / store.count)
+    return Census(store.count, store.is_sorted, keys, counts, changes, structures)
+
+
+def _count_all(store: Store) -> tuple[np.ndarray, np.ndarray]:
+    """Shelves are written as sorted runs, so few keys are left once repeats are merged."""
+    heads, sizes = [], []
+    for shelf in store.shelves:
+        keys = np.concatenate([_block_keys(shelf, at) for at in range(len(shelf.index.ends))])
+        firsts = _run_starts(keys)
+        heads.append(keys[firsts])
+        sizes.append(np.diff(firsts, append=len(keys)))
+    distinct, inverse = np.unique(np.concatenate(heads), return_inverse=True)
+    return distinct, np.bincount(inverse, np.concatenate(sizes)).astype(np.int64)
+
+
+def _keys_at(store: Store, positions: np.ndarray) -> np.ndarray:
+    """The positions must be in ascending order."""
+    keys = np.empty(len(positions), _KEY)
+    cuts = positions.searchsorted(store.starts)
+    for number in np.flatnonzero(np.diff(cuts)):
+        shelf, own = store.shelves[number], slice(cuts[number], cuts[number + 1])
+        rows, found = positions[own] - store.starts[number], keys[own]
+        blocks = np.asarray(shelf.index.ends).astype(np.int64).searchsorted(rows, side="right")
+        for start, stop in itertools.pairwise([*_run_starts(blocks).tolist(), len(rows)]):
+            at = int(blocks[start])
+            found[start:stop] = _block_keys(shelf, at)[rows[start:stop] - shelf.span(at)[0]]
+    return keys
+
+
+def _block_keys(shelf: Shelf, at: int) -> np.ndarray:
+    return shelf.rows(at, keys_only=True).structures().view(_KEY)
+
+
+def _run_starts(items: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.r_[True, items[1:] != items[:-1]])
+
+
+def _structures_in(keys: np.ndarray) -> int:
+    return len(_run_starts(keys.astype(_STRUCTURE)))

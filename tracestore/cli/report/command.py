@@ -1,0 +1,63 @@
+"""tracestore report"""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracestore.cli import console, options
+from tracestore.cli.report.census import take_census
+from tracestore.cli.report.forecast import Setting, forecast
+from tracestore.cli.report.inspection import inspect
+from tracestore.cli.report.page import render
+from tracestore.loading.order import DEFAULT_MIX
+from tracestore.storage.folder import open_folder
+from tracestore.storage.records import MANIFEST, parse_name
+from tracestore.storage.snapshot import take_snapshot
+from tracestore.storage.store import Store
+
+_COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "show_default": True, "metavar": "N"}
+
+
+@click.command()
+@click.argument("path", metavar="DIR")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.html",
+    help="The page to write.",
+)
+@click.option("--batch-size", default=64, help="Traces in each rank's batch.", **_COUNT)
+@click.option("--mix", default=DEFAULT_MIX, help="Stretches in a batch.", **_COUNT)
+@click.option("--world-size", default=1, help="Ranks that train together.", **_COUNT)
+@options.allow_incomplete
+@options.storage_options
+def report(
+    path: str,
+    output: Path,
+    batch_size: int,
+    mix: int,
+    world_size: int,
+    allow_incomplete: bool,
+    storage_options: dict[str, Any] | None,
+) -> None:
+    """Write a page on lengths, structures, addresses, bytes and batches."""
+    if output.name == MANIFEST or parse_name(output.name):
+        raise click.UsageError(f"{output} is named like a dataset's own file; choose a FILE.html")
+    if not output.parent.is_dir():
+        raise click.UsageError(f"there is no folder {output.parent} to write {output.name} in")
+    folder = open_folder(path, storage_options)
+    store = Store([take_snapshot(folder, allow_incomplete=allow_incomplete)])
+    findings = None
+    with closing(store.connections):
+        if store.count:
+            census = take_census(store)
+            batches = forecast(census, Setting(batch_size, min(mix, batch_size), world_size))
+            findings = census, batches, inspect(store, census.mean_length)
+    size = output.write_bytes(render(store, findings).encode())
+    console.say(f"{output}, {console.size_text(size)}", "wrote")

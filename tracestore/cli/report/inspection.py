@@ -1,0 +1,97 @@
+"""Reads a sample of whole traces: which addresses occur, their values, and where the bytes go."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracestore.cli.report.sampling import choose_positions
+from tracestore.storage import columns
+from tracestore.storage.block import Block
+from tracestore.storage.store import Store
+from tracestore.storage.unpacking import Variables
+from tracestore.trace import forms
+from tracestore.trace.site import LARGE_BYTES, Site
+
+_FEWEST_TRACES, _MOST_TRACES, _MOST_SHELVES = 16, 5000, 64
+_MOST_CHOICES, _MOST_BYTES = 500_000, 256 << 20
+_READS = 32
+#: How many elements of a tensor reach its histogram, on average.
+_ELEMENTS = 16
+
+
+@dataclass
+class Inspection:
+    """
+    Attributes:
+        seen: How many traces were read.
+        occurrences: For each address, how many of them have it.
+        owners, values: Pieces of two arrays: some of the numbers read, and the address of each.
+        stored: For each field, its bytes on disk in those traces. The fields are the columns, but
+            the two of a large observation count as the first.
+        large: For such a field, the addresses found in it.
+    """
+
+    seen: int
+    occurrences: np.ndarray
+    owners: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.int64)])
+    values: list[np.ndarray] = field(default_factory=lambda: [np.empty(0)])
+    stored: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    large: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+
+def inspect(store: Store, mean_length: float) -> Inspection:
+    trace_bytes = sum(shelf.entry.size for shelf in store.shelves) / store.count
+    affordable = min(_MOST_TRACES, _MOST_CHOICES / max(mean_length, 1), _MOST_BYTES / trace_bytes)
+    positions = choose_positions(store, max(int(affordable), _FEWEST_TRACES), _MOST_SHELVES)
+    found = Inspection(len(positions), np.zeros(len(store.catalog.addresses), np.int64))
+    random = np.random.default_rng(0)
+    for some in np.array_split(positions, min(_READS, len(positions))):
+        rows = store.read(some.tolist())
+        for block, start, stop in rows.pieces:
+            assert isinstance(block, Block)
+            _weigh(found, block, stop - start)
+        _look_at(found, Variables(rows), random)
+    return found
+
+
+def _weigh(found: Inspection, block: Block, traces: int) -> None:
+    keys = block[columns.STRUCTURE]
+    share = traces * keys.stride / len(keys.data)
+    for column, size in block.stored_sizes():
+        gaps = column > columns.LARGE and (column - columns.LARGE) % 2
+        found.stored[column - gaps] += size * share
+
+
+def _look_at(found: Inspection, variables: Variables, random: np.random.Generator) -> None:
+    catalog, sites = variables.catalog, variables.sites
+    addresses, form_ids = catalog.address_ids[sites], catalog.form_ids[sites]
+    found.occurrences += np.bincount(addresses, minlength=len(found.occurrences))
+    for variable in np.flatnonzero(catalog.large[sites]).tolist():
+        column, _ = columns.large_columns(int(variables.slots[variable]))
+        found.large[column].add(variables.site(variable).address)
+    for form_id in np.unique(form_ids):
+        chosen = np.flatnonzero(form_ids == form_id)
+        site = variables.site(chosen[0])
+        if site.value == forms.JSON or not site.value_size:
+            continue
+        # Large values are slow to decode, so more elements are taken from fewer of them.
+        thinning = math.ceil(site.value_size / LARGE_BYTES)
+        kept = random.random(len(chosen)) * thinning < 1
+        kept[np.unique(addresses[chosen], return_index=True)[1]] = True  # One of each, at least.
+        numbers = variables.values(chosen[kept], site).view(forms.CARRIERS[site.value[1]])
+        if numbers.shape[1] > _ELEMENTS * thinning:
+            picks = random.integers(numbers.shape[1], size=(len(numbers), _ELEMENTS * thinning))
+            numbers = np.take_along_axis(numbers, picks, 1)
+        found.owners.append(np.repeat(addresses[chosen[kept]], numbers.shape[1]))
+        found.values.append(_as_floats(numbers.reshape(-1), site))
+
+
+def _as_floats(numbers: np.ndarray, site: Site) -> np.ndarray:
+    if site.value[1] == "bfloat16":
+        numbers = np.frombuffer(forms.as_float32(numbers.tobytes(), "bfloat16"), np.float32)
+    with np.errstate(all="ignore"):
+        return (np.abs(numbers) if numbers.dtype.kind == "c" else numbers).astype(np.float64)
