@@ -206,8 +206,9 @@ def test_no_cut_or_damaged_header_passes_for_the_end(folder, tmp_path):
         json.dumps(timm(filenames=[".\\s-0.tar", "s-1.tar "])).encode(),
         json.dumps(cosmos(total_key_count="5", data_keys=["cls"])).encode("utf-8-sig"),
         json.dumps(cosmos(root="../in")).encode(),
+        b'// "mine\n{"note": "a\\"//,]", "data_list": ["s-0.tar", /* , */ "s-1.tar",], // x\n}',
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_info_files_as_people_save_them(folder, tmp_path, text):
     (folder / "_info.json").write_bytes(text)
@@ -301,7 +302,8 @@ def test_shards_over_http(folder, tmp_path, cli):
             with pytest.raises(ts.DatasetNotFoundError, match="s-2.tar") as missing:
                 ts.import_dataset(f"{url}/s-2.tar?token=hush", tmp_path / "out")
             assert "hush" not in str(missing.value)
-            (folder / "_info.json").write_text(json.dumps(timm(filenames=[f"{folder}/s-0.tar"])))
-            assert "outside its own host" in cli("import", url, tmp_path / "out").err
+            for name in (f"{folder}/s-0.tar", f"s-0.tar::file://{folder}/s-0.tar"):
+                (folder / "_info.json").write_text(json.dumps(timm(filenames=[name])))
+                assert "outside its own host" in cli("import", url, tmp_path / "out").err
         finally:
             server.shutdown()

@@ -77,7 +77,7 @@ def of_info(info: Input, split: str | None) -> Listing:
 
 def read_object(file: Input) -> dict[str, Any]:
     with file.open() as stream, npy.blaming(file):
-        fields = decode_json(read_up_to(stream, JSON_BYTES + 1))
+        fields = decode_json(read_up_to(stream, JSON_BYTES + 1), edited=True)
         if not isinstance(fields, dict):
             raise ValueError(f"expected a JSON object, not {fields!r:.40}")
         return fields
