@@ -18,7 +18,7 @@ from tracestore.jobs.engine import Engine, advance
 from tracestore.jobs.merge import Merge
 from tracestore.storage import columns
 from tracestore.storage.folder import LocalFolder, Location, local_path, open_folder
-from tracestore.storage.records import Failure, Plan, shelf_name
+from tracestore.storage.records import Failure, Plan, done_name, shelf_name
 from tracestore.storage.rows import Rows
 from tracestore.storage.snapshot import take_snapshot
 from tracestore.storage.store import Store
@@ -107,7 +107,8 @@ class _Task:
                 self._merge(parts)
         except (OSError, CorruptDatasetError):
             # A rival that finishes the job first sweeps away this task's temporary shelves.
-            if not all(map(self._is_published, parts)):
+            finished = (self.path / done_name(self.plan.id)).exists()
+            if not (finished and all(map(self._is_published, parts))):
                 raise
 
     def _is_published(self, part: int) -> bool:
@@ -210,6 +211,7 @@ def _survey_keys(
 
 def _distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
     """The merged rows with their keys. Equal keys always come in one round."""
+    store.prefetch(range(len(store.shelves)))
     for rows in merge.rows(store.shelves):
         keys = rows.keys()
         fresh = np.r_[True, keys[1:] != keys[:-1]]

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import errno
+import inspect
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 _ATTEMPTS = 10
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EACCES)
+# Where it can't lock, a recent filelock falls back on a marker file, which outlives its holder.
+_NEVER_SOFT: dict[str, Any] = dict.fromkeys(
+    {"fallback_to_soft"} & inspect.signature(filelock.FileLock.__init__).parameters.keys(), False
+)
 
 
 def temporary_path(target: Path) -> Path:
@@ -78,7 +84,7 @@ def courtesy_lock(target: Path, wait: float = 0) -> Iterator[bool]:
     A lock only saves duplicate work. Nothing waits on one for long, and where the file system
     can't lock, every caller goes ahead.
     """
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"))
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), **_NEVER_SOFT)
     free = True
     try:
         lock.acquire(timeout=wait)
