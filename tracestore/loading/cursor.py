@@ -100,13 +100,14 @@ class Cursor(ABC):
 
     def _follow(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         """Yields the steps, and keeps the position with what has been handed over."""
+        self._counters[STEP] = self._counters[START]
+        return self._following(steps)
+
+    def _following(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+        # Only now, at the first step: Lightning sets the epoch after it has called iter().
         position = Position(self.epoch, self._counters[START], self._resizes)
         self._move_to(position)
-        return self._following(steps, position, self._latest)
-
-    def _following(
-        self, steps: Callable[[Position], Iterable[T]], position: Position, mine: int
-    ) -> Iterator[T]:
+        mine = self._latest
         for step, item in enumerate(steps(position), position.step + 1):
             if self._latest == mine:
                 self._counters[STEP] = step
