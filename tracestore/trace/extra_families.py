@@ -101,6 +101,8 @@ class ScaledBeta(_Bounded):
         "low": constraints.real,
         "high": constraints.real,
     }
+    concentration1: torch.Tensor
+    concentration0: torch.Tensor
 
     def __init__(
         self,
@@ -112,7 +114,7 @@ class ScaledBeta(_Bounded):
     ) -> None:
         super().__init__(concentration1, concentration0, low, high, validate_args=validate_args)
         self._width = self.high - self.low
-        self._unit = Beta(*broadcast_all(concentration1, concentration0, self.low)[:2], False)
+        self._unit = Beta(self.concentration1, self.concentration0, validate_args=False)
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
         unit = self._unit.log_prob((value - self.low) / self._width)

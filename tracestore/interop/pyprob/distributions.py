@@ -43,7 +43,7 @@ def capture_numbers(value: Any) -> Captured:
 
 def _wrapped(inner: Any) -> Captured:
     # Building the torch distribution for its codec would take longer than the rest of an import.
-    name, known = type(inner).__name__, vars(inner)
+    name, known = type(inner).__name__, getattr(inner, "__dict__", {})
     if name in _BY_ODDS:
         given = "probs" if known["_param"] is known.get("probs") else "logits"
         fields = [given, *_BY_ODDS[name]]

@@ -123,7 +123,6 @@ class _Storage(NamedTuple):
 _STORAGE_DTYPES = {
     b"Bool": "bool",
     b"Byte": "uint8",
-    b"Untyped": "uint8",
     b"Char": "int8",
     b"Short": "int16",
     b"Int": "int32",
@@ -148,7 +147,7 @@ def _storage(payload: bytes) -> _Storage | None:
     if not named or not keys:
         raise ValueError("a tensor isn't in torch's format")
     dtype, start = _STORAGE_DTYPES.get(named[1]), keys.end() + 8
-    if dtype is None:  # Quantized, and so of use only to a constructor that is a stand-in.
+    if dtype is None:  # Quantized or untyped: it goes to a constructor that is a stand-in.
         return None
     count = int.from_bytes(payload[start - 8 : start], "little")
     if count * CARRIERS[dtype].itemsize != len(payload) - start:
@@ -187,14 +186,6 @@ def _tensor(
     return Array(("tensor", dtype, view.shape), view.tobytes())
 
 
-def _typed_tensor(storage: _Storage, *layout: Any) -> Any:
-    """A tensor of a dtype that has no storage class, such as uint16."""
-    dtype = layout[5].__name__
-    if dtype not in CARRIERS:
-        return type(f"tensor of {dtype}", (_Foreign,), {})()
-    return _tensor(storage._replace(dtype=dtype), *layout[:5], *layout[6:])
-
-
 _ORDINARY = (
     "pyprob.trace",
     *(f"pyprob.distributions.{name}" for name in ("normal", "uniform", "categorical")),
@@ -204,7 +195,6 @@ _UNDERSTOOD: dict[tuple[str, str], Any] = {
     ("torch.storage", "_load_from_bytes"): _storage,
     ("torch._utils", "_rebuild_tensor"): _tensor,
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
-    ("torch._utils", "_rebuild_tensor_v3"): _typed_tensor,
     ("torch._utils", "_rebuild_parameter"): lambda tensor, *rest: tensor,
     ("torch", "Size"): tuple,
     ("builtins", "complex"): complex,

@@ -63,8 +63,8 @@ def _inspect(path: Path) -> SourceFile:
         stored = fetch("__length")
         if stored is None:
             raise IncompleteDatasetError(
-                f"{path} records no length: pyprob was stopped while writing it. "
-                "Write it again, or move it away to import the rest"
+                f"{path} records no length: it is cut short, or pyprob was stopped while writing "
+                "it. Write it again, or move it away to import the rest"
             )
         count = Loader().loads(stored)
         if type(count) is not int or count < 1:

@@ -8,6 +8,7 @@ from typing import Any
 from tracestore.errors import UnstorableError
 from tracestore.interop.pyprob import distributions
 from tracestore.interop.pyprob.pickles import Array, plain
+from tracestore.trace.forms import Fields
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
 from tracestore.trace.trace import RESULT_ADDRESS
 from tracestore.trace.variable import Variable
@@ -90,14 +91,15 @@ def _pruned_statements(trace: Any) -> Iterator[_Statement]:
 
 def _drawn(source: Any, address: str, name: str | None, kind: str, prune: bool) -> Variable:
     form, value = distributions.capture_numbers(source.value)
-    family, parameters, notes, score = None, b"", (), b""
+    family, parameters, score = None, b"", b""
+    notes: Fields = ()
     if kind == CONTROLLED or not prune:
         distribution = getattr(source, "distribution", None)
         if distribution is not None and type(distribution).__name__ != "Factor":
             family, parameters = distributions.capture(distribution)
     if not prune and getattr(source, "log_prob", None) is not None:
         score_form, score = distributions.capture_numbers(source.log_prob)
-        notes = (("log_prob", score_form),)  # type: ignore[assignment]
+        notes = (("log_prob", score_form),)
     site = make_site(address, name, kind, form, family, notes)
     return Variable._stored(site, value, parameters, score)
 
