@@ -160,7 +160,7 @@ def test_a_sample_estimates_the_whole_and_says_so(report, long_tail, monkeypatch
 
     estimate, truth = both(r"([\d.]+) mean length")
     assert estimate == pytest.approx(truth, rel=0.08)
-    structures, true_structures = both(r"(\d+) structures the commonest")
+    structures, true_structures = both(r"(\d+) structures largest")
     estimate, truth = both(r"about ([\d.]+) sub-batches")
     if name == "sorted":
         assert structures == pytest.approx(true_structures, rel=0.3)

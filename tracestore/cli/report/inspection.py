@@ -70,7 +70,7 @@ def _look_at(found: Inspection, variables: Variables, random: np.random.Generato
     catalog, sites = variables.catalog, variables.sites
     addresses, form_ids = catalog.address_ids[sites], catalog.form_ids[sites]
     found.occurrences += np.bincount(addresses, minlength=len(found.occurrences))
-    for variable in np.flatnonzero(catalog.large[sites]).tolist():
+    for variable in np.flatnonzero(catalog.large_sizes[sites]).tolist():
         column, _ = columns.large_columns(int(variables.slots[variable]))
         found.large[column].add(variables.site(variable).address)
     for form_id in np.unique(form_ids):

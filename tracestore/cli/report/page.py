@@ -75,7 +75,7 @@ def _tiles(store: Store, size: int, census: Census | None) -> Html:
         bound = about if census.exact or census.is_sorted else "≥ "
         span = f"{census.lengths.min():,} to {census.lengths.max():,}" + " seen" * bool(about)
         tiles.insert(2, (size_text(size / store.count), "a trace", "on average"))
-        commonest = f"the commonest is {percent(census.ranking[1][0] / census.seen)}"
+        commonest = f"largest {about}{percent(census.ranking[1][0] / census.seen)}"
         tiles.append((f"{bound}{census.num_structures:,}", "structures", commonest))
         tiles.append((f"{about}{census.mean_length:,.1f}", "mean length", span))
     boxes = [
@@ -175,7 +175,7 @@ def _addresses(count: int, found: Inspection) -> Html:
     return _card(
         "Addresses",
         _basis(found.seen, count),
-        "The list is complete; click a shortened address to see all of it. Values are estimated "
+        "The list is complete; click a shortened address to see all of it. Values come "
         "from some of each tensor's elements, and the outer 0.5% join a histogram's end bars.",
         Html(_asset("table.html")),
         style="wide",
