@@ -36,8 +36,8 @@ Source = Location | OfflineDataset
 
 _BUFFER_TRACES, _BUFFER_BYTES = 16384, 256 << 20
 _WEIGHT_UNITS = 1 << 40
-# After the cursor's own counters comes one for each worker: the epoch that it is ready for.
-_READY, _MOST_WORKERS = 3, 1021
+# After the cursor's own counters comes one for each worker: a mark of the epoch that it finished.
+_FINISHED, _MOST_WORKERS = 3, 1021
 
 
 class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
@@ -156,7 +156,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         if (worker := torch.utils.data.get_worker_info()) is not None:
-            return _WorkerIterator(self, worker.id, worker.num_workers)
+            return _WorkerIterator(self, worker.id, worker.num_workers, worker.seed - worker.id)
         batches = self._follow(lambda position: map(self._reader.fetch, self._tickets(position)))
         return (batch for batch in batches if batch is not None)
 
@@ -168,7 +168,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         )
 
     def _begin(self, reader: StreamReader) -> None:
-        self._reader, self._shared = reader, SharedCounters(_READY + _MOST_WORKERS)
+        self._reader, self._shared = reader, SharedCounters(_FINISHED + _MOST_WORKERS)
         _ = reader.steps  # Raises now, and on every rank, if the traces can't be dealt out.
 
     def _with(self, **changes: Any) -> TraceStream:
@@ -205,31 +205,24 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     def _tickets(self, position: Position) -> Iterator[tuple[int, int]]:
         return ((position.epoch, step) for step in range(position.step, self._reader.steps))
 
-    def _move_to(self, position: Position) -> None:
-        if position.epoch != self.epoch:
-            np.asarray(self._counters)[_READY:] = 0
-        super()._move_to(position)
-
 
 class _WorkerIterator(Iterator[Batch]):
     """Every n-th step. The last worker to finish advances the epoch for all."""
 
-    def __init__(self, stream: TraceStream, worker: int, workers: int) -> None:
-        self._stream, self._worker, self._workers = stream, worker, workers
+    def __init__(self, stream: TraceStream, worker: int, workers: int, run: int) -> None:
+        self._stream, self._worker, self._workers, self._run = stream, worker, workers, run
         self._epoch, self._step = stream.epoch, stream._counters[START] + worker
-        stream._counters[_READY + worker] = 0
+        self._finished = np.asarray(stream._counters)[_FINISHED : _FINISHED + workers]
+        self._finished[worker] = 0
 
     def __next__(self) -> Batch:
-        stream = self._stream
-        while self._step < stream._reader.steps:
-            batch = stream._reader.fetch((self._epoch, self._step))
+        reader = self._stream._reader
+        while self._step < reader.steps:
+            batch = reader.fetch((self._epoch, self._step))
             self._step += self._workers
             if batch is not None:
                 return batch
-        stream._counters[_READY + self._worker] = following = self._epoch + 1
-        ready = stream._counters[_READY : _READY + self._workers]
-        if stream.epoch == self._epoch and all(epoch == following for epoch in ready):
-            stream.set_epoch(following)
+        self._finish()
         raise StopIteration
 
     def state_dict(self) -> dict[str, int]:
@@ -237,6 +230,16 @@ class _WorkerIterator(Iterator[Batch]):
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._epoch, self._step = state["epoch"], state["step"]
+        if self._step >= self._stream._reader.steps:
+            self._finish()  # A StatefulDataLoader doesn't ask a finished worker again.
+
+    def _finish(self) -> None:
+        # The mark of an abandoned run mustn't count for a worker that has yet to start.
+        self._finished[self._worker] = mark = hash((self._run, self._epoch)) | 1
+        if (self._finished == mark).all():
+            self._finished[:] = 0
+            if self._stream.epoch == self._epoch:
+                self._stream.set_epoch(self._epoch + 1)
 
 
 def _open(

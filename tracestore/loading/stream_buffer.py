@@ -35,9 +35,13 @@ class Buffer:
     ) -> None:
         self._store, self._policy = store, policy
         self._blocks: Blocks = {}
+        #: The shelves of which it isn't known what index, and so what part, each row belongs to.
+        self._unordered: list[int] = []
         found = [self._describe(number, rows) for number, rows in parts]
         positions, indices, keys = map(np.concatenate, zip(*found))
         line = np.argsort(keys, kind="stable")
+        if (copies := _copy_numbers(positions)).any():
+            line = line[np.argsort(copies[line], kind="stable")]
         self._positions, self._indices = positions[line], indices[line]
         self._sources = np.searchsorted(store.source_starts, self._positions, side="right") - 1
         self._indices -= np.array(store.source_starts)[self._sources]
@@ -64,19 +68,27 @@ class Buffer:
         return Batch(rows, self._indices[places], self._sources[places], skipped)
 
     def _read(self, places: np.ndarray | list[int]) -> Rows:
-        return self._store.read(self._positions[places].tolist(), self._blocks)
+        store, positions = self._store, self._positions[places].tolist()
+        for number in self._unordered:
+            if any(store.starts[number] <= at < store.starts[number + 1] for at in positions):
+                _ = store.shelves[number].order  # Raises the damage, for the policy to see.
+        return store.read(positions, self._blocks)
 
     def _describe(self, number: int, rows: np.ndarray) -> tuple[np.ndarray, ...]:
         """The positions, indices and structures of some rows of a shelf."""
         shelf, base = self._store.shelves[number], self._store.starts[number]
         rows = np.sort(rows).astype(np.int64)
         indices, keys = rows, np.zeros(len(rows), _KEY)
-        with ignoring_damage(self._policy.tolerant):
+        try:
             self._fill_keys(shelf, rows, keys)
             if shelf.order is not None:
                 indices = np.empty(len(shelf.order), np.int64)
                 indices[shelf.order] = np.arange(len(indices))
                 indices = indices[rows]
+        except CorruptDatasetError:
+            if not self._policy.tolerant:
+                raise
+            self._unordered.append(number)
         return rows + base, indices + base, keys
 
     def _fill_keys(self, shelf: Shelf, rows: np.ndarray, keys: np.ndarray) -> None:
@@ -89,3 +101,13 @@ class Buffer:
                 )
                 structures = found.array(columns.STRUCTURE, _KEY, found.count)
                 keys[own] = structures[rows[own] - shelf.span(block)[0]]
+
+
+def _copy_numbers(positions: np.ndarray) -> np.ndarray:
+    """How often each position came before. In the endless mode a small source fills a buffer
+    several times over, and sorting would put the copies of a trace into one batch."""
+    order = np.argsort(positions, kind="stable")
+    ascending, numbers = positions[order], np.zeros(len(positions), np.int64)
+    if (ascending[1:] == ascending[:-1]).any():
+        numbers[order] = np.arange(len(order)) - ascending.searchsorted(ascending)
+    return numbers

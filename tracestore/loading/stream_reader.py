@@ -13,14 +13,14 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.loading.batch import Batch, batch_of
 from tracestore.loading.damage import DamagePolicy, Unreadable
-from tracestore.loading.order import Options, count_epoch_steps
+from tracestore.loading.order import Options, count_epoch_steps, generator
 from tracestore.loading.portable import Portable
 from tracestore.loading.stream_buffer import Buffer
 from tracestore.loading.stream_order import Line, Member, apportion
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
-_LINE, _DEAL = range(2)
+_LINE, _DEAL, _REFILL = range(3)
 _BARREN_TRACES = 100_000
 
 
@@ -120,13 +120,19 @@ class StreamReader:
 
     def _others(self, epoch: int, step: int) -> Iterator[Batch]:
         number, at = self._locate(epoch, step)
+        # At random, or one step after another would be filled with much the same traces.
+        random = generator(self.seed, _REFILL, self.rank, number, at)
         for later in count(number):
             buffer = self._buffer(0, later)
-            yield from (buffer.batch((at + n) % len(buffer)) for n in range(1, len(buffer) + 1))
+            for other in random.permutation(len(buffer)).tolist():
+                if (later, other) != (number, at):
+                    yield self._batch(buffer, other)
 
     def _plain(self, epoch: int, step: int) -> Batch:
         number, at = self._locate(epoch, step)
-        buffer = self._buffer(0 if self.endless_steps else epoch, number)
+        return self._batch(self._buffer(0 if self.endless_steps else epoch, number), at)
+
+    def _batch(self, buffer: Buffer, at: int) -> Batch:
         try:
             return buffer.batch(at)
         except Unreadable as lost:

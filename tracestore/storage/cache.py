@@ -81,6 +81,7 @@ class Cache:
         """Does nothing if there is no room, or if another process is at it."""
         if file := self._download(item, ahead=True):
             file.close()
+            self._settle()
 
     def _path(self, item: Item) -> Path:
         return self.path / f"{item.key}.sqlite"
