@@ -214,8 +214,8 @@ def _encode_cumulative(at: _Placed) -> dict[str, Any]:
 
 def _encode_joined(at: _Placed) -> dict[str, Any]:
     dim = at.transform.dim % len(at.shape)
-    # Counted from the right, the dimension is the same one in a batch.
-    fields: dict[str, Any] = {"dim": dim - len(at.shape)}
+    # A dimension counted from the left moves in a batch, by as many as this empty tensor gains.
+    fields: dict[str, Any] = {"dim": at.transform.dim, "marker": torch.empty(0, dtype=torch.uint8)}
     if isinstance(at.transform, tt.CatTransform):
         fields["lengths"] = list(at.transform.lengths)
         middles = [[length] for length in at.transform.lengths]
@@ -228,6 +228,10 @@ def _encode_joined(at: _Placed) -> dict[str, Any]:
     return fields
 
 
+def _decode_joined(family: type, dim: int, marker: torch.Tensor, **fields: Any) -> Any:
+    return family(dim=dim if dim < 0 else dim + marker.ndim - 1, **fields)
+
+
 def _encode_inverse(at: _Placed) -> dict[str, Any]:
     shape = torch.Size(at.transform.forward_shape(at.shape))
     return {"transform": _place(at.transform.inv, shape, at.dtype)}
@@ -236,8 +240,12 @@ def _encode_inverse(at: _Placed) -> dict[str, Any]:
 #: Transforms whose fields depend on their input: the stored name, encode and decode.
 _PLACED: dict[type, tuple[str, Callable[[_Placed], dict[str, Any]], Callable[..., Any]]] = {
     tt.AffineTransform: ("AffineTransform", _encode_affine, _decode_affine),
-    tt.CatTransform: ("CatTransform", _encode_joined, tt.CatTransform),
-    tt.StackTransform: ("StackTransform", _encode_joined, tt.StackTransform),
+    tt.CatTransform: ("CatTransform", _encode_joined, partial(_decode_joined, tt.CatTransform)),
+    tt.StackTransform: (
+        "StackTransform",
+        _encode_joined,
+        partial(_decode_joined, tt.StackTransform),
+    ),
     tt._InverseTransform: ("InverseTransform", _encode_inverse, lambda transform: transform.inv),
     tt.CumulativeDistributionTransform: (
         "CumulativeDistributionTransform",
