@@ -1,0 +1,45 @@
+"""The package as users get it, run away from the checkout."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT, python
+
+MODEL = """
+import torch, tracestore as ts
+
+def model():
+    ts.observe("y", torch.distributions.Normal(ts.sample("x", torch.distributions.Normal(0.0, 1.0)), 1.0))
+
+if __name__ == "__main__":
+    ts.save_dataset(model, "raw", 50, seed=0)
+    print(ts.__file__, sum(map(len, ts.make_loader(ts.sort_dataset("raw", "sorted"), 16))))
+"""
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_does_the_main_job(tmp_path, route):
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(ROOT / "tracestore", source / "tracestore")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if route == "wheel":
+        python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+        [requirement] = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "Source"]):
+            subprocess.run(["git", *step], cwd=source, check=True, capture_output=True)
+        requirement = f"git+{source.as_uri()}"
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    python("-m", "pip", "install", *offline, "--target", site, requirement)
+
+    work.mkdir()
+    (work / "model.py").write_text(MODEL)
+    outside = {"cwd": work, "env": {"PYTHONPATH": str(site)}}
+    assert python("model.py", **outside).stdout == f"{site}/tracestore/__init__.py 50\n"
+    assert "50 traces" in python(site / "bin/sort_dataset", "raw", "again", **outside).stdout
+    python(site / "bin/tracestore", "report", "again", "-o", "page.html", **outside)
+    assert (work / "page.html").stat().st_size and (site / "tracestore/py.typed").exists()

@@ -1,0 +1,80 @@
+"""The public names are kept for good. A change may add lines to public_names.txt, or add a
+keyword with a default to one. `python -m tests.test_interface` prints the file."""
+
+import ast
+import dataclasses
+import inspect
+
+import tracestore as ts
+from tests.support import ROOT
+from tracestore.cli.main import commands
+from tracestore.loading.addresses import Address
+from tracestore.loading.by_address import AddressBatch
+from tracestore.loading.loader import TraceLoader
+from tracestore.loading.packed import Packed, Padded
+from tracestore.storage.records import Failure
+
+LAYERS = ["trace", "storage", "jobs", "loading", "interop", "api", "cli"]
+#: Users get these from tracestore and never make them, so their constructors aren't public.
+RETURNED = [ts.Batch, ts.SubBatch, Address, AddressBatch, Packed, Padded, TraceLoader, Failure]
+
+
+def signature(function):
+    parameters = [
+        p.replace(annotation=p.empty, default=... if type(p.default) is object else p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def describe(name, value):
+    if inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{name} < {value.__base__.__name__}"
+        return
+    yield name if value in RETURNED else name + signature(value)
+    members = {}
+    for owner in reversed(value.__mro__) if inspect.isclass(value) else ():
+        if owner.__module__.startswith("tracestore"):
+            members.update(vars(owner))
+    if dataclasses.is_dataclass(value):
+        members.update({field.name: None for field in dataclasses.fields(value)})
+    for member, each in sorted(members.items()):
+        if not member.startswith("_") and not isinstance(each, classmethod):
+            yield f"{name}.{member}" + (signature(each) if inspect.isfunction(each) else "")
+
+
+def public_lines():
+    from tracestore.interop import pyprob, pyro
+
+    named = {name: getattr(ts, name) for name in ts.__all__}
+    named.update({each.__name__: each for each in RETURNED})
+    for module in (pyprob, pyro):
+        named.update({f"{module.__name__}.{n}": getattr(module, n) for n in module.__all__})
+    for name, value in named.items():
+        yield from describe(name, value)
+    for name in commands.list_commands(None):
+        for option in commands.get_command(None, name).params:
+            for flag in (*option.opts, *option.secondary_opts):
+                if flag.startswith("-"):
+                    yield f"tracestore {name} {flag}"
+
+
+def test_the_public_names_and_signatures_are_those_that_were_released():
+    assert list(public_lines()) == (ROOT / "tests/public_names.txt").read_text().splitlines()
+
+
+def test_imports_point_up_the_layers():
+    checked = 0
+    for path in (ROOT / "tracestore").glob("*/**/*.py"):
+        own = LAYERS.index(path.relative_to(ROOT).parts[1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
+            if parts[:1] == ["tracestore"] and parts[1:2] and parts[1] in LAYERS:
+                assert LAYERS.index(parts[1]) <= own, f"{path} imports {node.module}"
+                checked += 1
+    assert checked > 100
+
+
+if __name__ == "__main__":
+    print("\n".join(public_lines()))
