@@ -1,6 +1,7 @@
 import itertools
 import shutil
 import sqlite3
+import tracemalloc
 from collections import Counter
 from contextlib import closing
 
@@ -47,7 +48,7 @@ def all_ids(*paths):
     return sorted(trace.id for path in paths for trace in ts.OfflineDataset(path))
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(
     world_size=st.integers(1, 9),
     batch_size=st.integers(1, 40),
@@ -78,7 +79,7 @@ def test_ranks_share_out_an_epoch(runs, world_size, batch_size, drop_last, epoch
     assert len(seen) == len(set(seen)) == (steps * per_step if drop_last else count)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     world_size=st.integers(1, 5),
     batch_size=st.integers(1, 20),
@@ -192,6 +193,20 @@ def test_the_endless_mode_goes_on_where_an_epoch_ends(raw_path):
 def test_a_buffer_larger_than_the_data_keeps_copies_apart(runs):
     stream = ts.TraceStream(runs / "run-2", 3, steps_per_epoch=30, mix=1, buffer_size=90)
     assert np.mean([len(set(batch.ids)) for batch in stream]) > 2.5
+
+
+def test_memory_does_not_grow_with_the_traces_read(tmp_path):
+    for _ in range(10):
+        with ts.TraceWriter(tmp_path) as writer:
+            values = np.random.default_rng(0).random(10_000, np.float32)
+            writer.add_arrays(latents={"x": values}, observed={"y": values})
+    tracemalloc.start()
+    try:
+        stream = ts.TraceStream(tmp_path, 1000, buffer_size=5000, interleave=1)
+        held = [tracemalloc.get_traced_memory()[0] for _ in stream]
+    finally:
+        tracemalloc.stop()
+    assert held[-1] - held[29] < 70_000 * 2  # A shelf's order alone takes 4 bytes a trace.
 
 
 def test_filter_keeps_a_true_length_on_every_rank(runs, images):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Buffer:
     def __init__(
         self,
         store: Store,
-        parts: Iterable[tuple[int, np.ndarray]],
+        parts: Sequence[tuple[int, np.ndarray]],
         policy: DamagePolicy,
         options: Options,
         key: tuple[int, ...],
@@ -35,6 +35,7 @@ class Buffer:
     ) -> None:
         self._store, self._policy = store, policy
         self._blocks: Blocks = {}
+        self.shelves = {number for number, _ in parts}
         #: The shelves of which it isn't known what index, and so what part, each row belongs to.
         self._unordered: list[int] = []
         found = [self._describe(number, rows) for number, rows in parts]

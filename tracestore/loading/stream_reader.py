@@ -166,6 +166,7 @@ class StreamReader:
     def _buffer(self, epoch: int, number: int) -> Buffer:
         if (buffer := self._current.get((epoch, number))) is not None:
             return buffer
+        behind = {shelf for earlier in self._current.values() for shelf in earlier.shelves}
         self._current.clear()
         size = self.options.batch_size
         if self.endless_steps:
@@ -178,6 +179,10 @@ class StreamReader:
         parts = [p for line, a, b in zip(self._lines, starts, stops) for p in line.take(a, b)]
         key = (self.seed, _DEAL, self.rank, epoch, number)
         buffer = Buffer(self.store, parts, self.policy, self.options, key, steps)
+        for done in behind - buffer.shelves:
+            # These cached properties have bytes for each trace, and would add up over an epoch.
+            for name in ("order", "index"):
+                vars(self.store.shelves[done]).pop(name, None)
         return self._current.setdefault((epoch, number), buffer)
 
     @cached_property
