@@ -12,8 +12,9 @@ from tracestore.loading import transport
 from tracestore.loading.addresses import Address
 from tracestore.loading.by_address import AddressBatch, by_address
 from tracestore.loading.contents import Contents
+from tracestore.loading.grouping import Grouping
 from tracestore.loading.packed import Packed, pack
-from tracestore.loading.sub_batch import Grouping, SubBatch, group
+from tracestore.loading.sub_batch import SubBatch
 from tracestore.storage import columns
 from tracestore.storage.catalog import Catalog
 from tracestore.storage.packing import Packer
@@ -41,17 +42,16 @@ class Batch:
     ) -> None:
         self._contents = Contents(rows, device)
         self._indices, self._sources, self.skipped = indices, sources, skipped
-        self._grouped: tuple[Grouping, list[SubBatch]] | None = None
+        self._grouped: Grouping | None = None
 
     def __len__(self) -> int:
         return self._contents.rows.count
 
     def __getitem__(self, key: str) -> Any:
         """The values at an address or a unique name, one row for each trace, in batch order."""
-        if self._grouped is not None:
-            grouping = self._grouped[0]
-            if grouping.order is not None and key in grouping.contents.staged:
-                return grouping.contents.staged[key][np.argsort(grouping.order)]
+        grouping = self._grouped
+        if grouping is not None and grouping.order is not None and key in grouping.contents.staged:
+            return grouping.contents.staged[key][np.argsort(grouping.order)]
         return self._contents.stack(key, 0, self._contents.rows.count)
 
     def __contains__(self, key: str) -> bool:
@@ -88,9 +88,8 @@ class Batch:
     @property
     def sub_batches(self) -> list[SubBatch]:
         """The traces by structure. Everything in a sub-batch stacks."""
-        if self._grouped is None:
-            self._grouped = group(self._contents)
-        return self._grouped[1].copy()
+        grouping = self._grouping()
+        return [SubBatch(grouping, number) for number in range(len(grouping.shapes))]
 
     def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
         """The variables of one kind by address, in order of first occurrence."""
@@ -125,8 +124,8 @@ class Batch:
 
     def _grouping(self) -> Grouping:
         if self._grouped is None:
-            self._grouped = group(self._contents)
-        return self._grouped[0]
+            self._grouped = Grouping(self._contents)
+        return self._grouped
 
     def _staged_tensors(self) -> dict[str | None, torch.Tensor]:
         return self._grouping().contents.staged

@@ -12,12 +12,13 @@ import torch
 
 from tracestore.errors import CorruptDatasetError, NotStackableError, UnknownFamilyError
 from tracestore.storage import columns, sparse
+from tracestore.storage.columns import Buffer
 from tracestore.storage.rows import Rows
 from tracestore.storage.unpacking import Variables
 from tracestore.trace import forms
 from tracestore.trace.codecs import restore_distribution
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
-from tracestore.trace.tensors import stack_rows, to_tensor
+from tracestore.trace.tensors import stack_rows
 from tracestore.trace.trace import Trace, lookup_error
 from tracestore.trace.values import restore_value
 from tracestore.trace.variable import Variable
@@ -34,6 +35,8 @@ class Place(NamedTuple):
     slot: int | None
     offset: int
     row_bytes: int
+    #: One value as a numpy item, if it is small and from_numpy gives its dtype; otherwise None.
+    item: np.dtype | None
 
 
 class Contents:
@@ -42,25 +45,16 @@ class Contents:
         structures: The STRUCTURE column.
         staged: Tensors that were moved or pinned ahead of use: observations by address, and the
             flat latents under None.
-        arrays: Read-only views of the small observations that every row has, by address.
     """
 
-    __slots__ = (
-        "_shared",
-        "_variables",
-        "arrays",
-        "device",
-        "rows",
-        "staged",
-        "structures",
-    )
+    __slots__ = ("_observed", "_shared", "_variables", "device", "rows", "staged", "structures")
 
     def __init__(self, rows: Rows, device: torch.device | None = None) -> None:
         self.rows, self.device = rows, device
         self.structures = bytes(rows.data(columns.STRUCTURE))
         self.staged: dict[str | None, torch.Tensor] = {}
-        self.arrays: dict[str, np.ndarray] = {}
         self._variables: Variables | None = None
+        self._observed: Buffer | None = None
         self._shared: dict[str, Place] | None = None
 
     @property
@@ -90,26 +84,33 @@ class Contents:
             self._shared = self._places(0) if alike else {}
         return self._shared
 
+    def plain(self, key: str) -> np.ndarray | None:
+        """A read-only view of a small observation that every row has, for from_numpy."""
+        place = (self._shared or self.shared_places()).get(key)
+        if place is None or place.item is None or self.device is not None or self.staged:
+            return None
+        rows, data = self.rows, self._observed
+        if data is None:
+            data = self._observed = _observed(rows, place)
+        return np.ndarray(rows.count, place.item, data, place.offset, (place.row_bytes,))
+
     def stack(self, key: str, start: int, stop: int, alike: bool = False) -> Any:
         """The values of one key in some rows. `alike` says that they have the same observations."""
         if key in self.staged:
             return self.staged[key][start:stop].clone()
-        place = self.shared_places().get(key)
-        if place is not None and place.slot is None:
-            array = self._small(self.rows, place)
-            if self.device is None and place.site.value[1] != "bfloat16":
-                self.arrays[key] = array
-            return self.deliver(to_tensor(array[start:stop].copy(), place.site.value[1]))
-        if place is None and alike:
-            place = self._places(start).get(key)
+        if (array := self.plain(key)) is not None:
+            return torch.from_numpy(array[start:stop].copy())
+        place = (self.shared_places() or (self._places(start) if alike else {})).get(key)
         if place is None:
             return self.values(self.find(key, start, stop), strict=True)
-        rows, site = self.rows.cut(start, stop), place.site
-        if place.slot is None:
-            return self.deliver(to_tensor(self._small(rows, place).copy(), site.value[1]))
-        return self.deliver(
-            stack_rows(site.value, sparse.decode(rows, place.slot, site.value_size))
-        )
+        rows, size = self.rows.cut(start, stop), place.site.value_size
+        if place.slot is not None:
+            matrix = sparse.decode(rows, place.slot, size)
+        else:
+            matrix = np.frombuffer(_observed(rows, place), np.uint8)
+            matrix = matrix.reshape(rows.count, place.row_bytes)
+            matrix = matrix[:, place.offset : place.offset + size].copy()
+        return self.deliver(stack_rows(place.site.value, matrix))
 
     def matches(self, key: str, start: int, stop: int) -> np.ndarray:
         """For those of the rows that have the key, the variable: by address, else by name."""
@@ -222,24 +223,22 @@ class Contents:
             }
         return places
 
-    @staticmethod
-    def _small(rows: Rows, place: Place) -> np.ndarray:
-        data = rows.data(columns.OBSERVED)
-        if len(data) != rows.count * place.row_bytes:
-            raise rows.misfit(columns.OBSERVED)
-        _, dtype, shape = place.site.value
-        if not place.site.value_size:
-            return np.empty((rows.count, *shape), forms.CARRIERS[dtype])
-        return np.ndarray(
-            rows.count, (forms.CARRIERS[dtype], shape), data, place.offset, (place.row_bytes,)
-        )
+
+def _observed(rows: Rows, place: Place) -> Buffer:
+    data = rows.data(columns.OBSERVED)
+    if len(data) != rows.count * place.row_bytes:
+        raise rows.misfit(columns.OBSERVED)
+    return data
 
 
 def _lay_out(observations: list[Site]) -> list[Place]:
     row_bytes = sum(site.value_size for site in observations if not site.large)
     places, slot, offset = [], 0, 0
     for site in observations:
-        places.append(Place(site, slot if site.large else None, offset, row_bytes))
+        _, dtype, shape = site.value
+        plain = not site.large and site.value_size and dtype != "bfloat16"
+        item = np.dtype((forms.CARRIERS[dtype], shape)) if plain else None
+        places.append(Place(site, slot if site.large else None, offset, row_bytes, item))
         slot, offset = (slot + 1, offset) if site.large else (slot, offset + site.value_size)
     return places
 
