@@ -3,11 +3,13 @@
 import logging
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from dask.sizeof import sizeof
+from distributed import Client, LocalCluster, get_worker
 
 import tracestore as ts
 from tests.jobs.rig import content, files, quick
@@ -31,6 +33,14 @@ def fatal(folder):
         except FileNotFoundError:
             return
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def overheard():
+    """On a worker, makes Dask do in mid-run what its event loop does for each message."""
+    with suppress(ValueError):
+        get_worker()
+        sizeof(list(range(100)))
+    quick()
 
 
 def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_path, cli):
@@ -64,6 +74,9 @@ def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_pat
 
         with pytest.raises(ts.SimulatorError, match="ZeroDivisionError.*to repeat"):
             ts.save_dataset(lambda: 1 / 0, tmp_path / "failed", 4, 2, executor=client)
+
+        dataset = ts.save_dataset(overheard, tmp_path / "heard", 4, 2, seed=0, executor=client)
+        assert content(dataset) == content(ts.OnlineDataset(overheard, 4, seed=0))
 
         (tmp_path / "armed").touch()
         options = {"args": (str(tmp_path),), "seed": 0}

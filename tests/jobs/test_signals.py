@@ -18,6 +18,7 @@ from tests.jobs.rig import (
     quick,
     stamps,
     wait_until,
+    write,
 )
 from tests.support import shelves
 
@@ -100,15 +101,19 @@ def test_a_killed_worker_is_an_error_and_a_rerun_finishes(tmp_path):
 
 
 def test_a_sort_killed_at_trace_250_of_400_is_finished_by_the_same_call(raw_path, tmp_path):
+    source, path = tmp_path / "source", tmp_path / "sorted"
+    write(source, ts.OfflineDataset(raw_path), num_traces_per_file=40)
+
     def die(done, total):
         if done >= 250:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    killed = Child(ts.sort_dataset, raw_path, tmp_path, num_traces_per_file=100, progress=die)
-    assert killed.wait() == -signal.SIGKILL
+    options = {"num_traces_per_file": 100, "memory_limit": 65536}
+    killed = Child(ts.sort_dataset, source, path, progress=die, **options)
+    assert killed.wait() == -signal.SIGKILL and any(entry.is_dir() for entry in path.iterdir())
     with pytest.raises(ts.IncompleteDatasetError, match="2 of 4 shelves"):
-        ts.OfflineDataset(tmp_path)
-    assert len(ts.sort_dataset(raw_path, tmp_path, num_traces_per_file=100)) == 400
+        ts.OfflineDataset(path)
+    assert len(ts.sort_dataset(source, path, **options)) == 400 and litter(path) == []
 
 
 class _Finalized:

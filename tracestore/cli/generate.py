@@ -60,7 +60,8 @@ def generate(
         try:
             run(simulator, path, engine=engine, **job)
         except SystemExit as stop:
-            raise SimulatorError(f"{model} called sys.exit({stop.code!r})") from stop
+            status = ", ".join(map(repr, stop.args))  # Its `code` can be lost in pickling.
+            raise SimulatorError(f"{model} called sys.exit({status})") from stop
     report_outcome(path)
 
 

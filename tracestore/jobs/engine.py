@@ -16,6 +16,7 @@ import cloudpickle
 
 from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
+from tracestore.jobs.dask_worker import isolate_dask
 from tracestore.jobs.pool import worker_pool
 
 #: Called with the number of traces done and the total, if that is known.
@@ -145,5 +146,6 @@ def _run(payload: bytes, argument: Any, report: Callable[[int], None]) -> Any:
 
 def _run_counting(payload: bytes, argument: Any, _unique: str) -> tuple[Any, int]:
     """For an executor, which can tell of progress only with the result."""
+    isolate_dask()
     counts: list[int] = []
     return _run(payload, argument, counts.append), sum(counts)

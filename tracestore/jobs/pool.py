@@ -52,11 +52,11 @@ def worker_pool(workers: int, work: Work) -> Iterator[Pool]:
     executor = futures.ProcessPoolExecutor(workers, context, _start, (os.getpid(), work, counter))
     try:
         yield Pool(executor, counter)
-    except BaseException:
-        _end(list(executor._processes.values()))  # There is no public way before Python 3.14.
-        raise
-    finally:
         executor.shutdown()
+    except BaseException:
+        _end(list((executor._processes or {}).values()))  # No public way before Python 3.14.
+        executor.shutdown()
+        raise
 
 
 def _end(processes: list[Any]) -> None:

@@ -73,7 +73,7 @@ def sort(
         if plan is None:
             _check_range(begin, len(counts))
             metadata = {k: v for snapshot in store.snapshots for k, v in snapshot.metadata.items()}
-            options["counts"] = [[n, len(list(same))] for n, same in groupby(counts)]
+            options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
             _place(path, survey(found.folder), options, False)  # Another may have begun meanwhile.
