@@ -1,20 +1,20 @@
-"""Mending a dataset's records, and setting aside what is damaged. No shelf is ever deleted."""
+"""Mending a dataset's records, and setting aside what is damaged. No damaged file is deleted."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tracestore.errors import CorruptDatasetError
+from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.engine import Engine
 from tracestore.jobs.verify import examine
-from tracestore.storage import files, records
+from tracestore.storage import files, records, sealed
 from tracestore.storage.folder import LocalFolder, Location
-from tracestore.storage.records import MANIFEST, Job
+from tracestore.storage.records import MANIFEST, Job, Plan
 from tracestore.storage.shelf import Shelf
 from tracestore.storage.snapshot import require_dataset
 from tracestore.storage.survey import Survey, refresh_manifest, survey
@@ -33,7 +33,8 @@ class Repairs:
 def repair(
     location: Location, engine: Engine, abandon: Collection[str] = (), accept: Collection[str] = ()
 ) -> Repairs:
-    """
+    """Mends what can be mended. It can be interrupted and run again.
+
     Args:
         abandon: Unfinished jobs to take out of the dataset.
         accept: Jobs to finish with the shelves that they have.
@@ -45,6 +46,7 @@ class _Repair:
     def __init__(self, folder: LocalFolder, engine: Engine) -> None:
         self._folder, self._path, self._engine = folder, folder.path, engine
         self._log = Repairs()
+        self._orphans: set[str] = set()
 
     def run(self, abandon: set[str], accept: set[str]) -> Repairs:
         found = self._survey()
@@ -56,13 +58,21 @@ class _Repair:
         self._mend_plans(self._survey(), accept)
         found = self._survey()
         for name, why in examine(found, self._engine).damaged.items():
+            if (parsed := records.parse_name(name)) and parsed[0] in self._orphans:
+                why += f"; if it is this dataset's, move it back and --accept {parsed[0]}"
             self._set_aside(name, why)
         found = self._survey()
         for job in found.jobs:
             self._close(found, job, job.plan.id in accept)
         if found.jobs:
             refresh_manifest(self._path)
-        if self._manifest() != manifest:
+            found = self._survey()
+            for job in found.finished:
+                if all(entry.name not in found.damage for entry in job.shelves or ()):
+                    lifecycle.sweep(self._path, job.plan)
+        elif not abandon:
+            self._log.missing.append(f"every job: nothing in {self._path} could be read")
+        if self._manifest() not in (manifest, None):
             self._log.done.append(f"rebuilt {MANIFEST}")
         return self._log
 
@@ -74,35 +84,65 @@ class _Repair:
         return path.read_bytes() if path.is_file() else None
 
     def _abandon(self, job_id: str) -> None:
-        files.remove(self._path / MANIFEST)  # It would go on listing the job.
+        found = self._survey()
+        # The manifest mustn't go on listing the job, but may be all that knows of another one.
+        if others := [job for job in found.finished if job.plan.id != job_id]:
+            self._write_manifest(others, found)
+        else:
+            self._set_aside(MANIFEST, f"the job {job_id} is abandoned")
         for name in sorted(self._folder.listing()):  # The plan sorts last, and so goes last.
             if (parsed := records.parse_name(name)) and parsed[0] == job_id:
                 self._set_aside(name, f"the job {job_id} is abandoned")
+        if (job := found.job(job_id)) is not None:  # What it would have overwritten stays.
+            lifecycle.sweep(self._path, replace(job.plan, replaces=()))
+
+    def _write_manifest(self, jobs: list[Job], found: Survey) -> None:
+        summary = sealed.seal(records.summary_to_json(jobs, found.sites))
+        files.publish(self._path / MANIFEST, summary, replace=True)
 
     def _mend_plans(self, found: Survey, accept: set[str]) -> None:
         """Every shelf carries its job's plan. But one from another dataset must not be adopted."""
         assert found.listing is not None
-        plans = {job.plan.id: job.plan for job in found.jobs}
-        for job_id in found.parts.keys() - plans.keys() - found.replaced:
+        plans = {job.plan.id: job.plan for job in found.jobs if job.plan.id in found.parts}
+        for job_id in sorted(found.parts.keys() - plans.keys() - found.replaced):
             recorded = {records.plan_name(job_id), records.done_name(job_id)} & found.listing.keys()
             ours = recorded or not found.jobs or job_id in accept
-            for part in sorted(found.parts[job_id]) if ours else ():
-                with suppress(CorruptDatasetError):
-                    with closing(Shelf.unlisted(self._folder, job_id, part, 0)) as shelf:
-                        plans[job_id] = shelf.provenance()[0]
-                    break
+            if ours and (plan := self._carried_plan(found, job_id)):
+                plans[job_id] = plan
+            else:
+                self._orphans.add(job_id)
         for name, error in {**found.damage, **found.blemishes}.items():
             if name.endswith(".json"):
                 self._set_aside(name, str(error))
+        if found.finished and MANIFEST in found.blemishes:
+            self._write_manifest(found.finished, found)
         for plan in plans.values():
             if not (self._path / records.plan_name(plan.id)).exists():
                 lifecycle.begin(self._path, plan)
                 self._log.done.append(f"restored {records.plan_name(plan.id)}")
 
+    def _carried_plan(self, found: Survey, job_id: str) -> Plan | None:
+        """The plan that most of the job's shelves carry."""
+        carried: dict[str, list[Plan]] = {}
+        for part in sorted(found.parts[job_id]):
+            size = (found.listing or {})[records.shelf_name(job_id, part)]
+            with (
+                suppress(CorruptDatasetError),
+                closing(Shelf.unlisted(self._folder, job_id, part, size)) as shelf,
+            ):
+                plan = shelf.provenance()[0]
+                carried.setdefault(sealed.digest(plan.options), []).append(plan)
+        return max(carried.values(), key=len)[0] if carried else None
+
     def _close(self, found: Survey, job: Job, accept: bool) -> None:
         plan, done = job.plan, records.done_name(job.plan.id)
         lost = [entry for entry in job.shelves or () if entry.name in found.damage]
-        if accept:
+        if plan.id not in found.parts:
+            self._log.missing.append(
+                f"every file of the job {plan.id}, with {sum(e.count for e in lost):,} traces; "
+                f"only {MANIFEST} knows of it, so if that is another dataset's: --abandon {plan.id}"
+            )
+        elif accept:
             lifecycle.finish(self._path, plan, as_it_is=True)
             self._log.done.append(f"finished the job {plan.id} with the shelves that it has")
         elif lost:
@@ -115,18 +155,18 @@ class _Repair:
                 f"or go on without it: --accept {plan.id}"
                 for entry in lost
             )
-        elif job.shelves is None and (plan.parts is None or found.missing_parts(plan)):
+        elif job.shelves is None and len(found.parts[plan.id]) != plan.parts:
             self._log.missing.append(found.describe_unfinished(plan))
         elif done not in (found.listing or ()):
             lifecycle.finish(self._path, plan, as_it_is=True)
             self._log.done.append(f"restored {done}")
-        else:
-            lifecycle.sweep(self._path, plan)
 
     def _set_aside(self, name: str, why: str) -> None:
         if not (self._path / name).exists():
             return
         shelter = self._path / SET_ASIDE
+        if shelter.is_symlink() or shelter.is_file():  # A link could lead anywhere.
+            raise TraceStoreError(f"{shelter} isn't a plain folder; remove it and repair again")
         shelter.mkdir(exist_ok=True)
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
         target: Path = next(shelter / each for each in names if not (shelter / each).exists())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tracestore.storage import columns
+from tracestore.storage.records import Job
 from tracestore.storage.sealed import FORMAT_VERSION
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
@@ -37,7 +39,8 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
     [snapshot] = store.snapshots
     structures, counts, firsts = structure_counts(store)
     lengths = structures["length"].astype(np.int64)
-    histogram = np.bincount(lengths, counts).astype(np.int64)
+    distinct, inverse = np.unique(lengths, return_inverse=True)
+    histogram = np.bincount(inverse, counts).astype(np.int64)
     size = sum(shelf.entry.size for shelf in store.shelves)
     return {
         "path": store.location,
@@ -47,7 +50,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         "bytes": size,
         "is_sorted": store.is_sorted,
         "is_complete": not snapshot.gaps,
-        "missing": list(snapshot.gaps),
+        "missing": list(snapshot.gaps or _given_up(snapshot.jobs)),
         "num_addresses": len(store.catalog.addresses),
         "num_structures": len(structures),
         "num_failures": len(snapshot.failures),
@@ -55,7 +58,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
             "min": int(lengths.min()) if store.count else None,
             "mean": float(lengths @ counts / store.count) if store.count else None,
             "max": int(lengths.max()) if store.count else None,
-            "counts": {str(n): int(histogram[n]) for n in np.flatnonzero(histogram)},
+            "counts": {str(n): int(count) for n, count in zip(distinct, histogram)},
         },
         "structures": [
             {
@@ -72,6 +75,13 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         ],
         "metadata": snapshot.metadata,
     }
+
+
+def _given_up(jobs: Iterable[Job]) -> Iterator[str]:
+    """What `repair --accept` went on without. It may bias the dataset, so it stays in view."""
+    for job in jobs:
+        if (lack := (job.plan.parts or 0) - len(job.shelves or ())) > 0:
+            yield f"the job {job.plan.id} was accepted without {lack} of {job.plan.parts} shelves"
 
 
 def _controlled_addresses(store: Store, index: int) -> list[str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,17 +17,21 @@ from tracestore.storage import columns
 from tracestore.storage.connections import Connections
 from tracestore.storage.folder import Folder, Location, open_folder
 from tracestore.storage.packing import structure_key
-from tracestore.storage.records import ShelfEntry
+from tracestore.storage.records import MANIFEST, Plan, ShelfEntry, shelf_name
 from tracestore.storage.rows import Rows
+from tracestore.storage.sealed import digest
 from tracestore.storage.shelf import Shelf
 from tracestore.storage.snapshot import require_dataset
 from tracestore.storage.survey import Survey, survey
 from tracestore.storage.unpacking import Variables
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Findings:
-    """
+    """What a check of a dataset found.
+
     Attributes:
         traces, shelves: What was found sound.
         damaged: By file name, what is wrong with it.
@@ -50,6 +55,7 @@ class _Checked:
     count: int = 0
     #: The first and the last key, if the shelf is in order throughout.
     bounds: tuple[bytes, bytes] | None = None
+    sites: frozenset[bytes] = frozenset()
 
 
 def verify(
@@ -57,6 +63,9 @@ def verify(
 ) -> Findings:
     found = survey(open_folder(location, storage_options, fresh=True), thorough=True)
     require_dataset(found)
+    if found.finished and found.listing is not None and MANIFEST not in found.listing:
+        where = found.folder.location(MANIFEST)
+        logger.warning("%s is missing; HTTP needs it, and `tracestore repair` rebuilds it", where)
     return examine(found, engine)
 
 
@@ -66,36 +75,54 @@ def examine(found: Survey, engine: Engine) -> Findings:
     findings = Findings(damaged={name: str(error) for name, error in problems.items()})
     entries: list[ShelfEntry] = []
     for job in found.jobs:
-        job_id = job.plan.id
         if job.shelves is None:
-            findings.unfinished[job_id] = found.describe_unfinished(job.plan)
-            entries += (ShelfEntry(job_id, n, 0, 0, "") for n in sorted(found.parts[job_id]))
+            findings.unfinished[job.plan.id] = found.describe_unfinished(job.plan)
         entries += (entry for entry in job.shelves or () if entry.name not in problems)
-    checked: dict[str, _Checked] = {}
-    engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
-    engine.run(partial(_check, found.folder), entries, lambda c: checked.update({c.name: c}))
+        for part in sorted(found.parts.get(job.plan.id, ())):
+            name = shelf_name(job.plan.id, part)
+            if job.plan.parts is not None and part >= job.plan.parts:
+                findings.damaged[name] = f"{found.folder.location(name)} isn't in its job's plan"
+            elif job.shelves is None and found.listing is not None:
+                entries.append(ShelfEntry(job.plan.id, part, 0, found.listing[name], ""))
 
-    in_order = {job.plan.id: b"" for job in found.jobs if job.plan.kind == "sort"}
-    for entry in entries:
-        result = checked[entry.name]
-        error = result.error
-        if error is None and entry.job in in_order:
-            if result.bounds is None or result.bounds[0] <= in_order[entry.job]:
-                error = f"{found.folder.location(entry.name)} breaks the sort order"
-            else:
-                in_order[entry.job] = result.bounds[1]
-        if error is None:
-            findings.traces += result.count
-            findings.shelves += 1
+    plans = {job.plan.id: job.plan for job in found.jobs}
+    listed = {entry.name for entry in entries if entry.checksum}
+    sound: dict[str, _Checked] = {}
+
+    def note(result: _Checked) -> None:
+        if result.error is not None:
+            findings.damaged[result.name] = result.error
+        elif result.name in listed and not result.sites <= found.sites:
+            where = found.folder.location(result.name)
+            findings.damaged[result.name] = f"{where} has an address that its job's record lacks"
         else:
-            findings.damaged[entry.name] = error
+            sound[result.name] = replace(result, sites=frozenset())
+
+    engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
+    engine.run(partial(_check, found.folder, plans), entries, note)
+    for job_id in (plan.id for plan in plans.values() if plan.kind == "sort"):
+        own = [sound[e.name] for e in entries if e.job == job_id and e.name in sound]
+        for name in _out_of_order(own):
+            findings.damaged[name] = f"{found.folder.location(name)} breaks the sort order"
+            del sound[name]
+    findings.damaged = dict(sorted(findings.damaged.items()))
+    findings.traces, findings.shelves = sum(each.count for each in sound.values()), len(sound)
     return findings
+
+
+def _out_of_order(shelves: list[_Checked]) -> set[str]:
+    """Of two neighbours that overlap, either may be the wrong one, so both are named."""
+    names = {shelf.name for shelf in shelves if shelf.bounds is None}
+    ordered = [(shelf.name, shelf.bounds) for shelf in shelves if shelf.bounds is not None]
+    for (before, (_, last)), (after, (first, _)) in itertools.pairwise(ordered):
+        if first <= last:
+            names |= {before, after}
+    return names
 
 
 def check_shelf(shelf: Shelf) -> tuple[bytes, bytes] | None:
     """Raises CorruptDatasetError for any damage. Returns the first and the last key of a shelf
     that is in order throughout."""
-    shelf.provenance()
     fences, ordered = shelf.fences(), shelf.order is None
     for number, rows in enumerate(shelf.scan()):
         keys = rows.keys()
@@ -108,11 +135,14 @@ def check_shelf(shelf: Shelf) -> tuple[bytes, bytes] | None:
     return bytes(fences[0, 0]), bytes(fences[-1, 1])
 
 
-def _check(folder: Folder, entry: ShelfEntry) -> _Checked:
+def _check(folder: Folder, plans: dict[str, Plan], entry: ShelfEntry) -> _Checked:
     shelf = Shelf(folder, entry, Connections(1))
     try:
-        bounds = check_shelf(shelf)
-        return _Checked(entry.name, None, shelf.header.count, bounds)
+        # A digest, because a NaN among the options isn't equal to itself in a worker.
+        if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
+            raise CorruptDatasetError(f"{shelf.location} was written under another plan")
+        bounds, sites = check_shelf(shelf), frozenset(shelf.catalog.texts)
+        return _Checked(entry.name, None, shelf.header.count, bounds, sites)
     except CorruptDatasetError as error:
         return _Checked(entry.name, str(error))
     finally:

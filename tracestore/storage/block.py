@@ -31,6 +31,8 @@ _WORTHWHILE = 0.75
 _ALWAYS_READ = (columns.LATENTS, columns.OBSERVED)
 _SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
+_MULTIPLES_OF_4 = bytes(range(0, 256, 4))
+_MOST_SITE_BYTES = 4 * limits.VARIABLES
 
 
 class Home(Protocol):
@@ -94,6 +96,10 @@ class Block(Table):
             elif stride * count != len(data) or stride != STRIDES.get(column, stride):
                 raise ValueError("it has the wrong size")
             if column == columns.SITES:
+                if len(data) > _MOST_SITE_BYTES:
+                    raise ValueError(f"it is past the limit of {limits.VARIABLES:,} variables")
+                if stride % 4 if offsets is None else offsets.tobytes()[::4].strip(_MULTIPLES_OF_4):
+                    raise ValueError("a row ends within an id")
                 data = self._home.site_ids.take(np.frombuffer(data, np.uint32)).data.cast("B")
         except (ValueError, TypeError, IndexError, struct.error) as error:
             name = columns.column_name(column)

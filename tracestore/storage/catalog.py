@@ -129,6 +129,10 @@ class Catalog:
         return self._each(lambda site: site.large)
 
     @cached_property
+    def large_sizes(self) -> np.ndarray:
+        return self._each(lambda site: site.value_size if site.large else 0)
+
+    @cached_property
     def textual(self) -> np.ndarray:
         return self._each(lambda site: site.value == forms.JSON)
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracestore.errors import CorruptDatasetError
+from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.trace import limits
 
 MANIFEST = "manifest.json"
 _JOB = "[0-9a-f]{16}"
@@ -56,6 +57,10 @@ class Plan:
     metadata: dict[str, Any] = field(default_factory=dict)
     replaces: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        limits.check_nesting("a job's options", self.options)
+        limits.check_nesting("metadata", self.metadata)
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "replaces": list(self.replaces)}
 
@@ -71,7 +76,11 @@ class Plan:
                 "metadata": dict(metadata),
                 "replaces": list(replaces),
             } if 0 <= (parts or 0) <= _MOST_PARTS and all(map(_is_job, [job, *replaces])):
-                return cls(job, kind, sequence, parts, options, metadata, tuple(replaces))
+                try:
+                    if job not in replaces:
+                        return cls(job, kind, sequence, parts, options, metadata, tuple(replaces))
+                except UnstorableError as error:
+                    raise CorruptDatasetError(f"{location}: {error}") from None
         raise CorruptDatasetError(f"{location} holds a malformed plan")
 
 
@@ -151,10 +160,15 @@ def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
     raise CorruptDatasetError(f"{location} is malformed")
 
 
+def is_plausible(count: int, size: int) -> bool:
+    """Whether a shelf of `size` bytes could hold `count` traces."""
+    return 0 <= count <= min(limits.SHELF_TRACES, limits.TRACES_PER_BYTE * size) and size < 2**63
+
+
 def _entry(job: str, raw: Any, location: str) -> ShelfEntry:
     match raw:
         case [int(part), int(count), int(size), str(checksum)] if (
-            0 <= part <= _MOST_PARTS and 0 <= count < 2**32 and size >= 0 and _is_job(checksum)
+            0 <= part <= _MOST_PARTS and is_plausible(count, size) and _is_job(checksum)
         ):
             return ShelfEntry(job, part, count, size, checksum)
     raise CorruptDatasetError(f"{location} lists a malformed shelf")

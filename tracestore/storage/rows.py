@@ -167,7 +167,10 @@ class Rows:
         return np.frombuffer(data, np.uint32)
 
     def misfit(self, column: int) -> CorruptDatasetError:
-        places = ", ".join(sorted({table.location for table, _, _ in self.pieces}))
-        return CorruptDatasetError(
-            f"{places}: the {columns.column_name(column)} column doesn't fit the traces' sites"
-        )
+        name = columns.column_name(column)
+        return self.damaged(f"the {name} column doesn't fit the traces' sites")
+
+    def damaged(self, why: str) -> CorruptDatasetError:
+        # Rows that were reordered in memory know only their dataset.
+        shelves = {table.location for table, _, _ in self.pieces} - {Table().location}
+        return CorruptDatasetError(f"{', '.join(sorted(shelves)) or self.catalog.location}: {why}")

@@ -8,8 +8,20 @@ from typing import Any
 import xxhash
 
 from tracestore.errors import CorruptDatasetError, FormatVersionError
+from tracestore.trace import limits
 
 FORMAT_VERSION = 1
+
+
+class SuspectVersionError(FormatVersionError, CorruptDatasetError):
+    """A file claims a later version, but a checksum of this version vouches for it.
+
+    Readers refuse it as they would a later version. To verify and repair it is damage.
+    """
+
+    @classmethod
+    def of(cls, error: FormatVersionError) -> SuspectVersionError:
+        return cls(f"{error}, or run `tracestore repair` if no later release wrote it")
 
 
 def canonical(value: Any) -> bytes:
@@ -24,7 +36,9 @@ def digest(value: Any) -> str:
 def seal(body: Any) -> bytes:
     # The checksum covers the value and not its spelling, so a checkout's line endings don't matter.
     envelope = {"format": FORMAT_VERSION, "checksum": digest(body), "body": body}
-    return json.dumps(envelope, separators=(",", ":")).encode() + b"\n"
+    data = json.dumps(envelope, separators=(",", ":")).encode() + b"\n"
+    limits.check("the size of a record in bytes", len(data), limits.RECORD_BYTES)
+    return data
 
 
 def unseal(data: bytes, location: str) -> Any:
@@ -32,7 +46,9 @@ def unseal(data: bytes, location: str) -> Any:
         envelope = json.loads(data)
         match envelope:
             case {"format": int(version)} if version > FORMAT_VERSION:
-                raise FormatVersionError.found(location, f"format version {version}")
+                error = FormatVersionError.found(location, f"format version {version}")
+                suspect = envelope.get("checksum") == digest(envelope.get("body"))
+                raise SuspectVersionError.of(error) if suspect else error
             case {"format": 1, "checksum": checksum, "body": body} if checksum == digest(body):
                 return body
     except (ValueError, RecursionError):

@@ -19,10 +19,10 @@ from tracestore.errors import CorruptDatasetError, FormatVersionError
 from tracestore.storage import columns, sealed
 from tracestore.storage.block import Block
 from tracestore.storage.catalog import Catalog, split_lines
-from tracestore.storage.compression import decompress
+from tracestore.storage.compression import decompress, text_limit
 from tracestore.storage.connections import Connections, Source
 from tracestore.storage.folder import Folder
-from tracestore.storage.records import Failure, Plan, ShelfEntry
+from tracestore.storage.records import Failure, Plan, ShelfEntry, is_plausible
 from tracestore.storage.rows import Rows
 from tracestore.trace import limits
 
@@ -100,13 +100,17 @@ class Shelf(Source):
     @cached_property
     @_renewing
     def header(self) -> Header:
-        [data] = self._connections.query(self, _ONE, ("header",))
+        try:
+            [data] = self._connections.query(self, _ONE, ("header",))
+        except FormatVersionError as error:
+            # A job is of one version, and a record of this version lists the shelf.
+            raise sealed.SuspectVersionError.of(error) if self.entry.checksum else error from None
         if not isinstance(data, bytes):
             raise self._damaged("it has no header")
         entry, checksum = self.entry, xxh3_64_hexdigest(data)
         match sealed.unseal(data, f"the header of {self.location}"):
             case {"job": job, "part": part, "count": int(count), "records": dict(records)} if (
-                0 <= count < 2**32
+                is_plausible(count, entry.size)
             ):
                 if (job, part) != (entry.job, entry.part) or (
                     entry.checksum and (checksum, count) != (entry.checksum, entry.count)
@@ -119,7 +123,7 @@ class Shelf(Source):
 
     @cached_property
     def index(self) -> Index:
-        data = self._record("index")
+        data = self._record("index", 8 * INDEX_ARRAYS * self.header.count)
         if len(data) % (8 * INDEX_ARRAYS):
             raise self._damaged("its index is malformed")
         arrays = np.frombuffer(data, np.uint64).reshape(INDEX_ARRAYS, -1)
@@ -127,6 +131,10 @@ class Shelf(Source):
         counts[1:] -= arrays[0, :-1]
         if (counts - 1 >= limits.BLOCK_TRACES).any() or counts.sum() != self.header.count:
             raise self._damaged("its index doesn't match its count of traces")
+        if (arrays[3] > limits.BLOCK_BYTES).any():
+            raise self._damaged(f"a block is past the limit of {limits.BLOCK_BYTES:,} bytes")
+        # Batches decode sites only on demand, which is too late for a reader that skips damage.
+        self._frame("sites")
         return Index(*(array.data for array in arrays))
 
     @cached_property
@@ -166,7 +174,7 @@ class Shelf(Source):
 
     def provenance(self) -> tuple[Plan, tuple[Failure, ...]]:
         """The job's plan, and the failed runs that were skipped to make this shelf."""
-        match sealed.unseal(self._record("job"), self.location):
+        match sealed.unseal(self._record("job"), f"the job record of {self.location}"):
             case {"plan": raw, "failures": list(failures)}:
                 plan = Plan.from_json(raw, self.location)
                 if plan.id == self.entry.job:
@@ -201,18 +209,24 @@ class Shelf(Source):
         return (self.rows(number, keys_only) for number in range(len(self.index.ends)))
 
     @_renewing
-    def _record(self, key: str) -> bytes:
+    def _frame(self, key: str) -> bytes:
         expected = self.header.records.get(key)
         [data] = self._connections.query(self, _ONE, (key,))
         if not isinstance(data, bytes) or xxh3_64_hexdigest(data) != expected:
             raise self._damaged(f"its {key} record fails its checksum")
+        return data
+
+    def _record(self, key: str, most: int | None = None) -> bytes:
+        """A record of at most so many bytes, or else one of text."""
+        data = self._frame(key)
         try:
-            return decompress(data, limits.RECORD_BYTES)
+            limit = text_limit(data) if most is None else min(most, limits.RECORD_BYTES)
+            return decompress(data, limit)
         except ValueError as error:
             raise self._damaged(f"bad {key} record: {error}") from None
 
     def _array(self, key: str, dtype: np.dtype, count: int) -> np.ndarray:
-        data = self._record(key)
+        data = self._record(key, count * dtype.itemsize)
         if len(data) != count * dtype.itemsize:
             raise self._damaged(f"its {key} record has the wrong size")
         return np.frombuffer(data, dtype)

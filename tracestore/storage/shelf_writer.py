@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tracestore.storage import columns, sealed
 from tracestore.storage.block import encode_block
-from tracestore.storage.compression import compress
+from tracestore.storage.compression import compress, compress_text
 from tracestore.storage.connections import APPLICATION_ID, TABLE
 from tracestore.storage.records import Failure, Plan
 from tracestore.storage.rows import Rows
@@ -31,6 +31,9 @@ _TRACES = 64
 _FEWEST_BYTES = 40 << 10
 _MOST_BYTES = 96 << 10
 _PAGE_BYTES = 8192
+# Keys are stored side by side, so that a scan of them reads few pages. A fixed number at a time
+# gives the same traces the same size of file, however they were handed over.
+_KEYS_TOGETHER = 256
 
 # sqlitedict logs a stack for each error that it also raises.
 logging.getLogger("sqlitedict").addHandler(logging.NullHandler())
@@ -56,6 +59,7 @@ class _Contents:
         self._numbers: dict[bytes, int] = {}
         self._index: list[tuple[int, int, int, int]] = []
         self._fences: list[bytes] = []
+        self._key_records: list[tuple[str, bytes]] = []
         self._orders: list[np.ndarray] = []
         self._count = self._stored = 0
         self._reordered = False
@@ -68,6 +72,7 @@ class _Contents:
             moves = np.argsort(keys, kind="stable")
             rows, order[moves] = rows.take(moves), order.copy()
             self._reordered = True
+        limits.check("the traces in a shelf", self._count + rows.count, limits.SHELF_TRACES)
         self._orders.append((order + self._count).astype(np.uint32))
         self._count += rows.count
         rows = rows.with_sites(self._local_ids(rows), rows.catalog)
@@ -87,7 +92,6 @@ class _Contents:
             self._tail = None
 
     def _blocks(self, blocks: list[tuple[Rows, int]]) -> Iterator[tuple[str, bytes]]:
-        key_records = []
         for rows, size in blocks:
             key_record, data_record = encode_block(rows)
             number = len(self._index)
@@ -95,14 +99,17 @@ class _Contents:
             checksums = xxh3_64_intdigest(key_record), xxh3_64_intdigest(data_record)
             self._index.append((self._stored, *checksums, size))
             self._fences.append(rows.keys()[[0, -1]].tobytes())
-            key_records.append((f"keys/{number}", key_record))
+            self._key_records.append((f"keys/{number}", key_record))
             yield f"data/{number}", data_record
-        yield from key_records  # Together, so that a scan of the keys reads few pages.
+            if len(self._key_records) == _KEYS_TOGETHER:
+                yield from self._key_records
+                self._key_records = []
 
     def finish(
         self, plan: Plan, part: int, failures: Sequence[Failure]
     ) -> Iterator[tuple[str, bytes]]:
         yield from self._flush()
+        yield from self._key_records
         records = {
             "index": np.array(self._index, np.uint64).reshape(-1, INDEX_ARRAYS).T.tobytes(),
             "sites": b"\n".join(self._numbers),
@@ -114,7 +121,7 @@ class _Contents:
         checksums = {}
         for key, data in records.items():
             limits.check(f"the size of a shelf's {key} record", len(data), limits.RECORD_BYTES)
-            frame = compress(data)
+            frame = compress_text(data) if key in ("sites", "job") else compress(data)
             checksums[key] = xxh3_64_hexdigest(frame)
             yield key, frame
         header = {"job": plan.id, "part": part, "count": self._count, "records": checksums}

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracestore.storage.columns import large_columns
+from tracestore.storage.columns import boundaries, large_columns
 from tracestore.storage.rows import Rows
 
 _LONGEST_GAP = 0xFFFF
@@ -41,7 +41,7 @@ def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
     if not len(gaps):
         return _whole(rows, words_column, size)
     words = rows.data(words_column)
-    if len(words) == 2 * len(gaps) and not len(gaps) % 2:
+    if len(words) == 2 * len(gaps) <= rows.count * size and not len(gaps) % 2:
         places = np.frombuffer(gaps, np.uint16).astype(np.intp)
         np.add.accumulate(places, out=places)
         if places[-1] * 4 == rows.count * size:
@@ -55,6 +55,20 @@ def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
         raise rows.misfit(gaps_column)
     edges = [0, *changes.tolist(), rows.count]
     return np.concatenate([decode(rows.cut(a, b), slot, size) for a, b in pairwise(edges)])
+
+
+def check(rows: Rows, slot: int, sizes: np.ndarray) -> None:
+    """Raises unless each row's value in the slot has the given size. It builds none of them."""
+    words_column, gaps_column = large_columns(slot)
+    words, gaps = rows.sizes(words_column), rows.sizes(gaps_column)
+    if (gaps % 2).any() or (words != np.where(gaps, 2 * gaps, sizes)).any():
+        raise rows.misfit(words_column)
+    rows.array(words_column, np.uint8, words.sum())
+    edges = boundaries(gaps // 2)
+    steps = rows.array(gaps_column, np.uint16, edges[-1])
+    lengths = np.add.reduceat(steps, edges[:-1][gaps > 0], dtype=np.int64)
+    if not steps.all() or (4 * lengths != sizes[gaps > 0]).any():
+        raise rows.misfit(gaps_column)
 
 
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:

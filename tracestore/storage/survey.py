@@ -1,15 +1,18 @@
-"""Works out which jobs a folder holds, and what is wrong with it, without opening a shelf."""
+"""Works out which jobs a folder holds, and what is wrong with it, from its records."""
 
 from __future__ import annotations
 
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
 from tracestore.storage import files, records, sealed
+from tracestore.storage.connections import Connections
 from tracestore.storage.folder import Folder, LocalFolder
 from tracestore.storage.records import MANIFEST, Job, Plan
+from tracestore.storage.shelf import Shelf
 
 _ATTEMPTS = 3
 
@@ -56,12 +59,11 @@ class Survey:
                 f"{what}: its writer is running or was interrupted; "
                 f"`tracestore repair --accept {plan.id}` keeps what it published"
             )
-        missing = self.missing_parts(plan)
+        present = sorted(part for part in self.parts.get(plan.id, ()) if part < plan.parts)
         lack = "its completion record is missing"
-        if missing:
-            lack = (
-                f"{len(missing)} of {plan.parts} shelves are missing (numbers {_ranges(missing)})"
-            )
+        if missing := plan.parts - len(present):
+            numbers = _gaps(present, plan.parts)
+            lack = f"{missing} of {plan.parts} shelves are missing (numbers {numbers})"
         seed = f" (seed {plan.options['seed']})" if "seed" in plan.options else ""
         return f"{what}: {lack}; run the same command{seed} again to finish it"
 
@@ -72,13 +74,19 @@ def survey(folder: Folder, thorough: bool = False) -> Survey:
     A thorough survey reads every record, and prefers it to the manifest.
     """
     result = _survey(folder, thorough)
+    if MANIFEST in result.blemishes and not thorough:
+        result = _survey(folder, True)
     for _ in range(_ATTEMPTS):
-        # A listing isn't atomic, and a writer may be at work: damage must be seen twice.
+        # A listing isn't atomic, and a writer may be at work: damage must be seen twice. The fault
+        # may also be the manifest's, so the second look is thorough.
         if not result.damage:
             break
-        result, earlier = _survey(folder, thorough), result
+        result, earlier = _survey(folder, True), result
         if result.damage.keys() == earlier.damage.keys():
             break
+    for error in () if thorough else (*result.blemishes.values(), *result.damage.values()):
+        if isinstance(error, sealed.SuspectVersionError):
+            raise error
     return result
 
 
@@ -109,18 +117,28 @@ def _survey(folder: Folder, thorough: bool) -> Survey:
 
     cached, cached_sites = _read_manifest(result)
     jobs, sites = dict(cached), {}
+    # Jobs of one seed have one id, so a manifest from another dataset could fit the listing.
+    # Where reading is cheap, one job is always compared with its own records.
+    probe = next(reversed(cached), None) if isinstance(folder, LocalFolder) else None
     for job_id, roles in named.items():
-        if thorough or job_id not in cached:
-            job, job_sites = _read_job(result, job_id, roles)
-            if job is not None and (job.shelves is not None or job_id not in cached):
-                jobs[job_id], sites[job_id] = job, job_sites
+        if thorough or job_id not in cached or job_id == probe:
+            job, job_sites = _read_job(result, job_id, roles, jobs.pop(job_id, None))
+            if job is not None:
+                jobs[job_id] = job
+            if job_sites is not None:
+                sites[job_id] = job_sites
     result.replaced = {old for job in jobs.values() for old in job.plan.replaces}
+    for old in result.replaced:  # They may be deleted at any moment.
+        result.blemishes.pop(records.plan_name(old), None)
+        result.blemishes.pop(records.done_name(old), None)
     live = [job for job in jobs.values() if job.plan.id not in result.replaced]
     result.jobs = sorted(live, key=lambda job: (job.plan.sequence, job.plan.id))
     for job in result.finished:
         result.sites.update(sites.get(job.plan.id, ()))
     if any(job.plan.id not in sites for job in result.finished):
         result.sites.update(cached_sites)
+    elif result.finished == list(cached.values()) and cached and result.sites != set(cached_sites):
+        _contradicted(result, MANIFEST)
     if result.listing is not None:
         _account_for_files(result, result.listing, named)
     return result
@@ -142,25 +160,63 @@ def _read_manifest(result: Survey) -> tuple[dict[str, Job], list[bytes]]:
     return {job.plan.id: job for job in jobs}, sites
 
 
-def _read_job(result: Survey, job_id: str, roles: set[str]) -> tuple[Job | None, list[bytes]]:
-    job: Job | None = None
-    sites: list[bytes] = []
-    for role, name in (("plan", records.plan_name(job_id)), ("done", records.done_name(job_id))):
-        if role not in roles:
-            continue
-        location = result.folder.location(name)
-        try:
-            body = _read(result.folder, name)
-            if role == "plan":
-                found, found_sites = [Job(Plan.from_json(body, location))], list[bytes]()
+def _read_job(
+    result: Survey, job_id: str, roles: set[str], cached: Job | None
+) -> tuple[Job | None, list[bytes] | None]:
+    """The job, with its sites if its completion record is sound. Where its records disagree, the
+    shelves decide."""
+    plan_name, done_name = records.plan_name(job_id), records.done_name(job_id)
+    begun, _ = _read_record(result, job_id, plan_name) if "plan" in roles else (None, None)
+    done, sites = _read_record(result, job_id, done_name) if "done" in roles else (None, None)
+    claims = {name: job for name, job in ((done_name, done), (MANIFEST, cached)) if job}
+    best = done or cached
+    if best and (best != (cached or best) or best.plan != (begun or best).plan):
+        support, best = max(
+            ((_support(result, job), job) for job in claims.values()), key=lambda pair: pair[0]
+        )
+        if begun and begun.plan != best.plan:
+            if support:
+                _contradicted(result, plan_name)
             else:
-                found, found_sites = records.summary_from_json(body, location)
-            if [each.plan.id for each in found] != [job_id]:
-                raise CorruptDatasetError(f"{location} is the record of another job")
-            job, sites = found[0], found_sites
-        except CorruptDatasetError as error:
-            result.blemishes[name] = error
-    return job, sites
+                best = None
+        for name, job in claims.items():
+            if job != best:
+                _contradicted(result, name)
+    return best or begun, sites if best is done else None
+
+
+def _read_record(result: Survey, job_id: str, name: str) -> tuple[Job | None, list[bytes] | None]:
+    location = result.folder.location(name)
+    try:
+        body = _read(result.folder, name)
+        if name == records.plan_name(job_id):
+            jobs, sites = [Job(Plan.from_json(body, location))], list[bytes]()
+        else:
+            jobs, sites = records.summary_from_json(body, location)
+        if [job.plan.id for job in jobs] != [job_id]:
+            raise CorruptDatasetError(f"{location} is the record of another job")
+    except CorruptDatasetError as error:
+        result.blemishes[name] = error
+        return None, None
+    return jobs[0], sites
+
+
+def _support(result: Survey, job: Job) -> int:
+    """How many shelves are what this account of a job says that they are."""
+    count = 0
+    for entry in job.shelves or ():
+        if (result.listing or {}).get(entry.name) == entry.size:
+            shelf = Shelf(result.folder, entry, Connections(1))
+            with suppress(CorruptDatasetError), closing(shelf):
+                count += shelf.provenance()[0] == job.plan
+    return count
+
+
+def _contradicted(result: Survey, name: str) -> None:
+    result.blemishes[name] = CorruptDatasetError(
+        f"{result.folder.location(name)} contradicts the other files; it is out of date, or comes "
+        "from another dataset"
+    )
 
 
 def _account_for_files(result: Survey, listing: dict[str, int], named: dict[str, set[str]]) -> None:
@@ -171,10 +227,11 @@ def _account_for_files(result: Survey, listing: dict[str, int], named: dict[str,
         if job.shelves is None and records.done_name(job_id) in result.blemishes:
             continue  # It did finish, and must not be taken for an append that is under way.
         accounted.add(job_id)
+        alone = "" if job_id in named else f" (only {location(MANIFEST)} knows of its job)"
         for entry in job.shelves or ():
             if entry.name not in listing:
                 result.damage[entry.name] = MissingFileError(
-                    f"{location(entry.name)} is missing, with its {entry.count:,} traces"
+                    f"{location(entry.name)} is missing, with its {entry.count:,} traces{alone}"
                 )
             elif listing[entry.name] != entry.size:
                 result.damage[entry.name] = CorruptDatasetError(
@@ -182,7 +239,7 @@ def _account_for_files(result: Survey, listing: dict[str, int], named: dict[str,
                     f"but was written with {entry.size:,}"
                 )
         for name in (records.plan_name(job_id), records.done_name(job_id)):
-            if job.shelves is not None and name not in listing:
+            if job.shelves is not None and name not in listing and not alone:
                 result.blemishes[name] = MissingFileError(f"{location(name)} is missing")
     for job_id in sorted(named.keys() - accounted):
         names = (records.done_name(job_id), records.plan_name(job_id))
@@ -203,9 +260,8 @@ def _read(folder: Folder, name: str) -> Any:
         raise MissingFileError(f"{folder.location(name)} is missing") from None
 
 
-def _ranges(numbers: list[int]) -> str:
-    """Such as "0-3, 7"."""
-    starts = [n for n, before in zip(numbers, [-2, *numbers]) if n != before + 1]
-    stops = [n for n, after in zip(numbers, [*numbers[1:], -2]) if n != after - 1]
-    spans = [str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, stops)]
+def _gaps(present: list[int], count: int) -> str:
+    """The numbers below `count` that aren't present, such as "0-3, 7"."""
+    holes = [(a + 1, b - 1) for a, b in zip([-1, *present], [*present, count]) if b - a > 1]
+    spans = [str(a) if a == b else f"{a}-{b}" for a, b in holes]
     return ", ".join(spans[:20]) + (", ..." if len(spans) > 20 else "")

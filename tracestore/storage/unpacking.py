@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import json
 from functools import cached_property
 
 import numpy as np
 
+from tracestore.errors import UnstorableError
 from tracestore.storage import columns, sparse
 from tracestore.storage.catalog import value_in_extras, value_in_parameters
 from tracestore.storage.columns import boundaries
@@ -49,7 +51,11 @@ class Variables:
     @cached_property
     def slots(self) -> np.ndarray:
         """How many large observations come before each variable in its trace."""
-        return self._count_before(self.catalog.large[self.sites])
+        # These are stored without their zeros, so the limit on a block doesn't bound them.
+        sizes = self.catalog.large_sizes[self.sites]
+        if (np.diff(boundaries(sizes)[self.edges]) > limits.TRACE_BYTES).any():
+            raise self.rows.damaged(f"a trace is past the limit of {limits.TRACE_BYTES:,} bytes")
+        return self._count_before(sizes > 0)
 
     def site(self, variable: int) -> Site:
         return self.catalog.sites[self.sites[variable]]
@@ -94,9 +100,19 @@ class Variables:
         """Raises unless every column holds just what the sites call for."""
         for column in (columns.LATENTS, columns.PARAMETERS, columns.OBSERVED, columns.EXTRAS):
             self._locate(column)
-        _ = self._lines
-        for variable in np.flatnonzero(self.catalog.large[self.sites]).tolist():
-            self._large(np.array([variable]), self.site(variable).value_size)
+        try:
+            for line in set(self._lines.values()):
+                limits.check_items(line)
+                json.loads(line)
+        except (ValueError, RecursionError, UnstorableError) as error:
+            raise self.rows.damaged(f"a stored value is malformed: {error}") from None
+        sizes = self.catalog.large_sizes[self.sites]
+        large = np.flatnonzero(sizes)
+        slots, stored = self.slots[large], (self.rows.width - columns.LARGE + 1) // 2
+        for slot in range(max(slots.max(initial=-1) + 1, stored)):
+            chosen, expected = large[slots == slot], np.zeros(self.rows.count, np.int64)
+            expected[self.owners[chosen]] = sizes[chosen]
+            sparse.check(self.rows, slot, expected)
 
     @cached_property
     def _lines(self) -> dict[int, bytes]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,11 @@ def size(form: Form | None) -> int:
     return sum(size(leaf) for _, leaf in walk(form) if leaf[0] in ARRAYS)
 
 
+def extent(shape: Iterable[int]) -> int:
+    """The number of items, counting an empty dimension as one."""
+    return math.prod(max(n, 1) for n in shape)
+
+
 def as_float32(data: bytes, dtype: str) -> bytes:
     """Converts array bytes for `latents()`. A complex number becomes two floats."""
     if dtype == "int64" and len(data) == 8 and data[3:] == bytes(5):  # A category, most often.
@@ -83,9 +88,7 @@ def parse(raw: Any, depth: int = 0) -> Form:
                 raise UnknownFormError(f"the dtype {dtype!r}")
             if len(shape) > limits.DIMENSIONS or any(type(n) is not int or n < 0 for n in shape):
                 raise ValueError("a shape is malformed")
-            if math.prod(max(n, 1) for n in shape) > limits.TRACE_BYTES or (
-                kind == "number" and shape
-            ):
+            if extent(shape) > limits.TRACE_BYTES or (kind == "number" and shape):
                 raise ValueError("a shape is past the limit")
             return (kind, dtype, tuple(shape))
         case ["json"]:

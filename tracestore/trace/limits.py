@@ -1,5 +1,7 @@
 """How large things may be. Writers refuse to pass these limits, and readers to follow."""
 
+from typing import Any
+
 from tracestore.errors import UnstorableError
 
 TRACE_BYTES = 512 << 20
@@ -10,8 +12,30 @@ ADDRESS_LENGTH = 1 << 16
 NESTING = 32
 DIMENSIONS = 24
 RECORD_BYTES = 512 << 20
+JSON_ITEMS = 1 << 22
+SHELF_TRACES = (1 << 32) - 1
+#: Far denser than a shelf can be. It keeps a small file from claiming billions of traces.
+TRACES_PER_BYTE = 16
 
 
 def check(what: str, found: int, limit: int) -> None:
     if found > limit:
         raise UnstorableError(f"{what} is {found:,}, past the limit of {limit:,}")
+
+
+def check_nesting(what: str, value: Any) -> None:
+    """For a JSON value. It doesn't recurse, so no depth can exhaust the stack."""
+    level = [value]
+    for _ in range(NESTING + 1):
+        holders = (each for each in level if isinstance(each, list | dict))
+        level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return
+    raise UnstorableError(f"the nesting of {what} is past the limit of {NESTING}")
+
+
+def check_items(text: bytes) -> None:
+    """For JSON text, in which each item may become an object thirty times its size."""
+    if len(text) > JSON_ITEMS:
+        marks = sum(map(text.count, (b",", b"[", b"{")))
+        check("the number of commas and opening brackets in a JSON value", marks, JSON_ITEMS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,9 @@ CONTROLLED, UNCONTROLLED, OBSERVED, TAG, RESULT = KINDS
 
 #: An observation of this many bytes gets sections of its own, which a reader can skip.
 LARGE_BYTES = 2048
+
+# Settings and empty arrays take no bytes, so the limit on size doesn't bound them.
+_UNBOUNDED = re.compile(rb'"constant"|\[0|,0')
 
 
 class Site:
@@ -57,6 +61,8 @@ class Site:
             raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
         if value[0] != "tensor" and (kind in (CONTROLLED, OBSERVED) or value[0] not in _VALUES):
             raise ValueError(f"the {kind} value of {address!r} must be a tensor")
+        if distribution is not None and distribution[0] not in ("family", "opaque"):
+            raise ValueError(f"the distribution of {address!r} must have a family")
         longest = max(len(address), len(name or ""))
         limits.check(f"the length of the address {address[:40]!r}", longest, limits.ADDRESS_LENGTH)
         self.address, self.name, self.kind = address, name, kind
@@ -72,6 +78,13 @@ class Site:
             self.width = math.prod(value[2]) * (2 if "complex" in value[1] else 1)
         self.signature = _line(address, value, distribution if kind == CONTROLLED else None) + b"\n"
         self.text = _line(address, name == address or name, kind, value, distribution, notes)
+        if _UNBOUNDED.search(self.text):
+            for _, form in forms.walk(("list", value, distribution, *(n for _, n in notes))):
+                if form[0] == "constant":
+                    limits.check_nesting(f"a setting of {address!r}", json.loads(form[1]))
+                elif form[0] in forms.ARRAYS:
+                    extent = forms.extent(form[2])
+                    limits.check(f"the extent of {address!r}", extent, limits.TRACE_BYTES)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_site, (self.text,)

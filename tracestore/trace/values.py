@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.errors import CorruptDatasetError, FormatVersionError, UnstorableError
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
 from tracestore.trace.tensors import capture_array, capture_tensor, restore_array
@@ -37,15 +37,20 @@ def capture_value(value: Any) -> tuple[Form, bytes]:
         isinstance(value, int) and -(2**63) <= value < 2**63
     ):
         return capture_array(value, "number")
-    return forms.JSON, json.dumps(_to_json(value, 0), separators=(",", ":")).encode()
+    text = json.dumps(_to_json(value, 0), separators=(",", ":")).encode()
+    limits.check_items(text)
+    return forms.JSON, text
 
 
 def restore_value(form: Form, data: bytes) -> Any:
     if form != forms.JSON:
         return restore_array(form, data)
     try:
+        limits.check_items(data)
         return _from_json(json.loads(data), 0)
-    except (ValueError, TypeError, RecursionError) as error:
+    except forms.UnknownFormError as error:
+        raise FormatVersionError.found("a stored value", str(error)) from None
+    except (ValueError, TypeError, RecursionError, UnstorableError) as error:
         raise CorruptDatasetError(f"a stored value is malformed: {error}") from None
 
 
@@ -86,6 +91,8 @@ def _from_json(raw: Any, depth: int) -> Any:
             return base64.b64decode(text)
         case {"array": [["tensor" | "ndarray" | "number", *_] as form, str(text)]}:
             return restore_array(forms.parse(form), base64.b64decode(text))
+        case dict() if len(raw) == 1 and not raw.keys() & {"tuple", "dict", "bytes", "array"}:
+            raise forms.UnknownFormError(f"the type {next(iter(raw))!r}")
         case dict():
             raise ValueError("an object names no known type")
     return raw
