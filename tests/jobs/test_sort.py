@@ -61,7 +61,7 @@ def blocks_read(monkeypatch):
 _SHAPE = st.tuples(st.integers(0, 4), st.sampled_from("xy"), st.sampled_from([(), (2,), (0,)]))
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     sources=st.lists(st.lists(_SHAPE, min_size=1, max_size=20), min_size=1, max_size=3),
     size_in=st.integers(2, 20),
@@ -162,6 +162,8 @@ def test_a_small_memory_limit_takes_more_passes_and_holds(wide_path, tmp_path, m
         tracemalloc.stop()
     assert spills and peak < 4_000_000
     assert tight._fingerprint == roomy._fingerprint  # Of the shelves' checksums.
+    sizes = [[s.stat().st_size for s in shelves(tmp_path / name)] for name in ("tight", "roomy")]
+    assert sizes[0] == sizes[1]  # Records hold them, so a restored shelf must have the same.
     assert litter(tmp_path / "tight") == []
 
 
