@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
@@ -69,7 +70,7 @@ def save_dataset(
 
 
 def sort_dataset(
-    source: Location | Sequence[Location],
+    source: Location | OfflineDataset | Sequence[Location | OfflineDataset],
     destination: Location,
     *,
     num_traces_per_file: int | None = None,
@@ -98,8 +99,9 @@ def sort_dataset(
         allow_incomplete, storage_options: How to open the sources; see OfflineDataset.
         workers, executor, progress: As for save_dataset.
     """
+    sources = [source] if isinstance(source, str | os.PathLike | OfflineDataset) else source
     finished = sort(
-        source,
+        [_whole(each) if isinstance(each, OfflineDataset) else each for each in sources],
         destination,
         engine=Engine(workers, executor, progress),
         num_traces_per_file=num_traces_per_file,
@@ -195,6 +197,15 @@ def export_dataset(
         compress=compress,
         storage_options=storage_options,
     )
+
+
+def _whole(dataset: OfflineDataset) -> Location:
+    folder = dataset._store.snapshots[0].folder
+    if dataset._members is not None or not isinstance(folder, LocalFolder):
+        raise ValueError(
+            "a source must be a path, a URL or a whole local dataset; split after sorting"
+        )
+    return folder.path
 
 
 def written_dataset(path: Location, finished: bool = True) -> OfflineDataset:

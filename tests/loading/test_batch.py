@@ -97,7 +97,7 @@ def test_one_address_with_two_families_stacks_its_values_in_order():
 def test_packed_and_padded_hold_every_choice(images, batch):
     packed, names = batch.packed(images.addresses), list(images.addresses)
     padded = packed.padded()
-    assert torch.equal(packed.address_ids, batch.packed().address_ids)
+    assert torch.equal(packed.address_ids, batch.packed(names).address_ids)
     for row, trace in enumerate(batch.traces):
         first, last = packed.offsets[row : row + 2]
         assert [names[n] for n in packed.address_ids[first:last]] == ["k", "spots"]
@@ -113,6 +113,21 @@ def test_padding_is_masked_and_ids_are_those_of_the_whole_dataset(sorted_path):
     padded = dataset.__getitems__([0, 399]).packed().padded()
     assert padded.address_ids.tolist() == [[k, z, -1, -1], [k, z, z2, z3]]
     assert torch.equal(padded.mask, padded.address_ids >= 0)
+
+
+def test_address_ids_mean_the_same_in_every_batch(images):
+    stored = images.__getitems__([3])
+    for each in (stored, pickle.loads(pickle.dumps(stored))):
+        assert each.packed().address_ids.tolist() == [
+            images.addresses[a].id for a in ("k", "spots")
+        ]
+    online, known = ts.OnlineDataset(branching, 20, seed=0), set()
+    for index in range(20):
+        for batch in (online.__getitems__([index]), ts.collate([online[index]])):
+            known |= set(zip(batch.sub_batches[0].addresses, batch.packed().address_ids.tolist()))
+    assert len(known) == len({number for _, number in known}) == 4
+    with pytest.raises(KeyError, match="'spots', which isn't among"):
+        stored.packed(["k"])
 
 
 def test_observations_split_sub_batches_and_tags_do_not():

@@ -62,6 +62,22 @@ def test_the_state_is_small_json_and_survives_set_epoch_and_a_peek(dataset):
     assert len(text) < 400 and ids(second) == ids(batches)
 
 
+def test_a_peek_during_training_does_not_freeze_the_state(dataset):
+    loader = ts.make_loader(dataset, 32)
+    for step, _ in zip(range(1, 6), loader):
+        assert loader.state_dict()["step"] == step
+        next(iter(loader))
+
+
+def test_a_remainder_too_small_for_more_ranks_says_how_to_go_on():
+    dataset = ts.OnlineDataset(branching, 10, seed=0)
+    old = ts.TraceBatchSampler(dataset, 8)
+    next(iter(old))
+    new = ts.DistributedTraceBatchSampler(dataset, 8, rank=0, world_size=3)
+    with pytest.raises(ValueError, match=r"too few traces are left.*set_epoch\(1\)"):
+        new.load_state_dict(old.state_dict())
+
+
 def test_another_world_size_and_worker_count_deliver_the_rest_once(dataset):
     old = [ts.make_loader(dataset, 16, rank=r, world_size=2, num_workers=1) for r in range(2)]
     consumed = [trace_id for loader in old for trace_id in ids(islice(loader, 5))]

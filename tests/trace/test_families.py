@@ -99,6 +99,9 @@ FAMILIES = {
     "Affine of tensors": lambda *s: transformed(
         tt.AffineTransform(real(), positive(3), event_dim=1), *s, 3
     ),
+    "Affine of numbers over an event": lambda *s: transformed(
+        tt.AffineTransform(0.0, float(positive()) + 1, event_dim=1), *s, 3
+    ),
     "Exp then Power": lambda *s: transformed(
         [tt.ExpTransform(), tt.PowerTransform(positive())], *s
     ),
@@ -214,6 +217,15 @@ def test_one_distribution_scores_many_observed_values(tmp_path):
     [sub] = batch.sub_batches
     recorded = torch.stack([trace.variable("y").log_prob for trace in batch.traces])
     torch.testing.assert_close(sub.distribution("y").log_prob(sub["y"]), recorded)
+
+
+def test_a_distribution_wider_than_its_value_is_not_batched_across_traces():
+    def model():
+        ts.observe("y", td.Normal(real(3), 1.0), 0.5)
+
+    [sub] = ts.collate(ts.record(model, prune=False) for _ in range(3)).sub_batches
+    with pytest.raises(ts.NotStackableError, match="more dimensions than its value"):
+        sub.distribution("y")
 
 
 def shifted_family():

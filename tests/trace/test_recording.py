@@ -126,6 +126,23 @@ def test_inflation_widens_and_stores_the_true_prior_with_its_weight():
     torch.testing.assert_close(batch.log_importance_weights.float(), prior - proposal)
 
 
+def test_inflation_leaves_alone_a_subclass_that_draws_in_its_own_way():
+    class Folded(Normal):
+        def sample(self, sample_shape=()):
+            return super().sample(sample_shape).abs()
+
+    with pytest.warns(UserWarning, match="no codec"):
+        trace = ts.record(
+            lambda: ts.sample("x", Folded(torch.zeros(50), 1.0)), prior_inflation=True
+        )
+    assert trace["x"].min() > 0 and trace.log_importance_weight == 0
+
+
+def test_an_observation_outside_the_support_is_kept_without_a_score():
+    trace = ts.record(lambda: ts.observe("y", Uniform(0.0, 1.0), 2.0), prune=False)
+    assert (trace["y"], trace.variable("y").log_prob) == (2, None)
+
+
 def test_weights_recover_the_exact_posterior_under_inflation(tmp_path):
     prior, means, seen = torch.tensor([0.8, 0.2]), torch.tensor([0.0, 2.0]), torch.tensor(1.5)
 

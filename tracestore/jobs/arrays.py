@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,9 +12,9 @@ from tracestore.errors import UnstorableError
 from tracestore.storage.packing import pack_matrices
 from tracestore.storage.rows import Rows
 from tracestore.storage.shelf_writer import RUN_BYTES
-from tracestore.trace import forms
 from tracestore.trace.codecs import capture_distribution
 from tracestore.trace.forms import Form
+from tracestore.trace.recording import escape
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, Site, make_site
 from tracestore.trace.values import capture_numeric
 
@@ -80,8 +79,7 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         raise TypeError(f"a name must be text, not {name!r}")
     try:
         if not isinstance(array, torch.Tensor | np.ndarray):
-            form, data = capture_numeric(array)
-            array = np.frombuffer(data, forms.CARRIERS[form[1]]).reshape(form[2])
+            array = np.asarray(array)
         if not array.ndim:
             raise ValueError(f"{name!r} must have a first dimension that counts the traces")
         _, dtype, (_, *shape) = capture_numeric(array[:0])[0]
@@ -89,13 +87,20 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         raise UnstorableError(f"{kind} {name!r}: {error}") from None
     value: Form = ("tensor", dtype, tuple(shape))
     family, parameters = (None, b"") if prior is None else capture_distribution(prior)
-    if hasattr(prior, "batch_shape") and math.prod(prior.batch_shape) > math.prod(shape):
+    if hasattr(prior, "batch_shape") and not _fits((*prior.batch_shape, *prior.event_shape), shape):
         raise ValueError(
             f"the distribution of {name!r} must be that of one trace, whose value has the shape "
-            f"{shape}, but its batch shape is {list(prior.batch_shape)}; use add() where it varies"
+            f"{shape}, but it has {[*prior.batch_shape, *prior.event_shape]}; "
+            "use add() where it varies"
         )
-    site = make_site(name.replace("#", "##"), name, kind, value, family, ())
+    site = make_site(escape(name), name, kind, value, family, ())
     return site, array, np.frombuffer(parameters, np.uint8)
+
+
+def _fits(shape: tuple[int, ...], value: list[int]) -> bool:
+    """Whether a shape broadcasts to that of a value."""
+    pairs = zip(reversed(shape), reversed(value))
+    return len(shape) <= len(value) and all(own in (1, other) for own, other in pairs)
 
 
 def _matrix(array: Any, count: int, size: int) -> np.ndarray:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from tracestore.loading import transport
-from tracestore.loading.addresses import Address
 from tracestore.loading.by_address import AddressBatch, by_address
 from tracestore.loading.contents import Contents
 from tracestore.loading.grouping import Grouping
-from tracestore.loading.packed import Packed, pack
+from tracestore.loading.packed import Addresses, Packed, number_by_digest, pack
 from tracestore.loading.sub_batch import SubBatch
 from tracestore.storage import columns
 from tracestore.storage.catalog import Catalog
@@ -95,13 +94,13 @@ class Batch:
         """The variables of one kind by address, in order of first occurrence."""
         return by_address(self._contents, kind)
 
-    def packed(self, addresses: Mapping[str, Address] | None = None) -> Packed:
+    def packed(self, addresses: Addresses | None = None) -> Packed:
         """The controlled choices as flat tensors.
 
         Args:
-            addresses: Whose ids to use, such as the training set's for a validation batch. By
-                default they are those of the batch's own dataset; a batch of online or collated
-                traces has none, and numbers the addresses that it holds.
+            addresses: Whose ids to use: another dataset's `addresses`, or a list of addresses. By
+                default they are those of the batch's own dataset. Online and collated traces have
+                none, so the id is then a 63-bit digest of the address.
         """
         return pack(self._contents, addresses)
 
@@ -174,7 +173,9 @@ def batch_of(
             raise TypeError(f"expected traces, not a {type(trace).__name__}")
         packer.add(trace, *(columns.parse_id(trace.id) if trace.id else (0, number, None)))
     rows = packer.finish()
-    if like is not None:
+    if like is None:
+        number_by_digest(rows.catalog)
+    else:
         rows.catalog.number_addresses_like(like)
     return Batch(rows, indices, [trace.source for trace in traces], skipped)
 

@@ -23,8 +23,8 @@ from tracestore.trace.trace import Trace, lookup_error
 from tracestore.trace.values import restore_value
 from tracestore.trace.variable import Variable
 
-_KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
-_DIGEST_AT = _KEY_BYTES - 8
+KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
+_DIGEST_AT = KEY_BYTES - 8
 _MEMO_SIZE = 4096
 
 
@@ -79,7 +79,7 @@ class Contents:
     def shared_places(self) -> dict[str, Place]:
         """The observations, if every row has the same ones."""
         if self._shared is None:
-            digests = memoryview(self.structures).cast("Q")[_DIGEST_AT // 8 :: _KEY_BYTES // 8]
+            digests = memoryview(self.structures).cast("Q")[_DIGEST_AT // 8 :: KEY_BYTES // 8]
             alike = digests and digests.tobytes() == digests[:1].tobytes() * len(digests)
             self._shared = self._places(0) if alike else {}
         return self._shared
@@ -211,8 +211,8 @@ class Contents:
 
     def _places(self, row: int) -> dict[str, Place]:
         """The observations of a row. Their digest in its key saves decoding its sites each time."""
-        catalog, at = self.rows.catalog, row * _KEY_BYTES
-        digest = self.structures[at + _DIGEST_AT : at + _KEY_BYTES]
+        catalog, at = self.rows.catalog, row * KEY_BYTES
+        digest = self.structures[at + _DIGEST_AT : at + KEY_BYTES]
         if (places := catalog.memo.get(digest)) is None:
             sites = map(catalog.site, self.rows.cut(row, row + 1).site_ids().tolist())
             if len(catalog.memo) >= _MEMO_SIZE:

@@ -31,7 +31,7 @@ class Cursor(ABC):
     #: The epoch, the step at which iterators begin, and the step that the latest has reached.
     _counters: Any
     _resizes: tuple[tuple[int, int], ...] = ()
-    _latest: int = 0
+    _moves: int = 0
 
     @property
     def epoch(self) -> int:
@@ -96,7 +96,7 @@ class Cursor(ABC):
         counters = self._counters
         counters[EPOCH], counters[START], counters[STEP] = position.epoch, *[position.step] * 2
         self._resizes = position.resizes
-        self._latest += 1
+        self._moves += 1
 
     def _follow(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         """Yields the steps, and keeps the position with what has been handed over."""
@@ -106,10 +106,9 @@ class Cursor(ABC):
     def _following(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         # Only now, at the first step: Lightning sets the epoch after it has called iter().
         position = Position(self.epoch, self._counters[START], self._resizes)
-        self._move_to(position)
-        mine = self._latest
+        moves = self._moves
         for step, item in enumerate(steps(position), position.step + 1):
-            if self._latest == mine:
+            if self._moves == moves:  # Otherwise set_epoch or a loaded state has left it behind.
                 self._counters[STEP] = step
             yield item
         if self.epoch == position.epoch:

@@ -117,7 +117,9 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
 
     def split(self, fractions: Sequence[float], seed: int = 0) -> list[OfflineDataset]:
         """Disjoint parts that hold every trace, the same ones before and after sorting."""
-        tolerant = self._policy.tolerant
+        if np.ndim(fractions) != 1:
+            raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
+        fractions, tolerant = [float(each) for each in fractions], self._policy.tolerant
         labels = selection.split_labels(self._store, self._members, fractions, seed, tolerant)
         members = np.arange(self._count) if self._members is None else self._members
         return [self._part(members[labels == part]) for part in range(len(fractions))]

@@ -14,10 +14,9 @@ import torch
 from numpy import ndarray
 from torch import from_numpy
 
-from tracestore.loading.contents import Contents
+from tracestore.loading.contents import KEY_BYTES, Contents
 from tracestore.storage import columns
 
-_KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -41,7 +40,7 @@ class Grouping:
         structures, count = contents.structures, contents.rows.count
         self.order: np.ndarray | None = None
         self.waiting: dict[str | None, list[Any]] = {}
-        if count and structures[:_KEY_BYTES] * count == structures:
+        if count and structures[:KEY_BYTES] * count == structures:
             [width] = _readers(1)[1](structures)
             self.edges, self.shapes = [0, count], [(count, width)]
             self.offsets = [0, 4 * count * width]
@@ -99,5 +98,5 @@ class Grouping:
 @lru_cache(maxsize=16)
 def _readers(count: int) -> tuple[Any, Any]:
     """Functions that take the keys, and the widths, out of so many rows of STRUCTURE."""
-    keys, widths = struct.Struct(f"{_KEY_BYTES}s" * count), struct.Struct(">" + "20xI8x" * count)
+    keys, widths = struct.Struct(f"{KEY_BYTES}s" * count), struct.Struct(">" + "20xI8x" * count)
     return keys.unpack, widths.unpack_from

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -139,7 +140,15 @@ def make_loader(
         sampler = dataset
     else:
         batch_size = whole_number("batch_size", batch_size)
+        known = list(inspect.signature(DistributedTraceBatchSampler).parameters)[2:]
+        if unknown := sorted(sampler_options.keys() - known):
+            raise TypeError(
+                f"make_loader has no option {unknown[0]!r}; "
+                f"for the order it takes {', '.join(known)}"
+            )
         sampler = DistributedTraceBatchSampler(dataset, batch_size, **sampler_options)
+        if isinstance(dataset, OnlineDataset):
+            sampler.set_epoch(dataset._epoch.values[0])
     target = None if device is None else torch.device(device)
     on_cuda = target is not None and target.type == "cuda"
     if on_cuda and not torch.cuda.is_available():

@@ -13,6 +13,7 @@ from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch import Batch
 from tracestore.loading.counters import SharedCounters
 from tracestore.loading.dataset import checked_indices
+from tracestore.loading.packed import number_by_digest
 from tracestore.loading.portable import Portable
 from tracestore.storage import sealed
 from tracestore.trace.seeding import fresh_seed
@@ -87,4 +88,5 @@ class OnlineDataset(torch.utils.data.Dataset[Trace]):
         simulation = Simulation(self._model.simulator, self._model.name, seed)
         [rows] = simulation.runs(numbers, run_bytes=None)
         warn_of_unknown_families(rows.catalog.opaque_sites(), self._told)
+        number_by_digest(rows.catalog)
         return Batch(rows, indices)

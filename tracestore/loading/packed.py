@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from tracestore.loading.addresses import Address
-from tracestore.loading.contents import Contents
+from tracestore.loading.contents import KEY_BYTES, Contents
 from tracestore.storage import columns
-from tracestore.storage.catalog import NO_CHOICE
+from tracestore.storage.catalog import NO_CHOICE, Catalog
 from tracestore.storage.columns import boundaries
-from tracestore.trace.site import CONTROLLED
+from tracestore.trace.site import CONTROLLED, Site
 
-_KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
+Addresses = Mapping[str, Address] | Sequence[str]
 
 
 class Padded(NamedTuple):
@@ -56,19 +57,17 @@ class Packed(NamedTuple):
         return Padded(values, ids, mask)
 
 
-def pack(contents: Contents, addresses: Mapping[str, Address] | None) -> Packed:
+def pack(contents: Contents, addresses: Addresses | None) -> Packed:
     rows, catalog = contents.rows, contents.rows.catalog
     sites = rows.site_ids()
     if addresses is None:
         ids = catalog.choice_ids.take(sites)
     else:
         used, inverse = np.unique(sites, return_inverse=True)
-        own = [catalog.site(number) for number in used.tolist()]
-        found = [addresses[s.address].id if s.kind == CONTROLLED else NO_CHOICE for s in own]
-        ids = np.array(found, np.int64)[inverse]
+        ids = _numbered([catalog.site(number) for number in used.tolist()], addresses)[inverse]
     chosen = ids != NO_CHOICE
     ids = ids[chosen]
-    offsets = boundaries(np.ndarray(rows.count, ">u4", contents.structures, 0, (_KEY_BYTES,)))
+    offsets = boundaries(np.ndarray(rows.count, ">u4", contents.structures, 0, (KEY_BYTES,)))
     if offsets[-1] != len(ids):
         raise rows.misfit(columns.SITES)
     if catalog.all_scalars:
@@ -78,6 +77,25 @@ def pack(contents: Contents, addresses: Mapping[str, Address] | None) -> Packed:
     values = rows.array(columns.LATENTS, np.float32, value_offsets[-1]).copy()
     packed = Packed(*map(torch.from_numpy, (values, ids, offsets, value_offsets)))
     return packed if contents.device is None else Packed(*map(contents.deliver, packed))
+
+
+def _numbered(sites: list[Site], addresses: Addresses) -> np.ndarray:
+    if isinstance(addresses, Mapping):
+        ids = {s.address: addresses[s.address].id for s in sites if s.address in addresses}
+    else:
+        ids = {address: number for number, address in enumerate(addresses)}
+    for site in sites:
+        if site.kind == CONTROLLED and site.address not in ids:
+            raise KeyError(f"the batch has {site.address!r}, which isn't among the given addresses")
+    return np.array(
+        [ids[s.address] if s.kind == CONTROLLED else NO_CHOICE for s in sites], np.int64
+    )
+
+
+def number_by_digest(catalog: Catalog) -> None:
+    """For traces of no stored dataset. Their ids must still mean the same in every batch."""
+    addresses = (site.address.encode(errors="surrogatepass") for site in catalog.sites)
+    catalog.address_ids = np.array([xxh3_64_intdigest(each) >> 1 for each in addresses], np.int64)
 
 
 def _mask(offsets: torch.Tensor) -> torch.Tensor:

@@ -108,7 +108,14 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         return {**dataset, "seed": self._seed, **asdict(self._options)}
 
     def _steps_from(self, position: Position) -> int:
-        return self._deal(position)[0].steps if position.resizes else self._steps
+        try:
+            return self._deal(position)[0].steps if position.resizes else self._steps
+        except ValueError:
+            raise ValueError(
+                f"too few traces are left in epoch {position.epoch} to give each of "
+                f"{self.world_size} ranks the same number of batches; finish it on the earlier "
+                f"world size, or leave them out with set_epoch({position.epoch + 1})"
+            ) from None
 
     def _tickets(self, position: Position) -> Iterator[list[int]]:
         deal, taken = self._deal(position)

@@ -12,7 +12,12 @@ import numpy as np
 import torch
 from torch.distributions import Categorical, Distribution, Transform
 
-from tracestore.errors import CorruptDatasetError, UnknownFamilyError, UnstorableError
+from tracestore.errors import (
+    CorruptDatasetError,
+    NotStackableError,
+    UnknownFamilyError,
+    UnstorableError,
+)
 from tracestore.trace import forms, limits
 from tracestore.trace.families import BUILT_IN, Padded
 from tracestore.trace.forms import Form
@@ -108,7 +113,12 @@ def restore_distribution(
             return batched
         # One distribution may have scored many values, as in observe("y", Normal(0, 1), vector).
         lacking = 1 + value_rank - len(batched.batch_shape) - len(batched.event_shape)
-        return build((len(rows), *[1] * lacking)) if lacking > 0 else batched
+        if lacking < 0:
+            raise NotStackableError(
+                f"this {form[1]} has more dimensions than its value, so as a batch it would score "
+                "other traces' values; take each trace's own distribution"
+            )
+        return build((len(rows), *[1] * lacking)) if lacking else batched
     except (TypeError, AttributeError, IndexError, AssertionError, RuntimeError) as error:
         raise CorruptDatasetError(
             f"the stored parameters of a {form[1]} don't fit its codec: {error}"

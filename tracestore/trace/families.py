@@ -191,7 +191,9 @@ def _encode_affine(at: _Placed) -> dict[str, Any]:
     for name in ("loc", "scale"):
         field = getattr(at.transform, name)
         if not isinstance(field, torch.Tensor):
-            field = torch.tensor(field, dtype=torch.float64)
+            # torch counts a number once for each element of the event, and a tensor as it is.
+            event = at.shape[len(at.shape) - at.transform.event_dim :]
+            field = torch.full(event, field, dtype=torch.float64)
             fields["numbers"].append(name)
         fields[name] = _at_rank(field, len(at.shape))
     return {**fields, "double": at.dtype is torch.float64}
@@ -200,8 +202,8 @@ def _encode_affine(at: _Placed) -> dict[str, Any]:
 def _decode_affine(event_dim: int, numbers: list[str], double: bool, **fields: Any) -> Any:
     for name in numbers:  # torch computes with a Python number at double precision.
         field = fields[name]
-        if field.numel() == 1 and not field.is_meta:
-            fields[name] = field.item()
+        if field.numel() == field.shape[field.ndim - event_dim :].numel() > 0 and not field.is_meta:
+            fields[name] = field.reshape(-1)[0].item()
         elif not double:
             fields[name] = field.float()
     return tt.AffineTransform(**fields, event_dim=event_dim)

@@ -15,6 +15,11 @@ from tracestore.trace.variable import Variable
 T = TypeVar("T")
 
 
+def escape(name: str) -> str:
+    """The address of a name's first use. A "#" is doubled, so that no name imitates a repeat."""
+    return name.replace("#", "##")
+
+
 class Recorder:
     """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it."""
 
@@ -32,11 +37,11 @@ class Recorder:
         _active.reset(self._token)
 
     def address(self, name: str) -> str:
-        """`z`, then `z#2`. A "#" in the name is doubled, so that no name imitates a repeat."""
+        """`z`, then `z#2`."""
         if not isinstance(name, str):
             raise TypeError(f"a name must be text and come first, not {name!r}")
         self._uses[name] = use = self._uses.get(name, 0) + 1
-        escaped = name.replace("#", "##")
+        escaped = escape(name) if "#" in name else name
         return escaped if use == 1 else f"{escaped}#{use}"
 
     def draw(self, prior: Any) -> torch.Tensor:
@@ -105,7 +110,8 @@ def tag(name: str, value: T) -> T:
 def _score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
     try:
         return {"log_prob": distribution.log_prob(torch.as_tensor(value))}
-    except (NotImplementedError, AttributeError):  # A simulator's own family may only sample.
+    except (NotImplementedError, AttributeError, ValueError):
+        # A simulator's own family may only sample, and torch won't score outside the support.
         return None
 
 

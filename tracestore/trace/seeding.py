@@ -6,7 +6,7 @@ import os
 import random
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,9 +28,10 @@ def fresh_seed() -> int:
 
 
 class Streams:
-    """Points the global generators of `random`, numpy and torch at a chosen stream."""
+    """Points the global generators of `random`, numpy and torch, and a model's own, at a stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, private: Sequence[Any]) -> None:
+        self._private = private
         self._bits = np.random.PCG64(0)
         self._torch_state = torch.Generator().manual_seed(0).get_state()
         slots = self._torch_state.numpy().view(np.uint64)
@@ -49,20 +50,37 @@ class Streams:
         random.seed(_digest(text, 2))
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(short_seed)
+        for number, generator in enumerate(self._private, 3):
+            self._seed_private(generator, _digest(text, number))
+
+    def _seed_private(self, generator: Any, seed: int) -> None:
+        if isinstance(generator, random.Random):
+            generator.seed(seed)
+        elif isinstance(generator, np.random.BitGenerator):
+            generator.state = type(generator)(seed).state
+        elif isinstance(generator, np.random.RandomState):
+            bits = type(generator._bit_generator)(seed)
+            generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
+        elif generator.device.type == "cpu":
+            self._words[:] = np.random.PCG64(seed).random_raw(_WORDS // 2).view(np.uint32)
+            generator.set_state(self._torch_state)
+        else:
+            generator.manual_seed(seed >> 65)
 
 
 @contextmanager
-def borrowed_streams() -> Iterator[Streams]:
+def borrowed_streams(private: Sequence[Any] = ()) -> Iterator[Streams]:
     """Lends the global generators to one thread at a time, and restores the caller's afterwards.
 
-    torch runs on one thread meanwhile, since the bits of a sum depend on how it is split.
+    A model's private generators are left where its last run left them. torch runs on one thread
+    meanwhile, since the bits of a sum depend on how it is split.
     """
     with _lock, torch.random.fork_rng(_cuda_devices()):
         python, threads = random.getstate(), torch.get_num_threads()
         bits, numpy = get_bit_generator(), np.random.get_state(legacy=False)
         torch.set_num_threads(1)
         try:
-            yield Streams()
+            yield Streams(private)
         finally:
             torch.set_num_threads(threads)
             random.setstate(python)
