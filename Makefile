@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps litdata
+	$(BIN)/python -m benchmarks.stores
+	$(BIN)/python -m benchmarks.chart
 
 # torch goes in first and pinned, so that nothing else chooses a build of it.
 $(VENV)/.package: setup.cfg
