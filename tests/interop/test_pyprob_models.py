@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pyprob
 import pytest
@@ -187,3 +188,37 @@ def test_a_remote_simulator(tmp_path):
         assert abs(trace["y"] - trace["total"]) < 1
         assert trace.log_importance_weight != 0
     assert not (tmp_path / "b").exists()
+
+
+def test_statements_outside_a_model_are_not_stored_as_empty_traces(tmp_path):
+    model = Branching()
+
+    def bare():
+        return pyprob.sample(pyprob.distributions.Normal(0.0, 1.0))
+
+    for number, call in enumerate([bare, lambda: model.forward(), partial(model.forward, 1.0)]):
+        with pytest.raises(ts.SimulatorError, match="nothing was recorded.*pyprob.Model itself"):
+            ts.save_dataset(call, tmp_path / str(number), 2)
+
+
+def test_conditioned_models_are_told_apart(tmp_path):
+    def low(trace):
+        return trace["k"] == 0
+
+    def high(trace):
+        return trace["k"] == 2
+
+    dataset = ts.save_dataset(Branching().condition(low), tmp_path, 3, seed=0)
+    assert [trace["k"] for trace in dataset] == [0, 0, 0]
+    for other in (Branching().condition(high), Zoo().condition(low)):
+        with pytest.raises(ts.JobConflictError, match="model is"):
+            ts.save_dataset(other, tmp_path, 3, seed=0)
+
+
+def test_a_name_that_is_not_text_is_reported():
+    class Numbered(pyprob.Model):
+        def forward(self):
+            pyprob.tag(1.0, name=5)
+
+    with pytest.raises(ts.UnstorableError, match="named 5, and a name must be text"):
+        ts.record(Numbered())

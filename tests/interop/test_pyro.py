@@ -1,7 +1,10 @@
+import multiprocessing
+import pickle
 import re
 import runpy
 import threading
 import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pyro
 import pyro.distributions as dist
@@ -14,7 +17,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 import tracestore as ts
 from tests.support import ROOT, branching
 from tracestore.interop.pyro import OfflineCSIS, to_pyro_trace
-from tracestore.trace import forms
+from tracestore.trace import forms, simulator
 
 DATA = torch.arange(6.0)
 
@@ -238,6 +241,55 @@ def test_workers_and_the_command_write_the_same_traces(tmp_path, cli):
     )
     assert cli("generate", f"{source}:coin", tmp_path / "coin", "--num-traces", 3).status == 0
     assert ts.OfflineDataset(tmp_path / "coin").addresses["p"].family == "Beta"
+
+
+def test_workers_get_the_trained_params_and_import_pyro_only_for_its_models(tmp_path):
+    def plain():
+        import sys
+
+        ts.tag("imported", "pyro" in sys.modules)
+
+    def lazy():
+        ts.tag("before", 1)
+        import pyro
+
+        scale = pyro.param("scale", torch.tensor(1.0), torch.distributions.constraints.positive)
+        pyro.sample("x", pyro.distributions.Logistic(0.0, scale))
+
+    def scales(name):
+        dataset = ts.save_dataset(lazy, tmp_path / name, 2, 1, executor=pool)
+        return [trace.variable("x").distribution.scale.item() for trace in dataset]
+
+    pyro.param("scale", torch.tensor(7.0), dist.constraints.positive)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert ts.save_dataset(plain, tmp_path / "plain", 1, executor=pool)[0]["imported"] is False
+        assert scales("trained") == pytest.approx([7, 7])
+        pyro.get_param_store()["scale"] = torch.tensor(3.0)
+        assert scales("trained more") == pytest.approx([3, 3])
+        pyro.clear_param_store()
+        assert scales("cleared") == pytest.approx([1, 1])
+
+
+def shifted():
+    pyro.deterministic("sum", pyro.param("a", torch.tensor(0.0)) + pyro.param("b", torch.zeros(())))
+
+
+def test_the_params_of_the_users_own_process_are_never_replaced(tmp_path, monkeypatch):
+    held = pyro.param("a", torch.tensor(1.0))
+    pyro.param("b", torch.tensor(10.0))
+    with ThreadPoolExecutor(1) as threads:
+        assert ts.save_dataset(shifted, tmp_path, 1, executor=threads)[0]["sum"] == 11
+    assert pyro.param("a") is held
+
+    sent = pickle.dumps(simulator.Simulator(shifted))
+    monkeypatch.setattr(simulator, "_PROGRAM", "another")
+    pyro.clear_param_store()
+    pyro.param("a", torch.tensor(2.0))
+    assert pickle.loads(sent).run()["sum"] == 12
+
+    arrived = pickle.loads(sent)
+    arrived.check_parallel()  # As in a DataLoader's worker, whose own params are only initial.
+    assert arrived.run()["sum"] == 11
 
 
 def test_a_failed_run_leaves_no_handler_behind():

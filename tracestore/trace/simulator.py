@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import secrets
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -17,11 +19,19 @@ from tracestore.trace.trace import Trace
 
 #: For each framework, the plug-in that runs its models. One is loaded only once the program has
 #: imported the framework. It has `runner(model)`, which returns a Runner, or None for a model that
-#: isn't its own, and may have `check_parallel(model)`, which raises if workers can't share it.
+#: isn't its own, and may have any of these:
+#:   check_parallel(model)  raises if workers can't share the model
+#:   check_empty(model)     raises if a run without variables means that the model was misused
+#:   wrapped(model)         lists what a wrapper holds, to tell it from others of its class
+#:   export_state()         gives the global state that models read, as bytes, and
+#:   adopt_state(state, override)  takes it in another process
+#:   CODECS                 those that importing it registers
 _PLUGINS = {
     "pyprob": "tracestore.interop.pyprob.models",
     "pyro": "tracestore.interop.pyro.models",
 }
+
+_PROGRAM = secrets.token_hex(8)
 
 #: Runs the model once with these arguments, reports to the recorder and returns the result.
 Runner = Callable[[Recorder, tuple[Any, ...], Mapping[str, Any]], Any]
@@ -41,21 +51,26 @@ class Simulator:
         if not isinstance(self.prior_inflation, bool):
             raise TypeError(f"prior_inflation must be True or False, not {self.prior_inflation!r}")
         self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
+        self._in_workers = False
+        self._states: dict[str, bytes] = {}  # By framework, until it is imported here.
         self._choose_runner()
         if self._runner is None and not callable(self.model):
             raise TypeError(f"the model must be callable, not a {type(self.model).__name__}")
 
     def describe(self) -> str:
-        return describe_call(self.model, self.args, self.kwargs)
+        inner = (each for wrapped in _hooks("wrapped") for each in wrapped(self.model))
+        return describe_call(self.model, (*inner, *self.args), self.kwargs)
 
     def check_parallel(self) -> None:
-        """Raises if the model can't be run by several workers."""
-        for plugin in _plugins():
-            if hasattr(plugin, "check_parallel"):
-                plugin.check_parallel(self.model)
+        """Called wherever workers are to run the model. Raises if they can't."""
+        for check in _hooks("check_parallel"):
+            check(self.model)
+        self._in_workers = True
 
     def run(self, reseed: Callable[[], None] = lambda: None) -> Trace:
         """One run. `reseed` is called just before the model."""
+        if self._modules != len(sys.modules):
+            self._choose_runner()
         reseed()
         with Recorder(self.prior_inflation, self.prune) as recorder:
             if self._runner is None:
@@ -66,18 +81,33 @@ class Simulator:
             # A model that imports its framework on its first call has just run unobserved.
             unobserved = self._runner is None
             self._choose_runner()
-            if unobserved and self._runner is not None and not recorder.variables:
+            if unobserved and self._runner is not None:
                 return self.run(reseed)
+        for check in () if recorder.variables else _hooks("check_empty"):
+            check(self.model)
         return recorder.finish(result)
 
     def _choose_runner(self) -> None:
-        runners = (plugin.runner(self.model) for plugin in _plugins())
+        plugins = _plugins()
+        for name in self._states.keys() & plugins.keys():
+            # A worker's own state is a leftover. Any other process's is its user's, and stays.
+            plugins[name].adopt_state(self._states.pop(name), override=self._in_workers)
+        runners = (plugin.runner(self.model) for plugin in plugins.values())
         self._runner: Runner | None = next(filter(None, runners), None)
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
         call = (self.model, self.args, self.kwargs, self.prior_inflation, self.prune)
-        return _arrive, (codecs.added_codecs(), call)
+        # Nothing here makes a worker import a framework: a plain model may run without it.
+        plugins = _plugins()
+        theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
+        added = [codec for codec in codecs.added_codecs() if codec not in theirs]
+        states = {
+            name: plugin.export_state()
+            for name, plugin in plugins.items()
+            if hasattr(plugin, "export_state")
+        }
+        return _arrive, (added, call, self._in_workers, _process(), states | self._states)
 
 
 def record(
@@ -107,10 +137,29 @@ def warn_of_unknown_families(sites: Iterable[Site], told: set[str]) -> None:
             )
 
 
-def _plugins() -> list[Any]:
-    return [importlib.import_module(path) for name, path in _PLUGINS.items() if name in sys.modules]
+def _plugins() -> dict[str, Any]:
+    present = (name for name in _PLUGINS if sys.modules.get(name) is not None)
+    return {name: importlib.import_module(_PLUGINS[name]) for name in present}
 
 
-def _arrive(added: list[codecs.Codec], call: tuple[Any, ...]) -> Simulator:
-    codecs.install_codecs(added)
-    return Simulator(*call)
+def _hooks(name: str) -> list[Any]:
+    return [getattr(plugin, name) for plugin in _plugins().values() if hasattr(plugin, name)]
+
+
+def _process() -> tuple[str, int]:
+    return _PROGRAM, os.getpid()
+
+
+def _arrive(
+    added: list[codecs.Codec],
+    call: tuple[Any, ...],
+    in_workers: bool,
+    sender: tuple[str, int],
+    states: dict[str, bytes],
+) -> Simulator:
+    simulator = Simulator(*call)
+    codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
+    if sender != _process():  # Threads share the originals, which an optimizer may hold.
+        simulator._states, simulator._modules = states, 0
+    simulator._in_workers = in_workers
+    return simulator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -33,6 +34,36 @@ def check_parallel(model: Any) -> None:
         raise ValueError(
             "workers that share a pyprob address dictionary can give two addresses one id; "
             "use no workers, or leave out address_dict_file_name: tracestore needs no dictionary"
+        )
+
+
+def wrapped(model: Any) -> list[Any]:
+    """pyprob's wrappers have one class for every model, so a job must look inside them."""
+    model, inner = _owner(model), []
+    while isinstance(model, pyprob.ConditionalModel | pyprob.ParallelModel):
+        inner += [model._criterion] if isinstance(model, pyprob.ConditionalModel) else []
+        model = model._base_model
+        inner.append(type(model))
+    return inner
+
+
+def check_empty(model: Any) -> None:
+    """Outside a pyprob.Model, pyprob's statements only draw, and would leave empty traces."""
+    if isinstance(_owner(model), pyprob.Model):
+        return
+    while isinstance(model, partial):
+        model = model.func
+    used = [getattr(model, "__self__", None)]
+    if inspect.isfunction(model) or inspect.ismethod(model):
+        names = inspect.getclosurevars(model)
+        used += [*names.globals.values(), *names.nonlocals.values()]
+    statements = (pyprob, pyprob.sample, pyprob.observe)
+    if any(
+        isinstance(each, pyprob.Model) or any(each is own for own in statements) for each in used
+    ):
+        raise TypeError(
+            "nothing was recorded: pyprob's statements count only where the model is the "
+            "pyprob.Model itself, with the arguments of forward in args and kwargs"
         )
 
 

@@ -34,6 +34,8 @@ def convert(
     variables, weight = [], 0.0
     statements = _statements(trace) if hasattr(trace, "variables") else _pruned_statements(trace)
     for source, address, name, kind in statements:
+        if not isinstance(name, str | None):
+            raise UnstorableError(f"a variable is named {name!r}, and a name must be text")
         if kind in (CONTROLLED, UNCONTROLLED):
             weight += getattr(source, "log_importance_weight", None) or 0.0
         # A network may take a named choice as an observation, so pruning keeps its value.

@@ -15,7 +15,7 @@ import torch.distributions as td
 from pyro.distributions import torch as wrappers
 from pyro.distributions.torch_distribution import ExpandedDistribution
 
-from tracestore.trace.codecs import register_codec
+from tracestore.trace.codecs import added_codecs, register_codec
 from tracestore.trace.families import Padded
 
 _WRAPPER_OF: dict[type, type] = {
@@ -91,6 +91,7 @@ def _register(family: type, encode: Any, decode: Callable[..., Any] | None = Non
     register_codec(family, encode, decode, name=f"pyro.{family.__name__}")
 
 
+_before = added_codecs()
 for _name, _fields in _PLAIN.items():
     _register(getattr(pd, _name), _fields.split())
 for _family in (
@@ -106,3 +107,5 @@ _register(
     pd.MaskedDistribution,
 )
 _register(ExpandedDistribution, _encode_expanded, _decode_expanded)
+#: A worker gets these by importing this module, if its model uses Pyro.
+CODECS = [codec for codec in added_codecs() if codec not in _before]

@@ -6,20 +6,46 @@ under the handler. One that makes no Pyro statement pays for a push and a pop.
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import cloudpickle
+import pyro
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 
 from tracestore.interop.pyro import sites
-from tracestore.interop.pyro.families import to_stored
+from tracestore.interop.pyro.families import CODECS, to_stored
 from tracestore.trace import recording
 from tracestore.trace.inflation import inflate
 from tracestore.trace.recording import Recorder
 from tracestore.trace.simulator import Runner
 from tracestore.trace.site import CONTROLLED, OBSERVED
+
+__all__ = ["CODECS", "adopt_state", "export_state", "runner"]
+
+#: The params that earlier jobs brought to this worker.
+_adopted: set[str] = set()
+
+
+def export_state() -> bytes:
+    """The param store, without which a worker's model would run on its initial values."""
+    return cloudpickle.dumps(pyro.get_param_store().get_state())
+
+
+def adopt_state(state: bytes, override: bool) -> None:
+    """`state` came with the model, from the program that started the job, and never from a file."""
+    store, sent = pyro.get_param_store(), pickle.loads(state)
+    if override:
+        for name in (_adopted | sent["params"].keys()) & store.keys():
+            del store[name]
+        _adopted.clear()
+        _adopted.update(sent["params"])
+    for name in sent["params"].keys() & store.keys():
+        del sent["params"][name], sent["constraints"][name]
+    store.set_state(sent)
 
 
 def runner(model: Any) -> Runner | None:

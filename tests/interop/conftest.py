@@ -1,0 +1,15 @@
+"""Collecting these tests imports pyprob and Pyro, which would change what all the others test."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tracestore.trace import simulator
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Elsewhere models run as in a program that has imported neither, not under Pyro's handler."""
+    with mock.patch.dict(simulator._PLUGINS, clear=Path(__file__).parent not in item.path.parents):
+        return (yield)
