@@ -130,3 +130,11 @@ def test_a_file_at_a_url(tmp_path, arrays):
     np.savez(buffer, **arrays)
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/a.npz", buffer.getvalue())
     assert_holds(ts.import_dataset(f"memory://{tmp_path.name}/*.npz", tmp_path / "out"), arrays)
+
+
+def test_a_folder_that_gained_files_adds_only_those(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, start in (("b", 0), ("a", 3)):
+        np.savez(tmp_path / "in" / name, x=np.arange(start, start + 3))
+        dataset = ts.import_dataset(tmp_path / "in", tmp_path / "out")
+    assert dataset.stack(["x"])["x"].tolist() == list(range(6))

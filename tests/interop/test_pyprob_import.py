@@ -1,10 +1,12 @@
 import collections
 import fractions
 import importlib.util
+import multiprocessing
 import os
 import pickle
 import shelve
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -28,7 +30,7 @@ from tests.interop.pyprob_models import (
     sort_files,
     write_files,
 )
-from tests.support import ROOT, python, shelves
+from tests.support import ROOT, by_id, python, shelves
 from tracestore.interop.pyprob import importer
 from tracestore.interop.pyprob.pickles import Loader, plain
 
@@ -283,7 +285,7 @@ def test_a_partly_sorted_source_is_reported(originals, raw, in_order, tmp_path, 
         importer.PyprobImporter(in_order)
     last.unlink()
     importer.PyprobImporter(in_order)
-    assert "check that 10 traces are all" in caplog.text
+    assert "Check that 10 traces are all" in caplog.text
     shutil.copy(first, raw)
     with pytest.raises(ts.IncompleteDatasetError, match="hold 10 traces and the others 24"):
         importer.PyprobImporter(raw)
@@ -293,6 +295,83 @@ def test_a_partly_sorted_source_is_reported(originals, raw, in_order, tmp_path, 
     shutil.copy(first, tmp_path / "early")
     with pytest.raises(ts.CorruptDatasetError, match="more than one sort"):
         importer.PyprobImporter(tmp_path / "early")
+
+
+def test_a_sort_that_was_stopped_within_a_file_is_reported(in_order, tmp_path):
+    execute(files(in_order)[-1], "DELETE FROM unnamed WHERE key = ?", b"__length")
+    with pytest.raises(ts.IncompleteDatasetError, match="partly sorted.*import the unsorted"):
+        ts.import_dataset(in_order, tmp_path / "new")
+
+
+def test_a_source_that_gained_files_adds_only_those(raw, tmp_path, caplog):
+    late = files(raw)[1].rename(tmp_path / files(raw)[1].name)
+    (raw / "pyprob_hashes").unlink()
+    before = list(ts.import_dataset(raw, tmp_path / "new"))
+    late.rename(raw / late.name)
+    for _ in range(2):
+        after = list(ts.import_dataset(raw, tmp_path / "new"))
+        assert (after[:16], len(after)) == (before, 24)
+    assert by_id(after) == by_id(ts.import_dataset(raw, tmp_path / "whole"))
+    assert "already holds 16 of these traces; importing the others" in caplog.text
+
+
+def test_a_file_that_grew_is_not_imported_twice(raw, tmp_path):
+    (raw / "pyprob_hashes").unlink()
+    store(files(raw)[0], b"__length", pickle.dumps(5))
+    ts.import_dataset(raw, tmp_path / "new")
+    store(files(raw)[0], b"__length", pickle.dumps(8))
+    with pytest.raises(ts.JobConflictError, match=f"already holds.*{files(raw)[0].name}"):
+        ts.import_dataset(raw, tmp_path / "new")
+    assert len(ts.OfflineDataset(tmp_path / "new")) == 21
+
+
+@pytest.mark.parametrize("remedy", ["restore", "remove", "accept and restore"])
+def test_a_rerun_after_damage_gives_each_trace_once(raw, tmp_path, cli, caplog, remedy):
+    new, harmed, whole = tmp_path / "new", files(raw)[1], ts.import_dataset(raw, tmp_path / "whole")
+    sound = harmed.read_bytes()
+    flip_a_bit(harmed)
+    assert cli("import", raw, new).status == 1
+    [job] = (plan.name.partition(".")[0] for plan in new.glob("*.plan.json"))
+    if remedy == "accept and restore":
+        assert cli("repair", new, "--accept", job).status == 0
+    if remedy == "remove":
+        harmed.unlink()
+        (raw / "pyprob_hashes").unlink()
+    else:
+        harmed.write_bytes(sound)
+    assert cli("import", raw, new).status == 0
+    if remedy == "remove":
+        caplog.clear()
+        assert cli("import", raw, new).status == 0
+        assert f"--abandon {job}" in caplog.text
+        assert cli("repair", new, "--abandon", job).status == 0
+    found, expected = list(ts.OfflineDataset(new)), list(whole)
+    assert found == (expected[:8] + expected[16:] if remedy == "remove" else expected)
+
+
+def test_an_import_that_was_killed_is_finished_by_a_rerun(raw, tmp_path):
+    def die_halfway(done, total):
+        if done >= 16:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: ts.import_dataset(raw, tmp_path / "new", progress=die_halfway)
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and len(shelves(tmp_path / "new")) == 1
+    with pytest.raises(ts.IncompleteDatasetError):
+        ts.OfflineDataset(tmp_path / "new")
+    whole = list(ts.import_dataset(raw, tmp_path / "whole"))
+    assert list(ts.import_dataset(raw, tmp_path / "new")) == whole
+    assert not list((tmp_path / "new").glob("*.tmp"))
+
+
+def test_a_file_or_two_folders_get_advice(raw, in_order, tmp_path):
+    with pytest.raises(ValueError, match="name its folder"):
+        ts.import_dataset(files(in_order)[0], tmp_path / "new")
+    with pytest.raises(ValueError, match="one by one"):
+        ts.import_dataset([in_order, raw], tmp_path / "new")
 
 
 def test_a_folder_sorted_in_place_gives_each_trace_once(raw, in_order, tmp_path):

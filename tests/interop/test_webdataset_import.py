@@ -307,3 +307,27 @@ def test_shards_over_http(folder, tmp_path, cli):
                 assert "outside its own host" in cli("import", url, tmp_path / "out").err
         finally:
             server.shutdown()
+
+
+def test_a_source_that_gained_shards_adds_only_those(folder, tmp_path):
+    ts.import_dataset(folder / "s-1.tar", tmp_path / "out")
+    (folder / "_info.json").write_text(json.dumps(timm()))
+    for _ in range(2):
+        assert values(ts.import_dataset(folder, tmp_path / "out")) == [3, 4, 0, 1, 2]
+
+
+def test_exported_traces_do_not_join_their_originals(raw_path, tmp_path):
+    shards = ts.export_dataset(ts.OfflineDataset(raw_path).filter(length=2), tmp_path / "shards")
+    count = len(ts.import_dataset(shards, tmp_path / "out"))
+    pack(tmp_path / "more.tar", classes(range(2)))
+    assert len(ts.import_dataset(tmp_path / "more.tar", tmp_path / "out")) == count + 2
+    assert len(ts.import_dataset(shards, tmp_path / "out")) == count + 2
+    renamed = shards[0].rename(tmp_path / "renamed.tar")
+    with pytest.raises(ts.JobConflictError, match="already holds.*renamed.tar"):
+        ts.import_dataset(renamed, tmp_path / "out")
+
+
+def test_a_shard_and_its_copy_are_refused(folder, tmp_path):
+    copy = pack(tmp_path / "backup/s-0.tar", classes(range(3)))
+    with pytest.raises(ValueError, match="backup/s-0.tar is a copy of .*in/s-0.tar"):
+        ts.import_dataset([folder / "s-0.tar", copy], tmp_path / "out")

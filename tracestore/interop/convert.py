@@ -84,11 +84,18 @@ def _allow_only(given: Mapping[str, Any], what: str, *allowed: str) -> None:
 
 
 def _is_pyprob(inputs: list[Input]) -> bool:
-    if len(inputs) > 1 or inputs[0].is_remote or _kind(inputs[0]):
+    first = inputs[0]
+    if first.is_remote or _kind(first):
         return False
-    from tracestore.interop.pyprob.importer import recognizes
+    from tracestore.interop.pyprob.importer import PREFIX, recognizes
 
-    return recognizes(Path(inputs[0].location))
+    if first.name.startswith(PREFIX) and first.is_file():
+        raise ValueError(f"{first} is a file of a pyprob dataset; name its folder")
+    if not recognizes(Path(first.location)):
+        return False
+    if len(inputs) > 1:
+        raise ValueError(f"{first} is a pyprob dataset; import those one by one, and they append")
+    return True
 
 
 def _kind(file: Input) -> str | None:

@@ -16,6 +16,7 @@ from tracestore.interop import npy
 from tracestore.interop.choice import Choice
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.jobs.arrays import Arrays
+from tracestore.jobs.importing import Start
 from tracestore.storage import sealed
 from tracestore.storage.rows import Rows
 from tracestore.trace import forms, limits
@@ -52,9 +53,12 @@ class NpzImporter:
         self.metadata: dict[str, Any] = {}
         self.counts: list[int | None] = [file.length for file in self._files]
 
+    def start(self, part: int) -> Start | None:
+        file = self._files[part]
+        return Start(str(file.input), self._origin(file)) if file.length else None
+
     def read(self, part: int) -> Iterator[Rows]:
         file, choice = self._files[part], self._choice
-        origin = int(sealed.digest([file.digest, self.options]), 16)
         step = min(max(_STEP_BYTES // max(_row_bytes(file.headers), 1), 1), _STEP_ROWS)
         with _opened(file.input) as archive:
             entries = npy.entries(archive)
@@ -70,7 +74,10 @@ class NpzImporter:
                 for name, reader in readers.items():
                     group = latents if choice.is_latent(name) else observed
                     group[choice.name(name)] = next(reader)
-                yield from Arrays(latents, observed, {}, {}).runs(origin, start)
+                yield from Arrays(latents, observed, {}, {}).runs(self._origin(file), start)
+
+    def _origin(self, file: _File) -> int:
+        return int(sealed.digest([file.digest, self.options]), 16)
 
     def _inspect(self, file: Input) -> _File:
         choice = self._choice

@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import logging
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.engine import Engine, advance
-from tracestore.storage import files
+from tracestore.storage import columns, files
+from tracestore.storage.connections import Connections
 from tracestore.storage.folder import Location, local_path
 from tracestore.storage.packing import Packer
-from tracestore.storage.records import Job, Plan, plan_name
+from tracestore.storage.records import Job, Plan, ShelfEntry, plan_name
 from tracestore.storage.rows import Rows
+from tracestore.storage.shelf import Shelf
 from tracestore.storage.shelf_writer import RUN_BYTES
+from tracestore.storage.survey import Survey
 from tracestore.trace.trace import Trace
 
 logger = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """The id of a part's first trace, by which a destination is seen to hold the part already.
+
+    Attributes:
+        check: Given only for a trace that brings its own id, which says nothing of those after it.
+    """
+
+    file: str
+    origin: int
+    row: int = 0
+    check: int | None = None
 
 
 class Importer(Protocol):
@@ -40,6 +58,9 @@ class Importer(Protocol):
     def counts(self) -> list[int | None]:
         """How many traces each part holds, where that is known beforehand."""
 
+    def start(self, part: int) -> Start | None:
+        """None for an empty part."""
+
     def read(self, part: int) -> Iterable[Rows]:
         """The part's traces. If it raises, even after the last of them, nothing is published."""
 
@@ -54,32 +75,30 @@ class Total(NamedTuple):
 def run_import(
     importer: Importer, destination: Location, engine: Engine, total: Total | None = None
 ) -> None:
-    """Converts a source, or the rest of it. Another source appends."""
+    """Converts a source, or the rest of it. Another source appends the parts that are new."""
     path = local_path(destination)
     found = lifecycle.prepare(path)
-    counts, options = importer.counts, {"source": importer.source, **importer.options}
-    plan = lifecycle.new_plan(
-        found, "import", importer.source, len(counts), options, importer.metadata
-    )
-    plan = lifecycle.begin(path, plan)
-    for job in found.jobs:
-        if job.shelves is None and job.plan.kind == "import" and job.plan.id != plan.id:
-            logger.warning(
-                "%s also holds an unfinished import of other files. If these replace them, drop "
-                "it with `tracestore repair %s --abandon %s`",
-                *(path, path, job.plan.id),
-            )
+    options = {"source": importer.source, **importer.options}
+    held = _held_parts(found, importer)
+    new = [part for part in range(len(importer.counts)) if part not in held]
+    identity = [importer.source, new] if held else importer.source
+    plan = lifecycle.new_plan(found, "import", identity, len(new), options, importer.metadata)
+    _warn_of_others(path, found, plan, sum(held.values()))
+    if not new:
+        return
+    plan, counts = lifecycle.begin(path, plan), [importer.counts[part] for part in new]
     parts = found.missing_parts(plan)
     known = None if None in counts else sum(count or 0 for count in counts)
     done = 0 if known is None else known - sum(counts[part] or 0 for part in parts)
-    engine.expect(total.traces if total and len(parts) == len(counts) else known, done)
+    engine.expect(total.traces if total and len(parts) == len(importer.counts) else known, done)
     try:
-        lifecycle.write_parts(path, plan, parts, partial(_convert, path, plan, importer), engine)
+        write = partial(_convert, path, plan, importer, new)
+        lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
             _withdraw(path, plan)
         raise
-    lifecycle.finish(path, plan, parts, vet=partial(_vet, total))
+    lifecycle.finish(path, plan, parts, vet=partial(_vet, total, sum(held.values())))
 
 
 def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> Iterator[Rows]:
@@ -92,9 +111,61 @@ def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> It
     yield packer.finish()
 
 
-def _convert(path: Path, plan: Plan, importer: Importer, part: int) -> None:
+def _warn_of_others(path: Path, found: Survey, plan: Plan, held: int) -> None:
+    if held:
+        rest = "the others" if plan.parts else "nothing"
+        logger.warning("%s already holds %s of these traces; importing %s", path, f"{held:,}", rest)
+    for job in found.jobs:
+        if job.shelves is None and job.plan.kind == "import" and job.plan.id != plan.id:
+            logger.warning(
+                "%s also holds an unfinished import of other files. If these replace them, drop "
+                "it with `tracestore repair %s --abandon %s`",
+                *(path, path, job.plan.id),
+            )
+
+
+def _held_parts(found: Survey, importer: Importer) -> dict[int, int]:
+    """The parts to pass over, as when a source has gained files, and how many traces each has.
+
+    Where no other job has any of them, there are none: the source's own job resumes or restores.
+    """
+    own = lifecycle.job_id("import", importer.source)
+    if all(job.plan.id == own for job in found.finished):
+        return {}
+    entries = (entry for job in found.finished for entry in job.shelves or ())
+    shelves: dict[tuple[int, int, int | None], ShelfEntry] = {}
+    for entry in entries:
+        if entry.count and entry.name not in found.damage:
+            origin, row, check = _first_id(found, entry)
+            shelves[origin, row, check] = shelves[origin, row, None] = entry
+    starts = {
+        part: start for part in range(len(importer.counts)) if (start := importer.start(part))
+    }
+    held = {part: shelves[start[1:]] for part, start in starts.items() if start[1:] in shelves}
+    if all(entry.job == own for entry in held.values()):
+        return {}
+    for part, entry in held.items():
+        if starts[part].check is not None or importer.counts[part] not in (None, entry.count):
+            raise JobConflictError(
+                f"{found.folder.location()} already holds some or all of the traces in "
+                f"{starts[part].file}; leave that file out, or import into another folder"
+            )
+    return {part: entry.count for part, entry in held.items()}
+
+
+def _first_id(found: Survey, entry: ShelfEntry) -> tuple[int, int, int]:
+    """Of the trace that was written first."""
+    with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
+        row = 0 if shelf.order is None else int(shelf.order[0])
+        block = bisect_right(shelf.index.ends, row)
+        row -= shelf.span(block)[0]
+        data = shelf.rows(block, keys_only=True).cut(row, row + 1).data(columns.IDENTITY)
+    return columns.IDENTITY_STRUCT.unpack(data)
+
+
+def _convert(path: Path, plan: Plan, importer: Importer, new: list[int], part: int) -> None:
     def runs() -> Iterator[Rows]:
-        for rows in importer.read(part):
+        for rows in importer.read(new[part]):
             yield rows
             advance(rows.count)
 
@@ -107,8 +178,8 @@ def _withdraw(path: Path, plan: Plan) -> None:
         files.remove(path / plan_name(plan.id))
 
 
-def _vet(total: Total | None, job: Job) -> None:
-    count = sum(entry.count for entry in job.shelves or ())
+def _vet(total: Total | None, held: int, job: Job) -> None:
+    count = held + sum(entry.count for entry in job.shelves or ())
     if total is not None and count != total.traces:
         raise CorruptDatasetError(
             f"{total.stated_in} says that there are {total.traces:,} samples, "

@@ -13,7 +13,7 @@ from tracestore.interop.pyprob.pickles import Loader, plain
 from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
 from tracestore.interop.pyprob.survey import PREFIX, SourceFile, survey
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
-from tracestore.jobs.importing import pack_runs
+from tracestore.jobs.importing import Start, pack_runs
 from tracestore.storage import sealed
 from tracestore.storage.folder import Location, is_url, local_path
 from tracestore.storage.rows import Rows
@@ -55,6 +55,10 @@ class PyprobImporter:
         self.metadata: dict[str, Any] = {}
         self.counts: list[int | None] = [len(indices) for _, indices in self._parts]
 
+    def start(self, part: int) -> Start:
+        file, indices = self._parts[part]
+        return Start(str(self._folder / file.name), file.origin, indices.start)
+
     def read(self, part: int) -> Iterator[Rows]:
         told: set[str] = set()
         for rows in pack_runs(self._traces(*self._parts[part])):
@@ -65,7 +69,6 @@ class PyprobImporter:
         self, file: SourceFile, indices: range
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
         path, loader = self._folder / file.name, Loader()
-        origin = int(sealed.digest(astuple(file)), 16)
         with blaming(path), open_shelf(path) as fetch:
             for index in indices:
                 try:
@@ -82,7 +85,7 @@ class PyprobImporter:
                     raise UnstorableError(f"trace {index} of {path}: {error}") from None
                 except Exception as error:
                     raise damaged(f"trace {index} of {path}", error) from error
-                yield trace, (origin, index, None)
+                yield trace, (file.origin, index, None)
 
     def _convert(self, source: Any) -> Trace:
         variables, weight = convert(source, False, self._drop_tags)

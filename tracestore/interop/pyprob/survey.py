@@ -17,6 +17,7 @@ from tracestore.errors import (
 )
 from tracestore.interop.pyprob.pickles import Loader, plain
 from tracestore.interop.pyprob.shelves import blaming, open_shelf
+from tracestore.storage import sealed
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +32,13 @@ class SourceFile:
     """
     Attributes:
         digest: Of the first and last traces, since the names of sorted files aren't unique.
+        origin: Of its traces' ids. An unsorted file keeps it when it grows.
     """
 
     name: str
     count: int
     digest: str
+    origin: int
 
 
 def survey(folder: Path) -> list[SourceFile]:
@@ -61,6 +64,11 @@ def survey(folder: Path) -> list[SourceFile]:
 def _inspect(path: Path) -> SourceFile:
     with blaming(path), open_shelf(path) as fetch:
         stored = fetch("__length")
+        if stored is None and _SORTED.fullmatch(path.name):
+            # Without this file the others would pass for a whole sort, less the longest traces.
+            raise IncompleteDatasetError(
+                f"{path.parent} is partly sorted: {path.name} records no length; {_UNSORTED_ADVICE}"
+            )
         if stored is None:
             raise IncompleteDatasetError(
                 f"{path} records no length: it is cut short, or pyprob was stopped while writing "
@@ -72,7 +80,11 @@ def _inspect(path: Path) -> SourceFile:
         first, last = fetch("0"), fetch(str(count - 1))
         if first is None or last is None:
             raise ValueError(f"it lacks some of its {count:,} traces")
-        return SourceFile(path.name, count, xxhash.xxh3_64_hexdigest(first + last))
+        digest = xxhash.xxh3_64_hexdigest(first + last)
+        # An unsorted file's name is unique, but two sorts may share a name and a first trace.
+        identity = [path.name, count, digest] if _SORTED.fullmatch(path.name) else path.name
+        origin = xxhash.xxh3_64_intdigest(sealed.canonical(identity) + first)
+        return SourceFile(path.name, count, digest, origin)
 
 
 def _check_sorted(folder: Path, files: list[SourceFile], confirmed: bool) -> None:
@@ -100,8 +112,8 @@ def _check_sorted(folder: Path, files: list[SourceFile], confirmed: bool) -> Non
             )
     if files[-1].count == size and not confirmed:
         logger.warning(
-            "pyprob doesn't record where a sort ends, and the last file of %s is full: "
-            "check that %s traces are all of them",
+            "%s may be partly sorted, and so lack its longest traces: pyprob doesn't record where "
+            "a sort ends, and the last file is full. Check that %s traces are all of them",
             folder,
             f"{_total(files):,}",
         )

@@ -14,7 +14,7 @@ from tracestore.interop.choice import Choice
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
-from tracestore.jobs.importing import pack_runs
+from tracestore.jobs.importing import Start, pack_runs
 from tracestore.storage import columns, sealed
 from tracestore.storage.rows import Rows
 from tracestore.trace.trace import Trace
@@ -35,16 +35,28 @@ class WebDatasetImporter:
             raise ValueError(f"{file} is listed {times} times")
         with ThreadPoolExecutor(_OPENING_THREADS) as pool:
             self._digests = list(pool.map(_digest, self._shards))
+        firsts: dict[str, Shard] = {}
+        for digest, shard in zip(self._digests, self._shards):
+            if (first := firsts.setdefault(digest, shard)) is not shard:
+                raise ValueError(f"{_where(shard)} is a copy of {_where(first)}; leave one out")
         self.source = sealed.digest(self._digests)
         self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
         self.metadata = listing.metadata
         self.counts = [shard.length for shard in self._shards]
         self._preview()
 
+    def start(self, part: int) -> Start | None:
+        for _, identity in self._identified(part):
+            return Start(_where(self._shards[part]), *identity)
+        return None
+
     def read(self, part: int) -> Iterator[Rows]:
+        return pack_runs(self._identified(part))
+
+    def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
         origin = int(sealed.digest([self._digests[part], self.options]), 16)
         traces = self._traces(self._shards[part], foreign.Decoder(self._choice))
-        return pack_runs(
+        return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
             for row, trace in enumerate(traces)
         )
@@ -61,8 +73,7 @@ class WebDatasetImporter:
         choice.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
 
     def _traces(self, shard: Shard, decoder: foreign.Decoder) -> Iterator[Trace]:
-        choice, count = self._choice, 0
-        where = " and ".join(map(str, shard.archives.values()))
+        choice, count, where = self._choice, 0, _where(shard)
         for sample in _samples(shard, decoder):
             count += 1
             if choice.select or native.RECORD not in sample.members:
@@ -82,6 +93,10 @@ class WebDatasetImporter:
             raise CorruptDatasetError(
                 f"{where} holds {count:,} samples, but {self._info} says {shard.length:,}"
             )
+
+
+def _where(shard: Shard) -> str:
+    return " and ".join(map(str, shard.archives.values()))
 
 
 def _digest(shard: Shard) -> str:
