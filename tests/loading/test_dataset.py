@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import tracestore as ts
-from tests.support import branching, ids, imaging, python
+from tests.support import branching, ids, imaging, python, shelves
 from tracestore.storage.shelf import Shelf
 
 
@@ -71,6 +72,24 @@ def test_what_is_not_a_dataset_says_what_it_is(tmp_path):
         ts.OfflineDataset(tmp_path)
     with pytest.raises(ts.DatasetNotFoundError, match="is a file"):
         ts.OfflineDataset(tmp_path / "notes.txt")
+
+
+def test_links_that_lead_nowhere_are_strays_and_a_pipe_is_a_missing_shelf(sorted_path, tmp_path):
+    shutil.copytree(sorted_path, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "through").symlink_to("manifest.json/x")
+    assert len(ts.OfflineDataset(tmp_path)) == 400
+    shelf = shelves(tmp_path)[0]
+    shelf.unlink()
+    os.mkfifo(shelf)
+    assert len(list(ts.OfflineDataset(tmp_path, on_damage="warn"))) == 300
+
+
+def test_iterating_over_sparse_traces_builds_only_a_few_at_a_time(tmp_path):
+    dataset = ts.save_dataset(
+        lambda: ts.observe("y", None, torch.zeros(10**6)), tmp_path, 20, seed=0
+    )
+    assert max(map(len, dataset._scan())) <= 5
 
 
 def test_open_shelves_are_bounded_and_safe_under_threads(tmp_path):

@@ -1,11 +1,13 @@
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import torch.distributions as td
 from torch.distributions import transforms as tt
 
 import tracestore as ts
+from tracestore.trace.codecs import restore_distribution
 
 
 def real(*shape):
@@ -226,6 +228,13 @@ def test_a_distribution_wider_than_its_value_is_not_batched_across_traces():
     [sub] = ts.collate(ts.record(model, prune=False) for _ in range(3)).sub_batches
     with pytest.raises(ts.NotStackableError, match="more dimensions than its value"):
         sub.distribution("y")
+
+
+@pytest.mark.parametrize("dim", [1, 2 * 10**9])
+def test_a_setting_that_no_instance_could_have_is_refused(dim):
+    fields = (("dim", ("constant", str(dim))), ("concentration", ("tensor", "float32", ())))
+    with pytest.raises(ts.CorruptDatasetError, match="LKJCholesky"):
+        restore_distribution(("family", "LKJCholesky", fields), np.ones((1, 4), np.uint8), None)
 
 
 def shifted_family():

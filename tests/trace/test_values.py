@@ -131,6 +131,13 @@ def test_a_tag_comes_back_as_the_type_that_it_was(tmp_path, value):
     assert repr(trace["t"]) == repr(value)
 
 
+def test_notes_come_back(tmp_path):
+    notes = {"text": np.str_("x"), "scale": 0.5, "frames": [["plate", -1]], "flag": np.True_}
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add(ts.Trace([ts.Variable("x", 1.0, notes=notes)]))
+    assert ts.OfflineDataset(tmp_path)[0].variable("x").notes == notes
+
+
 def test_arrays_in_tags_keep_their_kind():
     array = np.arange(4, dtype=">i2").reshape(2, 2)
     trace = ts.record(lambda: ts.tag("t", {"array": array, "tensor": [torch.ones(2)]}))

@@ -63,7 +63,7 @@ def generate(
     with ExitStack() as held:
         if seed is None:
             seed = _claim_seed(path, found, {**recipe, **request}, held)
-        plans = _chain(path, found, seed, recipe, request, held)
+        plans = _chain(path, found, seed, recipe, request, held, share.step or 1)
         run = _Run(path, Simulation(simulator, str(recipe["model"]), seed, max_failures), engine)
         return run.complete(found, plans, share)
 
@@ -191,6 +191,7 @@ def _chain(
     recipe: dict[str, Any],
     request: dict[str, Any],
     held: ExitStack,
+    tasks: int,
 ) -> list[Plan]:
     """The plans that cover the seed's traces, beginning those that are new."""
     plans = [job.plan for job in _generating(path, found) if job.plan.options["seed"] == seed]
@@ -209,7 +210,7 @@ def _chain(
         held.enter_context(_running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
-            size = request.get("num_traces_per_file") or _default_file_size(end - start)
+            size = request.get("num_traces_per_file") or _default_file_size(end - start, tasks)
             span = {"start": start, "num_traces": end, "num_traces_per_file": size}
             options, parts = {**recipe, "seed": seed, **span}, -(-(end - start) // size)
             plan = lifecycle.new_plan(
@@ -236,7 +237,7 @@ def _generating(path: Path, found: Survey) -> list[Job]:
     return jobs
 
 
-def _default_file_size(count: int) -> int:
+def _default_file_size(count: int, tasks: int) -> int:
     """Enough shelves to keep workers busy and lose little in a crash. It depends on the count
-    alone, so that independent tasks agree."""
-    return min(max(-(-count // 16), 100), 20_000)
+    and the size of the job array alone, so that independent tasks agree."""
+    return min(max(-(-count // 16), 100), 20_000, max(count // tasks, 1))

@@ -13,6 +13,7 @@ from tracestore.storage.packing import Packer
 from tracestore.storage.records import Failure
 from tracestore.storage.rows import Rows
 from tracestore.storage.shelf_writer import RUN_BYTES
+from tracestore.trace.generators import private_generators
 from tracestore.trace.seeding import Streams, borrowed_streams
 from tracestore.trace.simulator import Simulator
 
@@ -38,9 +39,11 @@ class Simulation:
         """The traces with these numbers, in pieces of about `run_bytes`, or else in one."""
         origin = int(sealed.digest([self.seed, self.model]), 16)
         remaining, packer, more = iter(numbers), Packer(), True
+        call = (self.simulator.model, self.simulator.args, self.simulator.kwargs)
+        private = private_generators(*call)
         while more:
             more = False
-            with borrowed_streams() as streams:
+            with borrowed_streams(private) as streams:
                 for number in remaining:
                     self._add(packer, streams, origin, number)
                     if not len(packer) % _REPORT_EVERY:

@@ -170,8 +170,10 @@ class Contents:
 
     def by_form(self, chosen: np.ndarray) -> list[np.ndarray]:
         """Splits variables into groups whose values and distributions stack."""
+        if len(chosen) == 1:
+            return [chosen]
         ids = self.rows.catalog.form_ids[self.variables.sites[chosen]]
-        if len(ids) == 1 or (ids == ids[0]).all():
+        if (ids == ids[0]).all():
             return [chosen]
         return [chosen[ids == number] for number in np.unique(ids)]
 
@@ -182,17 +184,20 @@ class Contents:
                 f"the distributions of {site.address!r} differ in family or shape; "
                 "use the `parts` of its entry in by_address()"
             )
+        return self.restore(site.address, site, self.variables.distributions(chosen, site))
+
+    def restore(self, address: str, site: Site, rows: np.ndarray) -> Any:
+        """The batched distribution of a form, from its parameters."""
         if site.distribution is None:
             raise UnknownFamilyError(
-                f"no distribution was stored for {site.address!r}"
+                f"no distribution was stored for {address!r}"
                 + ("; prune=False keeps those of observations" if site.kind == OBSERVED else "")
             )
-        rows = self.variables.distributions(chosen, site)
         rank = 0 if site.value == forms.JSON else len(site.value[2])
         try:
             return restore_distribution(site.distribution, rows, rank, self.device)
         except UnknownFamilyError as error:
-            raise UnknownFamilyError(f"{site.address!r}: {error}") from None
+            raise UnknownFamilyError(f"{address!r}: {error}") from None
 
     def traces(self, sources: Sequence[int]) -> list[Trace]:
         rows, variables = self.rows, self.variables

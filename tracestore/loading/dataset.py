@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -15,6 +14,7 @@ import xxhash
 
 from tracestore.arguments import whole_number
 from tracestore.errors import CorruptDatasetError, NotStackableError
+from tracestore.lazy import cached_property
 from tracestore.loading import selection
 from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch import Batch
@@ -211,7 +211,10 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
 
     def _scan(self) -> Iterator[Batch]:
         stored = sum(shelf.entry.size for shelf in self._store.shelves)
-        step = min(max(_SCAN_BYTES * self._store.count // max(stored, 1), 1), _SCAN_TRACES)
+        widest = int(self._store.catalog.large_sizes.max(initial=1))  # Zeros aren't stored.
+        step = min(
+            _SCAN_BYTES // max(stored // max(self._store.count, 1), widest, 1) + 1, _SCAN_TRACES
+        )
         for start in range(0, self._count, step):
             wanted = range(start, min(start + step, self._count))
             batch = self.__getitems__(list(wanted))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from tracestore.arguments import whole_number
+from tracestore.lazy import cached_property
 from tracestore.loading import order, ranks
 from tracestore.loading.cursor import Cursor, Position
 from tracestore.loading.dataset import OfflineDataset

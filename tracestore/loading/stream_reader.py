@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.lazy import cached_property
 from tracestore.loading.batch import Batch, batch_of
 from tracestore.loading.damage import DamagePolicy, Unreadable
 from tracestore.loading.order import Options, count_epoch_steps, generator

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError, FormatVersionError, UnstorableError
+from tracestore.lazy import cached_property
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, KINDS, OBSERVED, Site, parse_site
 

@@ -114,6 +114,8 @@ def _connect(source: Source) -> tuple[sqlite3.Cursor, ExitStack]:
 
 
 def _open_read_only(path: Path) -> sqlite3.Connection:
+    if not path.is_file():  # Opening a named pipe would wait for ever.
+        raise FileNotFoundError(path)
     try:
         uri = f"{path.as_uri()}?mode=ro&immutable=1"
         return sqlite3.connect(uri, uri=True, check_same_thread=False)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -64,9 +65,8 @@ class LocalFolder(Folder):
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
-                    with suppress(FileNotFoundError):  # A temporary file, or a dangling link.
-                        if entry.is_file():
-                            sizes[entry.name] = entry.stat().st_size
+                    if (size := _file_size(entry)) is not None:
+                        sizes[entry.name] = size
         except FileNotFoundError:
             raise DatasetNotFoundError(f"{self.path} doesn't exist") from None
         except NotADirectoryError:
@@ -81,6 +81,16 @@ class LocalFolder(Folder):
 
     def lease(self, entry: ShelfEntry) -> AbstractContextManager[Any]:
         return nullcontext(self.path / entry.name)
+
+
+def _file_size(entry: os.DirEntry[str]) -> int | None:
+    """None for what isn't a file: a folder, a link that leads nowhere, or what has just gone."""
+    try:
+        return entry.stat().st_size if entry.is_file() else None
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+            raise
+        return None
 
 
 def is_url(location: Location) -> bool:

@@ -223,10 +223,7 @@ class _Copy(LocalFolder):
 def _check(path: Path, entry: ShelfEntry, origin: str) -> None:
     """Follows the tree of checksums to every record and block."""
     with closing(Shelf(_Copy(path, origin), entry, Connections(1))) as shelf:
-        # Before Python 3.12 a cached property has one lock for all instances, and the reader that
-        # holds it may be waiting for this very download.
-        for name in ("header", "index", "order"):
-            vars(shelf)[name] = vars(Shelf)[name].func(shelf)
+        _ = shelf.index, shelf.order
         for read in (shelf.site_texts, shelf.fences, shelf.provenance):
             read()
         for number in range(len(shelf.index.ends)):

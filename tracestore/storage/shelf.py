@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tracestore.errors import CorruptDatasetError, FormatVersionError
+from tracestore.lazy import cached_property
 from tracestore.storage import columns, sealed
 from tracestore.storage.block import Block
 from tracestore.storage.catalog import Catalog, split_lines

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import json
-from functools import cached_property
 
 import numpy as np
 
 from tracestore.errors import UnstorableError
+from tracestore.lazy import cached_property
 from tracestore.storage import columns, sparse
 from tracestore.storage.catalog import value_in_extras, value_in_parameters
 from tracestore.storage.columns import boundaries

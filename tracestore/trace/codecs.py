@@ -6,6 +6,7 @@ import json
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,13 @@ from tracestore.errors import (
 from tracestore.trace import forms, limits
 from tracestore.trace.families import BUILT_IN, Padded
 from tracestore.trace.forms import Form
-from tracestore.trace.tensors import FLOAT_SCALAR, capture_array, capture_tensor, stack_rows
+from tracestore.trace.tensors import (
+    FLOAT_SCALAR,
+    capture_array,
+    capture_tensor,
+    stack_rows,
+    to_tensor,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,17 @@ class Codec:
     #: Captures the commonest instances of the family quickly, and returns None for the others.
     shortcut: Callable[[Any], tuple[Form, bytes] | None] | None = None
 
+
+#: What a constructor may raise when it is given parameters that no instance could have had.
+_MISFITS = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    RuntimeError,
+)
 
 _by_type: dict[type, Codec] = {}
 _by_name: dict[str, Codec] = {}
@@ -115,13 +133,13 @@ def restore_distribution(
         lacking = 1 + value_rank - len(batched.batch_shape) - len(batched.event_shape)
         if lacking < 0:
             raise NotStackableError(
-                f"this {form[1]} has more dimensions than its value, so as a batch it would score "
+                f"this {form[1]!r} has more dimensions than its value, so as a batch it would score "
                 "other traces' values; take each trace's own distribution"
             )
         return build((len(rows), *[1] * lacking)) if lacking else batched
-    except (TypeError, AttributeError, IndexError, AssertionError, RuntimeError) as error:
+    except _MISFITS as error:
         raise CorruptDatasetError(
-            f"the stored parameters of a {form[1]} don't fit its codec: {error}"
+            f"the stored parameters of {form[1]!r} don't fit its codec: {error}"
         ) from error
 
 
@@ -176,8 +194,13 @@ class _Builder:
     def build(self, form: Form) -> Any:
         kind = form[0]
         if kind in forms.ARRAYS:
-            start, self._used = self._used, self._used + forms.size(form)
-            tensor = stack_rows(form, self._rows[:, start : self._used].copy())
+            rows, item = self._rows, _item(form)
+            if item.itemsize:
+                array: np.ndarray = np.ndarray(len(rows), item, rows, self._used, rows.shape[1:])
+                tensor = to_tensor(array.copy(), form[1])
+            else:
+                tensor = stack_rows(form, rows[:, :0].copy())
+            self._used += item.itemsize
             if len(self._leading) != 1:
                 tensor = tensor.reshape(self._leading + form[2])
             return tensor if self._device is None else tensor.to(self._device)
@@ -187,7 +210,7 @@ class _Builder:
             return [self.build(item) for item in form[1:]]
         if kind == "opaque":
             raise UnknownFamilyError(
-                f"the parameters of {form[1]} weren't stored, because it had no codec; "
+                f"the parameters of {form[1]!r} weren't stored, because it had no codec; "
                 "call tracestore.register_codec before generating"
             )
         if form[1] not in _by_name:
@@ -196,6 +219,12 @@ class _Builder:
                 "call tracestore.register_codec as the program that wrote it did"
             )
         return _by_name[form[1]].decode(**{name: self.build(field) for name, field in form[2]})
+
+
+@lru_cache(maxsize=1024)
+def _item(form: Form) -> np.dtype:
+    """An array form as one numpy item."""
+    return np.dtype((forms.CARRIERS[form[1]], form[2]))
 
 
 def _codec(family: type, name: str, encode: Any, decode: Callable[..., Any] | None) -> Codec:

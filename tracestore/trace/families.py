@@ -10,7 +10,7 @@ import torch
 import torch.distributions as td
 from torch.distributions import transforms as tt
 
-from tracestore.trace import extra_families
+from tracestore.trace import extra_families, limits
 
 
 class Padded(NamedTuple):
@@ -63,6 +63,9 @@ PLAIN = {
     "Wishart": "df scale_tril",
 }
 
+#: Families that hold nothing but their parameters.
+_ELEMENTWISE = ("Cauchy", "Exponential", "Gamma", "Laplace", "Normal", "Poisson", "Uniform")
+
 #: Families given by `probs` or `logits`: where these sit, and the other fields.
 _BY_ODDS = {
     "Bernoulli": ((), ()),
@@ -84,6 +87,24 @@ _FIXED_TRANSFORMS = (
     "Abs CorrCholesky Exp LowerCholesky PositiveDefinite Sigmoid Softmax Softplus "
     "StickBreaking Tanh"
 )
+
+
+def _assemble(family: Any, **fields: torch.Tensor) -> Any:
+    """Builds an instance as torch's own `expand` does. The constructor takes several times as long,
+    to broadcast parameters that were stored broadcast."""
+    shape, *others = {field.shape for field in fields.values()}
+    if others or " ".join(fields) != PLAIN[family.__name__]:
+        return family(**fields, validate_args=False)
+    instance = family.__new__(family)
+    vars(instance).update(fields)
+    td.Distribution.__init__(instance, shape, validate_args=False)
+    return instance
+
+
+def _decode_lkj(dim: int, concentration: torch.Tensor) -> Any:
+    if dim * dim > limits.TRACE_BYTES:  # torch allocates by it, and no stored value is that large.
+        raise ValueError(f"its dim is {dim}")
+    return td.LKJCholesky(dim, concentration, validate_args=False)
 
 
 def _holder(distribution: Any, path: tuple[str, ...]) -> Any:
@@ -110,11 +131,16 @@ def _encode_odds(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> d
     return fields
 
 
-def _decode_odds(family: type, path: tuple[str, ...], **fields: Any) -> Any:
+def _decode_odds(family: Any, path: tuple[str, ...], **fields: Any) -> Any:
     if "lims" in fields:
         fields["lims"] = (fields["lims"]["low"], fields["lims"]["high"])
     given = "probs" if "probs" in fields else "logits"
-    distribution = family(**fields, validate_args=False)
+    if family is td.Categorical:  # Common enough to be worth sparing the constructor's arithmetic.
+        distribution, parameter = family.__new__(family), fields[given]
+        distribution._num_events = parameter.shape[-1]
+        td.Distribution.__init__(distribution, parameter.shape[:-1], validate_args=False)
+    else:
+        distribution = family(**fields, validate_args=False)
     holder = _holder(distribution, path)
     if isinstance(holder, td.Categorical):  # It normalizes again, which moves the last bits.
         setattr(holder, given, fields[given])
@@ -281,7 +307,9 @@ def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
     """(class, stored name, encode, decode). Nothing is validated again: it was when recorded."""
     for name, fields in PLAIN.items():
         if family := getattr(td, name, None):  # Older releases of torch lack a few.
-            yield family, name, fields, partial(family, validate_args=False)
+            build: Any = partial(_assemble, family) if name in _ELEMENTWISE else None
+            build = _decode_lkj if family is td.LKJCholesky else build
+            yield family, name, fields, build or partial(family, validate_args=False)
     for family, fields in extra_families.FIELDS.items():
         yield family, family.__name__, fields, partial(family, validate_args=False)
     modules = (td, td.relaxed_bernoulli, td.relaxed_categorical)

@@ -58,10 +58,14 @@ def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def view_rows(form: Form, rows: np.ndarray) -> np.ndarray:
+    """Views an [n, bytes] matrix as n values of one form, in their carrier type."""
+    return rows.reshape(-1).view(CARRIERS[form[1]]).reshape(len(rows), *form[2])
+
+
 def stack_rows(form: Form, rows: np.ndarray) -> torch.Tensor:
-    """Views a fresh [n, bytes] matrix as n values of one form."""
-    array = rows.reshape(-1).view(CARRIERS[form[1]]).reshape(len(rows), *form[2])
-    return to_tensor(array, form[1])
+    """Likewise as a tensor, for a matrix that is fresh."""
+    return to_tensor(view_rows(form, rows), form[1])
 
 
 def restore_array(form: Form, data: bytes) -> Any:

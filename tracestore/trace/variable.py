@@ -143,7 +143,7 @@ class Variable:
 def _capture_notes(notes: Mapping[str, Any]) -> tuple[Fields, bytes]:
     fields, chunks = [], []
     for name, note in notes.items():
-        if isinstance(note, torch.Tensor | np.ndarray | np.generic | float):
+        if isinstance(note, torch.Tensor | np.ndarray | np.number | np.bool_ | float):
             form, data = capture_value(note)
             chunks.append(data)
         else:

@@ -1,0 +1,29 @@
+"""A cached property without a lock, as Python has it from 3.12 on.
+
+Before that, one lock serves every instance of a class. A reader that waits for a download would
+hold it against the downloading thread, and a fork could leave it held for ever in a worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["cached_property"]
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute, self.__doc__ = compute, compute.__doc__
+
+        def __set_name__(self, owner: type, name: str) -> None:
+            self._name = name
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            value = vars(instance)[self._name] = self._compute(instance)
+            return value
