@@ -43,6 +43,7 @@ def train(dataset: ts.OfflineDataset, folder: Path, epochs: int, batch_size: int
             optimizer.step()
         accelerator.print(f"epoch {loader.epoch} of {epochs}, loss {loss.item():.3f}")
         accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
     accelerator.end_training()
 
 

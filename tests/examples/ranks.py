@@ -4,6 +4,7 @@ The ranks get the variables that torchrun sets. They are forked from one server 
 the heavy libraries, which saves many seconds for each of them.
 """
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -17,13 +18,19 @@ from types import SimpleNamespace
 import torch
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+PATIENCE = 100
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _meeting_place():
+    """Held here, as torchrun holds it, so that nothing can take the port before the ranks start."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    return torch.distributed.TCPStore(
+        *listener.getsockname(),
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
 
 
 def launch(script, *arguments, logs, ranks=2, kill_at=None):
@@ -35,7 +42,7 @@ def launch(script, *arguments, logs, ranks=2, kill_at=None):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "lightning", "accelerate", __name__])
     logs.mkdir()
-    port, processes = free_port(), []
+    store, processes = _meeting_place(), []
     for rank in range(ranks or 1):
         job = {
             "RANK": rank,
@@ -43,7 +50,8 @@ def launch(script, *arguments, logs, ranks=2, kill_at=None):
             "WORLD_SIZE": ranks,
             "LOCAL_WORLD_SIZE": ranks,
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
+            "MASTER_PORT": store.port,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
             "OMP_NUM_THREADS": 1,
             **LOOPBACK,
         }
@@ -79,8 +87,11 @@ def _run(command, job, stem, fatal_step):
     out, notes = stem.with_suffix(".out").open("w"), stem.with_suffix(".steps").open("w")
     for stream in (1, 2):
         os.dup2(out.fileno(), stream)
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)  # A rank that hangs says where.
     os.environ.update({name: str(value) for name, value in job.items()})
     torch.set_num_threads(1)
+    # Workers of a fork server would be its children, and would not notice that their rank died.
+    multiprocessing.set_start_method("fork", force=True)
     steps = 0
 
     def note(module, inputs):

@@ -6,7 +6,7 @@ import torch
 
 import tracestore as ts
 from benchmarks import workloads
-from tests.examples.ranks import EXAMPLES, LOOPBACK, free_port, launch
+from tests.examples.ranks import EXAMPLES, LOOPBACK, launch
 from tests.support import python
 
 OPTIONS = "--batch-size", 8, "--checkpoint-every", 2, "--epochs", 2
@@ -34,7 +34,7 @@ def ids(*batch_lists):
 def test_a_killed_and_resumed_run_ends_with_the_weights_of_an_unbroken_one(grammar, tmp_path):
     unbroken = python(
         *("-m", "torch.distributed.run", "--nproc-per-node", 2),
-        *("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", free_port()),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
         *(EXAMPLES / "train.py", grammar, tmp_path / "unbroken.pt", *OPTIONS),
         env={**LOOPBACK, "OMP_NUM_THREADS": "1"},
     )
