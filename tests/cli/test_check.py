@@ -108,7 +108,9 @@ def test_stuck_workers_are_stopped(cli, sorted_path, tmp_path, monkeypatch):
     found = failure(cli, sorted_path, "--timeout", 5)
     assert found["stage"] == "workers" and "waiting for the first batch" in found["problem"]
     workers = [int(path.name) for path in tmp_path.iterdir()]
-    assert workers and not any(map(is_running, workers))
+    assert workers
+    while any(map(is_running, workers)):  # A killed process closes its files before it is gone.
+        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,8 @@ def test_a_passing_fault_costs_nothing(server, expected, monkeypatch, fault, ran
 
 
 def test_a_download_that_keeps_advancing_outlasts_the_retries(server):
-    data = random.Random(0).randbytes(3_000_000)
+    # aiohttp drops what it has buffered when a reply is cut, so each part must be more than that.
+    data = random.Random(0).randbytes(64_000_000)
     (server.root / "big.tar").write_bytes(data)
     server.faults = {"big.tar": ["cut", 503] * 3}
     with open_url(f"{server.url}/big.tar") as file:

@@ -107,6 +107,8 @@ def test_mistaken_statements_say_what_is_expected():
         ts.sample(Normal(0.0, 1.0), "x")
     with pytest.raises(TypeError, match="a name and then a distribution, not a Tensor"):
         ts.observe("y", torch.ones(1))
+    with pytest.raises(TypeError, match="must be a plain function"):
+        ts.record(lambda: (yield))
     with pytest.raises(ValueError, match="'x' occurs more than once"):
         ts.Trace([ts.Variable("x", 1), ts.Variable("x", 2)])
 

@@ -28,7 +28,7 @@ class DamagePolicy(Portable):
     def __init__(self, on_damage: OnDamage) -> None:
         if not callable(on_damage) and on_damage not in ("raise", "warn"):
             raise ValueError(f"on_damage must be 'raise', 'warn' or a function, not {on_damage!r}")
-        self._on_damage = on_damage
+        self.choice = on_damage
         self.tolerant = on_damage != "raise"
 
     def salvage(
@@ -48,8 +48,8 @@ class DamagePolicy(Portable):
             except CorruptDatasetError as error:
                 errors.setdefault(str(error), []).append(error)
         for first, *others in errors.values():
-            if callable(self._on_damage):
-                self._on_damage(first)
+            if callable(self.choice):
+                self.choice(first)
             logger.warning("skipped %d traces: %s", 1 + len(others), first)
         if kept:
             return Rows.join(parts), kept, len(items) - len(kept)

@@ -176,10 +176,12 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         self.close()
 
     def __repr__(self) -> str:
+        shelves = len(self._store.shelves)
         part = "" if self._members is None else f" of {self._store.count:,}"
         return (
             f"<OfflineDataset {self._store.location!r}: {self._count:,}{part} traces in "
-            f"{len(self._store.shelves):,} shelves, {'sorted' if self.is_sorted else 'unsorted'}>"
+            f"{shelves:,} {'shelf' if shelves == 1 else 'shelves'}, "
+            f"{'sorted' if self.is_sorted else 'unsorted'}>"
         )
 
     @cached_property

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,7 +12,7 @@ import numpy as np
 import torch
 
 from tracestore.arguments import whole_number
-from tracestore.loading import ranks
+from tracestore.loading import ranks, stream_sources
 from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch import Batch
 from tracestore.loading.counters import SharedCounters
@@ -22,20 +20,12 @@ from tracestore.loading.cursor import START, Cursor, Position
 from tracestore.loading.damage import DamagePolicy, OnDamage
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.order import DEFAULT_MIX, Options
-from tracestore.loading.selection import as_list
-from tracestore.loading.stream_order import Member
 from tracestore.loading.stream_reader import StreamReader, Transform
+from tracestore.loading.stream_sources import Source
 from tracestore.storage import sealed
-from tracestore.storage.folder import Location
-from tracestore.storage.patterns import expand
-from tracestore.storage.store import Store
-from tracestore.trace.site import OBSERVED
-from tracestore.trace.trace import Trace, lookup_error
-
-Source = Location | OfflineDataset
+from tracestore.trace.trace import Trace
 
 _BUFFER_TRACES, _BUFFER_BYTES = 16384, 256 << 20
-_WEIGHT_UNITS = 1 << 40
 # After the cursor's own counters comes one for each worker: a mark of the epoch that it finished.
 _FINISHED, _MOST_WORKERS = 3, 1021
 
@@ -58,7 +48,8 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         interleave: How many shelves of a source are read side by side.
         observations: The observations to load, by address or name; by default all.
         mix, drop_last, rank, world_size: As for DistributedTraceBatchSampler.
-        on_damage, allow_incomplete, storage_options: As for OfflineDataset.
+        on_damage: As for OfflineDataset; by default as for the first source that is one.
+        allow_incomplete, storage_options: As for OfflineDataset.
     """
 
     def __init__(
@@ -76,31 +67,38 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         observations: str | Iterable[str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        on_damage: OnDamage = "raise",
+        on_damage: OnDamage | None = None,
         allow_incomplete: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
         self.rank, self.world_size = ranks.resolve(rank, world_size)
+        items = (
+            [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else list(sources)
+        )
+        if on_damage is None:
+            given = (item._policy.choice for item in items if isinstance(item, OfflineDataset))
+            on_damage = next(given, "raise")
         opening: dict[str, Any] = {"allow_incomplete": allow_incomplete, "on_damage": on_damage}
-        items = [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else sources
-        groups = [_open(item, opening, storage_options) for item in items]
+        groups = [stream_sources.open_source(item, opening, storage_options) for item in items]
         if not groups:
             raise ValueError("no source was given")
         self._datasets = [dataset for group in groups for dataset in group]
-        store = _join(self._datasets, observations)
+        stream_sources.warn_of_repeats(self._datasets)
+        self._chosen_steps = steps_per_epoch
+        store = stream_sources.join(self._datasets, observations)
         if buffer_size is None:
             stored = sum(shelf.entry.size for shelf in store.shelves)
             buffer_size = min(_BUFFER_TRACES, _BUFFER_BYTES * store.count // max(stored, 1) + 1)
         if steps_per_epoch is not None:
-            steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
+            self._chosen_steps = steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
         elif weights is not None:
             count = sum(map(len, self._datasets))
             steps_per_epoch = -(-count // (self.batch_size * self.world_size))
         reader = StreamReader(
             store=store,
-            members=_members(self._datasets),
-            weights=None if weights is None else _units(weights, groups),
+            members=stream_sources.members_of(self._datasets),
+            weights=None if weights is None else stream_sources.weight_units(weights, groups),
             policy=DamagePolicy(on_damage),
             options=Options(self.batch_size, whole_number("mix", mix), bool(drop_last)),
             seed=whole_number("seed", seed, minimum=0),
@@ -125,12 +123,13 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         """A stream of the traces that `OfflineDataset.filter` would choose. It reads the sources
         now, and in return has a true length."""
         datasets = [
-            _filtered(dataset, self._reader.store, conditions) for dataset in self._datasets
+            stream_sources.filtered(dataset, self._reader.store, conditions)
+            for dataset in self._datasets
         ]
         weights = self._reader.weights or ()
         if empty := [d for d, weight in zip(datasets, weights) if weight and not len(d)]:
             raise ValueError(f"the filter leaves nothing of {empty[0]}, which has a weight")
-        stream = self._with(members=_members(datasets))
+        stream = self._with(members=stream_sources.members_of(datasets))
         stream._datasets = datasets
         return stream
 
@@ -189,18 +188,32 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
             "seed": reader.seed,
             **{name: asdict(reader.options)[name] for name in ("batch_size", "mix", "drop_last")},
             "weights": sealed.digest(reader.weights) if reader.weights else None,
-            "steps_per_epoch": reader.endless_steps,
+            "steps_per_epoch": self._chosen_steps,
             "buffer_size": reader.buffer_steps * self.batch_size,
             "interleave": reader.interleave,
         }
 
     def _steps_from(self, position: Position) -> int:
-        if position.resizes:
-            raise ValueError(
-                f"the state is from {position.resizes[-1][0]} ranks and this stream has "
-                f"{self.world_size}; a stream changes its world size only between epochs"
-            )
+        for world_size, step in position.resizes:
+            self._require_epoch_end(world_size, step)
         return self._reader.steps
+
+    def _require_epoch_end(self, world_size: int, step: int) -> None:
+        reader = self._reader
+        drop_last = reader.options.drop_last and not reader.endless_steps
+        each_step = world_size * self.batch_size
+        steps = reader.count // each_step if drop_last else -(-reader.count // each_step)
+        if step < (self._chosen_steps or steps):
+            raise ValueError(
+                f"the state is from {world_size} ranks and this stream has {self.world_size}; "
+                "a stream changes its world size only between epochs"
+            )
+
+    def _move_to(self, position: Position) -> None:
+        # After a resize nothing is left of the epoch.
+        super()._move_to(
+            Position(position.epoch, self._reader.steps) if position.resizes else position
+        )
 
     def _tickets(self, position: Position) -> Iterator[tuple[int, int]]:
         return ((position.epoch, step) for step in range(position.step, self._reader.steps))
@@ -226,10 +239,13 @@ class _WorkerIterator(Iterator[Batch]):
         raise StopIteration
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self._epoch, "step": self._step}
+        return {"epoch": self._epoch, "step": self._step, "world_size": self._stream.world_size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._epoch, self._step = state["epoch"], state["step"]
+        if state["world_size"] != self._stream.world_size:
+            self._stream._require_epoch_end(state["world_size"], self._step)
+            self._step = self._stream._reader.steps
         if self._step >= self._stream._reader.steps:
             self._finish()  # A StatefulDataLoader doesn't ask a finished worker again.
 
@@ -240,65 +256,3 @@ class _WorkerIterator(Iterator[Batch]):
             self._finished[:] = 0
             if self._stream.epoch == self._epoch:
                 self._stream.set_epoch(self._epoch + 1)
-
-
-def _open(
-    item: Source, opening: dict[str, Any], storage_options: Mapping[str, Any] | None
-) -> list[OfflineDataset]:
-    if isinstance(item, OfflineDataset):
-        return [item]
-    locations = expand(item, storage_options, folders=True)
-    return [OfflineDataset(each, storage_options=storage_options, **opening) for each in locations]
-
-
-def _join(datasets: list[OfflineDataset], observations: str | Iterable[str] | None) -> Store:
-    snapshots = [dataset._store.snapshots[0] for dataset in datasets]
-    store = Store(snapshots)
-    if observations is None:
-        return store
-    wanted = set(as_list(observations))
-    sites = [site for site in store.catalog.sites if site.kind == OBSERVED]
-    for key in sorted(wanted - {name for site in sites for name in (site.address, site.name)}):
-        raise lookup_error(key, sorted({site.address for site in sites}), False)
-    hidden = frozenset(site.address for site in sites if not wanted & {site.address, site.name})
-    return Store(snapshots, hidden=hidden)
-
-
-def _members(datasets: list[OfflineDataset]) -> list[list[Member]]:
-    sources, first = [], 0
-    for dataset in datasets:
-        chosen, starts, members = dataset._members, dataset._store.starts, []
-        for number, (start, stop) in enumerate(itertools.pairwise(starts), first):
-            own = None
-            if chosen is not None:
-                own = chosen[slice(*chosen.searchsorted([start, stop]))].astype(np.int64) - start
-            if own is None or len(own):
-                members.append(Member(number, stop - start if own is None else len(own), own))
-        sources.append(members)
-        first += len(starts) - 1
-    return sources
-
-
-def _filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
-    """A key that only other sources have isn't a mistake: this one has no such trace."""
-    own, every = dataset._store.catalog, store.catalog
-    for key in (*as_list(conditions.get("address")), *(conditions.get("where") or ())):
-        if not own.knows(key) and every.knows(key):
-            return dataset.filter(length=())
-    return dataset.filter(**conditions)
-
-
-def _units(weights: Sequence[float], groups: list[list[OfflineDataset]]) -> tuple[int, ...]:
-    """Whole-number weights for each dataset. Those of one pattern share its weight by size."""
-    if len(weights) != len(groups):
-        raise ValueError(f"there are {len(weights)} weights for {len(groups)} sources")
-    if not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
-        raise ValueError(f"weights must be finite, not negative and not all zero: {list(weights)}")
-    units = []
-    for weight, group in zip(weights, groups):
-        size = sum(map(len, group))
-        if weight and not size:
-            raise ValueError(f"{group[0]} has a weight but no traces")
-        share = _WEIGHT_UNITS * float(weight / sum(weights)) / max(size, 1)
-        units += [round(share * len(dataset)) for dataset in group]
-    return tuple(units)

@@ -196,7 +196,8 @@ class StreamReader:
             share = range(*(total * n // self.world_size for n in (self.rank, self.rank + 1)))
             if self.endless_steps and total < self.world_size:
                 share = range(total)
-            key = (self.seed, _LINE, number)
+            # Another world size would take other stretches of the same passes, and repeat them.
+            key = (self.seed, _LINE, number, self.world_size if self.endless_steps else 0)
             tolerant = self.policy.tolerant
             lines.append(Line(self.store, list(members), share, key, self.interleave, tolerant))
         return lines

@@ -210,7 +210,7 @@ class _Builder:
             return [self.build(item) for item in form[1:]]
         if kind == "opaque":
             raise UnknownFamilyError(
-                f"the parameters of {form[1]!r} weren't stored, because it had no codec; "
+                f"the parameters of {form[1]!r} weren't stored: it had no codec; "
                 "call tracestore.register_codec before generating"
             )
         if form[1] not in _by_name:

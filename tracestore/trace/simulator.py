@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 import secrets
 import sys
@@ -50,6 +51,8 @@ class Simulator:
             raise TypeError(f"args must be a tuple, not a {type(self.args).__name__}")
         if not isinstance(self.prior_inflation, bool):
             raise TypeError(f"prior_inflation must be True or False, not {self.prior_inflation!r}")
+        if inspect.isgeneratorfunction(self.model) or inspect.iscoroutinefunction(self.model):
+            raise TypeError("the model must be a plain function: calling this one doesn't run it")
         self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
         self._in_workers = False
         self._states: dict[str, bytes] = {}  # By framework, until it is imported here.

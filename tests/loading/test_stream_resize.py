@@ -1,0 +1,51 @@
+import shutil
+from itertools import islice
+
+import pytest
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import tracestore as ts
+from tests.support import ids, shelves
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": [1]}, {"steps_per_epoch": 5}], ids=str)
+def test_a_state_from_the_last_batch_loads_on_another_world_size(raw_path, options):
+    old = ts.TraceStream([raw_path], 16, rank=0, world_size=2, **options)
+    batches = iter(old)
+    list(islice(batches, len(old)))
+    new = ts.TraceStream([raw_path], 16, **options)
+    new.load_state_dict(old.state_dict())
+    assert (list(new), new.epoch, len(list(new))) == ([], 1, len(new))
+
+
+def test_workers_refuse_another_world_size_within_an_epoch(raw_path):
+    def loader(world_size):
+        stream = ts.TraceStream(raw_path, 8, rank=0, world_size=world_size)
+        return StatefulDataLoader(stream, batch_size=None, num_workers=2)
+
+    old, new = loader(2), loader(4)
+    list(islice(old, 6))
+    new.load_state_dict(old.state_dict())
+    with pytest.raises(ValueError, match="from 2 ranks and this stream has 4"):
+        list(new)
+
+
+def test_an_endless_stream_does_not_repeat_itself_on_another_world_size(raw_path):
+    options = {"steps_per_epoch": 10, "buffer_size": 20, "seed": 1}
+    old = [ts.TraceStream(raw_path, 10, rank=r, world_size=2, **options) for r in range(2)]
+    before = {trace_id for stream in old for trace_id in ids(stream)}
+    new = ts.TraceStream(raw_path, 10, **options)
+    new.load_state_dict(old[0].state_dict())
+    assert new.epoch == 1 and set(ids(new)) - before
+
+
+def test_a_source_given_twice_is_pointed_out(raw_path):
+    with pytest.warns(UserWarning, match="source 1 has the same traces"):
+        ts.TraceStream([raw_path, f"{raw_path}/."], 32)
+
+
+def test_a_stream_takes_its_datasets_policy_for_damage(raw_path, tmp_path):
+    shutil.copytree(raw_path, tmp_path, dirs_exist_ok=True)
+    shelves(tmp_path)[0].unlink()
+    stream = ts.TraceStream(ts.OfflineDataset(tmp_path, on_damage="warn"), 32)
+    assert sum(batch.skipped for batch in stream) == 100
