@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint benchmark
 
@@ -16,18 +17,18 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.dev
-	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
-	$(BIN)/pip install --quiet --no-deps litdata
+	$(INSTALL) -r benchmarks/requirements.txt
+	$(INSTALL) --no-deps litdata
 	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.chart
 
 # torch goes in first and pinned, so that nothing else chooses a build of it.
-$(VENV)/.package: setup.cfg
+$(VENV)/.package: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) torch
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.package
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@
