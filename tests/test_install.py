@@ -11,7 +11,8 @@ MODEL = """
 import torch, tracestore as ts
 
 def model():
-    ts.observe("y", torch.distributions.Normal(ts.sample("x", torch.distributions.Normal(0.0, 1.0)), 1.0))
+    x = ts.sample("x", torch.distributions.Normal(0.0, 1.0))
+    ts.observe("y", torch.distributions.Normal(x, 1.0))
 
 if __name__ == "__main__":
     ts.save_dataset(model, "raw", 50, seed=0)

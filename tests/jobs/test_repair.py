@@ -8,6 +8,9 @@ from tests.format import forge
 from tests.format.make_sample import SAMPLE
 from tests.storage.harm import contents, copy, flip, flip_record, read
 from tests.support import branching, shelves
+from tracestore.jobs.engine import Engine
+from tracestore.jobs.generate import generate as run_generate
+from tracestore.trace.simulator import Simulator
 
 
 def generate(path, seed=0, noise=0.1):
@@ -174,8 +177,99 @@ def test_accepting_a_loss(made, path, cli):
     whole = read(made / "raw")
     assert read(path) == whole[:10] + whole[20:] and cli("verify", path).status == 0
     [note] = json.loads(cli("info", path, "--json").out)["missing"]
-    assert "accepted without 1 of 3 shelves" in note
+    assert "taken without 1 of 3 shelves" in note
     assert list(generate(path)) == whole
+
+
+def test_a_loss_stays_in_view_after_sorting(path, tmp_path, cli):
+    shelves(path)[1].unlink()
+    ts.sort_dataset(path, tmp_path / "early", allow_incomplete=True)
+    cli("repair", path, "--accept", job_of(path))
+    ts.sort_dataset(path, tmp_path / "once")
+    ts.sort_dataset(tmp_path / "once", tmp_path / "twice")
+    for name in ("early", "twice"):
+        assert "without 1 of 3 shelves" in cli("info", tmp_path / name).out
+
+
+@pytest.mark.parametrize("name", ["raw", "sorted"])
+def test_a_shelf_that_turns_up_after_its_loss_was_accepted_is_taken_in(name, made, tmp_path, cli):
+    path = copy(made / name, tmp_path)
+    (lost := shelves(path)[1]).unlink()
+    cli("repair", path, "--accept", job_of(path))
+    shutil.copy(made / name / lost.name, path)
+    assert f"{lost.name} is left out" in cli("verify", path).out
+    assert f"took {lost.name} back in" in cli("repair", path).out
+    assert contents(path) == contents(made / name)
+
+
+def test_an_accepted_job_does_not_hold_up_an_append_without_a_seed(path, cli):
+    shelves(path)[1].unlink()
+    cli("repair", path, "--accept", job_of(path))
+    assert len(ts.save_dataset(branching, path, 5)) == 25
+
+
+def test_accepting_an_overwrite_deletes_nothing(made, path, cli):
+    old = {name: data for name, data in contents(path).items() if name != "manifest.json"}
+    ts.sort_dataset(made / "twin", path, num_files=3, end_file_index=1, overwrite=True)
+    [shelf] = [shelf for shelf in shelves(path) if shelf.name not in old]
+    job, hidden = shelf.name[:16], shelf.rename(path / "hidden")
+    done = cli("repair", path, "--accept", job)
+    assert done.status == 1 and "--abandon it instead" in done.out
+    hidden.rename(shelf)
+    assert cli("repair", path, "--accept", job).status == 0
+    assert contents(path / "set-aside") == old
+
+
+def test_a_job_that_a_sort_overwrote_is_refused_before_it_runs(made, path):
+    ts.sort_dataset(made / "twin", path, overwrite=True)
+    before = shelves(path)
+    with pytest.raises(ts.JobConflictError, match="a sort overwrote this .* new seed"):
+        generate(path)
+    assert shelves(path) == before
+
+
+def test_tasks_restore_shelves_one_by_one_after_the_model_has_changed(tmp_path, cli):
+    def write(shift, **task):
+        def model():
+            ts.tag("shift", shift)
+
+        simulator = Simulator(model, (), {})
+        return run_generate(simulator, tmp_path, 30, 10, seed=0, engine=Engine(), **task)
+
+    write("old")
+    remove(tmp_path, "*1.sqlite", "*2.sqlite")
+    assert [write("new", task=task, num_tasks=3) for task in (1, 2)] == [False, True]
+    assert [trace["shift"] for trace in ts.OfflineDataset(tmp_path)] == ["old"] * 10 + ["new"] * 20
+    assert cli("verify", tmp_path).status == 0
+
+
+def another_sort(made, path):
+    ts.sort_dataset(made / "raw", path, num_files=2)
+
+
+def an_overlapping_extension(made, path):
+    for count in (20, 30):
+        ts.save_dataset(branching, path, count, 10, seed=0, args=(0.1,))
+    remove(path, f"{job_of(made / 'raw')}*", "manifest.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("sorted", another_sort), ("raw", another_sort), ("raw", an_overlapping_extension)],
+)
+def test_one_dataset_copied_over_another_does_not_double_it(name, other, made, tmp_path, cli):
+    path = copy(made / name, tmp_path)
+    other(made, tmp_path / "other")
+    shutil.copytree(tmp_path / "other", path, dirs_exist_ok=True)
+    job = job_of(tmp_path / "other")
+    for use in (ts.OfflineDataset, ts.TraceWriter):
+        with pytest.raises(ts.CorruptDatasetError, match=f"{job}.*--abandon"):
+            use(path)
+    for command in ("verify", "repair"):
+        done = cli(command, path)
+        assert done.status == 1 and done.out.count("copied over another") == 1
+    assert cli("repair", path, "--abandon", job).status == 0
+    assert contents(path) == contents(made / name)
 
 
 def test_only_the_user_can_say_that_a_writer_had_finished(tmp_path, cli):
@@ -184,7 +278,8 @@ def test_only_the_user_can_say_that_a_writer_had_finished(tmp_path, cli):
     done = cli("repair", path)
     job = done.out.split("--accept ")[1][:16]
     assert done.status == 1 and cli("repair", path, "--accept", job).status == 0
-    assert contents(path) == contents(SAMPLE / "unsorted")
+    assert read(path) == read(SAMPLE / "unsorted")
+    assert f"{job} was taken as it stood" in cli("info", path).out
 
 
 def test_a_broken_sort_order_is_set_aside_and_sorted_again(made, tmp_path, cli):

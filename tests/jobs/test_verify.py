@@ -21,7 +21,7 @@ def findings(cli, path, *options):
 
 def test_a_sound_dataset(sorted_path, cli):
     done = cli("verify", sorted_path)
-    assert (done.status, done.out) == (0, "ok: 400 traces in 4 shelves are sound\n")
+    assert (done.status, done.out) == (0, "ok: found 400 traces in 4 shelves sound\n")
 
 
 def test_every_record_of_a_shelf_is_checked(tmp_path, cli):

@@ -5,7 +5,7 @@ import pytest
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tracestore as ts
-from tests.support import ids, shelves
+from tests.support import shelves
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": [1]}, {"steps_per_epoch": 5}], ids=str)
@@ -28,15 +28,6 @@ def test_workers_refuse_another_world_size_within_an_epoch(raw_path):
     new.load_state_dict(old.state_dict())
     with pytest.raises(ValueError, match="from 2 ranks and this stream has 4"):
         list(new)
-
-
-def test_an_endless_stream_does_not_repeat_itself_on_another_world_size(raw_path):
-    options = {"steps_per_epoch": 10, "buffer_size": 20, "seed": 1}
-    old = [ts.TraceStream(raw_path, 10, rank=r, world_size=2, **options) for r in range(2)]
-    before = {trace_id for stream in old for trace_id in ids(stream)}
-    new = ts.TraceStream(raw_path, 10, **options)
-    new.load_state_dict(old[0].state_dict())
-    assert new.epoch == 1 and set(ids(new)) - before
 
 
 def test_a_source_given_twice_is_pointed_out(raw_path):

@@ -123,6 +123,17 @@ def test_a_passing_fault_costs_nothing(server, expected, monkeypatch, fault, ran
     assert random.getstate() == state
 
 
+def test_an_unfinished_first_job_is_seen_without_a_listing(server, cli):
+    path = server.root / "partial"
+    share = ["--num-traces", 4, "--seed", 0, "--task", 0, "--num-tasks", 2]
+    cli("generate", "tests.support:branching", path, *share)
+    with pytest.warns(UserWarning, match="is unfinished"):
+        ts.save_dataset(branching, path, 3, seed=1)
+    with pytest.raises(ts.IncompleteDatasetError, match="is unfinished, says manifest.json"):
+        ts.OfflineDataset(f"{server.url}/partial")
+    assert len(ts.OfflineDataset(f"{server.url}/partial", allow_incomplete=True)) == 3
+
+
 def test_a_download_that_keeps_advancing_outlasts_the_retries(server):
     # aiohttp drops what it has buffered when a reply is cut, so each part must be more than that.
     data = random.Random(0).randbytes(64_000_000)

@@ -91,7 +91,7 @@ def test_files_are_globbed_and_read_in_pieces(options, raw_path, monkeypatch):
 def test_commands_take_a_url(options, cli, tmp_path, sorted_path):
     source = ("s3://traces/run-0", "--storage-options", json.dumps(options))
     assert json.loads(cli("info", *source, "--json").out)["num_traces"] == 400
-    assert "400 traces in 4 shelves are sound" in cli("verify", *source, "--workers", 2).out
+    assert "400 traces in 4 shelves sound" in cli("verify", *source, "--workers", 2).out
     assert cli("sort", *source, tmp_path / "out", "--num-files", 2, "--workers", 2).status == 0
     assert list(ts.OfflineDataset(tmp_path / "out")) == list(ts.OfflineDataset(sorted_path))
     assert b"dummy" not in b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
@@ -120,7 +120,7 @@ def test_an_upload_under_way_is_incomplete_until_it_ends(s3, options, raw_path, 
     assert list(partial) == list(ts.OfflineDataset(raw_path))[:300]
     assert len(list(cache.glob("*.sqlite"))) == 3
     result = cli("verify", url, "--storage-options", json.dumps(options))
-    assert result.status == 1 and "300 traces in 3 shelves are sound" in result.out
+    assert result.status == 1 and "300 traces in 3 shelves sound" in result.out
     upload(s3, raw_path, "arriving")
     assert len(ts.OfflineDataset(url, storage_options=options)) == 400
 

@@ -41,6 +41,11 @@ def complain(text: object, label: str = "error:", colour: str = "red") -> None:
     _write(sys.stderr, text, label, colour)
 
 
+def holding_text(traces: int, shelves: int) -> str:
+    what = "1 trace" if traces == 1 else f"{traces:,} traces"
+    return f"{what} in {'1 shelf' if shelves == 1 else f'{shelves:,} shelves'}"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:

@@ -28,21 +28,23 @@ def verify(path: str, as_json: bool, storage_options: dict[str, Any] | None, wor
     else:
         for problem in findings.damaged.values():
             console.say(problem, "damaged:", "red")
-        for problem in findings.unfinished.values():
+        for problem in dict.fromkeys(findings.unfinished.values()):
             console.say(problem, "incomplete:", "yellow")
-        sound = f"{findings.traces:,} traces in {findings.shelves:,} shelves are sound"
+        sound = f"found {console.holding_text(findings.traces, findings.shelves)} sound"
         console.say(sound, *(("ok:", "green") if findings.ok else ()))
     if findings.damaged:
         raise CorruptDatasetError(
             f"damaged files: {len(findings.damaged)}; run `tracestore repair`"
         )
     if findings.unfinished:
-        raise IncompleteDatasetError(f"unfinished jobs: {', '.join(findings.unfinished)}")
+        raise IncompleteDatasetError(f"jobs that need attention: {', '.join(findings.unfinished)}")
 
 
 @click.command()
 @click.argument("path", metavar="DIR")
-@click.option("--abandon", metavar="JOB", multiple=True, help="Set an unfinished job aside.")
+@click.option(
+    "--abandon", metavar="JOB", multiple=True, help="Set an unfinished or clashing job aside."
+)
 @click.option(
     "--accept", metavar="JOB", multiple=True, help="Finish a job with the shelves it has."
 )

@@ -12,9 +12,7 @@ def report_outcome(path: str) -> None:
     shelves = [entry for job in found.finished for entry in job.shelves or ()]
     if shelves:
         count, size = sum(e.count for e in shelves), sum(e.size for e in shelves)
-        traces = "1 trace" if count == 1 else f"{count:,} traces"
-        files = "1 shelf" if len(shelves) == 1 else f"{len(shelves):,} shelves"
-        text = f"{path} has {traces} in {files}, {console.size_text(size)}"
+        text = f"{path} has {console.holding_text(count, len(shelves))}, {console.size_text(size)}"
         console.say(text, "done:", "green")
     if failures := sum(len(job.failures) for job in found.finished):
         console.say(f"{failures:,} failed runs were drawn again, which changes the prior", "note:")

@@ -160,7 +160,7 @@ def _running(path: Path, job: str) -> AbstractContextManager[bool]:
 
 def _is_open(found: Survey, job_id: str) -> bool:
     job = found.job(job_id)
-    return job is not None and (job.shelves is None or bool(found.missing_parts(job.plan)))
+    return job is not None and not found.is_whole(job)
 
 
 def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitStack) -> int:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tracestore.errors import JobConflictError, MissingFileError
+from tracestore.errors import CorruptDatasetError, JobConflictError, MissingFileError
 from tracestore.jobs.engine import Engine
 from tracestore.storage import files, records, sealed
 from tracestore.storage.folder import LocalFolder
@@ -38,6 +38,8 @@ def prepare(path: Path, *, replacing: bool = False) -> Survey:
     for error in () if replacing else found.damage.values():
         if not isinstance(error, MissingFileError):  # A rerun restores those.
             raise type(error)(f"{error}; run `tracestore repair` before writing here")
+    for clash in () if replacing else found.clashes.values():
+        raise CorruptDatasetError(clash)
     return found
 
 
@@ -59,6 +61,11 @@ def new_plan(
         raise ValueError(
             f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
             "raise num_traces_per_file"
+        )
+    if job_id(kind, identity) in found.replaced:
+        raise JobConflictError(
+            f"a sort overwrote this {kind} job in {found.folder.location()}, so it can't run "
+            f"there again; write to another folder{', or use a new seed' * ('seed' in options)}"
         )
     sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
     options = json.loads(sealed.canonical(options))
@@ -139,6 +146,7 @@ def finish(
     written: Collection[int] = (),
     *,
     as_it_is: bool = False,
+    cut_short: bool = False,
     vet: Callable[[Job], None] = lambda job: None,
 ) -> bool:
     """Records the job as finished if all its shelves are there, and says whether they are.
@@ -147,13 +155,15 @@ def finish(
         written: The parts that this process made. One that restores a lost shelf may differ from
             the original, if the simulator or the compressor has changed, and is recorded anew.
         as_it_is: Finish with the shelves that there are.
+        cut_short: Record that there may have been more.
         vet: May refuse the job as a whole, by raising.
     """
     found = survey(LocalFolder(path), thorough=True)
     recorded = found.job(plan.id)
     if recorded is None:
         raise JobConflictError(f"the job {plan.id} in {path} was replaced or abandoned meanwhile")
-    if found.missing_parts(plan) and not as_it_is:
+    complete = as_it_is or not found.missing_parts(plan)
+    if not complete and not (recorded.shelves and written):
         return False
     done = records.done_name(plan.id)
     kept = {entry.part: entry for entry in recorded.shelves or () if entry.part not in written}
@@ -162,33 +172,36 @@ def finish(
         shelves = {entry.part: entry for entry in job.shelves or ()}
         shelves.update({} if as_it_is else kept)
         job = replace(job, shelves=tuple(shelves[part] for part in sorted(shelves)))
+        if not complete:  # The shelves that are still lost keep their sites and failures.
+            sites |= found.sites
+            job = replace(job, failures=tuple(dict.fromkeys(recorded.failures + job.failures)))
+        job = replace(job, cut_short=True) if cut_short else job
         vet(job)
         if job != recorded or done in found.blemishes:
             files.publish(
                 path / done, sealed.seal(records.summary_to_json([job], sites)), replace=True
             )
     refresh_manifest(path)
-    sweep(path, plan)
-    return True
+    if complete:
+        sweep(path, plan)
+    return complete
 
 
 def sweep(path: Path, plan: Plan) -> None:
-    """Deletes a finished job's temporary files and locks, and the jobs that it replaced."""
-    for leftover in _leftovers(path, plan):
-        if leftover.is_dir() and not leftover.is_symlink():
-            shutil.rmtree(leftover, ignore_errors=True)
-        else:
-            files.remove(leftover)
-
-
-def _leftovers(path: Path, plan: Plan) -> Iterator[Path]:
+    """Deletes the temporary files and locks of a finished job, and of those that it replaced."""
     prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
     for entry in sorted(path.iterdir()):
-        parsed = records.parse_name(entry.name)
-        if (parsed and parsed[0] in plan.replaces) or (
-            entry.name.startswith(prefixes) and entry.suffix in (".tmp", ".lock")
-        ):
-            yield entry
+        if entry.name.startswith(prefixes) and entry.suffix in (".tmp", ".lock"):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                files.remove(entry)
+
+
+def files_of(path: Path, jobs: Collection[str]) -> list[str]:
+    """The names of these jobs' files. A plan sorts after its job's others, so it goes last."""
+    names = sorted(entry.name for entry in path.iterdir())
+    return [name for name in names if (parsed := records.parse_name(name)) and parsed[0] in jobs]
 
 
 def _write_part(

@@ -1,4 +1,4 @@
-"""Mending a dataset's records, and setting aside what is damaged. No damaged file is deleted."""
+"""Mending a dataset's records, and setting aside what is damaged. No shelf or record is deleted."""
 
 from __future__ import annotations
 
@@ -67,9 +67,11 @@ class _Repair:
         if found.jobs:
             refresh_manifest(self._path)
             found = self._survey()
-            for job in found.finished:
-                if all(entry.name not in found.damage for entry in job.shelves or ()):
-                    lifecycle.sweep(self._path, job.plan)
+            for job in filter(found.is_whole, found.jobs):
+                lifecycle.sweep(self._path, job.plan)
+                for name in lifecycle.files_of(self._path, job.plan.replaces):
+                    self._set_aside(name, f"the sort {job.plan.id} overwrote its job")
+            self._log.missing += dict.fromkeys(found.clashes.values())
         elif not abandon:
             self._log.missing.append(f"every job: nothing in {self._path} could be read")
         if self._manifest() not in (manifest, None):
@@ -86,13 +88,13 @@ class _Repair:
     def _abandon(self, job_id: str) -> None:
         found = self._survey()
         # The manifest mustn't go on listing the job, but may be all that knows of another one.
-        if others := [job for job in found.finished if job.plan.id != job_id]:
+        others = [job for job in found.jobs if job.plan.id != job_id]
+        if any(job.shelves is not None for job in others):
             self._write_manifest(others, found)
         else:
             self._set_aside(MANIFEST, f"the job {job_id} is abandoned")
-        for name in sorted(self._folder.listing()):  # The plan sorts last, and so goes last.
-            if (parsed := records.parse_name(name)) and parsed[0] == job_id:
-                self._set_aside(name, f"the job {job_id} is abandoned")
+        for name in lifecycle.files_of(self._path, [job_id]):
+            self._set_aside(name, f"the job {job_id} is abandoned")
         if (job := found.job(job_id)) is not None:  # What it would have overwritten stays.
             lifecycle.sweep(self._path, replace(job.plan, replaces=()))
 
@@ -115,7 +117,7 @@ class _Repair:
             if name.endswith(".json"):
                 self._set_aside(name, str(error))
         if found.finished and MANIFEST in found.blemishes:
-            self._write_manifest(found.finished, found)
+            self._write_manifest(found.jobs, found)
         for plan in plans.values():
             if not (self._path / records.plan_name(plan.id)).exists():
                 lifecycle.begin(self._path, plan)
@@ -142,8 +144,11 @@ class _Repair:
                 f"every file of the job {plan.id}, with {sum(e.count for e in lost):,} traces; "
                 f"only {MANIFEST} knows of it, so if that is another dataset's: --abandon {plan.id}"
             )
+        elif accept and not found.parts[plan.id]:
+            self._log.missing.append(f"every shelf of the job {plan.id}, so --abandon it instead")
         elif accept:
-            lifecycle.finish(self._path, plan, as_it_is=True)
+            cut_short = plan.parts is None and not found.is_whole(job)
+            lifecycle.finish(self._path, plan, as_it_is=True, cut_short=cut_short)
             self._log.done.append(f"finished the job {plan.id} with the shelves that it has")
         elif lost:
             seed = f" with seed {plan.options['seed']}" if "seed" in plan.options else ""
@@ -157,6 +162,9 @@ class _Repair:
             )
         elif job.shelves is None and len(found.parts[plan.id]) != plan.parts:
             self._log.missing.append(found.describe_unfinished(plan))
+        elif returned := found.returned_parts(job):
+            lifecycle.finish(self._path, plan, as_it_is=True)
+            self._log.done += (f"took {records.shelf_name(plan.id, n)} back in" for n in returned)
         elif done not in (found.listing or ()):
             lifecycle.finish(self._path, plan, as_it_is=True)
             self._log.done.append(f"restored {done}")
@@ -182,7 +190,6 @@ def _check_choices(found: Survey, abandon: set[str], accept: set[str]) -> None:
     known = found.parts.keys() | {job.plan.id for job in found.jobs}
     if unknown := (abandon | accept) - known:
         raise ValueError(f"there is no job {unknown.pop()}; there are {', '.join(sorted(known))}")
-    for job in found.finished:
-        whole = all(entry.name not in found.damage for entry in job.shelves or ())
-        if whole and job.plan.id in abandon:
+    for job in filter(found.is_whole, found.jobs):
+        if job.plan.id in abandon and job.plan.id not in found.clashes:
             raise ValueError(f"the job {job.plan.id} is finished, so it can't be abandoned")

@@ -16,7 +16,7 @@ from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreE
 from tracestore.jobs import lifecycle
 from tracestore.jobs.engine import Engine, advance
 from tracestore.jobs.merge import Merge
-from tracestore.storage import columns
+from tracestore.storage import columns, files
 from tracestore.storage.folder import LocalFolder, Location, local_path, open_folder
 from tracestore.storage.records import Failure, Plan, done_name, shelf_name
 from tracestore.storage.rows import Rows
@@ -74,6 +74,8 @@ def sort(
             _check_range(begin, len(counts))
             metadata = {k: v for snapshot in store.snapshots for k, v in snapshot.metadata.items()}
             options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
+            if losses := sorted({loss for each in store.snapshots for loss in each.losses}):
+                options["losses"] = losses
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
             _place(path, survey(found.folder), options, False)  # Another may have begun meanwhile.
@@ -85,7 +87,10 @@ def sort(
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
         task = _Task(path, plan, store, merge, counts, cuts)
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
-    return lifecycle.finish(path, plan, written)
+    if finished := lifecycle.finish(path, plan, written):
+        for name in lifecycle.files_of(path, plan.replaces):
+            files.remove(path / name)
+    return finished
 
 
 @dataclass(frozen=True)
@@ -227,11 +232,11 @@ def _distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np
         yield rows, keys
 
 
-def _file_counts(store: Store, total: int, size: int | None, files: int | None) -> list[int]:
-    if files is not None:
-        if files > total:
-            raise ValueError(f"num_files is {files}, but there are only {total} traces")
-        return [total // files + (number < total % files) for number in range(files)]
+def _file_counts(store: Store, total: int, size: int | None, parts: int | None) -> list[int]:
+    if parts is not None:
+        if parts > total:
+            raise ValueError(f"num_files is {parts}, but there are only {total} traces")
+        return [total // parts + (number < total % parts) for number in range(parts)]
     if size is None:
         stored = sum(shelf.entry.size for shelf in store.shelves)
         size = min(_FILE_TRACES, max(_FILE_BYTES * store.count // stored, 1))
@@ -244,9 +249,9 @@ def _chosen(found: Survey, plan: Plan, begin: int, end: int | None) -> list[int]
     return [part for part in found.missing_parts(plan) if part in wanted]
 
 
-def _check_range(begin: int, files: int) -> None:
-    if begin >= files:
-        raise ValueError(f"begin_file_index is {begin}, but the files are 0 to {files - 1}")
+def _check_range(begin: int, parts: int) -> None:
+    if begin >= parts:
+        raise ValueError(f"begin_file_index is {begin}, but the files are 0 to {parts - 1}")
 
 
 def _ranges(parts: list[int], tasks: int) -> list[range]:

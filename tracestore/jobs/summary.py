@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tracestore.storage import columns
-from tracestore.storage.records import Job
 from tracestore.storage.sealed import FORMAT_VERSION
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
@@ -50,7 +48,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         "bytes": size,
         "is_sorted": store.is_sorted,
         "is_complete": not snapshot.gaps,
-        "missing": list(snapshot.gaps or _given_up(snapshot.jobs)),
+        "missing": list(snapshot.gaps or snapshot.losses),
         "num_addresses": len(store.catalog.addresses),
         "num_structures": len(structures),
         "num_failures": len(snapshot.failures),
@@ -75,13 +73,6 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         ],
         "metadata": snapshot.metadata,
     }
-
-
-def _given_up(jobs: Iterable[Job]) -> Iterator[str]:
-    """What `repair --accept` went on without. It may bias the dataset, so it stays in view."""
-    for job in jobs:
-        if (lack := (job.plan.parts or 0) - len(job.shelves or ())) > 0:
-            yield f"the job {job.plan.id} was accepted without {lack} of {job.plan.parts} shelves"
 
 
 def _controlled_addresses(store: Store, index: int) -> list[str]:

@@ -35,7 +35,7 @@ class Findings:
     Attributes:
         traces, shelves: What was found sound.
         damaged: By file name, what is wrong with it.
-        unfinished: By job id, what the job lacks.
+        unfinished: By job id, what the job lacks or clashes with.
     """
 
     traces: int = 0
@@ -73,16 +73,22 @@ def examine(found: Survey, engine: Engine) -> Findings:
     """Reads every shelf of every job, finished or not."""
     problems = {**found.blemishes, **found.damage}
     findings = Findings(damaged={name: str(error) for name, error in problems.items()})
+    findings.unfinished.update(found.clashes)
     entries: list[ShelfEntry] = []
     for job in found.jobs:
         if job.shelves is None:
             findings.unfinished[job.plan.id] = found.describe_unfinished(job.plan)
+        for part in (returned := found.returned_parts(job))[:1]:
+            findings.unfinished[job.plan.id] = (
+                f"{found.folder.location(shelf_name(job.plan.id, part))} is left out, since its "
+                "job was accepted without it; `tracestore repair` takes it back in"
+            )
         entries += (entry for entry in job.shelves or () if entry.name not in problems)
         for part in sorted(found.parts.get(job.plan.id, ())):
             name = shelf_name(job.plan.id, part)
             if job.plan.parts is not None and part >= job.plan.parts:
                 findings.damaged[name] = f"{found.folder.location(name)} isn't in its job's plan"
-            elif job.shelves is None and found.listing is not None:
+            elif (job.shelves is None or part in returned) and found.listing is not None:
                 entries.append(ShelfEntry(job.plan.id, part, 0, found.listing[name], ""))
 
     plans = {job.plan.id: job.plan for job in found.jobs}
@@ -101,6 +107,7 @@ def examine(found: Survey, engine: Engine) -> Findings:
     engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
     engine.run(partial(_check, found.folder, plans), entries, note)
     for job_id in (plan.id for plan in plans.values() if plan.kind == "sort"):
+        entries.sort(key=lambda entry: entry.part)
         own = [sound[e.name] for e in entries if e.job == job_id and e.name in sound]
         for name in _out_of_order(own):
             findings.damaged[name] = f"{found.folder.location(name)} breaks the sort order"

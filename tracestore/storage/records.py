@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,11 +121,25 @@ class ShelfEntry:
 
 @dataclass(frozen=True)
 class Job:
-    """A plan with the shelves that it finished with, or with None while it is unfinished."""
+    """A plan with the shelves that it finished with, or with None while it is unfinished.
+
+    Attributes:
+        cut_short: The plan doesn't say how many shelves there are, and some may be missing.
+    """
 
     plan: Plan
     shelves: tuple[ShelfEntry, ...] | None = None
     failures: tuple[Failure, ...] = ()
+    cut_short: bool = False
+
+    def losses(self) -> Iterator[str]:
+        """What the job goes without. It may bias the dataset, so a sort passes it on."""
+        if (lack := (self.plan.parts or 0) - len(self.shelves or ())) > 0:
+            yield f"the job {self.plan.id} was taken without {lack} of {self.plan.parts} shelves"
+        elif self.cut_short:
+            yield f"the job {self.plan.id} was taken as it stood; its writer may have had more"
+        if isinstance(inherited := self.plan.options.get("losses"), list):
+            yield from map(str, inherited)
 
     def to_json(self) -> dict[str, Any]:
         assert self.shelves is not None
@@ -133,6 +147,7 @@ class Job:
             "plan": self.plan.to_json(),
             "shelves": [[s.part, s.count, s.size, s.checksum] for s in self.shelves],
             "failures": [vars(failure) for failure in self.failures],
+            **({"cut_short": True} if self.cut_short else {}),
         }
 
     @classmethod
@@ -142,21 +157,29 @@ class Job:
                 plan = Plan.from_json(raw_plan, location)
                 entries = tuple(_entry(plan.id, shelf, location) for shelf in shelves)
                 if all(a.part < b.part for a, b in itertools.pairwise(entries)):
-                    return cls(
-                        plan, entries, tuple(Failure.from_json(f, location) for f in failures)
-                    )
+                    skipped = tuple(Failure.from_json(f, location) for f in failures)
+                    return cls(plan, entries, skipped, raw.get("cut_short") is True)
         raise CorruptDatasetError(f"{location} holds a malformed job")
 
 
-def summary_to_json(jobs: Iterable[Job], sites: Iterable[bytes]) -> dict[str, Any]:
-    """A completion record is the summary of one job, and the manifest that of all finished ones."""
-    return {"jobs": [job.to_json() for job in jobs], "sites": sorted(map(bytes.decode, sites))}
+def summary_to_json(jobs: Sequence[Job], sites: Iterable[bytes]) -> dict[str, Any]:
+    """A completion record is the summary of one job, and the manifest that of all."""
+    unfinished = [job.plan.to_json() for job in jobs if job.shelves is None]
+    return {
+        "jobs": [job.to_json() for job in jobs if job.shelves is not None],
+        "sites": sorted(map(bytes.decode, sites)),
+        **({"unfinished": unfinished} if unfinished else {}),
+    }
 
 
 def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
+    """The finished jobs and then the unfinished ones, with the sites."""
     match raw:
-        case {"jobs": list(jobs), "sites": list(sites)} if all(map(_is_line, sites)):
-            return [Job.from_json(job, location) for job in jobs], [s.encode() for s in sites]
+        case {"jobs": list(done), "sites": list(sites)} if all(map(_is_line, sites)):
+            if isinstance(begun := raw.get("unfinished", []), list):
+                jobs = [Job.from_json(job, location) for job in done]
+                jobs += (Job(Plan.from_json(plan, location)) for plan in begun)
+                return jobs, [site.encode() for site in sites]
     raise CorruptDatasetError(f"{location} is malformed")
 
 

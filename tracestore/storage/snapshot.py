@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tracestore.errors import (
@@ -48,6 +48,10 @@ class Snapshot:
         return {key: value for job in self.jobs for key, value in job.plan.metadata.items()}
 
     @property
+    def losses(self) -> list[str]:
+        return [loss for job in self.jobs for loss in job.losses()]
+
+    @property
     def failures(self) -> tuple[Failure, ...]:
         return tuple(failure for job in self.jobs for failure in job.failures)
 
@@ -69,6 +73,8 @@ def take_snapshot(
     """
     found = survey(folder)
     require_dataset(found)
+    for clash in found.clashes.values():
+        raise CorruptDatasetError(clash)
     for blemish in found.blemishes.values():
         logger.warning(
             "%s; other records stand in for it, and `tracestore repair` mends it", blemish
@@ -86,12 +92,13 @@ def take_snapshot(
     for place, job in enumerate(found.jobs):
         if job.shelves is not None:
             kept = tuple(entry for entry in job.shelves if entry.name not in left_out)
-            jobs.append(Job(job.plan, kept, job.failures))
+            cut_short = job.cut_short or kept != job.shelves
+            jobs.append(replace(job, shelves=kept, cut_short=cut_short))
             continue
         gaps.append(found.describe_unfinished(job.plan))
         if allow_incomplete:
             published, published_sites = published_part(found, job)
-            jobs.append(published)
+            jobs.append(replace(published, cut_short=True))
             sites |= published_sites
         elif job.plan.kind == "sort" or (place == 0 and not own_job_finished):
             raise IncompleteDatasetError(gaps[-1])
@@ -102,12 +109,11 @@ def take_snapshot(
 
 def published_part(found: Survey, job: Job) -> tuple[Job, set[bytes]]:
     """The job as its shelves describe it, with their sites."""
-    assert found.listing is not None
     entries, failures, sites = [], list[Failure](), set()
     for part in sorted(found.parts.get(job.plan.id, ())):
         if job.plan.parts is not None and part >= job.plan.parts:
             continue
-        size = found.listing[shelf_name(job.plan.id, part)]
+        size = (found.listing or {})[shelf_name(job.plan.id, part)]
         shelf = Shelf.unlisted(found.folder, job.plan.id, part, size)
         plan, skipped = shelf.provenance()
         if plan.options != job.plan.options:
@@ -116,7 +122,7 @@ def published_part(found: Survey, job: Job) -> tuple[Job, set[bytes]]:
         failures += skipped
         sites.update(shelf.site_texts())
         shelf.close()
-    return Job(job.plan, tuple(entries), tuple(failures)), sites
+    return replace(job, shelves=tuple(entries), failures=tuple(failures)), sites
 
 
 def require_dataset(found: Survey) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
 from tracestore.storage import files, records, sealed
+from tracestore.storage.clashes import clashes
 from tracestore.storage.connections import Connections
 from tracestore.storage.folder import Folder, LocalFolder
 from tracestore.storage.records import MANIFEST, Job, Plan
@@ -44,16 +45,34 @@ class Survey:
     def finished(self) -> list[Job]:
         return [job for job in self.jobs if job.shelves is not None]
 
+    @property
+    def clashes(self) -> dict[str, str]:
+        present = [job for job in self.finished if job.plan.id in self.parts]
+        return clashes(present, self.folder.location())
+
     def job(self, job_id: str) -> Job | None:
         return next((job for job in self.jobs if job.plan.id == job_id), None)
+
+    def is_whole(self, job: Job) -> bool:
+        """Whether it is finished, and has every shelf that it finished with."""
+        return job.shelves is not None and all(e.name not in self.damage for e in job.shelves)
 
     def missing_parts(self, plan: Plan) -> list[int]:
         present = self.parts.get(plan.id, set())
         return [part for part in range(plan.parts or 0) if part not in present]
 
+    def returned_parts(self, job: Job) -> list[int]:
+        """Shelves that are back after their job was finished without them."""
+        if job.shelves is None:
+            return []
+        extra = self.parts.get(job.plan.id, set()) - {entry.part for entry in job.shelves}
+        return sorted(part for part in extra if job.plan.parts is None or part < job.plan.parts)
+
     def describe_unfinished(self, plan: Plan) -> str:
         """Which job it is, what it lacks and how to finish it."""
         what = f"the {plan.kind} job {plan.id} in {self.folder.location()} is unfinished"
+        if self.listing is None:
+            return f"{what}, says {MANIFEST}; finish or abandon it, and copy the folder again"
         if plan.parts is None:
             return (
                 f"{what}: its writer is running or was interrupted; "
@@ -96,9 +115,9 @@ def refresh_manifest(path: Path) -> None:
     with files.courtesy_lock(path / MANIFEST, wait=2):
         for _ in range(_ATTEMPTS):
             found = survey(folder, thorough=True)
-            if found.finished == written:
+            if found.jobs == written:
                 return
-            written = found.finished
+            written = found.jobs
             summary = sealed.seal(records.summary_to_json(written, found.sites))
             files.publish(path / MANIFEST, summary, replace=True)
 
@@ -157,6 +176,8 @@ def _read_manifest(result: Survey) -> tuple[dict[str, Job], list[bytes]]:
             ) from None
         (result.damage if result.listing is None else result.blemishes)[MANIFEST] = error
         return {}, []
+    # A listing is a better witness of what is unfinished.
+    jobs = [job for job in jobs if job.shelves is not None or result.listing is None]
     return {job.plan.id: job for job in jobs}, sites
 
 
@@ -193,6 +214,7 @@ def _read_record(result: Survey, job_id: str, name: str) -> tuple[Job | None, li
             jobs, sites = [Job(Plan.from_json(body, location))], list[bytes]()
         else:
             jobs, sites = records.summary_from_json(body, location)
+            jobs = [job for job in jobs if job.shelves is not None]
         if [job.plan.id for job in jobs] != [job_id]:
             raise CorruptDatasetError(f"{location} is the record of another job")
     except CorruptDatasetError as error:

@@ -133,8 +133,8 @@ def restore_distribution(
         lacking = 1 + value_rank - len(batched.batch_shape) - len(batched.event_shape)
         if lacking < 0:
             raise NotStackableError(
-                f"this {form[1]!r} has more dimensions than its value, so as a batch it would score "
-                "other traces' values; take each trace's own distribution"
+                f"this {form[1]!r} has more dimensions than its value, so as a batch it would "
+                "score other traces' values; take each trace's own distribution"
             )
         return build((len(rows), *[1] * lacking)) if lacking else batched
     except _MISFITS as error:
