@@ -3,8 +3,6 @@
 python -m benchmarks.pyprob_import
 """
 
-import contextlib
-import io
 import shutil
 import time
 
@@ -12,20 +10,7 @@ import pyprob
 from pyprob.nn.dataset import OfflineDatasetFile
 
 import tracestore as ts
-from benchmarks import harness, workloads
-
-
-class Workload(pyprob.Model):
-    def __init__(self, workload):
-        super().__init__()
-        self.workload = getattr(workloads, workload)
-
-    def forward(self):
-        self.workload(
-            lambda name, distribution: pyprob.sample(distribution, address=name),
-            lambda name, distribution, value=None: pyprob.observe(distribution, value, name, name),
-            pyprob.distributions,
-        )
+from benchmarks import harness, with_pyprob
 
 
 def written_by_pyprob(data, name, count):
@@ -35,8 +20,7 @@ def written_by_pyprob(data, name, count):
         unfinished = path.with_suffix(".part")
         shutil.rmtree(unfinished, ignore_errors=True)
         pyprob.seed(0)
-        with contextlib.redirect_stdout(io.StringIO()):
-            Workload(name).save_dataset(str(unfinished), count, count)
+        with_pyprob.generate(name, unfinished, count)
         unfinished.rename(path)
     return path
 

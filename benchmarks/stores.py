@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch.utils.data import DataLoader
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader
 import tracestore as ts
 from benchmarks import harness, peers, with_pyprob, workloads
 from benchmarks.harness import BATCH_SIZE, OBSERVATIONS, race, show, size_of, touch
+from tracestore.trace import drawing
 
 #: Slow stores read only so many of an epoch's batches in each turn.
 SLOW_BATCHES = 40
@@ -66,7 +68,8 @@ class Comparison:
         model = harness.model(self.name)
         ts.OnlineDataset(model, 1)[0]
         runners = {
-            "bare model": partial(bare, self.name, count),
+            "bare model": partial(bare, self.name, count, methodcaller("sample")),
+            "bare model, our draws": partial(bare, self.name, count, drawing.draw),
             "tracestore": lambda: len(ts.save_dataset(model, self.scratch, count, count, seed=1)),
             "pyprob": lambda: with_pyprob.generate(self.name, self.scratch, count // 25),
         }
@@ -161,14 +164,14 @@ class Comparison:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def bare(name, count):
+def bare(name, count, draw):
     """The model with nothing recorded. As under tracestore, a given observation isn't drawn."""
 
     def sample(name, distribution):
-        return distribution.sample()
+        return draw(distribution)
 
     def observe(name, distribution, value=None):
-        return distribution.sample() if value is None else value
+        return draw(distribution) if value is None else value
 
     for _ in range(count):
         getattr(workloads, name)(sample, observe, torch.distributions)

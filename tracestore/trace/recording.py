@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from tracestore.trace.drawing import draw
 from tracestore.trace.inflation import inflate
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
@@ -48,8 +49,8 @@ class Recorder:
         """Draws a controlled choice, from the inflated prior if that was asked for."""
         proposal = inflate(prior) if self.prior_inflation else None
         if proposal is None:
-            return prior.sample()
-        value = proposal.sample()
+            return draw(prior)
+        value = draw(proposal)
         self.log_weight += float((prior.log_prob(value) - proposal.log_prob(value)).sum().detach())
         return value
 
@@ -84,7 +85,7 @@ def sample(name: str, distribution: Any, *, control: bool = True) -> torch.Tenso
     if recorder is None:
         return distribution.sample()
     inflated = control and recorder.prior_inflation
-    value = recorder.draw(distribution) if inflated else distribution.sample()
+    value = recorder.draw(distribution) if inflated else draw(distribution)
     recorder.add(name, CONTROLLED if control else UNCONTROLLED, value, distribution)
     return value
 
@@ -93,9 +94,10 @@ def observe(name: str, distribution: Any, value: Any = None) -> Any:
     """Records an observation and returns it. It is drawn, unless a value is given."""
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("observe", name, distribution)
+    recorder = _active.get()
     if value is None:
-        value = distribution.sample()
-    if (recorder := _active.get()) is not None:
+        value = distribution.sample() if recorder is None else draw(distribution)
+    if recorder is not None:
         recorder.add(name, OBSERVED, value, distribution)
     return value
 
