@@ -6,6 +6,7 @@ worker cheaply, and `tensors` makes per-structure tensors of them, without a cop
 """
 
 import io
+import operator
 import pickle
 import warnings
 from itertools import pairwise
@@ -43,6 +44,25 @@ def tensors(pieces):
             groups[ids[start]] = arrays
             start = stop
     return [list(map(torch.from_numpy, arrays)) for arrays in groups.values()]
+
+
+def split_tensors(pieces):
+    """The same by tracestore's own trick: one call of torch for all neighbours of one width."""
+    groups = {}
+    for structures, offsets, latents, observations in pieces:
+        ids, ends = structures.tolist(), offsets.tolist()
+        edges = [0, *_stops(ids)]
+        counts = list(map(operator.sub, edges[1:], edges))
+        widths, matrices = [ends[row + 1] - ends[row] for row in edges[:-1]], []
+        for a, b in pairwise([0, *_stops(widths)]):
+            matrix = latents[ends[edges[a]] : ends[edges[b]]].reshape(-1, widths[a])
+            matrices += torch.from_numpy(matrix).unsafe_split_with_sizes(counts[a:b])
+        others = [torch.from_numpy(each).unsafe_split_with_sizes(counts) for each in observations]
+        own = dict(zip(map(ids.__getitem__, edges[:-1]), zip(matrices, *others)))
+        for structure in own.keys() & groups.keys():
+            own[structure] = tuple(map(torch.cat, zip(groups[structure], own[structure])))
+        groups.update(own)
+    return list(groups.values())
 
 
 def _stops(ids):

@@ -59,9 +59,10 @@ class Comparison:
             indices = self.lists[0] if peer.random_access else list(range(BATCH_SIZE))
             pieces = peer.fetch(indices) if peer.random_access else next(iter(peer.batches()))
             subs = self.dataset.__getitems__(indices).sub_batches
-            for sub, theirs in zip(subs, peers.tensors(pieces), strict=True):
-                ours = [sub.latents(), *(sub[key] for key in self.keys)]
-                assert all(map(torch.equal, ours, theirs)), label
+            for tensors in (peers.tensors, peers.split_tensors):
+                for sub, theirs in zip(subs, tensors(pieces), strict=True):
+                    ours = [sub.latents(), *(sub[key] for key in self.keys)]
+                    assert all(map(torch.equal, ours, theirs)), label
 
     def generate(self):
         count = {"gauss": 10_000}.get(self.name, 2500)
@@ -87,6 +88,9 @@ class Comparison:
         runners = self.readers()
         aligned = [list(self.aligned(indices[0])) for indices in self.lists]
         runners["Arrow, aligned batches"] = partial(read, self.peers["Arrow"], aligned)
+        runners["Arrow, split like ours"] = lambda: consume(
+            map(self.peers["Arrow"].fetch, self.lists), peers.split_tensors
+        )
         runners["tracestore, mix=8"] = self.epoch(mix=8)
         runners["tracestore, packed()"] = partial(packed, self.dataset, self.keys)
         runners["pyprob"] = with_pyprob.reader(self.pyprob_sorted, self.keys)
@@ -192,10 +196,10 @@ def read(peer, lists):
     return consume(pieces for pieces, _ in zip(peer.batches(), lists))
 
 
-def consume(batches):
+def consume(batches, tensors=peers.tensors):
     count = 0
     for pieces in batches:
-        peers.tensors(pieces)
+        tensors(pieces)
         count += sum(len(piece.structures) for piece in pieces)
     return count
 

@@ -163,6 +163,25 @@ def test_latents_in_double_precision_are_exact():
     assert torch.equal(sub.latents(), sub.latents(torch.float64).float())
 
 
+def test_sub_batches_of_one_width_share_nothing():
+    seen = ts.Variable("y", torch.ones(2), kind="observed")
+    shapes = {"a": 3, "b": 3, "c": 3, "d": 0, "e": 0, "f": 1, "g": 3}
+    traces = [
+        ts.Trace([ts.Variable(address, torch.rand(width)), seen])
+        for address, width in shapes.items()
+        for _ in range(2)
+    ]
+    first, *others = ts.collate(traces).sub_batches
+    weight = torch.ones((), requires_grad=True)
+    latents = [sub.latents() for sub in others]
+    loss = sum((weight * each).sum() for each in (*latents, *(sub["y"] for sub in others)))
+    first.latents().zero_(), first["y"].zero_()
+    loss.backward()
+    assert [row.tolist() for each in latents for row in each] == [
+        flat(trace).tolist() for trace in traces[2:]
+    ]
+
+
 def test_changing_a_tensor_in_place_never_alters_a_later_read(batch):
     def everything():
         sub, group = batch.sub_batches[0], batch.by_address()["k"]

@@ -88,7 +88,7 @@ class Batch:
     def sub_batches(self) -> list[SubBatch]:
         """The traces by structure. Everything in a sub-batch stacks."""
         grouping = self._grouping()
-        return [SubBatch(grouping, number) for number in range(len(grouping.shapes))]
+        return [SubBatch(grouping, number) for number in range(len(grouping.counts))]
 
     def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
         """The variables of one kind by address, in order of first occurrence."""

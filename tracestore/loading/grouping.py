@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate, compress, repeat
+from itertools import accumulate, compress, pairwise
 from operator import mul, ne, sub
 from typing import Any
 
@@ -18,6 +18,9 @@ from tracestore.loading.contents import KEY_BYTES, Contents
 from tracestore.storage import columns
 
 _FLOAT32 = np.dtype(np.float32)
+# The quickest way to many tensors. "Unsafe" means that each has a version counter of its own, which
+# is right here: they don't overlap, and nothing else refers to the whole.
+_split = torch.Tensor.unsafe_split_with_sizes
 
 
 class Grouping:
@@ -30,11 +33,12 @@ class Grouping:
     Attributes:
         order: The position in the batch of each row; None if no row had to move.
         edges: The row at which each sub-batch starts, and at which the last one ends.
-        shapes, offsets: The shape of each sub-batch's latents, and their first byte in `floats`.
+        counts, widths, offsets: The shape of each sub-batch's latents, and their first item in
+            `floats`.
         waiting: By address, and under None for latents, the tensors not handed over yet.
     """
 
-    __slots__ = ("contents", "edges", "floats", "offsets", "order", "shapes", "waiting")
+    __slots__ = ("contents", "counts", "edges", "floats", "offsets", "order", "waiting", "widths")
 
     def __init__(self, contents: Contents) -> None:
         structures, count = contents.structures, contents.rows.count
@@ -42,12 +46,12 @@ class Grouping:
         self.waiting: dict[str | None, list[Any]] = {}
         if count and structures[:KEY_BYTES] * count == structures:
             [width] = _readers(1)[1](structures)
-            self.edges, self.shapes = [0, count], [(count, width)]
-            self.offsets = [0, 4 * count * width]
+            self.edges, self.counts, self.widths = [0, count], [count], [width]
+            self.offsets = [0, count * width]
         else:
             contents = self._divide(contents)
         self.contents, self.floats = contents, contents.rows.data(columns.LATENTS)
-        if len(self.floats) != self.offsets[-1]:
+        if len(self.floats) != 4 * self.offsets[-1]:
             raise contents.rows.misfit(columns.LATENTS)
 
     def _divide(self, contents: Contents) -> Contents:
@@ -55,7 +59,7 @@ class Grouping:
         count = contents.rows.count
         read_keys, read_widths = _readers(count)
         keys = read_keys(contents.structures)
-        starts = list(compress(range(count), map(ne, keys, (None, *keys))))
+        starts = _changes(keys)
         if len(set(keys)) < len(starts):
             firsts: dict[bytes, int] = {}
             labels = np.array([firsts.setdefault(key, len(firsts)) for key in keys])
@@ -63,22 +67,25 @@ class Grouping:
             contents = Contents(contents.rows.take(self.order), contents.device)
             starts = columns.boundaries(np.bincount(labels))[:-1].tolist()
         self.edges = [*starts, count]
-        widths = list(map(read_widths(contents.structures).__getitem__, starts))
-        counts = list(map(sub, self.edges[1:], starts))
-        self.shapes = list(zip(counts, widths))
-        self.offsets = [0, *accumulate(map(mul, map(mul, counts, widths), repeat(4)))]
+        self.widths = list(map(read_widths(contents.structures).__getitem__, starts))
+        self.counts = list(map(sub, self.edges[1:], starts))
+        self.offsets = [0, *accumulate(map(mul, self.counts, self.widths))]
         return contents
 
     def latents(self, number: int) -> torch.Tensor:
-        shape, offset = self.shapes[number], self.offsets[number]
+        counts, widths, offsets, edges = self.counts, self.widths, self.offsets, self.edges
+        shape = counts[number], widths[number]
         if staged := self.contents.staged:
-            return staged[None][offset // 4 : self.offsets[number + 1] // 4].view(shape).clone()
-        if len(self.shapes) == 1 or None in self.waiting:
-            return from_numpy(ndarray(shape, _FLOAT32, self.floats, offset).copy())
-        own = np.frombuffer(self.floats, np.uint8).copy()
-        view: Any = ndarray
-        arrays = map(view, self.shapes, repeat(_FLOAT32), repeat(own), self.offsets)
-        return self._offer(None, arrays, number)
+            return staged[None][offsets[number] : offsets[number + 1]].view(shape).clone()
+        if len(counts) == 1 or None in self.waiting:
+            return from_numpy(ndarray(shape, _FLOAT32, self.floats, 4 * offsets[number]).copy())
+        own, tensors = np.frombuffer(self.floats, np.uint8).copy(), list[torch.Tensor]()
+        # Neighbours in the sorted order mostly have one width, and are then rows of one matrix.
+        for start, stop in pairwise([*_changes(widths), len(widths)]):
+            shape = edges[stop] - edges[start], widths[start]
+            matrix = from_numpy(ndarray(shape, _FLOAT32, own, 4 * offsets[start]))
+            tensors += _split(matrix, counts[start:stop]) if stop - start > 1 else (matrix,)
+        return self._offer(None, tensors, number)
 
     def values(self, key: str, number: int) -> Any:
         contents, edges = self.contents, self.edges
@@ -87,12 +94,17 @@ class Grouping:
             return contents.stack(key, edges[number], edges[number + 1], True)
         if len(edges) == 2 or key in self.waiting:
             return from_numpy(array[edges[number] : edges[number + 1]].copy())
-        return self._offer(key, map(array.copy().__getitem__, map(slice, edges, edges[1:])), number)
+        return self._offer(key, list(_split(from_numpy(array.copy()), self.counts)), number)
 
-    def _offer(self, key: str | None, arrays: Iterable[Any], number: int) -> torch.Tensor:
-        self.waiting[key] = tensors = list[Any](map(from_numpy, arrays))
+    def _offer(self, key: str | None, tensors: list[Any], number: int) -> torch.Tensor:
+        self.waiting[key] = tensors
         tensor, tensors[number] = tensors[number], None
         return tensor
+
+
+def _changes(items: Sequence[Any]) -> list[int]:
+    """Where each run of equal items starts."""
+    return list(compress(range(len(items)), map(ne, items, (None, *items))))
 
 
 @lru_cache(maxsize=16)

@@ -23,7 +23,7 @@ class SubBatch:
         self._number = number
 
     def __len__(self) -> int:
-        return self._grouping.shapes[self._number][0]
+        return self._grouping.counts[self._number]
 
     def __getitem__(self, key: str) -> Any:
         """The values at an address or a unique name, stacked; a list for tags that don't stack."""

@@ -28,7 +28,7 @@ _read_count, _read_entry = _COUNT.unpack_from, _ENTRY.unpack_from
 # Decoding costs more than reading, so a section is compressed only if that saves a quarter. The
 # numbers that every batch reads must also save enough for each trace to be worth the time.
 _WORTHWHILE = 0.75
-_ALWAYS_READ = (columns.LATENTS, columns.OBSERVED)
+_ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
 _SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
 _MULTIPLES_OF_4 = bytes(range(0, 256, 4))
