@@ -1,6 +1,7 @@
 """What every benchmark shares: the workloads as datasets, timing, and the file of results."""
 
 import argparse
+import gc
 import json
 import os
 import platform
@@ -69,6 +70,7 @@ def race(runners, repeats, before=lambda name: None):
     for _ in range(repeats):
         for name, run in runners.items():
             before(name)
+            gc.collect()
             start = time.perf_counter()
             count = run()
             rates[name].append(count / (time.perf_counter() - start))

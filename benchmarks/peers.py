@@ -5,9 +5,10 @@ and values of their latents, and their observations. Pieces are plain arrays, wh
 worker cheaply, and `tensors` makes per-structure tensors of them, without a copy where it can.
 """
 
-import io
+import math
 import operator
 import pickle
+import tarfile
 import warnings
 from itertools import pairwise
 from typing import NamedTuple
@@ -235,7 +236,8 @@ class LitData(Peer):
 
 
 class WebDataset(Peer):
-    """Read in sequence, from eight tar shards of npy members."""
+    """Read in sequence, from eight tar shards. A member costs far more than its bytes, so each
+    trace is a single one of raw floats: its structure, its observations and its latents."""
 
     random_access = False
     shards = 8
@@ -244,20 +246,25 @@ class WebDataset(Peer):
         import webdataset
 
         size = -(-self.count // self.shards)
-        with webdataset.ShardWriter(str(self.path / "%d.tar"), size, 1e12, verbose=0) as writer:
-            for row, (structure, *arrays) in enumerate(samples(table)):
-                members = {f"{n}.npy": np.asarray(each) for n, each in enumerate(arrays)}
-                writer.write({"__key__": str(row), "cls": structure, **members})
+        pattern, layout = str(self.path / "%d.tar"), {"mtime": 0, "format": tarfile.USTAR_FORMAT}
+        with webdataset.ShardWriter(pattern, size, 1e12, verbose=0, **layout) as writer:
+            for row, (structure, latents, *observations) in enumerate(samples(table)):
+                arrays = (np.float32(structure), *observations, latents)
+                writer.write({"__key__": str(row), "bin": b"".join(a.tobytes() for a in arrays)})
 
     def batches(self):
         import webdataset
 
-        names = [f"{n}.npy" for n in range(1 + len(self.shapes))]
+        edges = np.cumsum([1, *map(math.prod, self.shapes)]).tolist()
+        spans = list(zip(pairwise(edges), self.shapes))
+
+        def decode(sample):
+            floats = np.frombuffer(sample["bin"], np.float32)
+            observations = [floats[a:b].reshape(shape) for (a, b), shape in spans]
+            return int(floats[0]), floats[edges[-1] :], *observations
+
         shards = sorted(map(str, self.path.glob("*.tar")))
-        rows = (
-            (int(sample["cls"]), *(np.load(io.BytesIO(sample[name])) for name in names))
-            for sample in webdataset.WebDataset(shards, shardshuffle=False)
-        )
+        rows = map(decode, webdataset.WebDataset(shards, shardshuffle=False))
         return map(gathered, chunked(rows))
 
 

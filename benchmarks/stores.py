@@ -65,16 +65,16 @@ class Comparison:
                     assert all(map(torch.equal, ours, theirs)), label
 
     def generate(self):
-        count = {"gauss": 10_000}.get(self.name, 2500)
+        count = {"gauss": 5000}.get(self.name, 1000)
         model = harness.model(self.name)
         ts.OnlineDataset(model, 1)[0]
         runners = {
             "bare model": partial(bare, self.name, count, methodcaller("sample")),
             "bare model, our draws": partial(bare, self.name, count, drawing.draw),
             "tracestore": lambda: len(ts.save_dataset(model, self.scratch, count, count, seed=1)),
-            "pyprob": lambda: with_pyprob.generate(self.name, self.scratch, count // 25),
+            "pyprob": lambda: with_pyprob.generate(self.name, self.scratch, count // 10),
         }
-        return race(runners, self.options.repeats, self.clear)
+        return race(runners, 2 * self.options.repeats - 1, self.clear)
 
     def sort(self):
         if not self.pyprob_raw.exists():
@@ -85,6 +85,7 @@ class Comparison:
         return {**race(ours, self.options.repeats, self.clear), **race(theirs, 1)}
 
     def warm(self):
+        """Each timed turn follows an untimed one, so that no store finds the caches cold."""
         runners = self.readers()
         aligned = [list(self.aligned(indices[0])) for indices in self.lists]
         runners["Arrow, aligned batches"] = partial(read, self.peers["Arrow"], aligned)
@@ -93,8 +94,9 @@ class Comparison:
         )
         runners["tracestore, mix=8"] = self.epoch(mix=8)
         runners["tracestore, packed()"] = partial(packed, self.dataset, self.keys)
-        runners["pyprob"] = with_pyprob.reader(self.pyprob_sorted, self.keys)
-        return race(runners, self.options.repeats)
+        rates = race(runners, 3 * self.options.repeats, lambda label: runners[label]())
+        slow = {"pyprob": with_pyprob.reader(self.pyprob_sorted, self.keys)}
+        return {**rates, **race(slow, 3)}
 
     def cold(self):
         def evict(label):
@@ -131,7 +133,7 @@ class Comparison:
             ),
             "webdataset": self.readers()["webdataset"],
         }
-        return race(runners, self.options.repeats)
+        return race(runners, self.options.repeats, lambda label: runners[label]())
 
     def sizes(self):
         paths = {label: peer.path for label, peer in self.peers.items() if peer.path}

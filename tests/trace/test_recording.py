@@ -102,6 +102,27 @@ def test_8192_structures_of_length_1000_have_8192_hashes():
     assert len(hashes) == 8192
 
 
+@pytest.mark.parametrize(
+    "prior",
+    [
+        Normal(0.5, 2.0),
+        Normal(torch.tensor(0.5).double(), 2.0),
+        Normal(torch.zeros(1), 2.0),
+        Normal(float("nan"), 2.0, validate_args=False),
+        torch.distributions.Gamma(0.5, 2.0),
+        torch.distributions.StudentT(3.0),
+        torch.distributions.Poisson(3.0),
+    ],
+    ids=repr,
+)
+def test_a_recorded_choice_equals_one_built_by_hand(prior):
+    values = []
+    trace = ts.record(lambda: values.extend(ts.sample("a#", prior) for _ in range(2)))
+    addresses = ("a##", "a###2")
+    built = [ts.Variable(a, value, prior, name="a#") for a, value in zip(addresses, values)]
+    assert list(trace.variables) == built
+
+
 def test_mistaken_statements_say_what_is_expected():
     with pytest.raises(TypeError, match="a name and then a distribution"):
         ts.sample(Normal(0.0, 1.0), "x")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +17,7 @@ from tracestore.trace.generators import private_generators
 from tracestore.trace.seeding import Streams, borrowed_streams
 from tracestore.trace.simulator import Simulator
 
-_REPORT_EVERY = 8
+_TOGETHER = 8  # Runs that are seeded, and reported as done, at one time.
 _ERROR_LENGTH = 300
 
 
@@ -35,23 +35,26 @@ class Simulation:
     max_failures: int = 0
     failures: list[Failure] = field(default_factory=list)
 
-    def runs(self, numbers: Iterable[int], run_bytes: int | None = RUN_BYTES) -> Iterator[Rows]:
+    def runs(self, numbers: Sequence[int], run_bytes: int | None = RUN_BYTES) -> Iterator[Rows]:
         """The traces with these numbers, in pieces of about `run_bytes`, or else in one."""
         origin = int(sealed.digest([self.seed, self.model]), 16)
-        remaining, packer, more = iter(numbers), Packer(), True
         call = (self.simulator.model, self.simulator.args, self.simulator.kwargs)
-        private = private_generators(*call)
-        while more:
-            more = False
+        private, packer, done = private_generators(*call), Packer(), 0
+        while True:
             with borrowed_streams(private) as streams:
-                for number in remaining:
-                    self._add(packer, streams, origin, number)
-                    if not len(packer) % _REPORT_EVERY:
-                        advance(_REPORT_EVERY)
-                    if more := run_bytes is not None and packer.size >= run_bytes:
+                for at in range(done, len(numbers)):
+                    if not len(packer) % _TOGETHER:
+                        streams.prepare([(self.seed, n, 0) for n in numbers[at : at + _TOGETHER]])
+                    self._add(packer, streams, origin, numbers[at])
+                    if not len(packer) % _TOGETHER:
+                        advance(_TOGETHER)
+                    if run_bytes is not None and packer.size >= run_bytes:
                         break
-            advance(len(packer) % _REPORT_EVERY)
+            advance(len(packer) % _TOGETHER)
+            done += len(packer)
             yield packer.finish()
+            if done == len(numbers):
+                return
 
     def _add(self, packer: Packer, streams: Streams, origin: int, number: int) -> None:
         attempt = 0

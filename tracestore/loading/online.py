@@ -84,7 +84,7 @@ class OnlineDataset(torch.utils.data.Dataset[Trace]):
         if torch.utils.data.get_worker_info() is not None:
             self._model.simulator.check_parallel()
         seed = fresh_seed() if self._seed is None else self._seed
-        numbers = (epoch * self._count + index for index in indices)
+        numbers = [epoch * self._count + index for index in indices]
         simulation = Simulation(self._model.simulator, self._model.name, seed)
         [rows] = simulation.runs(numbers, run_bytes=None)
         warn_of_unknown_families(rows.catalog.opaque_sites(), self._told)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributions import Categorical, Distribution, Transform
+from torch.distributions import Distribution, Transform
 
 from tracestore.errors import (
     CorruptDatasetError,
@@ -23,7 +22,6 @@ from tracestore.trace import forms, limits
 from tracestore.trace.families import BUILT_IN, Padded
 from tracestore.trace.forms import Form
 from tracestore.trace.tensors import (
-    FLOAT_SCALAR,
     capture_array,
     capture_tensor,
     stack_rows,
@@ -31,14 +29,14 @@ from tracestore.trace.tensors import (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Codec:
     family: type
     name: str
     encode: Callable[[Any], Mapping[str, Any]]
     decode: Callable[..., Any]
-    #: Captures the commonest instances of the family quickly, and returns None for the others.
-    shortcut: Callable[[Any], tuple[Form, bytes] | None] | None = None
+    #: The names of the attributes that `encode` takes, if that is all it does.
+    attributes: tuple[str, ...] = ()
 
 
 #: What a constructor may raise when it is given parameters that no instance could have had.
@@ -54,6 +52,7 @@ _MISFITS = (
 
 _by_type: dict[type, Codec] = {}
 _by_name: dict[str, Codec] = {}
+codec_of = _by_type.get
 
 
 def register_codec(
@@ -97,8 +96,8 @@ def capture_distribution(distribution: Any) -> tuple[Form, bytes]:
     """The form and the parameter bytes of a distribution; without a codec, only its name."""
     chunks: list[bytes] = []
     if (codec := _by_type.get(type(distribution))) is not None:
-        if codec.shortcut is not None and (captured := codec.shortcut(distribution)):
-            return captured
+        if codec.name == "Categorical":
+            return _capture_categorical(distribution)
         try:
             return _flatten(distribution, chunks, 0, 0), b"".join(chunks)
         except _NoCodec as missing:
@@ -229,37 +228,17 @@ def _item(form: Form) -> np.dtype:
 
 def _codec(family: type, name: str, encode: Any, decode: Callable[..., Any] | None) -> Codec:
     if callable(encode):
-        shortcut = _categorical_shortcut if family is Categorical else None
-        return Codec(family, name, encode, decode or family, shortcut)
+        return Codec(family, name, encode, decode or family)
     names = encode.split() if isinstance(encode, str) else list(encode)
 
     def attributes(instance: Any) -> dict[str, Any]:
         return {field: getattr(instance, field) for field in names}
 
-    return Codec(family, name, attributes, decode or family, _scalar_shortcut(name, names))
+    return Codec(family, name, attributes, decode or family, tuple(dict.fromkeys(names)))
 
 
-def _scalar_shortcut(family: str, names: list[str]) -> Callable[[Any], tuple[Form, bytes] | None]:
-    """Most choices have float32 scalars for parameters, and then their form is known beforehand."""
-    form = ("family", family, tuple((name, FLOAT_SCALAR) for name in names))
-    layout, tensor, float32 = f"<{len(names)}f", torch.Tensor, torch.float32
-
-    def capture(instance: Any) -> tuple[Form, bytes] | None:
-        numbers = []
-        for name in names:
-            field = getattr(instance, name)
-            if type(field) is not tensor or field.ndim or field.dtype is not float32:
-                return None
-            number = field.item()
-            if number != number:
-                return None
-            numbers.append(number)
-        return form, struct.pack(layout, *numbers)
-
-    return capture
-
-
-def _categorical_shortcut(instance: Any) -> tuple[Form, bytes]:
+def _capture_categorical(instance: Any) -> tuple[Form, bytes]:
+    """What its codec gives, sooner."""
     parameter = instance._param
     form, data = capture_tensor(parameter)
     given = "probs" if parameter is instance.__dict__.get("probs") else "logits"

@@ -9,6 +9,7 @@ import torch
 
 from tracestore.trace.drawing import draw
 from tracestore.trace.inflation import inflate
+from tracestore.trace.scalars import Scalars, read_scalars, scalar_variable
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
 from tracestore.trace.variable import Variable
@@ -26,7 +27,7 @@ class Recorder:
 
     def __init__(self, prior_inflation: bool, prune: bool) -> None:
         self.prior_inflation, self.prune = prior_inflation, prune
-        self.variables: list[Variable] = []
+        self.variables: list[Variable | Scalars] = []
         self.log_weight = 0.0
         self._uses: dict[str, int] = {}
 
@@ -62,6 +63,11 @@ class Recorder:
                 return
             if kind == OBSERVED:
                 distribution = None
+            elif kind == CONTROLLED and (
+                scalars := read_scalars(address, name, value, distribution)
+            ):
+                self.variables.append(scalars)
+                return
         elif distribution is not None:
             notes = _score(distribution, value)
         self.variables.append(
@@ -71,7 +77,8 @@ class Recorder:
     def finish(self, result: Any) -> Trace:
         if not self.prune and result is not None:
             self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
-        return Trace(self.variables, self.log_weight)
+        variables = [scalar_variable(*v) if isinstance(v, tuple) else v for v in self.variables]
+        return Trace(variables, self.log_weight)
 
 
 _active: ContextVar[Recorder | None] = ContextVar("tracestore_recorder", default=None)

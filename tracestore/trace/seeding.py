@@ -21,6 +21,10 @@ _WORDS = 624
 _HEAD_SLOTS = 3
 _lock = threading.RLock()
 
+Key = tuple[int, ...]
+#: The key as text, numpy's generator, torch's state, and the seeds of CUDA and `random`.
+_Start = tuple[bytes, np.random.PCG64, torch.Tensor, int, int]
+
 
 def fresh_seed() -> int:
     """From the system, so that a script that seeds torch doesn't get one dataset twice."""
@@ -33,25 +37,41 @@ class Streams:
     def __init__(self, private: Sequence[Any]) -> None:
         self._private = private
         self._bits = np.random.PCG64(0)
-        self._torch_state = torch.Generator().manual_seed(0).get_state()
-        slots = self._torch_state.numpy().view(np.uint64)
-        self._seed, self._words = slots[:1], slots[_HEAD_SLOTS : _HEAD_SLOTS + _WORDS]
-        self._counter = {"state": 0, "inc": 1}
-        self._state: Any = {**self._bits.state, "state": self._counter}
+        self._template = torch.Generator().manual_seed(0).get_state().numpy()
+        self._pool: list[np.random.PCG64] = []
+        self._prepared: dict[Key, _Start] = {}
+
+    def prepare(self, keys: Sequence[Key]) -> None:
+        """Works out some streams together. Between two runs of a model, with cold caches, each
+        takes several times as long."""
+        self._pool += (np.random.PCG64(0) for _ in keys[len(self._pool) :])
+        self._prepared = {key: self._start(key, bits) for key, bits in zip(keys, self._pool)}
 
     def select(self, *key: int) -> None:
-        text, counter = b"%a" % (key,), self._counter
-        counter["state"], counter["inc"] = _digest(text, 0), _digest(text, 1) | 1
-        self._bits.state = self._state
-        self._words[:] = self._bits.random_raw(_WORDS // 2).view(np.uint32)
-        self._seed[0] = short_seed = counter["inc"] >> 66
-        torch.default_generator.set_state(self._torch_state)
-        set_bit_generator(self._bits)  # This also forgets a Gaussian that numpy drew in advance.
-        random.seed(_digest(text, 2))
+        start = self._prepared.pop(key, None) or self._start(key, self._bits)
+        text, bits, torch_state, short_seed, python_seed = start
+        torch.default_generator.set_state(torch_state)
+        set_bit_generator(bits)  # This also forgets a Gaussian that numpy drew in advance.
+        random.seed(python_seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(short_seed)
         for number, generator in enumerate(self._private, 3):
             self._seed_private(generator, _digest(text, number))
+
+    def _start(self, key: Key, bits: np.random.PCG64) -> _Start:
+        text = b"%a" % (key,)
+        counter: Any = {"state": _digest(text, 0), "inc": _digest(text, 1) | 1}
+        bits.state = {"bit_generator": "PCG64", "state": counter, "has_uint32": 0, "uinteger": 0}
+        short_seed = counter["inc"] >> 66
+        torch_state = self._torch_state(bits, short_seed)
+        return text, bits, torch_state, short_seed, _digest(text, 2)
+
+    def _torch_state(self, bits: np.random.PCG64, seed: int) -> torch.Tensor:
+        state = self._template.copy()
+        slots = state.view(np.uint64)
+        slots[0] = seed
+        slots[_HEAD_SLOTS : _HEAD_SLOTS + _WORDS] = bits.random_raw(_WORDS // 2).view(np.uint32)
+        return torch.from_numpy(state)
 
     def _seed_private(self, generator: Any, seed: int) -> None:
         if isinstance(generator, random.Random):
@@ -62,8 +82,7 @@ class Streams:
             bits = type(generator._bit_generator)(seed)
             generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
         elif generator.device.type == "cpu":
-            self._words[:] = np.random.PCG64(seed).random_raw(_WORDS // 2).view(np.uint32)
-            generator.set_state(self._torch_state)
+            generator.set_state(self._torch_state(np.random.PCG64(seed), seed >> 66))
         else:
             generator.manual_seed(seed >> 65)
 

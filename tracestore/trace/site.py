@@ -94,11 +94,11 @@ class Site:
 
 
 _VALUES = (*forms.ARRAYS, "json")
-_CACHED_SITES = 1 << 17
-make_site = lru_cache(maxsize=_CACHED_SITES)(Site)
+CACHED_SITES = 1 << 17
+make_site = lru_cache(maxsize=CACHED_SITES)(Site)
 
 
-@lru_cache(maxsize=_CACHED_SITES)
+@lru_cache(maxsize=CACHED_SITES)
 def parse_site(text: bytes) -> Site:
     """The inverse of `Site.text`. Raises ValueError, or UnstorableError past a limit."""
     try:
