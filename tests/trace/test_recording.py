@@ -189,7 +189,7 @@ def test_torch_draws_from_the_whole_state_that_is_written():
     with borrowed_streams() as streams:
         streams.select(1, 2)
         twister = np.random.MT19937()
-        key = streams._words.astype(np.uint32)
+        key = streams._start((1, 2), np.random.PCG64())[2].numpy().view(np.uint64)[3:627]
         twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": 624}}
         expected = (twister.random_raw(700) & 0xFFFFFF) / 2**24
         assert [torch.rand(()).item() for _ in range(700)] == expected.tolist()
