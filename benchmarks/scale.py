@@ -153,7 +153,7 @@ def balance(options):
 
 
 def sorting(options):
-    """Decay at two sizes, with a memory limit of a fifth of either one's bytes."""
+    """Decay at two sizes, with a memory limit of a fifth of either one's bytes on disk."""
     small, large = (harness.generated(options.data, "decay", options.traces // n) for n in (10, 1))
     results = {}
     for label, limit in (

@@ -24,7 +24,7 @@ from tracestore.storage.shelf import Shelf
 from tracestore.storage.shelf_writer import write_shelf
 
 # A row is copied several times on its way through, so only a share of the limit holds rows.
-_ROUND_SHARE, _WAITING_SHARE = 1 / 32, 1 / 8
+_ROUND_SHARE, _WAITING_SHARE = 1 / 32, 1 / 5
 _LARGEST_ROUND = 8 << 20
 _ROW_OVERHEAD, _BLOCK_OVERHEAD = 100, 1024
 _SMALLEST_FAN_IN, _MOST_PASSES = 4, 12

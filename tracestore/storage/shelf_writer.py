@@ -166,6 +166,7 @@ class _Database:
             self._dict = SqliteDict(
                 str(path), journal_mode="OFF", encode=bytes, decode=bytes, outer_stack=False
             )
+            self._dict.conn.execute("PRAGMA cache_size = 32")  # Blocks are written once.
         except (sqlite3.Error, RuntimeError) as error:
             raise self._failed(error) from None
 
