@@ -63,9 +63,7 @@ class Recorder:
                 return
             if kind == OBSERVED:
                 distribution = None
-            elif kind == CONTROLLED and (
-                scalars := read_scalars(address, name, value, distribution)
-            ):
+            if scalars := read_scalars(address, name, kind, value, distribution):
                 self.variables.append(scalars)
                 return
         elif distribution is not None:
@@ -77,7 +75,7 @@ class Recorder:
     def finish(self, result: Any) -> Trace:
         if not self.prune and result is not None:
             self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
-        variables = [scalar_variable(*v) if isinstance(v, tuple) else v for v in self.variables]
+        variables = [scalar_variable(v) if isinstance(v, tuple) else v for v in self.variables]
         return Trace(variables, self.log_weight)
 
 
