@@ -1,4 +1,5 @@
 import io
+import shutil
 import tracemalloc
 import zipfile
 
@@ -138,3 +139,32 @@ def test_a_folder_that_gained_files_adds_only_those(tmp_path):
         np.savez(tmp_path / "in" / name, x=np.arange(start, start + 3))
         dataset = ts.import_dataset(tmp_path / "in", tmp_path / "out")
     assert dataset.stack(["x"])["x"].tolist() == list(range(6))
+
+
+def grow(folder, *names):
+    folder.mkdir(exist_ok=True)
+    for name in names:
+        np.savez(folder / f"{name}.npz", x=np.full(10, ord(name)))
+    return folder
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_grown_source_completes_its_earlier_import(tmp_path, finished):
+    source, path = grow(tmp_path / "source", "a", "b"), tmp_path / "out"
+    ts.import_dataset(source, path)
+    [lost], [done] = path.glob("*1.sqlite"), path.glob("*.done.json")
+    grow(source, "c")
+    if finished:
+        ts.import_dataset(source, path)
+    for file in [lost] if finished else [lost, done, path / "manifest.json"]:
+        file.unlink()
+    values = ts.import_dataset(source, path).stack("x")["x"]
+    assert lost.exists() and values.tolist() == [ord(name) for name in "abc" for _ in range(10)]
+
+
+def test_two_imports_of_one_file_in_a_folder_are_noticed(tmp_path):
+    ts.import_dataset(grow(tmp_path / "source", "a"), tmp_path / "one")
+    ts.import_dataset(grow(tmp_path / "source", "b"), tmp_path / "two")
+    shutil.copytree(tmp_path / "two", tmp_path / "one", dirs_exist_ok=True)
+    with pytest.raises(ts.CorruptDatasetError, match="hold the same imported file"):
+        ts.OfflineDataset(tmp_path / "one")

@@ -18,7 +18,7 @@ from torch.distributions import Normal
 import tracestore as ts
 from tests.support import shelves
 from tracestore.cli.main import main
-from tracestore.jobs.importing import pack_runs
+from tracestore.jobs.importing import Start, pack_runs
 
 _PATIENCE_SECONDS = 120
 
@@ -49,6 +49,9 @@ class Counting:
 
     def __init__(self, parts):
         self.options, self.metadata, self.counts = {}, {}, [2] * parts
+
+    def start(self, part):
+        return Start(f"part {part}", 7, 2 * part)
 
     def read(self, part):
         rows = range(2 * part, 2 * part + 2)

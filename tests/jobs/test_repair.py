@@ -243,6 +243,18 @@ def test_tasks_restore_shelves_one_by_one_after_the_model_has_changed(tmp_path, 
     assert cli("verify", tmp_path).status == 0
 
 
+def test_a_sort_knows_every_job_that_went_into_it(path, tmp_path, cli):
+    first = job_of(path)
+    generate(path, seed=1)
+    ts.sort_dataset(ts.sort_dataset(path, tmp_path / "once"), tmp_path / "twice")
+    with pytest.raises(ts.JobConflictError, match="a sort already holds"):
+        generate(tmp_path / "twice", seed=1)
+    shutil.copytree(tmp_path / "twice", path, dirs_exist_ok=True)
+    done = cli("repair", path, "--abandon", first)
+    assert done.status == 1 and "was sorted into" in done.out
+    assert len(generate(tmp_path / "twice", seed=1, noise=0.2)) == 90
+
+
 def another_sort(made, path):
     ts.sort_dataset(made / "raw", path, num_files=2)
 

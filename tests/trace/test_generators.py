@@ -35,11 +35,12 @@ def closure():
     ("model", "args"),
     [
         (uses_a_helper, ()),
+        (lambda: ts.tag("u", MODULE_LEVEL.spawn(1)[0].random()), ()),
         (Detector(), ()),
         (closure(), ()),
         (lambda own: ts.tag("u", own.random()), (random.Random(),)),
     ],
-    ids=["global", "attribute", "closure", "argument"],
+    ids=["global", "spawned", "attribute", "closure", "argument"],
 )
 def test_a_models_own_generator_is_seeded_for_each_run(tmp_path, model, args):
     one, two = (

@@ -1,3 +1,4 @@
+import enum
 import itertools
 import math
 import random
@@ -121,6 +122,12 @@ def test_a_recorded_choice_equals_one_built_by_hand(prior):
     addresses = ("a##", "a###2")
     built = [ts.Variable(a, value, prior, name="a#") for a, value in zip(addresses, values)]
     assert list(trace.variables) == built
+
+
+def test_a_member_of_a_text_enum_is_its_value():
+    member = enum.Enum("Names", {"A": "a"}, type=str).A
+    trace = ts.record(lambda: [ts.sample(member, Normal(0.0, 1.0)) for _ in range(2)])
+    assert repr([(v.address, v.name) for v in trace.variables]) == "[('a', 'a'), ('a#2', 'a')]"
 
 
 def test_mistaken_statements_say_what_is_expected():

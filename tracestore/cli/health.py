@@ -60,6 +60,10 @@ def repair(path: str, abandon: tuple[str, ...], accept: tuple[str, ...], workers
         console.say(line, "repaired:", "green")
     for line in repairs.missing:
         console.say(line, "missing:", "yellow")
+    for line in repairs.clashes:
+        console.say(line, "clash:", "yellow")
+    if repairs.clashes:
+        raise CorruptDatasetError(f"{path} still has jobs that clash")
     if repairs.missing:
         raise IncompleteDatasetError(f"{path} is still incomplete")
     console.say("nothing is missing" if repairs.done else "nothing needed repair", "ok:", "green")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.engine import Engine, advance
-from tracestore.storage import columns, files
+from tracestore.storage import columns, files, sealed
 from tracestore.storage.connections import Connections
 from tracestore.storage.folder import Location, local_path
 from tracestore.storage.packing import Packer
@@ -78,10 +78,14 @@ def run_import(
     """Converts a source, or the rest of it. Another source appends the parts that are new."""
     path = local_path(destination)
     found = lifecycle.prepare(path)
-    options = {"source": importer.source, **importer.options}
-    held = _held_parts(found, importer)
-    new = [part for part in range(len(importer.counts)) if part not in held]
+    starts = [importer.start(part) for part in range(len(importer.counts))]
+    if _catch_up(path, found, importer, starts, engine):
+        found = lifecycle.prepare(path)
+    held = _held_parts(found, importer, starts)
+    new = [part for part in range(len(starts)) if part not in held]
     identity = [importer.source, new] if held else importer.source
+    marks = [_mark(starts[part]) for part in new]
+    options = {"source": importer.source, **importer.options, "starts": marks}
     plan = lifecycle.new_plan(found, "import", identity, len(new), options, importer.metadata)
     _warn_of_others(path, found, plan, sum(held.values()))
     if not new:
@@ -92,7 +96,7 @@ def run_import(
     done = 0 if known is None else known - sum(counts[part] or 0 for part in parts)
     engine.expect(total.traces if total and len(parts) == len(importer.counts) else known, done)
     try:
-        write = partial(_convert, path, plan, importer, new)
+        write = partial(_convert, path, plan, importer, dict(enumerate(new)))
         lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
@@ -124,7 +128,36 @@ def _warn_of_others(path: Path, found: Survey, plan: Plan, held: int) -> None:
             )
 
 
-def _held_parts(found: Survey, importer: Importer) -> dict[int, int]:
+def _mark(start: Start | None) -> str:
+    return sealed.digest(start[1:]) if start else ""
+
+
+def _catch_up(
+    path: Path, found: Survey, importer: Importer, starts: list[Start | None], engine: Engine
+) -> bool:
+    """Writes what the imports of this source's earlier states lack, each part under its own job.
+
+    A job stays as it is if the source lacks a part to restore, or any part of an unfinished one.
+    """
+    ours = {_mark(start): n for n, start in enumerate(starts) if start and start.check is None}
+    caught = False
+    for job in found.jobs:
+        plan, marks = job.plan, job.plan.starts
+        if plan.options.get("source") == importer.source or found.is_whole(job) or not marks:
+            continue
+        parts = found.missing_parts(plan)
+        needed = marks if job.shelves is None else [marks[part] for part in parts]
+        if needed and all(mark in ours for mark in needed):
+            sources = {part: ours[marks[part]] for part in parts}
+            engine.expect(None)
+            write = partial(_convert, path, plan, importer, sources)
+            lifecycle.write_parts(path, plan, parts, write, engine)
+            lifecycle.finish(path, plan, parts)
+            caught = True
+    return caught
+
+
+def _held_parts(found: Survey, importer: Importer, every: list[Start | None]) -> dict[int, int]:
     """The parts to pass over, as when a source has gained files, and how many traces each has.
 
     Where no other job has any of them, there are none: the source's own job resumes or restores.
@@ -138,9 +171,7 @@ def _held_parts(found: Survey, importer: Importer) -> dict[int, int]:
         if entry.count and entry.name not in found.damage:
             origin, row, check = _first_id(found, entry)
             shelves[origin, row, check] = shelves[origin, row, None] = entry
-    starts = {
-        part: start for part in range(len(importer.counts)) if (start := importer.start(part))
-    }
+    starts = {part: start for part, start in enumerate(every) if start}
     held = {part: shelves[start[1:]] for part, start in starts.items() if start[1:] in shelves}
     if all(entry.job == own for entry in held.values()):
         return {}
@@ -163,9 +194,11 @@ def _first_id(found: Survey, entry: ShelfEntry) -> tuple[int, int, int]:
     return columns.IDENTITY_STRUCT.unpack(data)
 
 
-def _convert(path: Path, plan: Plan, importer: Importer, new: list[int], part: int) -> None:
+def _convert(
+    path: Path, plan: Plan, importer: Importer, sources: dict[int, int], part: int
+) -> None:
     def runs() -> Iterator[Rows]:
-        for rows in importer.read(new[part]):
+        for rows in importer.read(sources[part]):
             yield rows
             advance(rows.count)
 

@@ -62,14 +62,18 @@ def new_plan(
             f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
             "raise num_traces_per_file"
         )
-    if job_id(kind, identity) in found.replaced:
-        raise JobConflictError(
-            f"a sort overwrote this {kind} job in {found.folder.location()}, so it can't run "
-            f"there again; write to another folder{', or use a new seed' * ('seed' in options)}"
-        )
     sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
     options = json.loads(sealed.canonical(options))
-    return Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
+    plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
+    merged = any(plan.mark in job.plan.merged for job in found.jobs)
+    if merged or plan.id in found.replaced:
+        raise JobConflictError(
+            f"a sort {'already holds' if merged else 'overwrote'} this {kind} job in "
+            f"{found.folder.location()}, so it can't run there again; write to another folder"
+            + ", or use a new seed"
+            * ("seed" in options)
+        )
+    return plan
 
 
 def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -24,10 +24,11 @@ SET_ASIDE = "set-aside"
 
 @dataclass
 class Repairs:
-    """What was done, and what is still missing, in words."""
+    """What was done, and what is still missing or clashes, in words."""
 
     done: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+    clashes: list[str] = field(default_factory=list)
 
 
 def repair(
@@ -71,7 +72,7 @@ class _Repair:
                 lifecycle.sweep(self._path, job.plan)
                 for name in lifecycle.files_of(self._path, job.plan.replaces):
                     self._set_aside(name, f"the sort {job.plan.id} overwrote its job")
-            self._log.missing += dict.fromkeys(found.clashes.values())
+            self._log.clashes += dict.fromkeys(found.clashes.values())
         elif not abandon:
             self._log.missing.append(f"every job: nothing in {self._path} could be read")
         if self._manifest() not in (manifest, None):

@@ -74,6 +74,8 @@ def sort(
             _check_range(begin, len(counts))
             metadata = {k: v for snapshot in store.snapshots for k, v in snapshot.metadata.items()}
             options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
+            sources = [job.plan for snapshot in store.snapshots for job in snapshot.jobs]
+            options["merged"] = sorted({m for each in sources for m in each.merged or [each.mark]})
             if losses := sorted({loss for each in store.snapshots for loss in each.losses}):
                 options["losses"] = losses
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)

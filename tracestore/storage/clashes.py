@@ -11,10 +11,11 @@ from tracestore.storage.records import Job, Plan
 def clashes(jobs: Sequence[Job], location: str) -> dict[str, str]:
     """By job id, what it clashes with and the way out. The jobs come in the dataset's order."""
     plans, found = [job.plan for job in jobs], {}
-    for first, second, why in (*_beside_a_sort(plans), *_overlapping(plans)):
+    for first, second, why in (*_beside_a_sort(plans), *_overlapping(plans), *_imported(jobs)):
         found[first.id] = found[second.id] = (
-            f"the jobs {first.id} and {second.id} in {location} {why}, as when one dataset is "
-            "copied over another; set one aside with `tracestore repair --abandon JOB`"
+            f"the {first.kind} job {first.id} and the {second.kind} job {second.id} in {location} "
+            f"{why}, as when one dataset is copied over another; set one aside with "
+            "`tracestore repair --abandon JOB`"
         )
     return found
 
@@ -22,9 +23,21 @@ def clashes(jobs: Sequence[Job], location: str) -> dict[str, str]:
 def _beside_a_sort(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
     """A sort begins in an empty folder or replaces all that was there."""
     for sort in (plan for plan in plans if plan.kind == "sort"):
-        for other in plans:
-            if other is not sort and other.sequence <= sort.sequence:
-                yield other, sort, "may hold the same traces, since a sort stands beside older work"
+        merged = set(sort.merged)
+        for other in (plan for plan in plans if plan is not sort):
+            if other.mark in merged:
+                yield other, sort, "overlap, since the first was sorted into the second"
+            elif other.sequence <= sort.sequence:
+                yield other, sort, "may overlap, since the sort stands beside older work"
+
+
+def _imported(jobs: Sequence[Job]) -> Iterator[tuple[Plan, Plan, str]]:
+    owners: dict[str, Plan] = {}
+    for job in jobs:
+        parts = {entry.part for entry in job.shelves or ()}
+        for part, start in enumerate(job.plan.starts):
+            if start and part in parts and owners.setdefault(start, job.plan) is not job.plan:
+                yield owners[start], job.plan, "hold the same imported file"
 
 
 def _overlapping(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:

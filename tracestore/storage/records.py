@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.storage.sealed import digest
 from tracestore.trace import limits
 
 MANIFEST = "manifest.json"
@@ -60,6 +61,26 @@ class Plan:
     def __post_init__(self) -> None:
         limits.check_nesting("a job's options", self.options)
         limits.check_nesting("metadata", self.metadata)
+
+    @property
+    def mark(self) -> str:
+        """Equal for jobs with the same traces. An id alone doesn't tell two models apart."""
+        return digest([self.id, self.options.get("model")])
+
+    @property
+    def merged(self) -> list[str]:
+        """For a sort, the marks of the jobs whose traces it holds."""
+        return [mark for mark in self._listed("merged") if mark]
+
+    @property
+    def starts(self) -> list[str]:
+        """For an import, a digest of each part's first id; empty text for an empty part."""
+        starts = self._listed("starts")
+        return starts if len(starts) == self.parts else []
+
+    def _listed(self, option: str) -> list[str]:
+        items = self.options.get(option)
+        return list(map(str, items)) if isinstance(items, list) else []
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "replaces": list(self.replaces)}
@@ -138,8 +159,7 @@ class Job:
             yield f"the job {self.plan.id} was taken without {lack} of {self.plan.parts} shelves"
         elif self.cut_short:
             yield f"the job {self.plan.id} was taken as it stood; its writer may have had more"
-        if isinstance(inherited := self.plan.options.get("losses"), list):
-            yield from map(str, inherited)
+        yield from self.plan._listed("losses")
 
     def to_json(self) -> dict[str, Any]:
         assert self.shelves is not None

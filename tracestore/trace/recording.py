@@ -42,6 +42,7 @@ class Recorder:
         """`z`, then `z#2`."""
         if not isinstance(name, str):
             raise TypeError(f"a name must be text and come first, not {name!r}")
+        name = name if type(name) is str else str.__str__(name)  # An enum would print otherwise.
         self._uses[name] = use = self._uses.get(name, 0) + 1
         escaped = escape(name) if "#" in name else name
         return escaped if use == 1 else f"{escaped}#{use}"
@@ -58,6 +59,7 @@ class Recorder:
     def add(self, name: str, kind: str, value: Any, distribution: Any) -> None:
         """Records a statement, less what pruning leaves out."""
         address, notes = self.address(name), None
+        name = name if type(name) is str else str.__str__(name)
         if self.prune:
             if kind == UNCONTROLLED:
                 return

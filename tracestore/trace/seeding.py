@@ -77,7 +77,7 @@ class Streams:
         if isinstance(generator, random.Random):
             generator.seed(seed)
         elif isinstance(generator, np.random.BitGenerator):
-            generator.state = type(generator)(seed).state
+            type(generator).__init__(generator, seed)  # Its state alone leaves spawn() as it was.
         elif isinstance(generator, np.random.RandomState):
             bits = type(generator._bit_generator)(seed)
             generator.set_state({**bits.state, "has_gauss": 0, "gauss": 0.0})
