@@ -20,6 +20,7 @@ benchmark: $(VENV)/.dev
 	$(INSTALL) -r benchmarks/requirements.txt
 	$(INSTALL) --no-deps litdata
 	$(BIN)/python -m benchmarks.stores
+	$(BIN)/python -m benchmarks.generating
 	$(BIN)/python -m benchmarks.chart
 
 # torch goes in first and pinned, so that nothing else chooses a build of it.

@@ -64,6 +64,10 @@ def touch(batches, observations):
 
 
 def race(runners, repeats, before=lambda name: None):
+    return {name: spread(each) for name, each in turns(runners, repeats, before).items()}
+
+
+def turns(runners, repeats, before):
     """Traces a second of functions that return how many they did. They take turns, so that the
     machine's changing load falls on all alike."""
     rates = {name: [] for name in runners}
@@ -74,7 +78,7 @@ def race(runners, repeats, before=lambda name: None):
             start = time.perf_counter()
             count = run()
             rates[name].append(count / (time.perf_counter() - start))
-    return {name: spread(each) for name, each in rates.items()}
+    return rates
 
 
 def spread(values):

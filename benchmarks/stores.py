@@ -1,16 +1,14 @@
-"""tracestore beside the other stores: reading, streaming, sorting, generating and size."""
+"""tracestore beside the other stores: reading, streaming, sorting and size."""
 
 import shutil
 from functools import partial
-from operator import methodcaller
 
 import torch
 from torch.utils.data import DataLoader
 
 import tracestore as ts
-from benchmarks import harness, peers, with_pyprob, workloads
+from benchmarks import harness, peers, with_pyprob
 from benchmarks.harness import BATCH_SIZE, OBSERVATIONS, race, show, size_of, touch
-from tracestore.trace import drawing
 
 #: Slow stores read only so many of an epoch's batches in each turn.
 SLOW_BATCHES = 40
@@ -45,7 +43,7 @@ class Comparison:
     def run(self):
         self.check_tensors()
         results = {}
-        for step in (self.generate, self.sort, self.warm, self.cold, self.two_workers, self.stream):
+        for step in (self.sort, self.warm, self.cold, self.two_workers, self.stream):
             results[step.__name__] = step()
             show(f" {step.__name__}, traces a second", results[step.__name__])
         results["bytes"] = self.sizes()
@@ -63,18 +61,6 @@ class Comparison:
                 for sub, theirs in zip(subs, tensors(pieces), strict=True):
                     ours = [sub.latents(), *(sub[key] for key in self.keys)]
                     assert all(map(torch.equal, ours, theirs)), label
-
-    def generate(self):
-        count = {"gauss": 5000}.get(self.name, 1000)
-        model = harness.model(self.name)
-        ts.OnlineDataset(model, 1)[0]
-        runners = {
-            "bare model": partial(bare, self.name, count, methodcaller("sample")),
-            "bare model, our draws": partial(bare, self.name, count, drawing.draw),
-            "tracestore": lambda: len(ts.save_dataset(model, self.scratch, count, count, seed=1)),
-            "pyprob": lambda: with_pyprob.generate(self.name, self.scratch, count // 10),
-        }
-        return race(runners, 2 * self.options.repeats - 1, self.clear)
 
     def sort(self):
         if not self.pyprob_raw.exists():
@@ -168,20 +154,6 @@ class Comparison:
 
     def clear(self, label):
         shutil.rmtree(self.scratch, ignore_errors=True)
-
-
-def bare(name, count, draw):
-    """The model with nothing recorded. As under tracestore, a given observation isn't drawn."""
-
-    def sample(name, distribution):
-        return draw(distribution)
-
-    def observe(name, distribution, value=None):
-        return draw(distribution) if value is None else value
-
-    for _ in range(count):
-        getattr(workloads, name)(sample, observe, torch.distributions)
-    return count
 
 
 def packed(dataset, keys):
