@@ -122,6 +122,8 @@ class Child:
             status = 1
             try:
                 os.setpgid(0, 0)
+                # A shell starts a background job with SIGINT ignored, and that is inherited.
+                signal.signal(signal.SIGINT, signal.default_int_handler)
                 sys.stdout = sys.stderr = self._log
                 function(*args, **kwargs)
                 status = 0
