@@ -12,6 +12,7 @@ import torch
 
 import tracestore as ts
 from tests.flaky_server import serving
+from tests.jobs.rig import is_gone, wait_until
 from tests.support import environment, imaging, shelves
 from tracestore.storage.store import Store
 
@@ -40,13 +41,6 @@ def failure(cli, *arguments):
     report = json.loads(result.out)
     assert result.status == 1 and not report["ok"] and result.err.count("\n") == 1
     return report["failure"]
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_sound_dataset_passes_every_stage(cli, raw_path, monkeypatch):
@@ -109,8 +103,7 @@ def test_stuck_workers_are_stopped(cli, sorted_path, tmp_path, monkeypatch):
     assert found["stage"] == "workers" and "waiting for the first batch" in found["problem"]
     workers = [int(path.name) for path in tmp_path.iterdir()]
     assert workers
-    while any(map(is_running, workers)):  # A killed process closes its files before it is gone.
-        time.sleep(0.01)
+    wait_until(lambda: all(map(is_gone, workers)))  # A killed process closes its files first.
 
 
 @pytest.mark.parametrize(
@@ -143,5 +136,4 @@ def test_a_stage_ends_with_the_command(server, number):
         [stage] = psutil.Process(process.pid).children()
         process.send_signal(number)
     assert process.returncode != 0
-    while is_running(stage.pid):  # pytest's own limit ends a wait that is in vain.
-        time.sleep(0.02)
+    wait_until(lambda: is_gone(stage.pid))

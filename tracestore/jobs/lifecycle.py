@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tracestore.errors import CorruptDatasetError, JobConflictError, MissingFileError
+from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs.engine import Engine
 from tracestore.storage import files, records, sealed
 from tracestore.storage.folder import LocalFolder
@@ -38,8 +38,8 @@ def prepare(path: Path, *, replacing: bool = False) -> Survey:
     for error in () if replacing else found.damage.values():
         if not isinstance(error, MissingFileError):  # A rerun restores those.
             raise type(error)(f"{error}; run `tracestore repair` before writing here")
-    for clash in () if replacing else found.clashes.values():
-        raise CorruptDatasetError(clash)
+    if not replacing:
+        found.require_no_clash()
     return found
 
 
@@ -67,11 +67,11 @@ def new_plan(
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
     merged = any(plan.mark in job.plan.merged for job in found.jobs)
     if merged or plan.id in found.replaced:
+        reseed = ", or use a new seed" if "seed" in options else ""
         raise JobConflictError(
             f"a sort {'already holds' if merged else 'overwrote'} this {kind} job in "
-            f"{found.folder.location()}, so it can't run there again; write to another folder"
-            + ", or use a new seed"
-            * ("seed" in options)
+            f"{found.folder.location()}, so it can't run there again; "
+            f"write to another folder{reseed}"
         )
     return plan
 

@@ -48,7 +48,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         "bytes": size,
         "is_sorted": store.is_sorted,
         "is_complete": not snapshot.gaps,
-        "missing": list(snapshot.gaps or snapshot.losses),
+        "missing": snapshot.missing,
         "num_addresses": len(store.catalog.addresses),
         "num_structures": len(structures),
         "num_failures": len(snapshot.failures),

@@ -78,10 +78,11 @@ def examine(found: Survey, engine: Engine) -> Findings:
     for job in found.jobs:
         if job.shelves is None:
             findings.unfinished[job.plan.id] = found.describe_unfinished(job.plan)
-        for part in (returned := found.returned_parts(job))[:1]:
+        if returned := found.returned_parts(job):
+            first = found.folder.location(shelf_name(job.plan.id, returned[0]))
             findings.unfinished[job.plan.id] = (
-                f"{found.folder.location(shelf_name(job.plan.id, part))} is left out, since its "
-                "job was accepted without it; `tracestore repair` takes it back in"
+                f"{first} is left out, since its job was accepted without it; "
+                "`tracestore repair` takes it back in"
             )
         entries += (entry for entry in job.shelves or () if entry.name not in problems)
         for part in sorted(found.parts.get(job.plan.id, ())):
@@ -106,8 +107,8 @@ def examine(found: Survey, engine: Engine) -> Findings:
 
     engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
     engine.run(partial(_check, found.folder, plans), entries, note)
+    entries.sort(key=lambda entry: entry.part)  # Returned shelves were added last.
     for job_id in (plan.id for plan in plans.values() if plan.kind == "sort"):
-        entries.sort(key=lambda entry: entry.part)
         own = [sound[e.name] for e in entries if e.job == job_id and e.name in sound]
         for name in _out_of_order(own):
             findings.damaged[name] = f"{found.folder.location(name)} breaks the sort order"

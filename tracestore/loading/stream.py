@@ -85,14 +85,14 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
             raise ValueError("no source was given")
         self._datasets = [dataset for group in groups for dataset in group]
         stream_sources.warn_of_repeats(self._datasets)
-        self._chosen_steps = steps_per_epoch
         store = stream_sources.join(self._datasets, observations)
         if buffer_size is None:
             stored = sum(shelf.entry.size for shelf in store.shelves)
             buffer_size = min(_BUFFER_TRACES, _BUFFER_BYTES * store.count // max(stored, 1) + 1)
         if steps_per_epoch is not None:
-            self._chosen_steps = steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
-        elif weights is not None:
+            steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
+        self._chosen_steps = steps_per_epoch
+        if steps_per_epoch is None and weights is not None:
             count = sum(map(len, self._datasets))
             steps_per_epoch = -(-count // (self.batch_size * self.world_size))
         reader = StreamReader(

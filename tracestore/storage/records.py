@@ -70,7 +70,7 @@ class Plan:
     @property
     def merged(self) -> list[str]:
         """For a sort, the marks of the jobs whose traces it holds."""
-        return [mark for mark in self._listed("merged") if mark]
+        return self._listed("merged")
 
     @property
     def starts(self) -> list[str]:

@@ -52,6 +52,11 @@ class Snapshot:
         return [loss for job in self.jobs for loss in job.losses()]
 
     @property
+    def missing(self) -> list[str]:
+        """For a person: what is left out now, or else what was given up earlier."""
+        return list(self.gaps) or self.losses
+
+    @property
     def failures(self) -> tuple[Failure, ...]:
         return tuple(failure for job in self.jobs for failure in job.failures)
 
@@ -73,8 +78,7 @@ def take_snapshot(
     """
     found = survey(folder)
     require_dataset(found)
-    for clash in found.clashes.values():
-        raise CorruptDatasetError(clash)
+    found.require_no_clash()
     for blemish in found.blemishes.values():
         logger.warning(
             "%s; other records stand in for it, and `tracestore repair` mends it", blemish

@@ -50,6 +50,10 @@ class Survey:
         present = [job for job in self.finished if job.plan.id in self.parts]
         return clashes(present, self.folder.location())
 
+    def require_no_clash(self) -> None:
+        for clash in self.clashes.values():
+            raise CorruptDatasetError(clash)
+
     def job(self, job_id: str) -> Job | None:
         return next((job for job in self.jobs if job.plan.id == job_id), None)
 

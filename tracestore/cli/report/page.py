@@ -39,7 +39,7 @@ _LONGEST_NOTE, _MOST_NOTES = 2000, 50
 def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -> str:
     """The page. A dataset without traces has no findings."""
     size = sum(shelf.entry.size for shelf in store.shelves)
-    gaps = store.snapshots[0].gaps or store.snapshots[0].losses
+    gaps = store.snapshots[0].missing
     parts = [element("p", gap, style="warning") for gap in gaps[:_MOST_NOTES]]
     parts.append(_tiles(store, size, findings[0] if findings else None))
     addresses = None
