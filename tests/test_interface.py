@@ -9,10 +9,10 @@ import tracestore as ts
 from tests.support import ROOT
 from tracestore.cli.main import commands
 from tracestore.loading.addresses import Address
-from tracestore.loading.by_address import AddressBatch
+from tracestore.loading.batch.by_address import AddressBatch
+from tracestore.loading.batch.packed import Packed, Padded
 from tracestore.loading.loader import TraceLoader
-from tracestore.loading.packed import Packed, Padded
-from tracestore.storage.records import Failure
+from tracestore.storage.manifest.records import Failure
 
 LAYERS = ["trace", "storage", "jobs", "loading", "interop", "api", "cli"]
 #: Users get these from tracestore and never make them, so their constructors aren't public.

@@ -28,11 +28,11 @@ with atheris.instrument_imports(include=["tracestore"]):
     import tracestore as ts
     from tests.format import forge
     from tests.format.make_sample import SAMPLE
-    from tracestore.jobs.engine import Engine
+    from tracestore.jobs.executors.engine import Engine
     from tracestore.jobs.summary import summarize
     from tracestore.jobs.verify import verify
-    from tracestore.storage import sealed
-    from tracestore.storage.catalog import split_lines
+    from tracestore.storage import checksummed_json
+    from tracestore.storage.columnar.site_table import split_lines
     from tracestore.trace.site import KINDS
 
 SOURCE = SAMPLE / "unsorted"
@@ -49,15 +49,15 @@ def parts(target):
     """(shelf, key, bytes) for everything that an input of this target may replace."""
     if target == "manifest":
         for path in sorted(SOURCE.glob("*.json")):
-            yield None, path.name, sealed.canonical(forge.body_of(path.read_bytes()))
+            yield None, path.name, checksummed_json.canonical(forge.body_of(path.read_bytes()))
         return
     for name in SHELVES:
         shelf = forge.Forgery(SOURCE / name)
         if target == "block":
             yield from ((name, key, data) for key, data in shelf.blocks.items())
         else:
-            records = {**shelf.records, "header": sealed.canonical(shelf.header)}
-            records["job"] = sealed.canonical(forge.body_of(records["job"]))
+            records = {**shelf.records, "header": checksummed_json.canonical(shelf.header)}
+            records["job"] = checksummed_json.canonical(forge.body_of(records["job"]))
             records["sites"] = b"[%s]" % b",".join(split_lines(records["sites"]))
             yield from ((name, key, data) for key, data in records.items())
 
@@ -65,7 +65,7 @@ def parts(target):
 def plant(path, name, key, data):
     """Raises ValueError for bytes that can't be sealed."""
     if name is None:
-        (path / key).write_bytes(sealed.seal(json.loads(data)))
+        (path / key).write_bytes(checksummed_json.seal(json.loads(data)))
         if key != "manifest.json":  # It would stand in for the other records.
             (path / "manifest.json").unlink()
         return
@@ -75,11 +75,11 @@ def plant(path, name, key, data):
         elif key == "header":
             shelf.header = dict(json.loads(data))
         elif key == "sites":
-            sites = [sealed.canonical(site).decode() for site in json.loads(data)]
+            sites = [checksummed_json.canonical(site).decode() for site in json.loads(data)]
             shelf.records[key] = "\n".join(sites).encode()
             forge.edit_records(path, lambda body: body["sites"].extend(sites))
         else:
-            shelf.records[key] = sealed.seal(json.loads(data)) if key == "job" else data
+            shelf.records[key] = checksummed_json.seal(json.loads(data)) if key == "job" else data
 
 
 def views(dataset):

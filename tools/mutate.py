@@ -21,7 +21,7 @@ import torch
 from torch.distributions import Categorical, Normal
 
 import tracestore as ts
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.repair import repair
 from tracestore.jobs.verify import verify
 

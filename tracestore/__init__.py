@@ -21,20 +21,20 @@ from tracestore.errors import (
 if TYPE_CHECKING:
     from tracestore.api import export_dataset, import_dataset, save_dataset, sort_dataset
     from tracestore.jobs.writer import TraceWriter
-    from tracestore.loading.batch import Batch, collate
+    from tracestore.loading.batch.batch import Batch, collate
+    from tracestore.loading.batch.sub_batch import SubBatch
     from tracestore.loading.dataset import OfflineDataset
     from tracestore.loading.loader import make_loader
     from tracestore.loading.online import OnlineDataset
-    from tracestore.loading.samplers import (
+    from tracestore.loading.sampling.samplers import (
         DistributedTraceBatchSampler,
         TraceBatchSampler,
         TraceSampler,
     )
-    from tracestore.loading.stream import TraceStream
-    from tracestore.loading.sub_batch import SubBatch
-    from tracestore.trace.codecs import register_codec
-    from tracestore.trace.recording import observe, sample, tag
-    from tracestore.trace.simulator import record
+    from tracestore.loading.stream.stream import TraceStream
+    from tracestore.simulate.recording import observe, sample, tag
+    from tracestore.simulate.simulator import record
+    from tracestore.trace.distributions.codecs import register_codec
     from tracestore.trace.trace import Trace
     from tracestore.trace.variable import Variable
 
@@ -44,16 +44,16 @@ __version__ = "0.1.0"
 _MODULES = {
     "api": "export_dataset import_dataset save_dataset sort_dataset",
     "jobs.writer": "TraceWriter",
-    "loading.batch": "Batch collate",
+    "loading.batch.batch": "Batch collate",
     "loading.dataset": "OfflineDataset",
     "loading.loader": "make_loader",
     "loading.online": "OnlineDataset",
-    "loading.samplers": "DistributedTraceBatchSampler TraceBatchSampler TraceSampler",
-    "loading.stream": "TraceStream",
-    "loading.sub_batch": "SubBatch",
-    "trace.codecs": "register_codec",
-    "trace.recording": "observe sample tag",
-    "trace.simulator": "record",
+    "loading.sampling.samplers": "DistributedTraceBatchSampler TraceBatchSampler TraceSampler",
+    "loading.stream.stream": "TraceStream",
+    "loading.batch.sub_batch": "SubBatch",
+    "trace.distributions.codecs": "register_codec",
+    "simulate.recording": "observe sample tag",
+    "simulate.simulator": "record",
     "trace.trace": "Trace",
     "trace.variable": "Variable",
 }

@@ -8,13 +8,13 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from tracestore.jobs.engine import Engine, Progress
+from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.generate import generate
 from tracestore.jobs.sort import DEFAULT_MEMORY, sort
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.storage.folder import LocalFolder, Location
-from tracestore.storage.snapshot import take_snapshot
-from tracestore.trace.simulator import Simulator
+from tracestore.simulate.simulator import Simulator
+from tracestore.storage.fs.folder import LocalFolder, Location
+from tracestore.storage.manifest.snapshot import take_snapshot
 
 
 def save_dataset(

@@ -13,7 +13,7 @@ import torch
 import tracestore as ts
 from tests.support import imaging, python, shelves
 from tracestore.cli.report import census, forecast, inspection
-from tracestore.storage.shelf import Shelf
+from tracestore.storage.shelf.reader import Shelf
 
 
 class Page(HTMLParser):

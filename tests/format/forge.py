@@ -10,7 +10,7 @@ import xxhash
 import zstandard
 
 from tests.format.reader import directory, read_table
-from tracestore.storage import sealed
+from tracestore.storage import checksummed_json
 
 RAW, ZSTD, REPEAT = range(3)
 
@@ -28,13 +28,13 @@ def edit_records(folder, change):
     for path in summaries(folder):
         body = body_of(path.read_bytes())
         change(body)
-        path.write_bytes(sealed.seal(body))
+        path.write_bytes(checksummed_json.seal(body))
 
 
 def edit_plans(folder, **changes):
     edit_records(folder, lambda body: [job["plan"].update(changes) for job in body["jobs"]])
     for path in folder.glob("*.plan.json"):
-        path.write_bytes(sealed.seal({**body_of(path.read_bytes()), **changes}))
+        path.write_bytes(checksummed_json.seal({**body_of(path.read_bytes()), **changes}))
 
 
 def edit_sites(folder, old, new):
@@ -92,7 +92,7 @@ class Forgery:
         frames = {key: zstandard.compress(data, 1) for key, data in self.records.items()}
         frames.update(self.frames)
         checksums = {key: xxhash.xxh3_64_hexdigest(frame) for key, frame in frames.items()}
-        header = sealed.seal({**self.header, "records": checksums})
+        header = checksummed_json.seal({**self.header, "records": checksums})
         table = {**self.blocks, **frames, "header": header}
         with closing(sqlite3.connect(path)) as connection:
             connection.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")

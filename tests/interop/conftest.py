@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tracestore.trace import simulator
+from tracestore.simulate import simulator
 
 
 @pytest.hookimpl(wrapper=True)

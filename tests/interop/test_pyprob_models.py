@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import tracestore as ts
 from tests.interop.ppx_server import serving
 from tests.interop.pyprob_models import Branching, Tagging, Zoo, assert_same_trace, families
-from tracestore.trace.extra_families import Mixture, ScaledBeta, TruncatedNormal
+from tracestore.trace.distributions.extra_families import Mixture, ScaledBeta, TruncatedNormal
 
 
 def both(model, seed, inflate=False, prune=True):

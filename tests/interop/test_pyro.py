@@ -17,7 +17,8 @@ from pyro.poutine.runtime import _PYRO_STACK
 import tracestore as ts
 from tests.support import ROOT, branching
 from tracestore.interop.pyro import OfflineCSIS, to_pyro_trace
-from tracestore.trace import forms, simulator
+from tracestore.simulate import simulator
+from tracestore.trace import forms
 
 DATA = torch.arange(6.0)
 
@@ -74,7 +75,7 @@ def test_sites_get_their_kinds_and_observations_are_drawn_afresh(tmp_path):
     for sub in batch.sub_batches:
         assert type(sub.distribution("local")) is torch.distributions.Normal
         assert torch.allclose(sub.distribution("centre").stddev, torch.tensor(2.0))
-    assert not any(b'"pyro.' in text for text in dataset._store.catalog.texts)
+    assert not any(b'"pyro.' in text for text in dataset._store.site_table.texts)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -14,7 +14,7 @@ import tracestore as ts
 from tests.jobs import rig
 from tests.jobs.rig import Child, content, files, gated, numbered, quick, succeed, wait_until, write
 from tracestore.jobs import generate
-from tracestore.storage.files import courtesy_lock
+from tracestore.storage.fs.atomic import advisory_lock
 
 
 @pytest.fixture(params=["locks", "no locks"])
@@ -117,7 +117,7 @@ def test_where_nothing_can_be_locked_no_marker_is_left_to_go_stale(tmp_path, mon
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with courtesy_lock(tmp_path / "name") as first, courtesy_lock(tmp_path / "name") as second:
+    with advisory_lock(tmp_path / "name") as first, advisory_lock(tmp_path / "name") as second:
         assert first and second
     array_task(tmp_path, 0)
     assert len(ts.save_dataset(quick, tmp_path, 14, 2)) == 14

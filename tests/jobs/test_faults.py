@@ -15,9 +15,9 @@ from sqlitedict import SqliteMultithread
 import tracestore as ts
 from tests.jobs.rig import Child, Counting, files, litter, quick, stamps, succeed
 from tests.support import imaging, shelves
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
-from tracestore.storage import files as publishing
+from tracestore.storage.fs import atomic as publishing
 
 _CRASHED = 77
 

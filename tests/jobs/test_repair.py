@@ -8,9 +8,9 @@ from tests.format import forge
 from tests.format.make_sample import SAMPLE
 from tests.storage.harm import contents, copy, flip, flip_record, read
 from tests.support import branching, shelves
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.generate import generate as run_generate
-from tracestore.trace.simulator import Simulator
+from tracestore.simulate.simulator import Simulator
 
 
 def generate(path, seed=0, noise=0.1):

@@ -15,7 +15,7 @@ import tracestore as ts
 from tests.jobs.rig import content, files, litter, numbered, quick, stamps, write
 from tests.support import imaging, python, shelves
 from tracestore.jobs import lifecycle, merge
-from tracestore.storage.shelf import Shelf
+from tracestore.storage.shelf.reader import Shelf
 
 
 def assert_sorted_from(dataset, *sources):

@@ -68,7 +68,7 @@ def test_a_lost_manifest_is_only_a_warning(raw_path, tmp_path, cli, caplog):
 
 def test_rows_out_of_order(sorted_path, tmp_path, cli):
     path = copy(sorted_path, tmp_path)
-    identities = ts.OfflineDataset(path).__getitems__([*range(100)])._contents.rows.data(1)
+    identities = ts.OfflineDataset(path).__getitems__([*range(100)])._decoder.rows.data(1)
     backwards = np.frombuffer(identities, "V24")[::-1].tobytes()
     with forge.editing(shelves(path)[0]) as shelf:
         shelf.set_section(1, forge.RAW, 24, backwards)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import tracestore as ts
 from tests.support import branching, ids, imaging, python, shelves
-from tracestore.storage.shelf import Shelf
+from tracestore.storage.shelf.reader import Shelf
 
 
 @pytest.fixture(params=["raw_path", "sorted_path"])

@@ -9,9 +9,9 @@ from torch.distributions import Independent, Normal
 
 import tracestore as ts
 from tests.storage.harm import in_child, read
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.verify import verify
-from tracestore.storage import compression
+from tracestore.storage.columnar import compression
 from tracestore.trace import limits
 
 

@@ -15,9 +15,9 @@ import click
 
 from tracestore.cli import console, options
 from tracestore.cli.stages import Reading, Stages
-from tracestore.cli.supervise import Outcome, supervise
 from tracestore.errors import TraceStoreError
-from tracestore.storage.folder import is_url
+from tracestore.jobs.executors.supervision import ChildResult, supervise
+from tracestore.storage.fs.folder import is_url
 
 _SHAPES_SHOWN = 12
 _SMALL_SUB_BATCH = 2
@@ -115,7 +115,7 @@ def _plan(stages: Stages, workers: int) -> Iterator[tuple[str, Any]]:
         yield "workers", partial(stages.loader, workers)
 
 
-def _diagnose(stage: str, outcome: Outcome, timeout: float, remote: bool) -> tuple[str, str]:
+def _diagnose(stage: str, outcome: ChildResult, timeout: float, remote: bool) -> tuple[str, str]:
     """What went wrong, and its likely cause."""
     if outcome.error is not None:
         kinds, message = outcome.error

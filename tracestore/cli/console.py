@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from termcolor import colored
 from tqdm import tqdm
 
-from tracestore.jobs.engine import Progress
+from tracestore.jobs.executors.engine import Progress
 
 _LOG_SECONDS = 10
 

@@ -52,7 +52,7 @@ def generate(
     The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
     """
     from tracestore.jobs.generate import generate as run
-    from tracestore.trace.simulator import Simulator
+    from tracestore.simulate.simulator import Simulator
 
     function = _load(model, by_value=scheduler is not None)
     simulator = Simulator(function, tuple(args or ()), kwargs or {}, prior_inflation, prune)

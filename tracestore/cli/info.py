@@ -9,8 +9,8 @@ import click
 
 from tracestore.cli import console, options
 from tracestore.jobs.summary import summarize
-from tracestore.storage.folder import open_folder
-from tracestore.storage.snapshot import take_snapshot
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
 
 _ADDRESS_COLUMNS = 60

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from tracestore.cli import console
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 
 
 class Json(click.ParamType):

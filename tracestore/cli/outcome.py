@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tracestore.cli import console
-from tracestore.storage.folder import LocalFolder
-from tracestore.storage.survey import survey
+from tracestore.storage.fs.folder import LocalFolder
+from tracestore.storage.manifest.scan import scan_folder
 
 
 def report_outcome(path: str) -> None:
-    found = survey(LocalFolder(path))
+    found = scan_folder(LocalFolder(path))
     shelves = [entry for job in found.finished for entry in job.shelves or ()]
     if shelves:
         count, size = sum(e.count for e in shelves), sum(e.size for e in shelves)

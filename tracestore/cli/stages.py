@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tracestore.cli.supervise import Doing
 from tracestore.errors import TraceStoreError
-from tracestore.storage.folder import open_folder
-from tracestore.storage.snapshot import take_snapshot
+from tracestore.jobs.executors.supervision import Doing
+from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
-from tracestore.storage.unpacking import Variables
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 if TYPE_CHECKING:
-    from tracestore.loading.batch import Batch
+    from tracestore.loading.batch.batch import Batch
 
 _SHELVES = 8
 
@@ -101,7 +101,7 @@ class Stages:
 
         from tracestore.loading.dataset import OfflineDataset
         from tracestore.loading.loader import make_loader
-        from tracestore.loading.stream import TraceStream
+        from tracestore.loading.stream.stream import TraceStream
 
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
         doing("opening the dataset")

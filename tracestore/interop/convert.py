@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from tracestore.errors import DatasetNotFoundError
-from tracestore.interop.choice import Choice, listed, names
+from tracestore.interop.field_selection import FieldSelection, listed, names
 from tracestore.interop.inputs import Input
 from tracestore.interop.npz import NpzImporter
 from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.importer import WebDatasetImporter
 from tracestore.interop.webdataset.listing import Listing
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
-from tracestore.storage import records
-from tracestore.storage.folder import Location, local_path
+from tracestore.storage.fs.folder import Location, local_path
+from tracestore.storage.manifest import records
 
 _FLAGS = {"latents": "--latent", "drop_tags": "--drop-tag"}
 _SOURCES = (
@@ -40,7 +40,10 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """See `tracestore.import_dataset`."""
-    choice, dropped = Choice.of(select, rename or {}, latents), names("drop_tags", drop_tags)
+    choice, dropped = (
+        FieldSelection.of(select, rename or {}, latents),
+        names("drop_tags", drop_tags),
+    )
     given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
     inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
     if _is_pyprob(inputs):

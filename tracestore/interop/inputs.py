@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from tracestore.errors import DatasetNotFoundError
-from tracestore.storage import patterns
-from tracestore.storage.folder import is_url, local_path, refuse_pipe
-from tracestore.storage.urls import is_http, redact, split_query
+from tracestore.storage.fs import patterns
+from tracestore.storage.fs.folder import is_url, local_path, refuse_pipe
+from tracestore.storage.fs.urls import is_http, redact, split_query
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Input:
         """None where a server doesn't say."""
         if not self.is_remote:
             return os.path.getsize(self.location)
-        from tracestore.storage.transfer import Remote
+        from tracestore.storage.fs.transfer import Remote
 
         try:
             return Remote(self.location, self.storage_options).call(lambda fs, path: fs.size(path))
@@ -102,7 +102,7 @@ class Input:
         with ExitStack() as stack:
             try:
                 if self.is_remote:
-                    from tracestore.storage.remote import open_url  # fsspec is slow to import.
+                    from tracestore.storage.fs.remote import open_url  # fsspec is slow to import.
 
                     file = stack.enter_context(open_url(self.location, self.storage_options))
                 else:

@@ -22,7 +22,7 @@ from tracestore.trace import limits
 _HEADER_BYTES = 10_000  # numpy's own limit.
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype
@@ -50,7 +50,7 @@ def blaming(where: object) -> Iterator[None]:
         raise CorruptDatasetError(f"{where}: {str(error) or 'it ends early'}") from None
 
 
-def read_header(file: IO[bytes], size: int) -> Header:
+def read_header(file: IO[bytes], size: int) -> NpyHeader:
     """Reads up to the data of an array whose file has `size` bytes."""
     magic = file.read(8)
     if magic[:6] != npy_format.MAGIC_PREFIX or magic[6:7] not in (b"\1", b"\2", b"\3"):
@@ -109,10 +109,10 @@ def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
 
 
 @lru_cache(maxsize=4096)  # Parsing takes longer than all else that is done with a small array.
-def _parse_header(text: bytes, version: int) -> Header:
+def _parse_header(text: bytes, version: int) -> NpyHeader:
     read = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
     try:
-        header = Header(*read(io.BytesIO(text)))
+        header = NpyHeader(*read(io.BytesIO(text)))
     except (ValueError, TypeError, IndexError, SyntaxError, MemoryError, tokenize.TokenError):
         raise ValueError("the header of the array is malformed") from None
     if header.dtype.hasobject:

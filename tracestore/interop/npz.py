@@ -13,12 +13,12 @@ import numpy as np
 
 from tracestore.errors import NotStackableError, TraceStoreError, UnstorableError
 from tracestore.interop import npy
-from tracestore.interop.choice import Choice
+from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start
-from tracestore.storage import sealed
-from tracestore.storage.rows import Rows
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.rows import Rows
 from tracestore.trace import forms, limits
 
 #: How many bytes of rows are read at a time, and the most rows.
@@ -33,13 +33,13 @@ class _File(NamedTuple):
     input: Input
     digest: str
     length: int
-    headers: dict[str, npy.Header]
+    headers: dict[str, npy.NpyHeader]
 
 
 class NpzImporter:
     """Each file becomes one shelf. Every header is checked before anything is written."""
 
-    def __init__(self, files: Sequence[Input], choice: Choice) -> None:
+    def __init__(self, files: Sequence[Input], choice: FieldSelection) -> None:
         self._choice = choice
         self._files = [self._inspect(file) for file in files]
         firsts: dict[str, _File] = {}
@@ -48,7 +48,7 @@ class NpzImporter:
                 raise ValueError(f"{first.input} and {file.input} hold the same arrays")
         if not any(file.length for file in self._files):
             raise TraceStoreError(f"{files[0]} has no rows to import")
-        self.source = sealed.digest([file.digest for file in self._files])
+        self.source = checksummed_json.digest([file.digest for file in self._files])
         self.options: dict[str, Any] = {"format": "npz", **choice.to_json()}
         self.metadata: dict[str, Any] = {}
         self.counts: list[int | None] = [file.length for file in self._files]
@@ -74,10 +74,10 @@ class NpzImporter:
                 for name, reader in readers.items():
                     group = latents if choice.is_latent(name) else observed
                     group[choice.name(name)] = next(reader)
-                yield from Arrays(latents, observed, {}, {}).runs(self._origin(file), start)
+                yield from Arrays(latents, observed, {}, {}).chunks(self._origin(file), start)
 
     def _origin(self, file: _File) -> int:
-        return int(sealed.digest([file.digest, self.options]), 16)
+        return int(checksummed_json.digest([file.digest, self.options]), 16)
 
     def _inspect(self, file: Input) -> _File:
         choice = self._choice
@@ -117,14 +117,16 @@ def _opened(file: Input) -> Iterator[zipfile.ZipFile]:
 
 
 def _digest(entries: dict[str, zipfile.ZipInfo]) -> str:
-    return sealed.digest({name: [entry.file_size, entry.CRC] for name, entry in entries.items()})
+    return checksummed_json.digest(
+        {name: [entry.file_size, entry.CRC] for name, entry in entries.items()}
+    )
 
 
-def _row_bytes(headers: dict[str, npy.Header]) -> int:
+def _row_bytes(headers: dict[str, npy.NpyHeader]) -> int:
     return sum(math.prod(h.shape[1:]) * h.dtype.itemsize for h in headers.values())
 
 
-def _header(archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo) -> npy.Header:
+def _header(archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo) -> npy.NpyHeader:
     with npy.blaming(f"the array {name!r}"), archive.open(entry) as file:
         try:
             header = npy.read_header(file, entry.file_size)
@@ -139,7 +141,7 @@ def _header(archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo) -> npy.
 
 
 def _steps(
-    archive: zipfile.ZipFile, entry: zipfile.ZipInfo, header: npy.Header, step: int
+    archive: zipfile.ZipFile, entry: zipfile.ZipInfo, header: npy.NpyHeader, step: int
 ) -> Iterator[np.ndarray]:
     """An array, `step` rows at a time. Reading its last byte makes zipfile check its CRC."""
     (length, *shape), dtype = header.shape, header.dtype

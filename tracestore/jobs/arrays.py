@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.storage.packing import pack_matrices
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf_writer import RUN_BYTES
-from tracestore.trace.codecs import capture_distribution
+from tracestore.simulate.recording import escape
+from tracestore.storage.columnar.packing import pack_matrices
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.shelf.writer import CHUNK_BYTES
+from tracestore.trace.distributions.codecs import capture_distribution
 from tracestore.trace.forms import Form
-from tracestore.trace.recording import escape
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, Site, make_site
 from tracestore.trace.values import capture_numeric
 
@@ -58,9 +58,9 @@ class Arrays:
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the arrays must have one row for each trace, but have {lengths}")
 
-    def runs(self, origin: int, first_row: int) -> Iterator[Rows]:
+    def chunks(self, origin: int, first_row: int) -> Iterator[Rows]:
         row_bytes = sum(site.value_size + site.distribution_size for site, _, _ in self._variables)
-        step = max(RUN_BYTES // (row_bytes + _ROW_OVERHEAD), 1)
+        step = max(CHUNK_BYTES // (row_bytes + _ROW_OVERHEAD), 1)
         for start in range(0, self.count, step):
             weights = self._weights[start : start + step]
             matrices = [

@@ -14,15 +14,15 @@ from typing import Any
 from tracestore.arguments import whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
 from tracestore.jobs import lifecycle
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.simulation import Simulation
-from tracestore.storage import files
-from tracestore.storage.folder import Location, local_path
-from tracestore.storage.records import Job, Plan
-from tracestore.storage.rows import Rows
-from tracestore.storage.survey import Survey, survey
-from tracestore.trace.seeding import fresh_seed
-from tracestore.trace.simulator import Simulator, warn_of_unknown_families
+from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import Location, local_path
+from tracestore.storage.manifest.records import Job, Plan
+from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.trace.site import Site
 
 
@@ -76,7 +76,7 @@ class _Run:
         self._told: set[str] = set()
         self._earlier = self._current = 0
 
-    def complete(self, found: Survey, plans: list[Plan], share: slice) -> bool:
+    def complete(self, found: FolderScan, plans: list[Plan], share: slice) -> bool:
         mine = {plan.id: range(plan.parts or 0)[share] for plan in plans}
         todo = {p.id: [n for n in found.missing_parts(p) if n in mine[p.id]] for p in plans}
         total, left = (
@@ -117,12 +117,12 @@ def _write_shelf(
     """Returns the number of failures, and the sites of families that have no codec."""
     simulation, opaque = replace(simulation, failures=[]), {}
 
-    def runs() -> Iterator[Rows]:
-        for rows in simulation.runs(_numbers(plan, part)):
-            opaque.update({site.distribution: site for site in rows.catalog.opaque_sites()})
+    def chunks() -> Iterator[Rows]:
+        for rows in simulation.chunks(_numbers(plan, part)):
+            opaque.update({site.distribution: site for site in rows.site_table.opaque_sites()})
             yield rows
 
-    lifecycle.publish_shelf(path, plan, part, runs(), simulation.failures)
+    lifecycle.publish_shelf(path, plan, part, chunks(), simulation.failures)
     return len(simulation.failures), list(opaque.values())
 
 
@@ -155,23 +155,23 @@ def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
 
 def _running(path: Path, job: str) -> AbstractContextManager[bool]:
     """Held from before a job's plan is published, to tell a running job from an interrupted one."""
-    return files.courtesy_lock(path / job)
+    return atomic.advisory_lock(path / job)
 
 
-def _is_open(found: Survey, job_id: str) -> bool:
+def _is_open(found: FolderScan, job_id: str) -> bool:
     job = found.job(job_id)
     return job is not None and not found.is_whole(job)
 
 
-def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitStack) -> int:
+def _claim_seed(path: Path, found: FolderScan, wanted: dict[str, Any], held: ExitStack) -> int:
     """The seed of an interrupted job that matches, or else a fresh one."""
     conflict = None
     for job in _generating(path, found):
         if _is_open(found, job.plan.id):
             with ExitStack() as claim:
                 free = claim.enter_context(_running(path, job.plan.id))
-                # The lock is also free if the job has ended since the folder was surveyed.
-                if free and _is_open(survey(found.folder), job.plan.id):
+                # The lock is also free if the job has ended since the folder was scanned.
+                if free and _is_open(scan_folder(found.folder), job.plan.id):
                     try:
                         lifecycle.require_same(path, job.plan, wanted)
                     except JobConflictError as error:
@@ -186,7 +186,7 @@ def _claim_seed(path: Path, found: Survey, wanted: dict[str, Any], held: ExitSta
 
 def _chain(
     path: Path,
-    found: Survey,
+    found: FolderScan,
     seed: int,
     recipe: dict[str, Any],
     request: dict[str, Any],
@@ -222,7 +222,7 @@ def _chain(
     return chain
 
 
-def _generating(path: Path, found: Survey) -> list[Job]:
+def _generating(path: Path, found: FolderScan) -> list[Job]:
     jobs = [job for job in found.jobs if job.plan.kind == "generate"]
     for job in jobs:
         match job.plan.options:

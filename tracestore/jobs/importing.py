@@ -12,16 +12,18 @@ from typing import Any, NamedTuple, Protocol
 
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle
-from tracestore.jobs.engine import Engine, advance
-from tracestore.storage import columns, files, sealed
-from tracestore.storage.connections import Connections
-from tracestore.storage.folder import Location, local_path
-from tracestore.storage.packing import Packer
-from tracestore.storage.records import Job, Plan, ShelfEntry, plan_name
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf import Shelf
-from tracestore.storage.shelf_writer import RUN_BYTES
-from tracestore.storage.survey import Survey
+from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import Location, local_path
+from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -110,12 +112,12 @@ def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> It
     packer = Packer()
     for trace, identity in traces:
         packer.add(trace, *identity)
-        if packer.size >= RUN_BYTES:
+        if packer.size >= CHUNK_BYTES:
             yield packer.finish()
     yield packer.finish()
 
 
-def _warn_of_others(path: Path, found: Survey, plan: Plan, held: int) -> None:
+def _warn_of_others(path: Path, found: FolderScan, plan: Plan, held: int) -> None:
     if held:
         rest = "the others" if plan.parts else "nothing"
         logger.warning("%s already holds %s of these traces; importing %s", path, f"{held:,}", rest)
@@ -129,11 +131,11 @@ def _warn_of_others(path: Path, found: Survey, plan: Plan, held: int) -> None:
 
 
 def _mark(start: Start | None) -> str:
-    return sealed.digest(start[1:]) if start else ""
+    return checksummed_json.digest(start[1:]) if start else ""
 
 
 def _catch_up(
-    path: Path, found: Survey, importer: Importer, starts: list[Start | None], engine: Engine
+    path: Path, found: FolderScan, importer: Importer, starts: list[Start | None], engine: Engine
 ) -> bool:
     """Writes what the imports of this source's earlier states lack, each part under its own job.
 
@@ -157,7 +159,7 @@ def _catch_up(
     return caught
 
 
-def _held_parts(found: Survey, importer: Importer, every: list[Start | None]) -> dict[int, int]:
+def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]) -> dict[int, int]:
     """The parts to pass over, as when a source has gained files, and how many traces each has.
 
     Where no other job has any of them, there are none: the source's own job resumes or restores.
@@ -184,7 +186,7 @@ def _held_parts(found: Survey, importer: Importer, every: list[Start | None]) ->
     return {part: entry.count for part, entry in held.items()}
 
 
-def _first_id(found: Survey, entry: ShelfEntry) -> tuple[int, int, int]:
+def _first_id(found: FolderScan, entry: ShelfEntry) -> tuple[int, int, int]:
     """Of the trace that was written first."""
     with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
         row = 0 if shelf.order is None else int(shelf.order[0])
@@ -197,18 +199,18 @@ def _first_id(found: Survey, entry: ShelfEntry) -> tuple[int, int, int]:
 def _convert(
     path: Path, plan: Plan, importer: Importer, sources: dict[int, int], part: int
 ) -> None:
-    def runs() -> Iterator[Rows]:
+    def chunks() -> Iterator[Rows]:
         for rows in importer.read(sources[part]):
             yield rows
             advance(rows.count)
 
-    lifecycle.publish_shelf(path, plan, part, runs())
+    lifecycle.publish_shelf(path, plan, part, chunks())
 
 
 def _withdraw(path: Path, plan: Plan) -> None:
     """A job that published nothing leaves no plan to stand in the way of a corrected command."""
     if [entry.name for entry in path.glob(f"{plan.id}*")] == [plan_name(plan.id)]:
-        files.remove(path / plan_name(plan.id))
+        atomic.remove(path / plan_name(plan.id))
 
 
 def _vet(total: Total | None, held: int, job: Job) -> None:

@@ -14,42 +14,44 @@ from pathlib import Path
 from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError
-from tracestore.jobs.engine import Engine
-from tracestore.storage import files, records, sealed
-from tracestore.storage.folder import LocalFolder
-from tracestore.storage.records import Failure, Job, Plan
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf_writer import write_shelf
-from tracestore.storage.snapshot import published_part
-from tracestore.storage.survey import Survey, refresh_manifest, survey
+from tracestore.jobs.executors.engine import Engine
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import LocalFolder
+from tracestore.storage.manifest import records
+from tracestore.storage.manifest.records import Failure, Job, Plan
+from tracestore.storage.manifest.scan import FolderScan, refresh_manifest, scan_folder
+from tracestore.storage.manifest.snapshot import published_part
+from tracestore.storage.shelf.writer import write_shelf
 
 _MOST_SHELVES = 10**6
 
 
-def prepare(path: Path, *, replacing: bool = False) -> Survey:
+def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
     """Makes the folder, and refuses now the damage that would keep it from opening afterwards."""
     if not path.is_dir():
         try:
             path.mkdir(parents=True, exist_ok=True)
         except FileExistsError:
             raise ValueError(f"{path} is a file; a dataset is a folder") from None
-        files.sync(path.parent)
-    found = survey(LocalFolder(path))
+        atomic.sync(path.parent)
+    found = scan_folder(LocalFolder(path))
     for error in () if replacing else found.damage.values():
         if not isinstance(error, MissingFileError):  # A rerun restores those.
             raise type(error)(f"{error}; run `tracestore repair` before writing here")
     if not replacing:
-        found.require_no_clash()
+        found.require_no_overlap()
     return found
 
 
 def job_id(kind: str, identity: Any) -> str:
     """Processes that agree on `identity` share a job."""
-    return sealed.digest([kind, identity])
+    return checksummed_json.digest([kind, identity])
 
 
 def new_plan(
-    found: Survey,
+    found: FolderScan,
     kind: str,
     identity: Any,
     parts: int | None,
@@ -63,7 +65,7 @@ def new_plan(
             "raise num_traces_per_file"
         )
     sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
-    options = json.loads(sealed.canonical(options))
+    options = json.loads(checksummed_json.canonical(options))
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
     merged = any(plan.mark in job.plan.merged for job in found.jobs)
     if merged or plan.id in found.replaced:
@@ -91,8 +93,8 @@ def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
 def begin(path: Path, plan: Plan) -> Plan:
     """Publishes the plan, or joins the process that just published the same one."""
     target = path / records.plan_name(plan.id)
-    files.publish(target, sealed.seal(plan.to_json()))
-    winner = Plan.from_json(sealed.unseal(target.read_bytes(), str(target)), str(target))
+    atomic.publish(target, checksummed_json.seal(plan.to_json()))
+    winner = Plan.from_json(checksummed_json.unseal(target.read_bytes(), str(target)), str(target))
     require_same(path, winner, plan.options)
     return winner
 
@@ -103,7 +105,8 @@ def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
     differences = [
         f"{name} is {held.get(name)!r} there and {value!r} here"
         for name, value in options.items()
-        if sealed.canonical(held.get(name)) != sealed.canonical(value)  # A NaN equals itself here.
+        if checksummed_json.canonical(held.get(name))
+        != checksummed_json.canonical(value)  # A NaN equals itself here.
     ]
     if differences:
         finished = (path / records.done_name(plan.id)).exists()
@@ -115,10 +118,10 @@ def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
 
 
 def publish_shelf(
-    path: Path, plan: Plan, part: int, runs: Iterable[Rows], failures: Sequence[Failure] = ()
+    path: Path, plan: Plan, part: int, chunks: Iterable[Rows], failures: Sequence[Failure] = ()
 ) -> None:
-    with files.publishing(path / records.shelf_name(plan.id, part)) as temporary:
-        write_shelf(temporary, plan, part, runs, failures)
+    with atomic.publishing(path / records.shelf_name(plan.id, part)) as temporary:
+        write_shelf(temporary, plan, part, chunks, failures)
 
 
 def write_parts(
@@ -162,7 +165,7 @@ def finish(
         cut_short: Record that there may have been more.
         vet: May refuse the job as a whole, by raising.
     """
-    found = survey(LocalFolder(path), thorough=True)
+    found = scan_folder(LocalFolder(path), thorough=True)
     recorded = found.job(plan.id)
     if recorded is None:
         raise JobConflictError(f"the job {plan.id} in {path} was replaced or abandoned meanwhile")
@@ -171,7 +174,12 @@ def finish(
         return False
     done = records.done_name(plan.id)
     kept = {entry.part: entry for entry in recorded.shelves or () if entry.part not in written}
-    if as_it_is or done in found.blemishes or kept.keys() != found.parts[plan.id] or not kept:
+    if (
+        as_it_is
+        or done in found.recoverable_errors
+        or kept.keys() != found.parts[plan.id]
+        or not kept
+    ):
         job, sites = published_part(found, recorded)
         shelves = {entry.part: entry for entry in job.shelves or ()}
         shelves.update({} if as_it_is else kept)
@@ -181,9 +189,11 @@ def finish(
             job = replace(job, failures=tuple(dict.fromkeys(recorded.failures + job.failures)))
         job = replace(job, cut_short=True) if cut_short else job
         vet(job)
-        if job != recorded or done in found.blemishes:
-            files.publish(
-                path / done, sealed.seal(records.summary_to_json([job], sites)), replace=True
+        if job != recorded or done in found.recoverable_errors:
+            atomic.publish(
+                path / done,
+                checksummed_json.seal(records.summary_to_json([job], sites)),
+                replace=True,
             )
     refresh_manifest(path)
     if complete:
@@ -199,7 +209,7 @@ def sweep(path: Path, plan: Plan) -> None:
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry, ignore_errors=True)
             else:
-                files.remove(entry)
+                atomic.remove(entry)
 
 
 def files_of(path: Path, jobs: Collection[str]) -> list[str]:
@@ -212,7 +222,7 @@ def _write_part(
     path: Path, job: str, write: Callable[[int], Any], polite: bool, part: int
 ) -> tuple[int, bool, Any]:
     target = path / records.shelf_name(job, part)
-    with files.courtesy_lock(target) as free:
+    with atomic.advisory_lock(target) as free:
         if polite and not free:
             return part, False, None
         return part, True, None if target.exists() else write(part)

@@ -1,7 +1,7 @@
 """Merging sorted blocks within a bound on memory.
 
 Blocks are read in the order of their first keys. Once a round of them is in memory, every row
-before the next block's first key is final; the others, at most a block of each run, wait.
+before the next block's first key is final; the others, at most a block of each chunk, wait.
 """
 
 from __future__ import annotations
@@ -14,14 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tracestore.storage import columns, records
-from tracestore.storage.columns import boundaries
-from tracestore.storage.connections import Connections
-from tracestore.storage.folder import LocalFolder
-from tracestore.storage.records import Plan
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf import Shelf
-from tracestore.storage.shelf_writer import write_shelf
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs.folder import LocalFolder
+from tracestore.storage.manifest import records
+from tracestore.storage.manifest.records import Plan
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+from tracestore.storage.shelf.writer import write_shelf
 
 # A row is copied several times on its way through, so only a share of the limit holds rows.
 _ROUND_SHARE, _WAITING_SHARE = 1 / 32, 1 / 5
@@ -46,7 +47,7 @@ class Merge:
 
     Attributes:
         scratch: The folder and job for temporary shelves. They are needed only when a block of
-            every run doesn't fit in memory at once.
+            every chunk doesn't fit in memory at once.
     """
 
     memory: int
@@ -74,7 +75,7 @@ class Merge:
                 )
                 probe = Shelf.unlisted(folder, job, part, os.path.getsize(target))
                 probe.close()
-                merged.append(Shelf(folder, probe.entry, connections, shelves[0].catalog))
+                merged.append(Shelf(folder, probe.entry, connections, shelves[0].site_table))
             try:
                 yield from self.rows(merged, passes + 1)
             finally:
@@ -139,7 +140,7 @@ def _peak(blocks: np.ndarray) -> int:
 
 
 def _groups(blocks: np.ndarray, room: float) -> list[np.ndarray]:
-    """Splits the runs into groups that can each be merged in one pass."""
+    """Splits the chunks into groups that can each be merged in one pass."""
     starts = np.r_[0, np.flatnonzero(blocks["first"][1:] <= blocks["last"][:-1]) + 1]
     cuts, used = [], 0
     for start, cost in zip(starts.tolist(), np.maximum.reduceat(blocks["cost"], starts).tolist()):

@@ -10,25 +10,27 @@ from pathlib import Path
 
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.jobs import lifecycle
-from tracestore.jobs.engine import Engine
+from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.verify import examine
-from tracestore.storage import files, records, sealed
-from tracestore.storage.folder import LocalFolder, Location
-from tracestore.storage.records import MANIFEST, Job, Plan
-from tracestore.storage.shelf import Shelf
-from tracestore.storage.snapshot import require_dataset
-from tracestore.storage.survey import Survey, refresh_manifest, survey
+from tracestore.storage import checksummed_json
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import LocalFolder, Location
+from tracestore.storage.manifest import records
+from tracestore.storage.manifest.records import MANIFEST, Job, Plan
+from tracestore.storage.manifest.scan import FolderScan, refresh_manifest, scan_folder
+from tracestore.storage.manifest.snapshot import require_dataset
+from tracestore.storage.shelf.reader import Shelf
 
 SET_ASIDE = "set-aside"
 
 
 @dataclass
 class Repairs:
-    """What was done, and what is still missing or clashes, in words."""
+    """What was done, and what is still missing or overlaps, in words."""
 
     done: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
-    clashes: list[str] = field(default_factory=list)
+    overlaps: list[str] = field(default_factory=list)
 
 
 def repair(
@@ -50,44 +52,44 @@ class _Repair:
         self._orphans: set[str] = set()
 
     def run(self, abandon: set[str], accept: set[str]) -> Repairs:
-        found = self._survey()
+        found = self._scan()
         require_dataset(found)
         _check_choices(found, abandon, accept)
         manifest = self._manifest()
         for job_id in sorted(abandon):
             self._abandon(job_id)
-        self._mend_plans(self._survey(), accept)
-        found = self._survey()
+        self._mend_plans(self._scan(), accept)
+        found = self._scan()
         for name, why in examine(found, self._engine).damaged.items():
             if (parsed := records.parse_name(name)) and parsed[0] in self._orphans:
                 why += f"; if it is this dataset's, move it back and --accept {parsed[0]}"
             self._set_aside(name, why)
-        found = self._survey()
+        found = self._scan()
         for job in found.jobs:
             self._close(found, job, job.plan.id in accept)
         if found.jobs:
             refresh_manifest(self._path)
-            found = self._survey()
+            found = self._scan()
             for job in filter(found.is_whole, found.jobs):
                 lifecycle.sweep(self._path, job.plan)
                 for name in lifecycle.files_of(self._path, job.plan.replaces):
                     self._set_aside(name, f"the sort {job.plan.id} overwrote its job")
-            self._log.clashes += dict.fromkeys(found.clashes.values())
+            self._log.overlaps += dict.fromkeys(found.overlaps.values())
         elif not abandon:
             self._log.missing.append(f"every job: nothing in {self._path} could be read")
         if self._manifest() not in (manifest, None):
             self._log.done.append(f"rebuilt {MANIFEST}")
         return self._log
 
-    def _survey(self) -> Survey:
-        return survey(self._folder, thorough=True)
+    def _scan(self) -> FolderScan:
+        return scan_folder(self._folder, thorough=True)
 
     def _manifest(self) -> bytes | None:
         path = self._path / MANIFEST
         return path.read_bytes() if path.is_file() else None
 
     def _abandon(self, job_id: str) -> None:
-        found = self._survey()
+        found = self._scan()
         # The manifest mustn't go on listing the job, but may be all that knows of another one.
         others = [job for job in found.jobs if job.plan.id != job_id]
         if any(job.shelves is not None for job in others):
@@ -99,11 +101,11 @@ class _Repair:
         if (job := found.job(job_id)) is not None:  # What it would have overwritten stays.
             lifecycle.sweep(self._path, replace(job.plan, replaces=()))
 
-    def _write_manifest(self, jobs: list[Job], found: Survey) -> None:
-        summary = sealed.seal(records.summary_to_json(jobs, found.sites))
-        files.publish(self._path / MANIFEST, summary, replace=True)
+    def _write_manifest(self, jobs: list[Job], found: FolderScan) -> None:
+        summary = checksummed_json.seal(records.summary_to_json(jobs, found.sites))
+        atomic.publish(self._path / MANIFEST, summary, replace=True)
 
-    def _mend_plans(self, found: Survey, accept: set[str]) -> None:
+    def _mend_plans(self, found: FolderScan, accept: set[str]) -> None:
         """Every shelf carries its job's plan. But one from another dataset must not be adopted."""
         assert found.listing is not None
         plans = {job.plan.id: job.plan for job in found.jobs if job.plan.id in found.parts}
@@ -114,17 +116,17 @@ class _Repair:
                 plans[job_id] = plan
             else:
                 self._orphans.add(job_id)
-        for name, error in {**found.damage, **found.blemishes}.items():
+        for name, error in {**found.damage, **found.recoverable_errors}.items():
             if name.endswith(".json"):
                 self._set_aside(name, str(error))
-        if found.finished and MANIFEST in found.blemishes:
+        if found.finished and MANIFEST in found.recoverable_errors:
             self._write_manifest(found.jobs, found)
         for plan in plans.values():
             if not (self._path / records.plan_name(plan.id)).exists():
                 lifecycle.begin(self._path, plan)
                 self._log.done.append(f"restored {records.plan_name(plan.id)}")
 
-    def _carried_plan(self, found: Survey, job_id: str) -> Plan | None:
+    def _carried_plan(self, found: FolderScan, job_id: str) -> Plan | None:
         """The plan that most of the job's shelves carry."""
         carried: dict[str, list[Plan]] = {}
         for part in sorted(found.parts[job_id]):
@@ -134,10 +136,10 @@ class _Repair:
                 closing(Shelf.unlisted(self._folder, job_id, part, size)) as shelf,
             ):
                 plan = shelf.provenance()[0]
-                carried.setdefault(sealed.digest(plan.options), []).append(plan)
+                carried.setdefault(checksummed_json.digest(plan.options), []).append(plan)
         return max(carried.values(), key=len)[0] if carried else None
 
-    def _close(self, found: Survey, job: Job, accept: bool) -> None:
+    def _close(self, found: FolderScan, job: Job, accept: bool) -> None:
         plan, done = job.plan, records.done_name(job.plan.id)
         lost = [entry for entry in job.shelves or () if entry.name in found.damage]
         if plan.id not in found.parts:
@@ -180,17 +182,17 @@ class _Repair:
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
         target: Path = next(shelter / each for each in names if not (shelter / each).exists())
         (self._path / name).rename(target)
-        files.sync(shelter)
-        files.sync(self._path)
+        atomic.sync(shelter)
+        atomic.sync(self._path)
         self._log.done.append(f"moved {name} to {SET_ASIDE}/: {why}")
 
 
-def _check_choices(found: Survey, abandon: set[str], accept: set[str]) -> None:
+def _check_choices(found: FolderScan, abandon: set[str], accept: set[str]) -> None:
     if both := abandon & accept:
         raise ValueError(f"the job {both.pop()} can't be both abandoned and accepted")
     known = found.parts.keys() | {job.plan.id for job in found.jobs}
     if unknown := (abandon | accept) - known:
         raise ValueError(f"there is no job {unknown.pop()}; there are {', '.join(sorted(known))}")
     for job in filter(found.is_whole, found.jobs):
-        if job.plan.id in abandon and job.plan.id not in found.clashes:
+        if job.plan.id in abandon and job.plan.id not in found.overlaps:
             raise ValueError(f"the job {job.plan.id} is finished, so it can't be abandoned")

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tracestore.errors import SimulatorError, UnstorableError
-from tracestore.jobs.engine import advance
-from tracestore.storage import sealed
-from tracestore.storage.packing import Packer
-from tracestore.storage.records import Failure
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf_writer import RUN_BYTES
-from tracestore.trace.generators import private_generators
-from tracestore.trace.seeding import Streams, borrowed_streams
-from tracestore.trace.simulator import Simulator
+from tracestore.jobs.executors.engine import advance
+from tracestore.simulate.generators import private_generators
+from tracestore.simulate.seeding import Streams, borrowed_streams
+from tracestore.simulate.simulator import Simulator
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.manifest.records import Failure
+from tracestore.storage.shelf.writer import CHUNK_BYTES
 
 _TOGETHER = 8  # Runs that are seeded, and reported as done, at one time.
 _ERROR_LENGTH = 300
@@ -35,9 +35,11 @@ class Simulation:
     max_failures: int = 0
     failures: list[Failure] = field(default_factory=list)
 
-    def runs(self, numbers: Sequence[int], run_bytes: int | None = RUN_BYTES) -> Iterator[Rows]:
-        """The traces with these numbers, in pieces of about `run_bytes`, or else in one."""
-        origin = int(sealed.digest([self.seed, self.model]), 16)
+    def chunks(
+        self, numbers: Sequence[int], chunk_bytes: int | None = CHUNK_BYTES
+    ) -> Iterator[Rows]:
+        """The traces with these numbers, in pieces of about `chunk_bytes`, or else in one."""
+        origin = int(checksummed_json.digest([self.seed, self.model]), 16)
         call = (self.simulator.model, self.simulator.args, self.simulator.kwargs)
         private, packer, done = private_generators(*call), Packer(), 0
         while True:
@@ -48,7 +50,7 @@ class Simulation:
                     self._add(packer, streams, origin, numbers[at])
                     if not len(packer) % _TOGETHER:
                         advance(_TOGETHER)
-                    if run_bytes is not None and packer.size >= run_bytes:
+                    if chunk_bytes is not None and packer.size >= chunk_bytes:
                         break
             advance(len(packer) % _TOGETHER)
             done += len(packer)

@@ -14,15 +14,17 @@ import numpy as np
 from tracestore.arguments import byte_size, whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle
-from tracestore.jobs.engine import Engine, advance
+from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
-from tracestore.storage import columns, files
-from tracestore.storage.folder import LocalFolder, Location, local_path, open_folder
-from tracestore.storage.records import Failure, Plan, done_name, shelf_name
-from tracestore.storage.rows import Rows
-from tracestore.storage.snapshot import take_snapshot
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import LocalFolder, Location, local_path
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.records import Failure, Plan, done_name, shelf_name
+from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
-from tracestore.storage.survey import Survey, survey
 
 DEFAULT_MEMORY = 1 << 30
 _SMALLEST_MEMORY = 1 << 16
@@ -80,7 +82,9 @@ def sort(
                 options["losses"] = losses
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
-            _place(path, survey(found.folder), options, False)  # Another may have begun meanwhile.
+            _place(
+                path, scan_folder(found.folder), options, False
+            )  # Another may have begun meanwhile.
         written = _chosen(found, plan, begin, end)
         total = sum(counts[begin:end])
         engine.expect(total, total - sum(counts[part] for part in written))
@@ -91,7 +95,7 @@ def sort(
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
     if finished := lifecycle.finish(path, plan, written):
         for name in lifecycle.files_of(path, plan.replaces):
-            files.remove(path / name)
+            atomic.remove(path / name)
     return finished
 
 
@@ -141,8 +145,8 @@ class _Task:
         try:
             for part in parts:
                 failures = () if part else _failures(self.store)
-                runs = take(self.counts[part])
-                lifecycle.publish_shelf(self.path, self.plan, part, runs, failures)
+                chunks = take(self.counts[part])
+                lifecycle.publish_shelf(self.path, self.plan, part, chunks, failures)
         finally:
             stream.close()
 
@@ -173,7 +177,7 @@ def _open_sources(
 
 
 def _place(
-    path: Path, found: Survey, options: dict[str, Any], overwrite: bool
+    path: Path, found: FolderScan, options: dict[str, Any], overwrite: bool
 ) -> tuple[Plan | None, tuple[str, ...]]:
     """The plan of this very sort if it was begun, or else the jobs that it has to replace."""
     sound = all(name not in (found.listing or ()) for name in found.damage)
@@ -245,7 +249,7 @@ def _file_counts(store: Store, total: int, size: int | None, parts: int | None) 
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-def _chosen(found: Survey, plan: Plan, begin: int, end: int | None) -> list[int]:
+def _chosen(found: FolderScan, plan: Plan, begin: int, end: int | None) -> list[int]:
     _check_range(begin, plan.parts or 0)
     wanted = range(plan.parts or 0)[begin:end]
     return [part for part in found.missing_parts(plan) if part in wanted]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.storage import columns
-from tracestore.storage.sealed import FORMAT_VERSION
+from tracestore.storage.checksummed_json import FORMAT_VERSION
+from tracestore.storage.columnar import columns
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
 
@@ -49,7 +49,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         "is_sorted": store.is_sorted,
         "is_complete": not snapshot.gaps,
         "missing": snapshot.missing,
-        "num_addresses": len(store.catalog.addresses),
+        "num_addresses": len(store.site_table.addresses),
         "num_structures": len(structures),
         "num_failures": len(snapshot.failures),
         "lengths": {
@@ -76,5 +76,5 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
 
 
 def _controlled_addresses(store: Store, index: int) -> list[str]:
-    sites = map(store.catalog.site, store.read(store.positions([index])).site_ids().tolist())
+    sites = map(store.site_table.site, store.read(store.positions([index])).site_ids().tolist())
     return [site.address for site in sites if site.kind == CONTROLLED]

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.engine import Engine, advance
-from tracestore.storage import columns
-from tracestore.storage.connections import Connections
-from tracestore.storage.folder import Folder, Location, open_folder
-from tracestore.storage.packing import structure_key
-from tracestore.storage.records import MANIFEST, Plan, ShelfEntry, shelf_name
-from tracestore.storage.rows import Rows
-from tracestore.storage.sealed import digest
-from tracestore.storage.shelf import Shelf
-from tracestore.storage.snapshot import require_dataset
-from tracestore.storage.survey import Survey, survey
-from tracestore.storage.unpacking import Variables
+from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.storage.checksummed_json import digest
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.packing import structure_key
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.fs.folder import Folder, Location
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.records import MANIFEST, Plan, ShelfEntry, shelf_name
+from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.manifest.snapshot import require_dataset
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Findings:
     Attributes:
         traces, shelves: What was found sound.
         damaged: By file name, what is wrong with it.
-        unfinished: By job id, what the job lacks or clashes with.
+        unfinished: By job id, what the job lacks or overlaps.
     """
 
     traces: int = 0
@@ -61,7 +62,7 @@ class _Checked:
 def verify(
     location: Location, engine: Engine, storage_options: Mapping[str, Any] | None = None
 ) -> Findings:
-    found = survey(open_folder(location, storage_options, fresh=True), thorough=True)
+    found = scan_folder(open_folder(location, storage_options, fresh=True), thorough=True)
     require_dataset(found)
     if found.finished and found.listing is not None and MANIFEST not in found.listing:
         where = found.folder.location(MANIFEST)
@@ -69,11 +70,11 @@ def verify(
     return examine(found, engine)
 
 
-def examine(found: Survey, engine: Engine) -> Findings:
+def examine(found: FolderScan, engine: Engine) -> Findings:
     """Reads every shelf of every job, finished or not."""
-    problems = {**found.blemishes, **found.damage}
+    problems = {**found.recoverable_errors, **found.damage}
     findings = Findings(damaged={name: str(error) for name, error in problems.items()})
-    findings.unfinished.update(found.clashes)
+    findings.unfinished.update(found.overlaps)
     entries: list[ShelfEntry] = []
     for job in found.jobs:
         if job.shelves is None:
@@ -149,7 +150,7 @@ def _check(folder: Folder, plans: dict[str, Plan], entry: ShelfEntry) -> _Checke
         # A digest, because a NaN among the options isn't equal to itself in a worker.
         if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
-        bounds, sites = check_shelf(shelf), frozenset(shelf.catalog.texts)
+        bounds, sites = check_shelf(shelf), frozenset(shelf.site_table.texts)
         return _Checked(entry.name, None, shelf.header.count, bounds, sites)
     except CorruptDatasetError as error:
         return _Checked(entry.name, str(error))
@@ -162,7 +163,7 @@ def _check_rows(rows: Rows) -> None:
     rows.array(columns.WEIGHT, np.float64, rows.count)
     variables = Variables(rows)
     variables.check()
-    ids, edges, sites = variables.sites.tolist(), variables.edges.tolist(), rows.catalog.sites
+    ids, edges, sites = variables.sites.tolist(), variables.edges.tolist(), rows.site_table.sites
     structures = rows.structures().view(f"V{columns.STRUCTURE_FIELDS.itemsize}").tolist()
     layouts = (tuple(ids[start:stop]) for start, stop in itertools.pairwise(edges))
     for structure, layout in set(zip(structures, layouts)):

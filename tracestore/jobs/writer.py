@@ -10,12 +10,12 @@ from tracestore.arguments import whole_number
 from tracestore.errors import MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
-from tracestore.storage.folder import Location, local_path
-from tracestore.storage.packing import Packer
-from tracestore.storage.records import Job, Plan, shelf_name
-from tracestore.storage.rows import Rows
-from tracestore.storage.shelf_writer import RUN_BYTES
-from tracestore.trace.simulator import warn_of_unknown_families
+from tracestore.simulate.simulator import warn_of_unknown_families
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs.folder import Location, local_path
+from tracestore.storage.manifest.records import Job, Plan, shelf_name
+from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.trace import Trace
 
 
@@ -90,7 +90,7 @@ class TraceWriter:
             latents or {}, observed or {}, tags or {}, distributions or {}, log_importance_weights
         )
         self._end_run()
-        for rows in arrays.runs(self._origin, self._added):
+        for rows in arrays.chunks(self._origin, self._added):
             while rows.count:
                 room = min(max(self._file_size - self._added + self._published, 1), rows.count)
                 self._keep(rows.cut(0, room))
@@ -113,13 +113,13 @@ class TraceWriter:
         self._added += traces
         self._begin()  # Now, so that after a crash the dataset is seen to be unfinished.
         waiting = self._added - self._published
-        if waiting >= self._file_size or self._bytes + self._packer.size >= RUN_BYTES:
+        if waiting >= self._file_size or self._bytes + self._packer.size >= CHUNK_BYTES:
             self._publish()
 
     def _keep(self, rows: Rows) -> None:
         self._runs.append(rows)
         self._bytes += int(rows.row_bytes().sum())
-        warn_of_unknown_families(rows.catalog.opaque_sites(), self._told)
+        warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
 
     def _end_run(self) -> None:
         if len(self._packer):

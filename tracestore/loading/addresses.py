@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tracestore.storage.catalog import Catalog
+from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
@@ -37,12 +37,12 @@ class Address:
     variants: tuple[Address, ...] = ()
 
 
-def describe_addresses(catalog: Catalog) -> dict[str, Address]:
+def describe_addresses(site_table: SiteTable) -> dict[str, Address]:
     described = {}
-    for number, address in enumerate(catalog.addresses):
+    for number, address in enumerate(site_table.addresses):
         variants: list[Address] = []
-        for site in catalog.by_address.get(address, ()):
-            if (variant := _describe(catalog.sites[site], number)) not in variants:
+        for site in site_table.by_address.get(address, ()):
+            if (variant := _describe(site_table.sites[site], number)) not in variants:
                 variants.append(variant)
         if len(variants) > 1:
             agreed = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.loading.portable import Portable
-from tracestore.storage.rows import Rows
+from tracestore.storage.columnar.rows import Rows
 
 logger = logging.getLogger(__name__)
 

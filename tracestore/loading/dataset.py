@@ -17,14 +17,15 @@ from tracestore.errors import CorruptDatasetError, NotStackableError
 from tracestore.lazy import cached_property
 from tracestore.loading import selection
 from tracestore.loading.addresses import Address, describe_addresses
-from tracestore.loading.batch import Batch
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, OnDamage, scattered
-from tracestore.storage import columns
-from tracestore.storage.connections import DEFAULT_OPEN
-from tracestore.storage.folder import Location, open_folder
-from tracestore.storage.records import Failure
-from tracestore.storage.rows import Rows
-from tracestore.storage.snapshot import Snapshot, take_snapshot
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs.folder import Location
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.records import Failure
+from tracestore.storage.manifest.snapshot import Snapshot, take_snapshot
+from tracestore.storage.shelf.connections import DEFAULT_OPEN
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
@@ -186,7 +187,7 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
 
     @cached_property
     def _addresses(self) -> dict[str, Address]:
-        return describe_addresses(self._store.catalog)
+        return describe_addresses(self._store.site_table)
 
     @property
     def _fingerprint(self) -> str:
@@ -213,7 +214,7 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
 
     def _scan(self) -> Iterator[Batch]:
         stored = sum(shelf.entry.size for shelf in self._store.shelves)
-        widest = int(self._store.catalog.large_sizes.max(initial=1))  # Zeros aren't stored.
+        widest = int(self._store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
         step = min(
             _SCAN_BYTES // max(stored // max(self._store.count, 1), widest, 1) + 1, _SCAN_TRACES
         )
@@ -230,7 +231,7 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         return part
 
     def _stacked(self, batch: Batch, key: str, first: torch.Tensor | None) -> torch.Tensor:
-        if key not in batch and self._store.catalog.knows(key):
+        if key not in batch and self._store.site_table.knows(key):
             raise NotStackableError(
                 f"not every trace has {key!r}; keep those that do with filter(address={key!r})"
             )

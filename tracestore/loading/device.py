@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from tracestore.loading.batch import Batch
+from tracestore.loading.batch.batch import Batch
 
 Step = Batch | None
 

@@ -10,13 +10,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tracestore.arguments import whole_number
-from tracestore.loading.batch import Batch
-from tracestore.loading.cursor import Cursor, Position
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.samplers import DistributedTraceBatchSampler
-from tracestore.loading.stream import TraceStream
+from tracestore.loading.sampling.cursor import Cursor, Position
+from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
+from tracestore.loading.stream.stream import TraceStream
 
 
 class TraceLoader:
@@ -40,13 +40,13 @@ class TraceLoader:
         self.dataset, self.sampler, self.skipped = dataset, sampler, 0
         self._pin_memory, self._device, self._transform = pin_memory, device, transform
         self._fetch = _fetcher(dataset)
-        self._tickets = _Tickets(sampler, isinstance(dataset, OnlineDataset))
+        self._requests = _Requests(sampler, isinstance(dataset, OnlineDataset))
         self._workers: DataLoader[Any] | None = None
         if workers["num_workers"]:
             self._workers = DataLoader(
                 _Reader(self._fetch),
                 batch_size=None,
-                sampler=self._tickets,
+                sampler=self._requests,
                 collate_fn=_unchanged,
                 pin_memory=pin_memory,
                 generator=torch.Generator(),  # Or each epoch would draw from the global one.
@@ -84,22 +84,22 @@ class TraceLoader:
                 yield batch if self._transform is None else self._transform(batch)
 
     def _steps(self, position: Position) -> Iterable[Step]:
-        self._tickets.position = position
+        self._requests.position = position
         steps: Iterable[Step]
         if self._workers is not None:
             steps = self._from_workers(self._workers)
         else:
-            steps = map(self._fetch, iter(self._tickets))
+            steps = map(self._fetch, iter(self._requests))
             if self._pin_memory:
                 steps = (None if batch is None else batch.pin_memory() for batch in steps)
         return steps if self._device is None else prefetch(steps, self._device)
 
     def _from_workers(self, workers: DataLoader[Any]) -> Iterator[Step]:
-        position = self._tickets.position
+        position = self._requests.position
         for batch in workers:
             yield batch
             # Persistent workers serve one iterator. Going on would take the other one's batches.
-            if workers.persistent_workers and self._tickets.position is not position:
+            if workers.persistent_workers and self._requests.position is not position:
                 raise RuntimeError("a newer iterator over this loader has taken over its workers")
 
 
@@ -164,7 +164,7 @@ def make_loader(
     return TraceLoader(dataset, sampler, workers, pin, target, transform)
 
 
-class _Tickets:
+class _Requests:
     """The DataLoader's sampler. It runs ahead of training, so it leaves the cursor alone."""
 
     def __init__(self, cursor: Cursor, with_epoch: bool) -> None:
@@ -172,16 +172,16 @@ class _Tickets:
         self.position = Position(0, 0)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, tickets = self.position.epoch, self._cursor._tickets(self.position)
-        return ((epoch, ticket) for ticket in tickets) if self._with_epoch else iter(tickets)
+        epoch, requests = self.position.epoch, self._cursor._requests(self.position)
+        return ((epoch, request) for request in requests) if self._with_epoch else iter(requests)
 
 
 class _Reader(Dataset[Step]):
     def __init__(self, fetch: Callable[[Any], Step]) -> None:
         self._fetch = fetch
 
-    def __getitem__(self, ticket: Any) -> Step:
-        return self._fetch(ticket)
+    def __getitem__(self, request: Any) -> Step:
+        return self._fetch(request)
 
 
 def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:

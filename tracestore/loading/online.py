@@ -10,14 +10,14 @@ import torch
 
 from tracestore.arguments import whole_number
 from tracestore.jobs.simulation import Simulation
-from tracestore.loading.batch import Batch
-from tracestore.loading.counters import SharedCounters
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.batch.packed import number_by_digest
 from tracestore.loading.dataset import checked_indices
-from tracestore.loading.packed import number_by_digest
 from tracestore.loading.portable import Portable
-from tracestore.storage import sealed
-from tracestore.trace.seeding import fresh_seed
-from tracestore.trace.simulator import Simulator, warn_of_unknown_families
+from tracestore.loading.sampling.counters import SharedCounters
+from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
+from tracestore.storage import checksummed_json
 from tracestore.trace.trace import Trace
 
 
@@ -71,7 +71,7 @@ class OnlineDataset(torch.utils.data.Dataset[Trace]):
 
     @property
     def _fingerprint(self) -> str:
-        return sealed.digest([self._model.name, self._seed])
+        return checksummed_json.digest([self._model.name, self._seed])
 
     def _structure_order(self) -> None:
         return None
@@ -79,14 +79,14 @@ class OnlineDataset(torch.utils.data.Dataset[Trace]):
     def _expect_reads(self) -> None:
         """Nothing can be fetched ahead."""
 
-    def _fetch(self, ticket: tuple[int, Sequence[int]]) -> Batch:
-        epoch, indices = ticket[0], checked_indices(ticket[1], self._count)
+    def _fetch(self, request: tuple[int, Sequence[int]]) -> Batch:
+        epoch, indices = request[0], checked_indices(request[1], self._count)
         if torch.utils.data.get_worker_info() is not None:
             self._model.simulator.check_parallel()
         seed = fresh_seed() if self._seed is None else self._seed
         numbers = [epoch * self._count + index for index in indices]
         simulation = Simulation(self._model.simulator, self._model.name, seed)
-        [rows] = simulation.runs(numbers, run_bytes=None)
-        warn_of_unknown_families(rows.catalog.opaque_sites(), self._told)
-        number_by_digest(rows.catalog)
+        [rows] = simulation.chunks(numbers, chunk_bytes=None)
+        warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
+        number_by_digest(rows.site_table)
         return Batch(rows, indices)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tracestore.arguments import whole_number
-from tracestore.loading.contents import Contents
-from tracestore.storage import columns
-from tracestore.storage.rows import Rows
+from tracestore.loading.batch.decoder import Decoder
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store, ignoring_damage
 from tracestore.trace.trace import lookup_error
 
@@ -72,10 +72,10 @@ def value_mask(
     store: Store, candidates: np.ndarray, addresses: list[str], tests: Tests, tolerant: bool
 ) -> np.ndarray:
     """Narrows the candidates to those that have the addresses and pass the tests."""
-    catalog = store.catalog
+    site_table = store.site_table
     for key in (*addresses, *tests):
-        if not catalog.knows(key):
-            raise lookup_error(key, catalog.addresses, False)
+        if not site_table.knows(key):
+            raise lookup_error(key, site_table.addresses, False)
     mask = np.zeros(store.count, bool)
     for shelf, base in zip(store.shelves, store.starts):
         own = slice(base, base + shelf.entry.count)
@@ -99,17 +99,17 @@ def as_list(keys: str | Iterable[str] | None) -> list[str]:
 
 
 def _narrow(mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests) -> None:
-    contents, catalog = Contents(rows), rows.catalog
-    owners = contents.variables.owners
+    decoder, site_table = Decoder(rows), rows.site_table
+    owners = decoder.variables.owners
     for key in addresses:
-        sites = catalog.by_address.get(key, []) + catalog.by_name.get(key, [])
-        mask &= np.isin(np.arange(rows.count), owners[np.isin(contents.variables.sites, sites)])
+        sites = site_table.by_address.get(key, []) + site_table.by_name.get(key, [])
+        mask &= np.isin(np.arange(rows.count), owners[np.isin(decoder.variables.sites, sites)])
     for key, test in tests.items():
-        found = contents.matches(key, 0, rows.count)
+        found = decoder.matches(key, 0, rows.count)
         found = found[mask[owners[found]]]
         mask[:] = False
         if len(found):
-            mask[owners[found]] = [bool(test(value)) for value in contents.each_value(found)]
+            mask[owners[found]] = [bool(test(value)) for value in decoder.each_value(found)]
 
 
 def _digest(text: str) -> bytes:

@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.storage import columns, sealed
-from tracestore.storage.block import Block
-from tracestore.storage.catalog import Catalog
-from tracestore.storage.connections import DEFAULT_OPEN, Connections
-from tracestore.storage.rows import Piece, Rows
-from tracestore.storage.shelf import Shelf
-from tracestore.storage.snapshot import Snapshot
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.rows import Piece, Rows
+from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.storage.manifest.snapshot import Snapshot
+from tracestore.storage.shelf.connections import DEFAULT_OPEN, Connections
+from tracestore.storage.shelf.reader import Shelf
 
 #: Blocks that were read already, by the position of their first row.
 Blocks = dict[int, Block]
@@ -44,10 +45,10 @@ class Store:
         self.snapshots = tuple(snapshots)
         self.location = ", ".join(snapshot.folder.location() for snapshot in snapshots)
         texts = sorted(frozenset().union(*(snapshot.sites for snapshot in snapshots)))
-        self.catalog = Catalog(texts, self.location, hidden)
+        self.site_table = SiteTable(texts, self.location, hidden)
         self.connections = Connections(max_open)
         self.shelves = [
-            Shelf(snapshot.folder, entry, self.connections, self.catalog)
+            Shelf(snapshot.folder, entry, self.connections, self.site_table)
             for snapshot in snapshots
             for entry in snapshot.shelves
         ]
@@ -58,12 +59,12 @@ class Store:
         self.is_sorted = len(snapshots) == 1 and snapshots[0].is_sorted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.snapshots, self.connections.capacity, self.catalog.hidden)
+        return Store, (self.snapshots, self.connections.capacity, self.site_table.hidden)
 
     @property
     def fingerprint(self) -> str:
         """Stands for the content and its order, wherever the files are."""
-        return sealed.digest([shelf.entry.checksum for shelf in self.shelves])
+        return checksummed_json.digest([shelf.entry.checksum for shelf in self.shelves])
 
     def positions(self, indices: list[int]) -> list[int]:
         if self.is_sorted:
@@ -95,7 +96,7 @@ class Store:
                 end = stop if stop < high else high
                 pieces.append((block, start - low, end - low))
                 start = end
-        return Rows(pieces, len(positions), self.catalog)
+        return Rows(pieces, len(positions), self.site_table)
 
     def key_column(self, column: int, tolerant: bool = False) -> Iterator[np.ndarray]:
         """For each shelf, STRUCTURE or IDENTITY of its traces in the order of writing.

@@ -11,7 +11,7 @@ import torch
 
 from tracestore.errors import UnknownFamilyError, UnstorableError
 from tracestore.trace import forms
-from tracestore.trace.codecs import capture_distribution, restore_distribution
+from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
 from tracestore.trace.forms import Fields
 from tracestore.trace.site import CONTROLLED, RESULT, TAG, Site, make_site
 from tracestore.trace.tensors import capture_tensor, restore_array

@@ -10,8 +10,8 @@ import numpy as np
 
 from tracestore.cli.console import printable
 from tracestore.cli.report.inspection import Inspection
-from tracestore.storage.catalog import Catalog
-from tracestore.storage.columns import boundaries
+from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
@@ -22,7 +22,7 @@ _TAIL = 0.005
 _PIECE = re.compile(r"[^;/]+[;/]*|[;/]+")
 
 
-def address_table(catalog: Catalog, found: Inspection) -> dict[str, Any]:
+def address_table(site_table: SiteTable, found: Inspection) -> dict[str, Any]:
     """`rows` has for each address: its pieces, kind, family, form and name, all as indices into
     `texts`; how many of the traces `seen` have it; and a summary of its values, or None."""
     texts: dict[str, int] = {}
@@ -32,8 +32,8 @@ def address_table(catalog: Catalog, found: Inspection) -> dict[str, Any]:
 
     summaries = _summarize(np.concatenate(found.owners), np.concatenate(found.values))
     rows = []
-    for at, address in enumerate(catalog.addresses):
-        sites = [catalog.sites[site] for site in catalog.by_address[address]]
+    for at, address in enumerate(site_table.addresses):
+        sites = [site_table.sites[site] for site in site_table.by_address[address]]
         about = (
             _some(site.kind for site in sites),
             _some(site.distribution[1] for site in sites if site.distribution),

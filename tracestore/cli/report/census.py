@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from tracestore.cli.report.sampling import choose_positions
-from tracestore.storage import columns
-from tracestore.storage.shelf import Shelf
+from tracestore.storage.columnar import columns
+from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
 _MOST_TRACES, _MOST_BLOCKS, _MOST_SHELVES = 4_000_000, 40_000, 256

@@ -13,10 +13,10 @@ from tracestore.cli.report.census import take_census
 from tracestore.cli.report.forecast import Setting, forecast
 from tracestore.cli.report.inspection import inspect
 from tracestore.cli.report.page import render
-from tracestore.loading.order import DEFAULT_MIX
-from tracestore.storage.folder import open_folder
-from tracestore.storage.records import MANIFEST, parse_name
-from tracestore.storage.snapshot import take_snapshot
+from tracestore.loading.sampling.order import DEFAULT_MIX
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.records import MANIFEST, parse_name
+from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "show_default": True, "metavar": "N"}

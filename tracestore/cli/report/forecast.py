@@ -1,4 +1,4 @@
-"""What batches will be like: the sampler's own deal, played out on the census."""
+"""What batches will be like: the sampler's own plan, played out on the census."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracestore.cli.report.census import Census
-from tracestore.loading.order import Deal, Options, count_epoch_steps
+from tracestore.loading.sampling.order import EpochPlan, Options, count_epoch_steps
 
 _MIXES, _WORLD_SIZES = (1, 2, 4, 8, 16), (1, 8, 64, 512)
 #: A dataset of more traces than this is dealt at a smaller scale.
@@ -24,7 +24,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class BatchQuality:
     """
     Attributes:
         sub_batches: The mean number in a batch.
@@ -39,16 +39,16 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Forecast:
-    chosen: Outcome
-    by_mix: list[Outcome]
-    by_world_size: list[Outcome]
+    chosen: BatchQuality
+    by_mix: list[BatchQuality]
+    by_world_size: list[BatchQuality]
 
 
 def forecast(census: Census, setting: Setting) -> Forecast:
     """Raises ValueError, as the sampler would, if the traces can't be dealt to so many ranks."""
     size, chosen = setting.batch_size, _play(census, setting)
 
-    def beside(others: list[Setting]) -> list[Outcome]:
+    def beside(others: list[Setting]) -> list[BatchQuality]:
         outcomes = []
         for other in others:
             with suppress(ValueError):  # Too many ranks, and nobody asked for them.
@@ -64,7 +64,7 @@ def forecast(census: Census, setting: Setting) -> Forecast:
     )
 
 
-def _play(census: Census, setting: Setting) -> Outcome:
+def _play(census: Census, setting: Setting) -> BatchQuality:
     size, world = setting.batch_size, setting.world_size
     steps = count_epoch_steps(census.total, world, size, drop_last=False)
     step = size * world
@@ -79,9 +79,9 @@ def _play(census: Census, setting: Setting) -> Outcome:
     epochs = max(min(_ENOUGH_STEPS * step // count, _MOST_EPOCHS, _MOST_DEALS // world), 1)
     sub_batches, mean, busiest = [], 0.0, 0.0
     for epoch in range(epochs):
-        deal, loads = Deal(count, world, Options(size, setting.mix), (0, epoch, 0)), []
+        plan, loads = EpochPlan(count, world, Options(size, setting.mix), (0, epoch, 0)), []
         for rank in range(world):
-            places, edges = next(deal.chunks(rank, 0))
+            places, edges = next(plan.chunks(rank, 0))
             keys, sizes = line[places], np.diff(edges)
             loads.append(np.add.reduceat(census.lengths[keys], edges[:-1]))
             if rank < _RANKS_COUNTED:
@@ -92,4 +92,4 @@ def _play(census: Census, setting: Setting) -> Outcome:
         mean += np.mean(loads, axis=0).sum()
         busiest += np.max(loads, axis=0).sum()
     imbalance = float(busiest / mean - 1) if mean else 0.0
-    return Outcome(setting, steps, float(np.clip(np.mean(sub_batches), 1, size)), imbalance)
+    return BatchQuality(setting, steps, float(np.clip(np.mean(sub_batches), 1, size)), imbalance)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tracestore.cli.report.sampling import choose_positions
-from tracestore.storage import columns
-from tracestore.storage.block import Block
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.unpacking import Variables
 from tracestore.storage.store import Store
-from tracestore.storage.unpacking import Variables
 from tracestore.trace import forms
 from tracestore.trace.site import LARGE_BYTES, Site
 
@@ -47,7 +47,7 @@ def inspect(store: Store, mean_length: float) -> Inspection:
     trace_bytes = sum(shelf.entry.size for shelf in store.shelves) / store.count
     affordable = min(_MOST_TRACES, _MOST_CHOICES / max(mean_length, 1), _MOST_BYTES / trace_bytes)
     positions = choose_positions(store, max(int(affordable), _FEWEST_TRACES), _MOST_SHELVES)
-    found = Inspection(len(positions), np.zeros(len(store.catalog.addresses), np.int64))
+    found = Inspection(len(positions), np.zeros(len(store.site_table.addresses), np.int64))
     random = np.random.default_rng(0)
     for some in np.array_split(positions, min(_READS, len(positions))):
         rows = store.read(some.tolist())
@@ -67,10 +67,10 @@ def _weigh(found: Inspection, block: Block, traces: int) -> None:
 
 
 def _look_at(found: Inspection, variables: Variables, random: np.random.Generator) -> None:
-    catalog, sites = variables.catalog, variables.sites
-    addresses, form_ids = catalog.address_ids[sites], catalog.form_ids[sites]
+    site_table, sites = variables.site_table, variables.sites
+    addresses, form_ids = site_table.address_ids[sites], site_table.form_ids[sites]
     found.occurrences += np.bincount(addresses, minlength=len(found.occurrences))
-    for variable in np.flatnonzero(catalog.large_sizes[sites]).tolist():
+    for variable in np.flatnonzero(site_table.large_sizes[sites]).tolist():
         column, _ = columns.large_columns(int(variables.slots[variable]))
         found.large[column].add(variables.site(variable).address)
     for form_id in np.unique(form_ids):

@@ -15,10 +15,10 @@ from tracestore.cli.console import size_text
 from tracestore.cli.report.address_table import address_table
 from tracestore.cli.report.census import Census
 from tracestore.cli.report.charts import length_chart, percent, rank_chart
-from tracestore.cli.report.forecast import Forecast, Outcome
+from tracestore.cli.report.forecast import BatchQuality, Forecast
 from tracestore.cli.report.inspection import Inspection
 from tracestore.cli.report.markup import Html, element, join, meter, table
-from tracestore.storage import columns
+from tracestore.storage.columnar import columns
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
 
@@ -45,7 +45,7 @@ def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -
     addresses = None
     if findings:
         census, batches, found = findings
-        addresses = address_table(store.catalog, found)
+        addresses = address_table(store.site_table, found)
         parts += [_lengths(census), _structures(census), _bytes(store.count, size, found)]
         parts += [_batches(census, batches), _addresses(store.count, found)]
     parts.append(_origin(store))
@@ -65,11 +65,11 @@ def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -
 
 
 def _tiles(store: Store, size: int, census: Census | None) -> Html:
-    controlled = len({site.address for site in store.catalog.sites if site.kind == CONTROLLED})
+    controlled = len({site.address for site in store.site_table.sites if site.kind == CONTROLLED})
     tiles = [
         (f"{store.count:,}", "traces", "sorted" if store.is_sorted else "not sorted"),
         (size_text(size), "on disk", _counted(len(store.shelves), "shelf", "shelves")),
-        (f"{len(store.catalog.addresses):,}", "addresses", f"{controlled:,} controlled"),
+        (f"{len(store.site_table.addresses):,}", "addresses", f"{controlled:,} controlled"),
     ]
     if census:
         about = "" if census.exact else "≈ "
@@ -157,7 +157,7 @@ def _batches(census: Census, batches: Forecast) -> Html:
     if not census.is_sorted:
         words += " Sorting the dataset makes these batches faster to read."
 
-    def compare(label: str, option: str, outcomes: list[Outcome]) -> Html:
+    def compare(label: str, option: str, outcomes: list[BatchQuality]) -> Html:
         rows = [
             (f"{getattr(o.setting, option):,}", f"{o.sub_batches:,.1f}", f"{o.imbalance:.1%}")
             for o in outcomes

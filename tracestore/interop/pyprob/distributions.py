@@ -12,9 +12,9 @@ import torch
 
 from tracestore.errors import UnknownFamilyError
 from tracestore.interop.pyprob.pickles import Array
-from tracestore.trace.codecs import capture_distribution, restore_distribution
-from tracestore.trace.extra_families import Mixture, ScaledBeta, TruncatedNormal
-from tracestore.trace.families import PLAIN
+from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
+from tracestore.trace.distributions.extra_families import Mixture, ScaledBeta, TruncatedNormal
+from tracestore.trace.distributions.families import PLAIN
 from tracestore.trace.forms import Form
 from tracestore.trace.tensors import restore_array
 from tracestore.trace.values import capture_numeric

@@ -9,15 +9,15 @@ from dataclasses import astuple
 from typing import Any
 
 from tracestore.errors import UnstorableError
+from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
 from tracestore.interop.pyprob.pickles import Loader, plain
 from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
-from tracestore.interop.pyprob.survey import PREFIX, SourceFile, survey
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.storage import sealed
-from tracestore.storage.folder import Location, is_url, local_path
-from tracestore.storage.rows import Rows
-from tracestore.trace.simulator import warn_of_unknown_families
+from tracestore.simulate.simulator import warn_of_unknown_families
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs.folder import Location, is_url, local_path
 from tracestore.trace.site import TAG, make_site
 from tracestore.trace.trace import Trace
 from tracestore.trace.variable import Variable
@@ -42,13 +42,13 @@ class PyprobImporter:
         if isinstance(drop_tags, str) or not all(isinstance(n, str) for n in self._drop_tags):
             raise TypeError(f"drop_tags must be a list of names, not {drop_tags!r}")
         self._folder = local_path(path)
-        files = survey(self._folder)
+        files = list_files(self._folder)
         self._parts = [
             (file, range(start, min(start + _PART_TRACES, file.count)))
             for file in files
             for start in range(0, file.count, _PART_TRACES)
         ]
-        self.source = sealed.digest([astuple(file) for file in files])
+        self.source = checksummed_json.digest([astuple(file) for file in files])
         # `drop_tags` decides whether a part converts, not what it then holds. So it isn't an
         # option, and an import that stopped at a tag continues once that tag is named.
         self.options: dict[str, Any] = {"format": "pyprob"}
@@ -62,7 +62,7 @@ class PyprobImporter:
     def read(self, part: int) -> Iterator[Rows]:
         told: set[str] = set()
         for rows in pack_runs(self._traces(*self._parts[part])):
-            warn_of_unknown_families(rows.catalog.opaque_sites(), told)
+            warn_of_unknown_families(rows.site_table.opaque_sites(), told)
             yield rows
 
     def _traces(

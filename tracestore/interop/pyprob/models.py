@@ -10,8 +10,8 @@ from typing import Any
 import pyprob
 
 from tracestore.interop.pyprob.traces import convert
-from tracestore.trace.recording import Recorder
-from tracestore.trace.simulator import Runner
+from tracestore.simulate.recording import Recorder
+from tracestore.simulate.simulator import Runner
 
 
 def runner(model: Any) -> Runner | None:

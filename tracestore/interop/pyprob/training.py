@@ -13,7 +13,7 @@ import pyprob.nn
 
 from tracestore.errors import TraceStoreError
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.storage.folder import Location
+from tracestore.storage.fs.folder import Location
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
 

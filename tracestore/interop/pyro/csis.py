@@ -10,10 +10,10 @@ from pyro.infer import CSIS
 
 from tracestore.errors import TraceStoreError
 from tracestore.interop.pyro.traces import to_pyro_trace
-from tracestore.loading.batch import Batch
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.loader import make_loader
-from tracestore.loading.stream import TraceStream
+from tracestore.loading.stream.stream import TraceStream
 
 
 class OfflineCSIS(CSIS):

@@ -15,8 +15,8 @@ import torch.distributions as td
 from pyro.distributions import torch as wrappers
 from pyro.distributions.torch_distribution import ExpandedDistribution
 
-from tracestore.trace.codecs import added_codecs, register_codec
-from tracestore.trace.families import Padded
+from tracestore.trace.distributions.codecs import added_codecs, register_codec
+from tracestore.trace.distributions.families import Unsqueezed
 
 _WRAPPER_OF: dict[type, type] = {
     family: getattr(wrappers, name) for name, family in vars(td).items() if name in wrappers.__all__
@@ -72,7 +72,10 @@ def _recast(distribution: Any, classes: dict[type, type], nested: Callable[[Any]
 
 def _encode_expanded(expanded: Any) -> dict[str, Any]:
     added = len(expanded.batch_shape) - len(expanded.base_dist.batch_shape)
-    return {"base": Padded(expanded.base_dist, added), "shape": {"of": list(expanded.batch_shape)}}
+    return {
+        "base": Unsqueezed(expanded.base_dist, added),
+        "shape": {"of": list(expanded.batch_shape)},
+    }
 
 
 def _decode_expanded(base: Any, shape: dict[str, list[int]]) -> Any:

@@ -18,10 +18,10 @@ from pyro.poutine.runtime import _PYRO_STACK
 
 from tracestore.interop.pyro import sites
 from tracestore.interop.pyro.families import CODECS, to_stored
-from tracestore.trace import recording
-from tracestore.trace.inflation import inflate
-from tracestore.trace.recording import Recorder
-from tracestore.trace.simulator import Runner
+from tracestore.simulate import recording
+from tracestore.simulate.inflation import inflate
+from tracestore.simulate.recording import Recorder
+from tracestore.simulate.simulator import Runner
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 __all__ = ["CODECS", "adopt_state", "export_state", "runner"]

@@ -21,10 +21,11 @@ from tracestore.interop.webdataset.listing import (
     read_object,
     splits_of,
 )
-from tracestore.jobs.engine import Engine, advance
+from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.storage import files, sealed
-from tracestore.storage.folder import LocalFolder, Location, local_path
+from tracestore.storage import checksummed_json
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 
 _SHARD_TRACES, _SHARD_BYTES = 10_000, 10**9
 _READ_TRACES, _READ_BYTES = 256, 32 << 20
@@ -53,7 +54,7 @@ class _Shards:
         return range(len(self.dataset))[number * self.length : (number + 1) * self.length]
 
     def write(self, number: int) -> None:
-        with files.publishing(self.path(number)) as temporary:
+        with atomic.publishing(self.path(number)) as temporary:
             tar.write_samples(temporary, self._samples(self.indices(number)), self.compress)
 
     def _samples(self, indices: range) -> Iterator[tuple[str, dict[str, bytes]]]:
@@ -83,8 +84,8 @@ def export(
         num_traces_per_file = whole_number("num_traces_per_file", num_traces_per_file)
     folder = local_path(destination)
     dataset = _open(source, folder, storage_options)
-    catalog = dataset._store.catalog
-    sites = [catalog.site(number) for number in range(len(catalog.texts))]
+    site_table = dataset._store.site_table
+    sites = [site_table.site(number) for number in range(len(site_table.texts))]
     stems = native.member_names(sites)
     probes = range(0, len(dataset), -(-len(dataset) // _PROBES))
     samples = [native.encode(dataset[index], stems) for index in probes]
@@ -97,12 +98,12 @@ def export(
     missing = [number for number in range(len(shards)) if not shards.path(number).exists()]
     engine.expect(len(dataset), len(dataset) - sum(len(shards.indices(n)) for n in missing))
     engine.run(shards.write, missing, lambda result: None)
-    with files.courtesy_lock(folder / INFO, wait=10):
+    with atomic.advisory_lock(folder / INFO, wait=10):
         _describe(shards, native.possible_members(sites, stems))
     own = re.compile(rf"\.{re.escape(split)}-[0-9]+\.tar(\.gz)?\.[0-9a-f]+\.tmp")
     for leftover in folder.iterdir():
         if own.fullmatch(leftover.name):
-            files.remove(leftover)
+            atomic.remove(leftover)
     return [shards.path(number) for number in range(len(shards))]
 
 
@@ -140,8 +141,8 @@ def _begin(shards: _Shards) -> None:
         "num_traces_per_file": shards.length,
         "compress": shards.compress,
     }
-    files.publish(target, sealed.seal(plan))
-    held = sealed.unseal(target.read_bytes(), str(target))
+    atomic.publish(target, checksummed_json.seal(plan))
+    held = checksummed_json.unseal(target.read_bytes(), str(target))
     if differences := [
         f"{name} is {held.get(name)!r} there and {value!r} here"
         for name, value in plan.items()
@@ -156,9 +157,11 @@ def _begin(shards: _Shards) -> None:
 def _describe(shards: _Shards, members: list[str]) -> None:
     folder, split, dataset = shards.folder, shards.split, shards.dataset
     names = [shards.path(number).name for number in range(len(shards))]
-    files.publish(folder / METADATA, _text(dataset.metadata))
+    atomic.publish(folder / METADATA, _text(dataset.metadata))
     # The folder has one such file, so a split that differs from it carries its own.
-    shared = sealed.canonical(_read(folder / METADATA)) == sealed.canonical(dataset.metadata)
+    shared = checksummed_json.canonical(_read(folder / METADATA)) == checksummed_json.canonical(
+        dataset.metadata
+    )
     metadata = {} if shared else {"metadata": dataset.metadata}
     wdinfo = {
         "root": ".",
@@ -169,9 +172,9 @@ def _describe(shards: _Shards, members: list[str]) -> None:
         "split": split,
         **metadata,
     }
-    files.publish(folder / WDINFO, _text(wdinfo))
+    atomic.publish(folder / WDINFO, _text(wdinfo))
     if _read(folder / WDINFO).get("split") != split:
-        files.publish(folder / f"{split}.{WDINFO}", _text(wdinfo))
+        atomic.publish(folder / f"{split}.{WDINFO}", _text(wdinfo))
     entry = {
         "name": split,
         "num_samples": len(dataset),
@@ -181,7 +184,7 @@ def _describe(shards: _Shards, members: list[str]) -> None:
     }
     info = _read(folder / INFO)
     info["splits"] = {**splits_of(info), split: entry}
-    files.publish(folder / INFO, _text(info), replace=True)
+    atomic.publish(folder / INFO, _text(info), replace=True)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -13,12 +13,12 @@ import numpy as np
 
 from tracestore.errors import UnstorableError
 from tracestore.interop import npy
-from tracestore.interop.choice import Choice
+from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import read_up_to
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
+from tracestore.simulate.recording import escape
 from tracestore.trace import limits
-from tracestore.trace.recording import escape
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
 from tracestore.trace.variable import Variable
@@ -36,7 +36,7 @@ class Decoder:
         present, kept: The spellings of all that was met so far, and of what was kept.
     """
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: FieldSelection) -> None:
         self._choice = choice
         self._room = 0
         self.present: set[str] = set()

@@ -10,13 +10,14 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.interop import npy
-from tracestore.interop.choice import Choice
+from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.storage import columns, sealed
-from tracestore.storage.rows import Rows
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.trace import Trace
 
 #: A name in an option has to occur among so many samples, or it is taken for a mistake.
@@ -27,7 +28,7 @@ _OPENING_THREADS = 8
 class WebDatasetImporter:
     """Every shard is opened, and the options are tried out, before anything is written."""
 
-    def __init__(self, listing: Listing, choice: Choice) -> None:
+    def __init__(self, listing: Listing, choice: FieldSelection) -> None:
         self._shards, self._info, self._choice = listing.shards, listing.info, choice
         archives = Counter(file for shard in self._shards for file in shard.archives.values())
         [(file, times)] = archives.most_common(1)
@@ -39,7 +40,7 @@ class WebDatasetImporter:
         for digest, shard in zip(self._digests, self._shards):
             if (first := firsts.setdefault(digest, shard)) is not shard:
                 raise ValueError(f"{_where(shard)} is a copy of {_where(first)}; leave one out")
-        self.source = sealed.digest(self._digests)
+        self.source = checksummed_json.digest(self._digests)
         self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
         self.metadata = listing.metadata
         self.counts = [shard.length for shard in self._shards]
@@ -54,7 +55,7 @@ class WebDatasetImporter:
         return pack_runs(self._identified(part))
 
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
-        origin = int(sealed.digest([self._digests[part], self.options]), 16)
+        origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
         traces = self._traces(self._shards[part], foreign.Decoder(self._choice))
         return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
@@ -100,7 +101,9 @@ def _where(shard: Shard) -> str:
 
 
 def _digest(shard: Shard) -> str:
-    return sealed.digest({k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()})
+    return checksummed_json.digest(
+        {k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()}
+    )
 
 
 def _samples(shard: Shard, decoder: foreign.Decoder) -> Iterator[Sample]:

@@ -9,13 +9,13 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, IncompleteDatasetError
 from tracestore.interop import npy
-from tracestore.interop.choice import listed
+from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
 from tracestore.jobs.importing import Total
-from tracestore.storage.folder import is_url
-from tracestore.storage.urls import redact
+from tracestore.storage.fs.folder import is_url
+from tracestore.storage.fs.urls import redact
 
 INFO, WDINFO, METADATA = "_info.json", "wdinfo.json", "dataset_info.json"
 #: An export writes SPLIT + PLAN first, and enters the split in INFO last.

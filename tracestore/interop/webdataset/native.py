@@ -26,10 +26,10 @@ import xxhash
 
 from tracestore.errors import FormatVersionError
 from tracestore.interop import npy
-from tracestore.interop.choice import listed
+from tracestore.interop.field_selection import listed
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
-from tracestore.storage import sealed
+from tracestore.storage import checksummed_json
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
 from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site, parse_site
@@ -52,7 +52,9 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
     taken, result = {"", RECORD.partition(".")[0]}, {}
     for address in sorted(stems, key=lambda a: (stems[a] != wishes[a], a)):
         stem = stems[address]
-        result[address] = stem if stem not in taken else f"{stem}-{sealed.digest(address)}"
+        result[address] = (
+            stem if stem not in taken else f"{stem}-{checksummed_json.digest(address)}"
+        )
         taken.add(result[address])
     return result
 

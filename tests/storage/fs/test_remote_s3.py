@@ -1,0 +1,152 @@
+import json
+import re
+import subprocess
+import sys
+import time
+import zipfile
+
+import pytest
+import s3fs
+
+import tracestore as ts
+from tests.flaky_server import serving
+from tests.support import ids, shelves
+from tracestore.storage.fs import retry, transfer
+from tracestore.storage.fs.patterns import expand
+from tracestore.storage.fs.remote import open_url
+
+CREDENTIALS = {"key": "dummy-key", "secret": "dummy-secret"}
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    log = tmp_path_factory.mktemp("moto") / "log"
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "0"]
+    with pytest.MonkeyPatch.context() as patch, log.open("w") as output:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = subprocess.Popen(command, stdout=output, stderr=output)
+        try:
+            while not (found := re.search(r"http://127\.0\.0\.1:\d+(?=\D)", log.read_text())):
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.05)
+            yield {**CREDENTIALS, "endpoint_url": found[0]}
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.fixture(scope="module")
+def s3(options, raw_path, sorted_path):
+    s3 = s3fs.S3FileSystem(**options)
+    s3.mkdir("traces")
+    upload(s3, raw_path, "run-0")
+    upload(s3, sorted_path, "run-1")
+    s3.pipe("traces/run-notes", b"text")
+    return s3
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch, s3):
+    monkeypatch.setenv("TRACESTORE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    return tmp_path / "cache"
+
+
+def upload(s3, path, name, leave_out=()):
+    files = [file for file in path.iterdir() if not file.name.endswith(leave_out)]
+    s3.pipe({f"traces/{name}/{file.name}": file.read_bytes() for file in files})
+
+
+def test_a_copied_dataset_has_the_same_traces(options, raw_path, cache):
+    dataset = ts.OfflineDataset("s3://traces/run-0", storage_options=options)
+    assert list(dataset) == list(ts.OfflineDataset(raw_path))
+    assert len(list(cache.glob("*.sqlite"))) == 4
+    assert "dummy" not in repr(dataset)
+
+
+@pytest.mark.parametrize("context, workers", [("fork", 2), ("spawn", 1)])
+def test_workers_read_the_store(options, sorted_path, context, workers):
+    remote = ts.OfflineDataset("s3://traces/run-1/", storage_options=options)
+    loader = ts.make_loader(remote, 32, num_workers=workers, multiprocessing_context=context)
+    assert ids(loader) == ids(ts.make_loader(ts.OfflineDataset(sorted_path), 32))
+
+
+@pytest.mark.parametrize("pattern", ["run-*", "run-?/", "run-[01]", "run-{0..1}"])
+def test_a_stream_takes_patterns(options, raw_path, sorted_path, pattern):
+    stream = ts.TraceStream(f"s3://traces/{pattern}", 50, storage_options=options)
+    assert stream.sources == ["s3://traces/run-0", "s3://traces/run-1"]
+    assert ids(stream) == ids(ts.TraceStream([raw_path, sorted_path], 50))
+
+
+def test_files_are_globbed_and_read_in_pieces(options, raw_path, monkeypatch):
+    monkeypatch.setattr(transfer, "_RANGE_BYTES", 20_000)
+    urls = expand("s3://traces/run-0/*.sqlite", options)
+    assert urls == [f"s3://traces/run-0/{path.name}" for path in shelves(raw_path)]
+    with open_url(urls[0], options) as file:
+        assert file.read() == shelves(raw_path)[0].read_bytes()
+    with pytest.raises(ts.DatasetNotFoundError, match="no file matches"):
+        expand("s3://traces/*.tar", options)
+
+
+def test_commands_take_a_url(options, cli, tmp_path, sorted_path):
+    source = ("s3://traces/run-0", "--storage-options", json.dumps(options))
+    assert json.loads(cli("info", *source, "--json").out)["num_traces"] == 400
+    assert "400 traces in 4 shelves sound" in cli("verify", *source, "--workers", 2).out
+    assert cli("sort", *source, tmp_path / "out", "--num-files", 2, "--workers", 2).status == 0
+    assert list(ts.OfflineDataset(tmp_path / "out")) == list(ts.OfflineDataset(sorted_path))
+    assert b"dummy" not in b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    "url, message",
+    [
+        ("s3://traces/absent", "doesn't exist"),
+        ("s3://absent/run", "doesn't exist"),
+        ("s3://traces/run-notes", "is a file"),
+        ("s3://traces", "isn't a tracestore dataset"),
+    ],
+)
+def test_what_is_no_dataset_is_named(options, url, message):
+    with pytest.raises(ts.DatasetNotFoundError, match=f"{url} {message}"):
+        ts.OfflineDataset(url, storage_options=options)
+
+
+def test_an_upload_under_way_is_incomplete_until_it_ends(s3, options, raw_path, cache, cli):
+    url = "s3://traces/arriving"
+    upload(s3, raw_path, "arriving", ("manifest.json", "done.json", "00003.sqlite"))
+    with pytest.raises(ts.IncompleteDatasetError, match="1 of 4 shelves"):
+        ts.OfflineDataset(url, storage_options=options)
+    partial = ts.OfflineDataset(url, storage_options=options, allow_incomplete=True)
+    assert list(partial) == list(ts.OfflineDataset(raw_path))[:300]
+    assert len(list(cache.glob("*.sqlite"))) == 3
+    result = cli("verify", url, "--storage-options", json.dumps(options))
+    assert result.status == 1 and "300 traces in 3 shelves sound" in result.out
+    upload(s3, raw_path, "arriving")
+    assert len(ts.OfflineDataset(url, storage_options=options)) == 400
+
+
+@pytest.mark.parametrize("status, kind", [(503, ConnectionError), (403, PermissionError)])
+def test_a_failing_endpoint_gets_few_requests(tmp_path, monkeypatch, caplog, status, kind):
+    monkeypatch.setenv("TRACESTORE_RETRIES", "2")
+    with serving(tmp_path) as server, pytest.raises(kind, match="s3://traces/run") as caught:
+        server.faults = {"": [status] * 100}
+        options = {**CREDENTIALS, "endpoint_url": server.url}
+        ts.OfflineDataset("s3://traces/run", storage_options=options)
+    assert server.requests.total() == (3 if status == 503 else 1)
+    assert caught.value.__context__ is None and "dummy" not in f"{caught.value}{caplog.text}"
+
+
+def test_credentials_in_the_url_are_not_repeated(options):
+    with pytest.raises(ValueError, match="s3://traces/run-0") as caught:
+        ts.OfflineDataset("s3://alice:hunter2@traces/run-0", storage_options=options)
+    assert "alice" not in str(caught.value) and "hunter2" not in str(caught.value)
+
+
+def test_other_file_systems_work_too(raw_path, tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for path in raw_path.iterdir():
+            archive.write(path, f"run-0/{path.name}")
+    stream = ts.TraceStream(f"zip://run-*::file://{tmp_path}/all.zip", 50)
+    assert ids(stream) == ids(ts.TraceStream(raw_path, 50))
+    with pytest.raises(ValueError, match="nonesuch"):
+        ts.OfflineDataset("nonesuch://run")

@@ -1,0 +1,150 @@
+"""Which files make up a pyprob dataset, and whether they are all there."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from tracestore.errors import (
+    CorruptDatasetError,
+    DatasetNotFoundError,
+    IncompleteDatasetError,
+    TraceStoreError,
+)
+from tracestore.interop.pyprob.pickles import Loader, plain
+from tracestore.interop.pyprob.shelves import blaming, open_shelf
+from tracestore.storage import checksummed_json
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "pyprob_traces_"
+_SORTED = re.compile(PREFIX + r"sorted_(\d+)_(\d+)")
+_UNSORTED = re.compile(PREFIX + r"(\d+)_.*")
+_UNSORTED_ADVICE = "import the unsorted folder, or finish the sort with pyprob"
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """
+    Attributes:
+        digest: Of the first and last traces, since the names of sorted files aren't unique.
+        origin: Of its traces' ids. An unsorted file keeps it when it grows.
+    """
+
+    name: str
+    count: int
+    digest: str
+    origin: int
+
+
+def list_files(folder: Path) -> list[SourceFile]:
+    """The files that pyprob would read, in its order. Raises where it would leave traces out."""
+    names = sorted(path.name for path in folder.glob(PREFIX + "*"))
+    if not names:
+        raise DatasetNotFoundError(f"{folder} holds no {PREFIX}* files")
+    files = [_inspect(folder / name) for name in names]
+    in_order = [file for file in files if file.name.startswith(PREFIX + "sorted_")]
+    unsorted = [file for file in files if not file.name.startswith(PREFIX + "sorted_")]
+    if not in_order:
+        _check_unsorted(folder, unsorted)
+        return unsorted
+    if unsorted and _total(unsorted) != _total(in_order):
+        raise IncompleteDatasetError(
+            f"{folder} is partly sorted: its sorted files hold {_total(in_order):,} traces and "
+            f"the others {_total(unsorted):,}; move one kind to another folder"
+        )
+    _check_sorted(folder, in_order, confirmed=bool(unsorted))
+    return in_order
+
+
+def _inspect(path: Path) -> SourceFile:
+    with blaming(path), open_shelf(path) as fetch:
+        stored = fetch("__length")
+        if stored is None and _SORTED.fullmatch(path.name):
+            # Without this file the others would pass for a whole sort, less the longest traces.
+            raise IncompleteDatasetError(
+                f"{path.parent} is partly sorted: {path.name} records no length; {_UNSORTED_ADVICE}"
+            )
+        if stored is None:
+            raise IncompleteDatasetError(
+                f"{path} records no length: it is cut short, or pyprob was stopped while writing "
+                "it. Write it again, or move it away to import the rest"
+            )
+        count = Loader().loads(stored)
+        if type(count) is not int or count < 1:
+            raise ValueError("its length isn't a positive number")
+        first, last = fetch("0"), fetch(str(count - 1))
+        if first is None or last is None:
+            raise ValueError(f"it lacks some of its {count:,} traces")
+        digest = xxhash.xxh3_64_hexdigest(first + last)
+        # An unsorted file's name is unique, but two sorts may share a name and a first trace.
+        identity = [path.name, count, digest] if _SORTED.fullmatch(path.name) else path.name
+        origin = xxhash.xxh3_64_intdigest(checksummed_json.canonical(identity) + first)
+        return SourceFile(path.name, count, digest, origin)
+
+
+def _check_sorted(folder: Path, files: list[SourceFile], confirmed: bool) -> None:
+    matches = [match for file in files if (match := _SORTED.fullmatch(file.name))]
+    if len(matches) < len(files) or len({(match[1], len(match[2])) for match in matches}) > 1:
+        raise CorruptDatasetError(
+            f"{folder} holds the files of more than one sort, {files[0].name} to "
+            f"{files[-1].name}, and so traces twice; keep those of one"
+        )
+    size, digits = int(matches[0][1]), len(matches[0][2])
+    absent = next((n for n, match in enumerate(matches) if int(match[2]) != n), None)
+    # pyprob pads the index to as many digits as the number of files has.
+    if absent is None and len(str(len(files))) < digits:
+        absent = len(files)
+    if absent is not None:
+        raise IncompleteDatasetError(
+            f"{folder} is partly sorted: {PREFIX}sorted_{size}_{absent:0{digits}} is missing; "
+            + _UNSORTED_ADVICE
+        )
+    for file in files:
+        if file.count > size or (file.count < size and file is not files[-1]):
+            raise IncompleteDatasetError(
+                f"{folder / file.name} holds {file.count:,} traces, not {size:,}; "
+                + _UNSORTED_ADVICE
+            )
+    if files[-1].count == size and not confirmed:
+        logger.warning(
+            "%s may be partly sorted, and so lack its longest traces: pyprob doesn't record where "
+            "a sort ends, and the last file is full. Check that %s traces are all of them",
+            folder,
+            f"{_total(files):,}",
+        )
+
+
+def _check_unsorted(folder: Path, files: list[SourceFile]) -> None:
+    for file in files:
+        if (match := _UNSORTED.fullmatch(file.name)) and file.count < int(match[1]):
+            logger.warning(
+                "%s holds %d of %s traces: pyprob was stopped while writing it",
+                folder / file.name,
+                file.count,
+                match[1],
+            )
+    hashes = folder / "pyprob_hashes"
+    if (expected := _hashed_count(hashes)) > _total(files):
+        raise IncompleteDatasetError(
+            f"{folder} holds {_total(files):,} traces, but held {expected:,} when pyprob last "
+            f"opened it; restore the missing files, or delete {hashes} to import the rest"
+        )
+
+
+def _hashed_count(path: Path) -> int:
+    """How many traces pyprob's cache of hashes covers; 0 if there is none that can be read."""
+    try:
+        with blaming(path), open_shelf(path) as fetch:
+            stored = fetch("hashes")
+            return 0 if stored is None else len(plain(Loader().loads(stored)))
+    except TraceStoreError:
+        return 0
+
+
+def _total(files: list[SourceFile]) -> int:
+    return sum(file.count for file in files)

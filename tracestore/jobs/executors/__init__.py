@@ -1,0 +1,1 @@
+"""Where a job's tasks run: a process pool, any executor, a supervised child."""

@@ -1,0 +1,184 @@
+"""A batch of traces, with its three views."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.loading.batch import pickling
+from tracestore.loading.batch.by_address import AddressBatch, by_address
+from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.grouping import Grouping
+from tracestore.loading.batch.packed import Addresses, Packed, number_by_digest, pack
+from tracestore.loading.batch.sub_batch import SubBatch
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.trace.site import CONTROLLED
+from tracestore.trace.trace import Trace
+
+
+class Batch:
+    """Traces in their stored form. Tensors are made when they are asked for, afresh each time.
+
+    Attributes:
+        skipped: How many damaged traces were left out of this batch, where that was allowed.
+    """
+
+    __slots__ = ("_decoder", "_grouped", "_indices", "_sources", "skipped")
+
+    def __init__(
+        self,
+        rows: Rows,
+        indices: Sequence[int] | np.ndarray,
+        sources: Sequence[int] | np.ndarray | None = None,
+        skipped: int = 0,
+        device: torch.device | None = None,
+    ) -> None:
+        self._decoder = Decoder(rows, device)
+        self._indices, self._sources, self.skipped = indices, sources, skipped
+        self._grouped: Grouping | None = None
+
+    def __len__(self) -> int:
+        return self._decoder.rows.count
+
+    def __getitem__(self, key: str) -> Any:
+        """The values at an address or a unique name, one row for each trace, in batch order."""
+        grouping = self._grouped
+        if grouping is not None and grouping.order is not None and key in grouping.decoder.staged:
+            return grouping.decoder.staged[key][np.argsort(grouping.order)]
+        return self._decoder.stack(key, 0, self._decoder.rows.count)
+
+    def __contains__(self, key: str) -> bool:
+        """Whether every trace has this address or name."""
+        return len(self._decoder.matches(key, 0, len(self))) == len(self)
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Each trace's index in the dataset; -1 in a batch that was collated from a list."""
+        return np.array(self._indices, np.int64)
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each trace, the position of its source in the stream's list; otherwise zero."""
+        return np.array([0] * len(self) if self._sources is None else self._sources, np.int64)
+
+    @property
+    def ids(self) -> list[str]:
+        return columns.format_ids(self._decoder.rows.data(columns.IDENTITY))
+
+    @property
+    def log_importance_weights(self) -> torch.Tensor:
+        return self._decoder.weights(0, len(self))
+
+    @property
+    def mean_length_controlled(self) -> float:
+        return float(self._decoder.rows.structures()["length"].sum()) / max(len(self), 1)
+
+    @property
+    def traces(self) -> list[Trace]:
+        """One object for each trace, on the CPU. Far slower than the other views."""
+        return self._decoder.traces(self.sources.tolist())
+
+    @property
+    def sub_batches(self) -> list[SubBatch]:
+        """The traces by structure. Everything in a sub-batch stacks."""
+        grouping = self._grouping()
+        return [SubBatch(grouping, number) for number in range(len(grouping.counts))]
+
+    def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
+        """The variables of one kind by address, in order of first occurrence."""
+        return by_address(self._decoder, kind)
+
+    def packed(self, addresses: Addresses | None = None) -> Packed:
+        """The controlled choices as flat tensors.
+
+        Args:
+            addresses: Whose ids to use: another dataset's `addresses`, or a list of addresses. By
+                default they are those of the batch's own dataset. Online and collated traces have
+                none, so the id is then a 63-bit digest of the address.
+        """
+        return pack(self._decoder, addresses)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
+        """A batch that gives its tensors on a device.
+
+        The latents and observations move now, as a few tensors, and the rest when it is asked for.
+        """
+        target = torch.device(device)
+        if target.type == "cpu":
+            return self._copy(None)
+        return self._staged(target, lambda tensor: tensor.to(target, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Batch:
+        """A batch that `to` can move without blocking. Without CUDA it is this one."""
+        return self._staged(None, torch.Tensor.pin_memory) if torch.cuda.is_available() else self
+
+    def _copy(self, device: torch.device | None) -> Batch:
+        return Batch(self._decoder.rows, self._indices, self._sources, self.skipped, device)
+
+    def _grouping(self) -> Grouping:
+        if self._grouped is None:
+            self._grouped = Grouping(self._decoder)
+        return self._grouped
+
+    def _staged_tensors(self) -> dict[str | None, torch.Tensor]:
+        return self._grouping().decoder.staged
+
+    def _staged(
+        self, device: torch.device | None, move: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Batch:
+        grouping = self._grouping()
+        decoder, tensors = grouping.decoder, self._staged_tensors()
+        if not tensors:
+            tensors = {key: decoder.stack(key, 0, len(self)) for key in decoder.shared_places()}
+            tensors[None] = torch.from_numpy(np.frombuffer(grouping.floats, np.float32).copy())
+        moved = self._copy(device)
+        moved._staged_tensors().update({key: move(tensor) for key, tensor in tensors.items()})
+        return moved
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = pickling.flatten(self._decoder.rows)
+        return _arrive, (rows, self._indices, self._sources, self.skipped)
+
+    def __repr__(self) -> str:
+        device = f", on {self._decoder.device}" if self._decoder.device else ""
+        return (
+            f"<Batch of {len(self)} traces in {len(self.sub_batches)} sub-batches, "
+            f"mean length {self.mean_length_controlled:.1f}{device}>"
+        )
+
+
+def collate(items: Batch | Iterable[Trace]) -> Batch:
+    """The `collate_fn` for a DataLoader. It also makes a batch of any list of traces."""
+    if isinstance(items, Batch):
+        return items
+    traces = list(items)
+    if not traces:
+        raise ValueError("there are no traces to collate")
+    return batch_of(traces, [-1] * len(traces))
+
+
+def batch_of(
+    traces: Sequence[Trace], indices: Sequence[int], skipped: int = 0, like: SiteTable | None = None
+) -> Batch:
+    """Packs traces. With `like`, addresses keep the ids that they have in that site table."""
+    packer = Packer()
+    for number, trace in enumerate(traces):
+        if not isinstance(trace, Trace):
+            raise TypeError(f"expected traces, not a {type(trace).__name__}")
+        packer.add(trace, *(columns.parse_id(trace.id) if trace.id else (0, number, None)))
+    rows = packer.finish()
+    if like is None:
+        number_by_digest(rows.site_table)
+    else:
+        rows.site_table.number_addresses_like(like)
+    return Batch(rows, indices, [trace.source for trace in traces], skipped)
+
+
+def _arrive(rows: tuple[Any, ...], *details: Any) -> Batch:
+    return Batch(pickling.unflatten(*rows), *details)

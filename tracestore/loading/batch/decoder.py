@@ -1,0 +1,257 @@
+"""Makes tensors, distributions and traces from rows. Each is built afresh, so that changing one in
+place never alters a later read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tracestore.errors import CorruptDatasetError, NotStackableError, UnknownFamilyError
+from tracestore.storage.columnar import columns, sparse
+from tracestore.storage.columnar.columns import Buffer
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.unpacking import Variables
+from tracestore.trace import forms
+from tracestore.trace.distributions.codecs import restore_distribution
+from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+from tracestore.trace.tensors import stack_rows
+from tracestore.trace.trace import Trace, lookup_error
+from tracestore.trace.values import restore_value
+from tracestore.trace.variable import Variable
+
+KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
+_DIGEST_AT = KEY_BYTES - 8
+_MEMO_SIZE = 4096
+
+
+class Place(NamedTuple):
+    """Where an observation is: in a slot of its own, or at an offset in each row of OBSERVED."""
+
+    site: Site
+    slot: int | None
+    offset: int
+    row_bytes: int
+    #: One value as a numpy item, if it is small and from_numpy gives its dtype; otherwise None.
+    item: np.dtype | None
+
+
+class Decoder:
+    """
+    Attributes:
+        structures: The STRUCTURE column.
+        staged: Tensors that were moved or pinned ahead of use: observations by address, and the
+            flat latents under None.
+    """
+
+    __slots__ = ("_observed", "_shared", "_variables", "device", "rows", "staged", "structures")
+
+    def __init__(self, rows: Rows, device: torch.device | None = None) -> None:
+        self.rows, self.device = rows, device
+        self.structures = bytes(rows.data(columns.STRUCTURE))
+        self.staged: dict[str | None, torch.Tensor] = {}
+        self._variables: Variables | None = None
+        self._observed: Buffer | None = None
+        self._shared: dict[str, Place] | None = None
+
+    @property
+    def variables(self) -> Variables:
+        if self._variables is None:
+            self._variables = Variables(self.rows)
+        return self._variables
+
+    def deliver(self, value: Any) -> Any:
+        if self.device is None or not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self.device)
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        """Wraps a fresh array."""
+        return self.deliver(torch.from_numpy(array))
+
+    def weights(self, start: int, stop: int) -> torch.Tensor:
+        weights = self.rows.array(columns.WEIGHT, np.float64, self.rows.count)
+        return self.tensor(weights[start:stop].copy())
+
+    def shared_places(self) -> dict[str, Place]:
+        """The observations, if every row has the same ones."""
+        if self._shared is None:
+            digests = memoryview(self.structures).cast("Q")[_DIGEST_AT // 8 :: KEY_BYTES // 8]
+            alike = digests and digests.tobytes() == digests[:1].tobytes() * len(digests)
+            self._shared = self._places(0) if alike else {}
+        return self._shared
+
+    def plain(self, key: str) -> np.ndarray | None:
+        """A read-only view of a small observation that every row has, for from_numpy."""
+        place = (self._shared or self.shared_places()).get(key)
+        if place is None or place.item is None or self.device is not None or self.staged:
+            return None
+        rows, data = self.rows, self._observed
+        if data is None:
+            data = self._observed = _observed(rows, place)
+        return np.ndarray(rows.count, place.item, data, place.offset, (place.row_bytes,))
+
+    def stack(self, key: str, start: int, stop: int, alike: bool = False) -> Any:
+        """The values of one key in some rows. `alike` says that they have the same observations."""
+        if key in self.staged:
+            return self.staged[key][start:stop].clone()
+        if (array := self.plain(key)) is not None:
+            return torch.from_numpy(array[start:stop].copy())
+        place = (self.shared_places() or (self._places(start) if alike else {})).get(key)
+        if place is None:
+            return self.values(self.find(key, start, stop), strict=True)
+        rows, size = self.rows.cut(start, stop), place.site.value_size
+        if place.slot is not None:
+            matrix = sparse.decode(rows, place.slot, size)
+        else:
+            matrix = np.frombuffer(_observed(rows, place), np.uint8)
+            matrix = matrix.reshape(rows.count, place.row_bytes)
+            matrix = matrix[:, place.offset : place.offset + size].copy()
+        return self.deliver(stack_rows(place.site.value, matrix))
+
+    def matches(self, key: str, start: int, stop: int) -> np.ndarray:
+        """For those of the rows that have the key, the variable: by address, else by name."""
+        if not isinstance(key, str):
+            raise TypeError(
+                f"a batch is indexed by address or name, not by {key!r}; "
+                "a DataLoader needs collate_fn=tracestore.collate"
+            )
+        variables, site_table = self.variables, self.rows.site_table
+        first, owners = variables.edges[start], variables.owners
+        sites = variables.sites[first : variables.edges[stop]]
+        found = first + _where_in(sites, site_table.by_address.get(key, ()))
+        if len(found) < stop - start and key in site_table.by_name:
+            named = first + _where_in(sites, site_table.by_name[key])
+            named = named[~np.isin(owners[named], owners[found])]
+            if len(twice := named[1:][np.diff(owners[named]) == 0]):
+                clash = named[owners[named] == owners[twice[0]]]
+                raise lookup_error(key, [variables.site(v).address for v in clash], True)
+            found = np.sort(np.concatenate([found, named]))
+        return found
+
+    def find(self, key: str, start: int, stop: int) -> np.ndarray:
+        """The variable with this key in each of the rows."""
+        found, variables = self.matches(key, start, stop), self.variables
+        if len(found) == stop - start and start < stop:
+            return found
+        if not len(found):
+            ids = variables.sites[variables.edges[start] : variables.edges[stop]].tolist()
+            sites = (self.rows.site_table.sites[number] for number in dict.fromkeys(ids))
+            known = [site.address for site in sites if self.rows.site_table.shows(site)]
+            error = lookup_error(key, list(dict.fromkeys(known)), False)
+            raise KeyError(f"{error.args[0]}; by_address() lists what these traces have")
+        raise _not_stackable(
+            variables.site(found[0]), f"is in only {len(found)} of the {stop - start} traces"
+        )
+
+    def values(self, chosen: np.ndarray, strict: bool = False) -> Any:
+        """One tensor if the values stack, and otherwise a list. If strict, only tags may not."""
+        variables = self.variables
+        site, groups = variables.site(chosen[0]), self.by_form(chosen)
+        firsts = [variables.site(group[0]) for group in groups]
+        shapes = list(dict.fromkeys(each.value[1:] for each in firsts))
+        if len(shapes) == 1 and site.value != forms.JSON:
+            parts = [variables.values(group, each) for group, each in zip(groups, firsts)]
+            if len(parts) > 1:
+                parts = [np.concatenate(parts)[np.argsort(np.concatenate(groups))]]
+            return self.deliver(stack_rows(site.value, parts[0]))
+        if strict and site.kind in (CONTROLLED, OBSERVED):
+            shown = " and ".join(f"{s[0]}{list(s[1])}" if s else "text" for s in shapes[:3])
+            raise _not_stackable(site, f"differs between traces: {shown}")
+        return self.each_value(chosen)
+
+    def each_value(self, chosen: np.ndarray) -> list[Any]:
+        """The values as a trace would give them."""
+        contents = map(self.variables.contents, chosen.tolist())
+        return [self.deliver(restore_value(each.value, data)) for each, data, _, _ in contents]
+
+    def by_form(self, chosen: np.ndarray) -> list[np.ndarray]:
+        """Splits variables into groups whose values and distributions stack."""
+        if len(chosen) == 1:
+            return [chosen]
+        ids = self.rows.site_table.form_ids[self.variables.sites[chosen]]
+        if (ids == ids[0]).all():
+            return [chosen]
+        return [chosen[ids == number] for number in np.unique(ids)]
+
+    def distribution(self, chosen: np.ndarray) -> Any:
+        site = self.variables.site(chosen[0])
+        if len(self.by_form(chosen)) > 1:
+            raise NotStackableError(
+                f"the distributions of {site.address!r} differ in family or shape; "
+                "use the `parts` of its entry in by_address()"
+            )
+        return self.restore(site.address, site, self.variables.distributions(chosen, site))
+
+    def restore(self, address: str, site: Site, rows: np.ndarray) -> Any:
+        """The batched distribution of a form, from its parameters."""
+        if site.distribution is None:
+            raise UnknownFamilyError(
+                f"no distribution was stored for {address!r}"
+                + ("; prune=False keeps those of observations" if site.kind == OBSERVED else "")
+            )
+        rank = 0 if site.value == forms.JSON else len(site.value[2])
+        try:
+            return restore_distribution(site.distribution, rows, rank, self.device)
+        except UnknownFamilyError as error:
+            raise UnknownFamilyError(f"{address!r}: {error}") from None
+
+    def traces(self, sources: Sequence[int]) -> list[Trace]:
+        rows, variables = self.rows, self.variables
+        shown = rows.site_table.visible[variables.sites].tolist()
+        edges = variables.edges.tolist()
+        weights = rows.array(columns.WEIGHT, np.float64, rows.count).tolist()
+        ids = columns.format_ids(rows.data(columns.IDENTITY))
+        traces = []
+        for row, (start, stop) in enumerate(itertools.pairwise(edges)):
+            own = [Variable._stored(*variables.contents(v)) for v in range(start, stop) if shown[v]]
+            try:
+                traces.append(Trace(own, weights[row], id=ids[row], source=sources[row]))
+            except ValueError as error:
+                raise CorruptDatasetError(f"{rows.site_table.location}: {error}") from None
+        return traces
+
+    def _places(self, row: int) -> dict[str, Place]:
+        """The observations of a row. Their digest in its key saves decoding its sites each time."""
+        site_table, at = self.rows.site_table, row * KEY_BYTES
+        digest = self.structures[at + _DIGEST_AT : at + KEY_BYTES]
+        if (places := site_table.memo.get(digest)) is None:
+            sites = map(site_table.site, self.rows.cut(row, row + 1).site_ids().tolist())
+            if len(site_table.memo) >= _MEMO_SIZE:
+                site_table.memo.clear()
+            laid_out = _lay_out([site for site in sites if site.kind == OBSERVED])
+            places = site_table.memo[digest] = {
+                place.site.address: place for place in laid_out if site_table.shows(place.site)
+            }
+        return places
+
+
+def _observed(rows: Rows, place: Place) -> Buffer:
+    data = rows.data(columns.OBSERVED)
+    if len(data) != rows.count * place.row_bytes:
+        raise rows.misfit(columns.OBSERVED)
+    return data
+
+
+def _lay_out(observations: list[Site]) -> list[Place]:
+    row_bytes = sum(site.value_size for site in observations if not site.large)
+    places, slot, offset = [], 0, 0
+    for site in observations:
+        _, dtype, shape = site.value
+        plain = not site.large and site.value_size and dtype != "bfloat16"
+        item = np.dtype((forms.CARRIERS[dtype], shape)) if plain else None
+        places.append(Place(site, slot if site.large else None, offset, row_bytes, item))
+        slot, offset = (slot + 1, offset) if site.large else (slot, offset + site.value_size)
+    return places
+
+
+def _where_in(sites: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
+    return (sites == wanted[0] if len(wanted) == 1 else np.isin(sites, wanted)).nonzero()[0]
+
+
+def _not_stackable(site: Site, why: str) -> NotStackableError:
+    kind = "" if site.kind == CONTROLLED else f"kind={site.kind!r}"
+    return NotStackableError(f"{site.address!r} {why}; use by_address({kind}) or sub_batches")

@@ -1,0 +1,106 @@
+"""The view of a batch as flat sequences of controlled choices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from tracestore.loading.addresses import Address
+from tracestore.loading.batch.decoder import KEY_BYTES, Decoder
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.site_table import NO_CHOICE, SiteTable
+from tracestore.trace.site import CONTROLLED, Site
+
+Addresses = Mapping[str, Address] | Sequence[str]
+
+
+class Padded(NamedTuple):
+    """
+    Attributes:
+        values: [traces, longest trace, widest choice], zero where there is none.
+        address_ids: [traces, longest trace], -1 where there is no choice.
+        mask: [traces, longest trace], true where there is a choice.
+    """
+
+    values: torch.Tensor
+    address_ids: torch.Tensor
+    mask: torch.Tensor
+
+
+class Packed(NamedTuple):
+    """Every controlled choice of a batch, trace after trace.
+
+    Attributes:
+        values: Their values, flattened and as float32.
+        address_ids: For each choice, `dataset.addresses[address].id`.
+        offsets: Trace i has the choices `offsets[i]` to `offsets[i + 1]`.
+        value_offsets: Choice j has the values `value_offsets[j]` to `value_offsets[j + 1]`.
+    """
+
+    values: torch.Tensor
+    address_ids: torch.Tensor
+    offsets: torch.Tensor
+    value_offsets: torch.Tensor
+
+    def padded(self) -> Padded:
+        """The same as rectangles, for sequence models."""
+        mask, filled = _mask(self.offsets), _mask(self.value_offsets)
+        choices = self.values.new_zeros(filled.shape).masked_scatter_(filled, self.values)
+        values = self.values.new_zeros((*mask.shape, filled.shape[1]))
+        values[mask] = choices
+        ids = self.address_ids.new_full(mask.shape, -1).masked_scatter_(mask, self.address_ids)
+        return Padded(values, ids, mask)
+
+
+def pack(decoder: Decoder, addresses: Addresses | None) -> Packed:
+    rows, site_table = decoder.rows, decoder.rows.site_table
+    sites = rows.site_ids()
+    if addresses is None:
+        ids = site_table.choice_ids.take(sites)
+    else:
+        used, inverse = np.unique(sites, return_inverse=True)
+        ids = _numbered([site_table.site(number) for number in used.tolist()], addresses)[inverse]
+    chosen = ids != NO_CHOICE
+    ids = ids[chosen]
+    offsets = boundaries(np.ndarray(rows.count, ">u4", decoder.structures, 0, (KEY_BYTES,)))
+    if offsets[-1] != len(ids):
+        raise rows.misfit(columns.SITES)
+    if site_table.all_scalars:
+        value_offsets = np.arange(len(ids) + 1)
+    else:
+        value_offsets = boundaries(site_table.widths.take(sites)[chosen])
+    values = rows.array(columns.LATENTS, np.float32, value_offsets[-1]).copy()
+    packed = Packed(*map(torch.from_numpy, (values, ids, offsets, value_offsets)))
+    return packed if decoder.device is None else Packed(*map(decoder.deliver, packed))
+
+
+def _numbered(sites: list[Site], addresses: Addresses) -> np.ndarray:
+    if isinstance(addresses, Mapping):
+        ids = {s.address: addresses[s.address].id for s in sites if s.address in addresses}
+    else:
+        ids = {address: number for number, address in enumerate(addresses)}
+    for site in sites:
+        if site.kind == CONTROLLED and site.address not in ids:
+            raise KeyError(f"the batch has {site.address!r}, which isn't among the given addresses")
+    return np.array(
+        [ids[s.address] if s.kind == CONTROLLED else NO_CHOICE for s in sites], np.int64
+    )
+
+
+def number_by_digest(site_table: SiteTable) -> None:
+    """For traces of no stored dataset. Their ids must still mean the same in every batch."""
+    addresses = (site.address.encode(errors="surrogatepass") for site in site_table.sites)
+    site_table.address_ids = np.array(
+        [xxh3_64_intdigest(each) >> 1 for each in addresses], np.int64
+    )
+
+
+def _mask(offsets: torch.Tensor) -> torch.Tensor:
+    sizes = offsets.diff()
+    most = int(sizes.max()) if len(sizes) else 0
+    return torch.arange(most, device=offsets.device) < sizes[:, None]

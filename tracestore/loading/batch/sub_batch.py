@@ -1,0 +1,95 @@
+"""The traces of a batch that share one structure."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.loading.batch.grouping import Grouping
+from tracestore.trace.site import CONTROLLED
+
+_FLOAT32 = torch.float32
+
+
+class SubBatch:
+    """Traces with the same controlled choices and observations of the same shapes."""
+
+    __slots__ = ("_grouping", "_number")
+
+    def __init__(self, grouping: Grouping, number: int) -> None:
+        self._grouping = grouping
+        self._number = number
+
+    def __len__(self) -> int:
+        return self._grouping.counts[self._number]
+
+    def __getitem__(self, key: str) -> Any:
+        """The values at an address or a unique name, stacked; a list for tags that don't stack."""
+        tensors = self._grouping.waiting.get(key)
+        if tensors is None or (tensor := tensors[self._number]) is None:
+            return self._grouping.values(key, self._number)
+        tensors[self._number] = None
+        return tensor
+
+    def __contains__(self, key: str) -> bool:
+        return len(self._grouping.decoder.matches(key, *self._span)) == len(self)
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """The controlled choices, in execution order."""
+        rows, first = self._grouping.decoder.rows, self._span[0]
+        ids = rows.cut(first, first + 1).site_ids().tolist()
+        sites = map(rows.site_table.sites.__getitem__, ids)
+        return tuple([site.address for site in sites if site.kind == CONTROLLED])
+
+    @property
+    def structure_hash(self) -> str:
+        return self._grouping.decoder.rows.structures()["hash"][self._span[0]].tobytes().hex()
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """Where these traces are in the batch."""
+        order, rows = self._grouping.order, np.arange(*self._span)
+        return self._grouping.decoder.tensor(rows if order is None else order[rows])
+
+    @property
+    def log_importance_weights(self) -> torch.Tensor:
+        return self._grouping.decoder.weights(*self._span)
+
+    def distribution(self, address: str) -> Any:
+        """The traces' distributions at an address, as one with a leading batch dimension."""
+        decoder = self._grouping.decoder
+        return decoder.distribution(decoder.find(address, *self._span))
+
+    def latents(self, dtype: torch.dtype = _FLOAT32) -> torch.Tensor:
+        """All controlled values as one [traces, width] matrix, in execution order.
+
+        A complex number takes two columns.
+        """
+        if dtype is not _FLOAT32:
+            return self._exact_latents(dtype)
+        tensors = self._grouping.waiting.get(None)
+        if tensors is None or (tensor := tensors[self._number]) is None:
+            return self._grouping.latents(self._number)
+        tensors[self._number] = None
+        return tensor
+
+    @property
+    def _span(self) -> list[int]:
+        return self._grouping.edges[self._number : self._number + 2]
+
+    def _exact_latents(self, dtype: torch.dtype) -> torch.Tensor:
+        parts = [self.latents()[:, :0].to(dtype)]
+        for address in self.addresses:
+            values = self[address]
+            values = torch.view_as_real(values) if values.is_complex() else values
+            parts.append(values.reshape(len(self), values[0].numel()).to(dtype))
+        return torch.cat(parts, dim=1)
+
+    def __repr__(self) -> str:
+        return (
+            f"<SubBatch of {len(self)} traces, {len(self.addresses)} controlled, "
+            f"structure {self.structure_hash[:8]}>"
+        )

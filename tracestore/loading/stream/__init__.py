@@ -1,0 +1,1 @@
+"""Reading shelves in sequence."""

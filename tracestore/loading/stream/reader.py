@@ -1,0 +1,207 @@
+"""Makes any batch of a stream from its epoch and step, so that workers need no other state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.lazy import cached_property
+from tracestore.loading.batch.batch import Batch, batch_of
+from tracestore.loading.damage import DamagePolicy, Unreadable
+from tracestore.loading.portable import Portable
+from tracestore.loading.sampling.order import Options, count_epoch_steps, generator
+from tracestore.loading.stream.buffer import ShuffleBuffer
+from tracestore.loading.stream.schedule import ShelfSchedule, ShelfSlice, apportion
+from tracestore.storage.store import Store
+from tracestore.trace.trace import Trace
+
+_LINE, _DEAL, _REFILL = range(3)
+_BARREN_TRACES = 100_000
+
+
+@dataclass(frozen=True)
+class Transform(Portable):
+    function: Callable[[Trace], Any]
+    drops: bool
+
+    def __call__(self, trace: Trace) -> Trace | None:
+        result = self.function(trace)
+        if self.drops:
+            return trace if result else None
+        if not isinstance(result, Trace):
+            raise TypeError(
+                f"a function given to map() must return a Trace, not {result!r:.40}; "
+                "use select() to drop traces"
+            )
+        return Trace(
+            result.variables, result.log_importance_weight, id=trace.id, source=trace.source
+        )
+
+
+@dataclass(frozen=True)
+class StreamReader:
+    """
+    Attributes:
+        members: For each source, its shelves.
+        weights: For each source, or None to take every trace once a pass.
+        endless_steps: The chosen length of an epoch, in the endless mode.
+    """
+
+    store: Store
+    members: Sequence[Sequence[ShelfSlice]]
+    weights: tuple[int, ...] | None
+    policy: DamagePolicy
+    options: Options
+    seed: int
+    rank: int
+    world_size: int
+    buffer_steps: int
+    interleave: int
+    endless_steps: int | None
+    transforms: tuple[Transform, ...] = ()
+    _current: dict[tuple[int, int], ShuffleBuffer] = field(
+        default_factory=dict, init=False, compare=False
+    )
+
+    @cached_property
+    def count(self) -> int:
+        return sum(member.count for source in self.members for member in source)
+
+    @cached_property
+    def steps(self) -> int:
+        size, drop_last = self.options.batch_size, self.options.drop_last
+        if self.endless_steps and self.count:
+            return self.endless_steps
+        return count_epoch_steps(self.count, self.world_size, size, drop_last)
+
+    @property
+    def drops(self) -> bool:
+        return any(transform.drops for transform in self.transforms)
+
+    def fetch(self, request: tuple[int, int]) -> Batch | None:
+        """The batch of an epoch and step; None if the transforms dropped all of it."""
+        epoch, step = request
+        batch = self._plain(epoch, step)
+        if not self.transforms:
+            return batch
+        kept = list(self._transformed(batch))
+        if self.endless_steps and self.drops:
+            kept += islice(self._refill(epoch, step), len(batch) - len(kept))
+        if not kept:
+            return None
+        traces, indices = zip(*kept)
+        return batch_of(traces, indices, batch.skipped, like=self.store.site_table)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_lines"}
+        return {**state, "_current": {}}
+
+    def _transformed(self, batch: Batch) -> Iterator[tuple[Trace, int]]:
+        for trace, index in zip(batch.traces, batch.indices.tolist()):
+            result: Trace | None = trace
+            for transform in self.transforms:
+                result = None if result is None else transform(result)
+            if result is not None:
+                yield result, index
+
+    def _refill(self, epoch: int, step: int) -> Iterator[tuple[Trace, int]]:
+        """Traces for the place of dropped ones: from this buffer's other batches, then beyond."""
+        barren = 0
+        for batch in self._others(epoch, step):
+            barren += len(batch)
+            for kept in self._transformed(batch):
+                barren = 0
+                yield kept
+            if barren > min(_BARREN_TRACES, 10 * self.count):
+                raise TraceStoreError(f"select() dropped {barren:,} traces in a row")
+
+    def _others(self, epoch: int, step: int) -> Iterator[Batch]:
+        number, at = self._locate(epoch, step)
+        # At random, or one step after another would be filled with much the same traces.
+        random = generator(self.seed, _REFILL, self.rank, number, at)
+        for later in count(number):
+            buffer = self._buffer(0, later)
+            for other in random.permutation(len(buffer)).tolist():
+                if (later, other) != (number, at):
+                    yield self._batch(buffer, other)
+
+    def _plain(self, epoch: int, step: int) -> Batch:
+        number, at = self._locate(epoch, step)
+        return self._batch(self._buffer(0 if self.endless_steps else epoch, number), at)
+
+    def _batch(self, buffer: ShuffleBuffer, at: int) -> Batch:
+        try:
+            return buffer.batch(at)
+        except Unreadable as lost:
+            return self._stand_in(lost)
+
+    def _stand_in(self, lost: Unreadable) -> Batch:
+        """One trace from any shelf, for a batch whose whole buffer is damaged."""
+        for source, members in enumerate(self.members):
+            for member in members if self.weights is None or self.weights[source] else ():
+                index = self.store.starts[member.shelf]
+                index += 0 if member.indices is None else int(member.indices[0])
+                try:
+                    rows = self.store.read(self.store.positions([index]))
+                except CorruptDatasetError:
+                    continue
+                return Batch(rows, [index - self.store.source_starts[source]], [source], lost.count)
+        raise lost
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        """The steps at which an epoch's buffers begin. They are even, so that none is tiny."""
+        buffers = -(-self.steps // self.buffer_steps)
+        return np.arange(buffers + 1) * self.steps // buffers
+
+    def _locate(self, epoch: int, step: int) -> tuple[int, int]:
+        if self.endless_steps:
+            return divmod(epoch * self.steps + step, self.buffer_steps)
+        number = int(self._edges.searchsorted(step, side="right")) - 1
+        return number, step - int(self._edges[number])
+
+    def _buffer(self, epoch: int, number: int) -> ShuffleBuffer:
+        if (buffer := self._current.get((epoch, number))) is not None:
+            return buffer
+        behind = {shelf for earlier in self._current.values() for shelf in earlier.shelves}
+        self._current.clear()
+        size = self.options.batch_size
+        if self.endless_steps:
+            steps, weights = self.buffer_steps, self.weights or (1,)
+            starts, stops = (apportion(n * steps * size, weights) for n in (number, number + 1))
+        else:
+            first, last = self._edges[number : number + 2].tolist()
+            steps, share = last - first, len(self._lines[0])
+            starts, stops = ([epoch * share + min(n * size, share)] for n in (first, last))
+        parts = [p for line, a, b in zip(self._lines, starts, stops) for p in line.take(a, b)]
+        key = (self.seed, _DEAL, self.rank, epoch, number)
+        buffer = ShuffleBuffer(self.store, parts, self.policy, self.options, key, steps)
+        for done in behind - buffer.shelves:
+            # These cached properties have bytes for each trace, and would add up over an epoch.
+            for name in ("order", "index"):
+                vars(self.store.shelves[done]).pop(name, None)
+        return self._current.setdefault((epoch, number), buffer)
+
+    @cached_property
+    def _lines(self) -> list[ShelfSchedule]:
+        every = [member for source in self.members for member in source]
+        lines = []
+        for number, members in enumerate(self.members if self.weights else [every]):
+            total = sum(member.count for member in members)
+            if self.options.drop_last and not self.endless_steps:
+                total = self.steps * self.world_size * self.options.batch_size
+            share = range(*(total * n // self.world_size for n in (self.rank, self.rank + 1)))
+            if self.endless_steps and total < self.world_size:
+                share = range(total)
+            # Another world size would take other stretches of the same passes, and repeat them.
+            key = (self.seed, _LINE, number, self.world_size if self.endless_steps else 0)
+            tolerant = self.policy.tolerant
+            lines.append(
+                ShelfSchedule(self.store, list(members), share, key, self.interleave, tolerant)
+            )
+        return lines

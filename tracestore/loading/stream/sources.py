@@ -1,0 +1,95 @@
+"""Opening, filtering and weighting the sources of a stream."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.selection import as_list
+from tracestore.loading.stream.schedule import ShelfSlice
+from tracestore.storage.fs.folder import Location
+from tracestore.storage.fs.patterns import expand
+from tracestore.storage.store import Store
+from tracestore.trace.site import OBSERVED
+from tracestore.trace.trace import lookup_error
+
+Source = Location | OfflineDataset
+
+_WEIGHT_UNITS = 1 << 40
+
+
+def open_source(
+    item: Source, opening: dict[str, Any], storage_options: Mapping[str, Any] | None
+) -> list[OfflineDataset]:
+    if isinstance(item, OfflineDataset):
+        return [item]
+    locations = expand(item, storage_options, folders=True)
+    return [OfflineDataset(each, storage_options=storage_options, **opening) for each in locations]
+
+
+def warn_of_repeats(datasets: list[OfflineDataset]) -> None:
+    firsts: dict[str, OfflineDataset] = {}
+    for number, dataset in enumerate(datasets):
+        if len(dataset) and dataset._fingerprint in firsts:
+            first = firsts[dataset._fingerprint]
+            warnings.warn(f"source {number} has the same traces as {first}", stacklevel=3)
+        firsts.setdefault(dataset._fingerprint, dataset)
+
+
+def join(datasets: list[OfflineDataset], observations: str | Iterable[str] | None) -> Store:
+    snapshots = [dataset._store.snapshots[0] for dataset in datasets]
+    store = Store(snapshots)
+    if observations is None:
+        return store
+    wanted = set(as_list(observations))
+    sites = [site for site in store.site_table.sites if site.kind == OBSERVED]
+    for key in sorted(wanted - {name for site in sites for name in (site.address, site.name)}):
+        raise lookup_error(key, sorted({site.address for site in sites}), False)
+    hidden = frozenset(site.address for site in sites if not wanted & {site.address, site.name})
+    return Store(snapshots, hidden=hidden)
+
+
+def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
+    sources, first = [], 0
+    for dataset in datasets:
+        chosen, starts, members = dataset._members, dataset._store.starts, []
+        for number, (start, stop) in enumerate(itertools.pairwise(starts), first):
+            own = None
+            if chosen is not None:
+                own = chosen[slice(*chosen.searchsorted([start, stop]))].astype(np.int64) - start
+            if own is None or len(own):
+                members.append(ShelfSlice(number, stop - start if own is None else len(own), own))
+        sources.append(members)
+        first += len(starts) - 1
+    return sources
+
+
+def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
+    """A key that only other sources have isn't a mistake: this one has no such trace."""
+    own, every = dataset._store.site_table, store.site_table
+    for key in (*as_list(conditions.get("address")), *(conditions.get("where") or ())):
+        if not own.knows(key) and every.knows(key):
+            return dataset.filter(length=())
+    return dataset.filter(**conditions)
+
+
+def weight_units(weights: Sequence[float], groups: list[list[OfflineDataset]]) -> tuple[int, ...]:
+    """Whole-number weights for each dataset. Those of one pattern share its weight by size."""
+    if len(weights) != len(groups):
+        raise ValueError(f"there are {len(weights)} weights for {len(groups)} sources")
+    if not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
+        raise ValueError(f"weights must be finite, not negative and not all zero: {list(weights)}")
+    units = []
+    for weight, group in zip(weights, groups):
+        size = sum(map(len, group))
+        if weight and not size:
+            raise ValueError(f"{group[0]} has a weight but no traces")
+        share = _WEIGHT_UNITS * float(weight / sum(weights)) / max(size, 1)
+        units += [round(share * len(dataset)) for dataset in group]
+    return tuple(units)

@@ -1,0 +1,261 @@
+"""Reading shelves in sequence, for object stores and endless training."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.arguments import whole_number
+from tracestore.loading.addresses import Address, describe_addresses
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.damage import DamagePolicy, OnDamage
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.sampling import ranks
+from tracestore.loading.sampling.counters import SharedCounters
+from tracestore.loading.sampling.cursor import START, Cursor, Position
+from tracestore.loading.sampling.order import DEFAULT_MIX, Options
+from tracestore.loading.stream import sources as stream_sources
+from tracestore.loading.stream.reader import StreamReader, Transform
+from tracestore.loading.stream.sources import Source
+from tracestore.storage import checksummed_json
+from tracestore.trace.trace import Trace
+
+_BUFFER_TRACES, _BUFFER_BYTES = 16384, 256 << 20
+# After the cursor's own counters comes one for each worker: a mark of the epoch that it finished.
+_FINISHED, _MOST_WORKERS = 3, 1021
+
+
+class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
+    """Yields batches from a few shelves at a time, in an order decided by the seed and the epoch.
+
+    Between them the ranks get each trace once an epoch, in the same number of steps. The batches
+    don't depend on the number of workers. Use it with `make_loader`, or with a DataLoader whose
+    `batch_size` is None.
+
+    Args:
+        sources: A dataset's path or URL, a glob, a brace pattern such as `run-{000..015}`, an
+            OfflineDataset or a part of one, or a list of any of these.
+        weights: For each item of the list, its share of the traces. It implies the endless mode.
+        steps_per_epoch: Turns on the endless mode: the sources are read round and round, and an
+            epoch is this many full batches.
+        buffer_size: How many traces are shuffled and grouped by structure together. By default
+            16,384, or as many as take 256 MB on disk if that is fewer.
+        interleave: How many shelves of a source are read side by side.
+        observations: The observations to load, by address or name; by default all.
+        mix, drop_last, rank, world_size: As for DistributedTraceBatchSampler.
+        on_damage: As for OfflineDataset; by default as for the first source that is one.
+        allow_incomplete, storage_options: As for OfflineDataset.
+    """
+
+    def __init__(
+        self,
+        sources: Source | Sequence[Source],
+        batch_size: int,
+        *,
+        weights: Sequence[float] | None = None,
+        steps_per_epoch: int | None = None,
+        seed: int = 0,
+        buffer_size: int | None = None,
+        interleave: int = 8,
+        mix: int = DEFAULT_MIX,
+        drop_last: bool = False,
+        observations: str | Iterable[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_damage: OnDamage | None = None,
+        allow_incomplete: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.rank, self.world_size = ranks.resolve(rank, world_size)
+        items = (
+            [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else list(sources)
+        )
+        if on_damage is None:
+            given = (item._policy.choice for item in items if isinstance(item, OfflineDataset))
+            on_damage = next(given, "raise")
+        opening: dict[str, Any] = {"allow_incomplete": allow_incomplete, "on_damage": on_damage}
+        groups = [stream_sources.open_source(item, opening, storage_options) for item in items]
+        if not groups:
+            raise ValueError("no source was given")
+        self._datasets = [dataset for group in groups for dataset in group]
+        stream_sources.warn_of_repeats(self._datasets)
+        store = stream_sources.join(self._datasets, observations)
+        if buffer_size is None:
+            stored = sum(shelf.entry.size for shelf in store.shelves)
+            buffer_size = min(_BUFFER_TRACES, _BUFFER_BYTES * store.count // max(stored, 1) + 1)
+        if steps_per_epoch is not None:
+            steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch)
+        self._chosen_steps = steps_per_epoch
+        if steps_per_epoch is None and weights is not None:
+            count = sum(map(len, self._datasets))
+            steps_per_epoch = -(-count // (self.batch_size * self.world_size))
+        reader = StreamReader(
+            store=store,
+            members=stream_sources.members_of(self._datasets),
+            weights=None if weights is None else stream_sources.weight_units(weights, groups),
+            policy=DamagePolicy(on_damage),
+            options=Options(self.batch_size, whole_number("mix", mix), bool(drop_last)),
+            seed=whole_number("seed", seed, minimum=0),
+            rank=self.rank,
+            world_size=self.world_size,
+            buffer_steps=max(whole_number("buffer_size", buffer_size) // self.batch_size, 2),
+            interleave=whole_number("interleave", interleave),
+            endless_steps=steps_per_epoch,
+        )
+        self._begin(reader)
+
+    @property
+    def sources(self) -> list[str]:
+        """The datasets, with patterns expanded. `batch.sources` and `trace.source` point here."""
+        return [dataset._store.location for dataset in self._datasets]
+
+    @property
+    def addresses(self) -> Mapping[str, Address]:
+        return describe_addresses(self._reader.store.site_table)
+
+    def filter(self, **conditions: Any) -> TraceStream:
+        """A stream of the traces that `OfflineDataset.filter` would choose. It reads the sources
+        now, and in return has a true length."""
+        datasets = [
+            stream_sources.filtered(dataset, self._reader.store, conditions)
+            for dataset in self._datasets
+        ]
+        weights = self._reader.weights or ()
+        if empty := [d for d, weight in zip(datasets, weights) if weight and not len(d)]:
+            raise ValueError(f"the filter leaves nothing of {empty[0]}, which has a weight")
+        stream = self._with(members=stream_sources.members_of(datasets))
+        stream._datasets = datasets
+        return stream
+
+    def map(self, function: Callable[[Trace], Trace]) -> TraceStream:
+        """A stream in which each trace is replaced, as by `Trace.with_values`."""
+        return self._with(transforms=(*self._reader.transforms, Transform(function, False)))
+
+    def select(self, test: Callable[[Trace], object]) -> TraceStream:
+        """A stream that drops the traces which fail a test. In the endless mode others take their
+        place; otherwise batches shrink, and the length isn't known."""
+        if self.world_size > 1 and not self._reader.endless_steps:
+            raise ValueError(
+                "select() would leave ranks with different numbers of steps; across ranks it needs "
+                "the endless mode (steps_per_epoch=...), or use filter()"
+            )
+        return self._with(transforms=(*self._reader.transforms, Transform(test, True)))
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in an epoch."""
+        if self._reader.drops and not self._reader.endless_steps:
+            raise TypeError("a stream with select() has no length, unless it is endless")
+        return self._reader.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        if (worker := torch.utils.data.get_worker_info()) is not None:
+            return _WorkerIterator(self, worker.id, worker.num_workers, worker.seed - worker.id)
+        batches = self._follow(lambda position: map(self._reader.fetch, self._requests(position)))
+        return (batch for batch in batches if batch is not None)
+
+    def __repr__(self) -> str:
+        reader = self._reader
+        return (
+            f"<TraceStream of {reader.count:,} traces from {len(self._datasets)} sources, "
+            f"{reader.steps:,} steps an epoch{', endless' if reader.endless_steps else ''}>"
+        )
+
+    def _begin(self, reader: StreamReader) -> None:
+        self._reader, self._shared = reader, SharedCounters(_FINISHED + _MOST_WORKERS)
+        _ = reader.steps  # Raises now, and on every rank, if the traces can't be dealt out.
+
+    def _with(self, **changes: Any) -> TraceStream:
+        stream = copy.copy(self)
+        stream._begin(replace(self._reader, **changes))
+        stream.set_epoch(self.epoch)
+        return stream
+
+    @property
+    def _counters(self) -> Any:  # type: ignore[override]
+        return self._shared.values
+
+    def _identity(self) -> dict[str, Any]:
+        reader = self._reader
+        return {
+            "dataset": checksummed_json.digest(
+                [dataset._fingerprint for dataset in self._datasets]
+            ),
+            "num_traces": reader.count,
+            "seed": reader.seed,
+            **{name: asdict(reader.options)[name] for name in ("batch_size", "mix", "drop_last")},
+            "weights": checksummed_json.digest(reader.weights) if reader.weights else None,
+            "steps_per_epoch": self._chosen_steps,
+            "buffer_size": reader.buffer_steps * self.batch_size,
+            "interleave": reader.interleave,
+        }
+
+    def _steps_from(self, position: Position) -> int:
+        for world_size, step in position.resizes:
+            self._require_epoch_end(world_size, step)
+        return self._reader.steps
+
+    def _require_epoch_end(self, world_size: int, step: int) -> None:
+        reader = self._reader
+        drop_last = reader.options.drop_last and not reader.endless_steps
+        each_step = world_size * self.batch_size
+        steps = reader.count // each_step if drop_last else -(-reader.count // each_step)
+        if step < (self._chosen_steps or steps):
+            raise ValueError(
+                f"the state is from {world_size} ranks and this stream has {self.world_size}; "
+                "a stream changes its world size only between epochs"
+            )
+
+    def _move_to(self, position: Position) -> None:
+        # After a resize nothing is left of the epoch.
+        super()._move_to(
+            Position(position.epoch, self._reader.steps) if position.resizes else position
+        )
+
+    def _requests(self, position: Position) -> Iterator[tuple[int, int]]:
+        return ((position.epoch, step) for step in range(position.step, self._reader.steps))
+
+
+class _WorkerIterator(Iterator[Batch]):
+    """Every n-th step. The last worker to finish advances the epoch for all."""
+
+    def __init__(self, stream: TraceStream, worker: int, workers: int, run: int) -> None:
+        self._stream, self._worker, self._workers, self._run = stream, worker, workers, run
+        self._epoch, self._step = stream.epoch, stream._counters[START] + worker
+        self._finished = np.asarray(stream._counters)[_FINISHED : _FINISHED + workers]
+        self._finished[worker] = 0
+
+    def __next__(self) -> Batch:
+        reader = self._stream._reader
+        while self._step < reader.steps:
+            batch = reader.fetch((self._epoch, self._step))
+            self._step += self._workers
+            if batch is not None:
+                return batch
+        self._finish()
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "step": self._step, "world_size": self._stream.world_size}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._epoch, self._step = state["epoch"], state["step"]
+        if state["world_size"] != self._stream.world_size:
+            self._stream._require_epoch_end(state["world_size"], self._step)
+            self._step = self._stream._reader.steps
+        if self._step >= self._stream._reader.steps:
+            self._finish()  # A StatefulDataLoader doesn't ask a finished worker again.
+
+    def _finish(self) -> None:
+        # The mark of an abandoned run mustn't count for a worker that has yet to start.
+        self._finished[self._worker] = mark = hash((self._run, self._epoch)) | 1
+        if (self._finished == mark).all():
+            self._finished[:] = 0
+            if self._stream.epoch == self._epoch:
+                self._stream.set_epoch(self._epoch + 1)

@@ -1,0 +1,1 @@
+"""Running a model: its statements, handlers, seeding and identity."""

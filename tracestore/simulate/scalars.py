@@ -1,0 +1,54 @@
+"""The commonest variable: a float32 scalar, with float32 scalars for its parameters, if any.
+
+Between a model's own calls to torch, our code runs with cold caches and several times slower. So
+only the numbers are read then, and the variables are built together after the run.
+"""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tracestore.trace.distributions.codecs import Codec, codec_of
+from tracestore.trace.site import CACHED_SITES, Site, make_site
+from tracestore.trace.tensors import FLOAT_SCALAR
+from tracestore.trace.variable import Variable
+
+#: The address, name, kind and codec, and the value followed by the parameters.
+Scalars = tuple[str, str, str, Codec | None, list[float]]
+
+_TENSOR, _FLOAT32 = torch.Tensor, torch.float32
+
+
+def read_scalars(address: str, name: str, kind: str, value: Any, prior: Any) -> Scalars | None:
+    """None for any other sort of variable."""
+    codec, numbers = codec_of(type(prior)), []
+    attributes = codec.attributes if codec else ()
+    if prior is not None and not attributes:
+        return None
+    for attribute in (None, *attributes):
+        field = getattr(prior, attribute) if attribute else value
+        if type(field) is not _TENSOR or field.ndim or field.dtype is not _FLOAT32:
+            return None
+        number = field.item()
+        if number != number:  # A trip through a double would alter the bits of some NaNs.
+            return None
+        numbers.append(number)
+    return address, name, kind, codec, numbers
+
+
+def scalar_variable(scalars: Scalars) -> Variable:
+    site, layout = _site(*scalars[:4])
+    data = layout.pack(*scalars[4])
+    return Variable._stored(site, data[:4], data[4:], b"")
+
+
+@lru_cache(maxsize=CACHED_SITES)
+def _site(address: str, name: str, kind: str, codec: Codec | None) -> tuple[Site, struct.Struct]:
+    fields = tuple((each, FLOAT_SCALAR) for each in (codec.attributes if codec else ()))
+    form = ("family", codec.name, fields) if codec else None
+    site = make_site(address, name, kind, FLOAT_SCALAR, form, ())
+    return site, struct.Struct(f"<{1 + len(fields)}f")

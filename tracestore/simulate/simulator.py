@@ -1,0 +1,168 @@
+"""A model with its arguments, ready to be run for traces."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+import secrets
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracestore.simulate.model_identity import describe_call
+from tracestore.simulate.recording import Recorder
+from tracestore.trace.distributions import codecs
+from tracestore.trace.site import Site
+from tracestore.trace.trace import Trace
+
+#: For each framework, the plug-in that runs its models. One is loaded only once the program has
+#: imported the framework. It has `runner(model)`, which returns a Runner, or None for a model that
+#: isn't its own, and may have any of these:
+#:   check_parallel(model)  raises if workers can't share the model
+#:   check_empty(model)     raises if a run without variables means that the model was misused
+#:   wrapped(model)         lists what a wrapper holds, to tell it from others of its class
+#:   export_state()         gives the global state that models read, as bytes, and
+#:   adopt_state(state, override)  takes it in another process
+#:   CODECS                 those that importing it registers
+_PLUGINS = {
+    "pyprob": "tracestore.interop.pyprob.models",
+    "pyro": "tracestore.interop.pyro.models",
+}
+
+_PROGRAM = secrets.token_hex(8)
+
+#: Runs the model once with these arguments, reports to the recorder and returns the result.
+Runner = Callable[[Recorder, tuple[Any, ...], Mapping[str, Any]], Any]
+
+
+@dataclass
+class Simulator:
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prior_inflation: bool = False
+    prune: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, tuple | list):
+            raise TypeError(f"args must be a tuple, not a {type(self.args).__name__}")
+        if not isinstance(self.prior_inflation, bool):
+            raise TypeError(f"prior_inflation must be True or False, not {self.prior_inflation!r}")
+        if inspect.isgeneratorfunction(self.model) or inspect.iscoroutinefunction(self.model):
+            raise TypeError("the model must be a plain function: calling this one doesn't run it")
+        self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
+        self._in_workers = False
+        self._states: dict[str, bytes] = {}  # By framework, until it is imported here.
+        self._choose_runner()
+        if self._runner is None and not callable(self.model):
+            raise TypeError(f"the model must be callable, not a {type(self.model).__name__}")
+
+    def describe(self) -> str:
+        inner = (each for wrapped in _hooks("wrapped") for each in wrapped(self.model))
+        return describe_call(self.model, (*inner, *self.args), self.kwargs)
+
+    def check_parallel(self) -> None:
+        """Called wherever workers are to run the model. Raises if they can't."""
+        for check in _hooks("check_parallel"):
+            check(self.model)
+        self._in_workers = True
+
+    def run(self, reseed: Callable[[], None] = lambda: None) -> Trace:
+        """One run. `reseed` is called just before the model."""
+        if self._modules != len(sys.modules):
+            self._choose_runner()
+        reseed()
+        with Recorder(self.prior_inflation, self.prune) as recorder:
+            if self._runner is None:
+                result = self.model(*self.args, **self.kwargs)
+            else:
+                result = self._runner(recorder, self.args, self.kwargs)
+        if self._modules != len(sys.modules):
+            # A model that imports its framework on its first call has just run unobserved.
+            unobserved = self._runner is None
+            self._choose_runner()
+            if unobserved and self._runner is not None:
+                return self.run(reseed)
+        for check in () if recorder.variables else _hooks("check_empty"):
+            check(self.model)
+        return recorder.finish(result)
+
+    def _choose_runner(self) -> None:
+        plugins = _plugins()
+        for name in self._states.keys() & plugins.keys():
+            # A worker's own state is a leftover. Any other process's is its user's, and stays.
+            plugins[name].adopt_state(self._states.pop(name), override=self._in_workers)
+        runners = (plugin.runner(self.model) for plugin in plugins.values())
+        self._runner: Runner | None = next(filter(None, runners), None)
+        self._modules = len(sys.modules)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        call = (self.model, self.args, self.kwargs, self.prior_inflation, self.prune)
+        # Nothing here makes a worker import a framework: a plain model may run without it.
+        plugins = _plugins()
+        theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
+        added = [codec for codec in codecs.added_codecs() if codec not in theirs]
+        states = {
+            name: plugin.export_state()
+            for name, plugin in plugins.items()
+            if hasattr(plugin, "export_state")
+        }
+        return _arrive, (added, call, self._in_workers, _process(), states | self._states)
+
+
+def record(
+    model: Callable[..., Any],
+    *,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    prior_inflation: bool = False,
+    prune: bool = True,
+) -> Trace:
+    """Runs a model once, on the caller's random state, and returns its trace."""
+    trace = Simulator(model, args, kwargs or {}, prior_inflation, prune).run()
+    warn_of_unknown_families((variable._site for variable in trace.variables), set())
+    return trace
+
+
+def warn_of_unknown_families(sites: Iterable[Site], told: set[str]) -> None:
+    """Warns once for each family without a codec that isn't in `told` yet."""
+    for site in sites:
+        form = site.distribution
+        if form is not None and form[0] == "opaque" and form[1] not in told:
+            told.add(form[1])
+            warnings.warn(
+                f"{form[1]} at {site.address!r} has no codec: its name and values are kept, "
+                "but not its parameters; see tracestore.register_codec",
+                stacklevel=2,
+            )
+
+
+def _plugins() -> dict[str, Any]:
+    present = (name for name in _PLUGINS if sys.modules.get(name) is not None)
+    return {name: importlib.import_module(_PLUGINS[name]) for name in present}
+
+
+def _hooks(name: str) -> list[Any]:
+    return [getattr(plugin, name) for plugin in _plugins().values() if hasattr(plugin, name)]
+
+
+def _process() -> tuple[str, int]:
+    return _PROGRAM, os.getpid()
+
+
+def _arrive(
+    added: list[codecs.Codec],
+    call: tuple[Any, ...],
+    in_workers: bool,
+    sender: tuple[str, int],
+    states: dict[str, bytes],
+) -> Simulator:
+    simulator = Simulator(*call)
+    codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
+    if sender != _process():  # Threads share the originals, which an optimizer may hold.
+        simulator._states, simulator._modules = states, 0
+    simulator._in_workers = in_workers
+    return simulator

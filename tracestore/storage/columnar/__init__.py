@@ -1,0 +1,1 @@
+"""Traces as columns: packing, rows, blocks and compression."""

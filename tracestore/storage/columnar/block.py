@@ -1,0 +1,156 @@
+"""A block: a stretch of traces as two records, one of sort keys and one of everything else.
+
+A record is a count, a directory and sections, one for each column. A section is decoded only when
+its column is read.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError, FormatVersionError
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.columns import EMPTY, KEY_COLUMNS, STRIDES, Buffer, Column
+from tracestore.storage.columnar.compression import compress, decompress
+from tracestore.storage.columnar.rows import Rows, Table
+from tracestore.trace import limits
+
+RAW, ZSTD, REPEAT = range(3)
+_RAGGED = 0xFFFFFFFF
+_COUNT = struct.Struct("<I")
+_ENTRY = struct.Struct("<IIII")  # Encoding, stride, and where the section starts and ends.
+_read_count, _read_entry = _COUNT.unpack_from, _ENTRY.unpack_from
+
+# Decoding costs more than reading, so a section is compressed only if that saves a quarter. The
+# numbers that every batch reads must also save enough for each trace to be worth the time.
+_WORTHWHILE = 0.75
+_ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
+_SAVING_PER_TRACE = 256
+_SMALLEST_FRAME = 64
+_MULTIPLES_OF_4 = bytes(range(0, 256, 4))
+_MOST_SITE_BYTES = 4 * limits.VARIABLES
+
+
+class BlockOwner(Protocol):
+    """What a block needs from its shelf."""
+
+    location: str
+
+    @property
+    def site_ids(self) -> np.ndarray: ...
+
+
+class Block(Table):
+    """A table whose columns are decoded on first use. Its records were checksummed when read."""
+
+    __slots__ = ("_budget", "_count", "_data", "_keys", "_owner")
+
+    def __init__(self, keys: bytes, data: bytes | None, count: int, owner: BlockOwner) -> None:
+        self._keys, self._data, self._count, self._owner = keys, data, count, owner
+        self._budget = limits.BLOCK_BYTES
+
+    @property
+    def location(self) -> str:
+        return self._owner.location
+
+    @property
+    def width(self) -> int:
+        return KEY_COLUMNS + (0 if self._data is None else self._sections(self._data))
+
+    def stored_sizes(self) -> Iterator[tuple[int, int]]:
+        """Each column with the bytes that it takes on disk."""
+        for first, record in ((0, self._keys), (KEY_COLUMNS, self._data or _COUNT.pack(0))):
+            for section in range(self._sections(record)):
+                _, _, start, stop = _read_entry(record, _COUNT.size + _ENTRY.size * section)
+                yield first + section, stop - start
+
+    def __missing__(self, column: int) -> Column:
+        record, section = self._data, column - KEY_COLUMNS
+        if section < 0:
+            record, section = self._keys, column
+        assert record is not None, "only the keys of this block were read"
+        count = self._count
+        try:
+            if section >= _read_count(record)[0] and column not in STRIDES:
+                return EMPTY
+            encoding, stride, start, stop = _read_entry(record, 4 + 16 * section)
+            data = memoryview(record)[start:stop]
+            if encoding == ZSTD:
+                data = memoryview(decompress(data, self._budget))
+            elif encoding == REPEAT:
+                if len(data) * count > self._budget:
+                    raise ValueError("it is past the limit for a block")
+                data = memoryview(data.tobytes() * count)
+            elif encoding != RAW:
+                raise FormatVersionError.found(self.location, f"the encoding {encoding}")
+            self._budget -= len(data)
+            offsets = None
+            if stride == _RAGGED and column not in STRIDES:
+                offsets, data = data[: 4 * count + 4].cast("I"), data[4 * count + 4 :]
+                if offsets[0] or offsets[count] != len(data):
+                    raise ValueError("its offsets don't span it")
+            elif stride * count != len(data) or stride != STRIDES.get(column, stride):
+                raise ValueError("it has the wrong size")
+            if column == columns.SITES:
+                if len(data) > _MOST_SITE_BYTES:
+                    raise ValueError(f"it is past the limit of {limits.VARIABLES:,} variables")
+                if stride % 4 if offsets is None else offsets.tobytes()[::4].strip(_MULTIPLES_OF_4):
+                    raise ValueError("a row ends within an id")
+                data = self._owner.site_ids.take(np.frombuffer(data, np.uint32)).data.cast("B")
+        except (ValueError, TypeError, IndexError, struct.error) as error:
+            name = columns.column_name(column)
+            raise CorruptDatasetError(f"{self.location}: bad {name} section: {error}") from None
+        self[column] = decoded = Column(data, stride, offsets)
+        return decoded
+
+    def _sections(self, record: bytes) -> int:
+        count = int.from_bytes(record[: _COUNT.size], "little")
+        if _COUNT.size + _ENTRY.size * count > len(record):
+            raise CorruptDatasetError(f"{self.location}: a block's directory is cut short")
+        return count
+
+
+def encode_block(rows: Rows) -> tuple[bytes, bytes]:
+    """The record of keys and the record of data."""
+    sections = [_encode_section(rows, column) for column in range(rows.width)]
+    while not sections[-1][2]:  # Columns past the directory's end are empty.
+        sections.pop()
+    return _encode_record(sections[:KEY_COLUMNS]), _encode_record(sections[KEY_COLUMNS:])
+
+
+def _encode_section(rows: Rows, column: int) -> tuple[int, int, Buffer]:
+    data = rows.data(column)
+    if not len(data):
+        return RAW, 0, b""
+    stride = STRIDES.get(column)
+    if stride is None:
+        sizes = rows.sizes(column)
+        stride = int(sizes[0]) if (sizes == sizes[0]).all() else _RAGGED
+        if stride == _RAGGED:
+            data = columns.boundaries(sizes).astype(np.uint32).tobytes() + data
+    if stride != _RAGGED and rows.count > 1:
+        first = bytes(data[:stride])
+        if first == bytes(data[-stride:]) and first * rows.count == bytes(data):
+            return REPEAT, stride, first
+    most = len(data) * _WORTHWHILE
+    if column in _ALWAYS_READ:
+        most = min(most, len(data) - _SAVING_PER_TRACE * rows.count)
+    if most >= _SMALLEST_FRAME and len(frame := compress(data)) < most:
+        return ZSTD, stride, frame
+    return RAW, stride, data
+
+
+def _encode_record(sections: list[tuple[int, int, Buffer]]) -> bytes:
+    directory: list[Buffer] = [_COUNT.pack(len(sections))]
+    payloads: list[Buffer] = []
+    end = _COUNT.size + _ENTRY.size * len(sections)
+    for encoding, stride, data in sections:
+        padding = -end % 4  # numpy reads aligned words faster.
+        start, end = end + padding, end + padding + len(data)
+        directory.append(_ENTRY.pack(encoding, stride, start, end))
+        payloads += (bytes(padding), data)
+    return b"".join(directory + payloads)

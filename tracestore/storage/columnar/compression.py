@@ -1,0 +1,54 @@
+"""zstd, with the size of what comes out known before any of it is made."""
+
+from __future__ import annotations
+
+import struct
+import threading
+
+import zstandard
+
+from tracestore.storage.columnar.columns import Buffer
+from tracestore.trace import limits
+
+_FREE_BYTES, _EXPANSION = 4 << 20, 256
+_SKIPPABLE = struct.Struct("<II")
+_SKIPPABLE_MAGIC = 0x184D2A50
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_contexts = _Contexts()
+
+
+def compress(data: Buffer) -> bytes:
+    return _contexts.compress(data)
+
+
+def text_limit(frame: bytes) -> int:
+    """How much text a frame may hold. Parsed text takes many times its size in memory, so it has
+    to stay in proportion to the file."""
+    return min(_FREE_BYTES + _EXPANSION * len(frame), limits.RECORD_BYTES)
+
+
+def compress_text(data: bytes) -> bytes:
+    """Pads the frame if it would otherwise be past `text_limit`."""
+    frame = compress(data)
+    if len(data) <= text_limit(frame):
+        return frame
+    padding = len(data) // _EXPANSION
+    return frame + _SKIPPABLE.pack(_SKIPPABLE_MAGIC, padding) + bytes(padding)
+
+
+def decompress(frame: Buffer, limit: int) -> bytes:
+    """Raises ValueError for a malformed frame, or one that holds more than `limit` bytes."""
+    try:
+        size = zstandard.frame_content_size(frame)
+        if not 0 <= size <= limit:
+            raise ValueError(f"a frame declares {size:,} bytes, where the limit is {limit:,}")
+        return _contexts.decompress(frame)
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,165 @@
+"""Traces to rows."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from tracestore.storage.columnar import columns, sparse
+from tracestore.storage.columnar.columns import IDENTITY_STRUCT, STRUCTURE_STRUCT, make_column
+from tracestore.storage.columnar.rows import Rows, Table
+from tracestore.storage.columnar.site_table import SiteTable, value_in_parameters
+from tracestore.trace import forms, limits
+from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+from tracestore.trace.structure import observations_digest, structure_digest
+
+if TYPE_CHECKING:
+    from tracestore.trace.trace import Trace
+
+_pack_weight = struct.Struct("<d").pack
+_LAYOUTS = 256  # The common structures come early, and the rare ones aren't worth keeping.
+_ROW_OVERHEAD = 500  # About what Python spends on the objects of one row.
+
+
+class Packer:
+    """Gathers traces, to hand them over as rows.
+
+    Attributes:
+        size: About how many bytes of memory the gathered traces take.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}
+        self._layouts: dict[tuple[Site, ...], tuple[bytes, bytes]] = {}
+        self._rows: list[tuple[bytes, ...]] = []
+        self.size = 0
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, trace: Trace, origin: int, row: int, check: int | None = 0) -> None:
+        """Adds a trace under an id. With `check=None` the check is a digest of its content."""
+        variables = trace.variables
+        sites = tuple([variable._site for variable in variables])
+        structure, ids = self._layouts.get(sites) or self._lay_out(sites)
+        latents, parameters, observed, extras, text = [], [], [], [], []
+        large: list[bytes] = []
+        unpacked = 0
+        for variable in variables:
+            site, value = variable._site, variable._value
+            if site.kind == CONTROLLED:
+                if site.value[1] != "float32":
+                    parameters.append(value)
+                    value = forms.as_float32(value, site.value[1])
+                latents.append(value)
+                parameters.append(variable._distribution)
+            else:
+                if site.large:
+                    large += sparse.encode(value)
+                    unpacked += len(value) - len(large[-2]) - len(large[-1])
+                elif site.kind == OBSERVED:
+                    observed.append(value)
+                elif site.value == forms.JSON:
+                    text.append(value + b"\n")
+                else:
+                    extras.append(value)
+                extras.append(variable._distribution)
+            if site.notes:
+                extras.append(variable._notes)
+        join, weight = b"".join, _pack_weight(trace.log_importance_weight)
+        cells = [structure, b"", weight, ids, join(latents), join(parameters), join(observed)]
+        cells += (join(extras), join(text), *large)
+        if check is None:
+            content = (cells[0], cells[columns.LATENTS], cells[columns.OBSERVED], *large)
+            check = xxhash.xxh3_64_intdigest(b"".join(content))
+        cells[columns.IDENTITY] = IDENTITY_STRUCT.pack(origin, row, check)
+        size = sum(map(len, cells))
+        if size + unpacked > limits.TRACE_BYTES or len(sites) > limits.VARIABLES:
+            _check_limits(size + unpacked, len(sites))
+        self._rows.append(tuple(cells))  # The garbage collector stops visiting a tuple of bytes.
+        self.size += size + _ROW_OVERHEAD
+
+    def finish(self) -> Rows:
+        """The rows gathered so far. The packer starts again, empty."""
+        rows, site_table = self._rows, SiteTable(list(self._numbers))
+        self._numbers, self._layouts, self._rows, self.size = {}, {}, [], 0
+        table = Table(
+            (column, make_column(b"".join(cells), list(map(len, cells))))
+            for column, cells in enumerate(zip_longest(*rows, fillvalue=b""))
+        )
+        return Rows.of(table, len(rows), site_table)
+
+    def _lay_out(self, sites: tuple[Site, ...]) -> tuple[bytes, bytes]:
+        numbers = self._numbers
+        ids = array("I", [numbers.setdefault(site.text, len(numbers)) for site in sites])
+        layout = structure_key(sites), ids.tobytes()
+        if len(self._layouts) < _LAYOUTS:
+            self._layouts[sites] = layout
+        return layout
+
+
+def pack_matrices(
+    variables: Sequence[tuple[Site, np.ndarray, np.ndarray]],
+    weights: np.ndarray,
+    origin: int,
+    first_row: int,
+) -> Rows:
+    """Packs traces that share their sites, without a loop over the traces.
+
+    Each variable is a site with two [traces, bytes] matrices: its values and the parameters of
+    its distribution. No site has notes or a JSON value.
+    """
+    count, sites = len(weights), [site for site, _, _ in variables]
+    parts: dict[int, list[np.ndarray]] = {}
+    table, slot = Table(), 0
+    for site, values, distribution in variables:
+        if site.kind == CONTROLLED:
+            floats = values
+            if value_in_parameters(site):
+                parts.setdefault(columns.PARAMETERS, []).append(values)
+                converted = forms.as_float32(values.tobytes(), site.value[1])
+                floats = np.frombuffer(converted, np.uint8).reshape(count, 4 * site.width)
+            parts.setdefault(columns.LATENTS, []).append(floats)
+        elif site.large:
+            encoded = [sparse.encode(row.tobytes()) for row in values]
+            for column, cells in zip(columns.large_columns(slot), zip(*encoded)):
+                table[column] = make_column(b"".join(cells), list(map(len, cells)))
+            slot += 1
+        else:
+            column = columns.OBSERVED if site.kind == OBSERVED else columns.EXTRAS
+            parts.setdefault(column, []).append(values)
+        column = columns.PARAMETERS if site.kind == CONTROLLED else columns.EXTRAS
+        parts.setdefault(column, []).append(distribution)
+
+    identities = np.zeros(count, columns.IDENTITY_FIELDS)
+    identities["origin"], identities["row"] = origin, np.arange(first_row, first_row + count)
+    for column, array_ in (
+        (columns.STRUCTURE, np.tile(np.frombuffer(structure_key(sites), np.uint8), count)),
+        (columns.IDENTITY, identities),
+        (columns.WEIGHT, weights.astype(np.float64)),
+        (columns.SITES, np.tile(np.arange(len(sites), dtype=np.uint32), count)),
+        *((column, np.concatenate(matrices, axis=1)) for column, matrices in parts.items()),
+    ):
+        table[column] = columns.Column(columns.as_bytes(array_), array_.nbytes // count, None)
+    size = sum(column.stride for number, column in table.items() if number < columns.LARGE)
+    _check_limits(size + sum(site.value_size for site in sites if site.large), len(sites))
+    return Rows.of(table, count, SiteTable([site.text for site in sites]))
+
+
+def structure_key(sites: Sequence[Site]) -> bytes:
+    """What the STRUCTURE column holds for a trace with these sites."""
+    widths = [site.width for site in sites if site.kind == CONTROLLED]
+    return STRUCTURE_STRUCT.pack(
+        len(widths), structure_digest(sites), sum(widths), observations_digest(sites)
+    )
+
+
+def _check_limits(size: int, variables: int) -> None:
+    limits.check("the size of a trace in bytes", size, limits.TRACE_BYTES)
+    limits.check("the number of variables in a trace", variables, limits.VARIABLES)

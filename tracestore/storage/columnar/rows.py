@@ -1,0 +1,178 @@
+"""Stretches of stored traces, which are cut, joined and reordered without building a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.columns import EMPTY, Buffer, Column, boundaries, make_column
+from tracestore.storage.columnar.site_table import SiteTable
+
+
+class Table(dict[int, Column]):
+    """Columns by number, held in memory. A column that isn't there is empty in every row."""
+
+    __slots__ = ()
+
+    def __missing__(self, column: int) -> Column:
+        return EMPTY
+
+    @property
+    def width(self) -> int:
+        return max(self, default=-1) + 1
+
+    @property
+    def location(self) -> str:
+        return "a batch"
+
+
+Piece = tuple[Table, int, int]
+
+
+class Rows:
+    """An immutable sequence of traces: ranges of rows in tables that share a site table."""
+
+    __slots__ = ("count", "pieces", "site_table")
+
+    def __init__(self, pieces: list[Piece], count: int, site_table: SiteTable) -> None:
+        self.pieces, self.count, self.site_table = pieces, count, site_table
+
+    @classmethod
+    def of(cls, table: Table, count: int, site_table: SiteTable) -> Rows:
+        return cls([(table, 0, count)] if count else [], count, site_table)
+
+    @classmethod
+    def join(cls, parts: Sequence[Rows]) -> Rows:
+        pieces = [piece for part in parts for piece in part.pieces]
+        return cls(pieces, sum(part.count for part in parts), parts[0].site_table)
+
+    @property
+    def width(self) -> int:
+        return max((table.width for table, _, _ in self.pieces), default=0)
+
+    def data(self, column: int) -> Buffer:
+        """A column's bytes, row after row."""
+        parts = []
+        for table, start, stop in self.pieces:
+            data, stride, offsets = table[column]
+            if offsets is None:
+                parts.append(data[start * stride : stop * stride])
+            else:
+                parts.append(data[offsets[start] : offsets[stop]])
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def sizes(self, column: int) -> np.ndarray:
+        """How many bytes each row has in a column."""
+        sizes, at = np.empty(self.count, np.int64), 0
+        for table, start, stop in self.pieces:
+            _, stride, offsets = table[column]
+            into = sizes[at : at + stop - start]
+            if offsets is None:
+                into[:] = stride
+            else:
+                edges = np.asarray(offsets[start : stop + 1])
+                np.subtract(edges[1:], edges[:-1], out=into)
+            at += stop - start
+        return sizes
+
+    def array(self, column: int, dtype: Any, count: int) -> np.ndarray:
+        """A read-only view of a column, which must hold exactly `count` items."""
+        data = self.data(column)
+        try:
+            array = np.frombuffer(data, dtype)
+        except ValueError:
+            raise self.misfit(column) from None
+        if len(array) != count:
+            raise self.misfit(column)
+        return array
+
+    def row_bytes(self) -> np.ndarray:
+        total = np.zeros(self.count, np.int64)
+        for column in range(self.width):
+            total += self.sizes(column)
+        return total
+
+    def structures(self) -> np.ndarray:
+        return self.array(columns.STRUCTURE, columns.STRUCTURE_FIELDS, self.count)
+
+    def keys(self) -> np.ndarray:
+        """The sort keys, as byte strings."""
+        keys = np.empty((self.count, columns.KEY.itemsize), np.uint8)
+        at = 0
+        for column in range(columns.KEY_COLUMNS):
+            stride = columns.STRIDES[column]
+            part = self.array(column, np.uint8, self.count * stride)
+            keys[:, at : at + stride] = part.reshape(self.count, stride)
+            at += stride
+        return keys.reshape(-1).view(columns.KEY)
+
+    def cut(self, start: int, stop: int) -> Rows:
+        """Rows `start` to `stop`, without copying."""
+        if stop - start == self.count:
+            return self
+        pieces, count = [], stop - start
+        for table, low, high in self.pieces:
+            length = high - low
+            if start < length and count:
+                pieces.append((table, low + max(start, 0), low + min(stop, length)))
+            start, stop = start - length, stop - length
+            if stop <= 0:
+                break
+        return Rows(pieces, count, self.site_table)
+
+    def take(self, order: np.ndarray, only: Iterable[int] | None = None) -> Rows:
+        """A copy of the chosen rows in the given order, which keeps no block alive."""
+        table = Table()
+        if len(order):
+            breaks = np.flatnonzero(np.diff(order) != 1) + 1
+            firsts, lasts = order[np.r_[0, breaks]], order[np.r_[breaks - 1, -1]]
+            for column in range(self.width) if only is None else only:
+                sizes = self.sizes(column)
+                data = memoryview(self.data(column))
+                edges = boundaries(sizes)
+                if edges[-1] != len(data):
+                    raise self.misfit(column)
+                if not len(data):
+                    continue
+                if len(firsts) > 16 and (sizes == sizes[0]).all():
+                    moved = columns.as_bytes(np.frombuffer(data, f"V{sizes[0]}")[order])
+                else:
+                    spans = zip(edges[firsts].tolist(), edges[lasts + 1].tolist())
+                    moved = memoryview(b"".join([data[a:b] for a, b in spans]))
+                table[column] = make_column(moved, sizes[order])
+        return Rows.of(table, len(order), self.site_table)
+
+    def compacted(self) -> Rows:
+        """The same rows as a single piece."""
+        return Rows.of(self._table(), self.count, self.site_table)
+
+    def with_sites(self, ids: np.ndarray, site_table: SiteTable) -> Rows:
+        """The same traces under another site table, in which their sites have these ids."""
+        table = self._table()
+        table[columns.SITES] = make_column(ids.astype(np.uint32), self.sizes(columns.SITES))
+        return Rows.of(table, self.count, site_table)
+
+    def _table(self) -> Table:
+        return Table({c: make_column(self.data(c), self.sizes(c)) for c in range(self.width)})
+
+    def site_ids(self) -> np.ndarray:
+        """The site of every variable, trace after trace."""
+        data = self.data(columns.SITES)
+        if len(data) % 4:
+            raise self.misfit(columns.SITES)
+        return np.frombuffer(data, np.uint32)
+
+    def misfit(self, column: int) -> CorruptDatasetError:
+        name = columns.column_name(column)
+        return self.damaged(f"the {name} column doesn't fit the traces' sites")
+
+    def damaged(self, why: str) -> CorruptDatasetError:
+        # Rows that were reordered in memory know only their dataset.
+        shelves = {table.location for table, _, _ in self.pieces} - {Table().location}
+        return CorruptDatasetError(
+            f"{', '.join(sorted(shelves)) or self.site_table.location}: {why}"
+        )

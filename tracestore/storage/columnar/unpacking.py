@@ -1,0 +1,168 @@
+"""Rows to the bytes of their variables."""
+
+from __future__ import annotations
+
+import itertools
+import json
+
+import numpy as np
+
+from tracestore.errors import UnstorableError
+from tracestore.lazy import cached_property
+from tracestore.storage.columnar import columns, sparse
+from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import value_in_extras, value_in_parameters
+from tracestore.trace import forms, limits
+from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+
+
+class Variables:
+    """Numbers the variables of some rows, trace after trace, and finds each one's bytes.
+
+    Attributes:
+        sites: The site of each variable.
+        edges: Where each trace's variables start, and where the last one's end.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.site_table = rows, rows.site_table
+        sizes = rows.sizes(columns.SITES)
+        if (sizes % 4).any() or (sizes > 4 * limits.VARIABLES).any():
+            raise rows.misfit(columns.SITES)
+        self.edges = boundaries(sizes // 4)
+        self.sites = rows.array(columns.SITES, np.uint32, self.edges[-1]).astype(np.intp)
+        self._places: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The row of each variable."""
+        return np.repeat(np.arange(self.rows.count), np.diff(self.edges))
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """How many variables of its own kind come before each one in its trace."""
+        kinds, positions = self.site_table.kinds[self.sites], np.empty_like(self.sites)
+        for kind in np.flatnonzero(np.bincount(kinds)):
+            chosen = kinds == kind
+            positions[chosen] = self._count_before(chosen)[chosen]
+        return positions
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """How many large observations come before each variable in its trace."""
+        # These are stored without their zeros, so the limit on a block doesn't bound them.
+        sizes = self.site_table.large_sizes[self.sites]
+        if (np.diff(boundaries(sizes)[self.edges]) > limits.TRACE_BYTES).any():
+            raise self.rows.damaged(f"a trace is past the limit of {limits.TRACE_BYTES:,} bytes")
+        return self._count_before(sizes > 0)
+
+    def site(self, variable: int) -> Site:
+        return self.site_table.sites[self.sites[variable]]
+
+    def values(self, variables: np.ndarray, site: Site) -> np.ndarray:
+        """A fresh [variables, bytes] matrix of array values, which all have the form of `site`."""
+        if site.large:
+            return self._large(variables, site.value_size)
+        if site.kind == CONTROLLED:
+            column = columns.PARAMETERS if value_in_parameters(site) else columns.LATENTS
+        else:
+            column = columns.OBSERVED if site.kind == OBSERVED else columns.EXTRAS
+        return self._gather(column, variables, 0, site.value_size)
+
+    def distributions(self, variables: np.ndarray, site: Site) -> np.ndarray:
+        """Likewise for the parameters of their distributions."""
+        if site.kind == CONTROLLED:
+            column, skip = columns.PARAMETERS, value_in_parameters(site)
+        else:
+            column, skip = columns.EXTRAS, value_in_extras(site)
+        return self._gather(column, variables, skip, site.distribution_size)
+
+    def contents(self, variable: int) -> tuple[Site, bytes, bytes, bytes]:
+        """One variable's site, value, distribution and notes."""
+        site = self.site(variable)
+        extras = self._cell(columns.EXTRAS, variable)
+        skip, notes = value_in_extras(site), extras[len(extras) - site.notes_size :]
+        value, distribution = extras[:skip], extras[skip : len(extras) - site.notes_size]
+        if site.kind == CONTROLLED:
+            parameters, skip = self._cell(columns.PARAMETERS, variable), value_in_parameters(site)
+            value = parameters[:skip] if skip else self._cell(columns.LATENTS, variable)
+            distribution = parameters[skip:]
+        elif site.large:
+            value = self._large(np.array([variable]), site.value_size).tobytes()
+        elif site.kind == OBSERVED:
+            value = self._cell(columns.OBSERVED, variable)
+        elif site.value == forms.JSON:
+            value = self._lines[variable]
+        return site, value, distribution, notes
+
+    def check(self) -> None:
+        """Raises unless every column holds just what the sites call for."""
+        for column in (columns.LATENTS, columns.PARAMETERS, columns.OBSERVED, columns.EXTRAS):
+            self._locate(column)
+        try:
+            for line in set(self._lines.values()):
+                limits.check_items(line)
+                json.loads(line)
+        except (ValueError, RecursionError, UnstorableError) as error:
+            raise self.rows.damaged(f"a stored value is malformed: {error}") from None
+        sizes = self.site_table.large_sizes[self.sites]
+        large = np.flatnonzero(sizes)
+        slots, stored = self.slots[large], (self.rows.width - columns.LARGE + 1) // 2
+        for slot in range(max(slots.max(initial=-1) + 1, stored)):
+            chosen, expected = large[slots == slot], np.zeros(self.rows.count, np.int64)
+            expected[self.owners[chosen]] = sizes[chosen]
+            sparse.check(self.rows, slot, expected)
+
+    @cached_property
+    def _lines(self) -> dict[int, bytes]:
+        textual = np.flatnonzero(self.site_table.textual[self.sites]).tolist()
+        *lines, rest = bytes(self.rows.data(columns.TEXT)).split(b"\n")
+        if rest or len(lines) != len(textual):
+            raise self.rows.misfit(columns.TEXT)
+        return dict(zip(textual, lines))
+
+    def _count_before(self, chosen: np.ndarray) -> np.ndarray:
+        before = boundaries(chosen)
+        return before[:-1] - before[self.edges[:-1]][self.owners]
+
+    def _locate(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """A column's bytes, and where each variable's start in them."""
+        if column not in self._places:
+            if column == columns.LATENTS:
+                sizes = 4 * self.site_table.widths[self.sites]
+            elif column == columns.PARAMETERS:
+                sizes = self.site_table.parameters_sizes[self.sites]
+            elif column == columns.OBSERVED:
+                sizes = self.site_table.observed_sizes[self.sites]
+            else:
+                sizes = self.site_table.extras_sizes[self.sites]
+            starts = boundaries(sizes)
+            if not np.array_equal(np.diff(starts[self.edges]), self.rows.sizes(column)):
+                raise self.rows.misfit(column)
+            self._places[column] = self.rows.array(column, np.uint8, starts[-1]), starts
+        return self._places[column]
+
+    def _cell(self, column: int, variable: int) -> bytes:
+        data, starts = self._locate(column)
+        return data[starts[variable] : starts[variable + 1]].tobytes()
+
+    def _gather(self, column: int, variables: np.ndarray, skip: int, size: int) -> np.ndarray:
+        if not size:
+            return np.empty((len(variables), 0), np.uint8)
+        data, starts = self._locate(column)
+        shape = (len(data) - skip - size + 1, size)
+        windows: np.ndarray = np.ndarray(shape, np.uint8, data.data, skip, (1, 1))
+        return windows[starts[variables]]
+
+    def _large(self, variables: np.ndarray, size: int) -> np.ndarray:
+        owners, slots = self.owners[variables], self.slots[variables]
+        breaks = np.flatnonzero((np.diff(owners) != 1) | (np.diff(slots) != 0)) + 1
+        edges = [0, *breaks.tolist(), len(variables)]
+        parts = [
+            sparse.decode(
+                self.rows.cut(int(owners[a]), int(owners[a]) + b - a), int(slots[a]), size
+            )
+            for a, b in itertools.pairwise(edges)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -1,0 +1,1 @@
+"""Local and remote folders, atomic files and downloads."""

@@ -1,0 +1,114 @@
+"""Publishing files so that a crash leaves each one whole or absent."""
+
+from __future__ import annotations
+
+import errno
+import inspect
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+_ATTEMPTS = 10
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EACCES)
+# Where it can't lock, a recent filelock falls back on a marker file, which outlives its holder.
+_NEVER_SOFT: dict[str, Any] = dict.fromkeys(
+    {"fallback_to_soft"} & inspect.signature(filelock.FileLock.__init__).parameters.keys(), False
+)
+
+
+def temporary_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{secrets.token_hex(6)}.tmp")
+
+
+@contextmanager
+def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yields a temporary path, which becomes `target` once it is written and on disk.
+
+    Unless `replace` is set, the first of several writers wins and the others change nothing.
+    """
+    temporary = temporary_path(target)
+    try:
+        yield temporary
+        sync(temporary)
+        _rename(temporary, target, replace)
+    except OSError as error:
+        # A rival that finishes the job first sweeps away this writer's temporary file.
+        if replace or not target.exists():
+            if error.errno and error.filename in (None, str(temporary)):
+                error.filename = str(target)
+                del error.filename2
+            raise
+    finally:
+        remove(temporary)
+    sync(target.parent)
+
+
+def publish(target: Path, data: bytes, *, replace: bool = False) -> None:
+    """Starts again if a rival that tidies the folder takes the temporary file away."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            with publishing(target, replace=replace) as temporary:
+                temporary.write_bytes(data)
+            return
+        except FileNotFoundError:
+            if not attempts_left:
+                raise
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts can't sync a folder.
+            error.filename = str(path)
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.unlink()
+
+
+@contextmanager
+def advisory_lock(target: Path, wait: float = 0) -> Iterator[bool]:
+    """Tries to lock a name, and yields False if another process holds it.
+
+    A lock only saves duplicate work. Nothing waits on one for long, and where the file system
+    can't lock, every caller goes ahead.
+    """
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), **_NEVER_SOFT)
+    free = True
+    try:
+        lock.acquire(timeout=wait)
+    except filelock.Timeout:
+        free = False
+    except (OSError, NotImplementedError):
+        pass
+    try:
+        yield free
+    finally:
+        with suppress(OSError):
+            lock.release()
+
+
+def _rename(temporary: Path, target: Path, replace: bool) -> None:
+    if not replace:
+        try:
+            os.link(temporary, target)  # Unlike a rename, this never overwrites.
+            return
+        except FileExistsError:
+            return
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            if target.exists():
+                return
+    os.replace(temporary, target)

@@ -1,0 +1,276 @@
+"""Datasets and files at URLs. Shelves are read from whole, checked copies in the local cache."""
+
+from __future__ import annotations
+
+import glob
+import io
+import logging
+import os
+import posixpath
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from xxhash import xxh3_128_hexdigest
+
+from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, FormatVersionError
+from tracestore.storage import checksummed_json
+from tracestore.storage.fs.cache import Cache, Item
+from tracestore.storage.fs.folder import Folder, LocalFolder
+from tracestore.storage.fs.transfer import Download, Remote
+from tracestore.storage.fs.urls import is_http, redact, split_query
+from tracestore.storage.manifest.records import ShelfEntry
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+from tracestore.trace import limits
+
+__all__ = ["RemoteFolder", "glob_url", "open_url", "redact"]
+
+logger = logging.getLogger(__name__)
+
+_COPY_BYTES = 1 << 20
+#: One reader keeps this share of the cache open, or a single shelf.
+_OPEN_SHARE = 1 / 32
+_AHEAD_SHARE, _AHEAD_THREADS = 1 / 2, 2
+#: For so long a damaged shelf isn't asked for again, or each trace in it would cost a download.
+_VERDICT_SECONDS = 300
+_RECENT_DOWNLOADS, _TOO_OFTEN = 64, 3
+
+
+class RemoteFolder(Folder):
+    """
+    Args:
+        fresh: Download each shelf even if the cache has it, to learn what the store holds now.
+    """
+
+    def __init__(self, url: str, storage_options: Mapping[str, Any], fresh: bool = False) -> None:
+        self._remote, self._fresh = Remote(url, storage_options), fresh
+        self._location = redact(url).rstrip("/")
+        #: The store's word for the content, and the size, of shelves that no record vouches for.
+        self._unlisted: dict[str, tuple[str, int]] = {}
+        self._begin()
+
+    def _begin(self) -> None:
+        """What belongs to one process."""
+        self._cache, self._process = Cache.from_environment(), os.getpid()
+        self._cached_errors: dict[str, tuple[float, type[Exception], str]] = {}
+        self._suspects: set[str] = set()
+        self._wanted: dict[ShelfEntry, None] = {}
+        self._free_threads = threading.Semaphore(_AHEAD_THREADS)
+        self._recent: deque[str] | None = deque(maxlen=_RECENT_DOWNLOADS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {n: vars(self)[n] for n in ("_remote", "_fresh", "_location", "_unlisted")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin()
+
+    def __repr__(self) -> str:
+        return f"<RemoteFolder {self._location}>"
+
+    def location(self, name: str = "") -> str:
+        return f"{self._location}/{name}" if name else self._location
+
+    def listing(self) -> dict[str, int] | None:
+        if is_http(self._remote.url):
+            return None
+        try:
+            return self._remote.call(_list)
+        except FileNotFoundError:
+            raise DatasetNotFoundError(f"{self._location} doesn't exist") from None
+        except NotADirectoryError:
+            raise DatasetNotFoundError(
+                f"{self._location} is a file; a dataset is a folder"
+            ) from None
+
+    def read(self, name: str) -> bytes:
+        record = io.BytesIO()
+        if self._copy(name, record, limits.RECORD_BYTES) > limits.RECORD_BYTES:
+            raise CorruptDatasetError(
+                f"{self.location(name)} is past the limit of {limits.RECORD_BYTES:,} bytes"
+            )
+        return record.getvalue()
+
+    @contextmanager
+    def lease(self, entry: ShelfEntry) -> Iterator[Path]:
+        self._wanted.pop(entry, None)
+        with self._cache.lease(self._item(entry), partial(self._trusts, entry)) as path:
+            self._suspects.discard(entry.name)
+            yield path
+
+    def prefetch(self, entries: Sequence[ShelfEntry]) -> None:
+        if self._process != os.getpid():
+            self._begin()
+        room = self._cache.limit * _AHEAD_SHARE
+        for entry in entries:
+            if (room := room - entry.size) < 0:
+                break
+            if not self._cache.has(self._item(entry)):
+                self._wanted[entry] = None
+                if self._free_threads.acquire(blocking=False):
+                    threading.Thread(target=self._fetch_ahead, daemon=True).start()
+
+    def cache_share(self, entry: ShelfEntry) -> float:
+        return max(entry.size, 1) / (self._cache.limit * _OPEN_SHARE)
+
+    def renew(self, entry: ShelfEntry) -> bool:
+        if self._cached_error(entry) is not None:
+            return False
+        self._suspects.add(entry.name)
+        return True
+
+    def _fetch_ahead(self) -> None:
+        try:
+            while wanted := list(self._wanted):
+                # Whatever fails here is tried again, and reported, when the shelf is needed.
+                with suppress(Exception):
+                    del self._wanted[wanted[0]]
+                    self._cache.fetch_ahead(self._item(wanted[0]))
+        finally:
+            self._free_threads.release()
+
+    def _item(self, entry: ShelfEntry) -> Item:
+        if not entry.checksum and entry.name not in self._unlisted:
+            self._unlisted[entry.name] = self._remote.call(_identify, entry.name)
+        version, size = self._unlisted.get(entry.name, (entry.checksum, entry.size))
+        key = xxh3_128_hexdigest(checksummed_json.canonical([self.location(entry.name), version]))
+        return Item(key, size, partial(self._fill, entry, size))
+
+    def _trusts(self, entry: ShelfEntry, path: Path) -> bool:
+        if entry.name in self._suspects:
+            try:
+                _check(path, entry, self.location())
+            except (CorruptDatasetError, FormatVersionError):
+                logger.warning("the cached copy of %s is damaged", self.location(entry.name))
+                return False
+        return not self._fresh
+
+    def _cached_error(self, entry: ShelfEntry) -> Exception | None:
+        until, kind, message = self._cached_errors.get(entry.name, (0, Exception, ""))
+        return kind(message) if until and time.monotonic() < until else None
+
+    def _fill(self, entry: ShelfEntry, size: int, path: Path) -> None:
+        if (cached_error := self._cached_error(entry)) is not None:
+            raise cached_error
+        self._notice_thrashing(entry)
+        try:
+            try:
+                self._download(entry, size, path)
+            except CorruptDatasetError:  # It may have been harmed on the way.
+                self._download(entry, size, path)
+        except (CorruptDatasetError, FileNotFoundError) as error:
+            until = time.monotonic() + _VERDICT_SECONDS
+            self._cached_errors[entry.name] = until, type(error), str(error)
+            raise
+
+    def _download(self, entry: ShelfEntry, size: int, path: Path) -> None:
+        try:
+            # Unbuffered, or a forked child could flush its copy of the buffer into the file.
+            file = open(path, "r+b", buffering=0)  # noqa: SIM115
+        except FileNotFoundError:  # It must not pass for a shelf that the store lacks.
+            raise OSError(f"the cache in {path.parent} was emptied during a download") from None
+        with file:
+            found = self._copy(entry.name, file, size, exact=True)
+        if found != size:
+            has = f"more than {size:,}" if found > size else f"{found:,}"
+            raise CorruptDatasetError(
+                f"{self.location(entry.name)} has {has} bytes, but was written with {size:,}"
+            )
+        _check(path, entry, self.location())
+
+    def _copy(self, name: str, target: BinaryIO, most: int, exact: bool = False) -> int:
+        """Returns the size of the file, or some number past `most`."""
+        count = 0
+        with Download(self._remote, name, most if exact else 0) as source:
+            while (piece := source.read(_COPY_BYTES)) and (count := count + len(piece)) <= most:
+                while piece:
+                    piece = piece[target.write(piece) :]
+        return count
+
+    def _notice_thrashing(self, entry: ShelfEntry) -> None:
+        if (recent := self._recent) is not None:
+            recent.append(entry.name)
+            if list(recent).count(entry.name) == _TOO_OFTEN:
+                self._recent = None
+                logger.warning(
+                    "shelves of %s are being downloaded again and again; "
+                    "raise TRACESTORE_CACHE_SIZE, which is %s bytes",
+                    self._location,
+                    f"{self._cache.limit:,}",
+                )
+
+
+class _Copy(LocalFolder):
+    """A downloaded file under the name of its original, which is what errors should show."""
+
+    def __init__(self, file: Path, origin: str) -> None:
+        self._file, self._origin = file, origin
+
+    def location(self, name: str = "") -> str:
+        return f"{self._origin}/{name}"
+
+    def lease(self, entry: ShelfEntry) -> Any:
+        return nullcontext(self._file)
+
+
+def _check(path: Path, entry: ShelfEntry, origin: str) -> None:
+    """Follows the tree of checksums to every record and block."""
+    with closing(Shelf(_Copy(path, origin), entry, Connections(1))) as shelf:
+        _ = shelf.index, shelf.order
+        for read in (shelf.site_texts, shelf.fences, shelf.provenance):
+            read()
+        for number in range(len(shelf.index.ends)):
+            shelf.block(number)
+
+
+def _list(system: Any, path: str) -> dict[str, int]:
+    files = [each for each in system.ls(path, detail=True) if each["type"] != "directory"]
+    if [each["name"].lstrip("/") for each in files] == [path.lstrip("/")] and path[-1] != "/":
+        raise NotADirectoryError
+    return {name: each["size"] for each in files if (name := posixpath.basename(each["name"]))}
+
+
+def _identify(system: Any, path: str) -> tuple[str, int]:
+    return str(system.ukey(path)), system.size(path)
+
+
+@contextmanager
+def open_url(url: str, storage_options: Mapping[str, Any] | None = None) -> Iterator[BinaryIO]:
+    """A remote file for reading in sequence. It bypasses the cache."""
+    with io.BufferedReader(Download(Remote(url, storage_options or {})), _COPY_BYTES) as file:
+        yield file
+
+
+def glob_url(pattern: str, storage_options: Mapping[str, Any], folders: bool) -> list[str]:
+    """The URLs that match, each with the pattern's credentials."""
+    base, query = split_query(pattern)
+    if is_http(pattern):
+        if "*" in base:
+            raise ValueError(
+                f"HTTP can't list what matches {redact(pattern)}; "
+                "use a brace pattern such as run-{000..015}"
+            )
+        return [pattern]
+    # From the first segment of the path that has a wildcard, to the end of that link of a chain.
+    wild = re.search(r"(?<=/)(?!\[[\da-f:]+\])[^/:@]*[*?\[](?:(?!::)[^@])*(?=::|$)", base)
+    if wild is None:
+        return [pattern]
+
+    def find(system: Any, path: str) -> list[str]:
+        if not glob.has_magic(path) or system.exists(path):
+            return [wild[0]]
+        start = len(path.rstrip("/")) - len(wild[0].rstrip("/"))
+        found = system.glob(path.rstrip("/"), detail=True).items()
+        return [name[start:] for name, each in found if (each["type"] == "directory") == folders]
+
+    with suppress(FileNotFoundError):
+        if names := sorted(Remote(pattern, storage_options).call(find)):
+            return [f"{base[: wild.start()]}{name}{base[wild.end() :]}{query}" for name in names]
+    raise DatasetNotFoundError(f"no {'folder' if folders else 'file'} matches {redact(pattern)}")

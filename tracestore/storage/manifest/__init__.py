@@ -1,0 +1,1 @@
+"""Job records, and what they say that a folder holds."""

@@ -1,0 +1,225 @@
+"""What a dataset's folder says about its jobs, and what its files are called."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.storage.checksummed_json import digest
+from tracestore.trace import limits
+
+MANIFEST = "manifest.json"
+_JOB = "[0-9a-f]{16}"
+_FILE = re.compile(rf"({_JOB})(?:\.(plan|done)\.json|-([0-9]{{5,9}})\.sqlite)")
+_MOST_PARTS = 10**7
+
+
+def plan_name(job: str) -> str:
+    return f"{job}.plan.json"
+
+
+def done_name(job: str) -> str:
+    return f"{job}.done.json"
+
+
+def shelf_name(job: str, part: int) -> str:
+    return f"{job}-{part:05d}.sqlite"
+
+
+def parse_name(name: str) -> tuple[str, str | int] | None:
+    """The job that a file belongs to, with "plan", "done" or a part number; None for a stray."""
+    match = _FILE.fullmatch(name)
+    if match is None or (match[3] and name != shelf_name(match[1], int(match[3]))):
+        return None
+    return match[1], match[2] or int(match[3])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Written once, before any shelf of the job.
+
+    Attributes:
+        kind: "generate", "write", "sort" or "import".
+        sequence: The job's place in the dataset; ties go by id.
+        parts: How many shelves there will be; None if that isn't known beforehand.
+        options: All that decides the job's traces.
+        replaces: Jobs that no longer count once this plan is in the folder.
+    """
+
+    id: str
+    kind: str
+    sequence: int
+    parts: int | None
+    options: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    replaces: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        limits.check_nesting("a job's options", self.options)
+        limits.check_nesting("metadata", self.metadata)
+
+    @property
+    def mark(self) -> str:
+        """Equal for jobs with the same traces. An id alone doesn't tell two models apart."""
+        return digest([self.id, self.options.get("model")])
+
+    @property
+    def merged(self) -> list[str]:
+        """For a sort, the marks of the jobs whose traces it holds."""
+        return self._listed("merged")
+
+    @property
+    def starts(self) -> list[str]:
+        """For an import, a digest of each part's first id; empty text for an empty part."""
+        starts = self._listed("starts")
+        return starts if len(starts) == self.parts else []
+
+    def _listed(self, option: str) -> list[str]:
+        items = self.options.get(option)
+        return list(map(str, items)) if isinstance(items, list) else []
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "replaces": list(self.replaces)}
+
+    @classmethod
+    def from_json(cls, raw: Any, location: str) -> Plan:
+        match raw:
+            case {
+                "id": str(job),
+                "kind": str(kind),
+                "sequence": int(sequence),
+                "parts": int() | None as parts,
+                "options": dict(options),
+                "metadata": dict(metadata),
+                "replaces": list(replaces),
+            } if 0 <= (parts or 0) <= _MOST_PARTS and all(map(_is_job, [job, *replaces])):
+                try:
+                    if job not in replaces:
+                        return cls(job, kind, sequence, parts, options, metadata, tuple(replaces))
+                except UnstorableError as error:
+                    raise CorruptDatasetError(f"{location}: {error}") from None
+        raise CorruptDatasetError(f"{location} holds a malformed plan")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A run of the model that raised and was drawn again, which changes the prior."""
+
+    seed: int
+    trace: int
+    attempt: int
+    error: str
+
+    @classmethod
+    def from_json(cls, raw: Any, location: str) -> Failure:
+        match raw:
+            case {"seed": int(seed), "trace": int(trace), "attempt": int(n), "error": str(error)}:
+                return cls(seed, trace, n, error)
+        raise CorruptDatasetError(f"{location} holds a malformed record of a failed run")
+
+
+@dataclass(frozen=True)
+class ShelfEntry:
+    """A published shelf. The checksum is its header's, which covers all the rest of it.
+
+    Its name is derived and never stored, so no record can point outside the folder.
+    """
+
+    job: str
+    part: int
+    count: int
+    size: int
+    checksum: str
+
+    @property
+    def name(self) -> str:
+        return shelf_name(self.job, self.part)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan with the shelves that it finished with, or with None while it is unfinished.
+
+    Attributes:
+        cut_short: The plan doesn't say how many shelves there are, and some may be missing.
+    """
+
+    plan: Plan
+    shelves: tuple[ShelfEntry, ...] | None = None
+    failures: tuple[Failure, ...] = ()
+    cut_short: bool = False
+
+    def losses(self) -> Iterator[str]:
+        """What the job goes without. It may bias the dataset, so a sort passes it on."""
+        if (lack := (self.plan.parts or 0) - len(self.shelves or ())) > 0:
+            yield f"the job {self.plan.id} was taken without {lack} of {self.plan.parts} shelves"
+        elif self.cut_short:
+            yield f"the job {self.plan.id} was taken as it stood; its writer may have had more"
+        yield from self.plan._listed("losses")
+
+    def to_json(self) -> dict[str, Any]:
+        assert self.shelves is not None
+        return {
+            "plan": self.plan.to_json(),
+            "shelves": [[s.part, s.count, s.size, s.checksum] for s in self.shelves],
+            "failures": [vars(failure) for failure in self.failures],
+            **({"cut_short": True} if self.cut_short else {}),
+        }
+
+    @classmethod
+    def from_json(cls, raw: Any, location: str) -> Job:
+        match raw:
+            case {"plan": raw_plan, "shelves": list(shelves), "failures": list(failures)}:
+                plan = Plan.from_json(raw_plan, location)
+                entries = tuple(_entry(plan.id, shelf, location) for shelf in shelves)
+                if all(a.part < b.part for a, b in itertools.pairwise(entries)):
+                    skipped = tuple(Failure.from_json(f, location) for f in failures)
+                    return cls(plan, entries, skipped, raw.get("cut_short") is True)
+        raise CorruptDatasetError(f"{location} holds a malformed job")
+
+
+def summary_to_json(jobs: Sequence[Job], sites: Iterable[bytes]) -> dict[str, Any]:
+    """A completion record is the summary of one job, and the manifest that of all."""
+    unfinished = [job.plan.to_json() for job in jobs if job.shelves is None]
+    return {
+        "jobs": [job.to_json() for job in jobs if job.shelves is not None],
+        "sites": sorted(map(bytes.decode, sites)),
+        **({"unfinished": unfinished} if unfinished else {}),
+    }
+
+
+def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
+    """The finished jobs and then the unfinished ones, with the sites."""
+    match raw:
+        case {"jobs": list(done), "sites": list(sites)} if all(map(_is_line, sites)):
+            if isinstance(begun := raw.get("unfinished", []), list):
+                jobs = [Job.from_json(job, location) for job in done]
+                jobs += (Job(Plan.from_json(plan, location)) for plan in begun)
+                return jobs, [site.encode() for site in sites]
+    raise CorruptDatasetError(f"{location} is malformed")
+
+
+def is_plausible(count: int, size: int) -> bool:
+    """Whether a shelf of `size` bytes could hold `count` traces."""
+    return 0 <= count <= min(limits.SHELF_TRACES, limits.TRACES_PER_BYTE * size) and size < 2**63
+
+
+def _entry(job: str, raw: Any, location: str) -> ShelfEntry:
+    match raw:
+        case [int(part), int(count), int(size), str(checksum)] if (
+            0 <= part <= _MOST_PARTS and is_plausible(count, size) and _is_job(checksum)
+        ):
+            return ShelfEntry(job, part, count, size, checksum)
+    raise CorruptDatasetError(f"{location} lists a malformed shelf")
+
+
+def _is_job(text: Any) -> bool:
+    return isinstance(text, str) and re.fullmatch(_JOB, text) is not None
+
+
+def _is_line(text: Any) -> bool:
+    return isinstance(text, str) and text.isascii() and "\n" not in text

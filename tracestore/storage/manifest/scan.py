@@ -1,0 +1,299 @@
+"""Works out which jobs a folder holds, and what is wrong with it, from its records."""
+
+from __future__ import annotations
+
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
+from tracestore.storage import checksummed_json
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import Folder, LocalFolder
+from tracestore.storage.manifest import records
+from tracestore.storage.manifest.overlaps import overlaps
+from tracestore.storage.manifest.records import MANIFEST, Job, Plan
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+
+_ATTEMPTS = 3
+
+
+@dataclass
+class FolderScan:
+    """A folder at one moment.
+
+    Attributes:
+        listing: File sizes by name; None where the folder can't be listed.
+        jobs: In the dataset's order, finished or not.
+        sites: The address dictionary of the finished jobs.
+        parts: For each job, replaced ones too, the numbers of the shelves that are present.
+        replaced: Jobs that a sort has overwritten, whose files may still be there.
+        damage: By file name, what makes traces unreadable or unaccounted for.
+        recoverable_errors: By file name, what is wrong with records that others can stand in for.
+    """
+
+    folder: Folder
+    listing: dict[str, int] | None
+    jobs: list[Job] = field(default_factory=list)
+    sites: set[bytes] = field(default_factory=set)
+    parts: dict[str, set[int]] = field(default_factory=dict)
+    replaced: set[str] = field(default_factory=set)
+    damage: dict[str, CorruptDatasetError] = field(default_factory=dict)
+    recoverable_errors: dict[str, CorruptDatasetError] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> list[Job]:
+        return [job for job in self.jobs if job.shelves is not None]
+
+    @property
+    def overlaps(self) -> dict[str, str]:
+        present = [job for job in self.finished if job.plan.id in self.parts]
+        return overlaps(present, self.folder.location())
+
+    def require_no_overlap(self) -> None:
+        for overlap in self.overlaps.values():
+            raise CorruptDatasetError(overlap)
+
+    def job(self, job_id: str) -> Job | None:
+        return next((job for job in self.jobs if job.plan.id == job_id), None)
+
+    def is_whole(self, job: Job) -> bool:
+        """Whether it is finished, and has every shelf that it finished with."""
+        return job.shelves is not None and all(e.name not in self.damage for e in job.shelves)
+
+    def missing_parts(self, plan: Plan) -> list[int]:
+        present = self.parts.get(plan.id, set())
+        return [part for part in range(plan.parts or 0) if part not in present]
+
+    def returned_parts(self, job: Job) -> list[int]:
+        """Shelves that are back after their job was finished without them."""
+        if job.shelves is None:
+            return []
+        extra = self.parts.get(job.plan.id, set()) - {entry.part for entry in job.shelves}
+        return sorted(part for part in extra if job.plan.parts is None or part < job.plan.parts)
+
+    def describe_unfinished(self, plan: Plan) -> str:
+        """Which job it is, what it lacks and how to finish it."""
+        what = f"the {plan.kind} job {plan.id} in {self.folder.location()} is unfinished"
+        if self.listing is None:
+            return f"{what}, says {MANIFEST}; finish or abandon it, and copy the folder again"
+        if plan.parts is None:
+            return (
+                f"{what}: its writer is running or was interrupted; "
+                f"`tracestore repair --accept {plan.id}` keeps what it published"
+            )
+        present = sorted(part for part in self.parts.get(plan.id, ()) if part < plan.parts)
+        lack = "its completion record is missing"
+        if missing := plan.parts - len(present):
+            numbers = _gaps(present, plan.parts)
+            lack = f"{missing} of {plan.parts} shelves are missing (numbers {numbers})"
+        seed = f" (seed {plan.options['seed']})" if "seed" in plan.options else ""
+        return f"{what}: {lack}; run the same command{seed} again to finish it"
+
+
+def scan_folder(folder: Folder, thorough: bool = False) -> FolderScan:
+    """Lists the folder once and reads the manifest, and those records that it doesn't cover.
+
+    A thorough scan reads every record, and prefers it to the manifest.
+    """
+    result = _scan(folder, thorough)
+    if MANIFEST in result.recoverable_errors and not thorough:
+        result = _scan(folder, True)
+    for _ in range(_ATTEMPTS):
+        # A listing isn't atomic, and a writer may be at work: damage must be seen twice. The fault
+        # may also be the manifest's, so the second look is thorough.
+        if not result.damage:
+            break
+        result, earlier = _scan(folder, True), result
+        if result.damage.keys() == earlier.damage.keys():
+            break
+    for error in () if thorough else (*result.recoverable_errors.values(), *result.damage.values()):
+        if isinstance(error, checksummed_json.SuspectVersionError):
+            raise error
+    return result
+
+
+def refresh_manifest(path: Path) -> None:
+    """Brings the manifest up to date. If two writers race, the later one sees it and retries."""
+    folder, written = LocalFolder(path), None
+    with atomic.advisory_lock(path / MANIFEST, wait=2):
+        for _ in range(_ATTEMPTS):
+            found = scan_folder(folder, thorough=True)
+            if found.jobs == written:
+                return
+            written = found.jobs
+            summary = checksummed_json.seal(records.summary_to_json(written, found.sites))
+            atomic.publish(path / MANIFEST, summary, replace=True)
+
+
+def _scan(folder: Folder, thorough: bool) -> FolderScan:
+    result = FolderScan(folder, folder.listing())
+    named: dict[str, set[str]] = {}
+    for name in sorted(result.listing or ()):
+        if parsed := records.parse_name(name):
+            job_id, role = parsed
+            roles, parts = named.setdefault(job_id, set()), result.parts.setdefault(job_id, set())
+            if isinstance(role, int):
+                parts.add(role)
+            else:
+                roles.add(role)
+
+    cached, cached_sites = _read_manifest(result)
+    jobs, sites = dict(cached), {}
+    # Jobs of one seed have one id, so a manifest from another dataset could fit the listing.
+    # Where reading is cheap, one job is always compared with its own records.
+    probe = next(reversed(cached), None) if isinstance(folder, LocalFolder) else None
+    for job_id, roles in named.items():
+        if thorough or job_id not in cached or job_id == probe:
+            job, job_sites = _read_job(result, job_id, roles, jobs.pop(job_id, None))
+            if job is not None:
+                jobs[job_id] = job
+            if job_sites is not None:
+                sites[job_id] = job_sites
+    result.replaced = {old for job in jobs.values() for old in job.plan.replaces}
+    for old in result.replaced:  # They may be deleted at any moment.
+        result.recoverable_errors.pop(records.plan_name(old), None)
+        result.recoverable_errors.pop(records.done_name(old), None)
+    live = [job for job in jobs.values() if job.plan.id not in result.replaced]
+    result.jobs = sorted(live, key=lambda job: (job.plan.sequence, job.plan.id))
+    for job in result.finished:
+        result.sites.update(sites.get(job.plan.id, ()))
+    if any(job.plan.id not in sites for job in result.finished):
+        result.sites.update(cached_sites)
+    elif result.finished == list(cached.values()) and cached and result.sites != set(cached_sites):
+        _contradicted(result, MANIFEST)
+    if result.listing is not None:
+        _account_for_files(result, result.listing, named)
+    return result
+
+
+def _read_manifest(result: FolderScan) -> tuple[dict[str, Job], list[bytes]]:
+    if result.listing is not None and MANIFEST not in result.listing:
+        return {}, []
+    location = result.folder.location(MANIFEST)
+    try:
+        jobs, sites = records.summary_from_json(_read(result.folder, MANIFEST), location)
+    except CorruptDatasetError as error:
+        if result.listing is None and isinstance(error, MissingFileError):
+            raise DatasetNotFoundError(
+                f"{location} doesn't exist, so there is no finished dataset at that URL"
+            ) from None
+        (result.damage if result.listing is None else result.recoverable_errors)[MANIFEST] = error
+        return {}, []
+    # A listing is a better witness of what is unfinished.
+    jobs = [job for job in jobs if job.shelves is not None or result.listing is None]
+    return {job.plan.id: job for job in jobs}, sites
+
+
+def _read_job(
+    result: FolderScan, job_id: str, roles: set[str], cached: Job | None
+) -> tuple[Job | None, list[bytes] | None]:
+    """The job, with its sites if its completion record is sound. Where its records disagree, the
+    shelves decide."""
+    plan_name, done_name = records.plan_name(job_id), records.done_name(job_id)
+    begun, _ = _read_record(result, job_id, plan_name) if "plan" in roles else (None, None)
+    done, sites = _read_record(result, job_id, done_name) if "done" in roles else (None, None)
+    claims = {name: job for name, job in ((done_name, done), (MANIFEST, cached)) if job}
+    best = done or cached
+    if best and (best != (cached or best) or best.plan != (begun or best).plan):
+        support, best = max(
+            ((_support(result, job), job) for job in claims.values()), key=lambda pair: pair[0]
+        )
+        if begun and begun.plan != best.plan:
+            if support:
+                _contradicted(result, plan_name)
+            else:
+                best = None
+        for name, job in claims.items():
+            if job != best:
+                _contradicted(result, name)
+    return best or begun, sites if best is done else None
+
+
+def _read_record(
+    result: FolderScan, job_id: str, name: str
+) -> tuple[Job | None, list[bytes] | None]:
+    location = result.folder.location(name)
+    try:
+        body = _read(result.folder, name)
+        if name == records.plan_name(job_id):
+            jobs, sites = [Job(Plan.from_json(body, location))], list[bytes]()
+        else:
+            jobs, sites = records.summary_from_json(body, location)
+            jobs = [job for job in jobs if job.shelves is not None]
+        if [job.plan.id for job in jobs] != [job_id]:
+            raise CorruptDatasetError(f"{location} is the record of another job")
+    except CorruptDatasetError as error:
+        result.recoverable_errors[name] = error
+        return None, None
+    return jobs[0], sites
+
+
+def _support(result: FolderScan, job: Job) -> int:
+    """How many shelves are what this account of a job says that they are."""
+    count = 0
+    for entry in job.shelves or ():
+        if (result.listing or {}).get(entry.name) == entry.size:
+            shelf = Shelf(result.folder, entry, Connections(1))
+            with suppress(CorruptDatasetError), closing(shelf):
+                count += shelf.provenance()[0] == job.plan
+    return count
+
+
+def _contradicted(result: FolderScan, name: str) -> None:
+    result.recoverable_errors[name] = CorruptDatasetError(
+        f"{result.folder.location(name)} contradicts the other files; it is out of date, or comes "
+        "from another dataset"
+    )
+
+
+def _account_for_files(
+    result: FolderScan, listing: dict[str, int], named: dict[str, set[str]]
+) -> None:
+    location = result.folder.location
+    accounted = set(result.replaced)
+    for job in result.jobs:
+        job_id = job.plan.id
+        if job.shelves is None and records.done_name(job_id) in result.recoverable_errors:
+            continue  # It did finish, and must not be taken for an append that is under way.
+        accounted.add(job_id)
+        alone = "" if job_id in named else f" (only {location(MANIFEST)} knows of its job)"
+        for entry in job.shelves or ():
+            if entry.name not in listing:
+                result.damage[entry.name] = MissingFileError(
+                    f"{location(entry.name)} is missing, with its {entry.count:,} traces{alone}"
+                )
+            elif listing[entry.name] != entry.size:
+                result.damage[entry.name] = CorruptDatasetError(
+                    f"{location(entry.name)} has {listing[entry.name]:,} bytes, "
+                    f"but was written with {entry.size:,}"
+                )
+        for name in (records.plan_name(job_id), records.done_name(job_id)):
+            if job.shelves is not None and name not in listing and not alone:
+                result.recoverable_errors[name] = MissingFileError(f"{location(name)} is missing")
+    for job_id in sorted(named.keys() - accounted):
+        names = (records.done_name(job_id), records.plan_name(job_id))
+        broken = [name for name in names if name in result.recoverable_errors]
+        for name in broken:
+            result.damage[name] = result.recoverable_errors.pop(name)
+        for part in () if broken else sorted(result.parts[job_id]):
+            name = records.shelf_name(job_id, part)
+            result.damage[name] = CorruptDatasetError(
+                f"{location(name)} belongs to no job here ({records.plan_name(job_id)} is missing)"
+            )
+
+
+def _read(folder: Folder, name: str) -> Any:
+    try:
+        return checksummed_json.unseal(folder.read(name), folder.location(name))
+    except FileNotFoundError:
+        raise MissingFileError(f"{folder.location(name)} is missing") from None
+
+
+def _gaps(present: list[int], count: int) -> str:
+    """The numbers below `count` that aren't present, such as "0-3, 7"."""
+    holes = [(a + 1, b - 1) for a, b in zip([-1, *present], [*present, count]) if b - a > 1]
+    spans = [str(a) if a == b else f"{a}-{b}" for a, b in holes]
+    return ", ".join(spans[:20]) + (", ..." if len(spans) > 20 else "")

@@ -1,0 +1,157 @@
+"""A bounded LRU of open shelves, safe under threads, fork and spawn."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections import OrderedDict
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, FormatVersionError, MissingFileError
+from tracestore.storage.checksummed_json import FORMAT_VERSION
+from tracestore.storage.fs.folder import Folder
+from tracestore.storage.manifest.records import ShelfEntry
+
+APPLICATION_ID = int.from_bytes(b"TrSt", "big")
+#: As sqlitedict creates it.
+TABLE = 'CREATE TABLE "unnamed" (key TEXT PRIMARY KEY, value BLOB)'
+DEFAULT_OPEN = 64
+
+# One lock for all, held across a fork, so that a child never inherits a query in flight.
+_lock = threading.RLock()
+_everyone: weakref.WeakSet[Connections] = weakref.WeakSet()
+
+Open = OrderedDict["ShelfFile", tuple[sqlite3.Cursor, ExitStack]]
+
+
+class ShelfFile:
+    """A shelf's file."""
+
+    def __init__(self, folder: Folder, entry: ShelfEntry) -> None:
+        self.folder, self.entry = folder, entry
+        self.location = folder.location(entry.name)
+        self.vetted = False
+
+
+class Connections:
+    def __init__(self, capacity: int = DEFAULT_OPEN) -> None:
+        self.capacity = capacity
+        self._open: Open = OrderedDict()
+        weakref.finalize(self, _close_all, self._open)
+        _everyone.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connections, (self.capacity,)
+
+    def query(self, source: ShelfFile, statement: str, parameters: tuple[Any, ...]) -> Any:
+        """The first row of the result."""
+        try:
+            with _lock:
+                if (found := self._open.get(source)) is not None:
+                    self._open.move_to_end(source)
+                    return found[0].execute(statement, parameters).fetchone()
+            self._make_room(source)
+            opened = _connect(source)  # It may download, so other threads go on meanwhile.
+            with _lock:
+                if self._open.setdefault(source, opened) is not opened:
+                    opened[1].close()
+                while len(self._open) > self.capacity:
+                    self._open.popitem(last=False)[1][1].close()
+                return self._open[source][0].execute(statement, parameters).fetchone()
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            raise CorruptDatasetError(f"{source.location} is damaged: {error}") from None
+
+    def close(self) -> None:
+        """Closes every file. A later query opens its shelf again."""
+        _close_all(self._open)
+
+    def renew(self, source: ShelfFile) -> bool:
+        """After damage: True if the shelf is a copy that can be replaced, and is worth a reread."""
+        if not source.folder.renew(source.entry):
+            return False
+        with _lock:
+            if (opened := self._open.pop(source, None)) is not None:
+                opened[1].close()
+        source.vetted = False
+        return True
+
+    def _make_room(self, source: ShelfFile) -> None:
+        """An open shelf can't be evicted from the cache, so only a share of that is kept open."""
+        if not (load := source.folder.cache_share(source.entry)):
+            return
+        with _lock:
+            for other in reversed(list(self._open)):
+                load += (own := other.folder.cache_share(other.entry))
+                if own and load > 1:
+                    self._open.pop(other)[1].close()
+
+
+def no_fork() -> AbstractContextManager[Any]:
+    """Holds off a fork by another thread, and every query, so it must be brief."""
+    return _lock
+
+
+def _connect(source: ShelfFile) -> tuple[sqlite3.Cursor, ExitStack]:
+    with ExitStack() as stack:
+        try:
+            path = stack.enter_context(source.folder.lease(source.entry))
+            with _lock:
+                connection = _open_read_only(path)
+                stack.callback(connection.close)
+                cursor = connection.cursor()
+                # Blocks are read once, so a larger page cache would only grow the process.
+                cursor.execute("PRAGMA cache_size = 16")
+                if not source.vetted:
+                    _vet(cursor, source.location)
+                    source.vetted = True
+        except FileNotFoundError:
+            raise MissingFileError(f"{source.location} is missing") from None
+        return cursor, stack.pop_all()
+
+
+def _open_read_only(path: Path) -> sqlite3.Connection:
+    if not path.is_file():  # Opening a named pipe would wait for ever.
+        raise FileNotFoundError(path)
+    try:
+        uri = f"{path.as_uri()}?mode=ro&immutable=1"
+        return sqlite3.connect(uri, uri=True, check_same_thread=False)
+    except sqlite3.OperationalError:
+        path.open("rb").close()  # Says why: a lack of permission or descriptors isn't damage.
+        raise
+
+
+def _vet(cursor: sqlite3.Cursor, location: str) -> None:
+    """A view or a generated column in place of the table could run for ever."""
+    cursor.execute("PRAGMA trusted_schema = OFF")
+    if cursor.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise CorruptDatasetError(f"{location} isn't a tracestore shelf")
+    version = cursor.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise FormatVersionError.found(location, f"format version {version}")
+    schema = cursor.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL LIMIT 2").fetchall()
+    if version != FORMAT_VERSION or schema != [(TABLE,)]:
+        raise CorruptDatasetError(f"{location} doesn't have the layout of a shelf")
+
+
+def _close_all(connections: Open) -> None:
+    with _lock:
+        while connections:
+            connections.popitem()[1][1].close()
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for connections in list(_everyone):
+        connections.close()
+
+
+os.register_at_fork(
+    before=lambda: _lock.acquire(),
+    after_in_parent=lambda: _lock.release(),
+    after_in_child=_after_fork_in_child,
+)

@@ -1,0 +1,239 @@
+"""Reading a shelf: an immutable SQLite file of blocks.
+
+Checksums form a tree. The job's completion record holds the header's, the header those of the
+index and the other records, and the index those of the blocks. So bytes are accepted only in the
+one place where they were written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from tracestore.errors import CorruptDatasetError, FormatVersionError
+from tracestore.lazy import cached_property
+from tracestore.storage import checksummed_json
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.compression import decompress, text_limit
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import SiteTable, split_lines
+from tracestore.storage.fs.folder import Folder
+from tracestore.storage.manifest.records import Failure, Plan, ShelfEntry, is_plausible
+from tracestore.storage.shelf.connections import Connections, ShelfFile
+from tracestore.trace import limits
+
+T = TypeVar("T")
+
+_ONE = "SELECT (SELECT value FROM unnamed WHERE key = ?)"
+_TWO = _ONE + ", (SELECT value FROM unnamed WHERE key = ?)"
+#: The index is this many arrays of uint64, with an item for each block.
+INDEX_ARRAYS = 4
+
+
+@dataclass(frozen=True)
+class Header:
+    count: int
+    checksum: str
+    records: dict[str, Any]
+
+
+class Index(NamedTuple):
+    """For each block: where its rows end, its two checksums and its decoded size."""
+
+    ends: Any
+    key_checksums: Any
+    data_checksums: Any
+    sizes: Any
+
+
+def _renewing(read: Callable[..., T]) -> Callable[..., T]:
+    """Reads once more if the damage is in a cached copy, which can be fetched again."""
+
+    @wraps(read)
+    def attempt(shelf: Shelf, *arguments: Any) -> T:
+        try:
+            return read(shelf, *arguments)
+        except (CorruptDatasetError, FormatVersionError):
+            if not shelf._connections.renew(shelf):
+                raise
+        return read(shelf, *arguments)
+
+    return attempt
+
+
+class Shelf(ShelfFile):
+    """Keeps the little that it has learned of its file, which may be closed and opened again.
+
+    Args:
+        site_table: Where site ids should point; by default into the shelf's own dictionary.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        entry: ShelfEntry,
+        connections: Connections,
+        site_table: SiteTable | None = None,
+    ) -> None:
+        super().__init__(folder, entry)
+        self._connections = connections
+        if site_table is not None:
+            self.site_table = site_table
+
+    @classmethod
+    def unlisted(cls, folder: Folder, job: str, part: int, size: int) -> Shelf:
+        """A shelf that no completion record vouches for, taken at its own word."""
+        shelf = cls(folder, ShelfEntry(job, part, 0, size, ""), Connections(1))
+        shelf.entry = replace(shelf.entry, count=shelf.header.count, checksum=shelf.header.checksum)
+        return shelf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shelf, (self.folder, self.entry, self._connections, self.site_table)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    @cached_property
+    @_renewing
+    def header(self) -> Header:
+        try:
+            [data] = self._connections.query(self, _ONE, ("header",))
+        except FormatVersionError as error:
+            # A job is of one version, and a record of this version lists the shelf.
+            raise (
+                checksummed_json.SuspectVersionError.of(error) if self.entry.checksum else error
+            ) from None
+        if not isinstance(data, bytes):
+            raise self._damaged("it has no header")
+        entry, checksum = self.entry, xxh3_64_hexdigest(data)
+        match checksummed_json.unseal(data, f"the header of {self.location}"):
+            case {"job": job, "part": part, "count": int(count), "records": dict(records)} if (
+                is_plausible(count, entry.size)
+            ):
+                if (job, part) != (entry.job, entry.part) or (
+                    entry.checksum and (checksum, count) != (entry.checksum, entry.count)
+                ):
+                    raise CorruptDatasetError(
+                        f"{self.location} isn't the shelf that was written under this name"
+                    )
+                return Header(count, checksum, records)
+        raise self._damaged("its header is malformed")
+
+    @cached_property
+    def index(self) -> Index:
+        data = self._record("index", 8 * INDEX_ARRAYS * self.header.count)
+        if len(data) % (8 * INDEX_ARRAYS):
+            raise self._damaged("its index is malformed")
+        arrays = np.frombuffer(data, np.uint64).reshape(INDEX_ARRAYS, -1)
+        counts = arrays[0].copy()
+        counts[1:] -= arrays[0, :-1]
+        if (counts - 1 >= limits.BLOCK_TRACES).any() or counts.sum() != self.header.count:
+            raise self._damaged("its index doesn't match its count of traces")
+        if (arrays[3] > limits.BLOCK_BYTES).any():
+            raise self._damaged(f"a block is past the limit of {limits.BLOCK_BYTES:,} bytes")
+        # Batches decode sites only on demand, which is too late for a reader that skips damage.
+        self._frame("sites")
+        return Index(*(array.data for array in arrays))
+
+    @cached_property
+    def order(self) -> np.ndarray | None:
+        """The row on disk of each trace in order of writing; None if the two orders are one."""
+        if "order" not in self.header.records:
+            return None
+        order = self._array("order", np.dtype(np.uint32), self.header.count)
+        seen = np.zeros(len(order) + 1, bool)
+        seen[np.minimum(order, len(order))] = True
+        if not seen[:-1].all():
+            raise self._damaged("its order isn't a permutation")
+        return order
+
+    @cached_property
+    def site_table(self) -> SiteTable:
+        return SiteTable(self.site_texts(), self.location)
+
+    @cached_property
+    def site_ids(self) -> np.ndarray:
+        """The site table's id for each site of the shelf's dictionary."""
+        texts, numbers = self.site_texts(), self.site_table.numbers
+        try:
+            return np.fromiter(map(numbers.__getitem__, texts), np.uint32, len(texts))
+        except KeyError:
+            raise self._damaged("it has an address that its job's record lacks") from None
+
+    def site_texts(self) -> list[bytes]:
+        data = self._record("sites")
+        if not data.isascii():
+            raise self._damaged("its address dictionary is malformed")
+        return split_lines(data)
+
+    def fences(self) -> np.ndarray:
+        """The first and the last sort key of each block."""
+        return self._array("fences", columns.KEY, 2 * len(self.index.ends)).reshape(-1, 2)
+
+    def provenance(self) -> tuple[Plan, tuple[Failure, ...]]:
+        """The job's plan, and the failed runs that were skipped to make this shelf."""
+        match checksummed_json.unseal(self._record("job"), f"the job record of {self.location}"):
+            case {"plan": raw, "failures": list(failures)}:
+                plan = Plan.from_json(raw, self.location)
+                if plan.id == self.entry.job:
+                    return plan, tuple(Failure.from_json(f, self.location) for f in failures)
+        raise self._damaged("its job record is malformed")
+
+    @_renewing
+    def block(self, number: int, keys_only: bool = False, /) -> Block:
+        ends, key_checksums, data_checksums, _ = self.index
+        query = self._connections.query
+        if keys_only:
+            [keys], data = query(self, _ONE, (f"keys/{number}",)), None
+        else:
+            keys, data = query(self, _TWO, (f"keys/{number}", f"data/{number}"))
+        if (type(keys) is not bytes or xxh3_64_intdigest(keys) != key_checksums[number]) or not (
+            keys_only or (type(data) is bytes and xxh3_64_intdigest(data) == data_checksums[number])
+        ):
+            raise self._damaged(f"block {number} fails its checksum")
+        return Block(keys, data, ends[number] - (ends[number - 1] if number else 0), self)
+
+    def rows(self, number: int, keys_only: bool = False) -> Rows:
+        start, stop = self.span(number)
+        return Rows.of(self.block(number, keys_only), stop - start, self.site_table)
+
+    def span(self, number: int) -> tuple[int, int]:
+        """The rows on disk that a block holds."""
+        ends = self.index.ends
+        return ends[number - 1] if number else 0, ends[number]
+
+    def scan(self, keys_only: bool = False) -> Iterator[Rows]:
+        """Every block, in the order on disk."""
+        return (self.rows(number, keys_only) for number in range(len(self.index.ends)))
+
+    @_renewing
+    def _frame(self, key: str) -> bytes:
+        expected = self.header.records.get(key)
+        [data] = self._connections.query(self, _ONE, (key,))
+        if not isinstance(data, bytes) or xxh3_64_hexdigest(data) != expected:
+            raise self._damaged(f"its {key} record fails its checksum")
+        return data
+
+    def _record(self, key: str, most: int | None = None) -> bytes:
+        """A record of at most so many bytes, or else one of text."""
+        data = self._frame(key)
+        try:
+            limit = text_limit(data) if most is None else min(most, limits.RECORD_BYTES)
+            return decompress(data, limit)
+        except ValueError as error:
+            raise self._damaged(f"bad {key} record: {error}") from None
+
+    def _array(self, key: str, dtype: np.dtype, count: int) -> np.ndarray:
+        data = self._record(key, count * dtype.itemsize)
+        if len(data) != count * dtype.itemsize:
+            raise self._damaged(f"its {key} record has the wrong size")
+        return np.frombuffer(data, dtype)
+
+    def _damaged(self, why: str) -> CorruptDatasetError:
+        return CorruptDatasetError(f"{self.location} is damaged: {why}")

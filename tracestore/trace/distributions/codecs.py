@@ -1,0 +1,253 @@
+"""Codecs take a distribution apart into tensors and settings, and put it together again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributions import Distribution, Transform
+
+from tracestore.errors import (
+    CorruptDatasetError,
+    NotStackableError,
+    UnknownFamilyError,
+    UnstorableError,
+)
+from tracestore.trace import forms, limits
+from tracestore.trace.distributions.families import BUILT_IN, Unsqueezed
+from tracestore.trace.forms import Form
+from tracestore.trace.tensors import (
+    capture_array,
+    capture_tensor,
+    stack_rows,
+    to_tensor,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    family: type
+    name: str
+    encode: Callable[[Any], Mapping[str, Any]]
+    decode: Callable[..., Any]
+    #: The names of the attributes that `encode` takes, if that is all it does.
+    attributes: tuple[str, ...] = ()
+
+
+#: What a constructor may raise when it is given parameters that no instance could have had.
+_MISFITS = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    RuntimeError,
+)
+
+_by_type: dict[type, Codec] = {}
+_by_name: dict[str, Codec] = {}
+codec_of = _by_type.get
+
+
+def register_codec(
+    family: type,
+    encode: Sequence[str] | Callable[[Any], Mapping[str, Any]],
+    decode: Callable[..., Any] | None = None,
+    *,
+    name: str | None = None,
+) -> None:
+    """Teaches tracestore a distribution or transform class. Call it when writing and reading.
+
+    Args:
+        family: The class. Its subclasses need codecs of their own.
+        encode: The names of the attributes to store, or a function from an instance to a dict of
+            fields. Tensors and floats are stored for each trace and come back as tensors.
+            Distributions, transforms and lists of them nest. Other JSON values are settings,
+            which are part of the structure.
+        decode: Builds an instance from the fields, given by keyword; by default the class. For a
+            batch every tensor has one more leading dimension.
+        name: What the family is stored as; by default the name of the class.
+    """
+    if not isinstance(family, type):
+        raise TypeError(f"family must be a class, not {family!r}")
+    name = name or family.__name__
+    if name in _BUILT_IN_NAMES:
+        raise ValueError(f"{name!r} is the name of a built-in family; pass another as name=")
+    _install(_codec(family, name, encode, decode))
+
+
+def added_codecs() -> list[Codec]:
+    """The codecs that a worker must be given, to record as this process would."""
+    return [codec for codec in _by_type.values() if codec.name not in _BUILT_IN_NAMES]
+
+
+def install_codecs(codecs: Sequence[Codec]) -> None:
+    for codec in codecs:
+        _install(codec)
+
+
+def capture_distribution(distribution: Any) -> tuple[Form, bytes]:
+    """The form and the parameter bytes of a distribution; without a codec, only its name."""
+    chunks: list[bytes] = []
+    if (codec := _by_type.get(type(distribution))) is not None:
+        if codec.name == "Categorical":
+            return _capture_categorical(distribution)
+        try:
+            return _flatten(distribution, chunks, 0, 0), b"".join(chunks)
+        except _NoCodec as missing:
+            return ("opaque", f"{type(distribution).__name__} with {missing}"), b""
+    if not hasattr(distribution, "sample") and not hasattr(distribution, "log_prob"):
+        raise TypeError(f"expected a distribution, not a {type(distribution).__name__}")
+    return ("opaque", type(distribution).__name__), b""
+
+
+def restore_distribution(
+    form: Form,
+    rows: np.ndarray,
+    value_rank: int | None,
+    device: torch.device | None = None,
+) -> Any:
+    """Builds a distribution from an [n, bytes] matrix of parameters.
+
+    With a `value_rank` the result is batched, and broadcasts against n values of that rank.
+    Without one, the matrix has a single row and the result is the distribution as recorded.
+    """
+
+    def build(leading: tuple[int, ...]) -> Any:
+        return _Builder(rows, leading, device).build(form)
+
+    try:
+        if value_rank is None:
+            return build(())
+        batched = build((len(rows),))
+        if not isinstance(batched, Distribution):
+            return batched
+        # One distribution may have scored many values, as in observe("y", Normal(0, 1), vector).
+        lacking = 1 + value_rank - len(batched.batch_shape) - len(batched.event_shape)
+        if lacking < 0:
+            raise NotStackableError(
+                f"this {form[1]!r} has more dimensions than its value, so as a batch it would "
+                "score other traces' values; take each trace's own distribution"
+            )
+        return build((len(rows), *[1] * lacking)) if lacking else batched
+    except _MISFITS as error:
+        raise CorruptDatasetError(
+            f"the stored parameters of {form[1]!r} don't fit its codec: {error}"
+        ) from error
+
+
+class _NoCodec(Exception):
+    """Carries the name of a nested class that has no codec."""
+
+
+def _flatten(value: Any, chunks: list[bytes], pad: int, depth: int) -> Form:
+    if depth >= limits.NESTING:
+        limits.check("the nesting of a distribution", depth + 1, limits.NESTING)
+    codec = _by_type.get(type(value))
+    if codec is not None:
+        fields = []
+        for name, field in codec.encode(value).items():
+            if type(field) is torch.Tensor and not pad:  # Nearly always; this saves a call.
+                form, data = capture_tensor(field)
+                chunks.append(data)
+            else:
+                form = _flatten(field, chunks, pad, depth + 1)
+            fields.append((name, form))
+        return ("family", codec.name, tuple(fields))
+    if isinstance(value, Unsqueezed):
+        return _flatten(value.field, chunks, pad + value.dimensions, depth)
+    if isinstance(value, Distribution | Transform):
+        raise _NoCodec(type(value).__name__)
+    if isinstance(value, list | tuple):
+        return ("list", *(_flatten(item, chunks, pad, depth + 1) for item in value))
+    if isinstance(value, float):
+        value = torch.tensor(value)
+    if isinstance(value, torch.Tensor):
+        form, data = capture_tensor(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        form, data = capture_array(value, "tensor")
+    else:
+        try:
+            return ("constant", json.dumps(value, sort_keys=True))
+        except TypeError:
+            raise UnstorableError(f"a codec returned a {type(value).__qualname__}") from None
+    chunks.append(data)
+    return ("tensor", form[1], (1,) * pad + form[2])
+
+
+class _Builder:
+    """Walks a form while it consumes the columns of a matrix of bytes."""
+
+    def __init__(
+        self, rows: np.ndarray, leading: tuple[int, ...], device: torch.device | None
+    ) -> None:
+        self._rows, self._leading, self._device = rows, leading, device
+        self._used = 0
+
+    def build(self, form: Form) -> Any:
+        kind = form[0]
+        if kind in forms.ARRAYS:
+            rows, item = self._rows, _item(form)
+            if item.itemsize:
+                array: np.ndarray = np.ndarray(len(rows), item, rows, self._used, rows.shape[1:])
+                tensor = to_tensor(array.copy(), form[1])
+            else:
+                tensor = stack_rows(form, rows[:, :0].copy())
+            self._used += item.itemsize
+            if len(self._leading) != 1:
+                tensor = tensor.reshape(self._leading + form[2])
+            return tensor if self._device is None else tensor.to(self._device)
+        if kind == "constant":
+            return json.loads(form[1])
+        if kind == "list":
+            return [self.build(item) for item in form[1:]]
+        if kind == "opaque":
+            raise UnknownFamilyError(
+                f"the parameters of {form[1]!r} weren't stored: it had no codec; "
+                "call tracestore.register_codec before generating"
+            )
+        if form[1] not in _by_name:
+            raise UnknownFamilyError(
+                f"the family {form[1]!r} has no codec in this process; "
+                "call tracestore.register_codec as the program that wrote it did"
+            )
+        return _by_name[form[1]].decode(**{name: self.build(field) for name, field in form[2]})
+
+
+@lru_cache(maxsize=1024)
+def _item(form: Form) -> np.dtype:
+    """An array form as one numpy item."""
+    return np.dtype((forms.CARRIERS[form[1]], form[2]))
+
+
+def _codec(family: type, name: str, encode: Any, decode: Callable[..., Any] | None) -> Codec:
+    if callable(encode):
+        return Codec(family, name, encode, decode or family)
+    names = encode.split() if isinstance(encode, str) else list(encode)
+
+    def attributes(instance: Any) -> dict[str, Any]:
+        return {field: getattr(instance, field) for field in names}
+
+    return Codec(family, name, attributes, decode or family, tuple(dict.fromkeys(names)))
+
+
+def _capture_categorical(instance: Any) -> tuple[Form, bytes]:
+    """What its codec gives, sooner."""
+    parameter = instance._param
+    form, data = capture_tensor(parameter)
+    given = "probs" if parameter is instance.__dict__.get("probs") else "logits"
+    return ("family", "Categorical", ((given, form),)), data
+
+
+def _install(codec: Codec) -> None:
+    _by_type[codec.family] = _by_name[codec.name] = codec
+
+
+_BUILT_IN_NAMES = {name for _, name, _, _ in BUILT_IN}
+install_codecs([_codec(*entry) for entry in BUILT_IN])
