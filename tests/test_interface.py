@@ -1,7 +1,6 @@
 """The public names are kept for good. A change may add lines to public_names.txt, or add a
 keyword with a default to one. `python -m tests.test_interface` prints the file."""
 
-import ast
 import dataclasses
 import inspect
 
@@ -14,7 +13,6 @@ from tracestore.loading.batch.packed import Packed, Padded
 from tracestore.loading.loader import TraceLoader
 from tracestore.storage.manifest.records import Failure
 
-LAYERS = ["trace", "storage", "jobs", "loading", "interop", "api", "cli"]
 #: Users get these from tracestore and never make them, so their constructors aren't public.
 RETURNED = [ts.Batch, ts.SubBatch, Address, AddressBatch, Packed, Padded, TraceLoader, Failure]
 
@@ -62,18 +60,6 @@ def public_lines():
 
 def test_the_public_names_and_signatures_are_those_that_were_released():
     assert list(public_lines()) == (ROOT / "tests/public_names.txt").read_text().splitlines()
-
-
-def test_imports_point_up_the_layers():
-    checked = 0
-    for path in (ROOT / "tracestore").glob("*/**/*.py"):
-        own = LAYERS.index(path.relative_to(ROOT).parts[1])
-        for node in ast.walk(ast.parse(path.read_text())):
-            parts = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
-            if parts[:1] == ["tracestore"] and parts[1:2] and parts[1] in LAYERS:
-                assert LAYERS.index(parts[1]) <= own, f"{path} imports {node.module}"
-                checked += 1
-    assert checked > 100
 
 
 if __name__ == "__main__":

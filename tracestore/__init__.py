@@ -19,7 +19,9 @@ from tracestore.errors import (
 )
 
 if TYPE_CHECKING:
-    from tracestore.api import export_dataset, import_dataset, save_dataset, sort_dataset
+    from tracestore.api.convert import export_dataset, import_dataset
+    from tracestore.api.generate import save_dataset
+    from tracestore.api.sort import sort_dataset
     from tracestore.jobs.writer import TraceWriter
     from tracestore.loading.batch.batch import Batch, collate
     from tracestore.loading.batch.sub_batch import SubBatch
@@ -32,8 +34,8 @@ if TYPE_CHECKING:
         TraceSampler,
     )
     from tracestore.loading.stream.stream import TraceStream
-    from tracestore.simulate.recording import observe, sample, tag
     from tracestore.simulate.simulator import record
+    from tracestore.simulate.statements import observe, sample, tag
     from tracestore.trace.distributions.codecs import register_codec
     from tracestore.trace.trace import Trace
     from tracestore.trace.variable import Variable
@@ -42,7 +44,9 @@ __version__ = "0.1.0"
 
 # These load on first use, so that commands which need no torch start without it.
 _MODULES = {
-    "api": "export_dataset import_dataset save_dataset sort_dataset",
+    "api.convert": "export_dataset import_dataset",
+    "api.generate": "save_dataset",
+    "api.sort": "sort_dataset",
     "jobs.writer": "TraceWriter",
     "loading.batch.batch": "Batch collate",
     "loading.dataset": "OfflineDataset",
@@ -52,7 +56,7 @@ _MODULES = {
     "loading.stream.stream": "TraceStream",
     "loading.batch.sub_batch": "SubBatch",
     "trace.distributions.codecs": "register_codec",
-    "simulate.recording": "observe sample tag",
+    "simulate.statements": "observe sample tag",
     "simulate.simulator": "record",
     "trace.trace": "Trace",
     "trace.variable": "Variable",

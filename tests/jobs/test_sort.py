@@ -161,7 +161,7 @@ def test_a_small_memory_limit_takes_more_passes_and_holds(wide_path, tmp_path, m
     finally:
         tracemalloc.stop()
     assert spills and peak < 4_000_000
-    assert tight._fingerprint == roomy._fingerprint  # Of the shelves' checksums.
+    assert tight._store.fingerprint == roomy._store.fingerprint  # Of the shelves' checksums.
     sizes = [[s.stat().st_size for s in shelves(tmp_path / name)] for name in ("tight", "roomy")]
     assert sizes[0] == sizes[1]  # Records hold them, so a restored shelf must have the same.
     assert litter(tmp_path / "tight") == []

@@ -89,7 +89,7 @@ def test_iterating_over_sparse_traces_builds_only_a_few_at_a_time(tmp_path):
     dataset = ts.save_dataset(
         lambda: ts.observe("y", None, torch.zeros(10**6)), tmp_path, 20, seed=0
     )
-    assert max(map(len, dataset._scan())) <= 5
+    assert max(map(len, dataset._source.scan())) <= 5
 
 
 def test_open_shelves_are_bounded_and_safe_under_threads(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from torch.distributions import Bernoulli, Categorical, Independent, Normal, Uniform
 
 import tracestore as ts
+from tracestore.simulate import seeding
 from tracestore.simulate.seeding import borrowed_streams
 
 
@@ -212,3 +213,10 @@ def test_every_key_has_streams_of_its_own_whatever_was_drawn_before():
         first = [draws(streams, *key) for key in keys]
         assert [draws(streams, *key) for key in reversed(keys)] == first[::-1]
     assert len({number for each in first for number in each}) == 15
+
+
+def test_a_torch_with_another_generator_layout_is_refused(monkeypatch):
+    monkeypatch.setattr(seeding, "_HEAD_SLOTS", 4)
+    seeding._state_template.cache_clear()
+    with pytest.raises(RuntimeError, match="lays out the state of its generator"):
+        ts.OnlineDataset(lambda: ts.sample("x", Normal(0.0, 1.0)), 1)[0]

@@ -52,10 +52,13 @@ def generate(
     The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
     """
     from tracestore.jobs.generate import generate as run
+    from tracestore.simulate.handlers import handler_for
     from tracestore.simulate.simulator import Simulator
 
     function = _load(model, by_value=scheduler is not None)
-    simulator = Simulator(function, tuple(args or ()), kwargs or {}, prior_inflation, prune)
+    simulator = Simulator(
+        function, tuple(args or ()), kwargs or {}, handler_for(prior_inflation), prune
+    )
     with options.engine("generating", workers, scheduler) as engine:
         try:
             run(simulator, path, engine=engine, **job)

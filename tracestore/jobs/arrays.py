@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.recording import escape
+from tracestore.simulate.recorder import escape
 from tracestore.storage.columnar.packing import pack_matrices
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.shelf.writer import CHUNK_BYTES

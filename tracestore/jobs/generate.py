@@ -48,7 +48,7 @@ def generate(
         simulator.check_parallel()
     recipe = {
         "model": simulator.describe(),
-        "prior_inflation": simulator.prior_inflation,
+        **simulator.handler.options(),
         "prune": simulator.prune,
     }
     request: dict[str, Any] = {"num_traces": whole_number("num_traces", num_traces)}

@@ -84,7 +84,11 @@ class Simulation:
         options = [f"{number + 1}, seed={self.seed}"]
         options += ["args=..."] * bool(self.simulator.args)
         options += ["kwargs=..."] * bool(self.simulator.kwargs)
-        options += ["prior_inflation=True"] * self.simulator.prior_inflation
+        options += [
+            f"{name}={'True' if value is True else '...'}"
+            for name, value in self.simulator.handler.options().items()
+            if value
+        ]
         options += ["prune=False"] * (not self.simulator.prune)
         which = "the first try of that trace" if attempt else "that run"
         return f"to repeat {which}: tracestore.OnlineDataset(model, {', '.join(options)})[{number}]"

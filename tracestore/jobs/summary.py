@@ -14,28 +14,34 @@ from tracestore.trace.site import CONTROLLED
 _STRUCTURE = np.dtype([("length", ">u4"), ("hash", "V16")])
 
 
-def structure_counts(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each structure's length and hash, how many traces have it and the index of the first.
-
-    They come in sort order.
-    """
-    parts = [(np.empty(0, f"S{_STRUCTURE.itemsize}"), np.empty(0, np.int64), np.empty(0, np.int64))]
+def count_keys(store: Store, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct structure keys in sort order, how many traces have each, and the index of the
+    first. The keys are cut to the length of `dtype`, a string of bytes."""
+    parts = [(np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.int64))]
     for base, keys in zip(store.starts, store.key_column(columns.STRUCTURE)):
-        heads = keys.view(np.uint8).reshape(len(keys), -1)[:, : _STRUCTURE.itemsize].copy()
-        distinct, first, counts = np.unique(
-            heads.view(parts[0][0].dtype)[:, 0], return_index=True, return_counts=True
-        )
-        parts.append((distinct, counts, first + base))
-    every, counts, firsts = map(np.concatenate, zip(*parts))
-    distinct, first, inverse = np.unique(every, return_index=True, return_inverse=True)
-    totals = np.bincount(inverse, counts, len(distinct)).astype(np.int64)
-    return distinct.view(_STRUCTURE), totals, firsts[first]
+        keys = keys.view(f"S{keys.itemsize}").astype(dtype)
+        starts = stretch_starts(keys)  # Sorted data has few, which saves most of the sorting.
+        parts.append(_merged(keys[starts], np.diff(starts, append=len(keys)), starts + base))
+    return _merged(*map(np.concatenate, zip(*parts)))
+
+
+def stretch_starts(items: np.ndarray) -> np.ndarray:
+    """Where each stretch of equal items starts."""
+    return np.flatnonzero(np.r_[True, items[1:] != items[:-1]][: len(items)])
+
+
+def _merged(
+    keys: np.ndarray, counts: np.ndarray, firsts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    distinct, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return distinct, np.bincount(inverse, counts, len(distinct)).astype(np.int64), firsts[first]
 
 
 def summarize(store: Store, top: int = 10) -> dict[str, Any]:
     """JSON for `tracestore info`."""
     [snapshot] = store.snapshots
-    structures, counts, firsts = structure_counts(store)
+    keys, counts, firsts = count_keys(store, np.dtype(f"S{_STRUCTURE.itemsize}"))
+    structures = keys.view(_STRUCTURE)
     lengths = structures["length"].astype(np.int64)
     distinct, inverse = np.unique(lengths, return_inverse=True)
     histogram = np.bincount(inverse, counts).astype(np.int64)

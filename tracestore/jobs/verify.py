@@ -15,7 +15,7 @@ from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.storage.checksummed_json import digest
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import structure_key
+from tracestore.storage.columnar.columns import structure_key
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.unpacking import Variables
 from tracestore.storage.fs.folder import Folder, Location

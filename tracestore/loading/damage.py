@@ -18,12 +18,6 @@ _PROBES = 1000
 _GOLDEN = 0.6180339887
 
 
-class Unreadable(CorruptDatasetError):
-    """A batch of `count` traces is lost, and so is every trace that was tried in its place."""
-
-    count = 0
-
-
 class DamagePolicy(Portable):
     def __init__(self, on_damage: OnDamage) -> None:
         if not callable(on_damage) and on_damage not in ("raise", "warn"):
@@ -58,9 +52,9 @@ class DamagePolicy(Portable):
                 return read([item]), [item], len(items)
             except CorruptDatasetError:
                 continue
-        lost = Unreadable(f"no readable trace was found to go on with: {next(iter(errors))}")
-        lost.count = len(items)
-        raise lost
+        raise CorruptDatasetError(
+            f"no readable trace was found to go on with: {next(iter(errors))}"
+        )
 
 
 def scattered(start: int, count: int) -> Iterator[int]:

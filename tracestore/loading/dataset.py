@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from tracestore.arguments import whole_number
-from tracestore.errors import CorruptDatasetError, NotStackableError
+from tracestore.errors import NotStackableError
 from tracestore.lazy import cached_property
 from tracestore.loading import selection
 from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.damage import DamagePolicy, OnDamage, scattered
-from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.rows import Rows
+from tracestore.loading.damage import DamagePolicy, OnDamage
+from tracestore.loading.source import TraceDataset
+from tracestore.loading.stored import StoredTraces
 from tracestore.storage.fs.folder import Location
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import Failure
@@ -29,10 +28,8 @@ from tracestore.storage.shelf.connections import DEFAULT_OPEN
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
-_SCAN_TRACES, _SCAN_BYTES = 4096, 16 << 20
 
-
-class OfflineDataset(torch.utils.data.Dataset[Trace]):
+class OfflineDataset(TraceDataset[StoredTraces]):
     """The traces that a folder or URL held when it was opened. Opening never writes to it.
 
     Args:
@@ -58,43 +55,21 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         snapshot = take_snapshot(
             folder, allow_incomplete=allow_incomplete, allow_damage=policy.tolerant
         )
-        self._begin(Store([snapshot], max_open_files), policy)
-
-    @classmethod
-    def _of(cls, snapshot: Snapshot) -> OfflineDataset:
-        self = cls.__new__(cls)
-        self._begin(Store([snapshot]), DamagePolicy("raise"))
-        return self
-
-    def _begin(self, store: Store, policy: DamagePolicy) -> None:
-        self._store, self._policy, self._count = store, policy, store.count
-        #: The indices in the store of a part's traces, ascending; None for the whole.
-        self._members: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return self._count
+        self._source = StoredTraces(Store([snapshot], max_open_files), policy)
 
     def __getitem__(self, index: int) -> Trace:
         """One trace. They are in the order of writing until the dataset is sorted."""
         if not hasattr(index, "__index__"):
             raise TypeError(f"an index must be an integer, not {index!r}")
-        indices = checked_indices([operator.index(index)], self._count)
-        return Batch(self._read(indices), indices).traces[0]
+        indices = checked_indices([operator.index(index)], len(self))
+        return Batch(self._source.read(indices), indices).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         """Many traces at once, without an object for each. A DataLoader calls this."""
-        indices = checked_indices(indices, self._count)
-        try:
-            return Batch(self._read(indices), indices)
-        except CorruptDatasetError:
-            if not self._policy.tolerant:
-                raise
-        stand_ins = scattered(indices[0], self._count)
-        rows, kept, skipped = self._policy.salvage(self._read, indices, stand_ins)
-        return Batch(rows, kept, None, skipped)
+        return self._source.batch(checked_indices(indices, len(self)))
 
     def __iter__(self) -> Iterator[Trace]:
-        for batch in self._scan():
+        for batch in self._source.scan():
             yield from batch.traces
 
     @property
@@ -120,9 +95,11 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         """Disjoint parts that hold every trace, the same ones before and after sorting."""
         if np.ndim(fractions) != 1:
             raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
-        fractions, tolerant = [float(each) for each in fractions], self._policy.tolerant
-        labels = selection.split_labels(self._store, self._members, fractions, seed, tolerant)
-        members = np.arange(self._count) if self._members is None else self._members
+        fractions, tolerant = [float(each) for each in fractions], self._source.policy.tolerant
+        labels = selection.split_labels(
+            self._store, self._source.members, fractions, seed, tolerant
+        )
+        members = np.arange(len(self)) if self._source.members is None else self._source.members
         return [self._part(members[labels == part]) for part in range(len(fractions))]
 
     def filter(
@@ -146,9 +123,9 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
             isinstance(where, Mapping) and all(map(callable, where.values()))
         ):
             raise TypeError("where must be a dict of tests, such as {'k': lambda k: k > 0}")
-        store, tolerant = self._store, self._policy.tolerant
+        store, tolerant = self._store, self._source.policy.tolerant
         mask = np.zeros(store.count, bool)
-        mask[slice(None) if self._members is None else self._members] = True
+        mask[slice(None) if self._source.members is None else self._source.members] = True
         if structure is not None or length is not None:
             mask &= selection.key_mask(store, structure, length, tolerant)
         if address is not None or where:
@@ -159,9 +136,9 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
     def stack(self, keys: str | Iterable[str]) -> dict[str, torch.Tensor]:
         """The values at some addresses or names, each as one tensor with a row for every trace."""
         parts: dict[str, list[torch.Tensor]] = {key: [] for key in selection.as_list(keys)}
-        if not self._count:
+        if not len(self):
             raise NotStackableError("the dataset is empty, so there is nothing to stack")
-        for batch in self._scan():
+        for batch in self._source.scan():
             for key, own in parts.items():
                 own.append(self._stacked(batch, key, own[0] if own else None))
         return {key: torch.cat(own) for key, own in parts.items()}
@@ -178,9 +155,9 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
 
     def __repr__(self) -> str:
         shelves = len(self._store.shelves)
-        part = "" if self._members is None else f" of {self._store.count:,}"
+        part = "" if self._source.members is None else f" of {self._store.count:,}"
         return (
-            f"<OfflineDataset {self._store.location!r}: {self._count:,}{part} traces in "
+            f"<OfflineDataset {self._store.location!r}: {len(self):,}{part} traces in "
             f"{shelves:,} {'shelf' if shelves == 1 else 'shelves'}, "
             f"{'sorted' if self.is_sorted else 'unsorted'}>"
         )
@@ -190,44 +167,12 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
         return describe_addresses(self._store.site_table)
 
     @property
-    def _fingerprint(self) -> str:
-        if self._members is None:
-            return self._store.fingerprint
-        return f"{self._store.fingerprint}/{xxhash.xxh3_64_hexdigest(self._members.tobytes())}"
-
-    def _structure_order(self) -> np.ndarray | None:
-        """The indices by length and structure; None if they are in that order already."""
-        if self.is_sorted or not self._count:
-            return None
-        shelves = self._store.key_column(columns.STRUCTURE, self._policy.tolerant)
-        keys = np.concatenate([each.view(f"S{each.itemsize}") for each in shelves])
-        return np.argsort(keys if self._members is None else keys[self._members], kind="stable")
-
-    def _expect_reads(self) -> None:
-        """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
-        self._store.prefetch(range(len(self._store.shelves)))
-
-    def _read(self, indices: list[int]) -> Rows:
-        if self._members is not None:
-            indices = self._members[indices].tolist()
-        return self._store.read(self._store.positions(indices))
-
-    def _scan(self) -> Iterator[Batch]:
-        stored = sum(shelf.entry.size for shelf in self._store.shelves)
-        widest = int(self._store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
-        step = min(
-            _SCAN_BYTES // max(stored // max(self._store.count, 1), widest, 1) + 1, _SCAN_TRACES
-        )
-        for start in range(0, self._count, step):
-            wanted = range(start, min(start + step, self._count))
-            batch = self.__getitems__(list(wanted))
-            if batch.skipped < len(wanted):  # Otherwise it holds only a stand-in.
-                yield batch
+    def _store(self) -> Store:
+        return self._source.store
 
     def _part(self, members: np.ndarray) -> OfflineDataset:
         part = copy.copy(self)
-        part._members = members.astype(np.min_scalar_type(self._store.count))
-        part._count = len(members)
+        part._source = self._source.part(members)
         return part
 
     def _stacked(self, batch: Batch, key: str, first: torch.Tensor | None) -> torch.Tensor:
@@ -247,6 +192,13 @@ class OfflineDataset(torch.utils.data.Dataset[Trace]):
                 "choose traces that agree with filter(structure=...) or filter(where=...)"
             )
         return values
+
+
+def open_snapshot(snapshot: Snapshot) -> OfflineDataset:
+    """The dataset of a folder that was already looked at."""
+    dataset = OfflineDataset.__new__(OfflineDataset)
+    dataset._source = StoredTraces(Store([snapshot]), DamagePolicy("raise"))
+    return dataset
 
 
 def checked_indices(indices: Sequence[int], count: int) -> list[int]:

@@ -14,9 +14,10 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.sampling.cursor import Cursor, Position
+from tracestore.loading.sampling.cursor import Cursor, Position, follow, requests_from
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
-from tracestore.loading.stream.stream import TraceStream
+from tracestore.loading.source import source_of
+from tracestore.loading.stream.stream import TraceStream, reader_of
 
 
 class TraceLoader:
@@ -72,7 +73,7 @@ class TraceLoader:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._deliver(self.sampler._follow(self._steps))
+        return self._deliver(follow(self.sampler, self._steps))
 
     def __repr__(self) -> str:
         return f"<TraceLoader over {self.dataset!r}, epoch {self.epoch}>"
@@ -148,7 +149,7 @@ def make_loader(
             )
         sampler = DistributedTraceBatchSampler(dataset, batch_size, **sampler_options)
         if isinstance(dataset, OnlineDataset):
-            sampler.set_epoch(dataset._epoch.values[0])
+            sampler.set_epoch(source_of(dataset).epoch.values[0])
     target = None if device is None else torch.device(device)
     on_cuda = target is not None and target.type == "cuda"
     if on_cuda and not torch.cuda.is_available():
@@ -172,7 +173,7 @@ class _Requests:
         self.position = Position(0, 0)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, requests = self.position.epoch, self._cursor._requests(self.position)
+        epoch, requests = self.position.epoch, requests_from(self._cursor, self.position)
         return ((epoch, request) for request in requests) if self._with_epoch else iter(requests)
 
 
@@ -186,8 +187,8 @@ class _Reader(Dataset[Step]):
 
 def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:
     if isinstance(dataset, TraceStream):
-        return dataset._reader.fetch
-    return dataset._fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
+        return reader_of(dataset).fetch
+    return source_of(dataset).fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
 
 
 def _unchanged(batch: Any) -> Any:

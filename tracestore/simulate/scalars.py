@@ -15,7 +15,7 @@ import torch
 from tracestore.trace.distributions.codecs import Codec, codec_of
 from tracestore.trace.site import CACHED_SITES, Site, make_site
 from tracestore.trace.tensors import FLOAT_SCALAR
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import Variable, from_bytes
 
 #: The address, name, kind and codec, and the value followed by the parameters.
 Scalars = tuple[str, str, str, Codec | None, list[float]]
@@ -43,7 +43,7 @@ def read_scalars(address: str, name: str, kind: str, value: Any, prior: Any) -> 
 def scalar_variable(scalars: Scalars) -> Variable:
     site, layout = _site(*scalars[:4])
     data = layout.pack(*scalars[4])
-    return Variable._stored(site, data[:4], data[4:], b"")
+    return from_bytes(site, data[:4], data[4:], b"")
 
 
 @lru_cache(maxsize=CACHED_SITES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 import secrets
@@ -37,7 +38,7 @@ class Streams:
     def __init__(self, private: Sequence[Any]) -> None:
         self._private = private
         self._bits = np.random.PCG64(0)
-        self._template = torch.Generator().manual_seed(0).get_state().numpy()
+        self._template = _state_template()
         self._pool: list[np.random.PCG64] = []
         self._prepared: dict[Key, _Start] = {}
 
@@ -105,6 +106,22 @@ def borrowed_streams(private: Sequence[Any] = ()) -> Iterator[Streams]:
             random.setstate(python)
             set_bit_generator(bits)
             np.random.set_state(numpy)
+
+
+@functools.cache
+def _state_template() -> np.ndarray:
+    """The state of a freshly seeded torch generator, once its layout is known to be as expected."""
+    seed = 12345
+    state = torch.Generator().manual_seed(seed).get_state().numpy()
+    twister: Any = np.random.RandomState(seed).get_state()  # The same one, seeded the same way.
+    words = state[8 * _HEAD_SLOTS :][: 8 * _WORDS].tobytes()
+    if words != twister[1].astype(np.uint64).tobytes() or state[:8].view(np.uint64) != seed:
+        raise RuntimeError(
+            f"torch {torch.__version__} lays out the state of its generator in a way that "
+            "tracestore doesn't know, so runs can't be seeded; upgrade tracestore, or use an "
+            "earlier torch"
+        )
+    return state
 
 
 def _cuda_devices() -> list[int]:

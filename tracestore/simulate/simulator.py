@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracestore.simulate.handlers import Handler, handler_for
 from tracestore.simulate.model_identity import describe_call
-from tracestore.simulate.recording import Recorder
+from tracestore.simulate.recorder import Recorder
 from tracestore.trace.distributions import codecs
 from tracestore.trace.site import Site
 from tracestore.trace.trace import Trace
+from tracestore.trace.variable import site_of
 
 #: For each framework, the plug-in that runs its models. One is loaded only once the program has
 #: imported the framework. It has `runner(model)`, which returns a Runner, or None for a model that
@@ -43,14 +45,12 @@ class Simulator:
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    prior_inflation: bool = False
+    handler: Handler = field(default_factory=Handler)
     prune: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, tuple | list):
             raise TypeError(f"args must be a tuple, not a {type(self.args).__name__}")
-        if not isinstance(self.prior_inflation, bool):
-            raise TypeError(f"prior_inflation must be True or False, not {self.prior_inflation!r}")
         if inspect.isgeneratorfunction(self.model) or inspect.iscoroutinefunction(self.model):
             raise TypeError("the model must be a plain function: calling this one doesn't run it")
         self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
@@ -75,7 +75,7 @@ class Simulator:
         if self._modules != len(sys.modules):
             self._choose_runner()
         reseed()
-        with Recorder(self.prior_inflation, self.prune) as recorder:
+        with Recorder(self.handler, self.prune) as recorder:
             if self._runner is None:
                 result = self.model(*self.args, **self.kwargs)
             else:
@@ -100,7 +100,7 @@ class Simulator:
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        call = (self.model, self.args, self.kwargs, self.prior_inflation, self.prune)
+        call = (self.model, self.args, self.kwargs, self.handler, self.prune)
         # Nothing here makes a worker import a framework: a plain model may run without it.
         plugins = _plugins()
         theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
@@ -122,8 +122,8 @@ def record(
     prune: bool = True,
 ) -> Trace:
     """Runs a model once, on the caller's random state, and returns its trace."""
-    trace = Simulator(model, args, kwargs or {}, prior_inflation, prune).run()
-    warn_of_unknown_families((variable._site for variable in trace.variables), set())
+    trace = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune).run()
+    warn_of_unknown_families(map(site_of, trace.variables), set())
     return trace
 
 

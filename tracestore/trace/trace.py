@@ -9,7 +9,7 @@ from typing import Any
 
 from tracestore.trace.site import CONTROLLED, RESULT
 from tracestore.trace.structure import structure_digest
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import Variable, site_of, with_value
 
 #: The address of the model's return value. An escaped name never holds a single "#" at the end.
 RESULT_ADDRESS = "result#"
@@ -41,7 +41,7 @@ class Trace:
     ) -> None:
         variables = tuple(variables)
         try:
-            distinct = len({variable._site.address for variable in variables})
+            distinct = len({site.address for site in map(site_of, variables)})
         except AttributeError:
             raise TypeError("a trace is made of tracestore.Variable objects") from None
         if distinct < len(variables):
@@ -65,7 +65,7 @@ class Trace:
     @property
     def structure_hash(self) -> str:
         """32 hex digits, equal on every machine, pruned or not."""
-        return structure_digest(variable._site for variable in self.variables).hex()
+        return structure_digest(map(site_of, self.variables)).hex()
 
     @property
     def result(self) -> Any:
@@ -86,7 +86,7 @@ class Trace:
         """A copy in which the given addresses or names have other values."""
         changed = {self.variable(key).address: value for key, value in values.items()}
         variables = [
-            v._with_value(changed[v.address]) if v.address in changed else v for v in self.variables
+            with_value(v, changed[v.address]) if v.address in changed else v for v in self.variables
         ]
         return replace(self, variables=tuple(variables))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,6 @@ class Variable:
             address, address if name is _SAME else name, kind, value_form, form, fields
         )
 
-    @classmethod
-    def _stored(cls, site: Site, value: bytes, distribution: bytes, notes: bytes) -> Variable:
-        self = cls.__new__(cls)
-        self._site, self._value, self._distribution, self._notes = site, value, distribution, notes
-        return self
-
     @property
     def address(self) -> str:
         return self._site.address
@@ -115,14 +110,6 @@ class Variable:
         """The value's log-probability as recorded, or None if it was pruned."""
         return self.notes.get("log_prob")
 
-    def _with_value(self, value: Any) -> Variable:
-        old = self._site
-        new = Variable(old.address, value, kind=old.kind)
-        site = make_site(
-            old.address, old.name, old.kind, new._site.value, old.distribution, old.notes
-        )
-        return Variable._stored(site, new._value, self._distribution, self._notes)
-
     def _contents(self) -> tuple[bytes, ...]:
         return self._site.text, self._value, self._distribution, self._notes
 
@@ -138,6 +125,27 @@ class Variable:
         shown = f"{form[1]}{list(form[2])}" if len(form) > 1 and form[2] else repr(self.value)[:60]
         drawn = f" ~ {self.family}" if self.family else ""
         return f"<Variable {self.address!r} = {shown}{drawn}, {self.kind}>"
+
+
+# A variable's stored form is for the rest of the package, and no part of the public class.
+site_of: Callable[[Variable], Site] = attrgetter("_site")
+#: The site, and the bytes of the value, the distribution and the notes.
+to_bytes: Callable[[Variable], tuple[Site, bytes, bytes, bytes]] = attrgetter(
+    "_site", "_value", "_distribution", "_notes"
+)
+
+
+def from_bytes(site: Site, value: bytes, distribution: bytes, notes: bytes) -> Variable:
+    new = Variable.__new__(Variable)
+    new._site, new._value, new._distribution, new._notes = site, value, distribution, notes
+    return new
+
+
+def with_value(variable: Variable, value: Any) -> Variable:
+    old, _, distribution, notes = to_bytes(variable)
+    new = Variable(old.address, value, kind=old.kind)
+    site = make_site(old.address, old.name, old.kind, new._site.value, old.distribution, old.notes)
+    return from_bytes(site, new._value, distribution, notes)
 
 
 def _capture_notes(notes: Mapping[str, Any]) -> tuple[Fields, bytes]:

@@ -128,6 +128,6 @@ def signalled_in_a_finalizer():
 
 
 def test_a_signal_that_lands_in_a_finalizer_is_not_lost(tmp_path):
-    model = "tests.jobs.test_signals:signalled_in_a_finalizer"
+    model = "tests.jobs.executors.test_signals:signalled_in_a_finalizer"
     child = Child(program, "generate", model, tmp_path, "--num-traces", 1)
     assert child.wait() == 128 + signal.SIGTERM, child.output

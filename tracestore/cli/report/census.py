@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tracestore.cli.report.sampling import choose_positions
+from tracestore.jobs.summary import count_keys, stretch_starts
 from tracestore.storage.columnar import columns
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
@@ -57,7 +58,7 @@ class Census:
     @cached_property
     def ranking(self) -> tuple[np.ndarray, np.ndarray]:
         """A key of each structure and how many of the traces seen have it, commonest first."""
-        firsts = _run_starts(self.keys.astype(_STRUCTURE))
+        firsts = stretch_starts(self.keys.astype(_STRUCTURE))
         counts = np.add.reduceat(self.counts, firsts)
         order = np.argsort(-counts, kind="stable")
         return self.keys[firsts[order]].view(columns.STRUCTURE_FIELDS), counts[order]
@@ -68,7 +69,7 @@ def take_census(store: Store) -> Census:
     if store.count <= _SAMPLE or (
         small and sum(len(shelf.index.ends) for shelf in store.shelves) <= _MOST_BLOCKS
     ):
-        keys, counts = _count_all(store)
+        keys, counts, _ = count_keys(store, _KEY)
         changes = (len(keys) - 1) / store.count
         return Census(store.count, store.is_sorted, keys, counts, changes, _structures_in(keys))
 
@@ -87,18 +88,6 @@ def take_census(store: Store) -> Census:
     return Census(store.count, store.is_sorted, keys, counts, changes, structures)
 
 
-def _count_all(store: Store) -> tuple[np.ndarray, np.ndarray]:
-    """Shelves are written as sorted runs, so few keys are left once repeats are merged."""
-    heads, sizes = [], []
-    for shelf in store.shelves:
-        keys = np.concatenate([_block_keys(shelf, at) for at in range(len(shelf.index.ends))])
-        firsts = _run_starts(keys)
-        heads.append(keys[firsts])
-        sizes.append(np.diff(firsts, append=len(keys)))
-    distinct, inverse = np.unique(np.concatenate(heads), return_inverse=True)
-    return distinct, np.bincount(inverse, np.concatenate(sizes)).astype(np.int64)
-
-
 def _keys_at(store: Store, positions: np.ndarray) -> np.ndarray:
     """The positions must be in ascending order."""
     keys = np.empty(len(positions), _KEY)
@@ -107,7 +96,7 @@ def _keys_at(store: Store, positions: np.ndarray) -> np.ndarray:
         shelf, own = store.shelves[number], slice(cuts[number], cuts[number + 1])
         rows, found = positions[own] - store.starts[number], keys[own]
         blocks = np.asarray(shelf.index.ends).astype(np.int64).searchsorted(rows, side="right")
-        for start, stop in itertools.pairwise([*_run_starts(blocks).tolist(), len(rows)]):
+        for start, stop in itertools.pairwise([*stretch_starts(blocks).tolist(), len(rows)]):
             at = int(blocks[start])
             found[start:stop] = _block_keys(shelf, at)[rows[start:stop] - shelf.span(at)[0]]
     return keys
@@ -117,9 +106,5 @@ def _block_keys(shelf: Shelf, at: int) -> np.ndarray:
     return shelf.rows(at, keys_only=True).structures().view(_KEY)
 
 
-def _run_starts(items: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.r_[True, items[1:] != items[:-1]])
-
-
 def _structures_in(keys: np.ndarray) -> int:
-    return len(_run_starts(keys.astype(_STRUCTURE)))
+    return len(stretch_starts(keys.astype(_STRUCTURE)))

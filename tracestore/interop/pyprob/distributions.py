@@ -37,6 +37,16 @@ def capture(distribution: Any) -> Captured:
         return ("opaque", type(distribution).__name__), b""
 
 
+def to_torch(distribution: Any) -> Any:
+    """A live distribution as it would be read back; itself, if it has no counterpart in torch."""
+    if distribution.name not in _COMPOSED:
+        return getattr(distribution, "_torch_dist", None) or distribution
+    form, data = capture(distribution)
+    if form[0] == "opaque":
+        return distribution
+    return restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
+
+
 def capture_numbers(value: Any) -> Captured:
     return value if type(value) is Array else capture_numeric(value)
 

@@ -20,7 +20,7 @@ from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Location, is_url, local_path
 from tracestore.trace.site import TAG, make_site
 from tracestore.trace.trace import Trace
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import from_bytes
 
 #: A larger file is cut into parts, so that workers can share it and less is lost to a kill.
 _PART_TRACES = 50_000
@@ -91,5 +91,5 @@ class PyprobImporter:
         variables, weight = convert(source, False, self._drop_tags)
         # pyprob's weight covers variables that its pruning removed, so it can't be derived later.
         own_weight = struct.pack("<d", float(plain(source.log_importance_weight)))
-        variables.append(Variable._stored(_WEIGHT_SITE, own_weight, b"", b""))
+        variables.append(from_bytes(_WEIGHT_SITE, own_weight, b"", b""))
         return Trace(variables + convert_result(source, self._drop_tags), weight)

@@ -9,8 +9,10 @@ from typing import Any
 
 import pyprob
 
+from tracestore.interop.pyprob import handling
 from tracestore.interop.pyprob.traces import convert
-from tracestore.simulate.recording import Recorder
+from tracestore.simulate.handlers import Handler, InflatedPrior
+from tracestore.simulate.recorder import Recorder
 from tracestore.simulate.simulator import Runner
 
 
@@ -74,16 +76,20 @@ def _owner(model: Any) -> Any:
 
 
 def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    inflation = pyprob.PriorInflation["ENABLED" if recorder.prior_inflation else "DISABLED"]
+    handler = recorder.handler
     settings = {
         "trace_mode": pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK,
-        "prior_inflation": inflation,
+        "prior_inflation": pyprob.PriorInflation.DISABLED,
         "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING,
         "inference_network": None,
         "observe": None,
         "metropolis_hastings_trace": None,
         "likelihood_importance": 1.0,
     }
+    if type(handler) is InflatedPrior:  # pyprob's own, so that its users get the traces they know.
+        settings["prior_inflation"] = pyprob.PriorInflation.ENABLED
+    elif type(handler) is not Handler:
+        settings.update(handling.settings(recorder))
     if taken := sorted(settings.keys() & kwargs.keys()):
         raise TypeError(f"pyprob keeps the keyword {taken[0]!r} for itself; pass it in args")
     try:
@@ -91,6 +97,8 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
         trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
     finally:
         pyprob.state._current_trace = None  # After an error, pyprob would go on recording.
+    if settings["inference_network"] is not None:
+        handling.weigh_observations(trace, recorder)
     variables, weight = convert(trace, recorder.prune)
     recorder.variables += variables
     recorder.log_weight += weight

@@ -11,7 +11,7 @@ from tracestore.interop.pyprob.pickles import Array, plain
 from tracestore.trace.forms import Fields
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
 from tracestore.trace.trace import RESULT_ADDRESS
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import Variable, from_bytes
 
 #: One of pyprob's variables with its address, name and kind.
 _Statement = tuple[Any, str, str | None, str]
@@ -103,7 +103,7 @@ def _drawn(source: Any, address: str, name: str | None, kind: str, prune: bool) 
         score_form, score = distributions.capture_numbers(source.log_prob)
         notes = (("log_prob", score_form),)
     site = make_site(address, name, kind, form, family, notes)
-    return Variable._stored(site, value, parameters, score)
+    return from_bytes(site, value, parameters, score)
 
 
 def _free_value(
@@ -113,7 +113,7 @@ def _free_value(
     try:
         if type(value) is Array:
             site = make_site(address, name, kind, value.form, None, ())
-            return [Variable._stored(site, value.data, b"", b"")]
+            return [from_bytes(site, value.data, b"", b"")]
         return [Variable(address, plain(value), kind=kind, name=name, notes=notes)]
     except UnstorableError as error:
         key = RESULT if kind == RESULT else name or address

@@ -13,6 +13,7 @@ import pyprob.nn
 
 from tracestore.errors import TraceStoreError
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import Location
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
@@ -70,7 +71,7 @@ class _Adapter(pyprob.nn.OfflineDataset):
         if not isinstance(dataset, OfflineDataset):
             dataset = OfflineDataset(dataset)
         self._dataset = dataset
-        order = dataset._structure_order()
+        order = source_of(dataset).structure_order()
         order = np.arange(len(dataset)) if order is None else order
         # pyprob's batches refuse a trace without controlled choices. Such traces sort first.
         empty = len(dataset.filter(length=0)) if len(dataset) else 0

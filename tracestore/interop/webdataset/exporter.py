@@ -23,6 +23,7 @@ from tracestore.interop.webdataset.listing import (
 )
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.source import source_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
@@ -84,7 +85,7 @@ def export(
         num_traces_per_file = whole_number("num_traces_per_file", num_traces_per_file)
     folder = local_path(destination)
     dataset = _open(source, folder, storage_options)
-    site_table = dataset._store.site_table
+    site_table = source_of(dataset).store.site_table
     sites = [site_table.site(number) for number in range(len(site_table.texts))]
     stems = native.member_names(sites)
     probes = range(0, len(dataset), -(-len(dataset) // _PROBES))
@@ -114,7 +115,7 @@ def _open(
         source = OfflineDataset(source, storage_options=storage_options)
     elif storage_options:
         raise ValueError("storage_options doesn't apply to a dataset that is already open")
-    home = source._store.snapshots[0].folder
+    home = source_of(source).store.snapshots[0].folder
     if isinstance(home, LocalFolder) and home.path.resolve() == folder.resolve():
         raise ValueError(f"the destination {folder} is the source; export to another folder")
     if not len(source):
@@ -137,7 +138,7 @@ def _begin(shards: _Shards) -> None:
     if taken and not target.exists():
         raise JobConflictError(f"{folder} already has shards called {split!r}; {advice}")
     plan = {
-        "source": shards.dataset._fingerprint,
+        "source": source_of(shards.dataset).fingerprint,
         "num_traces_per_file": shards.length,
         "compress": shards.compress,
     }

@@ -17,7 +17,7 @@ from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import read_up_to
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
-from tracestore.simulate.recording import escape
+from tracestore.simulate.recorder import escape
 from tracestore.trace import limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace

@@ -35,7 +35,7 @@ from tracestore.trace.forms import Form
 from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site, parse_site
 from tracestore.trace.trace import Trace
 from tracestore.trace.values import capture_value, restore_value
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import Variable, from_bytes, to_bytes
 
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
@@ -72,15 +72,16 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
     parameters: list[tuple[str, bytes]] = []
     variables = []
     for variable in trace.variables:
-        site, typed = variable._site, False
+        site, value, distribution, notes = to_bytes(variable)
+        typed = False
         member = _member(site, stems)
         if _is_choice(site):
-            latents.append((site.address, _to_npy(site.value, variable._value)))
+            latents.append((site.address, _to_npy(site.value, value)))
         elif site.value == forms.JSON:
-            members[member], typed = _to_json(variable._value)
+            members[member], typed = _to_json(value)
         else:
-            members[member] = _to_npy(site.value, variable._value)
-        data, start = variable._distribution + variable._notes, 0
+            members[member] = _to_npy(site.value, value)
+        data, start = distribution + notes, 0
         for path, form, size in _parameters(site):
             parameters.append((path, _to_npy(form, data[start : start + size])))
             start += size
@@ -163,7 +164,7 @@ def _variable(
     with npy.blaming(PARAMETERS):
         data = b"".join(_from_npy(form, next(parameters, b"")) for _, form, _ in _parameters(site))
     cut = site.distribution_size
-    return Variable._stored(site, value, data[:cut], data[cut:])
+    return from_bytes(site, value, data[:cut], data[cut:])
 
 
 def _is_choice(site: Site) -> bool:
@@ -179,8 +180,8 @@ def _member(site: Site, stems: Mapping[str, str]) -> str:
 def _checksum(trace: Trace) -> str:
     """A tar archive has checksums for its headers alone."""
     digest = xxhash.xxh3_64(f"{trace.id} {trace.log_importance_weight!r}".encode(errors="replace"))
-    for variable in trace.variables:
-        digest.update(struct.pack("<Q", len(variable._value)) + b"".join(variable._contents()))
+    for site, value, distribution, notes in map(to_bytes, trace.variables):
+        digest.update(struct.pack("<Q", len(value)) + site.text + value + distribution + notes)
     return digest.hexdigest()
 
 

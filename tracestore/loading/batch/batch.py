@@ -153,6 +153,11 @@ class Batch:
         )
 
 
+def staged_tensors(batch: Batch) -> Iterable[torch.Tensor]:
+    """What `to` or `pin_memory` has moved."""
+    return batch._staged_tensors().values()
+
+
 def collate(items: Batch | Iterable[Trace]) -> Batch:
     """The `collate_fn` for a DataLoader. It also makes a batch of any list of traces."""
     if isinstance(items, Batch):

@@ -21,7 +21,7 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 from tracestore.trace.tensors import stack_rows
 from tracestore.trace.trace import Trace, lookup_error
 from tracestore.trace.values import restore_value
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import from_bytes
 
 KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
 _DIGEST_AT = KEY_BYTES - 8
@@ -207,7 +207,7 @@ class Decoder:
         ids = columns.format_ids(rows.data(columns.IDENTITY))
         traces = []
         for row, (start, stop) in enumerate(itertools.pairwise(edges)):
-            own = [Variable._stored(*variables.contents(v)) for v in range(start, stop) if shown[v]]
+            own = [from_bytes(*variables.contents(v)) for v in range(start, stop) if shown[v]]
             try:
                 traces.append(Trace(own, weights[row], id=ids[row], source=sources[row]))
             except ValueError as error:

@@ -113,3 +113,16 @@ class Cursor(ABC):
             yield item
         if self.epoch == position.epoch:
             self._move_to(Position(position.epoch + 1, 0))
+
+
+# A cursor is the base of public classes. What a loader needs of it is no part of their interface.
+
+
+def follow(cursor: Cursor, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+    """Yields a loader's own steps, and keeps the cursor with what has been handed over."""
+    return cursor._follow(steps)
+
+
+def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
+    """What a loader's workers are to read from a position on. The cursor stays where it is."""
+    return cursor._requests(position)

@@ -11,26 +11,23 @@ from torch.utils.data import Sampler
 
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
-from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.online import OnlineDataset
 from tracestore.loading.sampling import order, ranks
 from tracestore.loading.sampling.cursor import Cursor, Position
 from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Gaps, Options
-
-Sampled = OfflineDataset | OnlineDataset
+from tracestore.loading.source import TraceDataset, TraceSource, source_of
 
 
 class TraceSampler(Sampler[int]):
     """Every index, by controlled length and then by structure."""
 
-    def __init__(self, dataset: Sampled) -> None:
-        self._dataset = _require_dataset(dataset)
+    def __init__(self, dataset: TraceDataset[TraceSource]) -> None:
+        self._source = _require_source(dataset)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self._source.count
 
     def __iter__(self) -> Iterator[int]:
-        indices = self._dataset._structure_order()
+        indices = self._source.structure_order()
         return iter(range(len(self))) if indices is None else map(int, indices)
 
 
@@ -53,7 +50,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def __init__(
         self,
-        dataset: Sampled,
+        dataset: TraceDataset[TraceSource],
         batch_size: int,
         *,
         rank: int | None = None,
@@ -65,7 +62,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         num_buckets: int | None = None,
         shuffle_buckets: bool | None = None,
     ) -> None:
-        self._dataset = _require_dataset(dataset)
+        self._source = _require_source(dataset)
         self.rank, self.world_size = ranks.resolve(rank, world_size)
         self._seed = whole_number("seed", seed, minimum=0)
         self._options = Options(
@@ -97,14 +94,14 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     @cached_property
     def _line(self) -> np.ndarray | None:
-        return self._dataset._structure_order()
+        return self._source.structure_order()
 
     @cached_property
     def _fingerprint(self) -> str:
-        return self._dataset._fingerprint
+        return self._source.fingerprint
 
     def _identity(self) -> dict[str, Any]:
-        dataset = {"dataset": self._fingerprint, "num_traces": len(self._dataset)}
+        dataset = {"dataset": self._fingerprint, "num_traces": self._source.count}
         return {**dataset, "seed": self._seed, **asdict(self._options)}
 
     def _steps_from(self, position: Position) -> int:
@@ -119,7 +116,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def _requests(self, position: Position) -> Iterator[list[int]]:
         plan, taken = self._plan(position)
-        self._dataset._expect_reads()
+        self._source.expect_reads()
         for places, edges in plan.chunks(self.rank, position.step):
             for gaps in reversed(taken):
                 places = gaps.widen(places)
@@ -127,7 +124,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def _plan(self, position: Position) -> tuple[EpochPlan, list[Gaps]]:
         """After each resize, what is left of the epoch is dealt afresh."""
-        count, taken = len(self._dataset), list[Gaps]()
+        count, taken = self._source.count, list[Gaps]()
         # Unshuffled epochs are all alike, unless they must drop other traces or vary the buckets.
         varies = self._options.shuffle_batches or self._options.shuffle_buckets
         epoch = position.epoch if varies or self._options.drop_last else 0
@@ -148,7 +145,7 @@ class TraceBatchSampler(DistributedTraceBatchSampler):
 
     def __init__(
         self,
-        dataset: Sampled,
+        dataset: TraceDataset[TraceSource],
         batch_size: int,
         *,
         seed: int = 0,
@@ -168,10 +165,10 @@ class TraceBatchSampler(DistributedTraceBatchSampler):
         )
 
 
-def _require_dataset(dataset: Any) -> Sampled:
-    if not isinstance(dataset, Sampled):
+def _require_source(dataset: Any) -> TraceSource:
+    if not isinstance(dataset, TraceDataset):
         raise TypeError(
             f"expected an OfflineDataset, not a {type(dataset).__name__}; its split() and filter() "
             "give parts that samplers take, and sort_dataset merges several"
         )
-    return dataset
+    return source_of(dataset)

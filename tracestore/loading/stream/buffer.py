@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -44,8 +45,7 @@ class ShuffleBuffer:
         if (copies := _copy_numbers(positions)).any():
             line = line[np.argsort(copies[line], kind="stable")]
         self._positions, self._indices = positions[line], indices[line]
-        self._sources = np.searchsorted(store.source_starts, self._positions, side="right") - 1
-        self._indices -= np.array(store.source_starts)[self._sources]
+        self._source_starts = np.array(store.source_starts)
         chunks = EpochPlan(len(line), 1, options, key, steps).chunks(0, 0)
         self._batches = [
             places[start:stop]
@@ -56,19 +56,27 @@ class ShuffleBuffer:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def batch(self, number: int) -> Batch:
+    def batch(self, number: int, elsewhere: Iterable[int]) -> Batch:
+        """`elsewhere` has the indices of traces that may stand in, if the whole buffer is lost."""
         places, skipped = self._batches[number], 0
+        indices = self._indices[places]
         try:
             rows = self._read(places)
         except CorruptDatasetError:
             if not self._policy.tolerant:
                 raise
-            others = scattered(int(places[0]), len(self._positions))
-            rows, kept, skipped = self._policy.salvage(self._read, places.tolist(), others)
-            places = np.array(kept)
-        return Batch(rows, self._indices[places], self._sources[places], skipped)
+            nearby = map(self._indices.item, scattered(int(places[0]), len(self._indices)))
+            rows, kept, skipped = self._policy.salvage(
+                self._read_indices, indices.tolist(), chain(nearby, elsewhere)
+            )
+            indices = np.array(kept)
+        sources = self._source_starts.searchsorted(indices, side="right") - 1
+        return Batch(rows, indices - self._source_starts[sources], sources, skipped)
 
-    def _read(self, places: np.ndarray | list[int]) -> Rows:
+    def _read_indices(self, indices: list[int]) -> Rows:
+        return self._store.read(self._store.positions(indices), self._blocks)
+
+    def _read(self, places: np.ndarray) -> Rows:
         store, positions = self._store, self._positions[places].tolist()
         for number in self._unordered:
             if any(store.starts[number] <= at < store.starts[number + 1] for at in positions):

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.errors import TraceStoreError
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch, batch_of
-from tracestore.loading.damage import DamagePolicy, Unreadable
+from tracestore.loading.damage import DamagePolicy
 from tracestore.loading.portable import Portable
 from tracestore.loading.sampling.order import Options, count_epoch_steps, generator
 from tracestore.loading.stream.buffer import ShuffleBuffer
@@ -20,7 +20,7 @@ from tracestore.loading.stream.schedule import ShelfSchedule, ShelfSlice, apport
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
-_LINE, _DEAL, _REFILL = range(3)
+_SCHEDULE, _PLAN, _REFILL = range(3)
 _BARREN_TRACES = 100_000
 
 
@@ -98,7 +98,7 @@ class StreamReader:
         return batch_of(traces, indices, batch.skipped, like=self.store.site_table)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_lines"}
+        state = {name: value for name, value in vars(self).items() if name != "_schedules"}
         return {**state, "_current": {}}
 
     def _transformed(self, batch: Batch) -> Iterator[tuple[Trace, int]]:
@@ -135,23 +135,14 @@ class StreamReader:
         return self._batch(self._buffer(0 if self.endless_steps else epoch, number), at)
 
     def _batch(self, buffer: ShuffleBuffer, at: int) -> Batch:
-        try:
-            return buffer.batch(at)
-        except Unreadable as lost:
-            return self._stand_in(lost)
+        return buffer.batch(at, self._first_indices())
 
-    def _stand_in(self, lost: Unreadable) -> Batch:
-        """One trace from any shelf, for a batch whose whole buffer is damaged."""
+    def _first_indices(self) -> Iterator[int]:
+        """One trace of each shelf that the stream reads."""
         for source, members in enumerate(self.members):
             for member in members if self.weights is None or self.weights[source] else ():
-                index = self.store.starts[member.shelf]
-                index += 0 if member.indices is None else int(member.indices[0])
-                try:
-                    rows = self.store.read(self.store.positions([index]))
-                except CorruptDatasetError:
-                    continue
-                return Batch(rows, [index - self.store.source_starts[source]], [source], lost.count)
-        raise lost
+                first = 0 if member.indices is None else int(member.indices[0])
+                yield self.store.starts[member.shelf] + first
 
     @cached_property
     def _edges(self) -> np.ndarray:
@@ -176,21 +167,19 @@ class StreamReader:
             starts, stops = (apportion(n * steps * size, weights) for n in (number, number + 1))
         else:
             first, last = self._edges[number : number + 2].tolist()
-            steps, share = last - first, len(self._lines[0])
+            steps, share = last - first, len(self._schedules[0])
             starts, stops = ([epoch * share + min(n * size, share)] for n in (first, last))
-        parts = [p for line, a, b in zip(self._lines, starts, stops) for p in line.take(a, b)]
-        key = (self.seed, _DEAL, self.rank, epoch, number)
+        parts = [p for each, a, b in zip(self._schedules, starts, stops) for p in each.take(a, b)]
+        key = (self.seed, _PLAN, self.rank, epoch, number)
         buffer = ShuffleBuffer(self.store, parts, self.policy, self.options, key, steps)
         for done in behind - buffer.shelves:
-            # These cached properties have bytes for each trace, and would add up over an epoch.
-            for name in ("order", "index"):
-                vars(self.store.shelves[done]).pop(name, None)
+            self.store.shelves[done].release()
         return self._current.setdefault((epoch, number), buffer)
 
     @cached_property
-    def _lines(self) -> list[ShelfSchedule]:
+    def _schedules(self) -> list[ShelfSchedule]:
         every = [member for source in self.members for member in source]
-        lines = []
+        schedules = []
         for number, members in enumerate(self.members if self.weights else [every]):
             total = sum(member.count for member in members)
             if self.options.drop_last and not self.endless_steps:
@@ -199,9 +188,9 @@ class StreamReader:
             if self.endless_steps and total < self.world_size:
                 share = range(total)
             # Another world size would take other stretches of the same passes, and repeat them.
-            key = (self.seed, _LINE, number, self.world_size if self.endless_steps else 0)
+            key = (self.seed, _SCHEDULE, number, self.world_size if self.endless_steps else 0)
             tolerant = self.policy.tolerant
-            lines.append(
+            schedules.append(
                 ShelfSchedule(self.store, list(members), share, key, self.interleave, tolerant)
             )
-        return lines
+        return schedules

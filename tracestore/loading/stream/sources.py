@@ -12,6 +12,7 @@ import numpy as np
 
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.selection import as_list
+from tracestore.loading.source import source_of
 from tracestore.loading.stream.schedule import ShelfSlice
 from tracestore.storage.fs.folder import Location
 from tracestore.storage.fs.patterns import expand
@@ -36,14 +37,14 @@ def open_source(
 def warn_of_repeats(datasets: list[OfflineDataset]) -> None:
     firsts: dict[str, OfflineDataset] = {}
     for number, dataset in enumerate(datasets):
-        if len(dataset) and dataset._fingerprint in firsts:
-            first = firsts[dataset._fingerprint]
+        if len(dataset) and source_of(dataset).fingerprint in firsts:
+            first = firsts[source_of(dataset).fingerprint]
             warnings.warn(f"source {number} has the same traces as {first}", stacklevel=3)
-        firsts.setdefault(dataset._fingerprint, dataset)
+        firsts.setdefault(source_of(dataset).fingerprint, dataset)
 
 
 def join(datasets: list[OfflineDataset], observations: str | Iterable[str] | None) -> Store:
-    snapshots = [dataset._store.snapshots[0] for dataset in datasets]
+    snapshots = [source_of(dataset).store.snapshots[0] for dataset in datasets]
     store = Store(snapshots)
     if observations is None:
         return store
@@ -58,7 +59,7 @@ def join(datasets: list[OfflineDataset], observations: str | Iterable[str] | Non
 def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
     sources, first = [], 0
     for dataset in datasets:
-        chosen, starts, members = dataset._members, dataset._store.starts, []
+        chosen, starts, members = source_of(dataset).members, source_of(dataset).store.starts, []
         for number, (start, stop) in enumerate(itertools.pairwise(starts), first):
             own = None
             if chosen is not None:
@@ -72,7 +73,7 @@ def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
 
 def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
     """A key that only other sources have isn't a mistake: this one has no such trace."""
-    own, every = dataset._store.site_table, store.site_table
+    own, every = source_of(dataset).store.site_table, store.site_table
     for key in (*as_list(conditions.get("address")), *(conditions.get("where") or ())):
         if not own.knows(key) and every.knows(key):
             return dataset.filter(length=())

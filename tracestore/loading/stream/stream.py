@@ -20,6 +20,7 @@ from tracestore.loading.sampling import ranks
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.sampling.cursor import START, Cursor, Position
 from tracestore.loading.sampling.order import DEFAULT_MIX, Options
+from tracestore.loading.source import source_of
 from tracestore.loading.stream import sources as stream_sources
 from tracestore.loading.stream.reader import StreamReader, Transform
 from tracestore.loading.stream.sources import Source
@@ -78,7 +79,9 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
             [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else list(sources)
         )
         if on_damage is None:
-            given = (item._policy.choice for item in items if isinstance(item, OfflineDataset))
+            given = (
+                source_of(item).policy.choice for item in items if isinstance(item, OfflineDataset)
+            )
             on_damage = next(given, "raise")
         opening: dict[str, Any] = {"allow_incomplete": allow_incomplete, "on_damage": on_damage}
         groups = [stream_sources.open_source(item, opening, storage_options) for item in items]
@@ -114,7 +117,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     @property
     def sources(self) -> list[str]:
         """The datasets, with patterns expanded. `batch.sources` and `trace.source` point here."""
-        return [dataset._store.location for dataset in self._datasets]
+        return [source_of(dataset).store.location for dataset in self._datasets]
 
     @property
     def addresses(self) -> Mapping[str, Address]:
@@ -185,7 +188,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         reader = self._reader
         return {
             "dataset": checksummed_json.digest(
-                [dataset._fingerprint for dataset in self._datasets]
+                [source_of(dataset).fingerprint for dataset in self._datasets]
             ),
             "num_traces": reader.count,
             "seed": reader.seed,
@@ -220,6 +223,10 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
 
     def _requests(self, position: Position) -> Iterator[tuple[int, int]]:
         return ((position.epoch, step) for step in range(position.step, self._reader.steps))
+
+
+def reader_of(stream: TraceStream) -> StreamReader:
+    return stream._reader
 
 
 class _WorkerIterator(Iterator[Batch]):

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracestore.trace.site import CONTROLLED, Site
+from tracestore.trace.structure import observations_digest, structure_digest
+
 STRUCTURE, IDENTITY, WEIGHT, SITES, LATENTS, PARAMETERS, OBSERVED, EXTRAS, TEXT, LARGE = range(10)
 #: STRUCTURE and IDENTITY make the sort key, and are stored apart from the other columns.
 KEY_COLUMNS = 2
@@ -62,6 +65,14 @@ def expand_ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The integers of many ranges, one range after another."""
     edges = boundaries(sizes)
     return np.repeat(starts - edges[:-1], sizes) + np.arange(edges[-1])
+
+
+def structure_key(sites: Sequence[Site]) -> bytes:
+    """What the STRUCTURE column holds for a trace with these sites."""
+    widths = [site.width for site in sites if site.kind == CONTROLLED]
+    return STRUCTURE_STRUCT.pack(
+        len(widths), structure_digest(sites), sum(widths), observations_digest(sites)
+    )
 
 
 def large_columns(slot: int) -> tuple[int, int]:

@@ -5,26 +5,45 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
 from tracestore.storage.columnar import columns, sparse
-from tracestore.storage.columnar.columns import IDENTITY_STRUCT, STRUCTURE_STRUCT, make_column
+from tracestore.storage.columnar.columns import (
+    IDENTITY_STRUCT,
+    LARGE,
+    LATENTS,
+    PARAMETERS,
+    TEXT,
+    make_column,
+    structure_key,
+)
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.columnar.site_table import SiteTable, value_in_parameters
 from tracestore.trace import forms, limits
-from tracestore.trace.site import CONTROLLED, OBSERVED, Site
-from tracestore.trace.structure import observations_digest, structure_digest
-
-if TYPE_CHECKING:
-    from tracestore.trace.trace import Trace
+from tracestore.trace.site import CACHED_SITES, CONTROLLED, OBSERVED, Site
+from tracestore.trace.trace import Trace
+from tracestore.trace.variable import to_bytes
 
 _pack_weight = struct.Struct("<d").pack
 _LAYOUTS = 256  # The common structures come early, and the rare ones aren't worth keeping.
 _ROW_OVERHEAD = 500  # About what Python spends on the objects of one row.
+
+
+@lru_cache(maxsize=CACHED_SITES)
+def columns_of(site: Site) -> tuple[int, int]:
+    """The column of a site's value, and that of its distribution. Notes are always in EXTRAS.
+
+    A value in PARAMETERS is a choice that isn't float32, and has a converted copy in LATENTS.
+    """
+    if site.kind == CONTROLLED:
+        return PARAMETERS if value_in_parameters(site) else LATENTS, PARAMETERS
+    if site.kind == OBSERVED:
+        return LARGE if site.large else columns.OBSERVED, columns.EXTRAS
+    return TEXT if site.value == forms.JSON else columns.EXTRAS, columns.EXTRAS
 
 
 class Packer:
@@ -45,36 +64,26 @@ class Packer:
 
     def add(self, trace: Trace, origin: int, row: int, check: int | None = 0) -> None:
         """Adds a trace under an id. With `check=None` the check is a digest of its content."""
-        variables = trace.variables
-        sites = tuple([variable._site for variable in variables])
+        variables = list(map(to_bytes, trace.variables))
+        sites = tuple([variable[0] for variable in variables])
         structure, ids = self._layouts.get(sites) or self._lay_out(sites)
-        latents, parameters, observed, extras, text = [], [], [], [], []
+        parts: list[list[bytes]] = [[], [], [], [], []]  # From LATENTS to TEXT.
         large: list[bytes] = []
         unpacked = 0
-        for variable in variables:
-            site, value = variable._site, variable._value
-            if site.kind == CONTROLLED:
-                if site.value[1] != "float32":
-                    parameters.append(value)
-                    value = forms.as_float32(value, site.value[1])
-                latents.append(value)
-                parameters.append(variable._distribution)
+        for site, value, distribution, notes in variables:
+            column, beside = columns_of(site)
+            if column == LARGE:
+                large += sparse.encode(value)
+                unpacked += len(value) - len(large[-2]) - len(large[-1])
             else:
-                if site.large:
-                    large += sparse.encode(value)
-                    unpacked += len(value) - len(large[-2]) - len(large[-1])
-                elif site.kind == OBSERVED:
-                    observed.append(value)
-                elif site.value == forms.JSON:
-                    text.append(value + b"\n")
-                else:
-                    extras.append(value)
-                extras.append(variable._distribution)
-            if site.notes:
-                extras.append(variable._notes)
-        join, weight = b"".join, _pack_weight(trace.log_importance_weight)
-        cells = [structure, b"", weight, ids, join(latents), join(parameters), join(observed)]
-        cells += (join(extras), join(text), *large)
+                parts[column - LATENTS].append(value + b"\n" if column == TEXT else value)
+                if column == PARAMETERS:
+                    parts[0].append(forms.as_float32(value, site.value[1]))
+            parts[beside - LATENTS].append(distribution)
+            if notes:
+                parts[columns.EXTRAS - LATENTS].append(notes)
+        weight = _pack_weight(trace.log_importance_weight)
+        cells = [structure, b"", weight, ids, *map(b"".join, parts), *large]
         if check is None:
             content = (cells[0], cells[columns.LATENTS], cells[columns.OBSERVED], *large)
             check = xxhash.xxh3_64_intdigest(b"".join(content))
@@ -119,23 +128,18 @@ def pack_matrices(
     parts: dict[int, list[np.ndarray]] = {}
     table, slot = Table(), 0
     for site, values, distribution in variables:
-        if site.kind == CONTROLLED:
-            floats = values
-            if value_in_parameters(site):
-                parts.setdefault(columns.PARAMETERS, []).append(values)
-                converted = forms.as_float32(values.tobytes(), site.value[1])
-                floats = np.frombuffer(converted, np.uint8).reshape(count, 4 * site.width)
-            parts.setdefault(columns.LATENTS, []).append(floats)
-        elif site.large:
+        column, beside = columns_of(site)
+        if column == LARGE:
             encoded = [sparse.encode(row.tobytes()) for row in values]
-            for column, cells in zip(columns.large_columns(slot), zip(*encoded)):
-                table[column] = make_column(b"".join(cells), list(map(len, cells)))
+            for own, cells in zip(columns.large_columns(slot), zip(*encoded)):
+                table[own] = make_column(b"".join(cells), list(map(len, cells)))
             slot += 1
         else:
-            column = columns.OBSERVED if site.kind == OBSERVED else columns.EXTRAS
             parts.setdefault(column, []).append(values)
-        column = columns.PARAMETERS if site.kind == CONTROLLED else columns.EXTRAS
-        parts.setdefault(column, []).append(distribution)
+            if column == PARAMETERS:
+                floats = np.frombuffer(forms.as_float32(values.tobytes(), site.value[1]), np.uint8)
+                parts.setdefault(LATENTS, []).append(floats.reshape(count, 4 * site.width))
+        parts.setdefault(beside, []).append(distribution)
 
     identities = np.zeros(count, columns.IDENTITY_FIELDS)
     identities["origin"], identities["row"] = origin, np.arange(first_row, first_row + count)
@@ -150,14 +154,6 @@ def pack_matrices(
     size = sum(column.stride for number, column in table.items() if number < columns.LARGE)
     _check_limits(size + sum(site.value_size for site in sites if site.large), len(sites))
     return Rows.of(table, count, SiteTable([site.text for site in sites]))
-
-
-def structure_key(sites: Sequence[Site]) -> bytes:
-    """What the STRUCTURE column holds for a trace with these sites."""
-    widths = [site.width for site in sites if site.kind == CONTROLLED]
-    return STRUCTURE_STRUCT.pack(
-        len(widths), structure_digest(sites), sum(widths), observations_digest(sites)
-    )
 
 
 def _check_limits(size: int, variables: int) -> None:

@@ -70,15 +70,15 @@ class Plan:
     @property
     def merged(self) -> list[str]:
         """For a sort, the marks of the jobs whose traces it holds."""
-        return self._listed("merged")
+        return self.listed("merged")
 
     @property
     def starts(self) -> list[str]:
         """For an import, a digest of each part's first id; empty text for an empty part."""
-        starts = self._listed("starts")
+        starts = self.listed("starts")
         return starts if len(starts) == self.parts else []
 
-    def _listed(self, option: str) -> list[str]:
+    def listed(self, option: str) -> list[str]:
         items = self.options.get(option)
         return list(map(str, items)) if isinstance(items, list) else []
 
@@ -159,7 +159,7 @@ class Job:
             yield f"the job {self.plan.id} was taken without {lack} of {self.plan.parts} shelves"
         elif self.cut_short:
             yield f"the job {self.plan.id} was taken as it stood; its writer may have had more"
-        yield from self.plan._listed("losses")
+        yield from self.plan.listed("losses")
 
     def to_json(self) -> dict[str, Any]:
         assert self.shelves is not None

@@ -99,6 +99,11 @@ class Shelf(ShelfFile):
     def close(self) -> None:
         self._connections.close()
 
+    def release(self) -> None:
+        """Forgets what takes bytes for each trace, which would add up over a stream's epoch."""
+        for name in ("order", "index"):
+            vars(self).pop(name, None)
+
     @cached_property
     @_renewing
     def header(self) -> Header:

@@ -1,0 +1,1 @@
+"""The jobs as functions that return the dataset which they wrote."""

@@ -1,0 +1,67 @@
+"""save_dataset"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from tracestore.api.written import written_dataset
+from tracestore.jobs.executors.engine import Engine, Progress
+from tracestore.jobs.generate import generate
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.simulate.handlers import handler_for
+from tracestore.simulate.simulator import Simulator
+from tracestore.storage.fs.folder import Location
+
+
+def save_dataset(
+    model: Any,
+    path: Location,
+    num_traces: int,
+    num_traces_per_file: int | None = None,
+    *,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    workers: int = 1,
+    executor: Executor | None = None,
+    prior_inflation: bool = False,
+    prune: bool = True,
+    metadata: Mapping[str, Any] | None = None,
+    max_failures: int = 0,
+    task: int | None = None,
+    num_tasks: int | None = None,
+    progress: Progress | None = None,
+) -> OfflineDataset:
+    """Runs a model `num_traces` times, stores the traces and returns the dataset.
+
+    Args:
+        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        seed: Decides the traces, whatever the workers and file size. The same seed again finishes
+            or extends its job, and another one appends. With none, an interrupted job with the
+            same options is resumed, or else a fresh seed is drawn and recorded.
+        executor: Runs the tasks in place of a pool of `workers` processes.
+        prior_inflation: Draw controlled Normal and Categorical choices from wider proposals, and
+            store the weight that corrects for it.
+        prune: If false, also keep uncontrolled choices, the distributions of observations,
+            log-probabilities and the result.
+        metadata: JSON that readers find in `dataset.metadata`.
+        max_failures: How many runs that raise are drawn again. See `dataset.failures`.
+        task, num_tasks: Do one share of a job array. Until all are done, the dataset that is
+            returned holds what there is so far.
+        progress: Called with the number of traces done and their total.
+    """
+    finished = generate(
+        Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune),
+        path,
+        num_traces,
+        num_traces_per_file,
+        seed=seed,
+        engine=Engine(workers, executor, progress),
+        metadata=metadata,
+        max_failures=max_failures,
+        task=task,
+        num_tasks=num_tasks,
+    )
+    return written_dataset(path, finished)

@@ -1,0 +1,73 @@
+"""sort_dataset"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from tracestore.api.written import written_dataset
+from tracestore.jobs.executors.engine import Engine, Progress
+from tracestore.jobs.sort import DEFAULT_MEMORY, sort
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.source import source_of
+from tracestore.storage.fs.folder import LocalFolder, Location
+
+
+def sort_dataset(
+    source: Location | OfflineDataset | Sequence[Location | OfflineDataset],
+    destination: Location,
+    *,
+    num_traces_per_file: int | None = None,
+    num_files: int | None = None,
+    begin_file_index: int | None = None,
+    end_file_index: int | None = None,
+    memory_limit: int | str = DEFAULT_MEMORY,
+    workers: int = 1,
+    executor: Executor | None = None,
+    overwrite: bool = False,
+    drop_duplicates: bool = False,
+    allow_incomplete: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> OfflineDataset:
+    """Merges datasets into one that is sorted by controlled length and then by structure hash.
+
+    Args:
+        begin_file_index, end_file_index: Write only the files from the first up to, but not
+            including, the second. Until all are done, the dataset that is returned holds what
+            there is so far.
+        memory_limit: In bytes, or as text such as "2GB". Local workers share it; on an executor
+            it holds for each task.
+        overwrite: Replace what the destination holds, once the sort is complete.
+        drop_duplicates: Keep one of each trace that comes twice, which is otherwise an error.
+        allow_incomplete, storage_options: How to open the sources; see OfflineDataset.
+        workers, executor, progress: As for save_dataset.
+    """
+    sources = [source] if isinstance(source, str | os.PathLike | OfflineDataset) else source
+    finished = sort(
+        [_whole(each) if isinstance(each, OfflineDataset) else each for each in sources],
+        destination,
+        engine=Engine(workers, executor, progress),
+        num_traces_per_file=num_traces_per_file,
+        num_files=num_files,
+        begin_file_index=begin_file_index,
+        end_file_index=end_file_index,
+        memory_limit=memory_limit,
+        overwrite=overwrite,
+        drop_duplicates=drop_duplicates,
+        allow_incomplete=allow_incomplete,
+        storage_options=storage_options,
+    )
+    return written_dataset(destination, finished)
+
+
+def _whole(dataset: OfflineDataset) -> Location:
+    source = source_of(dataset)
+    folder = source.store.snapshots[0].folder
+    if source.members is not None or not isinstance(folder, LocalFolder):
+        raise ValueError(
+            "a source must be a path, a URL or a whole local dataset; split after sorting"
+        )
+    return folder.path

@@ -1,0 +1,73 @@
+"""Lets a handler decide the values of a pyprob model, in the place of pyprob's own network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyprob
+import torch
+
+from tracestore.interop.pyprob.distributions import to_torch
+from tracestore.simulate.recorder import Recorder
+
+
+def settings(recorder: Recorder) -> dict[str, Any]:
+    """The arguments of `Model._trace_generator` that make it ask the recorder's handler."""
+    return {
+        "trace_mode": _BothModes(),
+        "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK,
+        "inference_network": _Network(recorder),
+        "observe": dict(recorder.handler.observed),
+    }
+
+
+def weigh_observations(trace: Any, recorder: Recorder) -> None:
+    """pyprob has no hook at an observation, so the handler hears of them after the run."""
+    handler = recorder.handler
+    for variable in trace.variables:
+        if isinstance(variable.distribution, pyprob.distributions.Factor):
+            recorder.log_weight += handler.factor(variable.log_prob)
+        elif variable.observed:
+            site = variable.address, variable.name
+            if answer := handler.observe(*site, to_torch(variable.distribution), variable.value):
+                recorder.accept(answer)
+
+
+class _BothModes:
+    """pyprob asks a network in one trace mode, and draws observations in another."""
+
+    def __eq__(self, mode: object) -> bool:
+        return mode in (pyprob.TraceMode.POSTERIOR, pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK)
+
+
+@dataclass
+class _Network:
+    """The methods that pyprob calls on an inference network."""
+
+    recorder: Recorder
+
+    def eval(self) -> None:
+        """There is no training mode to leave."""
+
+    def _infer_init(self, observed: Any) -> None:
+        """The recorder has already told the handler that a run starts."""
+
+    def _infer_step(self, variable: Any, **unused: Any) -> _Chosen:
+        prior = variable.distribution
+        answer = self.recorder.handler.choose(variable.address, variable.name, to_torch(prior))
+        return _Chosen(prior.sample() if answer is None else self.recorder.accept(answer), prior)
+
+
+@dataclass
+class _Chosen:
+    """A proposal that gives one value. It scores as the prior does, so pyprob adds no weight."""
+
+    value: torch.Tensor
+    prior: Any
+
+    def sample(self) -> torch.Tensor:
+        return self.value[None]  # pyprob takes the first of a batch.
+
+    def log_prob(self, value: torch.Tensor, sum: bool) -> torch.Tensor:
+        return self.prior.log_prob(value, sum=sum)

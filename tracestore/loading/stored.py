@@ -1,0 +1,83 @@
+"""Some or all of the traces in a store, read under a policy for damage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xxhash
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.damage import DamagePolicy, scattered
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.store import Store
+
+_SCAN_TRACES, _SCAN_BYTES = 4096, 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTraces:
+    """The source of an OfflineDataset.
+
+    Attributes:
+        members: The indices in the store of a part's traces, ascending; None for the whole.
+    """
+
+    store: Store
+    policy: DamagePolicy
+    members: np.ndarray | None = None
+
+    @property
+    def count(self) -> int:
+        return self.store.count if self.members is None else len(self.members)
+
+    @property
+    def fingerprint(self) -> str:
+        if self.members is None:
+            return self.store.fingerprint
+        return f"{self.store.fingerprint}/{xxhash.xxh3_64_hexdigest(self.members.tobytes())}"
+
+    def structure_order(self) -> np.ndarray | None:
+        if self.store.is_sorted or not self.count:
+            return None
+        shelves = self.store.key_column(columns.STRUCTURE, self.policy.tolerant)
+        keys = np.concatenate([each.view(f"S{each.itemsize}") for each in shelves])
+        return np.argsort(keys if self.members is None else keys[self.members], kind="stable")
+
+    def expect_reads(self) -> None:
+        """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
+        self.store.prefetch(range(len(self.store.shelves)))
+
+    def part(self, members: np.ndarray) -> StoredTraces:
+        return replace(self, members=members.astype(np.min_scalar_type(self.store.count)))
+
+    def read(self, indices: list[int]) -> Rows:
+        """Raises at damage, whatever the policy."""
+        if self.members is not None:
+            indices = self.members[indices].tolist()
+        return self.store.read(self.store.positions(indices))
+
+    def batch(self, indices: list[int]) -> Batch:
+        try:
+            return Batch(self.read(indices), indices)
+        except CorruptDatasetError:
+            if not self.policy.tolerant:
+                raise
+        stand_ins = scattered(indices[0], self.count)
+        rows, kept, skipped = self.policy.salvage(self.read, indices, stand_ins)
+        return Batch(rows, kept, None, skipped)
+
+    def scan(self) -> Iterator[Batch]:
+        """Every trace in order, in batches of a bounded size."""
+        stored = sum(shelf.entry.size for shelf in self.store.shelves)
+        widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
+        trace_bytes = max(stored // max(self.store.count, 1), widest, 1)
+        step = min(_SCAN_BYTES // trace_bytes + 1, _SCAN_TRACES)
+        for start in range(0, self.count, step):
+            wanted = range(start, min(start + step, self.count))
+            batch = self.batch(list(wanted))
+            if batch.skipped < len(wanted):  # Otherwise it holds only a stand-in.
+                yield batch
