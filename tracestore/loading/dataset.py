@@ -19,6 +19,7 @@ from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, OnDamage
 from tracestore.loading.source import TraceDataset
+from tracestore.loading.statistics import Statistics, statistics
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.fs.folder import Location
 from tracestore.storage.fs.opening import open_folder
@@ -142,6 +143,10 @@ class OfflineDataset(TraceDataset[StoredTraces]):
             for key, own in parts.items():
                 own.append(self._stacked(batch, key, own[0] if own else None))
         return {key: torch.cat(own) for key, own in parts.items()}
+
+    def statistics(self, keys: str | Iterable[str] | None = None) -> dict[str, Statistics]:
+        """The count, mean, spread and range at some addresses or names; by default at all."""
+        return statistics(self._source, None if keys is None else selection.as_list(keys))
 
     def close(self) -> None:
         """Closes the open shelves. Reading opens them again."""

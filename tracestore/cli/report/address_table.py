@@ -12,6 +12,7 @@ from tracestore.cli.console import printable
 from tracestore.cli.report.inspection import Inspection
 from tracestore.storage.columnar.columns import boundaries
 from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.storage.columnar.tally import Tally
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
@@ -30,7 +31,7 @@ def address_table(site_table: SiteTable, found: Inspection) -> dict[str, Any]:
     def number(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
-    summaries = _summarize(np.concatenate(found.owners), np.concatenate(found.values))
+    histograms = _histograms(np.concatenate(found.owners), np.concatenate(found.values))
     rows = []
     for at, address in enumerate(site_table.addresses):
         sites = [site_table.sites[site] for site in site_table.by_address[address]]
@@ -40,8 +41,9 @@ def address_table(site_table: SiteTable, found: Inspection) -> dict[str, Any]:
             _some(map(_form, sites)),
             _some(site.name for site in sites if site.name and site.name != address),
         )
+        summary = _summary(found.tally, site_table.by_address[address], histograms.get(at))
         pieces = [number(piece) for piece in _PIECE.findall(address)]
-        rows.append([pieces, *map(number, about), int(found.occurrences[at]), summaries.get(at)])
+        rows.append([pieces, *map(number, about), int(found.occurrences[at]), summary])
     return {"seen": found.seen, "texts": [printable(text) for text in texts], "rows": rows}
 
 
@@ -56,14 +58,21 @@ def _some(texts: Iterable[str]) -> str:
     return " | ".join(distinct[:3]) + (" | …" if len(distinct) > 3 else "")
 
 
-def _summarize(owners: np.ndarray, values: np.ndarray) -> dict[int, list[Any]]:
-    """By address: the least, median and greatest value, the bars, and how many weren't finite."""
+def _summary(tally: Tally, sites: list[int], histogram: tuple[float, str] | None) -> Any:
+    """The least, median and greatest number, the bars, and how many values weren't finite."""
+    odd, moments = int(tally.nonfinite[sites].sum()), tally.moments(sites)
+    if histogram is None or moments is None:
+        return [None, None, None, "", odd] if odd else None
+    median, bars = histogram
+    return [*map(_rounded, (moments.least.min(), median, moments.greatest.max())), bars, odd]
+
+
+def _histograms(owners: np.ndarray, values: np.ndarray) -> dict[int, tuple[float, str]]:
+    """By address: the median, and the heights of the bars."""
     finite = np.isfinite(values)
-    odd = dict(zip(*(part.tolist() for part in np.unique(owners[~finite], return_counts=True))))
-    summaries: dict[int, list[Any]] = {at: [None, None, None, "", n] for at, n in odd.items()}
     owners, values = owners[finite], values[finite]
     if not len(values):
-        return summaries
+        return {}
     order = np.lexsort((values, owners))
     values = values[order]
     present, sizes = np.unique(owners, return_counts=True)
@@ -87,10 +96,10 @@ def _summarize(owners: np.ndarray, values: np.ndarray) -> dict[int, list[Any]]:
     tallest = np.repeat(np.maximum.reduceat(counts, edges[:-1]), bins)
     bars = _HEIGHTS[-(-counts * (len(_HEIGHTS) - 1) // tallest)].tobytes().decode()
 
-    for row, at in enumerate(present.tolist()):
-        figures = [_rounded(each[row]) for each in (least, median, greatest)]
-        summaries[at] = [*figures, bars[edges[row] : edges[row + 1]], odd.get(at, 0)]
-    return summaries
+    return {
+        at: (median[row], bars[edges[row] : edges[row + 1]])
+        for row, at in enumerate(present.tolist())
+    }
 
 
 def _rounded(value: float) -> str:

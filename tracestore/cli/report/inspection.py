@@ -11,10 +11,11 @@ import numpy as np
 from tracestore.cli.report.sampling import choose_positions
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.tally import Tally, as_floats
 from tracestore.storage.columnar.unpacking import Variables
 from tracestore.storage.store import Store
 from tracestore.trace import forms
-from tracestore.trace.site import LARGE_BYTES, Site
+from tracestore.trace.site import LARGE_BYTES
 
 _FEWEST_TRACES, _MOST_TRACES, _MOST_SHELVES = 16, 5000, 64
 _MOST_CHOICES, _MOST_BYTES = 500_000, 256 << 20
@@ -29,6 +30,7 @@ class Inspection:
     Attributes:
         seen: How many traces were read.
         occurrences: For each address, how many of them have it.
+        tally: The statistics of the values that were read.
         owners, values: Pieces of two arrays: some of the numbers read, and the address of each.
         stored: For each field, its bytes on disk in those traces. The fields are the columns, but
             the two of a large observation count as the first.
@@ -37,6 +39,7 @@ class Inspection:
 
     seen: int
     occurrences: np.ndarray
+    tally: Tally
     owners: list[np.ndarray] = field(default_factory=lambda: [np.empty(0, np.int64)])
     values: list[np.ndarray] = field(default_factory=lambda: [np.empty(0)])
     stored: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -47,7 +50,8 @@ def inspect(store: Store, mean_length: float) -> Inspection:
     trace_bytes = sum(shelf.entry.size for shelf in store.shelves) / store.count
     affordable = min(_MOST_TRACES, _MOST_CHOICES / max(mean_length, 1), _MOST_BYTES / trace_bytes)
     positions = choose_positions(store, max(int(affordable), _FEWEST_TRACES), _MOST_SHELVES)
-    found = Inspection(len(positions), np.zeros(len(store.site_table.addresses), np.int64))
+    occurrences = np.zeros(len(store.site_table.addresses), np.int64)
+    found = Inspection(len(positions), occurrences, Tally(store.site_table))
     random = np.random.default_rng(0)
     for some in np.array_split(positions, min(_READS, len(positions))):
         rows = store.read(some.tolist())
@@ -82,16 +86,10 @@ def _look_at(found: Inspection, variables: Variables, random: np.random.Generato
         thinning = math.ceil(site.value_size / LARGE_BYTES)
         kept = random.random(len(chosen)) * thinning < 1
         kept[np.unique(addresses[chosen], return_index=True)[1]] = True  # One of each, at least.
-        numbers = variables.values(chosen[kept], site).view(forms.CARRIERS[site.value[1]])
+        found.tally.add(variables, chosen[kept])
+        numbers = as_floats(variables.values(chosen[kept], site), site).reshape(kept.sum(), -1)
         if numbers.shape[1] > _ELEMENTS * thinning:
             picks = random.integers(numbers.shape[1], size=(len(numbers), _ELEMENTS * thinning))
             numbers = np.take_along_axis(numbers, picks, 1)
         found.owners.append(np.repeat(addresses[chosen[kept]], numbers.shape[1]))
-        found.values.append(_as_floats(numbers.reshape(-1), site))
-
-
-def _as_floats(numbers: np.ndarray, site: Site) -> np.ndarray:
-    if site.value[1] == "bfloat16":
-        numbers = np.frombuffer(forms.as_float32(numbers.tobytes(), "bfloat16"), np.float32)
-    with np.errstate(all="ignore"):
-        return (np.abs(numbers) if numbers.dtype.kind == "c" else numbers).astype(np.float64)
+        found.values.append(numbers.reshape(-1))

@@ -153,6 +153,10 @@ class Batch:
         )
 
 
+def decoder_of(batch: Batch) -> Decoder:
+    return batch._decoder
+
+
 def staged_tensors(batch: Batch) -> Iterable[torch.Tensor]:
     """What `to` or `pin_memory` has moved."""
     return batch._staged_tensors().values()
