@@ -16,7 +16,10 @@ from pyro.distributions import torch as wrappers
 from pyro.distributions.torch_distribution import ExpandedDistribution
 
 from tracestore.trace.distributions.codecs import added_codecs, register_codec
+from tracestore.trace.distributions.equivalents import map_parts, recast, to_stored
 from tracestore.trace.distributions.families import Unsqueezed
+
+__all__ = ["CODECS", "equivalent", "to_pyro", "to_stored"]
 
 _WRAPPER_OF: dict[type, type] = {
     family: getattr(wrappers, name) for name, family in vars(td).items() if name in wrappers.__all__
@@ -41,33 +44,25 @@ _PLAIN = {
 }
 
 
-def to_stored(distribution: Any) -> Any:
-    """A shallow copy in which every wrapper is the torch family that it wraps."""
+def equivalent(distribution: Any) -> Any:
+    """A wrapper as the torch family that it wraps; any other distribution as it is."""
     if type(distribution) is pd.InverseGamma and hasattr(td, "InverseGamma"):
         return td.InverseGamma(distribution.concentration, distribution.rate, validate_args=False)
-    return _recast(distribution, _FAMILY_OF, to_stored)
+    family = _FAMILY_OF.get(type(distribution))
+    return recast(distribution, family) if family else distribution
 
 
 def to_pyro(distribution: Any) -> Any:
     """The inverse of `to_stored`: the result has `mask`, `to_event` and Pyro's arithmetic."""
-    wrapped = _recast(distribution, _WRAPPER_OF, to_pyro)
+    if not isinstance(distribution, td.Distribution):
+        return distribution
+    family = _WRAPPER_OF.get(type(distribution), type(distribution))
+    wrapped = recast(map_parts(distribution, to_pyro), family)
     if type(wrapped) is pd.Uniform:  # What the constructors of these two would have added.
         wrapped._unbroadcasted_low, wrapped._unbroadcasted_high = wrapped.low, wrapped.high
     elif type(wrapped) is pd.Poisson:
         wrapped.is_sparse = False
     return wrapped
-
-
-def _recast(distribution: Any, classes: dict[type, type], nested: Callable[[Any], Any]) -> Any:
-    # Constructors would normalize and broadcast again, which costs time and moves the last bits.
-    if not isinstance(distribution, td.Distribution):
-        return distribution
-    copy: Any = object.__new__(classes.get(type(distribution), type(distribution)))
-    vars(copy).update(vars(distribution))
-    for name, field in vars(distribution).items():
-        if isinstance(field, td.Distribution):
-            vars(copy)[name] = nested(field)
-    return copy
 
 
 def _encode_expanded(expanded: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from tracestore.errors import (
     UnstorableError,
 )
 from tracestore.trace import forms, limits
+from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.distributions.families import BUILT_IN, Unsqueezed
 from tracestore.trace.forms import Form
 from tracestore.trace.tensors import (
@@ -93,7 +94,16 @@ def install_codecs(codecs: Sequence[Codec]) -> None:
 
 
 def capture_distribution(distribution: Any) -> tuple[Form, bytes]:
-    """The form and the parameter bytes of a distribution; without a codec, only its name."""
+    """The form and the parameter bytes of a distribution, or else of its equivalent in torch.
+
+    If neither has a codec, only its name.
+    """
+    captured = capture_as_given(distribution)
+    return capture_as_given(to_stored(distribution)) if captured[0][0] == "opaque" else captured
+
+
+def capture_as_given(distribution: Any) -> tuple[Form, bytes]:
+    """Like `capture_distribution`, but with no class standing in for another."""
     chunks: list[bytes] = []
     if (codec := _by_type.get(type(distribution))) is not None:
         if codec.name == "Categorical":

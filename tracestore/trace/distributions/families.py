@@ -12,6 +12,7 @@ from torch.distributions import transforms as tt
 
 from tracestore.trace import limits
 from tracestore.trace.distributions import extra_families
+from tracestore.trace.distributions.multiple_independent import MultipleIndependent
 
 
 class Unsqueezed(NamedTuple):
@@ -313,6 +314,7 @@ def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
             yield family, name, fields, build or partial(family, validate_args=False)
     for family, fields in extra_families.FIELDS.items():
         yield family, family.__name__, fields, partial(family, validate_args=False)
+    yield MultipleIndependent, "sbi.MultipleIndependent", "components", MultipleIndependent
     modules = (td, td.relaxed_bernoulli, td.relaxed_categorical)
     for name, (path, others) in _BY_ODDS.items():
         family = next(getattr(module, name) for module in modules if hasattr(module, name))

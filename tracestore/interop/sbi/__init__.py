@@ -1,0 +1,1 @@
+"""sbi: its priors are stored with their parameters."""

@@ -1,0 +1,33 @@
+"""sbi's priors as families that can be read back without sbi.
+
+They are known by the names of their classes, so that storing them works with any release of sbi.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.distributions import Independent
+
+from tracestore.trace.distributions.equivalents import recast
+from tracestore.trace.distributions.multiple_independent import MultipleIndependent
+
+
+def equivalent(prior: Any) -> Any:
+    match type(prior).__name__:
+        case "BoxUniform":
+            return recast(prior, Independent)
+        case "MultipleIndependent":
+            return MultipleIndependent([_as_one_event(each) for each in prior.dists])
+        case "OneDimPriorWrapper":
+            return _as_one_event(prior.prior)
+        case "PytorchReturnTypeWrapper":
+            return prior.prior
+    return prior
+
+
+def _as_one_event(prior: Any) -> Any:
+    """sbi writes the prior of one parameter with a batch shape of [1]."""
+    if not prior.batch_shape:
+        return prior
+    return Independent(prior, len(prior.batch_shape), validate_args=False)
