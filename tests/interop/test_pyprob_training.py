@@ -106,3 +106,8 @@ def test_the_example(capsys):
     *_, count, posterior = capsys.readouterr().out.splitlines()
     assert count == "Trained on 600 traces, 100 of them imported"
     assert float(posterior.split()[2].rstrip(",")) == pytest.approx(1.2, abs=0.15)
+
+
+def test_a_dataset_of_another_model_is_refused(raw_path):
+    with pytest.raises(ts.TraceStoreError, match="shares no address with the model: it has 'k'"):
+        learn_inference_network(Branching(), raw_path, 8, **SMALL)

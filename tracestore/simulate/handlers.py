@@ -28,9 +28,11 @@ class Handler:
     Attributes:
         observed: The observations that the handler will give, for frameworks that want them before
             the run.
+        keeps_outputs: Whether pruning spares the uncontrolled choices and the model's result.
     """
 
     observed: Mapping[str, torch.Tensor] = MappingProxyType({})
+    keeps_outputs = False
 
     def options(self) -> dict[str, Any]:
         """What a job records of the handler, by the names of `save_dataset`'s arguments."""
@@ -41,6 +43,10 @@ class Handler:
 
     def choose(self, address: str, name: str | None, prior: Any) -> Weighted | None:
         """The value of a controlled choice."""
+        return None
+
+    def replace(self, address: str, name: str, prior: Any, value: Any) -> Weighted | None:
+        """Another value for a controlled choice that the model's own code drew."""
         return None
 
     def observe(

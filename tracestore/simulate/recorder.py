@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from tracestore.errors import UnstorableError
 from tracestore.simulate.drawing import draw
 from tracestore.simulate.handlers import Handler, Weighted
 from tracestore.simulate.scalars import Scalars, read_scalars, scalar_variable
@@ -26,11 +28,22 @@ def plain_name(name: object) -> str:
     return str.__str__(name)  # An enum would print otherwise.
 
 
+class TooLongError(Exception):
+    """A run made more choices than it was allowed."""
+
+    def __init__(self, max_length: int) -> None:
+        super().__init__(max_length)
+
+    def __str__(self) -> str:
+        return f"it made more than max_length={self.args[0]:,} choices"
+
+
 class Recorder:
     """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it."""
 
-    def __init__(self, handler: Handler, prune: bool) -> None:
-        self.handler, self.prune = handler, prune
+    def __init__(self, handler: Handler, prune: bool, max_length: int | None = None) -> None:
+        self.handler, self.prune, self.max_length = handler, prune, max_length
+        self._choices, self.observed = 0, False
         self.variables: list[Variable | Scalars] = []
         self.log_weight = 0.0
         self._uses: dict[str, int] = {}
@@ -51,18 +64,30 @@ class Recorder:
         escaped = escape(name) if "#" in name else name
         return escaped if use == 1 else f"{escaped}#{use}", name
 
-    def sample(self, name: str, prior: Any, control: bool) -> torch.Tensor:
+    def count_choice(self) -> None:
+        self._choices += 1
+        if self.max_length is not None and self._choices > self.max_length:
+            raise TooLongError(self.max_length)
+
+    def sample(self, name: str, prior: Any, control: bool, value: Any) -> Any:
         address, name = self.address(name)
-        answer = self.handler.choose(address, name, prior) if control else None
-        value = draw(prior) if answer is None else self.accept(answer)
+        self.count_choice()
+        if value is None:
+            answer = self.handler.choose(address, name, prior) if control else None
+            value = draw(prior) if answer is None else self.accept(answer)
+        elif control and (answer := self.handler.replace(address, name, prior, value)):
+            self._add(address, name, CONTROLLED, self.accept(answer), prior)
+            return like(value, answer[0])
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
     def observe(self, name: str, likelihood: Any, value: Any) -> Any:
         address, name = self.address(name)
+        self.observed = True
         if (answer := self.handler.observe(address, name, likelihood, value)) is not None:
-            value = self.accept(answer)
-        elif value is None:
+            self._add(address, name, OBSERVED, self.accept(answer), likelihood)
+            return like(value, answer[0])
+        if value is None:
             value = draw(likelihood)
         self._add(address, name, OBSERVED, value, likelihood)
         return value
@@ -79,7 +104,7 @@ class Recorder:
         """Records a statement, less what pruning leaves out."""
         notes = None
         if self.prune:
-            if kind == UNCONTROLLED:
+            if kind == UNCONTROLLED and not self.handler.keeps_outputs:
                 return
             if kind == OBSERVED:
                 distribution = None
@@ -95,6 +120,9 @@ class Recorder:
     def finish(self, result: Any) -> Trace:
         if not self.prune and result is not None:
             self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
+        elif result is not None and self.handler.keeps_outputs:
+            with suppress(UnstorableError):  # A model may return anything.
+                self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
         variables = [scalar_variable(v) if isinstance(v, tuple) else v for v in self.variables]
         return Trace(variables, self.log_weight)
 
@@ -102,6 +130,13 @@ class Recorder:
 _active: ContextVar[Recorder | None] = ContextVar("tracestore_recorder", default=None)
 #: The recorder of the run that this thread is in, if any.
 active_recorder = _active.get
+
+
+def like(given: Any, tensor: torch.Tensor) -> Any:
+    """A handler's value, as the type of what the model passed in its place."""
+    if given is None or isinstance(given, torch.Tensor):
+        return tensor
+    return tensor.item() if isinstance(given, int | float) else tensor.numpy()[()]
 
 
 def _score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-import torch
-
 from tracestore.simulate.recorder import active_recorder
 
 T = TypeVar("T")
 
 
-def sample(name: str, distribution: Any, *, control: bool = True) -> torch.Tensor:
-    """Draws a random choice. One with `control=False` isn't inferred, and pruning drops it."""
-    if not hasattr(distribution, "sample"):
+def sample(name: str, distribution: Any, *, control: bool = True, value: Any = None) -> Any:
+    """Draws a random choice and returns it.
+
+    Args:
+        control: If false, the choice isn't inferred, and pruning drops it.
+        value: What your own code drew, for example with scipy. It is recorded in place of a draw,
+            and the distribution may then be None. Go on with the value that is returned.
+    """
+    if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("sample", name, distribution)
     if (recorder := active_recorder()) is None:
-        return distribution.sample()
-    return recorder.sample(name, distribution, control)
+        return distribution.sample() if value is None else value
+    return recorder.sample(name, distribution, control, value)
 
 
 def observe(name: str, distribution: Any, value: Any = None) -> Any:
@@ -37,7 +41,9 @@ def tag(name: str, value: T) -> T:
 
 
 def _not_a_distribution(statement: str, name: object, found: object) -> TypeError:
+    drawn = "distribution.rvs()" if hasattr(found, "rvs") else "..."
     return TypeError(
         f"{statement}({name!r}, ...) takes a name and then a distribution, "
-        f"not a {type(found).__name__}"
+        f"not a {type(found).__name__}; to record what your own code drew, write "
+        f"{statement}({name!r}, None, value={drawn})"
     )

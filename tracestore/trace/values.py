@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,20 +19,29 @@ from tracestore.trace.tensors import capture_array, capture_tensor, restore_arra
 
 def capture_numeric(value: Any) -> tuple[Form, bytes]:
     """Captures a choice or an observation, which always returns as a tensor."""
+    if hasattr(value, "to_numpy"):  # Such as a pandas Series, which torch would read by its labels.
+        value = value.to_numpy()
     if isinstance(value, np.ndarray | np.generic):
         return capture_array(value, "tensor")
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):
         raise UnstorableError(f"a {type(value).__name__} isn't a tensor or numbers") from None
+    if tensor is not value and tensor.is_floating_point():
+        _warn_of_lost_numbers(value, tensor)
     return capture_tensor(tensor)
+
+
+def numeric_tensor(value: Any) -> torch.Tensor:
+    """A choice or an observation as it would be read back."""
+    return restore_array(*capture_numeric(value))
 
 
 def capture_value(value: Any) -> tuple[Form, bytes]:
     """Captures a tag or a result, which returns as the type that it had."""
     if isinstance(value, torch.Tensor):
         return capture_tensor(value)
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or hasattr(value, "to_numpy"):
         return capture_array(value, "ndarray")
     if isinstance(value, float | complex | np.number | np.bool_) or (
         isinstance(value, int) and -(2**63) <= value < 2**63
@@ -52,6 +62,19 @@ def restore_value(form: Form, data: bytes) -> Any:
         raise FormatVersionError.found("a stored value", str(error)) from None
     except (ValueError, TypeError, RecursionError, UnstorableError) as error:
         raise CorruptDatasetError(f"a stored value is malformed: {error}") from None
+
+
+def _warn_of_lost_numbers(value: Any, tensor: torch.Tensor) -> None:
+    """Python's floats take torch's default dtype, whose range is usually smaller."""
+    if isinstance(value, float) and (not value or 1e-4 < abs(value) < 1e4):
+        return
+    exact = torch.as_tensor(value, dtype=torch.float64)
+    if ((tensor == 0) & (exact != 0) | tensor.isinf() & exact.isfinite()).any():
+        warnings.warn(
+            f"a Python float is too large or too small for {tensor.dtype}, and was stored as "
+            "infinity or zero; pass a float64 array or tensor, or rescale it",
+            stacklevel=2,
+        )
 
 
 def _to_json(value: Any, depth: int) -> Any:

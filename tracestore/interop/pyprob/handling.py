@@ -18,7 +18,6 @@ def settings(recorder: Recorder) -> dict[str, Any]:
         "trace_mode": _BothModes(),
         "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK,
         "inference_network": _Network(recorder),
-        "observe": dict(recorder.handler.observed),
     }
 
 
@@ -32,6 +31,25 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
             site = variable.address, variable.name
             if answer := handler.observe(*site, to_torch(variable.distribution), variable.value):
                 recorder.accept(answer)
+
+
+class Observed(dict[str, torch.Tensor]):
+    """The given observations. pyprob looks here at each statement, which is our chance to stop a
+    run that has grown too long."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.handler.observed)
+        self._recorder, self._counted = recorder, 0
+
+    def __contains__(self, name: object) -> bool:
+        self.count_choices(pyprob.state._current_trace)
+        return super().__contains__(name)
+
+    def count_choices(self, trace: Any) -> None:
+        for variable in trace.variables[self._counted :]:
+            self._counted += 1
+            if not (variable.observed or variable.tagged):
+                self._recorder.count_choice()
 
 
 class _BothModes:

@@ -76,13 +76,13 @@ def _owner(model: Any) -> Any:
 
 
 def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    handler = recorder.handler
+    handler, observed = recorder.handler, handling.Observed(recorder)
     settings = {
         "trace_mode": pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK,
         "prior_inflation": pyprob.PriorInflation.DISABLED,
         "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING,
         "inference_network": None,
-        "observe": None,
+        "observe": observed,
         "metropolis_hastings_trace": None,
         "likelihood_importance": 1.0,
     }
@@ -97,6 +97,7 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
         trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
     finally:
         pyprob.state._current_trace = None  # After an error, pyprob would go on recording.
+    observed.count_choices(trace)
     if settings["inference_network"] is not None:
         handling.weigh_observations(trace, recorder)
     variables, weight = convert(trace, recorder.prune)

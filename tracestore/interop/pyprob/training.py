@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ import pyprob.model
 import pyprob.nn
 
 from tracestore.errors import TraceStoreError
+from tracestore.loading.addresses import Address
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.online import OnlineDataset
 from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import Location
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
 
 logger = logging.getLogger(__name__)
+
+_TRIAL_RUNS = 20
 
 #: The families for which pyprob has proposal layers, and what their constructors take.
 _PROPOSABLE = {
@@ -51,6 +56,7 @@ def learn_inference_network(
             raise TypeError(f"pass {name.removesuffix('_dir')} in place of {name}")
     training = _Adapter(dataset)
     validation = None if dataset_valid is None else _Adapter(dataset_valid)
+    _require_own_traces(model, training.addresses)
     # pyprob's method takes only folders, and opens them through this name.
     original = pyprob.model.OfflineDataset
     pyprob.model.OfflineDataset = lambda dataset_dir: (
@@ -64,13 +70,35 @@ def learn_inference_network(
         pyprob.model.OfflineDataset = original
 
 
+def _require_own_traces(model: Any, addresses: Mapping[str, Address]) -> None:
+    """pyprob's network proposes by address, and falls back on the prior for any that it lacks."""
+    try:
+        inspect.signature(model.forward).bind()
+    except TypeError:
+        return  # It can't be run without arguments that we don't have.
+    seen: dict[str, None] = {}
+    for trace in OnlineDataset(model, _TRIAL_RUNS, seed=0):
+        seen.update(dict.fromkeys(variable.address for variable in trace.variables_controlled))
+        if not seen.keys().isdisjoint(addresses):
+            return
+    if seen:
+        stored = next(
+            each.address for each in addresses.values() if each.kind in (CONTROLLED, None)
+        )
+        raise TraceStoreError(
+            f"the dataset shares no address with the model: it has {stored!r} where the model has "
+            f"{next(iter(seen))!r}, so the network would never be used. pyprob's addresses change "
+            "with the model's code unless each sample has address=; generate the dataset again"
+        )
+
+
 class _Adapter(pyprob.nn.OfflineDataset):
     """pyprob's trainer and samplers insist on its own class, whose constructor opens its files."""
 
     def __init__(self, dataset: OfflineDataset | Location) -> None:
         if not isinstance(dataset, OfflineDataset):
             dataset = OfflineDataset(dataset)
-        self._dataset = dataset
+        self._dataset, self.addresses = dataset, dataset.addresses
         order = source_of(dataset).structure_order()
         order = np.arange(len(dataset)) if order is None else order
         # pyprob's batches refuse a trace without controlled choices. Such traces sort first.

@@ -16,10 +16,8 @@ from pyro.distributions import torch as wrappers
 from pyro.distributions.torch_distribution import ExpandedDistribution
 
 from tracestore.trace.distributions.codecs import added_codecs, register_codec
-from tracestore.trace.distributions.equivalents import map_parts, recast, to_stored
+from tracestore.trace.distributions.equivalents import map_parts, recast
 from tracestore.trace.distributions.families import Unsqueezed
-
-__all__ = ["CODECS", "equivalent", "to_pyro", "to_stored"]
 
 _WRAPPER_OF: dict[type, type] = {
     family: getattr(wrappers, name) for name, family in vars(td).items() if name in wrappers.__all__

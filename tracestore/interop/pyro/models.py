@@ -13,21 +13,16 @@ from typing import Any
 
 import cloudpickle
 import pyro
-import torch
-from pyro.distributions.util import scale_and_mask
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import _PYRO_STACK
 
-from tracestore.interop.pyro import sites
-from tracestore.interop.pyro.families import CODECS, to_stored
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.recorder import Recorder, active_recorder
+from tracestore.interop.pyro.families import CODECS
+from tracestore.interop.pyro.listener import Listener
+from tracestore.interop.pyro.pitfalls import Pitfalls
+from tracestore.simulate.recorder import Recorder
 from tracestore.simulate.simulator import Runner
-from tracestore.trace.site import CONTROLLED, OBSERVED
 
 __all__ = ["CODECS", "adopt_state", "export_state", "runner"]
 
-_ADDRESS = "tracestore_address"  # Our key in Pyro's messages.
 #: The params that earlier jobs brought to this worker.
 _adopted: set[str] = set()
 
@@ -51,13 +46,19 @@ def adopt_state(state: bytes, override: bool) -> None:
 
 
 def runner(model: Any) -> Runner | None:
-    return partial(_run, model) if callable(model) else None
+    return partial(_run, model, Pitfalls()) if callable(model) else None
 
 
-def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _run(
+    model: Any,
+    pitfalls: Pitfalls,
+    recorder: Recorder,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> Any:
     # Not `with`, which insists on being on top when it leaves: threads share Pyro's stack, and
     # other threads may be recording models that have nothing to do with Pyro.
-    listener = _Listener(recorder)
+    listener = Listener(recorder, pitfalls)
     _PYRO_STACK.append(listener)
     try:
         return model(*args, **kwargs)
@@ -67,57 +68,5 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
         raise
     finally:
         _PYRO_STACK.remove(listener)
-
-
-class _Listener(Messenger):
-    """Outside the model's own handlers, so it sees each site with its plates, scale and mask."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self.heard = recorder, False
-
-    def _is_mine(self) -> bool:
-        """False for a site of another thread, or of a recording within this one."""
-        return active_recorder() is self._recorder
-
-    def _pyro_sample(self, message: Any) -> None:
-        if not self._is_mine():
-            return
-        self.heard, role = True, sites.role_of(message)
-        given = message["value"]
-        if role == OBSERVED and message["is_observed"]:
-            message.update(is_observed=False, value=None, done=False)
-            message["infer"] = {**message["infer"], "was_observed": True}
-        if not message["infer"].get("_do_not_trace"):
-            message[_ADDRESS] = self._recorder.address(message["name"])[0]
-            if type(self._recorder.handler) is not Handler:  # Converting the prior takes time.
-                self._ask_handler(message, role, given)
-
-    def _ask_handler(self, message: Any, role: str, given: Any) -> None:
-        recorder, answer = self._recorder, None
-        site = message[_ADDRESS], message["name"]
-        if role == OBSERVED:
-            answer = recorder.handler.observe(*site, _Likelihood(message), given)
-        elif role == sites.FACTOR:
-            recorder.log_weight += recorder.handler.factor(_Likelihood(message).log_prob(given))
-        elif role == CONTROLLED and given is None and not (message["args"] or message["kwargs"]):
-            answer = recorder.handler.choose(*site, to_stored(sites.unmask(message)[0]))
-        if answer is not None:
-            message.update(value=recorder.accept(answer), done=True)
-
-    def _pyro_post_sample(self, message: Any) -> None:
-        if self._is_mine() and _ADDRESS in message:
-            recorder = self._recorder
-            recorder.variables.append(sites.to_variable(message, message[_ADDRESS], recorder.prune))
-
-
-class _Likelihood:
-    """A site's distribution, which scores values under the site's scale and mask."""
-
-    def __init__(self, message: Any) -> None:
-        self._fn, self._scale, self._mask = message["fn"], message["scale"], message["mask"]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fn, name)
-
-    def log_prob(self, value: torch.Tensor) -> torch.Tensor:
-        return scale_and_mask(self._fn.log_prob(value), self._scale, self._mask)
+        if listener.heard:
+            pitfalls.end_run(recorder.observed)

@@ -16,7 +16,8 @@ from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.subsample_messenger import _Subsample
 
 from tracestore.errors import UnknownFamilyError
-from tracestore.interop.pyro.families import to_pyro, to_stored
+from tracestore.interop.pyro.families import to_pyro
+from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, UNCONTROLLED
 from tracestore.trace.variable import Variable
 
