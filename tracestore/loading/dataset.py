@@ -6,7 +6,7 @@ import copy
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ import torch
 from tracestore.arguments import whole_number
 from tracestore.errors import NotStackableError
 from tracestore.lazy import cached_property
-from tracestore.loading import selection
+from tracestore.loading import selection, splitting
 from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, OnDamage
@@ -58,10 +58,19 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         )
         self._source = StoredTraces(Store([snapshot], max_open_files), policy)
 
-    def __getitem__(self, index: int) -> Trace:
-        """One trace. They are in the order of writing until the dataset is sorted."""
+    @overload
+    def __getitem__(self, index: int) -> Trace: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> OfflineDataset: ...
+
+    def __getitem__(self, index: int | slice) -> Trace | OfflineDataset:
+        """One trace, or for a slice a part. They are in the order of writing until the dataset is
+        sorted."""
+        if isinstance(index, slice):
+            return self._part(self._source.sliced(index))
         if not hasattr(index, "__index__"):
-            raise TypeError(f"an index must be an integer, not {index!r}")
+            raise TypeError(f"an index must be an integer or a slice, not {index!r}")
         indices = checked_indices([operator.index(index)], len(self))
         return Batch(self._source.read(indices), indices).traces[0]
 
@@ -92,16 +101,16 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         """Every address, without a scan. A part has those of the whole, so that ids agree."""
         return MappingProxyType(self._addresses)
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list[OfflineDataset]:
-        """Disjoint parts that hold every trace, the same ones before and after sorting."""
-        if np.ndim(fractions) != 1:
-            raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
-        fractions, tolerant = [float(each) for each in fractions], self._source.policy.tolerant
-        labels = selection.split_labels(
-            self._store, self._source.members, fractions, seed, tolerant
-        )
-        members = np.arange(len(self)) if self._source.members is None else self._source.members
-        return [self._part(members[labels == part]) for part in range(len(fractions))]
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, *, stable: bool = False
+    ) -> list[OfflineDataset]:
+        """Disjoint parts that hold every trace, the same ones before and after sorting.
+
+        Args:
+            stable: Let a trace's part depend on its id and the seed alone, so that none moves when
+                traces are added or lost. The sizes are then approximate.
+        """
+        return list(map(self._part, splitting.split(self._source, fractions, seed, stable)))
 
     def filter(
         self,
@@ -132,7 +141,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         if address is not None or where:
             addresses = selection.as_list(address)
             mask = selection.value_mask(store, mask, addresses, where or {}, tolerant)
-        return self._part(np.flatnonzero(mask))
+        return self._part(self._source.part(np.flatnonzero(mask)))
 
     def stack(self, keys: str | Iterable[str]) -> dict[str, torch.Tensor]:
         """The values at some addresses or names, each as one tensor with a row for every trace."""
@@ -175,9 +184,9 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     def _store(self) -> Store:
         return self._source.store
 
-    def _part(self, members: np.ndarray) -> OfflineDataset:
+    def _part(self, source: StoredTraces) -> OfflineDataset:
         part = copy.copy(self)
-        part._source = self._source.part(members)
+        part._source = source
         return part
 
     def _stacked(self, batch: Batch, key: str, first: torch.Tensor | None) -> torch.Tensor:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,33 +16,6 @@ from tracestore.storage.store import Store, ignoring_damage
 from tracestore.trace.trace import lookup_error
 
 Tests = Mapping[str, Callable[[Any], object]]
-
-
-def split_labels(
-    store: Store, members: np.ndarray | None, fractions: Sequence[float], seed: int, tolerant: bool
-) -> np.ndarray:
-    """The part of each member. It follows from the ids, so it doesn't depend on their order."""
-    if (
-        not len(fractions)
-        or min(fractions) < 0
-        or not math.isclose(sum(fractions), 1, abs_tol=1e-6)
-    ):
-        raise ValueError(f"fractions must be positive and add up to 1, not {list(fractions)}")
-    salt = np.random.SeedSequence(whole_number("seed", seed, minimum=0)).generate_state(
-        1, np.uint64
-    )
-    parts: list[np.ndarray] = [np.empty(0, np.uint64)]
-    for ids in store.key_column(columns.IDENTITY, tolerant):
-        mixed = salt
-        for field in ("origin", "row", "check"):
-            mixed = _mix(mixed ^ ids[field].astype(np.uint64))
-        parts.append(mixed)
-    lots = np.concatenate(parts) if members is None else np.concatenate(parts)[members]
-    ends = np.rint(np.cumsum(fractions[:-1]) * len(lots)).astype(np.int64)
-    ends = ends[ends < len(lots)]
-    # By value and not by rank, so that two copies of a trace never land on different sides.
-    thresholds = np.partition(lots, ends)[ends] if len(ends) else lots[:0]
-    return thresholds.searchsorted(lots, side="right")
 
 
 def key_mask(
@@ -116,10 +88,3 @@ def _digest(text: str) -> bytes:
     if not isinstance(text, str) or not re.fullmatch("[0-9a-fA-F]{32}", text):
         raise ValueError(f"a structure is a structure_hash of 32 hex digits, not {text!r}")
     return bytes.fromhex(text)
-
-
-def _mix(bits: np.ndarray) -> np.ndarray:
-    """The finalizer of SplitMix64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))

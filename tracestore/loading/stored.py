@@ -24,11 +24,13 @@ class StoredTraces:
 
     Attributes:
         members: The indices in the store of a part's traces, ascending; None for the whole.
+        split_seeds: The seeds of the splits that a part came from.
     """
 
     store: Store
     policy: DamagePolicy
     members: np.ndarray | None = None
+    split_seeds: tuple[int, ...] = ()
 
     @property
     def count(self) -> int:
@@ -51,8 +53,19 @@ class StoredTraces:
         """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
         self.store.prefetch(range(len(self.store.shelves)))
 
+    def indices(self) -> np.ndarray:
+        """The index in the store of each trace."""
+        return np.arange(self.count) if self.members is None else self.members
+
     def part(self, members: np.ndarray) -> StoredTraces:
         return replace(self, members=members.astype(np.min_scalar_type(self.store.count)))
+
+    def sliced(self, chosen: slice) -> StoredTraces:
+        start, stop, step = chosen.indices(self.count)
+        if step < 0:
+            raise ValueError(f"a part keeps the dataset's order, so the step can't be {step}")
+        whole = self.members is None
+        return self.part(np.arange(start, stop, step) if whole else self.indices()[chosen])
 
     def read(self, indices: list[int]) -> Rows:
         """Raises at damage, whatever the policy."""

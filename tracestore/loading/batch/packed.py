@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from tracestore.loading.addresses import Address
 from tracestore.loading.batch.decoder import KEY_BYTES, Decoder
+from tracestore.loading.batch.numbering import Addresses, address_ids
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import boundaries
 from tracestore.storage.columnar.site_table import NO_CHOICE, SiteTable
-from tracestore.trace.site import CONTROLLED, Site
-
-Addresses = Mapping[str, Address] | Sequence[str]
 
 
 class Padded(NamedTuple):
@@ -60,11 +56,7 @@ class Packed(NamedTuple):
 def pack(decoder: Decoder, addresses: Addresses | None) -> Packed:
     rows, site_table = decoder.rows, decoder.rows.site_table
     sites = rows.site_ids()
-    if addresses is None:
-        ids = site_table.choice_ids.take(sites)
-    else:
-        used, inverse = np.unique(sites, return_inverse=True)
-        ids = _numbered([site_table.site(number) for number in used.tolist()], addresses)[inverse]
+    ids = address_ids(site_table, addresses, sites)
     chosen = ids != NO_CHOICE
     ids = ids[chosen]
     offsets = boundaries(np.ndarray(rows.count, ">u4", decoder.structures, 0, (KEY_BYTES,)))
@@ -77,19 +69,6 @@ def pack(decoder: Decoder, addresses: Addresses | None) -> Packed:
     values = rows.array(columns.LATENTS, np.float32, value_offsets[-1]).copy()
     packed = Packed(*map(torch.from_numpy, (values, ids, offsets, value_offsets)))
     return packed if decoder.device is None else Packed(*map(decoder.deliver, packed))
-
-
-def _numbered(sites: list[Site], addresses: Addresses) -> np.ndarray:
-    if isinstance(addresses, Mapping):
-        ids = {s.address: addresses[s.address].id for s in sites if s.address in addresses}
-    else:
-        ids = {address: number for number, address in enumerate(addresses)}
-    for site in sites:
-        if site.kind == CONTROLLED and site.address not in ids:
-            raise KeyError(f"the batch has {site.address!r}, which isn't among the given addresses")
-    return np.array(
-        [ids[s.address] if s.kind == CONTROLLED else NO_CHOICE for s in sites], np.int64
-    )
 
 
 def number_by_digest(site_table: SiteTable) -> None:

@@ -73,6 +73,10 @@ class SiteTable:
         return sorted({site.address for site in self.sites})
 
     @cached_property
+    def site_addresses(self) -> np.ndarray:
+        return np.array([site.address for site in self.sites], object)
+
+    @cached_property
     def address_ids(self) -> np.ndarray:
         ids = {address: number for number, address in enumerate(self.addresses)}
         return self._each(lambda site: ids[site.address])

@@ -1,0 +1,97 @@
+"""Dividing a dataset into parts, such that no trace of one part turns up in another.
+
+A trace's *lot* is a 64-bit hash of its id and the seed. Each part has one range of lots.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracestore.arguments import whole_number
+from tracestore.loading.stored import StoredTraces
+from tracestore.storage.columnar import columns
+
+_NO_PART = -1
+#: Minus the log of the chance that damage moves a trace to another part: one in a billion.
+_SURPRISE = 9 * math.log(10)
+
+
+def split(
+    source: StoredTraces, fractions: Sequence[float], seed: int, stable: bool
+) -> list[StoredTraces]:
+    if np.ndim(fractions) != 1:
+        raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
+    fractions, seed = [float(each) for each in fractions], whole_number("seed", seed, minimum=0)
+    if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise ValueError(f"fractions must be positive and add up to 1, not {fractions}")
+    ends = np.cumsum(fractions[:-1])
+    # A part has only some of its own seed's lots, so fixed ranges of them wouldn't divide it.
+    lots, known = _lots(source, seed, source.split_seeds.count(seed) if stable else 0)
+    labels = np.full(source.count, _NO_PART, np.int32)
+    if stable:
+        labels[known] = ends.searchsorted((lots >> np.uint64(11)) / 2**53, side="right")
+    else:
+        labels[known] = _exact_labels(lots, ends, source.count)
+    _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
+    source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
+    return [source.part(members[labels == part]) for part in range(len(fractions))]
+
+
+def _lots(source: StoredTraces, seed: int, repeat: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lots of the traces whose ids can be read, and a mask of those traces."""
+    salt = np.random.SeedSequence(seed).generate_state(repeat + 1, np.uint64)[-1:]
+    lots, known = np.empty(source.store.count, np.uint64), np.empty(source.store.count, bool)
+    shelves = source.store.key_column(columns.IDENTITY, source.policy.tolerant)
+    for start, ids in zip(source.store.starts, shelves):
+        mixed, own = salt, slice(start, start + len(ids))
+        for field in ("origin", "row", "check"):
+            mixed = _mix(mixed ^ ids[field].astype(np.uint64))
+        lots[own], known[own] = mixed, (ids["origin"] | ids["row"] | ids["check"]) != 0
+    if source.members is not None:
+        lots, known = lots[source.members], known[source.members]
+    return lots[known], known
+
+
+def _exact_labels(lots: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+    """Cuts the sorted lots of `count` traces, of which some may be lost, at these fractions.
+
+    How many lost lots lie below a cut isn't known, but Bernstein's inequality bounds it. A trace
+    that is on either side of the cut within those bounds goes into no part.
+    """
+    cuts, lost = np.rint(ends * count), count - len(lots)
+    share = np.minimum(cuts / max(count, 1), 1)
+    margin = np.sqrt(2 * _SURPRISE * lost * share * (1 - share)) + 2 * _SURPRISE / 3
+    margin *= (share > 0) & (share < 1)
+    labels = []
+    for below in (np.ceil(lost * share + margin), np.floor(lost * share - margin)):
+        ranks = np.maximum(cuts - below.clip(0, lost), 0).astype(np.int64)
+        ranks = np.sort(ranks[ranks < len(lots)])
+        # By value and not by rank, so that two copies of a trace never land on different sides.
+        thresholds = np.partition(lots, ranks)[ranks] if len(ranks) else lots[:0]
+        labels.append(thresholds.searchsorted(lots, side="right"))
+    return np.where(labels[0] == labels[1], labels[0], _NO_PART)
+
+
+def _warn_of_losses(source: StoredTraces, known: int, left_out: int, stable: bool) -> None:
+    advice = "" if stable else "; with stable=True no trace's part depends on the others"
+    if lost := source.count - known:
+        doubt = f", nor are {left_out - lost:,} whose part depends on them" * (left_out > lost)
+        warnings.warn(f"{lost:,} damaged traces are in no part{doubt}{advice}", stacklevel=4)
+    elif not stable and (missing := source.store.snapshots[0].missing):
+        warnings.warn(
+            f"traces are missing, so the parts aren't those of the whole dataset ({missing[0]})"
+            + advice,
+            stacklevel=4,
+        )
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """The finalizer of SplitMix64."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
