@@ -5,12 +5,10 @@ import itertools
 import os
 import resource
 import shutil
-import sqlite3
 import warnings
 from pathlib import Path
 
 import pytest
-from sqlitedict import SqliteMultithread
 
 import tracestore as ts
 from tests.jobs.rig import Child, Counting, files, litter, quick, stamps, succeed
@@ -18,6 +16,7 @@ from tests.support import imaging, shelves
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
 from tracestore.storage.fs import atomic as publishing
+from tracestore.storage.shelf.database import Database
 
 _CRASHED = 77
 
@@ -56,7 +55,7 @@ def intercept(patch, before):
     wrap(Path, "write_bytes")
     wrap(Path, "touch")  # A shelf is begun.
     wrap(Path, "unlink", lambda path: path.suffix != ".lock" and path.exists())
-    wrap(SqliteMultithread, "select_one", lambda self, statement, *more: statement == "COMMIT")
+    wrap(Database, "commit")
 
 
 def fault_at(number, fault):
@@ -73,8 +72,6 @@ def fault_at(number, fault):
 
 
 def full_disk(name):
-    if name == "select_one":
-        raise sqlite3.OperationalError("database or disk is full")
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -113,7 +110,7 @@ def test_a_rerun_after_any_fault_gives_the_unbroken_result(old, tmp_path, monkey
     with monkeypatch.context() as patch:
         intercept(patch, lambda name, *args: steps.append(name))
         call(old, unbroken)
-    assert {"fsync", "link", "replace", "write_bytes", "touch", "select_one"} <= set(steps)
+    assert {"fsync", "link", "replace", "write_bytes", "touch", "commit"} <= set(steps)
     expected = files(unbroken)
     allowed = [visible(unbroken), *[visible(old)] * occupied, *[None] * (job != "append")]
 

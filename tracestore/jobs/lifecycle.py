@@ -186,7 +186,8 @@ def finish(
         job = replace(job, shelves=tuple(shelves[part] for part in sorted(shelves)))
         if not complete:  # The shelves that are still lost keep their sites and failures.
             sites |= found.sites
-            job = replace(job, failures=tuple(dict.fromkeys(recorded.failures + job.failures)))
+            failures = tuple(dict.fromkeys(recorded.failures + job.failures))
+            job = replace(job, failures=failures, totals=recorded.totals)
         job = replace(job, cut_short=True) if cut_short else job
         vet(job)
         if job != recorded or done in found.recoverable_errors:

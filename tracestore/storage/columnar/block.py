@@ -14,23 +14,17 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError, FormatVersionError
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.columns import EMPTY, KEY_COLUMNS, STRIDES, Buffer, Column
-from tracestore.storage.columnar.compression import compress, decompress
-from tracestore.storage.columnar.rows import Rows, Table
+from tracestore.storage.columnar.columns import EMPTY, KEY_COLUMNS, STRIDES, Column
+from tracestore.storage.columnar.compression import decompress
+from tracestore.storage.columnar.rows import Table
 from tracestore.trace import limits
 
 RAW, ZSTD, REPEAT = range(3)
-_RAGGED = 0xFFFFFFFF
+RAGGED = 0xFFFFFFFF
 _COUNT = struct.Struct("<I")
 _ENTRY = struct.Struct("<IIII")  # Encoding, stride, and where the section starts and ends.
 _read_count, _read_entry = _COUNT.unpack_from, _ENTRY.unpack_from
 
-# Decoding costs more than reading, so a section is compressed only if that saves a quarter. The
-# numbers that every batch reads must also save enough for each trace to be worth the time.
-_WORTHWHILE = 0.75
-_ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
-_SAVING_PER_TRACE = 256
-_SMALLEST_FRAME = 64
 _MULTIPLES_OF_4 = bytes(range(0, 256, 4))
 _MOST_SITE_BYTES = 4 * limits.VARIABLES
 
@@ -89,7 +83,7 @@ class Block(Table):
                 raise FormatVersionError.found(self.location, f"the encoding {encoding}")
             self._budget -= len(data)
             offsets = None
-            if stride == _RAGGED and column not in STRIDES:
+            if stride == RAGGED and column not in STRIDES:
                 offsets, data = data[: 4 * count + 4].cast("I"), data[4 * count + 4 :]
                 if offsets[0] or offsets[count] != len(data):
                     raise ValueError("its offsets don't span it")
@@ -112,45 +106,3 @@ class Block(Table):
         if _COUNT.size + _ENTRY.size * count > len(record):
             raise CorruptDatasetError(f"{self.location}: a block's directory is cut short")
         return count
-
-
-def encode_block(rows: Rows) -> tuple[bytes, bytes]:
-    """The record of keys and the record of data."""
-    sections = [_encode_section(rows, column) for column in range(rows.width)]
-    while not sections[-1][2]:  # Columns past the directory's end are empty.
-        sections.pop()
-    return _encode_record(sections[:KEY_COLUMNS]), _encode_record(sections[KEY_COLUMNS:])
-
-
-def _encode_section(rows: Rows, column: int) -> tuple[int, int, Buffer]:
-    data = rows.data(column)
-    if not len(data):
-        return RAW, 0, b""
-    stride = STRIDES.get(column)
-    if stride is None:
-        sizes = rows.sizes(column)
-        stride = int(sizes[0]) if (sizes == sizes[0]).all() else _RAGGED
-        if stride == _RAGGED:
-            data = columns.boundaries(sizes).astype(np.uint32).tobytes() + data
-    if stride != _RAGGED and rows.count > 1:
-        first = bytes(data[:stride])
-        if first == bytes(data[-stride:]) and first * rows.count == bytes(data):
-            return REPEAT, stride, first
-    most = len(data) * _WORTHWHILE
-    if column in _ALWAYS_READ:
-        most = min(most, len(data) - _SAVING_PER_TRACE * rows.count)
-    if most >= _SMALLEST_FRAME and len(frame := compress(data)) < most:
-        return ZSTD, stride, frame
-    return RAW, stride, data
-
-
-def _encode_record(sections: list[tuple[int, int, Buffer]]) -> bytes:
-    directory: list[Buffer] = [_COUNT.pack(len(sections))]
-    payloads: list[Buffer] = []
-    end = _COUNT.size + _ENTRY.size * len(sections)
-    for encoding, stride, data in sections:
-        padding = -end % 4  # numpy reads aligned words faster.
-        start, end = end + padding, end + padding + len(data)
-        directory.append(_ENTRY.pack(encoding, stride, start, end))
-        payloads += (bytes(padding), data)
-    return b"".join(directory + payloads)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
 from tracestore.storage.checksummed_json import digest
+from tracestore.storage.manifest.totals import Totals
 from tracestore.trace import limits
 
 MANIFEST = "manifest.json"
@@ -146,12 +147,19 @@ class Job:
 
     Attributes:
         cut_short: The plan doesn't say how many shelves there are, and some may be missing.
+        totals: None if they weren't counted. They follow from the shelves, and a writer that
+            doesn't know them drops them from the manifest, so they don't tell jobs apart.
     """
 
     plan: Plan
     shelves: tuple[ShelfEntry, ...] | None = None
     failures: tuple[Failure, ...] = ()
     cut_short: bool = False
+    totals: Totals | None = field(default=None, compare=False)
+
+    @property
+    def count(self) -> int:
+        return sum(entry.count for entry in self.shelves or ())
 
     def losses(self) -> Iterator[str]:
         """What the job goes without. It may bias the dataset, so a sort passes it on."""
@@ -168,6 +176,7 @@ class Job:
             "shelves": [[s.part, s.count, s.size, s.checksum] for s in self.shelves],
             "failures": [vars(failure) for failure in self.failures],
             **({"cut_short": True} if self.cut_short else {}),
+            **({"totals": self.totals.to_json()} if self.totals else {}),
         }
 
     @classmethod
@@ -178,7 +187,8 @@ class Job:
                 entries = tuple(_entry(plan.id, shelf, location) for shelf in shelves)
                 if all(a.part < b.part for a, b in itertools.pairwise(entries)):
                     skipped = tuple(Failure.from_json(f, location) for f in failures)
-                    return cls(plan, entries, skipped, raw.get("cut_short") is True)
+                    totals = Totals.from_json(raw.get("totals"), sum(e.count for e in entries))
+                    return cls(plan, entries, skipped, raw.get("cut_short") is True, totals)
         raise CorruptDatasetError(f"{location} holds a malformed job")
 
 

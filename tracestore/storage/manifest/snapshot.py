@@ -16,6 +16,7 @@ from tracestore.errors import (
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Failure, Job, ShelfEntry, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.manifest.totals import Totals
 from tracestore.storage.shelf.reader import Shelf
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,10 @@ class Snapshot:
     @property
     def metadata(self) -> dict[str, Any]:
         return {key: value for job in self.jobs for key, value in job.plan.metadata.items()}
+
+    @property
+    def totals(self) -> Totals | None:
+        return Totals.added(job.totals for job in self.jobs)
 
     @property
     def losses(self) -> list[str]:
@@ -95,7 +100,8 @@ def take_snapshot(
         if job.shelves is not None:
             kept = tuple(entry for entry in job.shelves if entry.name not in left_out)
             cut_short = job.cut_short or kept != job.shelves
-            jobs.append(replace(job, shelves=kept, cut_short=cut_short))
+            totals = job.totals if kept == job.shelves else None
+            jobs.append(replace(job, shelves=kept, cut_short=cut_short, totals=totals))
             continue
         gaps.append(found.describe_unfinished(job.plan))
         if allow_incomplete:
@@ -111,19 +117,21 @@ def take_snapshot(
 
 def published_part(found: FolderScan, job: Job) -> tuple[Job, set[bytes]]:
     """The job as its shelves describe it, with their sites."""
-    entries, failures, sites = [], list[Failure](), set()
+    entries, failures, sites, counted = [], list[Failure](), set(), []
     for part in sorted(found.parts.get(job.plan.id, ())):
         if job.plan.parts is not None and part >= job.plan.parts:
             continue
         size = (found.listing or {})[shelf_name(job.plan.id, part)]
         shelf = Shelf.unlisted(found.folder, job.plan.id, part, size)
-        plan, skipped = shelf.provenance()
+        plan, skipped, totals = shelf.provenance()
         if plan.options != job.plan.options:
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
         entries.append(shelf.entry)
         failures += skipped
+        counted.append(totals)
         sites.update(shelf.site_texts())
         shelf.close()
+    job = replace(job, totals=Totals.added(counted))
     return replace(job, shelves=tuple(entries), failures=tuple(failures)), sites
 
 

@@ -25,6 +25,7 @@ from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import SiteTable, split_lines
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Failure, Plan, ShelfEntry, is_plausible
+from tracestore.storage.manifest.totals import Totals
 from tracestore.storage.shelf.connections import Connections, ShelfFile
 from tracestore.trace import limits
 
@@ -181,13 +182,14 @@ class Shelf(ShelfFile):
         """The first and the last sort key of each block."""
         return self._array("fences", columns.KEY, 2 * len(self.index.ends)).reshape(-1, 2)
 
-    def provenance(self) -> tuple[Plan, tuple[Failure, ...]]:
-        """The job's plan, and the failed runs that were skipped to make this shelf."""
+    def provenance(self) -> tuple[Plan, tuple[Failure, ...], Totals | None]:
+        """The job's plan, the failed runs that were skipped to make this shelf, and its totals."""
         match checksummed_json.unseal(self._record("job"), f"the job record of {self.location}"):
-            case {"plan": raw, "failures": list(failures)}:
+            case {"plan": raw, "failures": list(failures)} as record:
                 plan = Plan.from_json(raw, self.location)
                 if plan.id == self.entry.job:
-                    return plan, tuple(Failure.from_json(f, self.location) for f in failures)
+                    skipped = tuple(Failure.from_json(f, self.location) for f in failures)
+                    return plan, skipped, Totals.from_json(record.get("totals"), self.header.count)
         raise self._damaged("its job record is malformed")
 
     @_renewing

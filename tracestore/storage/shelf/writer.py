@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import errno
-import logging
-import sqlite3
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-from sqlitedict import SqliteDict
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.block import encode_block
 from tracestore.storage.columnar.compression import compress, compress_text
+from tracestore.storage.columnar.encoding import Cells, encode_blocks
+from tracestore.storage.columnar.nonfinite import count_nonfinite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.manifest.records import Failure, Plan
-from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE
+from tracestore.storage.manifest.totals import Totals
+from tracestore.storage.shelf.database import new_database
 from tracestore.storage.shelf.reader import INDEX_ARRAYS
 from tracestore.trace import limits
 
@@ -31,20 +30,16 @@ CHUNK_BYTES = 64 << 20
 _TRACES = 64
 _FEWEST_BYTES = 40 << 10
 _MOST_BYTES = 96 << 10
-_PAGE_BYTES = 8192
 # Keys are stored side by side, so that a scan of them reads few pages. A fixed number at a time
 # gives the same traces the same size of file, however they were handed over.
 _KEYS_TOGETHER = 256
-
-# sqlitedict logs a stack for each error that it also raises.
-logging.getLogger("sqlitedict").addHandler(logging.NullHandler())
 
 
 def write_shelf(
     path: Path, plan: Plan, part: int, chunks: Iterable[Rows], failures: Sequence[Failure] = ()
 ) -> None:
     """Writes traces to a new file. `failures` is read after the last chunk."""
-    with closing(_Database(path)) as database:
+    with new_database(path) as database:
         contents = _Contents()
         for rows in chunks:
             if rows.count:
@@ -61,66 +56,86 @@ class _Contents:
         self._index: list[tuple[int, int, int, int]] = []
         self._fences: list[bytes] = []
         self._key_records: list[tuple[str, bytes]] = []
-        self._orders: list[np.ndarray] = []
+        self._moves: list[tuple[int, np.ndarray]] = []
+        self._totals = _Totals()
         self._count = self._stored = 0
-        self._reordered = False
         self._tail: Rows | None = None
 
     def add(self, rows: Rows) -> Iterator[tuple[str, bytes]]:
-        keys = rows.keys()
-        order = np.arange(rows.count)
-        if (keys[1:] < keys[:-1]).any():
-            moves = np.argsort(keys, kind="stable")
-            rows, order[moves] = rows.take(moves), order.copy()
-            self._reordered = True
         limits.check("the traces in a shelf", self._count + rows.count, limits.SHELF_TRACES)
-        self._orders.append((order + self._count).astype(np.uint32))
+        if len(rows.pieces) > 1:
+            rows = rows.compacted()
+        if rows.width > columns.KEY_COLUMNS:  # A sort also writes temporary shelves of keys alone.
+            self._totals.add(rows)
+        if not _is_in_order(rows):
+            moves = np.argsort(rows.keys(), kind="stable")
+            rows = rows.take(moves)
+            self._moves.append((self._count, moves.astype(np.uint32)))
         self._count += rows.count
-        rows = rows.with_sites(self._local_ids(rows), rows.site_table)
+        rows = self._with_local_ids(rows)
         # A chunk that continues the one before fills its last block, so that the same traces give
         # the same blocks however they were handed over.
         if self._tail is not None and self._tail.keys()[-1] <= rows.cut(0, 1).keys()[0]:
-            rows, self._tail = Rows.join([self._tail, rows]), None
+            enough = min(_MOST_BYTES // columns.KEY.itemsize, rows.count)
+            joined = Rows.join([self._tail, rows.cut(0, enough)])
+            stop = _block_cuts(columns.boundaries(joined.row_bytes()))[1]
+            rows = rows.cut(stop - self._tail.count, rows.count)
+            self._tail = joined.cut(0, stop).compacted()
+            if not rows.count:
+                return
         yield from self._flush()
-        edges = columns.boundaries(rows.row_bytes())
-        *spans, (start, stop) = _block_spans(edges)
-        self._tail = rows.take(np.arange(start, stop))
-        yield from self._blocks([(rows.cut(a, b), int(edges[b] - edges[a])) for a, b in spans])
+        yield from self._blocks(rows, keep_last=True)
 
     def _flush(self) -> Iterator[tuple[str, bytes]]:
-        if self._tail is not None:
-            yield from self._blocks([(self._tail, int(self._tail.row_bytes().sum()))])
-            self._tail = None
+        tail, self._tail = self._tail, None
+        if tail is not None:
+            yield from self._blocks(tail, keep_last=False)
 
-    def _blocks(self, blocks: list[tuple[Rows, int]]) -> Iterator[tuple[str, bytes]]:
-        for rows, size in blocks:
-            key_record, data_record = encode_block(rows)
+    def _blocks(self, rows: Rows, keep_last: bool) -> Iterator[tuple[str, bytes]]:
+        table = [Cells(rows, column) for column in range(rows.width)]
+        edges = columns.boundaries(np.broadcast_to(sum(c.sizes for c in table), rows.count))
+        cuts = _block_cuts(edges)
+        if keep_last:
+            cuts.pop()
+            self._tail = rows.cut(cuts[-1], rows.count).take(np.arange(rows.count - cuts[-1]))
+        ends = np.column_stack([cuts[:-1], np.subtract(cuts[1:], 1)]).astype(np.intp).reshape(-1)
+        keys = [np.frombuffer(c.data, np.uint8).reshape(rows.count, -1)[ends] for c in table[:2]]
+        self._fences.append(np.hstack(keys).tobytes())
+        sizes = np.diff(edges[cuts]).tolist()
+        for (key_record, data_record), stop, size in zip(
+            encode_blocks(table, cuts), cuts[1:], sizes
+        ):
             number = len(self._index)
-            self._stored += rows.count
             checksums = xxh3_64_intdigest(key_record), xxh3_64_intdigest(data_record)
-            self._index.append((self._stored, *checksums, size))
-            self._fences.append(rows.keys()[[0, -1]].tobytes())
+            self._index.append((self._stored + stop, *checksums, size))
             self._key_records.append((f"keys/{number}", key_record))
             yield f"data/{number}", data_record
             if len(self._key_records) == _KEYS_TOGETHER:
                 yield from self._key_records
                 self._key_records = []
+        self._stored += cuts[-1]
 
     def finish(
         self, plan: Plan, part: int, failures: Sequence[Failure]
     ) -> Iterator[tuple[str, bytes]]:
         yield from self._flush()
         yield from self._key_records
+        job = {
+            "plan": plan.to_json(),
+            "failures": [vars(failure) for failure in failures],
+            "totals": self._totals.result().to_json(),
+        }
         records = {
             "index": np.array(self._index, np.uint64).reshape(-1, INDEX_ARRAYS).T.tobytes(),
             "sites": b"\n".join(self._numbers),
             "fences": b"".join(self._fences),
-            "job": checksummed_json.seal(
-                {"plan": plan.to_json(), "failures": [vars(f) for f in failures]}
-            ),
+            "job": checksummed_json.seal(job),
         }
-        if self._reordered:
-            records["order"] = np.concatenate(self._orders).tobytes()
+        if self._moves:
+            order = np.arange(self._count, dtype=np.uint32)
+            for first, moves in self._moves:
+                order[first:][moves] = np.arange(first, first + len(moves))
+            records["order"] = order.tobytes()
         checksums = {}
         for key, data in records.items():
             limits.check(f"the size of a shelf's {key} record", len(data), limits.RECORD_BYTES)
@@ -130,64 +145,62 @@ class _Contents:
         header = {"job": plan.id, "part": part, "count": self._count, "records": checksums}
         yield "header", checksummed_json.seal(header)
 
-    def _local_ids(self, rows: Rows) -> np.ndarray:
+    def _with_local_ids(self, rows: Rows) -> Rows:
         """Numbers the sites in order of first use, so that the dictionary has no unused one."""
-        ids, texts = rows.site_ids(), rows.site_table.texts
+        shared, texts = Cells(rows, columns.SITES).shared, rows.site_table.texts
+        ids = rows.site_ids() if shared is None else np.frombuffer(shared, np.uint32)
         first_use = np.full(len(texts), len(ids))
         np.minimum.at(first_use, ids, np.arange(len(ids)))
         used = np.flatnonzero(first_use < len(ids))
         local = np.zeros(len(texts), np.uint32)
         for site in used[np.argsort(first_use[used])].tolist():
             local[site] = self._numbers.setdefault(texts[site], len(self._numbers))
-        return local[ids]
+        if (local[used] == used).all():
+            return rows
+        return rows.with_sites(local[rows.site_ids()], rows.site_table)
 
 
-def _block_spans(edges: np.ndarray) -> Iterator[tuple[int, int]]:
-    start, count = 0, len(edges) - 1
-    while start < count:
-        fewest, most = edges.searchsorted(
-            (edges[start] + _FEWEST_BYTES, edges[start] + _MOST_BYTES), side="right"
-        ).tolist()
-        stop = min(max(fewest - 1, start + _TRACES), max(most - 1, start + 1), count)
-        yield start, stop
-        start = stop
+class _Totals:
+    """Sums the weights in fixed groups, so that the rounding doesn't depend on the chunks."""
+
+    _GROUP = 1 << 16
+
+    def __init__(self) -> None:
+        self._nonfinite = Counter[str]()
+        self._groups: list[Totals] = []
+        self._weights = np.empty(0)
+
+    def add(self, rows: Rows) -> None:
+        self._nonfinite += count_nonfinite(rows)
+        weights = rows.array(columns.WEIGHT, np.float64, rows.count)
+        weights = np.concatenate([self._weights, weights])
+        *groups, self._weights = np.split(weights, range(self._GROUP, len(weights), self._GROUP))
+        self._groups += (Totals.of({}, group) for group in groups)
+
+    def result(self) -> Totals:
+        totals = Totals.added([*self._groups, Totals.of(self._nonfinite, self._weights)])
+        assert totals is not None
+        return totals
 
 
-class _Database:
-    """A sqlitedict of bytes, whose errors are OSErrors."""
+def _is_in_order(rows: Rows) -> bool:
+    """Most often the traces have one structure and are numbered upwards, which is quick to see."""
+    if Cells(rows, columns.STRUCTURE).shared:
+        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        origins, numbers = ids["origin"].view(np.uint64), ids["row"].astype(np.uint64)
+        if (origins == origins[0]).all() and (numbers[1:] > numbers[:-1]).all():
+            return True
+    keys = rows.keys()
+    return not (keys[1:] < keys[:-1]).any()
 
-    def __init__(self, path: Path) -> None:
-        path.touch(exist_ok=False)  # So that a bad folder gives the system's own error.
-        self._path = path
-        try:
-            with closing(sqlite3.connect(path)) as connection:
-                connection.executescript(
-                    f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = OFF; "
-                    f"PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID}; "
-                    f"PRAGMA user_version = {checksummed_json.FORMAT_VERSION}; {TABLE}"
-                )
-            self._dict = SqliteDict(
-                str(path), journal_mode="OFF", encode=bytes, decode=bytes, outer_stack=False
-            )
-            self._dict.conn.execute("PRAGMA cache_size = 32")  # Blocks are written once.
-        except (sqlite3.Error, RuntimeError) as error:
-            raise self._failed(error) from None
 
-    def put(self, records: Iterable[tuple[str, bytes]]) -> None:
-        try:
-            self._dict.conn.execute("BEGIN")
-            for key, data in records:
-                self._dict[key] = data
-            # Not commit(): if that fails, as on a full disk, sqlitedict's thread dies unheard.
-            self._dict.conn.select_one("COMMIT")
-        except sqlite3.Error as error:
-            raise self._failed(error) from None
-
-    def close(self) -> None:
-        connection, self._dict.conn = self._dict.conn, None
-        connection.close(force=True)  # A gentle close would raise a failed write again.
-        connection.join()
-
-    def _failed(self, error: Exception) -> OSError:
-        code = errno.ENOSPC if "full" in str(error) else errno.EIO
-        return OSError(code, f"can't write a shelf: {error}", str(self._path))
+def _block_cuts(edges: np.ndarray) -> list[int]:
+    """Where blocks start and end, given where the bytes of each row do."""
+    cuts, count, places = [0], len(edges) - 1, edges.data
+    while (start := cuts[-1]) < count:
+        fewest = bisect_right(places, places[start] + _FEWEST_BYTES, start) - 1
+        if fewest < start + _TRACES:
+            most = bisect_right(places, places[start] + _MOST_BYTES, start) - 1
+            fewest = min(start + _TRACES, max(most, start + 1))
+        cuts.append(fewest)
+    return cuts

@@ -1,0 +1,64 @@
+"""The SQLite file of a shelf, while it is being written."""
+
+from __future__ import annotations
+
+import errno
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tracestore.storage.checksummed_json import FORMAT_VERSION
+from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE
+
+_PAGE_BYTES = 8192
+_SETUP = f"""
+    PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    PRAGMA cache_size = 32; BEGIN;
+    PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION}; {TABLE}
+"""
+
+
+class Database:
+    """A new file that no other process knows of, so it needs no lock. Its errors are OSErrors."""
+
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection, self._path = connection, path
+
+    def put(self, records: Iterable[tuple[str, bytes]]) -> None:
+        with _as_os_error(self._path):
+            self._connection.executemany("INSERT INTO unnamed VALUES (?, ?)", records)
+
+    def commit(self) -> None:
+        with _as_os_error(self._path):
+            self._connection.execute("COMMIT")
+
+
+@contextmanager
+def new_database(path: Path) -> Iterator[Database]:
+    path.touch(exist_ok=False)  # So that a bad folder gives the system's own error.
+    with _as_os_error(path):
+        uri = f"{path.absolute().as_uri()}?nolock=1"
+        connection = sqlite3.connect(uri, uri=True, isolation_level=None)
+    with closing(connection):
+        with _as_os_error(path):
+            connection.executescript(_SETUP)
+        database = Database(connection, path)
+        yield database
+        database.commit()
+
+
+@contextmanager
+def _as_os_error(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        # SQLite has one message for a quota, a limit on file size and a failing disk. The same
+        # write without SQLite tells them apart.
+        try:
+            with path.open("ab") as file:
+                file.write(bytes(2 * _PAGE_BYTES))
+        except OSError as cause:
+            raise OSError(cause.errno, cause.strerror, str(path)) from None
+        code = errno.ENOSPC if "full" in str(error) else errno.EIO
+        raise OSError(code, f"can't write a shelf: {error}", str(path)) from None
