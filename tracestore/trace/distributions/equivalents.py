@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 #: `equivalent(distribution)` converts the outermost object only, or returns it as it is.
 _PLUGINS = {
     "pyro": "tracestore.interop.pyro.families",
-    "sbi": "tracestore.interop.sbi.priors",
+    "sbi": "tracestore.interop.sbi_priors",
 }
 
 

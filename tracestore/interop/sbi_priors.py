@@ -1,6 +1,7 @@
 """sbi's priors as families that can be read back without sbi.
 
-They are known by the names of their classes, so that storing them works with any release of sbi.
+This module is apart from the `sbi` adapter and knows the priors by the names of their classes, so
+that storing them works with any release of sbi.
 """
 
 from __future__ import annotations

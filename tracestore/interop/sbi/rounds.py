@@ -1,0 +1,133 @@
+"""The loaders that a trainer gets in place of its own, over the simulations of all its rounds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tracestore.interop.sbi.simulations import Pairs, Simulations
+
+
+class Rounds:
+    """Stands in for the `get_dataloaders` of a trainer, for as long as the trainer lives.
+
+    The trainer itself holds only a pilot sample of each stored round, which a later call of its
+    own `train` must not take for the whole. Rounds that it was given as tensors stay with it.
+
+    Attributes:
+        stored: By the position of their pilot among the trainer's rounds.
+        latest: What identifies the simulations that were stored last, and their proposal.
+        training: The stored simulations that the latest loaders train on.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.stored: dict[int, Simulations] = {}
+        self.latest: tuple[Any, Any] = None, None
+        self.training: list[Simulations] = []
+        self._trainer, self._validation_fraction = trainer, 0.0
+
+    def __call__(
+        self,
+        starting_round: int = 0,
+        training_batch_size: int = 200,
+        validation_fraction: float = 0.1,
+        resume_training: bool = False,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+    ) -> tuple[Loader, Loader]:
+        trainer = self._trainer
+        # This splits the tensors that the trainer holds, and refuses to resume on other ones.
+        type(trainer).get_dataloaders(
+            trainer, starting_round, training_batch_size, validation_fraction, resume_training
+        )
+        if not resume_training:
+            self._validation_fraction = validation_fraction
+        training, validation = zip(*self._split(starting_round))
+        self.training = [each.data for each in training if isinstance(each.data, Simulations)]
+        return (
+            Loader("training", training, training_batch_size, dataloader_kwargs or {}),
+            Loader("validation", validation, training_batch_size, dataloader_kwargs or {}),
+        )
+
+    def _split(self, starting_round: int) -> Iterator[list[Part]]:
+        """The training and validation parts of each round."""
+        trainer, start = self._trainer, 0
+        rounds = zip(trainer._data_round_index, trainer._theta_roundwise, trainer._x_roundwise)
+        for position, (number, theta, x) in enumerate(rounds):
+            if number < starting_round:
+                continue
+            if position in self.stored:
+                sides = self.stored[position].split(self._validation_fraction)
+                yield [Part(side, len(side), number == 0) for side in sides]
+            else:
+                indices = (each - start for each in (trainer.train_indices, trainer.val_indices))
+                own = (each[(each >= 0) & (each < len(x))] for each in indices)
+                yield [Part((theta[rows], x[rows]), len(rows), number == 0) for rows in own]
+            start += len(x)
+
+
+class Part(NamedTuple):
+    """One side of one round."""
+
+    data: Simulations | Pairs
+    size: int
+    from_prior: bool
+
+
+class Loader:
+    """Full batches of `(theta, x, prior_mask)`, in which the rounds are shuffled together."""
+
+    def __init__(
+        self, purpose: str, parts: Iterable[Part], batch_size: int, options: Mapping[str, Any]
+    ) -> None:
+        parts = [part for part in parts if part.size]
+        if not parts:
+            raise ValueError(
+                f"no simulation is left for {purpose}; add more, or change validation_fraction"
+            )
+        self._sizes = [part.size for part in parts]
+        self.batch_size = min(batch_size, sum(self._sizes))
+        self._queues = [_Queue(part, self.batch_size, options) for part in parts]
+
+    def __len__(self) -> int:
+        return sum(self._sizes) // self.batch_size
+
+    def __iter__(self) -> Iterator[list[torch.Tensor]]:
+        generator = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        left = np.array(self._sizes)
+        for _ in range(len(self)):
+            counts = generator.multivariate_hypergeometric(left, self.batch_size)
+            left -= counts
+            taken = [queue.take(count) for queue, count in zip(self._queues, counts) if count]
+            yield [torch.cat(column) for column in zip(*taken)]
+
+
+class _Queue:
+    """The rows of a part, one shuffled pass after another. A pass's remainder opens the next."""
+
+    def __init__(self, part: Part, batch_size: int, options: Mapping[str, Any]) -> None:
+        self._from_prior = part.from_prior
+        self._waiting: list[torch.Tensor] = []
+        if isinstance(part.data, Simulations):
+            passes = itertools.repeat(part.data.loader(batch_size, options))
+            self._pieces = itertools.chain.from_iterable(passes)
+        else:
+            self._pieces = itertools.chain.from_iterable(
+                map(_shuffled, itertools.repeat(part.data))
+            )
+
+    def take(self, count: int) -> list[torch.Tensor]:
+        self._waiting = self._waiting or list(next(self._pieces))
+        while len(self._waiting[0]) < count:
+            self._waiting = [torch.cat(both) for both in zip(self._waiting, next(self._pieces))]
+        taken = [each[:count] for each in self._waiting]
+        self._waiting = [each[count:] for each in self._waiting]
+        return [*taken, torch.full((count, 1), self._from_prior)]
+
+
+def _shuffled(pairs: Pairs) -> list[Pairs]:
+    order = torch.randperm(len(pairs[0]))
+    return [(pairs[0][order].cpu(), pairs[1][order].cpu())]

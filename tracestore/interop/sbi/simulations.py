@@ -1,0 +1,116 @@
+"""A dataset as sbi's pairs of parameters `theta` and data `x`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tracestore.errors import NotStackableError
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.loader import make_loader
+from tracestore.loading.source import source_of
+
+#: theta and x, as float32 tensors with a row for each simulation.
+Pairs = tuple[torch.Tensor, torch.Tensor]
+#: The mean and the standard deviation of each element.
+Moments = tuple[torch.Tensor, torch.Tensor]
+
+_PILOT_ROWS, _FEWEST_PILOT_ROWS, _PILOT_BYTES = 10_000, 20, 4 << 20
+# Not a seed that users pick: their training part would have no validation side under their seed.
+_SPLIT_SEED = 0x5B1_5B1
+
+
+@dataclass(frozen=True)
+class Simulations:
+    """
+    Attributes:
+        theta, x: Addresses or names. The values of several are flattened and joined.
+    """
+
+    dataset: OfflineDataset
+    theta: tuple[str, ...]
+    x: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for the same simulations, even if their dataset was opened again."""
+        return source_of(self.dataset).fingerprint, self.theta, self.x
+
+    def pairs(self, batch: Batch) -> Pairs:
+        return _values(batch, self.theta), _values(batch, self.x)
+
+    def scan(self) -> Iterator[tuple[Pairs, torch.Tensor]]:
+        """Every pair with its log importance weight, in pieces of a bounded size."""
+        shapes = set()
+        for batch in source_of(self.dataset).scan():
+            pairs = self.pairs(batch)
+            shapes.add(tuple(each.shape[1:] for each in pairs))
+            if len(shapes) > 1:
+                shown = " and ".join(f"{list(theta)}, {list(x)}" for theta, x in shapes)
+                raise NotStackableError(f"sbi needs theta and x of one shape each, not {shown}")
+            yield pairs, batch.log_importance_weights
+
+    def loader(self, batch_size: int, options: Mapping[str, Any]) -> Any:
+        """Shuffled pairs. As in sbi, torch's global generator decides the order."""
+        seed = int(torch.randint(1 << 62, ()))
+        # sbi trains in one process, even under SLURM.
+        options = {"seed": seed, "rank": 0, "world_size": 1, **options}
+        return make_loader(self.dataset, batch_size, transform=self.pairs, **options)
+
+    def pilot(self) -> Pairs:
+        """A small random sample, from which sbi learns the shapes and builds its network."""
+        row_bytes = sum(each.nbytes for each in self.pairs(self.dataset.__getitems__([0])))
+        rows = min(max(_PILOT_BYTES // row_bytes, _FEWEST_PILOT_ROWS), _PILOT_ROWS)
+        return next(iter(self.loader(rows, {})))
+
+    def valid(self) -> Simulations:
+        """Those whose x has no NaN or infinity."""
+        return replace(self, dataset=self.dataset.filter(where=dict.fromkeys(self.x, _is_finite)))
+
+    def split(self, validation_fraction: float) -> list[Simulations]:
+        """For training and for validation. A trace has the same side in every round."""
+        fractions = [1 - validation_fraction, validation_fraction]
+        parts = self.dataset.split(fractions, _SPLIT_SEED, stable=True)
+        return [replace(self, dataset=part) for part in parts]
+
+    def moments(self) -> list[Moments]:
+        """Those of theta and of x."""
+        found = self.dataset.statistics([*self.theta, *self.x])
+        return [
+            (_join([found[k].mean[None] for k in keys]), _join([found[k].std[None] for k in keys]))
+            for keys in (self.theta, self.x)
+        ]
+
+    def other_choices(self) -> list[str]:
+        """The addresses of the controlled choices that are no part of theta."""
+        return [
+            address
+            for address, about in self.dataset.addresses.items()
+            if address not in self.theta
+            and any(each.kind == "controlled" for each in about.variants or [about])
+        ]
+
+
+def _values(batch: Batch, keys: tuple[str, ...]) -> torch.Tensor:
+    columns = [batch[key] for key in keys]
+    for key, column in zip(keys, columns):
+        if not isinstance(column, torch.Tensor) or column.is_complex():
+            raise NotStackableError(f"sbi needs real numbers of one shape, which {key!r} isn't")
+    return _join([column.float() for column in columns])
+
+
+def _join(columns: list[torch.Tensor]) -> torch.Tensor:
+    """A single array keeps its shape, as an image must. A number becomes a vector of one."""
+    if len(columns) == 1 and columns[0].ndim > 1:
+        return columns[0]
+    return torch.cat([column.reshape(len(column), -1) for column in columns], 1)
+
+
+def _is_finite(value: Any) -> bool:
+    return bool(torch.as_tensor(value, dtype=torch.float32).isfinite().all())
