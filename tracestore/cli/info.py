@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from tracestore.cli import console, options
+from tracestore.jobs.results import nonfinite_text, weights_text
 from tracestore.jobs.summary import summarize
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.snapshot import take_snapshot
@@ -24,7 +26,7 @@ _ADDRESS_COLUMNS = 60
 def info(
     path: str, as_json: bool, allow_incomplete: bool, storage_options: dict[str, Any] | None
 ) -> None:
-    """Show counts, size, lengths and the commonest structures."""
+    """Show counts, size, lengths, jobs and the commonest structures."""
     folder = open_folder(path, storage_options)
     summary = summarize(Store([take_snapshot(folder, allow_incomplete=allow_incomplete)]))
     if as_json:
@@ -48,12 +50,14 @@ def _show(summary: dict[str, Any]) -> None:
         lines.append(("lengths", "{min} to {max}, mean {mean:.1f}".format(**lengths)))
     if summary["num_failures"]:
         lines.append(("failures", f"{summary['num_failures']:,} runs raised and were drawn again"))
+    if (nonfinite := summary["nonfinite"]) is None:
+        lines.append(("NaN or inf", "unknown; dataset.statistics() counts them, as does a sort"))
+    else:
+        lines.append(("NaN or inf", nonfinite_text(nonfinite) or "none"))
+    if (effective := summary["effective_sample_size"]) is not None:
+        lines.append(("weights", weights_text(effective, count)))
     for job in summary["jobs"]:
-        model = job["options"].get("model")
-        details = f", {model}, seed {job['options'].get('seed')}" if model else ""
-        lines.append(("job", f"{job['id']} {job['kind']}{details}"))
-    if summary["metadata"]:
-        lines.append(("metadata", json.dumps(summary["metadata"], ensure_ascii=False)))
+        lines += _job_lines("job", job)
     lines += [("missing", gap) for gap in summary["missing"]]
     for label, text in lines:
         console.say(text, f"{label:<11}")
@@ -68,3 +72,17 @@ def _show(summary: dict[str, Any]) -> None:
         console.say(
             f"{row['hash']} {row['count']:>11,} {share:>6.1%} {row['length']:>6}  {addresses}"
         )
+
+
+def _job_lines(label: str, job: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    model = job["options"].get("model")
+    details = f", {model}, seed {job['options'].get('seed')}" if model else ""
+    yield label, f"{job['id']} {job['kind']}{details}"
+    if proposal := job["options"].get("proposal"):
+        yield "  proposal", str(proposal)
+    # A sort's own metadata is only that of its sources together.
+    for key in () if job["sources"] else ("tags", "metadata"):
+        if job[key]:
+            yield f"  {key}", json.dumps(job[key], ensure_ascii=False)
+    for source in job["sources"]:
+        yield from _job_lines("sorted from", source)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from tracestore.cli import console
+from tracestore.jobs.results import weights_text
 from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest.scan import scan_folder
+from tracestore.storage.manifest.totals import Totals
 
 
 def report_outcome(path: str) -> None:
@@ -16,6 +18,10 @@ def report_outcome(path: str) -> None:
         console.say(text, "done:", "green")
     if failures := sum(len(job.failures) for job in found.finished):
         console.say(f"{failures:,} failed runs were drawn again, which changes the prior", "note:")
+    totals = Totals.added(job.totals for job in found.finished)
+    if totals and (effective := totals.effective_sample_size) is not None:
+        text = weights_text(effective, sum(job.count for job in found.finished))
+        console.say(f"the weights have {text}", "note:")
     for job in found.jobs:
         if job.shelves is None:
             console.say(found.describe_unfinished(job.plan), "incomplete:", "yellow")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tracestore.cli import console, options
-from tracestore.errors import CorruptDatasetError, IncompleteDatasetError
+from tracestore.errors import CorruptDatasetError, IncompleteDatasetError, TraceStoreError
 from tracestore.jobs.repair import repair as run_repair
 from tracestore.jobs.verify import verify as run_verify
 
@@ -20,7 +20,7 @@ from tracestore.jobs.verify import verify as run_verify
 @options.storage_options
 @options.workers
 def verify(path: str, as_json: bool, storage_options: dict[str, Any] | None, workers: int) -> None:
-    """Check every block and the sort order, and list what is damaged."""
+    """Check every block and the sort order, and look for repeated draws."""
     with options.engine("verifying", workers) as engine:
         findings = run_verify(path, engine, storage_options)
     if as_json:
@@ -30,6 +30,10 @@ def verify(path: str, as_json: bool, storage_options: dict[str, Any] | None, wor
             console.say(problem, "damaged:", "red")
         for problem in dict.fromkeys(findings.unfinished.values()):
             console.say(problem, "incomplete:", "yellow")
+        for problem in dict.fromkeys(findings.repeated.values()):
+            console.say(problem, "repeated:", "red")
+        for doubt in findings.warnings:
+            console.say(doubt, "warning:", "yellow")
         sound = f"found {console.holding_text(findings.traces, findings.shelves)} sound"
         console.say(sound, *(("ok:", "green") if findings.ok else ()))
     if findings.damaged:
@@ -38,6 +42,8 @@ def verify(path: str, as_json: bool, storage_options: dict[str, Any] | None, wor
         )
     if findings.unfinished:
         raise IncompleteDatasetError(f"jobs that need attention: {', '.join(findings.unfinished)}")
+    if findings.repeated:
+        raise TraceStoreError(f"the traces in {path} aren't independent draws")
 
 
 @click.command()

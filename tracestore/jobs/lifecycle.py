@@ -15,6 +15,7 @@ from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.results import report_results
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
@@ -157,6 +158,7 @@ def finish(
     vet: Callable[[Job], None] = lambda job: None,
 ) -> bool:
     """Records the job as finished if all its shelves are there, and says whether they are.
+    The process that does so also warns of what is suspect in new traces.
 
     Args:
         written: The parts that this process made. One that restores a lost shelf may differ from
@@ -174,6 +176,7 @@ def finish(
         return False
     done = records.done_name(plan.id)
     kept = {entry.part: entry for entry in recorded.shelves or () if entry.part not in written}
+    report = None
     if (
         as_it_is
         or done in found.recoverable_errors
@@ -196,9 +199,13 @@ def finish(
                 checksummed_json.seal(records.summary_to_json([job], sites)),
                 replace=True,
             )
+        if complete and recorded.shelves is None and not as_it_is and plan.kind != "sort":
+            report = partial(report_results, found, job, sites, written)
     refresh_manifest(path)
     if complete:
         sweep(path, plan)
+    if report is not None:
+        report()
     return complete
 
 

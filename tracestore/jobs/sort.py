@@ -78,6 +78,8 @@ def sort(
             options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
             sources = [job.plan for snapshot in store.snapshots for job in snapshot.jobs]
             options["merged"] = sorted({m for each in sources for m in each.merged or [each.mark]})
+            origins = (plan for each in sources for plan in each.sources(store.location))
+            options["jobs"] = list(dict.fromkeys(plan.as_source() for plan in origins))
             if losses := sorted({loss for each in store.snapshots for loss in each.losses}):
                 options["losses"] = losses
             plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tracestore.storage.checksummed_json import FORMAT_VERSION
 from tracestore.storage.columnar import columns
+from tracestore.storage.manifest.records import Plan
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
 
@@ -40,6 +41,7 @@ def _merged(
 def summarize(store: Store, top: int = 10) -> dict[str, Any]:
     """JSON for `tracestore info`."""
     [snapshot] = store.snapshots
+    totals = snapshot.totals
     keys, counts, firsts = count_keys(store, np.dtype(f"S{_STRUCTURE.itemsize}"))
     structures = keys.view(_STRUCTURE)
     lengths = structures["length"].astype(np.int64)
@@ -58,6 +60,8 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
         "num_addresses": len(store.site_table.addresses),
         "num_structures": len(structures),
         "num_failures": len(snapshot.failures),
+        "nonfinite": totals and totals.nonfinite,
+        "effective_sample_size": totals and totals.effective_sample_size,
         "lengths": {
             "min": int(lengths.min()) if store.count else None,
             "mean": float(lengths @ counts / store.count) if store.count else None,
@@ -74,10 +78,23 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
             for at in np.argsort(-counts, kind="stable")[:top]
         ],
         "jobs": [
-            {"id": job.plan.id, "kind": job.plan.kind, "options": job.plan.options}
+            _describe(job.plan, store.location)
+            | {"effective_sample_size": job.totals and job.totals.effective_sample_size}
             for job in snapshot.jobs
         ],
         "metadata": snapshot.metadata,
+    }
+
+
+def _describe(plan: Plan, location: str) -> dict[str, Any]:
+    sources = [each for each in plan.sources(location) if each is not plan]
+    return {
+        "id": plan.id,
+        "kind": plan.kind,
+        "options": {key: value for key, value in plan.options.items() if key != "jobs"},
+        "tags": plan.options.get("tags", {}),
+        "metadata": plan.metadata,
+        "sources": [_describe(each, location) for each in sources],
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
+from tracestore.jobs.draws import Draws, Ruler, draws_of, picked
 from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.jobs.results import constants_texts, repeats_text
 from tracestore.storage.checksummed_json import digest
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import structure_key
@@ -37,16 +39,20 @@ class Findings:
         traces, shelves: What was found sound.
         damaged: By file name, what is wrong with it.
         unfinished: By job id, what the job lacks or overlaps.
+        repeated: By address, how generated traces repeat one another's draws.
+        warnings: What else is suspect in sound traces, though it may be meant.
     """
 
     traces: int = 0
     shelves: int = 0
     damaged: dict[str, str] = field(default_factory=dict)
     unfinished: dict[str, str] = field(default_factory=dict)
+    repeated: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not self.damaged and not self.unfinished
+        return not (self.damaged or self.unfinished or self.repeated)
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class _Checked:
     #: The first and the last key, if the shelf is in order throughout.
     bounds: tuple[bytes, bytes] | None = None
     sites: frozenset[bytes] = frozenset()
+    draws: Draws = field(default_factory=Draws)
 
 
 def verify(
@@ -96,6 +103,8 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
     plans = {job.plan.id: job.plan for job in found.jobs}
     listed = {entry.name for entry in entries if entry.checksum}
     sound: dict[str, _Checked] = {}
+    seeds = sum(len(plan.merged) + (plan.kind == "generate") for plan in plans.values())
+    draws, ruler = Draws(), Ruler.across(sum(entry.count for entry in entries), seeds)
 
     def note(result: _Checked) -> None:
         if result.error is not None:
@@ -105,9 +114,10 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
             findings.damaged[result.name] = f"{where} has an address that its job's record lacks"
         else:
             sound[result.name] = replace(result, sites=frozenset())
+            draws.update(result.draws)
 
     engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
-    engine.run(partial(_check, found.folder, plans), entries, note)
+    engine.run(partial(_check, found.folder, plans, ruler), entries, note)
     entries.sort(key=lambda entry: entry.part)  # Returned shelves were added last.
     for job_id in (plan.id for plan in plans.values() if plan.kind == "sort"):
         own = [sound[e.name] for e in entries if e.job == job_id and e.name in sound]
@@ -116,6 +126,11 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
             del sound[name]
     findings.damaged = dict(sorted(findings.damaged.items()))
     findings.traces, findings.shelves = sum(each.count for each in sound.values()), len(sound)
+    repeats = draws.repeats()
+    findings.repeated = dict.fromkeys(repeats, repeats_text(repeats))
+    whole = [job for job in found.finished if all(e.name in sound for e in job.shelves or ())]
+    simulated = [job for job in whole if job.plan.kind in ("generate", "sort")]
+    findings.warnings += constants_texts(draws, found.folder, simulated)
     return findings
 
 
@@ -129,29 +144,35 @@ def _out_of_order(shelves: list[_Checked]) -> set[str]:
     return names
 
 
-def check_shelf(shelf: Shelf) -> tuple[bytes, bytes] | None:
-    """Raises CorruptDatasetError for any damage. Returns the first and the last key of a shelf
-    that is in order throughout."""
-    fences, ordered = shelf.fences(), shelf.order is None
+def checked_blocks(shelf: Shelf) -> Iterator[Rows]:
+    """Raises CorruptDatasetError for any damage."""
+    fences = shelf.fences()
     for number, rows in enumerate(shelf.scan()):
         keys = rows.keys()
         if (keys[1:] < keys[:-1]).any() or (keys[[0, -1]] != fences[number]).any():
             raise CorruptDatasetError(f"{shelf.location}: block {number} is out of order")
         _check_rows(rows)
         advance(rows.count)
-    if not ordered or not len(fences) or (fences[1:, 0] <= fences[:-1, 1]).any():
+        yield rows
+
+
+def _bounds(shelf: Shelf) -> tuple[bytes, bytes] | None:
+    fences = shelf.fences()
+    if shelf.order is not None or not len(fences) or (fences[1:, 0] <= fences[:-1, 1]).any():
         return None
     return bytes(fences[0, 0]), bytes(fences[-1, 1])
 
 
-def _check(folder: Folder, plans: dict[str, Plan], entry: ShelfEntry) -> _Checked:
+def _check(folder: Folder, plans: dict[str, Plan], ruler: Ruler, entry: ShelfEntry) -> _Checked:
     shelf = Shelf(folder, entry, Connections(1))
     try:
         # A digest, because a NaN among the options isn't equal to itself in a worker.
         if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
-        bounds, sites = check_shelf(shelf), frozenset(shelf.site_table.texts)
-        return _Checked(entry.name, None, shelf.header.count, bounds, sites)
+        blocks = ((rows, ruler.places(rows)) for rows in checked_blocks(shelf))
+        draws = draws_of(picked(rows, places) for rows, places in blocks if places)
+        sites = frozenset(shelf.site_table.texts)
+        return _Checked(entry.name, None, shelf.header.count, _bounds(shelf), sites, draws)
     except CorruptDatasetError as error:
         return _Checked(entry.name, str(error))
     finally:

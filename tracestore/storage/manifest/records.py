@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
@@ -17,6 +18,7 @@ MANIFEST = "manifest.json"
 _JOB = "[0-9a-f]{16}"
 _FILE = re.compile(rf"({_JOB})(?:\.(plan|done)\.json|-([0-9]{{5,9}})\.sqlite)")
 _MOST_PARTS = 10**7
+_KEPT_BY_A_SORT = ("model", "seed", "tags", "proposal")
 
 
 def plan_name(job: str) -> str:
@@ -72,6 +74,21 @@ class Plan:
     def merged(self) -> list[str]:
         """For a sort, the marks of the jobs whose traces it holds."""
         return self.listed("merged")
+
+    def sources(self, location: str) -> list[Plan]:
+        """The jobs that first wrote this one's traces, as far as `as_source` describes them. That
+        is the job itself, unless it is a sort that lists them."""
+        try:
+            listed = [Plan.from_json(json.loads(text), location) for text in self.listed("jobs")]
+        except (ValueError, RecursionError):
+            raise CorruptDatasetError(f"{location} holds a malformed plan") from None
+        return listed or [self]
+
+    def as_source(self) -> str:
+        """What a sort keeps of it. As text, the metadata isn't nested any deeper than it was."""
+        options = {key: self.options[key] for key in _KEPT_BY_A_SORT if key in self.options}
+        kept = replace(self, options=options, replaces=())
+        return json.dumps(kept.to_json(), separators=(",", ":"))
 
     @property
     def starts(self) -> list[str]:

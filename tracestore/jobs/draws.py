@@ -1,0 +1,238 @@
+"""Finds values that a model should have drawn afresh, and didn't.
+
+Equal values prove nothing: discrete ones recur, and among millions of float32 numbers so do
+continuous ones. What chance doesn't explain is that equal values are *followed* by equal values in
+the next trace, as when a copied generator goes through its stream again. If the runs are
+independent, that happens only as often as the following value occurs at all, whatever its
+distribution. So the likelihood ratio of "every other repeat goes on" to "independent" has the mean
+1, and by Markov's inequality passes e^25 for a sound address less than once in 10^10 datasets.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.encoding import Cells
+from tracestore.storage.columnar.nonfinite import by_form, float_size
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.tally import as_floats
+from tracestore.storage.columnar.unpacking import Variables
+from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
+
+#: Fewer traces than this may well agree by chance.
+FEWEST_TRACES = 20
+
+_EVIDENCE = 25
+_STRETCH, _MOST_SEEDS = 24, 16
+_WAITING_BYTES, _BLOCK_BYTES = 8 << 20, 96 << 10  # A part may keep its whole block in memory.
+_FIRST_VARIABLES, _LAST_VARIABLES = 48, 16  # Of a longer trace, the middle isn't looked at.
+_WHOLE_NUMBERS = 2.0**23  # From here on, every float32 is one.
+# A series is the values at one address, or the first or the last elements of those values.
+_DRAW = np.dtype(
+    [("series", "u8"), ("origin", "u8"), ("row", "u8"), ("digest", "u8"), ("tag", "?")]
+)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Two traces, by their numbers, of which the second repeats a value of the first."""
+
+    first: int
+    second: int
+    same_seed: bool
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Picks traces by their numbers, so that a repeat shows at any distance, in any order on disk.
+
+    It takes the first `spacing` traces of a seed, and a short stretch every `spacing` after them.
+    Wherever the stream starts again, the next stretch then repeats some of those first traces.
+
+    Attributes:
+        thinning: Of many seeds, only one in so many gives more than its first stretch.
+    """
+
+    spacing: int
+    thinning: int
+
+    @classmethod
+    def across(cls, traces: int, seeds: int) -> Ruler:
+        spacing = max(math.isqrt(_STRETCH * traces // max(seeds, 1)), 16 * _STRETCH)
+        return cls(spacing, max(seeds // _MOST_SEEDS, 1))
+
+    def places(self, rows: Rows) -> list[int]:
+        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        numbers, spacing = ids["row"], np.uint64(self.spacing)
+        marked = (numbers < spacing) | (numbers % spacing < _STRETCH)
+        marked &= ids["origin"] % np.uint64(self.thinning) == 0
+        return np.flatnonzero((marked | (numbers < _STRETCH)) & (ids["check"] != 0)).tolist()
+
+
+class Draws:
+    """Digests of the floats in some generated traces. Whole numbers are taken to be discrete."""
+
+    def __init__(self) -> None:
+        self._parts = [np.empty(0, _DRAW)]
+        self._addresses: dict[int, str] = {}
+        self._choices: set[int] = set()
+
+    def add(self, rows: Rows) -> None:
+        variables = Variables(rows)
+        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        owners, places = variables.owners, np.arange(len(variables.sites))
+        chosen = (places - variables.edges[owners] < _FIRST_VARIABLES) | (
+            variables.edges[owners + 1] - places <= _LAST_VARIABLES
+        )
+        # Traces that a writer was given have no check, and may repeat a design on purpose.
+        chosen = np.flatnonzero(chosen & (ids["check"] != 0)[owners])
+        series = np.zeros(len(rows.site_table.texts), np.uint64)
+        for number in np.unique(variables.sites[chosen]).tolist():
+            series[number] = self._series(rows.site_table.sites[number])
+        for group, site in by_form(variables, chosen):
+            for part, (kept, digests) in enumerate(_parts(variables, group, site)):
+                draws, own = np.empty(len(kept), _DRAW), ids[owners[kept]]
+                draws["series"] = series[variables.sites[kept]] + np.uint64(part)
+                draws["origin"], draws["row"] = own["origin"], own["row"]
+                draws["digest"], draws["tag"] = digests, site.kind in (TAG, RESULT)
+                self._parts.append(draws)
+
+    def update(self, other: Draws) -> None:
+        self._parts += other._parts
+        self._addresses |= other._addresses
+        self._choices |= other._choices
+
+    def repeats(self) -> dict[str, Repeat]:
+        """The addresses at which traces repeat one another's values, each with an example."""
+        draws = self._in_order()
+        series, digests, origins = draws["series"], draws["digest"], draws["origin"]
+        order = np.lexsort((digests, series))
+        first, second = order[:-1], order[1:]
+        goes_on = np.r_[(series[1:] == series[:-1]) & (origins[1:] == origins[:-1]), False]
+        pairs = (series[first] == series[second]) & (digests[first] == digests[second])
+        pairs &= goes_on[first] & goes_on[second]
+        pairs &= ~draws["tag"][first] | (second > first + 1)  # A tag may be the time of day.
+        first, second = first[pairs], second[pairs]
+        if not len(first):
+            return {}
+        hits = digests[first + 1] == digests[second + 1]
+        # Each seed has frequencies of its own, since it may have another prior.
+        chance = _sizes(series, origins, digests)[second + 1] / _sizes(series, origins)[second + 1]
+        evidence = np.log(0.5 + 0.5 * hits / chance)
+        names, inverse = np.unique(series[first], return_inverse=True)
+        found: dict[str, Repeat] = {}
+        for at in np.flatnonzero(np.bincount(inverse, evidence) > _EVIDENCE).tolist():
+            example = np.flatnonzero((inverse == at) & (evidence > 0))
+            example = example[np.argmin(second[example])]
+            one, other = draws[first[example]], draws[second[example]]
+            repeat = Repeat(int(one["row"]), int(other["row"]), one["origin"] == other["origin"])
+            found.setdefault(self._addresses[int(names[at]) & ~3], repeat)
+        return dict(sorted(found.items()))
+
+    def constant_choices(self) -> list[str]:
+        """The addresses of continuous choices that have one value in all traces of a seed."""
+        draws = self._in_order()
+        draws = draws[np.isin(draws["series"], np.fromiter(self._choices, np.uint64))]
+        sizes = _sizes(draws["series"], draws["origin"])
+        alike = _sizes(draws["series"], draws["origin"], draws["digest"])
+        constant = np.unique(draws["series"][(alike == sizes) & (sizes >= FEWEST_TRACES)])
+        return sorted(self._addresses[series] for series in constant.tolist())
+
+    def _series(self, site: Site) -> int:
+        series = xxh3_64_intdigest(site.address.encode(errors="surrogatepass")) & ~3
+        self._addresses[series] = site.address
+        family = site.distribution
+        if site.kind == CONTROLLED and family and "Delta" not in str(family):
+            self._choices.add(series)
+        return series
+
+    def _in_order(self) -> np.ndarray:
+        draws = np.concatenate(self._parts)
+        return draws[np.lexsort((draws["row"], draws["origin"], draws["series"]))]
+
+
+def picked(rows: Rows, places: list[int]) -> Rows:
+    """Some ascending rows, without copying."""
+    stretches = (list(own) for _, own in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
+    return Rows.join([rows.cut(own[0][1], own[-1][1] + 1) for own in stretches])
+
+
+def draws_of(parts: Iterable[Rows]) -> Draws:
+    """Takes several parts apart at a time, since that has a fixed cost. They share their sites."""
+    draws, waiting, size = Draws(), list[Rows](), 0
+    for rows in parts:
+        if size > _WAITING_BYTES:
+            draws.add(Rows.join(waiting))
+            waiting, size = [], 0
+        waiting.append(rows.compacted())
+        size += _BLOCK_BYTES + int(waiting[-1].row_bytes().sum())
+    if waiting:
+        draws.add(Rows.join(waiting))
+    return draws
+
+
+def fixed_observations(chunks: Iterable[Rows]) -> list[str]:
+    """The observed addresses if all traces have the same observations. It stops reading as soon
+    as two differ, and then gives none."""
+    addresses: list[str] = []
+    seen, count = set[tuple[bytes, ...]](), 0
+    for rows in chunks:
+        if not count:
+            sites = map(rows.site_table.site, rows.cut(0, 1).site_ids().tolist())
+            addresses = [site.address for site in sites if site.kind == OBSERVED]
+        forms = rows.structures()["observations"]
+        if not addresses or (forms != forms[0]).any():
+            return []
+        cells = [Cells(rows, c) for c in (columns.OBSERVED, *range(columns.LARGE, rows.width))]
+        if any(each.shared is None for each in cells):
+            return []
+        seen.add((forms[0].tobytes(), *(each.shared for each in cells if each.shared)))
+        if len(seen) > 1:
+            return []
+        count += rows.count
+    return addresses if count >= FEWEST_TRACES else []
+
+
+def _parts(
+    variables: Variables, group: np.ndarray, site: Site
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For whole values, and then for their first and last elements: the variables in which these
+    may be continuous, with their digests."""
+    if not float_size(site):
+        return
+    if site.large:  # As they are stored, which is far less where they are mostly zero.
+        digests = [
+            xxh3_64_intdigest(variables.rows.cut(row, row + 1).data(columns.large_columns(slot)[0]))
+            for row, slot in zip(variables.owners[group].tolist(), variables.slots[group].tolist())
+        ]
+        yield group, np.array(digests, np.uint64)
+        return
+    values = variables.values(group, site)
+    numbers = as_floats(values, site).reshape(len(group), -1)
+    with np.errstate(invalid="ignore"):
+        continuous = (numbers != np.floor(numbers)) | (abs(numbers) >= _WHOLE_NUMBERS)
+    continuous &= np.isfinite(numbers)
+    if numbers.shape[1] > 1:
+        kept = continuous.any(1)
+        yield group[kept], np.array([xxh3_64_intdigest(row) for row in values[kept]], np.uint64)
+    for element in (0, -1)[: numbers.shape[1]]:
+        kept = continuous[:, element]
+        yield group[kept], numbers[kept, element].view(np.uint64)
+
+
+def _sizes(*keys: np.ndarray) -> np.ndarray:
+    """For each item, how many agree with it in all keys."""
+    order = np.lexsort(keys)
+    starts = np.zeros(len(order), bool)
+    for key in keys:
+        starts[1:] |= key[order[1:]] != key[order[:-1]]
+    groups, sizes = np.cumsum(starts), np.empty(len(order), np.int64)
+    sizes[order] = np.bincount(groups)[groups]
+    return sizes
