@@ -6,6 +6,7 @@ Each step can be repeated, by any number of processes at once, and none depends 
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,11 +20,11 @@ from tracestore.jobs.results import report_results
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
-from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Failure, Job, Plan
-from tracestore.storage.manifest.scan import FolderScan, refresh_manifest, scan_folder
+from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
+from tracestore.storage.manifest.updating import refresh_manifest, rescan
 from tracestore.storage.shelf.writer import write_shelf
 
 _MOST_SHELVES = 10**6
@@ -37,7 +38,7 @@ def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
         except FileExistsError:
             raise ValueError(f"{path} is a file; a dataset is a folder") from None
         atomic.sync(path.parent)
-    found = scan_folder(LocalFolder(path))
+    found = rescan(path, thorough=False)
     for error in () if replacing else found.damage.values():
         if not isinstance(error, MissingFileError):  # A rerun restores those.
             raise type(error)(f"{error}; run `tracestore repair` before writing here")
@@ -68,7 +69,7 @@ def new_plan(
     sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
     options = json.loads(checksummed_json.canonical(options))
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
-    merged = any(plan.mark in job.plan.merged for job in found.jobs)
+    merged = any(plan.mark in job.plan.merged for job in found.jobs if job.plan.kind == "sort")
     if merged or plan.id in found.replaced:
         reseed = ", or use a new seed" if "seed" in options else ""
         raise JobConflictError(
@@ -167,7 +168,7 @@ def finish(
         cut_short: Record that there may have been more.
         vet: May refuse the job as a whole, by raising.
     """
-    found = scan_folder(LocalFolder(path), thorough=True)
+    found = rescan(path, thorough=True, job=plan.id)
     recorded = found.job(plan.id)
     if recorded is None:
         raise JobConflictError(f"the job {plan.id} in {path} was replaced or abandoned meanwhile")
@@ -201,7 +202,7 @@ def finish(
             )
         if complete and recorded.shelves is None and not as_it_is and plan.kind != "sort":
             report = partial(report_results, found, job, sites, written)
-    refresh_manifest(path)
+    refresh_manifest(path, plan.id)
     if complete:
         sweep(path, plan)
     if report is not None:
@@ -212,8 +213,8 @@ def finish(
 def sweep(path: Path, plan: Plan) -> None:
     """Deletes the temporary files and locks of a finished job, and of those that it replaced."""
     prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
-    for entry in sorted(path.iterdir()):
-        if entry.name.startswith(prefixes) and entry.suffix in (".tmp", ".lock"):
+    for entry in sorted(path / name for name in os.listdir(path) if name.startswith(prefixes)):
+        if entry.suffix in (".tmp", ".lock"):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry, ignore_errors=True)
             else:

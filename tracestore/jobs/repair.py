@@ -17,8 +17,9 @@ from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder, Location
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import MANIFEST, Job, Plan
-from tracestore.storage.manifest.scan import FolderScan, refresh_manifest, scan_folder
+from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.manifest.snapshot import require_dataset
+from tracestore.storage.manifest.updating import refresh_manifest
 from tracestore.storage.shelf.reader import Shelf
 
 SET_ASIDE = "set-aside"

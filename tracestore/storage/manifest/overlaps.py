@@ -33,7 +33,7 @@ def _beside_a_sort(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
 
 def _imported(jobs: Sequence[Job]) -> Iterator[tuple[Plan, Plan, str]]:
     owners: dict[str, Plan] = {}
-    for job in jobs:
+    for job in (job for job in jobs if job.plan.kind == "import"):
         parts = {entry.part for entry in job.shelves or ()}
         for part, start in enumerate(job.plan.starts):
             if start and part in parts and owners.setdefault(start, job.plan) is not job.plan:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
 from tracestore.storage import checksummed_json
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.overlaps import overlaps
@@ -113,19 +111,6 @@ def scan_folder(folder: Folder, thorough: bool = False) -> FolderScan:
         if isinstance(error, checksummed_json.SuspectVersionError):
             raise error
     return result
-
-
-def refresh_manifest(path: Path) -> None:
-    """Brings the manifest up to date. If two writers race, the later one sees it and retries."""
-    folder, written = LocalFolder(path), None
-    with atomic.advisory_lock(path / MANIFEST, wait=2):
-        for _ in range(_ATTEMPTS):
-            found = scan_folder(folder, thorough=True)
-            if found.jobs == written:
-                return
-            written = found.jobs
-            summary = checksummed_json.seal(records.summary_to_json(written, found.sites))
-            atomic.publish(path / MANIFEST, summary, replace=True)
 
 
 def _scan(folder: Folder, thorough: bool) -> FolderScan:

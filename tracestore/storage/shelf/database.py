@@ -12,6 +12,7 @@ from tracestore.storage.checksummed_json import FORMAT_VERSION
 from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE
 
 _PAGE_BYTES = 8192
+_PROBE_BYTES = 1 << 20  # More than SQLite holds back, so it reaches past the write that failed.
 _SETUP = f"""
     PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     PRAGMA cache_size = 32; BEGIN;
@@ -53,11 +54,11 @@ def _as_os_error(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        # SQLite has one message for a quota, a limit on file size and a failing disk. The same
-        # write without SQLite tells them apart.
+        # SQLite has one message for a quota, a limit on file size and a failing disk. A write
+        # without SQLite tells them apart.
         try:
             with path.open("ab") as file:
-                file.write(bytes(2 * _PAGE_BYTES))
+                file.write(bytes(_PROBE_BYTES))
         except OSError as cause:
             raise OSError(cause.errno, cause.strerror, str(path)) from None
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
