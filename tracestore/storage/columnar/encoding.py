@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice, pairwise, repeat
 
 import numpy as np
+import zstandard
 
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import RAGGED, RAW, REPEAT, ZSTD
@@ -21,8 +23,9 @@ _ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
 _SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
 
-#: An encoding, a stride and the bytes.
-Section = tuple[int, int, Buffer]
+#: A section's encoding, stride and size.
+Entry = tuple[int, int, int]
+Section = tuple[Entry, Buffer]
 
 
 class Cells:
@@ -48,7 +51,23 @@ class Cells:
     def sizes(self) -> np.ndarray | int:
         return self._sizes if self.stride is None else self.stride
 
-    def section(self, start: int, stop: int) -> Section:
+    def sections(self, cuts: Sequence[int]) -> Iterator[Section]:
+        """One for the rows between each two cuts."""
+        stride, data, column = self.stride, self.data, self.column
+        if stride == 0 or (self.shared and np.diff(cuts).min() > 1):
+            assert stride is not None and self.shared is not None
+            return repeat(_section(REPEAT if stride else RAW, stride, self.shared))
+        if stride and stride <= _SAVING_PER_TRACE and column in _ALWAYS_READ:
+            cells, ends = np.frombuffer(data, f"V{stride}"), np.array(cuts)
+            if (cells[ends[:-1]] != cells[ends[1:] - 1]).all():
+                parts = (data[a * stride : b * stride] for a, b in pairwise(cuts))
+                return (((RAW, stride, len(part)), part) for part in parts)
+        pack: Callable[[Buffer], bytes] = compress
+        if column == columns.IDENTITY:  # Ids are as small without entropy coding, in half the time.
+            pack = zstandard.ZstdCompressor(level=-1).compress
+        return (self._encode(start, stop, pack) for start, stop in pairwise(cuts))
+
+    def _encode(self, start: int, stop: int, pack: Callable[[Buffer], bytes]) -> Section:
         count, stride = stop - start, self.stride
         data: Buffer
         if stride is None:
@@ -56,53 +75,60 @@ class Cells:
             stride = int(sizes[0]) if (sizes == sizes[0]).all() else RAGGED
             if stride == RAGGED:
                 data = columns.boundaries(sizes).astype(np.uint32).tobytes() + data
-        elif self.shared and count > 1:
-            return REPEAT, stride, self.shared
         else:
             data = self.data[start * stride : stop * stride]
-        if not stride:
-            return RAW, 0, b""
         if stride != RAGGED and count > 1 and (cell := _repeated(data, stride)):
-            return REPEAT, stride, cell
+            return _section(REPEAT, stride, cell)
         most = len(data) * _WORTHWHILE
         if self.column in _ALWAYS_READ:
             most = min(most, len(data) - _SAVING_PER_TRACE * count)
-        if most >= _SMALLEST_FRAME and len(frame := compress(data)) < most:
-            return ZSTD, stride, frame
-        return RAW, stride, data
+        if most >= _SMALLEST_FRAME and len(frame := pack(data)) < most:
+            return _section(ZSTD, stride, frame)
+        return _section(RAW, stride, data)
 
 
 def encode_blocks(table: Sequence[Cells], cuts: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
     """The record of keys and the record of data, for the rows between each two cuts."""
-    table = list(table)
-    while table[-1].stride == 0:
-        table.pop()
-    for start, stop in pairwise(cuts):
-        sections = [cells.section(start, stop) for cells in table]
-        while not sections[-1][2]:  # Columns past the directory's end are empty.
-            sections.pop()
-        yield _record(sections[:KEY_COLUMNS]), _record(sections[KEY_COLUMNS:])
+    if len(cuts) > 1:
+        for sections in islice(zip(*(cells.sections(cuts) for cells in table)), len(cuts) - 1):
+            entries, parts = zip(*sections)
+            yield (
+                _record(entries[:KEY_COLUMNS], parts[:KEY_COLUMNS]),
+                _record(entries[KEY_COLUMNS:], parts[KEY_COLUMNS:]),
+            )
+
+
+def _section(encoding: int, stride: int, data: Buffer) -> Section:
+    return (encoding, stride, len(data)), data
 
 
 def _repeated(data: Buffer, stride: int) -> bytes | None:
     """The cell of which the data consists, if there is one."""
-    first = bytes(data[:stride])
-    if not stride or first != bytes(data[-stride:]):
-        return None if stride else first
+    if not stride:
+        return b""
+    if bytes(data[:stride]) != bytes(data[-stride:]):
+        return None
     words = np.frombuffer(data, np.uint8 if stride % 8 else np.uint64)
     step = stride // words.itemsize
-    return first if (words[step:] == words[:-step]).all() else None
+    return bytes(data[:stride]) if (words[step:] == words[:-step]).all() else None
 
 
-def _record(sections: list[Section]) -> bytes:
-    directory, end = [len(sections)], 4 + 16 * len(sections)
-    parts: list[Buffer] = [b""]
-    for encoding, stride, data in sections:
-        if padding := -end % 4:  # numpy reads aligned words faster.
-            parts.append(bytes(padding))
-        start = end + padding
-        end = start + len(data)
+def _record(entries: tuple[Entry, ...], parts: tuple[Buffer, ...]) -> bytes:
+    directory, paddings = _layout(entries)
+    if paddings:
+        return b"".join(chain([directory], *zip(paddings, parts)))
+    return b"".join((directory, *parts))
+
+
+@lru_cache(maxsize=64)
+def _layout(entries: tuple[Entry, ...]) -> tuple[bytes, list[bytes]]:
+    """A record's directory, and what goes before each section if any needs padding."""
+    while entries and not entries[-1][2]:  # Columns past the directory's end are empty.
+        entries = entries[:-1]
+    directory, paddings, end = [len(entries)], [], 4 + 16 * len(entries)
+    for encoding, stride, size in entries:
+        paddings.append(bytes(-end % 4))  # numpy reads aligned words faster.
+        start = end + len(paddings[-1])
+        end = start + size
         directory += encoding, stride, start, end
-        parts.append(data)
-    parts[0] = struct.pack(f"<{len(directory)}I", *directory)
-    return b"".join(parts)
+    return struct.pack(f"<{len(directory)}I", *directory), paddings if any(paddings) else []
