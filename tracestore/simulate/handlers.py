@@ -7,19 +7,70 @@ statement to the model.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributions import Categorical, Independent, Normal
 
+from tracestore.simulate.densities import row_sums
 from tracestore.simulate.drawing import draw
+from tracestore.trace.values import numeric_tensor
 
-#: A value, and what it adds to the log weight of the run.
-Weighted = tuple[torch.Tensor, float]
+#: A value, and what it adds to the log weight: a number, or a tensor with one for each row.
+Weighted = tuple[torch.Tensor, Any]
 
 _WIDENING = 3.0
+
+
+class Statement(NamedTuple):
+    """Where a handler is asked. In a vectorized run, distributions and values have one row for each
+    trace that executes the statement. In any other they have no such dimension.
+
+    Attributes:
+        addresses: One, unless the handler `mixes_addresses` and the rows differ in how often they
+            have used the name.
+        rows: Which rows of a vectorized run execute the statement.
+        which: For each of those, the place of its address, if there are several.
+    """
+
+    addresses: tuple[str, ...]
+    name: str | None
+    rows: torch.Tensor | None = None
+    which: torch.Tensor | None = None
+
+    @property
+    def address(self) -> str:
+        [address] = self.addresses
+        return address
+
+    @property
+    def is_repeat(self) -> bool:
+        return self.name is not None and self.address.startswith(f"{self.name}#")
+
+    @property
+    def rank(self) -> int:
+        """How many leading dimensions count rows."""
+        return int(self.rows is not None)
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return 1 if self.rows is None else len(self.rows)
+
+    def key_in(self, keys: Container[str]) -> str | None:
+        """The address, or else the name where addresses aren't made from names, as in pyprob."""
+        if self.address in keys:
+            return self.address
+        return self.name if self.name in keys and not self.is_repeat else None
+
+    def total(self, scores: torch.Tensor) -> Any:
+        """The sum of some log-probabilities, for the run or for each row."""
+        return row_sums(scores.detach()) if self.rank else float(scores.sum().detach())
+
+    def as_rows(self, value: Any) -> torch.Tensor:
+        """A value as a tensor whose first dimension counts rows, also if there is only one."""
+        return value if self.rank else numeric_tensor(value)[None]
 
 
 class Handler:
@@ -29,34 +80,37 @@ class Handler:
         observed: The observations that the handler will give, for frameworks that want them before
             the run.
         keeps_outputs: Whether pruning spares the uncontrolled choices and the model's result.
+        mixes_addresses: Whether one call can draw choices at several addresses.
     """
 
     observed: Mapping[str, torch.Tensor] = MappingProxyType({})
-    keeps_outputs = False
+    keeps_outputs = mixes_addresses = False
 
     def options(self) -> dict[str, Any]:
         """What a job records of the handler, by the names of `save_dataset`'s arguments."""
         return {"prior_inflation": False}
 
-    def begin(self) -> None:
-        """A run starts."""
+    def begin(self, count: int) -> None:
+        """A run starts, which makes `count` traces."""
 
-    def choose(self, address: str, name: str | None, prior: Any) -> Weighted | None:
+    def choose(self, at: Statement, prior: Any) -> Weighted | None:
         """The value of a controlled choice."""
         return None
 
-    def replace(self, address: str, name: str, prior: Any, value: Any) -> Weighted | None:
+    def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
         """Another value for a controlled choice that the model's own code drew."""
         return None
 
-    def observe(
-        self, address: str, name: str | None, likelihood: Any, value: Any
-    ) -> Weighted | None:
+    def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
         """The value of an observation. The model may have passed None for either argument."""
         return None
 
     def factor(self, log_factor: torch.Tensor) -> float:
         """What a term that the model adds to its own density adds to the log weight."""
+        return 0.0
+
+    def end(self) -> Any:
+        """The run is over. Returns a last term of the log weight: a number, or one for each row."""
         return 0.0
 
 
@@ -66,11 +120,11 @@ class InflatedPrior(Handler):
     def options(self) -> dict[str, Any]:
         return {"prior_inflation": True}
 
-    def choose(self, address: str, name: str | None, prior: Any) -> Weighted | None:
+    def choose(self, at: Statement, prior: Any) -> Weighted | None:
         if (proposal := inflate(prior)) is None:
             return None
         value = draw(proposal)
-        return value, float((prior.log_prob(value) - proposal.log_prob(value)).sum().detach())
+        return value, at.total(prior.log_prob(value) - proposal.log_prob(value))
 
 
 def handler_for(prior_inflation: bool) -> Handler:

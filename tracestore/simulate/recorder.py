@@ -10,11 +10,13 @@ import torch
 
 from tracestore.errors import UnstorableError
 from tracestore.simulate.drawing import draw
-from tracestore.simulate.handlers import Handler, Weighted
+from tracestore.simulate.handlers import Handler, Statement, Weighted
 from tracestore.simulate.scalars import Scalars, read_scalars, scalar_variable
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
 from tracestore.trace.variable import Variable
+
+_statement = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
 
 
 def escape(name: str) -> str:
@@ -49,7 +51,7 @@ class Recorder:
         self._uses: dict[str, int] = {}
 
     def __enter__(self) -> Recorder:
-        self.handler.begin()
+        self.handler.begin(1)
         self._token = _active.set(self)
         return self
 
@@ -72,10 +74,11 @@ class Recorder:
     def sample(self, name: str, prior: Any, control: bool, value: Any) -> Any:
         address, name = self.address(name)
         self.count_choice()
+        at = _statement(Statement, ((address,), name, None, None))
         if value is None:
-            answer = self.handler.choose(address, name, prior) if control else None
+            answer = self.handler.choose(at, prior) if control else None
             value = draw(prior) if answer is None else self.accept(answer)
-        elif control and (answer := self.handler.replace(address, name, prior, value)):
+        elif control and (answer := self.handler.replace(at, prior, value)):
             self._add(address, name, CONTROLLED, self.accept(answer), prior)
             return like(value, answer[0])
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
@@ -84,7 +87,8 @@ class Recorder:
     def observe(self, name: str, likelihood: Any, value: Any) -> Any:
         address, name = self.address(name)
         self.observed = True
-        if (answer := self.handler.observe(address, name, likelihood, value)) is not None:
+        at = _statement(Statement, ((address,), name, None, None))
+        if (answer := self.handler.observe(at, likelihood, value)) is not None:
             self._add(address, name, OBSERVED, self.accept(answer), likelihood)
             return like(value, answer[0])
         if value is None:
@@ -124,7 +128,9 @@ class Recorder:
             with suppress(UnstorableError):  # A model may return anything.
                 self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
         variables = [scalar_variable(v) if isinstance(v, tuple) else v for v in self.variables]
-        return Trace(variables, self.log_weight)
+        if type(last := self.handler.end()) is not float:
+            last = last.item()
+        return Trace(variables, self.log_weight + last)
 
 
 _active: ContextVar[Recorder | None] = ContextVar("tracestore_recorder", default=None)

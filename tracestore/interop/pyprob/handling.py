@@ -9,13 +9,14 @@ import pyprob
 import torch
 
 from tracestore.interop.pyprob.distributions import to_torch
+from tracestore.simulate.handlers import Statement
 from tracestore.simulate.recorder import Recorder
 
 
 def settings(recorder: Recorder) -> dict[str, Any]:
     """The arguments of `Model._trace_generator` that make it ask the recorder's handler."""
     return {
-        "trace_mode": _BothModes(),
+        "trace_mode": pyprob.TraceMode.POSTERIOR if recorder.handler.observed else _BothModes(),
         "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK,
         "inference_network": _Network(recorder),
     }
@@ -27,10 +28,13 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
     for variable in trace.variables:
         if isinstance(variable.distribution, pyprob.distributions.Factor):
             recorder.log_weight += handler.factor(variable.log_prob)
-        elif variable.observed:
-            site = variable.address, variable.name
-            if answer := handler.observe(*site, to_torch(variable.distribution), variable.value):
-                recorder.accept(answer)
+        elif variable.observed or (variable.value is None and not variable.tagged):
+            at = Statement((variable.address,), variable.name)
+            given = variable.name in handler.observed or variable.value is None
+            own = None if given else variable.value
+            matters = at.name is not None or own is not None or at.address in handler.observed
+            if matters and (answer := handler.observe(at, to_torch(variable.distribution), own)):
+                variable.value, variable.observed = recorder.accept(answer), True
 
 
 class Observed(dict[str, torch.Tensor]):
@@ -73,7 +77,8 @@ class _Network:
 
     def _infer_step(self, variable: Any, **unused: Any) -> _Chosen:
         prior = variable.distribution
-        answer = self.recorder.handler.choose(variable.address, variable.name, to_torch(prior))
+        at = Statement((variable.address,), variable.name)
+        answer = self.recorder.handler.choose(at, to_torch(prior))
         return _Chosen(prior.sample() if answer is None else self.recorder.accept(answer), prior)
 
 

@@ -12,7 +12,8 @@ from pyro.poutine.messenger import Messenger
 
 from tracestore.interop.pyro import sites
 from tracestore.interop.pyro.pitfalls import Pitfalls
-from tracestore.simulate.handlers import Handler
+from tracestore.simulate.densities import log_density
+from tracestore.simulate.handlers import Handler, Statement
 from tracestore.simulate.recorder import Recorder, active_recorder
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED
@@ -83,23 +84,24 @@ class Listener(Messenger):
         if role == sites.FACTOR:
             self._factor(message)
         elif type(self._recorder.handler) is not Handler:  # Converting the prior takes time.
-            self._ask_handler(message, role, given)
+            self._ask_handler(message, role)
 
     def _factor(self, message: Any) -> None:
-        log_factor = _Likelihood(message).log_prob(message["value"])
+        log_factor = message["fn"].log_prob(message["value"])
+        log_factor = scale_and_mask(log_factor, message["scale"], message["mask"])
         if weight := self._recorder.handler.factor(log_factor):
             self._recorder.log_weight += weight
         elif not self._recorder.handler.observed:
             self._pitfalls.ignored_factor(message, log_factor.sum())
 
-    def _ask_handler(self, message: Any, role: str, given: Any) -> None:
+    def _ask_handler(self, message: Any, role: str) -> None:
         recorder, answer = self._recorder, None
-        site = message[_ADDRESS], message["name"]
+        at = Statement((message[_ADDRESS],), message["name"])
         free = message["value"] is None and not (message["args"] or message["kwargs"])
         if role == OBSERVED:
-            answer = recorder.handler.observe(*site, _Likelihood(message), given)
+            answer = recorder.handler.observe(at, _Likelihood(message), None)
         elif role == CONTROLLED and free:
-            answer = recorder.handler.choose(*site, to_stored(sites.unmask(message)[0]))
+            answer = recorder.handler.choose(at, to_stored(sites.unmask(message)[0]))
         if answer is not None:
             message.update(value=recorder.accept(answer), done=True)
 
@@ -114,12 +116,15 @@ class _Likelihood:
 
     def __init__(self, message: Any) -> None:
         (self._fn, self._mask), self._scale = sites.unmask(message), message["scale"]
+        self.base_dist = to_stored(self._fn)
+        self.batch_shape = getattr(self._fn, "batch_shape", ())
+        self.event_shape = getattr(self._fn, "event_shape", ())
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fn, name)
+    def sample(self) -> torch.Tensor:
+        return self._fn.sample()
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
         if isinstance(self._mask, torch.Tensor):  # Data that is masked out may hold anything.
             counted = self._mask.reshape(self._mask.shape + (1,) * self._fn.event_dim)
-            value = torch.where(counted, value, self._fn.sample()) if value.numel() else value
-        return scale_and_mask(self._fn.log_prob(value), self._scale, self._mask)
+            value = torch.where(counted, value, self._fn.sample())
+        return scale_and_mask(log_density(self.base_dist, value), self._scale, self._mask)

@@ -1,4 +1,4 @@
-"""A batch of traces, with its three views."""
+"""A batch of traces, and its views."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.loading.batch import pickling
+from tracestore.loading.batch import masks, pickling
 from tracestore.loading.batch.by_address import AddressBatch, by_address
+from tracestore.loading.batch.by_family import FamilyBatch, by_family
 from tracestore.loading.batch.decoder import Decoder
 from tracestore.loading.batch.grouping import Grouping
 from tracestore.loading.batch.packed import Addresses, Packed, number_by_digest, pack
@@ -90,6 +91,19 @@ class Batch:
         grouping = self._grouping()
         return [SubBatch(grouping, number) for number in range(len(grouping.counts))]
 
+    def by_family(self, addresses: Addresses | None = None) -> list[FamilyBatch]:
+        """The controlled choices in one group for each family, dtype and shape.
+
+        There are few groups however many addresses there are, so this is the quickest view to train
+        on. `addresses` decides their `address_ids`, as for `packed`.
+        """
+        return by_family(self._decoder, addresses)
+
+    def padded(self, key: str, fill: Any = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values of differing lengths as one tensor with a row for each trace, and a mask of the
+        same shape that is false in the padding. A trace without the key is all padding."""
+        return masks.padded(self._decoder, key, fill)
+
     def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
         """The variables of one kind by address, in order of first occurrence."""
         return by_address(self._decoder, kind)
@@ -151,6 +165,13 @@ class Batch:
             f"<Batch of {len(self)} traces in {len(self.sub_batches)} sub-batches, "
             f"mean length {self.mean_length_controlled:.1f}{device}>"
         )
+
+
+def unweighted_rows(batch: Batch, rows: np.ndarray) -> Batch:
+    """A batch of some rows of another, with their importance weights set to zero."""
+    taken = batch._decoder.rows.take(rows)
+    taken.pieces[0][0][columns.WEIGHT] = columns.make_column(np.zeros(len(rows)), [8])
+    return Batch(taken, batch.indices[rows])
 
 
 def decoder_of(batch: Batch) -> Decoder:

@@ -9,6 +9,7 @@ import torch
 
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.masks import mask_of
 from tracestore.trace.site import KINDS
 from tracestore.trace.tensors import to_tensor, view_rows
 
@@ -77,6 +78,11 @@ class AddressBatch:
         if not pool.alike:
             return pool.decoder.distribution(pool.variables)
         return pool.decoder.restore(self.address, pool.site, pool.parameters[self._own])
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """Which entries of `distribution.log_prob(values)` count: all, unless Pyro masked some."""
+        return mask_of(self._pool.decoder, self._pool.variables[self._own])
 
     @property
     def parts(self) -> list[AddressBatch]:

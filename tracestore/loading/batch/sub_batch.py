@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tracestore.loading.batch.grouping import Grouping
+from tracestore.loading.batch.masks import mask_of
 from tracestore.trace.site import CONTROLLED
 
 _FLOAT32 = torch.float32
@@ -62,6 +63,11 @@ class SubBatch:
         """The traces' distributions at an address, as one with a leading batch dimension."""
         decoder = self._grouping.decoder
         return decoder.distribution(decoder.find(address, *self._span))
+
+    def mask(self, address: str) -> torch.Tensor:
+        """Which entries of the address's `log_prob` count: all, unless Pyro masked some."""
+        decoder = self._grouping.decoder
+        return mask_of(decoder, decoder.find(address, *self._span))
 
     def latents(self, dtype: torch.dtype = _FLOAT32) -> torch.Tensor:
         """All controlled values as one [traces, width] matrix, in execution order.

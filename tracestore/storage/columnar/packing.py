@@ -156,6 +156,18 @@ def pack_matrices(
     return Rows.of(table, count, SiteTable([site.text for site in sites]))
 
 
+def unite(parts: Sequence[Rows]) -> Rows:
+    """Rows with site tables of their own, one after another under a single one."""
+    if len(parts) == 1:
+        return parts[0]
+    site_table = SiteTable(list(dict.fromkeys(t for part in parts for t in part.site_table.texts)))
+    moved = []
+    for part in parts:
+        ids = np.array([site_table.numbers[text] for text in part.site_table.texts], np.uint32)
+        moved.append(part.with_sites(ids[part.site_ids()], site_table))
+    return Rows.join(moved)
+
+
 def _check_limits(size: int, variables: int) -> None:
     limits.check("the size of a trace in bytes", size, limits.TRACE_BYTES)
     limits.check("the number of variables in a trace", variables, limits.VARIABLES)

@@ -1,0 +1,47 @@
+"""The addresses that a network knows, and how it numbers those that it has never seen."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    id: int
+
+
+class AddressBook(Mapping[str, Entry]):
+    """Gives every address an id, for `Batch.by_family`.
+
+    Addresses that differ only in their numbers, such as `x_1` and `x_2` or `z` and `z#7`, have one
+    *stem* and share a part of their embedding. The known addresses come first. An unknown one gets
+    the id of its stem, or else the last id.
+
+    Attributes:
+        stems: For each id, the number of its stem.
+        proposed: For each id, whether the network proposes it.
+    """
+
+    def __init__(self, addresses: Sequence[str], proposed: Sequence[bool]) -> None:
+        self._known = {address: Entry(number) for number, address in enumerate(addresses)}
+        self._stems: dict[str, int] = {}
+        own = [self._stems.setdefault(_stem(each), len(self._stems)) for each in addresses]
+        left_out = {stem for stem, chosen in zip(own, proposed) if not chosen}
+        self.stems = [*own, *range(len(self._stems) + 1)]
+        self.proposed = [*proposed, *(n not in left_out for n in range(len(self._stems))), False]
+
+    def __getitem__(self, address: str) -> Entry:
+        if (entry := self._known.get(address)) is not None:
+            return entry
+        return Entry(len(self._known) + self._stems.get(_stem(address), len(self._stems)))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+
+def _stem(address: str) -> str:
+    return re.sub(r"#?\d+", "", address)

@@ -1,0 +1,88 @@
+"""The view of a batch that gathers like choices from all the traces, whatever their addresses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.masks import mask_of
+from tracestore.loading.batch.numbering import Addresses, address_ids
+from tracestore.trace import forms
+from tracestore.trace.site import CONTROLLED, KINDS
+from tracestore.trace.tensors import stack_rows
+
+
+class FamilyBatch:
+    """The controlled choices of a batch that have one family, dtype and shape.
+
+    Every tensor has one row for each choice, trace after trace and in execution order.
+    """
+
+    __slots__ = ("_chosen", "_decoder", "_ids", "_site")
+
+    def __init__(self, decoder: Decoder, chosen: np.ndarray, ids: np.ndarray) -> None:
+        self._decoder, self._chosen, self._ids = decoder, chosen, ids
+        self._site = decoder.variables.site(chosen[0])
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    @property
+    def family(self) -> str | None:
+        """The name of the distribution's class; None if no distribution is stored."""
+        return self._site.distribution[1] if self._site.distribution else None
+
+    @property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the distribution's tensors for one choice, such as {"probs": (3,)}."""
+        parts = forms.walk(self._site.distribution)
+        return {path: form[2] for path, form in parts if form[0] in forms.ARRAYS}
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """Which trace of the batch made each choice."""
+        return self._decoder.tensor(self._decoder.variables.owners[self._chosen])
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """How many controlled choices its trace made before it."""
+        return self._decoder.tensor(self._decoder.variables.positions[self._chosen])
+
+    @property
+    def address_ids(self) -> torch.Tensor:
+        """Its address, numbered as in `Batch.packed`."""
+        return self._decoder.tensor(self._ids.copy())
+
+    @property
+    def values(self) -> torch.Tensor:
+        rows = self._decoder.variables.values(self._chosen, self._site)
+        return self._decoder.deliver(stack_rows(self._site.value, rows))
+
+    @property
+    def distribution(self) -> Any:
+        """The priors, as one distribution with a leading batch dimension."""
+        parameters = self._decoder.variables.distributions(self._chosen, self._site)
+        return self._decoder.restore(self._site.address, self._site, parameters)
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """Which entries of `distribution.log_prob(values)` count: all, unless Pyro masked some."""
+        return mask_of(self._decoder, self._chosen)
+
+    def __repr__(self) -> str:
+        _, dtype, shape = self._site.value
+        return f"<FamilyBatch of {len(self)} {self.family} choices, {dtype}{list(shape)}>"
+
+
+def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch]:
+    site_table, sites = decoder.rows.site_table, decoder.variables.sites
+    chosen = np.flatnonzero(site_table.kinds[sites] == KINDS.index(CONTROLLED))
+    ids = address_ids(site_table, addresses, sites[chosen])
+    labels = site_table.form_ids[sites[chosen]]
+    order = np.argsort(labels, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []
+    groups.sort(key=lambda group: group[0])
+    return [FamilyBatch(decoder, chosen[group], ids[group]) for group in groups]
