@@ -66,8 +66,9 @@ def repeats_text(repeats: dict[str, Repeat]) -> str:
             f"traces repeat one another's values at {_listed(list(map(repr, repeats)))}, so they "
             f"aren't independent: trace {repeat.second:,} has the {address!r} of trace "
             f"{repeat.first:,}{whose}. The model draws from a generator that starts again in each "
-            "process or shelf, such as a Sobol engine or one in native code. Seed it in every run "
-            "from torch's, numpy's or Python's global generator, and generate again"
+            "process or shelf: a Sobol engine, one in native code or, under an earlier release, a "
+            "frozen scipy distribution. Seed it in every run from torch's, numpy's or Python's "
+            "global generator, and generate again"
         )
     return ""
 
