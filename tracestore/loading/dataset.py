@@ -21,6 +21,7 @@ from tracestore.loading.damage import DamagePolicy, OnDamage
 from tracestore.loading.source import TraceDataset
 from tracestore.loading.statistics import Statistics, statistics
 from tracestore.loading.stored import StoredTraces
+from tracestore.storage.block_cache import DEFAULT_MEMORY_LIMIT
 from tracestore.storage.fs.folder import Location
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import Failure
@@ -38,6 +39,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         on_damage: "raise"; "warn", to log damaged traces and leave them out of their batches; or
             a function, which is given the error and may raise it, and otherwise acts as "warn".
         max_open_files: How many shelves each process keeps open.
+        memory_limit: In bytes, or as text such as "2GB". It bounds the decoded traces in a loader's
+            shuffle buffer, and those in the cache that serves reads by index.
         storage_options: For a URL, what fsspec needs to reach it.
     """
 
@@ -48,6 +51,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         allow_incomplete: bool = False,
         on_damage: OnDamage = "raise",
         max_open_files: int = DEFAULT_OPEN,
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         policy = DamagePolicy(on_damage)
@@ -56,7 +60,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         snapshot = take_snapshot(
             folder, allow_incomplete=allow_incomplete, allow_damage=policy.tolerant
         )
-        self._source = StoredTraces(Store([snapshot], max_open_files), policy)
+        store = Store([snapshot], max_open_files, memory_limit=memory_limit)
+        self._source = StoredTraces(store, policy)
 
     @overload
     def __getitem__(self, index: int) -> Trace: ...
@@ -72,11 +77,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         if not hasattr(index, "__index__"):
             raise TypeError(f"an index must be an integer or a slice, not {index!r}")
         indices = checked_indices([operator.index(index)], len(self))
-        return Batch(self._source.read(indices), indices).traces[0]
+        return Batch(self._source.read(indices, self._store.cache), indices).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
         """Many traces at once, without an object for each. A DataLoader calls this."""
-        return self._source.batch(checked_indices(indices, len(self)))
+        return self._source.batch(checked_indices(indices, len(self)), self._store.cache)
 
     def __iter__(self) -> Iterator[Trace]:
         for batch in self._source.scan():
@@ -158,8 +163,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return statistics(self._source, None if keys is None else selection.as_list(keys))
 
     def close(self) -> None:
-        """Closes the open shelves. Reading opens them again."""
-        self._store.connections.close()
+        """Closes the open shelves and empties the cache. Reading opens them again."""
+        self._store.close()
 
     def __enter__(self) -> OfflineDataset:
         return self

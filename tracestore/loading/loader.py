@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from itertools import chain, pairwise, repeat
+from operator import methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tracestore.arguments import whole_number
 from tracestore.loading.batch.batch import Batch
+from tracestore.loading.buffer import BlockId, Fill, read_records
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.sampling.cursor import Cursor, Position, follow, requests_from
+from tracestore.loading.sampling.cursor import Position, fills_from, follow, requests_from
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
 from tracestore.loading.source import source_of
-from tracestore.loading.stream.stream import TraceStream, reader_of
+from tracestore.loading.stream.stream import TraceStream, fetcher_of, reader_of
+from tracestore.storage.store import Store
 
 
 class TraceLoader:
@@ -41,11 +46,13 @@ class TraceLoader:
         self.dataset, self.sampler, self.skipped = dataset, sampler, 0
         self._pin_memory, self._device, self._transform = pin_memory, device, transform
         self._fetch = _fetcher(dataset)
-        self._requests = _Requests(sampler, isinstance(dataset, OnlineDataset))
+        self._requests = _Requests()
+        #: Into how many requests a buffer is cut, so that the workers stay one buffer ahead.
+        self._shares: int = workers["num_workers"] * workers["prefetch_factor"]
         self._workers: DataLoader[Any] | None = None
         if workers["num_workers"]:
             self._workers = DataLoader(
-                _Reader(self._fetch),
+                _Reader(self._fetch, _store_of(dataset)),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
@@ -85,22 +92,49 @@ class TraceLoader:
                 yield batch if self._transform is None else self._transform(batch)
 
     def _steps(self, position: Position) -> Iterable[Step]:
-        self._requests.position = position
         steps: Iterable[Step]
-        if self._workers is not None:
-            steps = self._from_workers(self._workers)
+        if (fills := fills_from(self.sampler, position)) is not None:
+            if self._workers is not None:
+                fills = self._filled(self._workers, fills)
+            # No name refers to a buffer, so each is freed before the next is read.
+            steps = chain.from_iterable(map(methodcaller("batches"), fills))
         else:
-            steps = map(self._fetch, iter(self._requests))
-            if self._pin_memory:
-                steps = (None if batch is None else batch.pin_memory() for batch in steps)
+            requests = requests_from(self.sampler, position)
+            if isinstance(self.dataset, OnlineDataset):
+                requests = zip(repeat(position.epoch), requests)
+            if self._workers is None:
+                steps = map(self._fetch, requests)
+            else:
+                steps = self._from_workers(self._workers, requests)
+        if self._pin_memory and (fills is not None or self._workers is None):
+            steps = (None if batch is None else batch.pin_memory() for batch in steps)
         return steps if self._device is None else prefetch(steps, self._device)
 
-    def _from_workers(self, workers: DataLoader[Any]) -> Iterator[Step]:
-        position = self._requests.position
-        for batch in workers:
-            yield batch
-            # Persistent workers serve one iterator. Going on would take the other one's batches.
-            if workers.persistent_workers and self._requests.position is not position:
+    def _filled(self, workers: DataLoader[Any], fills: Iterator[Fill]) -> Iterator[Fill]:
+        """Has the workers read each buffer's blocks. If they made the batches instead, every one
+        of them would have to read every block."""
+        waiting, shares = deque[Fill](), self._shares
+
+        def requests() -> Iterator[_Blocks]:
+            for fill in fills:
+                waiting.append(fill)
+                blocks = fill.buffer.blocks
+                del fill
+                edges = [len(blocks) * share // shares for share in range(shares + 1)]
+                yield from (_Blocks(blocks[start:stop]) for start, stop in pairwise(edges))
+
+        for number, records in enumerate(self._from_workers(workers, requests()), 1):
+            waiting[0].buffer.records.update(records)
+            records.clear()
+            if not number % shares:
+                yield waiting.popleft()
+
+    def _from_workers(self, workers: DataLoader[Any], requests: Iterable[Any]) -> Iterator[Any]:
+        self._requests.current = requests
+        for answer in workers:
+            yield answer
+            # Persistent workers serve one iterator. Going on would take the other one's answers.
+            if workers.persistent_workers and self._requests.current is not requests:
                 raise RuntimeError("a newer iterator over this loader has taken over its workers")
 
 
@@ -168,26 +202,37 @@ def make_loader(
 class _Requests:
     """The DataLoader's sampler. It runs ahead of training, so it leaves the cursor alone."""
 
-    def __init__(self, cursor: Cursor, with_epoch: bool) -> None:
-        self._cursor, self._with_epoch = cursor, with_epoch
-        self.position = Position(0, 0)
+    current: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, requests = self.position.epoch, requests_from(self._cursor, self.position)
-        return ((epoch, request) for request in requests) if self._with_epoch else iter(requests)
+        return iter(self.current)
 
 
-class _Reader(Dataset[Step]):
-    def __init__(self, fetch: Callable[[Any], Step]) -> None:
-        self._fetch = fetch
+class _Blocks(NamedTuple):
+    """A request for a share of a buffer, and not for a batch."""
 
-    def __getitem__(self, request: Any) -> Step:
+    ids: list[BlockId]
+
+
+class _Reader(Dataset[Any]):
+    def __init__(self, fetch: Callable[[Any], Step], store: Store | None) -> None:
+        self._fetch, self._store = fetch, store
+
+    def __getitem__(self, request: Any) -> Any:
+        if isinstance(request, _Blocks) and self._store is not None:
+            return read_records(self._store, request.ids)
         return self._fetch(request)
+
+
+def _store_of(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Store | None:
+    if isinstance(dataset, TraceStream):
+        return reader_of(dataset).store
+    return None if isinstance(dataset, OnlineDataset) else source_of(dataset).store
 
 
 def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:
     if isinstance(dataset, TraceStream):
-        return reader_of(dataset).fetch
+        return fetcher_of(dataset)
     return source_of(dataset).fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
 
 

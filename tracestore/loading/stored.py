@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -11,6 +12,7 @@ import xxhash
 from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, scattered
+from tracestore.storage.block_cache import BlockCache
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
@@ -67,20 +69,22 @@ class StoredTraces:
         whole = self.members is None
         return self.part(np.arange(start, stop, step) if whole else self.indices()[chosen])
 
-    def read(self, indices: list[int]) -> Rows:
+    def read(self, indices: list[int], cache: BlockCache | None = None) -> Rows:
         """Raises at damage, whatever the policy."""
         if self.members is not None:
             indices = self.members[indices].tolist()
-        return self.store.read(self.store.positions(indices))
+        return self.store.read(self.store.positions(indices), cache)
 
-    def batch(self, indices: list[int]) -> Batch:
+    def batch(self, indices: list[int], cache: BlockCache | None = None) -> Batch:
         try:
-            return Batch(self.read(indices), indices)
+            return Batch(self.read(indices, cache), indices)
         except CorruptDatasetError:
             if not self.policy.tolerant:
                 raise
         stand_ins = scattered(indices[0], self.count)
-        rows, kept, skipped = self.policy.salvage(self.read, indices, stand_ins)
+        rows, kept, skipped = self.policy.salvage(
+            partial(self.read, cache=cache), indices, stand_ins
+        )
         return Batch(rows, kept, None, skipped)
 
     def scan(self) -> Iterator[Batch]:

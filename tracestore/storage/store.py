@@ -6,6 +6,7 @@ The two differ only within a shelf, and not at all in a sorted dataset.
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,18 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from tracestore.arguments import byte_size
 from tracestore.errors import CorruptDatasetError
 from tracestore.storage import checksummed_json
+from tracestore.storage.block_cache import DEFAULT_MEMORY_LIMIT, BlockCache
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.rows import Piece, Rows
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.manifest.snapshot import Snapshot
+from tracestore.storage.outline import Outline, outline_of
 from tracestore.storage.shelf.connections import DEFAULT_OPEN, Connections
 from tracestore.storage.shelf.reader import Shelf
-
-#: Blocks that were read already, by the position of their first row.
-Blocks = dict[int, Block]
 
 
 class Store:
@@ -34,6 +34,7 @@ class Store:
     Attributes:
         starts: The position at which each shelf starts, and at which the last one ends.
         source_starts: Likewise for each snapshot.
+        cache: For readers that come back to a block. Its limit is also that of their buffers.
     """
 
     def __init__(
@@ -41,12 +42,15 @@ class Store:
         snapshots: Sequence[Snapshot],
         max_open: int = DEFAULT_OPEN,
         hidden: frozenset[str] = frozenset(),
+        memory_limit: int | str = DEFAULT_MEMORY_LIMIT,
     ) -> None:
         self.snapshots = tuple(snapshots)
         self.location = ", ".join(snapshot.folder.location() for snapshot in snapshots)
         texts = sorted(frozenset().union(*(snapshot.sites for snapshot in snapshots)))
         self.site_table = SiteTable(texts, self.location, hidden)
         self.connections = Connections(max_open)
+        self.cache = BlockCache(byte_size("memory_limit", memory_limit))
+        self._outlines: dict[int, Outline] = {}
         self.shelves = [
             Shelf(snapshot.folder, entry, self.connections, self.site_table)
             for snapshot in snapshots
@@ -59,7 +63,29 @@ class Store:
         self.is_sorted = len(snapshots) == 1 and snapshots[0].is_sorted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.snapshots, self.connections.capacity, self.site_table.hidden)
+        options = self.connections.capacity, self.site_table.hidden, self.cache.limit
+        return Store, (self.snapshots, *options)
+
+    def close(self) -> None:
+        """Closes the files and empties the cache. Reading opens them again."""
+        self.connections.close()
+        self.cache.clear()
+
+    def outline(self, number: int, tolerant: bool) -> Outline:
+        if number not in self._outlines:
+            self._outlines[number] = outline_of(self.shelves[number], tolerant)
+        return self._outlines[number]
+
+    def release(self, number: int) -> None:
+        """Forgets what takes bytes for each of a shelf's traces or blocks."""
+        self.shelves[number].release()
+        self._outlines.pop(number, None)
+
+    def by_shelf(self, ascending: np.ndarray) -> Iterator[tuple[int, slice]]:
+        """The shelves that some positions or indices are in, each with its slice of them."""
+        edges = ascending.searchsorted(np.array(self.starts, ascending.dtype))
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            yield number, slice(edges[number], edges[number + 1])
 
     @property
     def fingerprint(self) -> str:
@@ -76,9 +102,18 @@ class Store:
             positions.append(index if order is None else base + order.item(index - base))
         return positions
 
-    def read(self, positions: list[int], blocks: Blocks | None = None) -> Rows:
-        """The rows at these positions. Each block is fetched once, or found in `blocks`."""
-        blocks = {} if blocks is None else blocks
+    def indices(self, positions: np.ndarray, tolerant: bool) -> np.ndarray:
+        """The indices of the traces at some ascending positions."""
+        indices = positions.copy()
+        for number, own in () if self.is_sorted else self.by_shelf(positions):
+            shelf, base = self.shelves[number], self.starts[number]
+            if not self.outline(number, tolerant).damage and shelf.indices is not None:
+                indices[own] = shelf.indices[positions[own] - base].astype(np.int64) + base
+        return indices
+
+    def read(self, positions: list[int], cache: BlockCache | None = None) -> Rows:
+        """The rows at these positions. Each block is fetched once, or found in the cache."""
+        blocks = BlockCache(sys.maxsize) if cache is None else cache
         starts = self.starts
         pieces: list[Piece] = []
         low = high = 0
@@ -91,7 +126,7 @@ class Store:
                     at = bisect_right(ends, start - base)
                     low, high = base + (ends[at - 1] if at else 0), base + ends[at]
                     if (block := blocks.get(low)) is None:
-                        block = blocks[low] = shelf.block(at)
+                        blocks.add(low, block := shelf.block(at), shelf.index.sizes[at])
                 assert block is not None
                 end = stop if stop < high else high
                 pieces.append((block, start - low, end - low))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tracestore.lazy import cached_property
 from tracestore.trace.site import CONTROLLED, RESULT
 from tracestore.trace.structure import structure_digest
 from tracestore.trace.variable import Variable, site_of, with_value
@@ -54,7 +55,7 @@ class Trace:
             source=source,
         )
 
-    @property
+    @cached_property
     def variables_controlled(self) -> tuple[Variable, ...]:
         return tuple(variable for variable in self.variables if variable.kind == CONTROLLED)
 
@@ -74,13 +75,23 @@ class Trace:
 
     def variable(self, key: str) -> Variable:
         """The variable with this address, or else the only one with this name."""
-        for variable in self.variables:
-            if variable.address == key:
-                return variable
-        named = [variable for variable in self.variables if variable.name == key]
+        if (variable := self._by_address.get(key)) is not None:
+            return variable
+        named = self._by_name.get(key, [])
         if len(named) == 1:
             return named[0]
-        raise lookup_error(key, [v.address for v in named or self.variables], bool(named))
+        raise lookup_error(key, [v.address for v in (named or self.variables)[:9]], bool(named))
+
+    @cached_property
+    def _by_address(self) -> dict[str, Variable]:
+        return {site_of(variable).address: variable for variable in self.variables}
+
+    @cached_property
+    def _by_name(self) -> dict[str | None, list[Variable]]:
+        named: dict[str | None, list[Variable]] = {}
+        for variable in self.variables:
+            named.setdefault(variable.name, []).append(variable)
+        return named
 
     def with_values(self, values: Mapping[str, Any]) -> Trace:
         """A copy in which the given addresses or names have other values."""
@@ -96,7 +107,7 @@ class Trace:
         return self.variable(key).value
 
     def __contains__(self, key: object) -> bool:
-        return any(key in (variable.address, variable.name) for variable in self.variables)
+        return isinstance(key, str) and (key in self._by_address or key in self._by_name)
 
     def __repr__(self) -> str:
         return (

@@ -4,7 +4,7 @@ place never alters a later read."""
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ from tracestore.trace.variable import from_bytes
 KEY_BYTES = columns.STRUCTURE_FIELDS.itemsize
 _DIGEST_AT = KEY_BYTES - 8
 _MEMO_SIZE = 4096
+#: The places of a structure's choices are kept if it has at most so many.
+_MEMO_CHOICES = 64
 
 
 class Place(NamedTuple):
@@ -102,6 +104,9 @@ class Decoder:
             return torch.from_numpy(array[start:stop].copy())
         place = (self.shared_places() or (self._places(start) if alike else {})).get(key)
         if place is None:
+            whole = stop - start == self.rows.count
+            if whole and (array := self._plain_choice(key)) is not None:
+                return self.tensor(array.copy())
             return self.values(self.find(key, start, stop), strict=True)
         rows, size = self.rows.cut(start, stop), place.site.value_size
         if place.slot is not None:
@@ -120,11 +125,10 @@ class Decoder:
                 "a DataLoader needs collate_fn=tracestore.collate"
             )
         variables, site_table = self.variables, self.rows.site_table
-        first, owners = variables.edges[start], variables.owners
-        sites = variables.sites[first : variables.edges[stop]]
-        found = first + _where_in(sites, site_table.by_address.get(key, ()))
+        owners = variables.owners
+        found = variables.find(site_table.by_address.get(key, ()), start, stop)
         if len(found) < stop - start and key in site_table.by_name:
-            named = first + _where_in(sites, site_table.by_name[key])
+            named = variables.find(site_table.by_name[key], start, stop)
             named = named[~np.isin(owners[named], owners[found])]
             if len(twice := named[1:][np.diff(owners[named]) == 0]):
                 clash = named[owners[named] == owners[twice[0]]]
@@ -219,14 +223,41 @@ class Decoder:
         site_table, at = self.rows.site_table, row * KEY_BYTES
         digest = self.structures[at + _DIGEST_AT : at + KEY_BYTES]
         if (places := site_table.memo.get(digest)) is None:
-            sites = map(site_table.site, self.rows.cut(row, row + 1).site_ids().tolist())
-            if len(site_table.memo) >= _MEMO_SIZE:
-                site_table.memo.clear()
-            laid_out = _lay_out([site for site in sites if site.kind == OBSERVED])
+            laid_out = _lay_out(self._sites_to_remember(row, OBSERVED))
             places = site_table.memo[digest] = {
                 place.site.address: place for place in laid_out if site_table.shows(place.site)
             }
         return places
+
+    def _plain_choice(self, key: str) -> np.ndarray | None:
+        """A read-only view of a float32 choice, if all rows have one structure. It saves decoding
+        their sites."""
+        structure, rows = self.structures[:KEY_BYTES], self.rows
+        if not structure or structure * rows.count != self.structures:
+            return None
+        length, _, width, _ = columns.STRUCTURE_STRUCT.unpack(structure)
+        if length > _MEMO_CHOICES:
+            return None
+        if (places := rows.site_table.memo.get(structure)) is None:
+            choices = self._sites_to_remember(0, CONTROLLED)
+            if sum(site.width for site in choices) != width:
+                raise rows.misfit(columns.LATENTS)
+            places = rows.site_table.memo[structure] = _lay_out_choices(choices)
+        if key not in places:
+            return None
+        offset, item = places[key]
+        data = rows.data(columns.LATENTS)
+        if len(data) != 4 * width * rows.count:
+            raise rows.misfit(columns.LATENTS)
+        return np.ndarray(rows.count, item, data, offset, (4 * width,))
+
+    def _sites_to_remember(self, row: int, kind: str) -> list[Site]:
+        """A row's sites of one kind. Makes room in the memo for what is worked out from them."""
+        site_table = self.rows.site_table
+        if len(site_table.memo) >= _MEMO_SIZE:
+            site_table.memo.clear()
+        sites = map(site_table.site, self.rows.cut(row, row + 1).site_ids().tolist())
+        return [site for site in sites if site.kind == kind]
 
 
 def _observed(rows: Rows, place: Place) -> Buffer:
@@ -248,8 +279,13 @@ def _lay_out(observations: list[Site]) -> list[Place]:
     return places
 
 
-def _where_in(sites: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
-    return (sites == wanted[0] if len(wanted) == 1 else np.isin(sites, wanted)).nonzero()[0]
+def _lay_out_choices(choices: Iterable[Site]) -> dict[str, tuple[int, np.dtype]]:
+    places, offset = {}, 0
+    for site in choices:
+        if site.value[1] == "float32" and site.width:
+            places[site.address] = offset, np.dtype((np.float32, site.value[2]))
+        offset += 4 * site.width
+    return places
 
 
 def _not_stackable(site: Site, why: str) -> NotStackableError:

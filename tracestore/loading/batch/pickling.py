@@ -26,7 +26,7 @@ def flatten(rows: Rows) -> tuple[Any, ...]:
     ]
     buffer: Any = b"".join(parts)
     if len(buffer) >= _SHARED_FROM and torch.utils.data.get_worker_info() is not None:
-        shared = torch.empty(len(buffer), dtype=torch.uint8).share_memory_()
+        shared = torch.empty(len(buffer), dtype=torch.uint8, device="cpu").share_memory_()
         shared.numpy()[:] = np.frombuffer(buffer, np.uint8)
         buffer = shared
     sizes = np.array([rows.sizes(column) for column in wanted], np.int64)

@@ -12,7 +12,7 @@ class SharedCounters:
 
     def __init__(self, values: torch.Tensor | int) -> None:
         if isinstance(values, int):
-            values = torch.zeros(values, dtype=torch.int64)
+            values = torch.zeros(values, dtype=torch.int64, device="cpu")
         self._tensor = values.share_memory_()
         self.values: Any = self._tensor.numpy().data
 

@@ -7,28 +7,36 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tracestore.arguments import whole_number
-from tracestore.loading.sampling.order import ORDER_VERSION
+from tracestore.loading.buffer import Fill
 
 T = TypeVar("T")
-EPOCH, START, STEP = range(3)
+EPOCH, START, STEP, MIX = range(4)
+#: The `order_version` of a saved state: runs of stored neighbours, and the shuffle in two levels.
+#: An order that has been released never changes; a new one gets a new version.
+_RUNS, _SHUFFLED = 1, 2
 
 
 class Position(NamedTuple):
     """
     Attributes:
         resizes: A (world size, steps) pair for each earlier part of this epoch.
+        mix: That of a loaded state, which holds for the rest of its epoch; otherwise zero.
     """
 
     epoch: int
     step: int
     resizes: tuple[tuple[int, int], ...] = ()
+    mix: int = 0
 
 
 class Cursor(ABC):
     """Every iterator begins where the epoch began, or where a loaded state left off."""
 
     world_size: int
-    #: The epoch, the step at which iterators begin, and the step that the latest has reached.
+    #: Zero for the default order.
+    _mix: int
+    #: The epoch, the step at which iterators begin, the step that the latest has reached, and the
+    #: position's mix.
     _counters: Any
     _resizes: tuple[tuple[int, int], ...] = ()
     _moves: int = 0
@@ -46,8 +54,7 @@ class Cursor(ABC):
     def state_dict(self) -> dict[str, Any]:
         """A little JSON, the same on every rank, that says which batches have been yielded."""
         return {
-            "order_version": ORDER_VERSION,
-            **self._identity(),
+            **self._order(self._counters[MIX] or self._mix),
             "world_size": self.world_size,
             "epoch": self.epoch,
             "step": self._counters[STEP],
@@ -56,11 +63,12 @@ class Cursor(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator continue from a saved state."""
-        own = {"order_version": ORDER_VERSION, **self._identity()}
         try:
+            adopts = not self._mix and state["order_version"] == _RUNS
+            mix = whole_number("mix", state["mix"]) if adopts else 0
             differences = [
                 f"{name} is {state[name]!r} in the state and {value!r} here"
-                for name, value in own.items()
+                for name, value in self._order(mix or self._mix).items()
                 if state[name] != value
             ]
             epoch, step = (whole_number(n, state[n], minimum=0) for n in ("epoch", "step"))
@@ -75,13 +83,17 @@ class Cursor(ABC):
             raise ValueError(f"the state doesn't fit: {'; '.join(differences)}")
         if world_size != self.world_size and step:
             step, resizes = 0, (*resizes, (world_size, step))
-        position = Position(epoch, step, resizes)
+        position = Position(epoch, step, resizes, mix)
         if step > (steps := self._steps_from(position)):
             raise ValueError(f"the state is at step {step} of an epoch that has {steps}")
         self._move_to(position)
 
+    def _order(self, mix: int) -> dict[str, Any]:
+        version = _RUNS if mix else _SHUFFLED
+        return {"order_version": version, **self._identity(mix), "mix": mix or None}
+
     @abstractmethod
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self, mix: int) -> dict[str, Any]:
         """JSON for all that decides the order, other than the position and the world size."""
 
     @abstractmethod
@@ -92,10 +104,14 @@ class Cursor(ABC):
     def _requests(self, position: Position) -> Iterable[Any]:
         """For each step from the position on, what a worker needs to know to read its batch."""
 
+    @abstractmethod
+    def _fills(self, position: Position) -> Iterator[Fill] | None:
+        """The same steps by whole buffers; None if each must be made from its request."""
+
     def _move_to(self, position: Position) -> None:
         counters = self._counters
         counters[EPOCH], counters[START], counters[STEP] = position.epoch, *[position.step] * 2
-        self._resizes = position.resizes
+        self._resizes, counters[MIX] = position.resizes, position.mix
         self._moves += 1
 
     def _follow(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
@@ -105,7 +121,7 @@ class Cursor(ABC):
 
     def _following(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         # Only now, at the first step: Lightning sets the epoch after it has called iter().
-        position = Position(self.epoch, self._counters[START], self._resizes)
+        position = Position(self.epoch, self._counters[START], self._resizes, self._counters[MIX])
         moves = self._moves
         for step, item in enumerate(steps(position), position.step + 1):
             if self._moves == moves:  # Otherwise set_epoch or a loaded state has left it behind.
@@ -126,3 +142,8 @@ def follow(cursor: Cursor, steps: Callable[[Position], Iterable[T]]) -> Iterator
 def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
     """What a loader's workers are to read from a position on. The cursor stays where it is."""
     return cursor._requests(position)
+
+
+def fills_from(cursor: Cursor, position: Position) -> Iterator[Fill] | None:
+    """Likewise the buffers, if the order has any that a loader can fill."""
+    return cursor._fills(position)

@@ -1,4 +1,4 @@
-"""The order of an epoch, as a pure function of its options and a key.
+"""The order of an epoch with an explicit `mix`, as a pure function of its options and a key.
 
 The traces lie on a line, in structure order. The line is cut into *windows*, starting from a point
 that moves each epoch. A step takes `mix` windows, and each window has one stretch for every rank,
@@ -15,8 +15,7 @@ import numpy as np
 
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
 
-#: Part of every saved state. It changes whenever the same options would give another order.
-ORDER_VERSION = 1
+#: The stretches of like structure in a batch of the default order.
 DEFAULT_MIX = 4
 _INDICES_AT_ONCE = 1 << 14
 
@@ -98,10 +97,8 @@ class EpochPlan:
         self._kept = min(count, self.steps * world_size * size)
         dropped = random.choice(count, count - self._kept, replace=False)
         self._dropped = Gaps(dropped, np.ones_like(dropped))
-        self._sizes = _window_sizes(
-            self._kept, self.steps, world_size, size, min(options.mix, size)
-        )
-        by_place = _arrange(self._sizes.size, options, random)
+        self._sizes = window_sizes(self._kept, self.steps, world_size, size, min(options.mix, size))
+        by_place = arrange(self._sizes.size, options, random)
         starts = np.empty(self._sizes.size, np.int64)
         starts[by_place] = boundaries(self._sizes.reshape(-1)[by_place])[:-1]
         self._starts = starts.reshape(self._sizes.shape)
@@ -142,7 +139,7 @@ def split(places: np.ndarray, edges: np.ndarray) -> Iterator[list[int]]:
     return (flat[start:stop] for start, stop in itertools.pairwise(ends))
 
 
-def _window_sizes(count: int, steps: int, world_size: int, batch_size: int, mix: int) -> np.ndarray:
+def window_sizes(count: int, steps: int, world_size: int, batch_size: int, mix: int) -> np.ndarray:
     """[steps, mix]. Only the last step is short; the last two, if a rank would get nothing."""
 
     def windows(total: int) -> np.ndarray:
@@ -161,7 +158,7 @@ def _window_sizes(count: int, steps: int, world_size: int, batch_size: int, mix:
     return sizes
 
 
-def _arrange(count: int, options: Options, random: np.random.Generator) -> np.ndarray:
+def arrange(count: int, options: Options, random: np.random.Generator) -> np.ndarray:
     """For each window along the line, its place in the schedule.
 
     Buckets take turns, a window each, so that training never stays among like lengths.

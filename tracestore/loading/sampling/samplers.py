@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
+from tracestore.loading.buffer import Fill
 from tracestore.loading.sampling import order, ranks
 from tracestore.loading.sampling.cursor import Cursor, Position
 from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Gaps, Options
+from tracestore.loading.sampling.shuffle import BlockLine
+from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, warn_of_lost_blocks
 from tracestore.loading.source import TraceDataset, TraceSource, source_of
+from tracestore.loading.stored import StoredTraces
 
 
 class TraceSampler(Sampler[int]):
@@ -41,8 +45,9 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         seed: The same on every rank.
         shuffle_batches: If false, every epoch goes through the sorted order from its start.
         drop_last: Leave out a few traces, other ones each epoch, so that every batch is full.
-        mix: The number of independent stretches of the sorted order in a batch. Fewer give larger
-            sub-batches; more give batches closer to independent draws.
+        mix: By default the traces of a structure are shuffled in a buffer, and a batch takes four
+            stretches of like structure. With a number there is no buffer: a batch is that many
+            runs of neighbours in the sorted order.
         num_buckets: Cut the sorted order into this many buckets, which take turns. By default
             each window is a bucket of its own.
         shuffle_buckets: Whether the turns are in random order; by default as `shuffle_batches`.
@@ -58,23 +63,27 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         seed: int = 0,
         shuffle_batches: bool = True,
         drop_last: bool = False,
-        mix: int = DEFAULT_MIX,
+        mix: int | None = None,
         num_buckets: int | None = None,
         shuffle_buckets: bool | None = None,
     ) -> None:
         self._source = _require_source(dataset)
         self.rank, self.world_size = ranks.resolve(rank, world_size)
         self._seed = whole_number("seed", seed, minimum=0)
+        self._mix = DEFAULT_MIX if mix is None else whole_number("mix", mix)
         self._options = Options(
             whole_number("batch_size", batch_size),
-            whole_number("mix", mix),
+            self._mix,
             bool(drop_last),
             bool(shuffle_batches),
             None if num_buckets is None else whole_number("num_buckets", num_buckets),
             bool(shuffle_batches if shuffle_buckets is None else shuffle_buckets),
         )
         self._steps = order.count_epoch_steps(len(dataset), self.world_size, batch_size, drop_last)
-        self._counters = [0, 0, 0]
+        # Simulated traces are independent in any order.
+        if mix is None and shuffle_batches and isinstance(self._source, StoredTraces):
+            self._mix = 0
+        self._counters = [0, 0, 0, 0]
 
     @property
     def sampler(self) -> Cursor:
@@ -100,13 +109,29 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
     def _fingerprint(self) -> str:
         return self._source.fingerprint
 
-    def _identity(self) -> dict[str, Any]:
+    @cached_property
+    def _block_line(self) -> BlockLine:
+        self._source.expect_reads()
+        return block_line(self._stored)
+
+    @property
+    def _stored(self) -> StoredTraces:
+        return cast(StoredTraces, self._source)
+
+    def _identity(self, mix: int) -> dict[str, Any]:
         dataset = {"dataset": self._fingerprint, "num_traces": self._source.count}
-        return {**dataset, "seed": self._seed, **asdict(self._options)}
+        buffer = {} if mix else {"memory_limit": self._stored.store.cache.limit}
+        return {**dataset, "seed": self._seed, **asdict(self._options), **buffer}
 
     def _steps_from(self, position: Position) -> int:
+        if self._is_shuffled(position) and (position.step or position.resizes):
+            warn_of_lost_blocks(self._stored)
         try:
-            return self._plan(position)[0].steps if position.resizes else self._steps
+            if not position.resizes:
+                return self._steps
+            if self._is_shuffled(position):
+                return self._shuffled(position).steps
+            return self._plan(position)[0].steps
         except ValueError:
             raise ValueError(
                 f"too few traces are left in epoch {position.epoch} to give each of "
@@ -115,6 +140,23 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
             ) from None
 
     def _requests(self, position: Position) -> Iterator[list[int]]:
+        if self._is_shuffled(position):
+            return self._shuffled(position).index_lists()
+        return self._runs(position)
+
+    def _fills(self, position: Position) -> Iterator[Fill] | None:
+        return self._shuffled(position).fills() if self._is_shuffled(position) else None
+
+    def _is_shuffled(self, position: Position) -> bool:
+        return not (position.mix or self._mix)
+
+    def _shuffled(self, position: Position) -> ShuffledEpoch:
+        ranks = self.rank, self.world_size
+        return ShuffledEpoch(
+            self._stored, self._block_line, self._options, self._seed, *ranks, position
+        )
+
+    def _runs(self, position: Position) -> Iterator[list[int]]:
         plan, taken = self._plan(position)
         self._source.expect_reads()
         for places, edges in plan.chunks(self.rank, position.step):
@@ -125,22 +167,21 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
     def _plan(self, position: Position) -> tuple[EpochPlan, list[Gaps]]:
         """After each resize, what is left of the epoch is dealt afresh."""
         count, taken = self._source.count, list[Gaps]()
+        options = replace(self._options, mix=position.mix or self._mix)
         # Unshuffled epochs are all alike, unless they must drop other traces or vary the buckets.
         varies = self._options.shuffle_batches or self._options.shuffle_buckets
         epoch = position.epoch if varies or self._options.drop_last else 0
         for world_size, steps in position.resizes:
-            plan = EpochPlan(count, world_size, self._options, (self._seed, epoch, len(taken)))
+            plan = EpochPlan(count, world_size, options, (self._seed, epoch, len(taken)))
             taken.append(plan.taken(steps))
             count -= taken[-1].size
-        return EpochPlan(
-            count, self.world_size, self._options, (self._seed, epoch, len(taken))
-        ), taken
+        return EpochPlan(count, self.world_size, options, (self._seed, epoch, len(taken))), taken
 
 
 class TraceBatchSampler(DistributedTraceBatchSampler):
     """Batches for a single process: each trace once an epoch, in company that changes.
 
-    The options are those of DistributedTraceBatchSampler. Unsorted data works too, but slower.
+    The options are those of DistributedTraceBatchSampler.
     """
 
     def __init__(
@@ -151,7 +192,7 @@ class TraceBatchSampler(DistributedTraceBatchSampler):
         seed: int = 0,
         shuffle_batches: bool = True,
         drop_last: bool = False,
-        mix: int = DEFAULT_MIX,
+        mix: int | None = None,
     ) -> None:
         super().__init__(
             dataset,

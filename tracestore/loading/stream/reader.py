@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -12,11 +13,13 @@ import numpy as np
 from tracestore.errors import TraceStoreError
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch, batch_of
+from tracestore.loading.buffer import Fill
 from tracestore.loading.damage import DamagePolicy
 from tracestore.loading.portable import Portable
-from tracestore.loading.sampling.order import Options, count_epoch_steps, generator
-from tracestore.loading.stream.buffer import ShuffleBuffer
+from tracestore.loading.sampling.order import DEFAULT_MIX, Options, count_epoch_steps, generator
+from tracestore.loading.stream.buffer import StreamBuffer
 from tracestore.loading.stream.schedule import ShelfSchedule, ShelfSlice, apportion
+from tracestore.loading.stream.sizing import default_buffer_size, default_interleave
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
@@ -49,6 +52,8 @@ class StreamReader:
     Attributes:
         members: For each source, its shelves.
         weights: For each source, or None to take every trace once a pass.
+        mix: Zero for the default order.
+        buffer_size, chosen_interleave: None for what suits the data.
         endless_steps: The chosen length of an epoch, in the endless mode.
     """
 
@@ -56,15 +61,17 @@ class StreamReader:
     members: Sequence[Sequence[ShelfSlice]]
     weights: tuple[int, ...] | None
     policy: DamagePolicy
-    options: Options
+    batch_size: int
+    mix: int
+    drop_last: bool
     seed: int
     rank: int
     world_size: int
-    buffer_steps: int
-    interleave: int
+    buffer_size: int | None
+    chosen_interleave: int | None
     endless_steps: int | None
     transforms: tuple[Transform, ...] = ()
-    _current: dict[tuple[int, int], ShuffleBuffer] = field(
+    _current: dict[tuple[int, int], StreamBuffer] = field(
         default_factory=dict, init=False, compare=False
     )
 
@@ -74,10 +81,19 @@ class StreamReader:
 
     @cached_property
     def steps(self) -> int:
-        size, drop_last = self.options.batch_size, self.options.drop_last
         if self.endless_steps and self.count:
             return self.endless_steps
-        return count_epoch_steps(self.count, self.world_size, size, drop_last)
+        return count_epoch_steps(self.count, self.world_size, self.batch_size, self.drop_last)
+
+    @cached_property
+    def buffer_steps(self) -> int:
+        size = self.buffer_size or default_buffer_size(self.store, not self.mix)
+        return max(size // self.batch_size, 2)
+
+    @cached_property
+    def interleave(self) -> int:
+        sources = sum(map(bool, self.weights or (1,)))
+        return self.chosen_interleave or default_interleave(self.store, sources, not self.mix)
 
     @property
     def drops(self) -> bool:
@@ -96,6 +112,15 @@ class StreamReader:
             return None
         traces, indices = zip(*kept)
         return batch_of(traces, indices, batch.skipped, like=self.store.site_table)
+
+    def fills(self, epoch: int, step: int) -> Iterator[Fill]:
+        """The buffers for the rest of an epoch. Transforms are left out."""
+        while step < self.steps:
+            number, at = self._locate(epoch, step)
+            buffer = self._buffer(0 if self.endless_steps else epoch, number)
+            batches = range(at, min(len(buffer), at + self.steps - step))
+            step += len(batches)
+            yield Fill(buffer.rows, partial(map, partial(self._batch, buffer), batches))  # type: ignore[arg-type]
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_schedules"}
@@ -134,7 +159,7 @@ class StreamReader:
         number, at = self._locate(epoch, step)
         return self._batch(self._buffer(0 if self.endless_steps else epoch, number), at)
 
-    def _batch(self, buffer: ShuffleBuffer, at: int) -> Batch:
+    def _batch(self, buffer: StreamBuffer, at: int) -> Batch:
         return buffer.batch(at, self._first_indices())
 
     def _first_indices(self) -> Iterator[int]:
@@ -156,12 +181,12 @@ class StreamReader:
         number = int(self._edges.searchsorted(step, side="right")) - 1
         return number, step - int(self._edges[number])
 
-    def _buffer(self, epoch: int, number: int) -> ShuffleBuffer:
+    def _buffer(self, epoch: int, number: int) -> StreamBuffer:
         if (buffer := self._current.get((epoch, number))) is not None:
             return buffer
-        behind = {shelf for earlier in self._current.values() for shelf in earlier.shelves}
+        behind = {shelf for earlier in self._current.values() for shelf in earlier.rows.shelves}
         self._current.clear()
-        size = self.options.batch_size
+        size = self.batch_size
         if self.endless_steps:
             steps, weights = self.buffer_steps, self.weights or (1,)
             starts, stops = (apportion(n * steps * size, weights) for n in (number, number + 1))
@@ -170,10 +195,12 @@ class StreamReader:
             steps, share = last - first, len(self._schedules[0])
             starts, stops = ([epoch * share + min(n * size, share)] for n in (first, last))
         parts = [p for each, a, b in zip(self._schedules, starts, stops) for p in each.take(a, b)]
-        key = (self.seed, _PLAN, self.rank, epoch, number)
-        buffer = ShuffleBuffer(self.store, parts, self.policy, self.options, key, steps)
-        for done in behind - buffer.shelves:
-            self.store.shelves[done].release()
+        key = (self.seed, _PLAN, self.rank if self.mix else 0, epoch, number)
+        options = Options(size, self.mix or DEFAULT_MIX, self.drop_last)
+        rank = None if self.mix else self.rank
+        buffer = StreamBuffer(self.store, parts, self.policy, options, key, rank, steps)
+        for done in behind - buffer.rows.shelves:
+            self.store.release(done)
         return self._current.setdefault((epoch, number), buffer)
 
     @cached_property
@@ -182,15 +209,18 @@ class StreamReader:
         schedules = []
         for number, members in enumerate(self.members if self.weights else [every]):
             total = sum(member.count for member in members)
-            if self.options.drop_last and not self.endless_steps:
-                total = self.steps * self.world_size * self.options.batch_size
+            if self.drop_last and not self.endless_steps:
+                total = self.steps * self.world_size * self.batch_size
             share = range(*(total * n // self.world_size for n in (self.rank, self.rank + 1)))
             if self.endless_steps and total < self.world_size:
                 share = range(total)
             # Another world size would take other stretches of the same passes, and repeat them.
             key = (self.seed, _SCHEDULE, number, self.world_size if self.endless_steps else 0)
-            tolerant = self.policy.tolerant
-            schedules.append(
-                ShelfSchedule(self.store, list(members), share, key, self.interleave, tolerant)
+            weights, buffered = (
+                self.weights or (1,),
+                min(self.buffer_steps * self.batch_size, len(share)),
             )
+            size = None if self.mix else buffered * weights[number] // sum(weights)
+            options = self.interleave, self.policy.tolerant, size
+            schedules.append(ShelfSchedule(self.store, list(members), share, key, *options))
         return schedules

@@ -2,7 +2,8 @@
 
 In each *pass* over some shelves they are put in random order, end to end, and every rank takes one
 share of that line. It reads a few of its shelves side by side, each by blocks in random order,
-because a shelf's own order is by structure.
+because a shelf's own order is by structure. In the default order both are *spread*: any run of
+shelves comes from all over the dataset, and any run of blocks from all over its shelf.
 """
 
 from __future__ import annotations
@@ -10,15 +11,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from tracestore.loading.sampling.order import generator
+from tracestore.loading.sampling.shuffle import spread
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
 from tracestore.storage.store import Store, ignoring_damage
 
 _SHELF_ORDER, _BLOCK_ORDER = range(2)
+#: In the default order a rank has at least so many shelves, even if it must share them with other
+#: ranks, and a buffer so many stretches, even if they must be shorter than a block.
+_FEWEST_SHELVES, _FEWEST_STRETCHES = 16, 32
+
+Group = list[tuple[int, range]]
 
 
 def apportion(count: int, weights: Sequence[int]) -> list[int]:
@@ -44,6 +50,7 @@ class ShelfSchedule:
 
     Args:
         share: Where the rank's share lies in each pass.
+        buffer_size: For the default order, how many of these traces a buffer takes.
     """
 
     def __init__(
@@ -54,11 +61,14 @@ class ShelfSchedule:
         key: tuple[int, ...],
         interleave: int,
         tolerant: bool,
+        buffer_size: int | None,
     ) -> None:
         self._store, self._members, self._share = store, members, share
         self._key, self._interleave, self._tolerant = key, interleave, tolerant
-        self._groups = lru_cache(2)(self._find_groups)
-        self._sequence = lru_cache(2 * interleave)(self._find_sequence)
+        self._buffer_size = buffer_size
+        # Only what the latest pass and group need is kept.
+        self._groups: dict[int, tuple[list[Group], np.ndarray]] = {}
+        self._sequences: dict[tuple[int, int], np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self._share)
@@ -67,7 +77,8 @@ class ShelfSchedule:
         """A part of the sequence, as shelves and rows on disk."""
         while start < stop:
             number, at = divmod(start, len(self._share))
-            groups, edges = self._groups(number)
+            self._groups = {number: self._groups.get(number) or self._find_groups(number)}
+            groups, edges = self._groups[number]
             which = int(edges.searchsorted(at, side="right")) - 1
             low = at - int(edges[which])
             high = min(low + stop - start, int(edges[which + 1] - edges[which]))
@@ -75,23 +86,39 @@ class ShelfSchedule:
             self._store.prefetch([self._members[member].shelf for member, _ in ahead])
             sizes = [len(span) for _, span in groups[which]]
             bounds = zip(apportion(low, sizes), apportion(high, sizes))
+            wanted = ((number, member) for member, _ in groups[which])
+            self._sequences = {key: self._sequences[key] for key in self._sequences.keys() & wanted}
             for (member, span), (a, b) in zip(groups[which], bounds):
                 if a < b:
-                    rows = self._sequence(number, member)[span.start + a : span.start + b]
+                    if (number, member) not in self._sequences:
+                        self._sequences[number, member] = self._find_sequence(number, member)
+                    rows = self._sequences[number, member][span.start + a : span.start + b]
                     yield self._members[member].shelf, rows
             start += high - low
 
-    def _find_groups(self, number: int) -> tuple[list[list[tuple[int, range]]], np.ndarray]:
-        order = generator(*self._key, _SHELF_ORDER, number).permutation(len(self._members)).tolist()
-        edges = boundaries(np.array([self._members[member].count for member in order])).tolist()
-        spans = (
-            range(max(self._share.start - low, 0), min(self._share.stop, high) - low)
-            for low, high in itertools.pairwise(edges)
+    def _find_groups(self, number: int) -> tuple[list[Group], np.ndarray]:
+        counts = np.array([member.count for member in self._members])
+        random, rounds = generator(*self._key, _SHELF_ORDER, number), 1
+        if self._buffer_size is None:
+            order = random.permutation(len(counts))
+        else:
+            # The line goes round the shelves so often that each share is on enough of them.
+            order, fewest = spread(len(counts), random), min(_FEWEST_SHELVES, self._interleave)
+            ranks = max(int(counts.sum()) // len(self._share), 1)
+            rounds = min(-(-fewest * ranks // len(counts)), ranks)
+        cuts = counts[order] * np.arange(rounds + 1)[:, None] // rounds
+        edges = boundaries(np.diff(cuts, axis=0).reshape(-1))
+        firsts = cuts[:-1].reshape(-1) - edges[:-1]
+        lows, highs = (
+            each.clip(self._share.start, self._share.stop) for each in (edges[:-1], edges[1:])
         )
-        pieces = [(member, span) for member, span in zip(order, spans) if span]
+        pieces = [
+            (order.item(at % len(order)), range(firsts[at] + lows[at], firsts[at] + highs[at]))
+            for at in np.flatnonzero(highs > lows).tolist()
+        ]
         count = -(-len(pieces) // self._interleave)
-        cuts = [len(pieces) * group // count for group in range(count + 1)]
-        groups = [pieces[a:b] for a, b in itertools.pairwise(cuts)]
+        ends = [len(pieces) * group // count for group in range(count + 1)]
+        groups = [pieces[a:b] for a, b in itertools.pairwise(ends)]
         return groups, boundaries(np.array([sum(len(span) for _, span in g) for g in groups]))
 
     def _find_sequence(self, number: int, which: int) -> np.ndarray:
@@ -104,7 +131,20 @@ class ShelfSchedule:
             if member.indices is not None and shelf.order is not None:
                 rows = np.sort(shelf.order[rows])
             edges = np.r_[0, rows.searchsorted(np.asarray(shelf.index.ends, np.int64))]
-            blocks = random.permutation(len(edges) - 1)
+            if self._buffer_size is None:
+                blocks = random.permutation(len(edges) - 1)
+            else:
+                edges = _shortened(np.unique(edges), self._buffer_size // _FEWEST_STRETCHES)
+                blocks = spread(len(edges) - 1, random)
             rows = rows[expand_ranges(edges[blocks], np.diff(edges)[blocks])]
         # Turned, so that where a share ends and what drop_last drops change even within a block.
         return np.roll(rows, random.integers(len(rows))).astype(np.uint32)
+
+
+def _shortened(edges: np.ndarray, longest: int) -> np.ndarray:
+    """Cuts stretches into equal pieces that are no longer than this."""
+    counts = np.diff(edges)
+    pieces = -(-counts // max(longest, 1))
+    numbers = expand_ranges(np.zeros_like(pieces), pieces)
+    starts = edges[:-1].repeat(pieces) + counts.repeat(pieces) * numbers // pieces.repeat(pieces)
+    return np.append(starts, edges[-1])

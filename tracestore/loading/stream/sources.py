@@ -43,9 +43,13 @@ def warn_of_repeats(datasets: list[OfflineDataset]) -> None:
         firsts.setdefault(source_of(dataset).fingerprint, dataset)
 
 
-def join(datasets: list[OfflineDataset], observations: str | Iterable[str] | None) -> Store:
+def join(
+    datasets: list[OfflineDataset],
+    observations: str | Iterable[str] | None,
+    memory_limit: int | str,
+) -> Store:
     snapshots = [source_of(dataset).store.snapshots[0] for dataset in datasets]
-    store = Store(snapshots)
+    store = Store(snapshots, memory_limit=memory_limit)
     if observations is None:
         return store
     wanted = set(as_list(observations))
@@ -53,7 +57,7 @@ def join(datasets: list[OfflineDataset], observations: str | Iterable[str] | Non
     for key in sorted(wanted - {name for site in sites for name in (site.address, site.name)}):
         raise lookup_error(key, sorted({site.address for site in sites}), False)
     hidden = frozenset(site.address for site in sites if not wanted & {site.address, site.name})
-    return Store(snapshots, hidden=hidden)
+    return Store(snapshots, hidden=hidden, memory_limit=memory_limit)
 
 
 def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:

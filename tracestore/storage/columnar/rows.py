@@ -67,6 +67,17 @@ class Rows:
 
     def sizes(self, column: int) -> np.ndarray:
         """How many bytes each row has in a column."""
+        if 4 * len(self.pieces) > self.count:  # Too short to be worth an array operation each.
+            each: list[int] = []
+            for table, start, stop in self.pieces:
+                _, stride, offsets = table[column]
+                if stop - start == 1:
+                    each.append(stride if offsets is None else offsets[stop] - offsets[start])
+                elif offsets is None:
+                    each += [stride] * (stop - start)
+                else:
+                    each += [offsets[row + 1] - offsets[row] for row in range(start, stop)]
+            return np.array(each, np.int64)
         sizes, at = np.empty(self.count, np.int64), 0
         for table, start, stop in self.pieces:
             _, stride, offsets = table[column]

@@ -72,9 +72,13 @@ def check(rows: Rows, slot: int, sizes: np.ndarray) -> None:
 
 
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:
-    counts = [stop - start for _, start, stop in rows.pieces]
-    parts = [
-        Rows([piece], count, rows.site_table).array(column, np.uint8, count * size)
-        for piece, count in zip(rows.pieces, counts)
-    ]
-    return np.concatenate(parts).reshape(rows.count, size)
+    parts = []
+    for table, start, stop in rows.pieces:
+        data, stride, offsets = table[column]
+        low, high = (
+            (start * stride, stop * stride) if offsets is None else (offsets[start], offsets[stop])
+        )
+        parts.append(data[low:high])
+        if len(parts[-1]) != (stop - start) * size:
+            raise rows.misfit(column)
+    return np.frombuffer(bytearray().join(parts), np.uint8).reshape(rows.count, size)

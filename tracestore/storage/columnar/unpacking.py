@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
 from tracestore.errors import UnstorableError
 from tracestore.lazy import cached_property
 from tracestore.storage.columnar import columns, sparse
-from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.columns import boundaries, expand_ranges
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import value_in_extras, value_in_parameters
 from tracestore.trace import forms, limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+
+# Sorting the variables by site pays once so many searches have gone through so many each.
+_SCANS, _LONG_SCAN = 8, 8192
 
 
 class Variables:
@@ -33,6 +37,7 @@ class Variables:
         self.edges = boundaries(sizes // 4)
         self.sites = rows.array(columns.SITES, np.uint32, self.edges[-1]).astype(np.intp)
         self._places: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._scans = 0
 
     @cached_property
     def owners(self) -> np.ndarray:
@@ -59,6 +64,24 @@ class Variables:
 
     def site(self, variable: int) -> Site:
         return self.site_table.sites[self.sites[variable]]
+
+    def find(self, sites: Sequence[int], start: int, stop: int) -> np.ndarray:
+        """The variables of some rows that have one of these sites, ascending."""
+        first, last = self.edges.item(start), self.edges.item(stop)
+        self._scans += (long := last - first > _LONG_SCAN)
+        if not long or self._scans <= _SCANS:
+            own = self.sites[first:last]
+            return (
+                first + (own == sites[0] if len(sites) == 1 else np.isin(own, sites)).nonzero()[0]
+            )
+        bases = np.array(sites, np.int64) * len(self.sites)
+        lows, highs = self._by_site.searchsorted([bases + first, bases + last])
+        return np.sort(self._by_site[expand_ranges(lows, highs - lows)] % len(self.sites))
+
+    @cached_property
+    def _by_site(self) -> np.ndarray:
+        """Each variable as its site times their count, plus its number; ascending."""
+        return np.sort(self.sites * len(self.sites) + np.arange(len(self.sites)))
 
     def values(self, variables: np.ndarray, site: Site) -> np.ndarray:
         """A fresh [variables, bytes] matrix of array values, which all have the form of `site`."""

@@ -29,7 +29,7 @@ Open = OrderedDict["ShelfFile", tuple[sqlite3.Cursor, ExitStack]]
 
 
 class ShelfFile:
-    """A shelf's file."""
+    """A shelf's file. It mustn't refer to its Connections, or they would never be dropped."""
 
     def __init__(self, folder: Folder, entry: ShelfEntry) -> None:
         self.folder, self.entry = folder, entry

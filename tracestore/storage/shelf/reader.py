@@ -61,14 +61,14 @@ def _renewing(read: Callable[..., T]) -> Callable[..., T]:
         try:
             return read(shelf, *arguments)
         except (CorruptDatasetError, FormatVersionError):
-            if not shelf._connections.renew(shelf):
+            if not shelf._connections.renew(shelf._file):
                 raise
         return read(shelf, *arguments)
 
     return attempt
 
 
-class Shelf(ShelfFile):
+class Shelf:
     """Keeps the little that it has learned of its file, which may be closed and opened again.
 
     Args:
@@ -82,8 +82,8 @@ class Shelf(ShelfFile):
         connections: Connections,
         site_table: SiteTable | None = None,
     ) -> None:
-        super().__init__(folder, entry)
-        self._connections = connections
+        self.folder, self.entry, self.location = folder, entry, folder.location(entry.name)
+        self._file, self._connections = ShelfFile(folder, entry), connections
         if site_table is not None:
             self.site_table = site_table
 
@@ -91,7 +91,8 @@ class Shelf(ShelfFile):
     def unlisted(cls, folder: Folder, job: str, part: int, size: int) -> Shelf:
         """A shelf that no completion record vouches for, taken at its own word."""
         shelf = cls(folder, ShelfEntry(job, part, 0, size, ""), Connections(1))
-        shelf.entry = replace(shelf.entry, count=shelf.header.count, checksum=shelf.header.checksum)
+        entry = replace(shelf.entry, count=shelf.header.count, checksum=shelf.header.checksum)
+        shelf.entry = shelf._file.entry = entry
         return shelf
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,14 +103,14 @@ class Shelf(ShelfFile):
 
     def release(self) -> None:
         """Forgets what takes bytes for each trace, which would add up over a stream's epoch."""
-        for name in ("order", "index"):
+        for name in ("order", "indices", "index"):
             vars(self).pop(name, None)
 
     @cached_property
     @_renewing
     def header(self) -> Header:
         try:
-            [data] = self._connections.query(self, _ONE, ("header",))
+            [data] = self._connections.query(self._file, _ONE, ("header",))
         except FormatVersionError as error:
             # A job is of one version, and a record of this version lists the shelf.
             raise (
@@ -160,6 +161,15 @@ class Shelf(ShelfFile):
         return order
 
     @cached_property
+    def indices(self) -> np.ndarray | None:
+        """The inverse of `order`: each row's place in the order of writing."""
+        if self.order is None:
+            return None
+        indices = np.empty_like(self.order)
+        indices[self.order] = np.arange(len(indices), dtype=indices.dtype)
+        return indices
+
+    @cached_property
     def site_table(self) -> SiteTable:
         return SiteTable(self.site_texts(), self.location)
 
@@ -192,19 +202,25 @@ class Shelf(ShelfFile):
                     return plan, skipped, Totals.from_json(record.get("totals"), self.header.count)
         raise self._damaged("its job record is malformed")
 
-    @_renewing
     def block(self, number: int, keys_only: bool = False, /) -> Block:
-        ends, key_checksums, data_checksums, _ = self.index
+        keys, data = self.records(number, keys_only)
+        ends = self.index.ends
+        return Block(keys, data, ends[number] - (ends[number - 1] if number else 0), self)
+
+    @_renewing
+    def records(self, number: int, keys_only: bool = False, /) -> tuple[bytes, bytes | None]:
+        """A block's keys and data as they are stored, checked against their checksums."""
+        _, key_checksums, data_checksums, _ = self.index
         query = self._connections.query
         if keys_only:
-            [keys], data = query(self, _ONE, (f"keys/{number}",)), None
+            [keys], data = query(self._file, _ONE, (f"keys/{number}",)), None
         else:
-            keys, data = query(self, _TWO, (f"keys/{number}", f"data/{number}"))
+            keys, data = query(self._file, _TWO, (f"keys/{number}", f"data/{number}"))
         if (type(keys) is not bytes or xxh3_64_intdigest(keys) != key_checksums[number]) or not (
             keys_only or (type(data) is bytes and xxh3_64_intdigest(data) == data_checksums[number])
         ):
             raise self._damaged(f"block {number} fails its checksum")
-        return Block(keys, data, ends[number] - (ends[number - 1] if number else 0), self)
+        return keys, data
 
     def rows(self, number: int, keys_only: bool = False) -> Rows:
         start, stop = self.span(number)
@@ -222,7 +238,7 @@ class Shelf(ShelfFile):
     @_renewing
     def _frame(self, key: str) -> bytes:
         expected = self.header.records.get(key)
-        [data] = self._connections.query(self, _ONE, (key,))
+        [data] = self._connections.query(self._file, _ONE, (key,))
         if not isinstance(data, bytes) or xxh3_64_hexdigest(data) != expected:
             raise self._damaged(f"its {key} record fails its checksum")
         return data

@@ -1,0 +1,173 @@
+"""The default order of an epoch, which shuffles in two levels. It is a pure function of the
+dataset's blocks, the options and a key.
+
+1. The blocks lie on a line, in structure order. An epoch has as many *fills* as it takes for each
+   rank's blocks to fit in its buffer. A fill has blocks from all over the line, and neighbours
+   among them go to different ranks, so every buffer is a small likeness of the whole dataset.
+2. A buffer's rows are sorted by structure, at random within a structure. A batch takes `mix`
+   stretches of that order, from the same points on every rank, so ranks get traces of like length.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracestore.loading.sampling.order import (
+    Options,
+    arrange,
+    count_steps,
+    generator,
+    window_sizes,
+)
+from tracestore.storage.columnar.columns import boundaries, expand_ranges
+
+_FILLS, _SEATS, _WINDOWS, _ROWS = range(4)
+# A buffer has at least so many stretches, even if ranks must then share blocks. Lengths take more
+# of them to balance than values take to mix.
+_FEWEST_STRETCHES, _FEWEST_OF_UNLIKE_LENGTHS = 16, 64
+
+
+@dataclass(frozen=True)
+class BlockLine:
+    """The blocks that hold some traces, in structure order.
+
+    Attributes:
+        positions: Those of the traces, ascending; None for a whole store.
+        starts, counts: Each block's traces, as a range of `positions`.
+        sizes: Each block's decoded bytes.
+        alike: Whether all traces have one structure.
+    """
+
+    positions: np.ndarray | None
+    starts: np.ndarray
+    counts: np.ndarray
+    sizes: np.ndarray
+    alike: bool
+
+    def keeping(self, mask: np.ndarray) -> BlockLine:
+        """The line of only some of the traces."""
+        kept = np.flatnonzero(mask)
+        starts = kept.searchsorted(self.starts)
+        counts = kept.searchsorted(self.starts + self.counts) - starts
+        used, positions = counts > 0, kept if self.positions is None else self.positions[kept]
+        blocks = {"starts": starts[used], "counts": counts[used], "sizes": self.sizes[used]}
+        return replace(self, positions=positions, **blocks)  # type: ignore[arg-type]
+
+
+class ShufflePlan:
+    """Which traces are in each rank's buffer at each step.
+
+    Attributes:
+        edges: The step at which each fill starts, and at which the last one ends.
+    """
+
+    def __init__(
+        self,
+        line: BlockLine,
+        world_size: int,
+        options: Options,
+        buffer_bytes: int,
+        key: tuple[int, ...],
+    ) -> None:
+        self._line, self._world_size, self._options, self._key = line, world_size, options, key
+        self.count = count = int(line.counts.sum())
+        size = options.batch_size
+        self.steps = steps = count_steps(count, world_size, size, options.drop_last)
+        fills = min(max(-(-int(line.sizes.sum()) // (world_size * buffer_bytes)), 1), steps)
+        self.edges = np.arange(fills + 1) * steps // max(fills, 1)
+        kept = min(count, steps * world_size * size)
+        self._totals = window_sizes(kept, steps, world_size, size, 1).reshape(-1)
+        self._dropped = count - kept
+
+        fewest = _FEWEST_STRETCHES if line.alike else _FEWEST_OF_UNLIKE_LENGTHS
+        pieces = max(-(-fewest * fills * world_size // max(len(line.counts), 1)), 1)
+        cuts = line.counts[:, None] * np.arange(pieces + 1) // pieces
+        counts = np.diff(cuts)
+        self._starts = (line.starts[:, None] + cuts[:, :-1])[counts > 0]
+        self._counts = counts[counts > 0]
+        self._order = spread(len(self._counts), generator(*key, _FILLS))
+        self._order_edges = boundaries(self._counts[self._order])
+        self._fill_edges = boundaries(self._totals)[self.edges]
+        self._fill_edges[-1] = count  # The last fill also has the traces that are to be dropped.
+
+    def members(self, fill: int, rank: int) -> np.ndarray:
+        """The traces in a rank's buffer, as ascending indices into the line's positions."""
+        world = self._world_size
+        chosen, skips, counts = _cut(self._order_edges, *self._fill_edges[fill : fill + 2])
+        stretches = self._order[chosen]
+        along = stretches.argsort()
+        starts, counts = (self._starts[stretches] + skips)[along], counts[along]
+        # Each run of `world` neighbours is dealt at random. The incomplete run is the shortest.
+        seats = np.tile(np.arange(world), (-(-len(counts) // world), 1))
+        seats = generator(*self._key, _SEATS, fill).permuted(seats, axis=1).reshape(-1)
+        by_rank = seats[len(seats) - len(counts) :].argsort(kind="stable")
+        # Blocks differ in their counts, so a rank's share is cut to size from its neighbours'.
+        totals = self._step_totals(fill)
+        short = totals[totals % world > 0] % world
+        before = [
+            (totals // world).sum() * r + np.minimum(short, r).sum() for r in (rank, rank + 1)
+        ]
+        chosen, skips, counts = _cut(boundaries(counts[by_rank]), *before)
+        starts = starts[by_rank[chosen]] + skips
+        ascending = starts.argsort()
+        return expand_ranges(starts[ascending], counts[ascending])
+
+    def positions(self, members: np.ndarray) -> np.ndarray:
+        known = self._line.positions
+        return members if known is None else known[members].astype(np.int64)
+
+    def batches(self, fill: int, rank: int, structures: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The places in a rank's buffer, batch after batch, and the edges of the batches."""
+        each, extra = np.divmod(self._totals[slice(*self.edges[fill : fill + 2])], self._world_size)
+        sizes = each.astype(np.int64) + (rank < extra)
+        return deal(structures, sizes, self._options, (*self._key, fill), rank), boundaries(sizes)
+
+    def _step_totals(self, fill: int) -> np.ndarray:
+        """The traces of all ranks in each step, and then those that are dropped."""
+        totals = self._totals[slice(*self.edges[fill : fill + 2])].astype(np.int64)
+        return np.append(totals, self._dropped if fill == len(self.edges) - 2 else 0)
+
+
+def deal(
+    structures: np.ndarray, sizes: np.ndarray, options: Options, key: tuple[int, ...], rank: int
+) -> np.ndarray:
+    """Puts a buffer's rows into batches of these sizes. Rows that are left over are dropped."""
+    count = int(sizes.sum())
+    line = generator(*key, _ROWS, rank).permutation(len(structures))[:count]
+    if structures.min() == structures.max():
+        return line
+    line = line[structures[line].argsort(kind="stable")]
+    random, mix = generator(*key, _WINDOWS), min(options.mix, options.batch_size)
+    windows = sizes[:, None] // mix + (np.arange(mix) < sizes[:, None] % mix)
+    by_place = arrange(windows.size, options, random)
+    starts = np.empty(windows.size, np.int64)
+    starts[by_place] = boundaries(windows.reshape(-1)[by_place])[:-1]
+    # The cuts move each time. In order, so that stretches of one structure lie side by side.
+    starts = (starts.reshape(windows.shape) + int(random.random() * count)) % count
+    order = starts.argsort(axis=1, kind="stable")
+    starts, windows = (np.take_along_axis(a, order, 1).reshape(-1) for a in (starts, windows))
+    return line.take(expand_ranges(starts, windows), mode="wrap")
+
+
+def spread(count: int, random: np.random.Generator) -> np.ndarray:
+    """A random order of `range(count)` in which every run of items is spread evenly over the range.
+
+    The two halves of the range take turns, as do the halves of each half, and so on down. A coin
+    decides which goes first. This is van der Corput's sequence with Owen's scrambling.
+    """
+    bits = max(count - 1, 0).bit_length()
+    cells, turns = (np.arange(count) << bits) // max(count, 1), np.zeros(count, np.int64)
+    for level in range(bits):
+        coins = random.integers(2, size=1 << level)[cells >> (bits - level)]
+        turns |= ((cells >> (bits - level - 1)) & 1 ^ coins) << level
+    return turns.argsort()
+
+
+def _cut(edges: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, ...]:
+    """Of stretches that lie end to end, those between two points: their numbers, and how many rows
+    of each are skipped and taken."""
+    chosen = np.arange(edges.searchsorted(start, side="right") - 1, edges.searchsorted(stop))
+    lows = np.maximum(edges[chosen], start)
+    return chosen, lows - edges[chosen], np.minimum(edges[chosen + 1], stop) - lows

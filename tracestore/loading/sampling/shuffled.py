@@ -1,0 +1,124 @@
+"""One rank's epoch over a stored dataset in the default order, as indices or as batches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.buffer import BUFFER_SHARE, Buffer, Fill
+from tracestore.loading.sampling.cursor import Position
+from tracestore.loading.sampling.order import Options
+from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
+from tracestore.loading.stored import StoredTraces
+
+
+def block_line(source: StoredTraces) -> BlockLine:
+    """Reads every shelf's index, but no block."""
+    store, tolerant = source.store, source.policy.tolerant
+    outlines = [store.outline(number, tolerant) for number in range(len(store.shelves))]
+    edges = [each.edges[:-1] + base for each, base in zip(outlines, store.starts)]
+    starts, sizes, structures, mixed = map(
+        np.concatenate,
+        (edges, *zip(*((each.sizes, each.structures, each.mixed) for each in outlines))),
+    )
+    counts, order = np.diff(starts, append=store.count), structures.argsort(kind="stable")
+    alike = bool((structures == structures[0]).all() and not mixed.any())
+    line = BlockLine(None, starts[order], counts[order], sizes[order], alike)
+    if source.members is None:
+        return line
+    mask = np.zeros(store.count, bool)
+    for number, own in store.by_shelf(source.members):
+        rows = source.members[own] - store.starts[number]
+        moved = None if outlines[number].damage else store.shelves[number].order
+        mask[store.starts[number] :][rows if moved is None else moved[rows]] = True
+    return line.keeping(mask)
+
+
+def warn_of_lost_blocks(source: StoredTraces) -> None:
+    """The order depends on where the blocks lie, which a shelf that is lost no longer tells."""
+    for number in range(len(source.store.shelves)) if source.policy.tolerant else ():
+        if damage := source.store.outline(number, True).damage:
+            warnings.warn(
+                f"{damage}. If that happened after the state was saved, the rest of this epoch "
+                "repeats some traces and leaves out others",
+                stacklevel=2,
+            )
+            return
+
+
+class ShuffledEpoch:
+    """The rest of an epoch from a position on. After each resize, what is left is dealt afresh."""
+
+    def __init__(
+        self,
+        source: StoredTraces,
+        line: BlockLine,
+        options: Options,
+        seed: int,
+        rank: int,
+        world_size: int,
+        position: Position,
+    ) -> None:
+        self._source, self._rank, self._first = source, rank, position.step
+        room = max(int(source.store.cache.limit * BUFFER_SHARE), 1)
+        for number, (size, steps) in enumerate((*position.resizes, (world_size, 0))):
+            self._plan = ShufflePlan(line, size, options, room, (seed, position.epoch, number))
+            if steps:
+                line = line.keeping(self._left_after(size, steps))
+        self.steps = self._plan.steps
+
+    def index_lists(self) -> Iterator[list[int]]:
+        for fill, buffer in self._buffers():
+            yield from (indices.tolist() for _, indices in self._steps(fill, buffer))
+
+    def fills(self) -> Iterator[Fill]:
+        for fill, buffer in self._buffers():
+            yield Fill(buffer, partial(self._batches, fill, buffer))
+
+    def _buffers(self) -> Iterator[tuple[int, Buffer]]:
+        edges = self._plan.edges
+        for fill in range(int(edges.searchsorted(self._first, side="right")) - 1, len(edges) - 1):
+            yield fill, self._buffer(self._plan.members(fill, self._rank))
+
+    def _buffer(self, members: np.ndarray) -> Buffer:
+        source = self._source
+        return Buffer(source.store, self._plan.positions(members), source.policy.tolerant)
+
+    def _steps(self, fill: int, buffer: Buffer) -> Iterator[tuple[int, np.ndarray]]:
+        """The number in the buffer of each batch that is to come, and its indices."""
+        source = self._source
+        places, edges = self._plan.batches(fill, self._rank, buffer.structures())
+        buffer.arrange(places, edges)
+        indices = source.store.indices(buffer.positions, source.policy.tolerant)
+        if source.members is not None:
+            indices = source.members.searchsorted(indices.astype(source.members.dtype))
+        indices, ends = indices.take(places), edges.tolist()
+        for number in range(max(self._first - int(self._plan.edges[fill]), 0), len(ends) - 1):
+            yield number, indices[ends[number] : ends[number + 1]].copy()
+
+    def _batches(self, fill: int, buffer: Buffer) -> Iterator[Batch]:
+        for number, indices in self._steps(fill, buffer):
+            try:
+                batch = Batch(buffer.rows(number), indices)
+            except CorruptDatasetError:
+                if not self._source.policy.tolerant:
+                    raise
+                batch = self._source.batch(indices.tolist(), buffer.cache)
+            yield batch
+
+    def _left_after(self, world_size: int, steps: int) -> np.ndarray:
+        """A mask of the traces that no rank has had after some steps."""
+        plan, left = self._plan, np.ones(self._plan.count, bool)
+        for fill in np.flatnonzero(plan.edges[:-1] < steps).tolist():
+            for rank in range(world_size):
+                members = plan.members(fill, rank)
+                if plan.edges[fill + 1] > steps or plan.edges[fill + 1] == plan.steps:
+                    places, edges = plan.batches(fill, rank, self._buffer(members).structures())
+                    members = members[places[: edges[: steps - plan.edges[fill] + 1][-1]]]
+                left[members] = False
+        return left
