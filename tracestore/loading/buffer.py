@@ -17,7 +17,7 @@ from tracestore.storage.block_cache import BlockCache
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import boundaries
-from tracestore.storage.columnar.gathering import Gatherer
+from tracestore.storage.columnar.gathering import Gatherer, Joined
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.outline import STRUCTURE_KEY
 from tracestore.storage.store import Store, ignoring_damage
@@ -25,9 +25,9 @@ from tracestore.storage.store import Store, ignoring_damage
 #: A buffer is planned to take this part of the memory limit. The rest is room for the stored form
 #: of its blocks, for its index arrays, and for what workers have read of the next buffer.
 BUFFER_SHARE = 1 / 4
-# Rows up to this size are copied together, a chunk of batches at a time. Larger ones stay in their
-# blocks, since a Python step for each then costs less than the copy.
-_SMALL_ROW, _CHUNK_BYTES = 512, 512 << 10
+# Small rows are copied by array operations, a chunk of batches at a time. For others a Python step
+# for each row is quicker, and large ones stay in their blocks until a tensor is made of them.
+_SMALL_ROW, _LARGE_ROW, _CHUNK_BYTES = 512, 8192, 512 << 10
 
 #: A block, as the number of its shelf and its number there.
 BlockId = tuple[int, int]
@@ -60,6 +60,7 @@ class Buffer:
         self._counts, self._starts, self._lengths, self._sizes, self._structures, self._mixed = map(
             np.concatenate, zip(*parts)
         )
+        self._row_bytes = float(self._sizes.sum() / self._lengths.sum())
         self._fits = self._sizes.sum() <= 2 * BUFFER_SHARE * store.cache.limit
         self.cache = BlockCache(store.cache.limit)
         self._chunk = range(0), Table()
@@ -100,10 +101,14 @@ class Buffer:
         """Raises at damage, whatever the policy."""
         start, stop = self._edges[batch : batch + 2]
         if self._gathered is None:
-            pieces, firsts = self._pieces
-            cached, own = self.cache.get, pieces[firsts[batch] : firsts[batch + 1]].tolist()
-            found = [(cached(at) or self._keep(block), a, b) for block, at, a, b in own]
-            return Rows(found, stop - start, self.store.site_table)  # type: ignore[arg-type]
+            cached, own = self.cache.get, self._homes[start:stop].tolist()
+            found: list[tuple[Table, int]] = [
+                (cached(at) or self._keep(n), row) for n, at, row in own
+            ]
+            if self._row_bytes > _LARGE_ROW:
+                pieces = [(block, row, row + 1) for block, row in found]
+                return Rows(pieces, stop - start, self.store.site_table)
+            return Rows.of(Joined(found), stop - start, self.store.site_table)
         span, table = self._chunk
         if start not in span:
             gatherer, rows, at_once = self._gathered
@@ -118,34 +123,28 @@ class Buffer:
     @cached_property
     def _gathered(self) -> tuple[Gatherer, np.ndarray, int] | None:
         """The blocks end to end, the row in them of each place, and the rows in a chunk."""
-        row_bytes, site_table = self._sizes.sum() / self._lengths.sum(), self.store.site_table
+        row_bytes, site_table = self._row_bytes, self.store.site_table
         if not self._fits or row_bytes > _SMALL_ROW or site_table.hidden:
             return None
         lengths = enumerate(self._lengths.tolist())
+        blocks = (Rows.of(self._read(block), count, site_table) for block, count in lengths)
         try:
-            gatherer = Gatherer(Rows.of(self._read(block), n, site_table) for block, n in lengths)
+            gatherer = Gatherer(blocks, int(self._lengths.sum()))
         except CorruptDatasetError:
             return None  # Batch by batch, so that only those with a damaged row fail.
         shifts = (boundaries(self._lengths)[:-1] - self._starts).repeat(self._counts)
         return gatherer, self.positions + shifts, int(_CHUNK_BYTES / max(row_bytes, 1))
 
     @cached_property
-    def _pieces(self) -> tuple[np.ndarray, list[int]]:
-        """Every run of neighbours as its block, the block's position and a range of rows in it;
-        and the first run of each batch."""
+    def _homes(self) -> np.ndarray:
+        """For each row of each batch: its block, the block's position, and its row in the block."""
         if self._fits and not torch.utils.data.get_worker_info():
             for block in range(len(self._blocks)):
                 with suppress(CorruptDatasetError):  # For the batch that needs the block to raise.
                     self._keep(block)
         blocks = np.arange(len(self._blocks)).repeat(self._counts)[self._places]
-        rows = self.positions[self._places] - self._starts[blocks]
-        breaks = np.ones(len(rows) + 1, bool)
-        breaks[1:-1] = (np.diff(blocks) != 0) | (np.diff(rows) != 1)
-        breaks[self._edges] = True
-        edges = np.flatnonzero(breaks)
-        blocks, rows = blocks[edges[:-1]], rows[edges[:-1]]
-        pieces = np.stack([blocks, self._starts[blocks], rows, rows + np.diff(edges)], axis=1)
-        return pieces, edges.searchsorted(self._edges).tolist()
+        starts = self._starts[blocks]
+        return np.stack([blocks, starts, self.positions[self._places] - starts], axis=1)
 
     def _keep(self, block: int) -> Block:
         position = self._starts.item(block)

@@ -70,6 +70,7 @@ class Block(Table):
         count = self._count
         try:
             if section >= _read_count(record)[0] and column not in STRIDES:
+                self[column] = EMPTY
                 return EMPTY
             encoding, stride, start, stop = _read_entry(record, 4 + 16 * section)
             data = memoryview(record)[start:stop]

@@ -1,87 +1,136 @@
-"""Reordering many small rows, with a few array operations for each column."""
+"""Making one table of rows that lie in many."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from array import array
 from collections.abc import Iterable
+from itertools import accumulate
 
 import numpy as np
 
-from tracestore.storage.columnar.columns import Column, boundaries, expand_ranges
+from tracestore.lazy import cached_property
+from tracestore.storage.columnar.columns import EMPTY, Buffer, Column, boundaries, expand_ranges
 from tracestore.storage.columnar.rows import Rows, Table
+
+_MOST_GROWTH = 1 << 11
+
+
+class Joined(Table):
+    """Scattered rows, of which a column is copied together when it is first read."""
+
+    __slots__ = ("_rows",)
+
+    def __init__(self, pieces: list[tuple[Table, int]]) -> None:
+        self._rows = pieces
+
+    @property
+    def width(self) -> int:
+        return max(table.width for table in {id(each): each for each, _ in self._rows}.values())
+
+    @property
+    def location(self) -> str:
+        return ", ".join(sorted({table.location for table, _ in self._rows}))
+
+    def __missing__(self, column: int) -> Column:
+        cells = []
+        for table, row in self._rows:
+            data, stride, offsets = table[column]
+            if offsets is None:
+                cells.append(data[row * stride : row * stride + stride])
+            else:
+                cells.append(data[offsets[row] : offsets[row + 1]])
+        sizes, data = list(map(len, cells)), memoryview(b"".join(cells))
+        if sizes.count(sizes[0]) == len(sizes):
+            self[column] = Column(data, sizes[0], None)
+        else:
+            self[column] = Column(data, 0, memoryview(array("q", accumulate(sizes, initial=0))))
+        return self[column]
 
 
 class Gatherer:
-    """The rows of some tables end to end, from which any can be copied out quickly.
+    """Small rows end to end, from which any can be copied with a few array operations.
 
     Args:
-        parts: Whole tables. Each can be freed as soon as the next is asked for.
+        parts: Whole tables, with `count` rows in all. Each can be freed when the next is asked for.
     """
 
-    def __init__(self, parts: Iterable[Rows]) -> None:
-        data: dict[int, bytearray] = defaultdict(bytearray)
-        sizes: dict[int, list[tuple[int, int, int | np.ndarray]]] = defaultdict(list)
-        count = 0
+    def __init__(self, parts: Iterable[Rows], count: int) -> None:
+        self._columns: list[_Cells] = []
+        start = 0
         for rows in parts:
             [(table, _, length)] = rows.pieces
-            for column in range(table.width):
-                cells, stride, offsets = table[column]
-                if not cells:
-                    continue
-                own: int | np.ndarray = stride
-                if offsets is not None:
-                    edges = np.array(offsets, np.int64)
-                    if (own := edges[1:] - edges[:-1]).min() < 0:
-                        raise rows.misfit(column)
-                data[column] += cells
-                sizes[column].append((count, count + length, own))
-            count += length
-        self._columns = {
-            number: _column(data.pop(number), own, count) for number, own in sizes.items()
-        }
+            for _ in range(len(self._columns), table.width):
+                self._columns.append(_Cells(count))
+                self._columns[-1].add(EMPTY, 0, start)
+            for number, cells in enumerate(self._columns):
+                if not cells.add(table[number], start, length):
+                    raise rows.misfit(number)
+            start += length
 
     def take(self, order: np.ndarray) -> Table:
         """A copy of the chosen rows, in the given order."""
-        return Table({number: column.take(order) for number, column in self._columns.items()})
+        return Table(enumerate([cells.take(order) for cells in self._columns]))
 
 
-class _Constant:
-    def __init__(self, cell: bytes) -> None:
-        self._cell = cell
+class _Cells:
+    """One column. It keeps a single cell while all are equal, and no sizes while those are."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._stride, self._used = count, 0, 0
+        self._cell: bytes | None = b""
+        self._sizes: np.ndarray | None = None
+        self._data = memoryview(b"")
+
+    def add(self, column: Column, start: int, length: int) -> bool:
+        """False if the column's offsets are out of order."""
+        data, stride, offsets = column
+        if not start:
+            self._stride, self._cell = stride, data[:stride].tobytes()
+        uniform = offsets is None and stride == self._stride
+        if self._cell is not None:
+            if uniform and (self._cell * length).startswith(data):
+                return True
+            self._append(self._cell * start, start)
+            self._cell = None
+        self._append(data, start + length)
+        if self._sizes is None:
+            if uniform:
+                return True
+            self._sizes = np.full(self._count, self._stride, np.int64)
+        if offsets is None:
+            self._sizes[start : start + length] = stride
+            return True
+        edges = np.array(offsets, np.int64)
+        return bool(np.subtract(edges[1:], edges[:-1], self._sizes[start:][:length]).min() >= 0)
 
     def take(self, order: np.ndarray) -> Column:
-        return Column(memoryview(self._cell * len(order)), len(self._cell), None)
+        if self._cell is not None:
+            return Column(memoryview(self._cell * len(order)), self._stride, None)
+        if self._sizes is None:
+            cells = np.frombuffer(self._data, f"V{self._stride}", self._count)
+            return Column(cells.take(order).view(np.uint8).data, self._stride, None)
+        words, edges = self._words
+        starts = edges.take(order)
+        sizes = edges.take(order + 1) - starts
+        data = words.take(expand_ranges(starts, sizes)).view(np.uint8).data
+        return Column(data, 0, boundaries(sizes * words.itemsize).data)
 
+    @cached_property
+    def _words(self) -> tuple[np.ndarray, np.ndarray]:
+        """Ragged cells in the largest unit that divides them all, and where each one starts."""
+        assert self._sizes is not None
+        unit = math.gcd(np.bitwise_or.reduce(self._sizes).item(), 8)
+        words = np.frombuffer(self._data, f"u{unit}", self._used // unit)
+        return words, boundaries(self._sizes // unit)
 
-class _Strided:
-    def __init__(self, cells: np.ndarray) -> None:
-        self._cells = cells
-
-    def take(self, order: np.ndarray) -> Column:
-        return Column(self._cells.take(order).view(np.uint8).data, self._cells.itemsize, None)
-
-
-class _Ragged:
-    def __init__(self, data: bytearray, sizes: np.ndarray) -> None:
-        self._words = np.frombuffer(data, np.uint8 if (sizes % 4).any() else np.uint32)
-        self._edges = boundaries(sizes // self._words.itemsize)
-
-    def take(self, order: np.ndarray) -> Column:
-        starts = self._edges.take(order)
-        sizes = self._edges.take(order + 1) - starts
-        words = self._words.take(expand_ranges(starts, sizes))
-        return Column(words.view(np.uint8).data, 0, boundaries(sizes * words.itemsize).data)
-
-
-def _column(
-    data: bytearray, parts: list[tuple[int, int, int | np.ndarray]], count: int
-) -> _Constant | _Strided | _Ragged:
-    stride, rest = divmod(len(data), count)
-    if not rest and all(isinstance(own, int) and own == stride for _, _, own in parts):
-        if data.startswith(memoryview(data)[stride:]):  # Every row equals the next.
-            return _Constant(bytes(data[:stride]))
-        return _Strided(np.frombuffer(data, f"V{stride}"))
-    sizes = np.zeros(count, np.int64)
-    for start, stop, own in parts:
-        sizes[start:stop] = own
-    return _Ragged(data, sizes)
+    def _append(self, data: Buffer, rows: int) -> None:
+        end = self._used + len(data)
+        if end > len(self._data):
+            # Room that is never written to takes no memory.
+            grown = np.empty(end * min(self._count // rows + 1, _MOST_GROWTH), np.uint8).data
+            grown[: self._used] = self._data[: self._used]
+            self._data = grown
+        if len(data):
+            self._data[self._used : end] = data
+        self._used = end

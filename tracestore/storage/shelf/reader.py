@@ -32,7 +32,8 @@ from tracestore.trace import limits
 T = TypeVar("T")
 
 _ONE = "SELECT (SELECT value FROM unnamed WHERE key = ?)"
-_TWO = _ONE + ", (SELECT value FROM unnamed WHERE key = ?)"
+# A join, since a subquery would copy the data once more. It gives no row if either is missing.
+_TWO = "SELECT a.value, b.value FROM unnamed a, unnamed b WHERE a.key = ? AND b.key = ?"
 #: The index is this many arrays of uint64, with an item for each block.
 INDEX_ARRAYS = 4
 
@@ -215,7 +216,10 @@ class Shelf:
         if keys_only:
             [keys], data = query(self._file, _ONE, (f"keys/{number}",)), None
         else:
-            keys, data = query(self._file, _TWO, (f"keys/{number}", f"data/{number}"))
+            keys, data = query(self._file, _TWO, (f"keys/{number}", f"data/{number}")) or (
+                None,
+                None,
+            )
         if (type(keys) is not bytes or xxh3_64_intdigest(keys) != key_checksums[number]) or not (
             keys_only or (type(data) is bytes and xxh3_64_intdigest(data) == data_checksums[number])
         ):
