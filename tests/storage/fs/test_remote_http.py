@@ -196,7 +196,9 @@ def test_a_copy_that_rots_is_fetched_again(server, cache, expected, harm, while_
     dataset = ts.OfflineDataset(server.data)
     assert dataset[0].id == expected[0]
     if while_open:  # SQLite would still have the whole of so small a shelf in memory.
-        dataset._store.connections.query(dataset._store.shelves[0], "PRAGMA shrink_memory", ())
+        dataset._store.connections.query(
+            dataset._store.shelves[0]._file, "PRAGMA shrink_memory", ()
+        )
     else:
         dataset.close()
     harm(*cached(cache))
@@ -236,7 +238,7 @@ def test_a_shelf_in_use_stays_until_its_lease_ends(server, cache, monkeypatch):
 
 def test_a_cache_smaller_than_a_shelf_works(server, cache, expected, monkeypatch, caplog):
     limit_to(0.5, server, monkeypatch)
-    with ts.OfflineDataset(server.data) as dataset:
+    with ts.OfflineDataset(server.data, memory_limit=1) as dataset:
         for _ in range(3):
             assert everything(dataset) == expected
     assert cached(cache) == []
