@@ -95,6 +95,20 @@ def test_the_last_task_of_a_job_array_notices(tmp_path):
     assert not first and "trace 20 has the 'x' of trace 0." in last
 
 
+def test_two_copies_that_fall_out_of_step(tmp_path, cli):
+    def model():
+        for _ in range(1 + random.randrange(4)):
+            ts.observe("x", None, native.draw())
+
+    for task in range(2):
+        native = Native()
+        array = {"seed": 0, "task": task, "num_tasks": 2}
+        words = told(ts.save_dataset, model, tmp_path / "raw", 1200, 300, **array)
+    assert "repeat one another's values at 'x'" in words
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    assert "x" in json.loads(cli("verify", tmp_path / "sorted", "--json").out)["repeated"]
+
+
 @pytest.mark.parametrize(("seed", "count", "whose"), [(0, 60, "."), (1, 30, " of another seed")])
 def test_a_later_job_that_repeats_an_earlier_one(seed, count, whose, tmp_path):
     assert not told(ts.save_dataset, Native(), tmp_path, 30, seed=0)

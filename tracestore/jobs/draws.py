@@ -4,7 +4,7 @@ Equal values prove nothing: discrete ones recur, and among millions of float32 n
 continuous ones. What chance doesn't explain is that equal values are *followed* by equal values in
 the next trace, as when a copied generator goes through its stream again. If the runs are
 independent, that happens only as often as the following value occurs at all, whatever its
-distribution. So the likelihood ratio of "every other repeat goes on" to "independent" has the mean
+distribution. So the likelihood ratio of "a third of repeats go on" to "independent" has the mean
 1, and by Markov's inequality passes e^25 for a sound address less than once in 10^10 datasets.
 """
 
@@ -30,9 +30,10 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
 FEWEST_TRACES = 20
 
 _EVIDENCE = 25
-_STRETCH, _MOST_SEEDS = 24, 16
+_STRETCH, _MOST_SEEDS = 192, 16
 _WAITING_BYTES, _BLOCK_BYTES = 8 << 20, 96 << 10  # A part may keep its whole block in memory.
-_FIRST_VARIABLES, _LAST_VARIABLES = 48, 16  # Of a longer trace, the middle isn't looked at.
+# Of a longer trace, the middle isn't looked at. A large sample takes fewer, to bound its memory.
+_VARIABLES, _FEWEST_VARIABLES, _SAMPLE_VARIABLES = 64, 8, 2_000_000
 _WHOLE_NUMBERS = 2.0**23  # From here on, every float32 is one.
 # A series is the values at one address, or the first or the last elements of those values.
 _DRAW = np.dtype(
@@ -57,29 +58,37 @@ class Ruler:
     Wherever the stream starts again, the next stretch then repeats some of those first traces.
 
     Attributes:
-        thinning: Of many seeds, only one in so many gives more than its first stretch.
+        thinning: Of many seeds, only one in so many gives more than its first few traces.
+        variables: How many to take of each trace.
     """
 
     spacing: int
     thinning: int
+    variables: int
 
     @classmethod
     def across(cls, traces: int, seeds: int) -> Ruler:
-        spacing = max(math.isqrt(_STRETCH * traces // max(seeds, 1)), 16 * _STRETCH)
-        return cls(spacing, max(seeds // _MOST_SEEDS, 1))
+        spacing = max(math.isqrt(_STRETCH * traces // max(seeds, 1)), 8 * _STRETCH)
+        thinning = max(seeds // _MOST_SEEDS, 1)
+        sample = max(min(2 * spacing * seeds // thinning, traces), 1)
+        variables = min(max(_SAMPLE_VARIABLES // sample, _FEWEST_VARIABLES), _VARIABLES)
+        return cls(spacing, thinning, variables)
 
     def places(self, rows: Rows) -> list[int]:
         ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
         numbers, spacing = ids["row"], np.uint64(self.spacing)
         marked = (numbers < spacing) | (numbers % spacing < _STRETCH)
         marked &= ids["origin"] % np.uint64(self.thinning) == 0
-        return np.flatnonzero((marked | (numbers < _STRETCH)) & (ids["check"] != 0)).tolist()
+        return np.flatnonzero(
+            (marked | (numbers < 2 * FEWEST_TRACES)) & (ids["check"] != 0)
+        ).tolist()
 
 
 class Draws:
     """Digests of the floats in some generated traces. Whole numbers are taken to be discrete."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: int = _VARIABLES) -> None:
+        self._first, self._last = variables - variables // 4, variables // 4
         self._parts = [np.empty(0, _DRAW)]
         self._addresses: dict[int, str] = {}
         self._choices: set[int] = set()
@@ -88,8 +97,8 @@ class Draws:
         variables = Variables(rows)
         ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
         owners, places = variables.owners, np.arange(len(variables.sites))
-        chosen = (places - variables.edges[owners] < _FIRST_VARIABLES) | (
-            variables.edges[owners + 1] - places <= _LAST_VARIABLES
+        chosen = (places - variables.edges[owners] < self._first) | (
+            variables.edges[owners + 1] - places <= self._last
         )
         # Traces that a writer was given have no check, and may repeat a design on purpose.
         chosen = np.flatnonzero(chosen & (ids["check"] != 0)[owners])
@@ -125,7 +134,7 @@ class Draws:
         hits = digests[first + 1] == digests[second + 1]
         # Each seed has frequencies of its own, since it may have another prior.
         chance = _sizes(series, origins, digests)[second + 1] / _sizes(series, origins)[second + 1]
-        evidence = np.log(0.5 + 0.5 * hits / chance)
+        evidence = np.log((2 + hits / chance) / 3)
         names, inverse = np.unique(series[first], return_inverse=True)
         found: dict[str, Repeat] = {}
         for at in np.flatnonzero(np.bincount(inverse, evidence) > _EVIDENCE).tolist():
@@ -164,9 +173,9 @@ def picked(rows: Rows, places: list[int]) -> Rows:
     return Rows.join([rows.cut(own[0][1], own[-1][1] + 1) for own in stretches])
 
 
-def draws_of(parts: Iterable[Rows]) -> Draws:
+def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> Draws:
     """Takes several parts apart at a time, since that has a fixed cost. They share their sites."""
-    draws, waiting, size = Draws(), list[Rows](), 0
+    draws, waiting, size = Draws(variables), list[Rows](), 0
     for rows in parts:
         if size > _WAITING_BYTES:
             draws.add(Rows.join(waiting))

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, repeat
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.draws import Draws, Repeat, draws_of, fixed_observations, picked
@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 # A generator that was copied starts again where a shelf does, so the first traces of shelves tell.
 _SHELVES, _OTHER_JOBS = 24, 4
 _TRACES, _FEWEST_TRACES, _SAMPLE_BYTES = 32, 8, 1 << 20
+# With only two copies, in a model whose number of draws varies, it takes more traces.
+_THOROUGH_SHELVES, _THOROUGH_TRACES = 3, 256
 _FEW_EFFECTIVE = 0.1
 _NAMED = 5
 _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, remove that"
@@ -60,12 +62,12 @@ def report_results(
 
 def repeats_text(repeats: dict[str, Repeat]) -> str:
     """Empty if there are none."""
-    for address, repeat in repeats.items():
-        whose = "" if repeat.same_seed else " of another seed"
+    for address, example in repeats.items():
+        whose = "" if example.same_seed else " of another seed"
         return (
             f"traces repeat one another's values at {_listed(list(map(repr, repeats)))}, so they "
-            f"aren't independent: trace {repeat.second:,} has the {address!r} of trace "
-            f"{repeat.first:,}{whose}. The model draws from a generator that starts again in each "
+            f"aren't independent: trace {example.second:,} has the {address!r} of trace "
+            f"{example.first:,}{whose}. The model draws from a generator that starts again in each "
             "process or shelf: a Sobol engine, one in native code or, under an earlier release, a "
             "frozen scipy distribution. Seed it in every run from torch's, numpy's or Python's "
             "global generator, and generate again"
@@ -109,19 +111,21 @@ def _chosen_shelves(job: Job, written: Collection[int], others: Sequence[Job]) -
     shelves = list(job.shelves or ())
     own = [entry for entry in shelves if entry.part in written]
     firsts = [each.shelves[0] for each in others if each.plan.kind == "generate" and each.shelves]
-    return list(dict.fromkeys(shelves[:_SHELVES] + own[:_SHELVES] + firsts[-_OTHER_JOBS:]))
+    chosen = shelves[:1] + own[:2] + firsts[-_OTHER_JOBS:] + shelves[:_SHELVES] + own[:_SHELVES]
+    return list(dict.fromkeys(chosen))
 
 
 def _sample(folder: Folder, entries: Sequence[ShelfEntry], site_table: SiteTable) -> Draws:
     with closing(Connections(1)) as connections:
-        shelves = [Shelf(folder, entry, connections, site_table) for entry in entries]
-        return draws_of(rows for shelf in shelves for rows in _first_traces(shelf))
+        shelves = (Shelf(folder, entry, connections, site_table) for entry in entries)
+        counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))
+        return draws_of(chain.from_iterable(map(_first_traces, shelves, counts)))
 
 
-def _first_traces(shelf: Shelf) -> Iterator[Rows]:
+def _first_traces(shelf: Shelf, most: int) -> Iterator[Rows]:
     index, order, total = shelf.index, shelf.order, shelf.entry.count
     affordable = _SAMPLE_BYTES * total // max(sum(index.sizes), 1)
-    count = min(max(affordable, _FEWEST_TRACES), _TRACES, total)
+    count = min(max(affordable, _FEWEST_TRACES), most, total)
     places = range(count) if order is None else sorted(order[:count].tolist())
     for block, own in groupby(places, partial(bisect_right, index.ends)):
         yield picked(shelf.rows(block), [place - shelf.span(block)[0] for place in own])

@@ -170,7 +170,8 @@ def _check(folder: Folder, plans: dict[str, Plan], ruler: Ruler, entry: ShelfEnt
         if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
         blocks = ((rows, ruler.places(rows)) for rows in checked_blocks(shelf))
-        draws = draws_of(picked(rows, places) for rows, places in blocks if places)
+        sample = (picked(rows, places) for rows, places in blocks if places)
+        draws = draws_of(sample, ruler.variables)
         sites = frozenset(shelf.site_table.texts)
         return _Checked(entry.name, None, shelf.header.count, _bounds(shelf), sites, draws)
     except CorruptDatasetError as error:
