@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import signal
+import warnings
 
 import pyprob
 import torch
@@ -81,3 +83,49 @@ def reader(path, observations):
 
 def _latents(trace):
     return torch.cat([each.value.reshape(-1).float() for each in trace.variables_controlled])
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def train(model, path, observations, width, seconds):
+    """Runs pyprob's LSTM trainer for so much CPU time, and returns the traces that it has seen."""
+
+    def stop(*details):
+        raise _OutOfTime
+
+    with quietly():
+        pyprob_dataset.OfflineDataset(str(path))  # The first opening computes hashes.
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    with contextlib.suppress(_OutOfTime), quietly():
+        model.learn_inference_network(
+            num_traces=10**9,
+            inference_network=pyprob.InferenceNetwork.LSTM,
+            dataset_dir=str(path),
+            observe_embeddings={key: {"dim": width} for key in observations},
+            batch_size=BATCH_SIZE,
+            learning_rate_init=0.003,
+            lstm_dim=width,
+        )
+    close_files()
+    return model._inference_network._total_train_traces
+
+
+def validation_loss(model, path):
+    network = model._inference_network
+    with quietly(), torch.no_grad():
+        dataset = pyprob_dataset.OfflineDataset(str(path))
+        batch = pyprob.nn.Batch([dataset[index] for index in range(len(dataset))])
+        network._polymorph(batch)  # Untrained layers for the addresses that are new to it.
+        total = float(network._loss(batch)[1])
+    close_files()
+    return total
+
+
+def posterior(model, observed, count):
+    engine = pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK
+    with quietly(), warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        return model.posterior(count, inference_engine=engine, observe=observed)

@@ -48,11 +48,11 @@ class Core(nn.Module):
         self.addresses = book = AddressBook(blueprint.addresses, blueprint.proposed)
         self.observations = Observations(blueprint.observations, width, encoders)
         # An address has a query, which is a part of its state, and a key, which marks its token.
-        self.by_stem = nn.Embedding(max(book.stems) + 1, 2 * width)
-        self.by_address = nn.Embedding(len(book.stems), 2 * width)
-        with torch.no_grad():
-            self.by_stem.weight.mul_(0.5)
-            self.by_address.weight.mul_(0.2)[len(book) :] = 0
+        self.by_stem = nn.Parameter(0.5 * torch.randn(max(book.stems) + 1, 2 * width))
+        unseen = len(book.stems) - len(book)
+        self.by_address = nn.Parameter(
+            F.pad(0.2 * torch.randn(len(book), 2 * width), (0, 0, 0, unseen))
+        )
         self.recall = nn.Linear(2 * width, width)
         self.blocks = nn.ModuleList(_Block(width) for _ in range(2))
         self.heads = nn.ModuleList(make_head(key, width) for key in blueprint.heads)
@@ -100,7 +100,9 @@ class Core(nn.Module):
 
     def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
         """The queries and keys of some addresses."""
-        return (self.by_stem(self.stems[ids]) + self.by_address(ids)).chunk(2, 1)
+        return (
+            self.by_stem.index_select(0, self.stems[ids]) + self.by_address.index_select(0, ids)
+        ).chunk(2, 1)
 
     def state(self, given: Tensor, history: Tensor, count: Tensor, last: Tensor) -> Tensor:
         """`given` is the observations' vector plus the query; `history` sums `count` tokens."""
@@ -152,11 +154,15 @@ def _earlier(tokens: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, T
     first = torch.searchsorted(rows[order], rows)
     count = place - first
     shifted = F.pad(tokens.index_select(0, order), (0, 0, 1, 0))
-    # The sum runs through the whole batch, so in float32 a trace would depend on its neighbours.
-    precise = torch.float32 if tokens.is_mps else torch.float64
-    sums = shifted.T.cumsum(1, dtype=precise).T
-    history = (sums.index_select(0, place) - sums.index_select(0, first)).to(tokens.dtype)
-    return history, count, shifted.index_select(0, place * (count > 0))
+    # One sum runs through the whole batch. Without the mean it stays small, and so stays precise.
+    mean = tokens.detach().mean(0)
+    sums = (shifted - mean).cumsum(0)
+    history = torch.addr(sums.index_select(0, place), count.to(mean.dtype), mean)
+    return (
+        history - sums.index_select(0, first),
+        count,
+        shifted.index_select(0, place * (count > 0)),
+    )
 
 
 def _log_prior(family: Any, like: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class GridEncoder(Encoder):
             cells[longest] = -(-cells[longest] // 2)
         cells = [max(side // step, 1) * step for side, step in zip(cells, patch)]
         for axis, (side, count) in enumerate(zip(self._sides, cells)):
-            pool = F.adaptive_avg_pool1d(torch.eye(side)[None], count)[0] if side > count else None
+            pool = _averaging(side, count) if side > count else None
             self.register_buffer(f"pool{axis}", pool, persistent=False)
         self._blocks = [n for side, step in zip(cells, patch) for n in (side // step, step)]
         self.patches = nn.Linear(channels * math.prod(patch), 16)
@@ -66,22 +66,25 @@ class GridEncoder(Encoder):
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
         early = self.scaling.masks or values.dtype != torch.float32
         grid = self.scaling(values) if early else values  # Otherwise the coarse grid is scaled.
-        for axis, side in enumerate(self._sides):
-            if (pool := getattr(self, f"pool{axis}")) is not None:
-                rest = math.prod(self._sides[axis + 1 :])
-                grid = (
-                    pool.T @ grid.reshape(-1, side, rest)
-                    if rest > 1
-                    else grid.reshape(-1, side) @ pool
-                )
-        grid = grid.reshape(len(values), -1)
+        grid = self._pooled(grid)
         grid, finite = _cleaned(grid if early else self.scaling(grid))
         last = len(self._blocks) + 2
-        blocks = squash(grid).reshape(len(values), -1, *self._blocks)
+        grid = grid.abs().log1p_().copysign_(grid)  # Like `squash`, and far quicker on many cells.
+        blocks = grid.reshape(len(values), -1, *self._blocks)
         blocks = blocks.permute(0, *range(2, last, 2), 1, *range(3, last, 2))
         hidden = F.silu(self.patches(blocks.reshape(len(values), -1, self.patches.in_features)))
         # Beside each patch in its place, their mean tells what is there wherever it is.
         return self.layers(torch.cat([hidden.flatten(1), hidden.mean(1)], 1)), finite
+
+    def _pooled(self, grid: Tensor) -> Tensor:
+        """Averages by a product with a matrix for each axis, which torch does quickest."""
+        count = len(grid)
+        for axis, side in enumerate(self._sides):
+            if (pool := getattr(self, f"pool{axis}")) is not None:
+                rest = math.prod(self._sides[axis + 1 :])
+                lines = grid.reshape(-1, side, rest)
+                grid = pool @ lines if rest > 1 else lines[..., 0] @ pool.T
+        return grid.reshape(count, -1)
 
 
 class SequenceEncoder(Encoder):
@@ -236,8 +239,14 @@ def _checked(observation: Observation, values: Any) -> Tensor:
 
 def _cleaned(values: Tensor) -> tuple[Tensor, Tensor]:
     """Zeros in the rows that aren't finite, which would spoil the gradients of the others."""
-    finite = (values * 0).reshape(len(values), math.prod(values.shape[1:])).sum(1) == 0
+    finite = values.reshape(len(values), math.prod(values.shape[1:])).sum(1).isfinite()
     return values if finite.all() else values.nan_to_num(0.0, 0.0, 0.0), finite
+
+
+def _averaging(side: int, cells: int) -> Tensor:
+    """The [cells, side] matrix that averages neighbouring elements into cells."""
+    members = (torch.arange(side) * cells // side == torch.arange(cells)[:, None]).float()
+    return members / members.sum(1, keepdim=True)
 
 
 def _columns(values: Tensor) -> Tensor:

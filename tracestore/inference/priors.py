@@ -79,7 +79,11 @@ class Continuous(Prior):
         super().__init__(distribution, base, shape)
         self._bijection, self._centre, self._spread = _standardization(base)
         self._matrix = base.scale_tril if hasattr(base, "scale_tril") else None
-        self._inner = self._bijection.inverse_shape((1, *shape))[1:] if self._bijection else shape
+        self._inner = (
+            self._bijection.inverse_shape((1, *shape))[1:]
+            if self._bijection and base.event_shape
+            else shape
+        )
         size = math.prod(self._inner)
         apart = not base.event_shape and (size == 1 or size > WIDEST_FLOW)
         self.key = ("mixture" if apart else "flow", size, 0)
@@ -165,6 +169,25 @@ class Categories(Prior):
         return value.to(self._dtype)
 
 
+class _Interval(td.Transform):
+    """What `biject_to` gives for an interval, in a third of the operations."""
+
+    domain, bijective = constraints.real, True
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        self._low, self._width, self.codomain = low, high - low, constraints.interval(low, high)
+
+    def _call(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self._low, self._width, x.sigmoid())
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return ((y - self._low) / self._width).logit(torch.finfo(y.dtype).eps)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return (self._width * x.sigmoid() * (-x).sigmoid()).log()
+
+
 class Integers(td.Distribution):
     """Uniform on the whole numbers from `low` to `high`."""
 
@@ -243,7 +266,7 @@ def _standardization(base: Any) -> tuple[td.Transform | None, Tensor, Tensor]:
         return td.ComposeTransform([*([first] if first else []), *base.transforms]), centre, spread
     if type(base) is td.Uniform:
         zero = base.low.new_zeros(())
-        return td.biject_to(base.support), zero, zero + 1.75  # As wide as a logistic.
+        return _Interval(base.low, base.high), zero, zero + 1.75  # As wide as a logistic.
     support = _support(base)
     if support in (constraints.real, constraints.real_vector):
         if hasattr(base, "scale_tril"):

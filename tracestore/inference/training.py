@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import copy
 import logging
 import math
 import os
@@ -113,7 +112,7 @@ class _Run:
         self.steps = self.traces = self.left_out = 0
         self.recent: list[float] = []
         self.best_loss: float | None
-        self.best_loss, self.best = self._validation_loss(), copy.deepcopy(network.state_dict())
+        self.best_loss, self.best = self._validation_loss(), _snapshot(network)
 
     def complete(self, checkpoint: Path | None) -> None:
         if checkpoint is not None and checkpoint.exists():
@@ -191,7 +190,7 @@ class _Run:
         self.history.append(Losses(self.traces, float(np.mean(self.recent)), loss, self.left_out))
         self.recent = []
         if loss is None or self.best_loss is None or not loss >= self.best_loss:
-            self.best_loss, self.best = loss, copy.deepcopy(self.network.state_dict())
+            self.best_loss, self.best = loss, _snapshot(self.network)
 
     @torch.no_grad()
     def _validation_loss(self) -> float | None:
@@ -235,6 +234,10 @@ class _Run:
 
 _PARTS = ("loader", "network", "optimizer")
 _PROGRESS = ("steps", "traces", "left_out", "recent", "best_loss", "best")
+
+
+def _snapshot(network: InferenceNetwork) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
 
 
 def _held_out(validation: Traces | None, device: torch.device) -> list[ts.Batch]:

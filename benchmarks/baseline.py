@@ -1,8 +1,6 @@
-"""An inference-compilation network: an LSTM core with one proposal head for each address.
+"""What a user would write without `by_family`: an LSTM, and one proposal head for each address.
 
-The network follows a trace choice by choice. The core is told what was observed, which address
-comes next and what the last value was; the head of that address turns the core's state into a
-proposal. Training minimizes -log q(choices | observations).
+It is the baseline of `benchmarks.training`.
 """
 
 import math
@@ -13,8 +11,6 @@ from torch.distributions import Beta, Categorical, Normal, Uniform
 from torch.nn import functional as F
 
 import tracestore as ts
-
-VIEWS = ("by_address", "sub_batches")
 
 
 class Head(nn.Linear):
@@ -76,7 +72,7 @@ class Encoder(nn.Module):
         return self.second(F.silu(self.first(pooled.asinh())))  # asinh tames heavy tails.
 
 
-class InferenceNetwork(nn.Module):
+class HeadPerAddress(nn.Module):
     """Every layer is made here from `dataset.addresses`, without reading a trace. So all ranks
     have the same parameters from the start, which DistributedDataParallel needs.
     """
@@ -98,31 +94,10 @@ class InferenceNetwork(nn.Module):
         self.value_embedding = nn.Linear(1, width)
         self.core = nn.LSTM(width, width, batch_first=True)
 
-    def forward(self, batch: ts.Batch, view: str = "by_address") -> Tensor:
-        """The loss of a batch. Both views give the same number, and the same gradients."""
-        if view not in VIEWS:
-            raise ValueError(f"view must be one of {VIEWS}, not {view!r}")
+    def forward(self, batch: ts.Batch) -> Tensor:
         context = sum(encode(batch[key]) for key, encode in zip(self.observed, self.encoders))
-        if not batch.mean_length_controlled:
-            return 0 * context.sum()
-        score = self.score_by_address if view == "by_address" else self.score_by_sub_batches
         weights = batch.log_importance_weights.exp().float()  # All 1 without prior inflation.
-        return -(weights * score(batch, context)).mean()
-
-    def score_by_sub_batches(self, batch: ts.Batch, context: Tensor) -> Tensor:
-        """Each trace's log q. The core runs once a structure, a head once a choice in it."""
-        scores = context.new_zeros(len(batch))
-        for sub in batch.sub_batches:
-            if not (addresses := sub.addresses):
-                continue
-            rows, values = sub.rows, sub.latents()
-            numbers = torch.tensor([self.numbers[address] for address in addresses])
-            states = self.run_core(context[rows], numbers.to(values.device), values)
-            scores[rows] = sum(
-                self.head(address).log_prob(state, sub.distribution(address), value)
-                for address, state, value in zip(addresses, states.unbind(1), values.unbind(1))
-            )
-        return scores
+        return -(weights * self.score_by_address(batch, context)).mean()
 
     def score_by_address(self, batch: ts.Batch, context: Tensor) -> Tensor:
         """Each trace's log q. The core runs once on padded traces, a head once an address."""
