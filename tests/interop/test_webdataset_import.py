@@ -9,6 +9,7 @@ import tarfile
 import threading
 
 import numpy as np
+import png
 import pytest
 import torch
 import webdataset
@@ -146,7 +147,7 @@ def test_refusals_name_the_cause_and_leave_no_job(tmp_path, cli, members, flags,
 def test_members_that_are_left_out_need_no_decoder(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     shard = pack(tmp_path / "a.tar", {"a.png": b"", "a.pkl": b"", "a.json": b"[1, 2.5]"})
-    with pytest.raises(ImportError, match="images extra"):
+    with pytest.raises(ImportError, match="pip install pillow"):
         ts.import_dataset(shard, tmp_path / "out")
     [trace] = ts.import_dataset(shard, tmp_path / "out", select="json", latents="json")
     assert trace["json"].tolist() == [1, 2.5]
@@ -274,16 +275,16 @@ def test_data_keys_in_folders_of_their_own_are_joined(tmp_path):
 
 def test_sources_that_are_not_recognized(folder, tmp_path, cli):
     (tmp_path / "empty").mkdir()
-    (folder / "notes.txt").touch()
+    (folder / "notes.md").touch()
     np.savez(folder / "a.npz", x=[1])
     for sources, message in [
         (["empty"], "holds nothing; import takes"),
         (["gone"], "doesn't exist"),
         (["in/*.tgz"], "no file matches"),
         (["in/s-{0..2}.tar"], "s-2.tar doesn't exist"),
-        (["in/notes.txt"], "no suffix that tells"),
+        (["in/notes.md"], "no suffix that tells"),
         (["in"], "shards and .npz files"),
-        (["in/s-0.tar", "in/a.npz"], "all shards or all .npz"),
+        (["in/s-0.tar", "in/a.npz"], "all shards or all arrays"),
     ]:
         assert message in cli("import", *(tmp_path / s for s in sources), tmp_path / "out").err
 
@@ -331,3 +332,23 @@ def test_a_shard_and_its_copy_are_refused(folder, tmp_path):
     copy = pack(tmp_path / "backup/s-0.tar", classes(range(3)))
     with pytest.raises(ValueError, match="backup/s-0.tar is a copy of .*in/s-0.tar"):
         ts.import_dataset([folder / "s-0.tar", copy], tmp_path / "out")
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_images_keep_their_low_byte(tmp_path, channels):
+    pixels = np.arange(6 * channels).reshape(2, 3, channels) * 2001 + 7
+    writer = png.Writer(3, 2, greyscale=channels < 3, alpha=channels % 2 == 0, bitdepth=16)
+    image = encoded(writer.write, pixels.reshape(2, -1).tolist())
+    [trace] = ts.import_dataset(pack(tmp_path / "a.tar", {"0.png": image}), tmp_path / "out")
+    assert trace["png"].dtype is torch.uint16
+    assert trace["png"].tolist() == pixels.squeeze().tolist()
+
+
+def test_a_json_latent_has_one_dtype_however_it_is_spelt(tmp_path):
+    texts = [b"[1, 2]", b"[1.0, 2]", b"[1e0, 2.0]"]
+    shard = pack(tmp_path / "a.tar", {f"{n}.z.json": text for n, text in enumerate(texts)})
+    z = ts.import_dataset(shard, tmp_path / "out", latents="z").stack("z")["z"]
+    assert z.dtype is torch.float64 and z.tolist() == [[1, 2]] * 3
+    shard = pack(tmp_path / "b.tar", {"0.z.json": b"%d" % (2**53 + 1)})
+    with pytest.raises(ts.UnstorableError, match="more digits than a float holds"):
+        ts.import_dataset(shard, tmp_path / "other", latents="z")

@@ -22,12 +22,23 @@ def import_dataset(
     rename: Mapping[str, str] | None = None,
     latents: str | Iterable[str] = (),
     drop_tags: str | Iterable[str] = (),
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    tags: str | Iterable[str] = (),
+    shared: str | Iterable[str] = (),
+    separator: str | None = None,
+    decimal: str = ".",
+    encoding: str | None = None,
+    skip_rows: int = 0,
+    header: bool = True,
     workers: int = 1,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> OfflineDataset:
-    """Converts WebDataset shards, .npz files or a pyprob dataset, and returns the dataset.
+    """Converts arrays, tables, WebDataset shards or a pyprob dataset, and returns the dataset.
+
+    Arrays and tables are .npy, .npz, HDF5, zarr, .pt, Parquet or text files. Row i of each array
+    makes trace i, and an array that all traces share is kept in the dataset's metadata.
 
     The same call again finishes an interrupted import, and another source appends.
 
@@ -39,6 +50,15 @@ def import_dataset(
         rename: New names for some of them.
         latents: Those that become controlled choices, and not observations or tags.
         drop_tags: The tags of a pyprob dataset to leave out.
+        groups: Columns to stack into one vector, each group as a list of names or as a pattern:
+            {"theta": "theta_*"}.
+        tags: The arrays that become tags. A text table's columns of text must be named here.
+        shared: The arrays that all traces share, where their lengths don't show it.
+        separator: What is between the cells of a text table; by default, as its first line shows.
+        decimal: Its decimal mark, "." or ",".
+        encoding: Its encoding, if that isn't UTF-8 or UTF-16.
+        skip_rows: How many lines come before it.
+        header: False if it has no line of names. It is then one array, named after its file.
         storage_options: For a URL, what fsspec needs to reach it.
         workers, executor, progress: As for save_dataset.
     """
@@ -53,6 +73,14 @@ def import_dataset(
         rename=rename,
         latents=latents,
         drop_tags=drop_tags,
+        groups=groups,
+        tags=tags,
+        shared=shared,
+        separator=separator,
+        decimal=decimal,
+        encoding=encoding,
+        skip_rows=skip_rows,
+        header=header,
         storage_options=storage_options,
     )
     return written_dataset(destination)
@@ -62,6 +90,7 @@ def export_dataset(
     source: Location | OfflineDataset,
     destination: Location,
     *,
+    format: str = "webdataset",
     split: str = "train",
     num_traces_per_file: int | None = None,
     compress: bool = False,
@@ -70,24 +99,27 @@ def export_dataset(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
-    """Writes WebDataset shards with their info files, and returns the paths of the shards.
+    """Writes WebDataset shards, an HDF5 file or a Parquet file, and returns their paths.
 
     The same call again finishes an interrupted export.
 
     Args:
         source: A dataset's path or URL, or a dataset, such as a part from `split` or `filter`.
-        split: What the shards are called. Exports under other names may share the folder.
-        num_traces_per_file: By default 10,000, or as many as make about 1 GB.
-        compress: Write .tar.gz files.
+        destination: A folder; for HDF5 and Parquet also a file, such as "traces.h5".
+        format: "webdataset", "hdf5" for traces of one shape, or "parquet".
+        split: What the files in a folder are called. Exports under other names may share it.
+        num_traces_per_file: For shards; by default 10,000, or as many as make about 1 GB.
+        compress: Use gzip, for shards or HDF5. Parquet is always compressed.
         storage_options: For a URL, what fsspec needs to reach it.
         workers, executor, progress: As for save_dataset.
     """
-    from tracestore.interop.webdataset.exporter import export
+    from tracestore.interop.export import export
 
     return export(
         source,
         destination,
         engine=Engine(workers, executor, progress),
+        format=format,
         split=split,
         num_traces_per_file=num_traces_per_file,
         compress=compress,

@@ -1,1 +1,1 @@
-"""Models and datasets of other tools: pyprob, Pyro, WebDataset and plain arrays."""
+"""Models and datasets of other tools: pyprob, Pyro, WebDataset, arrays and tables."""

@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tracestore.errors import DatasetNotFoundError
+from tracestore.interop.arrays import formats
+from tracestore.interop.arrays.formats import Format
+from tracestore.interop.arrays.importer import ArrayImporter
+from tracestore.interop.arrays.layout import Roles
+from tracestore.interop.arrays.text_tables import TextOptions
 from tracestore.interop.field_selection import FieldSelection, listed, names
 from tracestore.interop.inputs import Input
-from tracestore.interop.npz import NpzImporter
 from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.importer import WebDatasetImporter
 from tracestore.interop.webdataset.listing import Listing
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
-from tracestore.storage.fs.folder import Location, local_path
+from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.manifest import records
+from tracestore.storage.manifest.scan import scan_folder
 
-_FLAGS = {"latents": "--latent", "drop_tags": "--drop-tag"}
+logger = logging.getLogger(__name__)
+
+_FLAGS = {
+    "latents": "--latent",
+    "drop_tags": "--drop-tag",
+    "groups": "--group",
+    "tags": "--tag",
+    "header": "--no-header",
+    "skip_rows": "--skip-rows",
+}
 _SOURCES = (
-    "import takes WebDataset shards (.tar, .tar.gz, .tgz), their _info.json or wdinfo.json, "
-    ".npz files or a pyprob dataset"
+    "import takes .npy, .npz, .h5, .hdf5, .zarr, .pt and .parquet files, text tables (.csv, .tsv, "
+    ".txt, .dat; also with .gz, .bz2, .xz or .zst), WebDataset shards (.tar, .tar.gz, .tgz), "
+    "their _info.json or wdinfo.json, or a pyprob dataset"
 )
+_Files = list[tuple[Input, Format]]
 
 
 def convert(
@@ -37,14 +54,20 @@ def convert(
     rename: Mapping[str, str] | None = None,
     latents: str | Iterable[str] = (),
     drop_tags: str | Iterable[str] = (),
+    groups: Mapping[str, str | Iterable[str]] | None = None,
+    tags: str | Iterable[str] = (),
+    shared: str | Iterable[str] = (),
     storage_options: Mapping[str, Any] | None = None,
+    **text_options: Any,
 ) -> None:
     """See `tracestore.import_dataset`."""
     choice, dropped = (
         FieldSelection.of(select, rename or {}, latents),
         names("drop_tags", drop_tags),
     )
+    roles, text = Roles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
     given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
+    given |= {**roles.to_json(), **dict.fromkeys(text.to_json(), True)}
     inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
     if _is_pyprob(inputs):
         from tracestore.interop.pyprob.importer import PyprobImporter
@@ -58,8 +81,20 @@ def convert(
         _allow_only(given, "WebDataset shards", "split", *choice.to_json())
         run_import(WebDatasetImporter(found, choice), destination, engine, found.total)
     else:
-        _allow_only(given, ".npz files", *choice.to_json())
-        run_import(NpzImporter(found, choice), destination, engine)
+        kinds = {format for _, format in found}
+        allowed = [
+            *choice.to_json(),
+            *roles.to_json(),
+            *(text.to_json() if formats.TABLE in kinds else ()),
+        ]
+        _allow_only(given, f"{found[0][1].suffixes[0]} files", *allowed)
+        importer = ArrayImporter(found, roles, text, _metadata_in(local_path(destination)))
+        run_import(importer, destination, engine)
+
+
+def _metadata_in(path: Path) -> dict[str, Any]:
+    jobs = scan_folder(LocalFolder(path)).finished if path.is_dir() else ()
+    return {key: value for job in jobs for key, value in job.plan.metadata.items()}
 
 
 def _inputs(
@@ -102,35 +137,55 @@ def _is_pyprob(inputs: list[Input]) -> bool:
 
 
 def _kind(file: Input) -> str | None:
-    """By the name alone. None for a folder."""
+    """By the name alone. None for a folder, other than a zarr store."""
+    if formats.format_of(file):
+        return "arrays"
     if file.is_remote or not os.path.isdir(file.location):
-        for kind, suffixes in (("shard", tar.SUFFIXES), ("npz", ".npz"), ("info", ".json")):
+        for kind, suffixes in (("shard", tar.SUFFIXES), ("info", ".json")):
             if file.name.lower().endswith(suffixes):
                 return kind
     return None
 
 
-def _recognize(inputs: list[Input], split: str | None) -> Listing | list[Input]:
-    """A listing of shards, or the .npz files."""
+def _with_formats(files: list[Input]) -> _Files:
+    return [(file, format) for file in files if (format := formats.format_of(file))]
+
+
+def _arrays_in(folder: Input, files: list[Input]) -> _Files:
+    """Those of one format. A folder's .npz files come first, and its text, often notes, last."""
+    every = _with_formats(files)
+    kinds = {format for _, format in every}
+    kinds = kinds & {formats.NPZ} or kinds - {formats.TABLE} or kinds
+    if len(kinds) > 1:
+        suffixes = " and ".join(sorted(format.suffixes[0] for format in kinds))
+        raise ValueError(f"{folder} holds {suffixes} files; name those to import")
+    if others := [file.name for file, format in every if format not in kinds]:
+        logger.warning("%s also holds %s, which this import leaves out", folder, listed(others))
+    return [(file, format) for file, format in every if format in kinds]
+
+
+def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
+    """A listing of shards, or the files of arrays and tables."""
     kinds = {_kind(file): file for file in inputs}
     if kinds.keys() == {"shard"}:
         return shards.of_files(inputs)
-    if kinds.keys() == {"npz"}:
-        return inputs
+    if kinds.keys() == {"arrays"}:
+        return _with_formats(inputs)
     if len(inputs) > 1:
-        odd = kinds.get(None) or kinds.get("info") or kinds["npz"]
-        raise ValueError(f"several sources must be all shards or all .npz files, but one is {odd}")
+        odd = kinds.get(None) or kinds.get("info") or kinds["arrays"]
+        raise ValueError(f"several sources must be all shards or all arrays, but one is {odd}")
     [source] = inputs
     if "info" in kinds:
         return shards.of_info(source, split)
     if not source.is_remote and source.is_file():
         raise DatasetNotFoundError(f"{source} has no suffix that tells its format; {_SOURCES}")
     listing, files = shards.of_folder(source, split), source.files()
-    arrays = [file for file in files if _kind(file) == "npz"]
-    if listing is not None and listing.info is None and arrays:
-        raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
-    if listing is not None or arrays:
-        return listing or arrays
+    if listing is not None:
+        if listing.info is None and formats.NPZ in map(formats.format_of, files):
+            raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
+        return listing
+    if arrays := _arrays_in(source, files):
+        return arrays
     if any(records.parse_name(file.name) for file in files):
         raise ValueError(f"{source} is a tracestore dataset already; `tracestore sort` copies one")
     raise DatasetNotFoundError(f"{source} holds {listed([f.name for f in files])}; {_SOURCES}")

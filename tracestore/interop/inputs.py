@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 from tracestore.errors import DatasetNotFoundError
@@ -58,7 +59,8 @@ class Input:
 
     def expand(self) -> list[Input]:
         """What this names if it is a glob or a brace pattern, and otherwise itself."""
-        matches = patterns.expand(self.location, self.storage_options)
+        stores = self.name.lower().endswith(".zarr")  # The one format whose files are folders.
+        matches = patterns.expand(self.location, self.storage_options, folders=stores)
         return [Input(match, self.storage_options) for match in matches]
 
     def files(self) -> list[Input]:
@@ -96,9 +98,21 @@ class Input:
         except (FileNotFoundError, PermissionError):  # A URL may be signed for GET alone.
             return None
 
+    def walk(self) -> list[str]:
+        """The relative paths of all the files below a folder, hidden ones too."""
+        if not self.is_remote:
+            root = Path(self.location)
+            return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+        from tracestore.storage.fs.transfer import Remote
+
+        def find(system: Any, path: str) -> list[str]:
+            return sorted(posixpath.relpath(found, path) for found in system.find(path))
+
+        return Remote(self.location, self.storage_options).call(find)
+
     @contextmanager
-    def open(self, *, seekable: bool = False) -> Iterator[IO[bytes]]:
-        """A remote file that has to be seekable is first copied to a temporary one."""
+    def open(self) -> Iterator[IO[bytes]]:
+        """A remote file can only be read in sequence."""
         with ExitStack() as stack:
             try:
                 if self.is_remote:
@@ -109,12 +123,19 @@ class Input:
                     file = stack.enter_context(open(self.location, "rb"))
             except FileNotFoundError:
                 raise DatasetNotFoundError(f"{self} doesn't exist") from None
-            if seekable and not file.seekable():
-                copy = stack.enter_context(tempfile.TemporaryFile())
+            yield file
+
+    @contextmanager
+    def local_copy(self) -> Iterator[Path]:
+        """The file itself, or a temporary copy of a remote one."""
+        if not self.is_remote:
+            yield Path(self.location)
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            with self.open() as file:
                 shutil.copyfileobj(file, copy)
-                yield copy
-            else:
-                yield file
+            copy.flush()
+            yield Path(copy.name)
 
     def _split(self) -> tuple[str, str]:
         """The query of a URL, which may hold a signature, isn't part of its path."""

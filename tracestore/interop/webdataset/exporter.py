@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracestore.arguments import whole_number
-from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
+from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.interop.inputs import Input
 from tracestore.interop.webdataset import native, tar
 from tracestore.interop.webdataset.listing import (
@@ -26,7 +25,6 @@ from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.source import source_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs import atomic
-from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 
 _SHARD_TRACES, _SHARD_BYTES = 10_000, 10**9
 _READ_TRACES, _READ_BYTES = 256, 32 << 20
@@ -68,23 +66,14 @@ class _Shards:
             advance(len(batch))
 
 
-def export(
-    source: Location | OfflineDataset,
-    destination: Location,
-    *,
+def export_shards(
+    dataset: OfflineDataset,
+    folder: Path,
+    split: str,
+    num_traces_per_file: int | None,
+    compress: bool,
     engine: Engine,
-    split: str = "train",
-    num_traces_per_file: int | None = None,
-    compress: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """See `tracestore.export_dataset`."""
-    if not isinstance(split, str) or not re.fullmatch(r"\w[\w.-]{0,99}", split):
-        raise ValueError(f"split must be a plain name such as 'train', not {split!r}")
-    if num_traces_per_file is not None:
-        num_traces_per_file = whole_number("num_traces_per_file", num_traces_per_file)
-    folder = local_path(destination)
-    dataset = _open(source, folder, storage_options)
     site_table = source_of(dataset).store.site_table
     sites = [site_table.site(number) for number in range(len(site_table.texts))]
     stems = native.member_names(sites)
@@ -93,7 +82,7 @@ def export(
     size = sum(1024 + len(data) for sample in samples for data in sample.values()) // len(samples)
     length = num_traces_per_file or min(max(_SHARD_BYTES // size, 1), _SHARD_TRACES)
     step = min(max(_READ_BYTES // size, 1), _READ_TRACES)
-    shards = _Shards(dataset, stems, folder, split, length, bool(compress), step)
+    shards = _Shards(dataset, stems, folder, split, length, compress, step)
 
     _begin(shards)
     missing = [number for number in range(len(shards)) if not shards.path(number).exists()]
@@ -106,21 +95,6 @@ def export(
         if own.fullmatch(leftover.name):
             atomic.remove(leftover)
     return [shards.path(number) for number in range(len(shards))]
-
-
-def _open(
-    source: Location | OfflineDataset, folder: Path, storage_options: Mapping[str, Any] | None
-) -> OfflineDataset:
-    if not isinstance(source, OfflineDataset):
-        source = OfflineDataset(source, storage_options=storage_options)
-    elif storage_options:
-        raise ValueError("storage_options doesn't apply to a dataset that is already open")
-    home = source_of(source).store.snapshots[0].folder
-    if isinstance(home, LocalFolder) and home.path.resolve() == folder.resolve():
-        raise ValueError(f"the destination {folder} is the source; export to another folder")
-    if not len(source):
-        raise TraceStoreError("the dataset is empty, so there is nothing to export")
-    return source
 
 
 def _begin(shards: _Shards) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import itertools
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from tracestore.errors import UnstorableError
 from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import read_up_to
+from tracestore.interop.optional import require
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
 from tracestore.simulate.recorder import escape
@@ -27,6 +29,7 @@ from tracestore.trace.variable import Variable
 KEY = "__key__"
 
 _PICKLED = ("pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib", "dill")
+_PNG_DEPTH = 24  # The byte that gives the bits of a channel.
 _LEAVE_OUT = "leave it out by naming the members to keep with select (--select)"
 
 
@@ -57,7 +60,7 @@ class Decoder:
             with npy.blaming(f"{sample.key}.{suffix}"):
                 all_latent = self._choice.is_latent(suffix, _split(suffix)[0])
                 for spellings, value in self._values(suffix, data):
-                    variable = self._variable(spellings, value, all_latent)
+                    variable = self._variable(spellings, value, all_latent, _split(suffix)[1])
                     if variables.setdefault(variable.address, variable) is not variable:
                         raise UnstorableError(
                             f"another member is also named {variable.name!r}; "
@@ -84,13 +87,15 @@ class Decoder:
             self._spend(len(data))
             yield (suffix, name), _DECODERS[extension](data)
 
-    def _variable(self, spellings: tuple[str, ...], value: Any, latent: bool) -> Variable:
+    def _variable(
+        self, spellings: tuple[str, ...], value: Any, latent: bool, extension: str
+    ) -> Variable:
         self.kept.update(spellings)
         name, kind = self._choice.name(*spellings), TAG
         if latent or self._choice.is_latent(*spellings):
             kind = CONTROLLED
             if not isinstance(value, np.ndarray):
-                value = _numbers(value)
+                value = _numbers(value) if extension not in _CLASSES else np.array(value)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "US":
             value = value.tolist()
         elif isinstance(value, np.ndarray):
@@ -124,17 +129,18 @@ class Decoder:
         return data
 
     def _image(self, data: bytes, extension: str) -> np.ndarray:
-        try:
-            from PIL import Image
-        except ImportError:
-            raise ImportError(
-                f".{extension} members need Pillow: install tracestore's images extra, "
-                "or leave them out by naming the members to keep with select (--select)"
-            ) from None
+        Image = require("PIL.Image", "pillow", f".{extension} members")
         try:
             # Some of Pillow's other formats run outside programs.
             image: Any = Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP"))
             self._spend(image.width * image.height * max(len(image.mode), 3))
+            if (
+                image.format == "PNG"
+                and data[_PNG_DEPTH] == 16
+                and image.mode.startswith(("RGB", "LA"))
+            ):
+                self._spend(image.width * image.height * len(image.mode))
+                return _deep_png(data)
             if extension in ("jpg", "jpeg"):  # Photo collections mix in grey and CMYK.
                 image = image.convert("RGB")
             elif image.mode == "P":
@@ -160,6 +166,17 @@ def _split(suffix: str) -> tuple[str, str]:
     return name or extension, extension
 
 
+def _deep_png(data: bytes) -> np.ndarray:
+    """For colour at 16 bits, of which Pillow would keep only the high 8."""
+    png = require("png", "pypng", "16-bit colour PNGs")
+    try:
+        width, height, rows, info = png.Reader(bytes=data).read()
+        pixels = np.array(list(itertools.islice(rows, height)), np.uint16)
+    except png.Error as error:
+        raise ValueError(f"the image is damaged: {error}") from None
+    return pixels.reshape(height, width, info["planes"])
+
+
 def _class(data: bytes) -> int:
     text = decode_text(data).strip()
     if not re.fullmatch(r"[+-]?[0-9]{1,18}", text):
@@ -168,24 +185,29 @@ def _class(data: bytes) -> int:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """JSON's floats are doubles, and stay so."""
+    """JSON has one type of number, so `1` and `1.0` are both doubles. Booleans stay so."""
     try:
-        array = np.array(value) if _is_numeric(value) else None
-    except ValueError:
+        given = np.array(value, object) if _is_numeric(value) else None
+        array = None if given is None else given.astype(np.float64)
+    except (ValueError, OverflowError):
         array = None
-    if array is None or array.dtype.kind not in "biuf":
+    if given is None or array is None:
         raise UnstorableError(f"a latent must be a number or an array of them, not {value!r:.40}")
-    return array
+    for number, rounded in zip(given.flat, array.reshape(-1).tolist()):
+        if isinstance(number, int) and number != rounded:
+            raise UnstorableError(f"the latent {number} has more digits than a float holds")
+    return array.astype(bool) if {*map(type, given.flat)} == {bool} else array
 
 
 def _is_numeric(value: Any) -> bool:
     return all(map(_is_numeric, value)) if type(value) is list else isinstance(value, int | float)
 
 
+_CLASSES = ("cls", "cls2", "index", "inx", "id")
 _IMAGES = ("jpg", "jpeg", "png", "webp")
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "npy": npy.load,
     **dict.fromkeys(("json", "jsn"), decode_json),
     **dict.fromkeys(("txt", "text", "transcript"), decode_text),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _class),
+    **dict.fromkeys(_CLASSES, _class),
 }

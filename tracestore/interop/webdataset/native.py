@@ -21,20 +21,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from tracestore.errors import FormatVersionError
-from tracestore.interop import npy
+from tracestore.interop import npy, stored_forms
 from tracestore.interop.field_selection import listed
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
 from tracestore.storage import checksummed_json
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
-from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site, parse_site
+from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site
 from tracestore.trace.trace import Trace
-from tracestore.trace.values import capture_value, restore_value
+from tracestore.trace.values import restore_value
 from tracestore.trace.variable import Variable, from_bytes, to_bytes
 
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
@@ -62,7 +61,7 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
 def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
     members = {RECORD}
     for site in sites:
-        members.update([_member(site, stems), *[PARAMETERS] * bool(_parameters(site))])
+        members.update([_member(site, stems), *[PARAMETERS] * bool(stored_forms.parameters(site))])
     return sorted(members)
 
 
@@ -82,8 +81,8 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
         else:
             members[member] = _to_npy(site.value, value)
         data, start = distribution + notes, 0
-        for path, form, size in _parameters(site):
-            parameters.append((path, _to_npy(form, data[start : start + size])))
+        for path, form, size in stored_forms.parameters(site):
+            parameters.append((f"{site.address}/{path}", _to_npy(form, data[start : start + size])))
             start += size
         variables.append(
             b'{"member":%s,%s"site":%s}'
@@ -144,10 +143,7 @@ def _variable(
 ) -> Variable:
     if not _is_entry(entry):
         raise ValueError(f"{RECORD} lists a malformed variable")
-    try:
-        site = parse_site(json.dumps(entry["site"], separators=(",", ":")).encode())
-    except forms.UnknownFormError as error:
-        raise FormatVersionError.found(RECORD, str(error)) from None
+    site = stored_forms.site_from_json(entry["site"], RECORD)
     member = entry["member"]
     if member not in members:
         raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
@@ -158,11 +154,13 @@ def _variable(
             )
         else:
             data = members[member]
-            value = _json_bytes(
+            value = stored_forms.json_bytes(
                 restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)
             )
     with npy.blaming(PARAMETERS):
-        data = b"".join(_from_npy(form, next(parameters, b"")) for _, form, _ in _parameters(site))
+        data = b"".join(
+            _from_npy(form, next(parameters, b"")) for _, form, _ in stored_forms.parameters(site)
+        )
     cut = site.distribution_size
     return from_bytes(site, value, data[:cut], data[cut:])
 
@@ -185,27 +183,9 @@ def _checksum(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-@lru_cache(maxsize=1 << 14)
-def _parameters(site: Site) -> list[tuple[str, Form, int]]:
-    """The name, form and size of each array in a site's distribution and notes."""
-    leaves = list(forms.walk(site.distribution))
-    for name, form in site.notes:
-        leaves += forms.walk(form, f"notes.{name}")
-    return [
-        (f"{site.address}/{path}", form, forms.size(form))
-        for path, form in leaves
-        if form[0] in forms.ARRAYS
-    ]
-
-
 @lru_cache(maxsize=1 << 12)
 def _npy_header(form: Form) -> bytes:
-    return npy.header_bytes(_npy_dtype(form), form[2])
-
-
-def _npy_dtype(form: Form) -> np.dtype:
-    """numpy has no bfloat16, but float32 holds every one exactly."""
-    return forms.CARRIERS["float32" if form[1] == "bfloat16" else form[1]]
+    return npy.header_bytes(stored_forms.exported_dtype(form), form[2])
 
 
 def _to_npy(form: Form, data: bytes) -> bytes:
@@ -214,26 +194,19 @@ def _to_npy(form: Form, data: bytes) -> bytes:
 
 def _from_npy(form: Form, data: bytes) -> bytes:
     array = npy.load(data)
-    if array.dtype != _npy_dtype(form) or array.shape != form[2]:
+    if array.dtype != stored_forms.exported_dtype(form) or array.shape != form[2]:
         raise ValueError(
             f"{array.dtype}{list(array.shape)} was {form[1]}{list(form[2])} when it was exported; "
             + _AS_FOREIGN
         )
-    if form[1] == "bfloat16":
-        return (array.reshape(-1).view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    return array.tobytes()
-
-
-def _json_bytes(value: Any) -> bytes:
-    # In a list, a bare number is stored as text too.
-    return capture_value([value])[1][1:-1]
+    return stored_forms.to_matrix(form, array[None]).tobytes()
 
 
 def _to_json(stored: bytes) -> tuple[bytes, bool]:
     """Plain JSON where that loses nothing; else the stored text, which names each type."""
     try:
         plain = json.dumps(restore_value(forms.JSON, stored)).encode()
-        if _json_bytes(decode_json(plain)) == stored:
+        if stored_forms.json_bytes(decode_json(plain)) == stored:
             return plain, False
     except (TypeError, ValueError):
         pass

@@ -2,13 +2,15 @@ import io
 import shutil
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import tracestore as ts
-from tracestore.interop import npy, npz
+from tracestore.interop import npy
+from tracestore.interop.arrays import importer
 
 
 @pytest.fixture
@@ -26,8 +28,7 @@ def assert_holds(dataset, arrays):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("layout", [np.array, np.asfortranarray, lambda a: a.astype(">f8")])
 def test_arrays_come_back_stacked(tmp_path, monkeypatch, arrays, save, layout):
-    monkeypatch.setattr(npz, "_STEP_ROWS", 7)
-    monkeypatch.setattr(npz, "_WINDOW_BYTES", 700)
+    monkeypatch.setattr(importer, "_PIECE_ROWS", 7)
     arrays = {name: layout(array) for name, array in arrays.items()}
     save(tmp_path / "a.npz", **arrays)
     dataset = ts.import_dataset(tmp_path / "a.npz", tmp_path / "out", latents="theta")
@@ -64,8 +65,11 @@ def test_the_order_of_saving_does_not_change_the_structure(tmp_path):
     [
         ({"short": np.zeros(49)}, [], "'short' has 49, 'theta' has 50"),
         ({"things": np.array([{}] * 50)}, [], "'things': it holds pickled objects"),
-        ({"names": np.array(["a"] * 50)}, [], "'names': values of <U1"),
-        ({"seed": 3}, [], "'seed': it is one value"),
+        ({"days": np.zeros(50, "M8[D]")}, [], "'days': values of datetime64[D]"),
+        ({"seed": 3}, ["--latent", "seed"], "'seed' is one value"),
+        ({"grid": np.zeros((1000, 1000), "u1")}, ["--latent", "theta"], "'grid' has 1,000"),
+        ({}, ["--decimal", ","], "(--decimal) doesn't apply to .npz files"),
+        ({}, ["--shared", "t"], "shared names 't', but"),
         ({}, ["--latent", "thetta"], "has only 'theta', 'x'"),
         ({}, ["--latent", "theta", "--select", "x"], "which select leaves out"),
         ({}, ["--rename", "x=theta"], "the same name"),
@@ -114,7 +118,7 @@ def test_a_declared_size_is_not_believed(tmp_path, shape, message):
 
 
 def test_memory_does_not_follow_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "_STEP_BYTES", 1 << 18)
+    monkeypatch.setattr(importer, "_PIECE_BYTES", 1 << 18)
     np.savez(tmp_path / "a.npz", x=np.ones((20_000, 100)))
     tracemalloc.start()
     try:
@@ -168,3 +172,45 @@ def test_two_imports_of_one_file_in_a_folder_are_noticed(tmp_path):
     shutil.copytree(tmp_path / "two", tmp_path / "one", dirs_exist_ok=True)
     with pytest.raises(ts.CorruptDatasetError, match="hold the same imported file"):
         ts.OfflineDataset(tmp_path / "one")
+
+
+def test_an_import_that_the_first_release_began_continues_with_its_ids(tmp_path):
+    path = shutil.copytree(Path(__file__).with_name("released_import"), tmp_path / "out")
+    for n in range(2):
+        theta, x = np.arange(6.0).reshape(3, 2) + n, np.arange(3, dtype="f4")
+        np.savez(tmp_path / f"{n}.npz", theta=theta, x=x, seed=n)
+    for _ in range(2):
+        dataset = ts.import_dataset(
+            tmp_path / "*.npz", path, select=["theta", "x"], latents="theta"
+        )
+        origins = ("348f7dd7bc553877", "72c39511c33789dd")
+        assert [t.id for t in dataset] == [f"{o}-{row}-0" for o in origins for row in range(3)]
+    assert len(list(path.glob("*.plan.json"))) == 1
+
+
+@pytest.mark.parametrize("flags", [[], ["--latent", "theta"]])
+def test_shared_arrays_are_kept_and_reported(tmp_path, cli, caplog, arrays, flags):
+    shared = {"t": [0, 0.5, 1, 1.5], "seed": 7, "names": ["a", "b"], "bounds": [[0, 1], [2, 3]]}
+    np.savez(tmp_path / "a.npz", **arrays, **shared)
+    assert cli("import", tmp_path / "a.npz", tmp_path / "out", *flags).status == 0
+    dataset = ts.OfflineDataset(tmp_path / "out")
+    assert dataset.metadata == shared and set(dataset.addresses) == {"theta", "x"}
+    assert "dataset.metadata: 'bounds', 'names', 'seed', 't'" in caplog.text
+    assert_holds(dataset, arrays)
+
+
+def test_an_axis_as_long_as_the_dataset_is_pointed_out(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", x=np.eye(3), t=[1, 2, 3])
+    assert ts.import_dataset(tmp_path / "a.npz", tmp_path / "one")[1]["t"] == 2
+    assert "pass --shared 't'" in caplog.text
+    dataset = ts.import_dataset(tmp_path / "a.npz", tmp_path / "two", shared="t")
+    assert dataset.metadata == {"t": [1, 2, 3]} and "t" not in dataset[0]
+
+
+def test_a_shared_value_that_differs_between_files_goes_with_their_traces(tmp_path):
+    for n in range(3):
+        np.savez(tmp_path / f"{n}.npz", x=np.full((5, 2), n), seed=n, t=[0, 1 + n // 2])
+    ts.import_dataset(tmp_path / "{0,1}.npz", tmp_path / "out")
+    dataset = ts.import_dataset(tmp_path / "2.npz", tmp_path / "out")
+    assert dataset.metadata["t"] == [0, 1] and dataset[10]["t"] == [0, 2]
+    assert [dataset[n]["seed"] for n in (0, 5)] == [0, 1] and dataset.metadata["seed"] == 2

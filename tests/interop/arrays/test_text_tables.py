@@ -1,0 +1,86 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import tracestore as ts
+from tracestore.interop.arrays import importer
+
+CLEAN = "a,b,y\n1,2.5,0.1\n-3,4e-2,7\n"
+
+
+def imported(tmp_path, text, name="t.csv", **options):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return ts.import_dataset(tmp_path / name, tmp_path / "out", **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (CLEAN, {}),
+        *((CLEAN.replace(",", separator), {}) for separator in (";", "\t", "|", ", ")),
+        (CLEAN.replace(",", "   "), {"name": "t.txt"}),
+        (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), {}),
+        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.replace("-", "\N{MINUS SIGN}"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        ("\n" + CLEAN.replace("\n", "\n\n,,\n"), {}),
+        (CLEAN.replace(",", ";").replace(".", ","), {"decimal": ","}),
+        (("Résultats\n" + CLEAN).encode("cp1252"), {"skip_rows": 1, "encoding": "cp1252"}),
+        ('"","a","b","y"\n"1",1,2.5,0.1\n"2",-3,4e-2,7', {}),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text, options):
+    dataset = imported(tmp_path, text, groups={"theta": ["b", "a"]}, latents="theta", **options)
+    stacked = {name: value.tolist() for name, value in dataset.stack(dataset.addresses).items()}
+    assert stacked == {"theta": [[2.5, 1], [0.04, -3]], "y": [0.1, 7]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Results\n\n" + CLEAN, "line 3 has 'a,b,y'.*--skip-rows 2"),
+        ("Results,,\n" + CLEAN, "line 2 has 'b' in column 2.*--skip-rows 1"),
+        ("a;b\n1;2,5\n", "line 2 has '2,5' in the column 'b'.*--decimal ,"),
+        (CLEAN + "1,2\n", "line 4 has 2 cells"),
+        (CLEAN + "1,2,red\n", "line 4 has 'red' in the column 'y'.*--tag 'y'"),
+        (CLEAN + '1,2,"3\n', "line 4 can't be read"),
+        ("a,b\n9007199254740993,1\n", "line 2 has '9007199254740993'.*more digits"),
+        ("1,2\n3,4\n", "line 1 has the numbers 1, 2.*--no-header"),
+        ("a,a\n1,2\n", "two arrays named 'a'"),
+        ("a,é\n1,2\n".encode("cp1252"), "line 1 .*--encoding cp1252"),
+        ("\n", "it is empty"),
+        ("a,b\n", "no rows"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_the_line_and_the_fix(tmp_path, text, message):
+    with pytest.raises(ts.TraceStoreError, match=message):
+        imported(tmp_path, text)
+    assert not list(tmp_path.glob("out/*.json"))
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zst"])
+def test_tables_from_pandas_come_back_exactly(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(importer, "_PIECE_ROWS", 7)
+    x = np.random.default_rng(0).normal(size=30)
+    x[3] = np.nan
+    path = tmp_path / f"t.csv{suffix}"
+    pd.DataFrame({"x": x, "kept": x > 0, "note": 'a, "b"\nc'}).to_csv(path)
+    dataset = ts.import_dataset(path, tmp_path / "out", tags="note")
+    np.testing.assert_array_equal(dataset.stack("x")["x"], x)
+    np.testing.assert_array_equal(dataset.stack("kept")["kept"], x > 0)
+    assert dataset[29]["note"] == 'a, "b"\nc'
+    if suffix:
+        path.write_bytes(path.read_bytes()[:-9])
+        with pytest.raises(ts.CorruptDatasetError, match=path.name):
+            ts.import_dataset(path, tmp_path / "cut", tags="note")
+
+
+def test_tables_from_numpy(tmp_path, cli):
+    theta, x = np.arange(6.0).reshape(3, 2) / 7, np.arange(3.0)
+    np.savetxt(tmp_path / "theta.txt", theta, header="a b")
+    np.savetxt(tmp_path / "x.txt", x)
+    cli("import", tmp_path / "*.txt", tmp_path / "out", "--no-header", "--latent", "theta")
+    stacked = ts.OfflineDataset(tmp_path / "out").stack(["theta", "x"])
+    assert stacked["theta"].tolist() == theta.tolist() and stacked["x"].tolist() == x.tolist()
+    named = ts.import_dataset(tmp_path / "theta.txt", tmp_path / "named")
+    assert named.stack("b")["b"].tolist() == theta[:, 1].tolist()

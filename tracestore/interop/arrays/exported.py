@@ -1,0 +1,177 @@
+"""Traces of one shape as named arrays, and back again, bit for bit.
+
+    trace_id, log_importance_weight
+    ADDRESS                              the values of a variable
+    ADDRESS.loc, ADDRESS.notes.log_prob  the arrays of its distribution and of its notes
+
+A JSON attribute gives each variable's site and the names of its arrays, and the metadata.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracestore.errors import FormatVersionError, UnstorableError
+from tracestore.interop import npy, stored_forms
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
+from tracestore.interop.arrays.layout import Roles
+from tracestore.interop.arrays.sources import Source
+from tracestore.interop.field_selection import listed
+from tracestore.jobs.importing import Start, pack_runs
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
+from tracestore.trace import forms
+from tracestore.trace.forms import Form
+from tracestore.trace.site import CONTROLLED, Site
+from tracestore.trace.trace import Trace
+from tracestore.trace.values import restore_value
+from tracestore.trace.variable import Variable, from_bytes
+
+ID, WEIGHT = "trace_id", "log_importance_weight"
+_VERSION = 1
+_AS_FOREIGN = "to import its arrays as plain data, name them with select (--select)"
+
+
+class Stored(NamedTuple):
+    """Where a variable is in the file.
+
+    Attributes:
+        parameters: The arrays of its distribution and notes, in the order of their forms.
+        strings: Every value is a string, and is stored as it is. Other text is stored as JSON.
+    """
+
+    site: Site
+    value: str
+    parameters: list[str]
+    strings: bool
+
+
+def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[Stored]:
+    taken = {ID, WEIGHT}
+
+    def unique(wish: str) -> str:
+        name = re.sub(r"^\.?$|[/\0\ud800-\udfff]", "_", wish)  # A slash would make an HDF5 group.
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    values = [unique(site.address) for site in sites]
+    return [
+        Stored(
+            site,
+            value,
+            [unique(f"{value}.{path}") for path, _, _ in stored_forms.parameters(site)],
+            site in strings,
+        )
+        for site, value in zip(sites, values)
+    ]
+
+
+def describe(variables: Sequence[Stored] | None, metadata: dict[str, Any], source: str) -> str:
+    """`variables` is None for a table that has a row for each variable of each trace."""
+    entries = None
+    if variables is not None:
+        entries = [{**v._asdict(), "site": json.loads(v.site.text)} for v in variables]
+    return json.dumps(
+        {"format": _VERSION, "source": source, "metadata": metadata, "variables": entries}
+    )
+
+
+class Exported:
+    """A source that tracestore exported. Its traces come back with their ids."""
+
+    def __init__(self, source: Source, roles: Roles) -> None:
+        self.source, headers = source, source.headers
+        with npy.blaming(source):
+            self._variables, self.shared = _parse(source.attributes[DESCRIPTION])
+            expected: dict[str, Form] = {ID: forms.JSON, WEIGHT: ("number", "float64", ())}
+            for site, value, parameters, _ in self._variables:
+                expected[value] = site.value
+                expected.update(
+                    zip(parameters, (form for _, form, _ in stored_forms.parameters(site)))
+                )
+            if odd := expected.keys() ^ headers.keys():
+                raise ValueError(f"it has gained or lost {listed(odd)}; {_AS_FOREIGN}")
+            self.length = (*headers[ID].shape, 0)[0]
+            for name, form in expected.items():
+                if not _fits(headers[name], form, self.length):
+                    raise ValueError(f"{name!r} has another shape or dtype now; {_AS_FOREIGN}")
+        latents = {v.value for v in self._variables if v.site.kind == CONTROLLED}
+        if roles.to_json() or roles.fields.rename or roles.fields.latents - latents:
+            raise ValueError(
+                f"{source} was exported by tracestore, and its traces come back as they were; "
+                "other options apply only to arrays named with select (--select)"
+            )
+        self.headers = list(headers.values())
+        self.names = [variable.site.address for variable in self._variables]
+        self.remarks: list[str] = []
+
+    def start(self, row: int) -> Start:
+        with self.source.open() as readers, npy.blaming(self.source):
+            [first] = as_json(readers[ID](slice(row, row + 1)))
+            return Start(str(self.source), *columns.parse_id(first))
+
+    def pack(self, readers: Mapping[str, Read], rows: slice) -> Iterator[Rows]:
+        piece = {name: read(rows) for name, read in readers.items()}
+        with npy.blaming(self.source):
+            ids = [columns.parse_id(text) for text in as_json(piece[ID])]
+            cells = [_variables(stored, piece, len(ids)) for stored in self._variables]
+        traces = (Trace(own, weight) for weight, *own in zip(piece[WEIGHT].tolist(), *cells))
+        return pack_runs(zip(traces, ids))
+
+
+def _parse(text: Any) -> tuple[list[Stored], dict[str, Any]]:
+    match json.loads(text) if isinstance(text, str) else None:
+        case {"format": int(version)} if version > _VERSION:
+            raise FormatVersionError.found("an exported file", f"format version {version}")
+        case {"variables": None}:
+            raise UnstorableError(
+                "it has a row for each variable, because its traces differ in shape, and such a "
+                "table can't be imported; WebDataset shards bring any traces back"
+            )
+        case {"variables": list(entries), "metadata": dict(metadata)}:
+            return [_stored(entry) for entry in entries], metadata
+    raise ValueError(f"the attribute {DESCRIPTION!r} is malformed")
+
+
+def _stored(entry: Any) -> Stored:
+    match entry:
+        case {"site": site, "value": str(value), "parameters": list(names), "strings": bool(plain)}:
+            site = stored_forms.site_from_json(site, "an exported file")
+            if len(names) == len(stored_forms.parameters(site)):
+                return Stored(site, value, list(map(str, names)), plain)
+    raise ValueError(f"the attribute {DESCRIPTION!r} lists a malformed variable")
+
+
+def _fits(header: Header, form: Form, length: int) -> bool:
+    if form == forms.JSON:
+        return (header.dtype, header.shape, header.problem) == (TEXT, (length,), None)
+    dtype, shape = stored_forms.exported_dtype(form).name, (length, *form[2])
+    if 0 in form[2]:  # Parquet knows no sizes within an empty list.
+        return header.shape[:1] == (length,) and 0 in header.shape
+    parts = {"complex64": "float32", "complex128": "float64"}.get(dtype)
+    return (header.dtype, header.shape) in ((dtype, shape), (parts, (*shape, 2)))
+
+
+def _variables(stored: Stored, piece: Mapping[str, Any], count: int) -> Iterator[Variable]:
+    site, cut = stored.site, stored.site.distribution_size
+    if site.value == forms.JSON:
+        texts = as_json(piece[stored.value])
+        values = [
+            stored_forms.json_bytes(
+                text if stored.strings else restore_value(forms.JSON, str(text).encode())
+            )
+            for text in texts
+        ]
+    else:
+        values = list(map(bytes, stored_forms.to_matrix(site.value, piece[stored.value])))
+    leaves = zip(stored_forms.parameters(site), stored.parameters)
+    matrices = [stored_forms.to_matrix(form, piece[name]) for (_, form, _), name in leaves]
+    rest = map(bytes, np.concatenate([np.empty((count, 0), np.uint8), *matrices], axis=1))
+    return (from_bytes(site, value, data[:cut], data[cut:]) for value, data in zip(values, rest))

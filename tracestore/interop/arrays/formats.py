@@ -1,0 +1,71 @@
+"""The formats of arrays and tables, which a file's suffix tells apart."""
+
+from __future__ import annotations
+
+import lzma
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import zstandard
+
+from tracestore.interop import npy
+from tracestore.interop.arrays import hdf5, numpy_files, parquet, text_tables, zarr_stores
+from tracestore.interop.arrays.contents import Contents
+from tracestore.interop.arrays.torch_files import open_torch
+from tracestore.interop.inputs import Input
+
+
+class Format(NamedTuple):
+    """
+    Attributes:
+        name: It is stored with a job, and decides the ids of its traces.
+        seekable: Reading can start at any row, so a large file can be imported in parts.
+    """
+
+    name: str
+    suffixes: tuple[str, ...]
+    open: Callable[..., AbstractContextManager[Contents]]
+    seekable: bool = True
+
+
+NPZ = Format("npz", (".npz",), numpy_files.open_npz, seekable=False)
+ZARR = Format("zarr", (".zarr",), zarr_stores.open_zarr)
+TABLE = Format("text", text_tables.SUFFIXES, text_tables.open_table, seekable=False)
+HDF5 = Format("hdf5", (".h5", ".hdf5", ".hdf", ".he5"), hdf5.open_hdf5)
+PARQUET = Format("parquet", (".parquet", ".pq"), parquet.open_parquet)
+_FORMATS = (
+    NPZ,
+    Format("npy", (".npy",), numpy_files.open_npy),
+    HDF5,
+    ZARR,
+    Format("pt", (".pt", ".pth"), open_torch),
+    PARQUET,
+    TABLE,
+)
+
+
+def format_of(file: Input) -> Format | None:
+    if not file.is_remote and os.path.isdir(file.location):
+        return ZARR if any((file / marker).is_file() for marker in zarr_stores.MARKERS) else None
+    return next((each for each in _FORMATS if file.name.lower().endswith(each.suffixes)), None)
+
+
+def stem(file: Input) -> str:
+    """The file's name without the suffix of its format."""
+    suffixes = (suffix for each in _FORMATS for suffix in each.suffixes)
+    suffix = next(filter(file.name.lower().endswith, suffixes), "")
+    return file.name[: len(file.name) - len(suffix)]
+
+
+@contextmanager
+def blaming(file: Input) -> Iterator[None]:
+    """Turns what the formats' libraries raise into errors about data, which name the file."""
+    with npy.blaming(file):
+        try:
+            yield
+        except (OSError, RuntimeError, lzma.LZMAError, zstandard.ZstdError) as error:
+            if isinstance(error, OSError) and error.errno:  # The system's fault, not the file's.
+                raise
+            raise ValueError(f"it is damaged, or isn't what its suffix says ({error})") from None

@@ -1,0 +1,85 @@
+"""Reading and writing HDF5 files, with h5py."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracestore.interop.arrays.contents import TEXT, Contents
+from tracestore.interop.inputs import Input
+from tracestore.interop.optional import require
+
+_CHUNK_BYTES = 256 << 10
+
+
+@contextmanager
+def open_hdf5(file: Input) -> Iterator[Contents]:
+    """An array within groups is named by its path, as in `train/x`."""
+    h5py, contents = _h5py(), Contents()
+
+    def add(name: str, node: Any) -> None:
+        contents.add_attributes(name, node.attrs)
+        if isinstance(node, h5py.Group):
+            for own in node:
+                if isinstance(link := node.get(own, getlink=True), h5py.ExternalLink):
+                    path = f"{name}/{own}".lstrip("/")
+                    contents.refuse(path, f"it is a link to {link.filename}; import that file")
+        elif not isinstance(node, h5py.Dataset) or node.shape is None:
+            pass
+        elif node.is_virtual or node.external:  # HDF5 reads zeros where such a file is missing.
+            contents.refuse(name, "its values lie in other files; import those")
+        elif node.size and not node.id.get_storage_size():
+            contents.refuse(name, "it was created, but never written")
+        elif h5py.check_vlen_dtype(node.dtype) not in (None, str, bytes):
+            contents.refuse(name, "its rows differ in length")
+        else:
+            dtype = TEXT if h5py.check_string_dtype(node.dtype) else node.dtype
+            contents.add(name, node.shape, dtype, node.__getitem__, (node.chunks or [1])[0])
+
+    with file.local_copy() as path, h5py.File(path, "r", locking=False) as root:
+        add("", root)
+        root.visititems(add)
+        yield contents
+
+
+def write_hdf5(
+    path: Path,
+    pieces: Iterable[dict[str, np.ndarray]],
+    count: int,
+    attributes: dict[str, str],
+    compress: bool,
+) -> None:
+    """Writes arrays of `count` rows. Text comes as arrays of objects."""
+    h5py, start = _h5py(), 0
+    # Without a cache for chunks, memory doesn't follow the number of arrays.
+    with h5py.File(path, "w", locking=False, track_order=True, rdcc_nbytes=0) as root:
+        root.attrs.update(attributes)
+        for piece in pieces:
+            for name, rows in piece.items():
+                if not start:
+                    options = _storage(h5py, rows, count, compress)
+                    root.create_dataset(name, (count, *rows.shape[1:]), **options)
+                root[name][start : start + len(rows)] = rows
+            start += len(rows)
+
+
+def _storage(h5py: Any, rows: np.ndarray, count: int, compress: bool) -> dict[str, Any]:
+    if rows.dtype == object:
+        return {"dtype": h5py.string_dtype()}
+    if not rows.size:
+        return {"dtype": rows.dtype}
+    length = min(max(_CHUNK_BYTES // rows[:1].nbytes, 1), len(rows), count)
+    return {
+        "dtype": rows.dtype,
+        "chunks": (length, *rows.shape[1:]),
+        "fletcher32": True,
+        **({"compression": "gzip", "shuffle": True} if compress else {}),
+    }
+
+
+def _h5py() -> Any:
+    return require("h5py", "h5py", "HDF5 files")

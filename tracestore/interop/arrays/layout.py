@@ -1,0 +1,219 @@
+"""Which arrays have a row for each trace, which ones all traces share, and what each becomes."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tracestore.errors import NotStackableError, UnstorableError
+from tracestore.interop.arrays.contents import TEXT, Header
+from tracestore.interop.field_selection import FieldSelection, listed, names
+from tracestore.trace import forms, limits
+from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
+
+#: A shared array is kept as JSON in every record of its job, so it has to be small.
+_MOST_SHARED = 100_000
+_TEXT_BYTES = 256  # A guess at the memory for a string.
+LEAVE_OUT = "leave it out by naming those to keep with select (--select)"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The user's choices. See `tracestore.import_dataset`."""
+
+    fields: FieldSelection
+    groups: dict[str, list[str]]
+    tags: frozenset[str]
+    shared: frozenset[str]
+
+    @classmethod
+    def of(
+        cls,
+        fields: FieldSelection,
+        groups: Mapping[str, str | Iterable[str]],
+        tags: str | Iterable[str],
+        shared: str | Iterable[str],
+    ) -> Roles:
+        if not isinstance(groups, Mapping):
+            raise TypeError(f"groups must be a dict such as {{'theta': 'theta_*'}}, not {groups!r}")
+        lists = {name: [own] if isinstance(own, str) else list(own) for name, own in groups.items()}
+        names("groups", itertools.chain(lists, *lists.values()))
+        return cls(fields, lists, names("tags", tags), names("shared", shared))
+
+    def to_json(self) -> dict[str, Any]:
+        """Of the options that only arrays take, those that were given."""
+        own = {"groups": self.groups, "tags": sorted(self.tags), "shared": sorted(self.shared)}
+        return {option: value for option, value in own.items() if value}
+
+    def is_tag(self, name: str) -> bool:
+        return not self.tags.isdisjoint((name, self.fields.name(name)))
+
+    def is_shared(self, name: str) -> bool:
+        return not self.shared.isdisjoint((name, self.fields.name(name)))
+
+
+class Column(NamedTuple):
+    """What becomes one variable of every trace.
+
+    Attributes:
+        sources: The array that it is read from, or those of a group.
+    """
+
+    name: str
+    kind: str
+    sources: tuple[str, ...]
+    grouped: bool
+
+
+class Layout(NamedTuple):
+    """
+    Attributes:
+        shared: The arrays that belong to all traces, under their new names.
+    """
+
+    length: int
+    columns: list[Column]
+    shared: dict[str, Column]
+    remarks: list[str]
+
+
+def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
+    fields = roles.fields
+    groups = {name: _members(name, own, headers, where) for name, own in roles.groups.items()}
+    grouped = {member for members in groups.values() for member in members}
+    present: dict[str, tuple[str, ...]] = {name: (name,) for name in headers if name not in grouped}
+    if clash := sorted(present.keys() & groups.keys()):
+        raise ValueError(f"groups names {clash[0]!r}, but {where} has an array of that name")
+    present |= groups
+    # By name, so that the structure doesn't depend on the order in which they were saved.
+    kept = sorted(filter(fields.keeps, present), key=fields.name)
+    _check_names(roles, kept, present, where)
+    shapes = {name: _shape(name, present[name], name in groups, headers, where) for name in kept}
+    columns = {}
+    for name in kept:
+        text = headers[present[name][0]].dtype == TEXT
+        kind = TAG if text or roles.is_tag(name) else OBSERVED
+        if fields.is_latent(name):
+            if kind == TAG or roles.is_shared(name):
+                raise ValueError(f"{name!r} can't be a latent, because it is text, a tag or shared")
+            kind = CONTROLLED
+        columns[name] = Column(fields.name(name), kind, present[name], name in groups)
+    length, shared, remarks = _divide(shapes, columns, roles, where)
+    own = [column for name, column in columns.items() if name not in shared]
+    size = row_bytes(headers[source] for column in own for source in column.sources)
+    limits.check(f"the size in bytes of a row of {where}", size, limits.TRACE_BYTES)
+    limits.check(f"the number of rows in {where}", length, limits.SHELF_TRACES)
+    if length and not size:
+        raise UnstorableError(f"{where}: the rows of its arrays are all empty")
+    return Layout(length, own, {columns[name].name: columns[name] for name in shared}, remarks)
+
+
+def row_bytes(headers: Iterable[Header]) -> int:
+    return sum(
+        math.prod(h.shape[1:])
+        * (_TEXT_BYTES if h.dtype == TEXT else forms.CARRIERS[h.dtype].itemsize)
+        for h in headers
+    )
+
+
+def _members(
+    group: str, patterns: list[str], headers: Mapping[str, Header], where: str
+) -> tuple[str, ...]:
+    members: list[str] = []
+    for pattern in patterns:
+        matches = [pattern] if pattern in headers else fnmatch.filter(headers, pattern)
+        if not matches:
+            raise ValueError(f"groups names {pattern!r}, but {where} has only {listed(headers)}")
+        members += sorted(matches, key=_numbers_by_value)
+    if not members or len(set(members)) < len(members):
+        raise ValueError(f"the group {group!r} must name each of its columns once, not {members}")
+    return tuple(members)
+
+
+def _numbers_by_value(name: str) -> list[Any]:
+    """So that theta_10 comes after theta_9, wherever the file has them."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _check_names(roles: Roles, kept: list[str], present: Iterable[str], where: str) -> None:
+    fields, present = roles.fields, list(present)
+    fields.require_matches(kept, present, f"{where} has")
+    for option, given in (("tags", roles.tags), ("shared", roles.shared)):
+        for name in sorted(given - {*kept, *map(fields.name, kept)}):
+            but = (
+                "select leaves it out" if name in present else f"{where} has only {listed(present)}"
+            )
+            raise ValueError(f"{option} names {name!r}, but {but}")
+    for first, second in itertools.pairwise(kept):
+        if fields.name(first) == fields.name(second):
+            raise ValueError(f"rename gives {first!r} and {second!r} the same name")
+
+
+def _shape(
+    name: str, sources: tuple[str, ...], grouped: bool, headers: Mapping[str, Header], where: str
+) -> tuple[int, ...]:
+    first = headers[sources[0]]
+    for source in sources:
+        header = headers[source]
+        if header.problem:
+            hint = f"; or {LEAVE_OUT}" if len(headers) > 1 else ""
+            raise UnstorableError(f"{where}: the array {source!r}: {header.problem}{hint}")
+        limits.check(f"a row of {source!r}", forms.extent(header.shape[1:]), limits.TRACE_BYTES)
+        if grouped and (header.dtype == TEXT or not header.shape or header.shape != first.shape):
+            raise NotStackableError(
+                f"{where}: the group {name!r} takes columns of numbers that have one shape, "
+                f"but {source!r} is {header.dtype}{list(header.shape)}"
+            )
+    return (first.shape[0], len(sources), *first.shape[1:]) if grouped else first.shape
+
+
+def _divide(
+    shapes: Mapping[str, tuple[int, ...]], columns: Mapping[str, Column], roles: Roles, where: str
+) -> tuple[int, list[str], list[str]]:
+    """The number of traces, the arrays that they share, and remarks.
+
+    A latent tells the number, or else the largest array. An array of another length is shared,
+    unless it might as well be one whose rows are missing, which only the user can tell.
+    """
+    rows = {name: shape for name, shape in shapes.items() if shape and not roles.is_shared(name)}
+    latents = [name for name in shapes if columns[name].kind == CONTROLLED]
+    if single := [name for name in latents if name not in rows]:
+        raise UnstorableError(f"{where}: the latent {single[0]!r} is one value, not one per trace")
+    if not rows:
+        raise UnstorableError(f"{where} has no array with a row for each trace: {listed(shapes)}")
+    length = rows[max(latents or rows, key=lambda name: math.prod(rows[name]))][0]
+    own = [name for name in rows if rows[name][0] == length]
+    axes = {size for name in own for size in rows[name][1:]}
+    shared = [name for name in shapes if name not in own]
+    for name in shared:
+        shape = shapes[name]
+        large = math.prod(shape) > _MOST_SHARED
+        if name in rows:
+            axis = math.prod(shape) == 1 or (shape[0] in axes and math.prod(shape) == shape[0])
+            close = length / 2 <= shape[0] <= length * 2
+            if name in latents or large or (not axis and (close or len(own) == 1)):
+                shown = ", ".join(
+                    f"{n!r} has {s[0]:,}" for n, s in itertools.islice(rows.items(), 12)
+                )
+                share = "" if large else f", or pass --shared {name!r} if all traces share it"
+                raise NotStackableError(
+                    f"{where}: the arrays must have one row for each trace, but {shown}; "
+                    f"choose those that belong together with select (--select){share}"
+                )
+        elif large:
+            raise UnstorableError(
+                f"{where}: {name!r} has over {_MOST_SHARED:,} values, too many to keep with the "
+                f"dataset; {LEAVE_OUT}"
+            )
+    remarks = [
+        f"{name!r} is read as one value for each of the {length:,} traces; if it is an axis that "
+        f"they share, pass --shared {name!r}"
+        for name in own
+        if length > 1 and length in axes and len(rows[name]) == 1 and columns[name].kind == OBSERVED
+    ]
+    return length, shared, remarks

@@ -1,0 +1,168 @@
+"""Files as sources of traces: what identifies each, and which ones are read side by side."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from tracestore.interop.arrays import formats
+from tracestore.interop.arrays.contents import UNNAMED, Contents, Header, Read
+from tracestore.interop.arrays.formats import Format
+from tracestore.interop.inputs import Input
+from tracestore.storage import checksummed_json
+
+_HASH_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class File:
+    """What was found in a file. An array that the file gives no name has that of the file.
+
+    Attributes:
+        arguments: What the format's `open` takes besides the file.
+        stamp: Changes when a local file does.
+    """
+
+    input: Input
+    format: Format
+    arguments: tuple[Any, ...]
+    digest: str
+    stamp: str
+    headers: dict[str, Header]
+    attributes: dict[str, Any]
+    remarks: list[str]
+    unnamed: bool
+
+    @classmethod
+    def inspect(cls, file: Input, format: Format, arguments: tuple[Any, ...]) -> File:
+        stamp = _stamp(file)
+        with formats.blaming(file), format.open(file, *arguments) as found:
+            digest, unnamed = _digest(file, found), UNNAMED in found.headers
+        headers = {name or formats.stem(file): header for name, header in found.headers.items()}
+        if unnamed:  # The same values under another name are another source.
+            digest = checksummed_json.digest([digest, formats.stem(file)])
+        return cls(
+            file,
+            format,
+            arguments,
+            digest,
+            stamp,
+            headers,
+            found.attributes,
+            found.remarks,
+            unnamed,
+        )
+
+    @contextmanager
+    def open(self) -> Iterator[dict[str, Read]]:
+        with ExitStack() as stack:
+            with formats.blaming(self.input):
+                found = stack.enter_context(self.format.open(self.input, *self.arguments))
+                if found.digest not in (None, self.digest) or [*found.headers.values()] != [
+                    *self.headers.values()
+                ]:
+                    raise ValueError("it changed during the import")
+            stem = formats.stem(self.input)
+            yield {name or stem: partial(self._read, read) for name, read in found.readers.items()}
+            with formats.blaming(self.input):
+                if _stamp(self.input) != self.stamp:
+                    raise ValueError("it changed during the import")
+
+    def _read(self, read: Read, rows: Any) -> Any:
+        with formats.blaming(self.input):
+            return read(rows)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or several that hold different arrays of the same traces."""
+
+    files: tuple[File, ...]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.files) - 3:,} more" if len(self.files) > 3 else ""
+        return " and ".join(str(file.input) for file in self.files[:3]) + more
+
+    @property
+    def digest(self) -> str:
+        digests = sorted(file.digest for file in self.files)
+        return digests[0] if len(digests) == 1 else checksummed_json.digest(digests)
+
+    @property
+    def headers(self) -> dict[str, Header]:
+        return {name: header for file in self.files for name, header in file.headers.items()}
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        if len(self.files) == 1:
+            return self.files[0].attributes
+        return {
+            f"{formats.stem(file.input)}.{name}": value
+            for file in self.files
+            for name, value in file.attributes.items()
+        }
+
+    @property
+    def seekable(self) -> bool:
+        """A remote file isn't, since each part would download all of it."""
+        return all(
+            file.format.seekable and (file.format == formats.ZARR or not file.input.is_remote)
+            for file in self.files
+        )
+
+    @contextmanager
+    def open(self) -> Iterator[Mapping[str, Read]]:
+        with ExitStack() as stack:
+            opened = [stack.enter_context(file.open()) for file in self.files]
+            yield {name: read for readers in opened for name, read in readers.items()}
+
+
+def join(files: Sequence[File]) -> list[Source]:
+    """Files that have no name in common are one source; or else, such files within each folder.
+
+    An .npz file is always a source by itself.
+    """
+
+    def complement(some: Sequence[File]) -> bool:
+        names = [name for file in some for name in file.headers]
+        return len(set(names)) == len(names) and all(f.format != formats.NPZ for f in some)
+
+    if complement(files):
+        return [Source(tuple(files))]
+    folders: dict[Input, list[File]] = {}
+    for file in files:
+        folders.setdefault(file.input.parent, []).append(file)
+    if all(map(complement, folders.values())):
+        return [Source(tuple(some)) for some in folders.values()]
+    return [Source((file,)) for file in files]
+
+
+def _digest(file: Input, contents: Contents) -> str:
+    """Of every byte, since files of one size often start and end alike."""
+    if contents.digest:
+        return contents.digest
+    digest = xxhash.xxh3_64()
+    for name, member in _members(file):
+        digest.update(name.encode(errors="replace") + b"\0")
+        with member.open() as stream:
+            while data := stream.read(_HASH_BYTES):
+                digest.update(data)
+    return digest.hexdigest()
+
+
+def _stamp(file: Input) -> str:
+    stats = () if file.is_remote else (os.stat(member.location) for _, member in _members(file))
+    return checksummed_json.digest([[stat.st_size, stat.st_mtime_ns] for stat in stats])
+
+
+def _members(file: Input) -> list[tuple[str, Input]]:
+    """The files of a zarr store, each with its path in the store; any other file by itself."""
+    if formats.format_of(file) is not formats.ZARR:
+        return [("", file)]
+    return [(path, file / path) for path in file.walk()]

@@ -1,0 +1,246 @@
+"""Reading tables of text, compressed or not, with Python's csv module."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracestore.arguments import whole_number
+from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents
+from tracestore.interop.inputs import Input
+
+TABLES = (".csv", ".tsv", ".txt", ".dat")
+#: fsspec's name for the compression that each suffix stands for.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+SUFFIXES = tuple(table + packed for table in TABLES for packed in ("", *COMPRESSIONS))
+
+#: What pandas, R and spreadsheets write in a column of numbers.
+_WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(("", "na", "n/a", "#n/a", "null"), np.nan)}
+_EXACT = 2**53
+_ABOVE = "if there are lines above the table, pass their number, as in --skip-rows {}"
+
+#: The number of a line, and its cells.
+_Record = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """See `tracestore.import_dataset`."""
+
+    separator: str | None = None
+    decimal: str = "."
+    encoding: str | None = None
+    skip_rows: int = 0
+    header: bool = True
+
+    def __post_init__(self) -> None:
+        whole_number("skip_rows", self.skip_rows, minimum=0)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise ValueError(f"separator must be one character, not {self.separator!r}")
+        if self.decimal not in (".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"encoding must be one like cp1252, not {self.encoding!r}") from None
+
+    def to_json(self) -> dict[str, Any]:
+        """The options that were given."""
+        defaults = asdict(TextOptions())
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+
+@contextmanager
+def open_table(
+    file: Input, options: TextOptions, is_text: Callable[[str], bool]
+) -> Iterator[Contents]:
+    """Each column is an array of float64, or of text. A table without a header is one array."""
+    with file.local_copy() as path, closing(_Table(path, file.name.lower(), options)) as table:
+        contents = Contents(remarks=table.remarks)
+        if not options.header:
+            shape = (table.count, len(table.names)) if len(table.names) > 1 else (table.count,)
+            contents.add(UNNAMED, shape, "float64", table.matrix)
+        for column, name in enumerate(table.names):
+            if name:
+                dtype, read = (TEXT, table.text) if is_text(name) else ("float64", table.numbers)
+                contents.add(name, (table.count,), dtype, partial(read, column))
+        yield contents
+
+
+class _Table:
+    """One pass checks the lines and counts the rows. A second reads them, a piece at a time."""
+
+    def __init__(self, path: Path, name: str, options: TextOptions) -> None:
+        self._path, self._name, self._options = path, name, options
+        self.remarks: list[str] = []
+        self._first, cells = next(self._records(), (0, []))
+        if not cells:
+            raise ValueError("it is empty")
+        self.names = self._header(cells) if options.header else [""] * len(cells)
+        self.count = sum(1 for _ in self._rows(self.remarks))
+        self._reading = self._rows([])
+        self._slice, self._piece = slice(0), list[_Record]()
+
+    def close(self) -> None:
+        self._reading.close()
+
+    def text(self, column: int, rows: slice) -> np.ndarray:
+        return np.array([cells[column].strip() for _, cells in self._read(rows)], object)
+
+    def numbers(self, column: int, rows: slice) -> np.ndarray:
+        piece = self._read(rows)
+        if self._options.decimal == ".":
+            try:
+                values = np.array([float(cells[column]) for _, cells in piece])
+                if not (np.abs(values) >= _EXACT).any():
+                    return values
+            except ValueError:
+                pass
+        return np.array([self._number(line, column, cells[column]) for line, cells in piece])
+
+    def matrix(self, rows: slice) -> np.ndarray:
+        columns = [self.numbers(column, rows) for column in range(len(self.names))]
+        return np.stack(columns, axis=1) if len(columns) > 1 else columns[0]
+
+    def _read(self, rows: slice) -> list[_Record]:
+        if rows != self._slice:
+            self._piece.clear()
+            self._piece += itertools.islice(self._reading, rows.stop - rows.start)
+            self._slice = rows
+        return self._piece
+
+    def _number(self, line: int, column: int, cell: str) -> float:
+        text, name = cell.strip(), self.names[column]
+        if text.lower() in _WORDS:
+            return _WORDS[text.lower()]
+        swapped = self._options.decimal == ","
+        value = _float(text, swapped)
+        if value is None:
+            problem = "isn't a number"
+        elif abs(value) >= _EXACT and text.lstrip("+-").isdigit() and int(text) != value:
+            problem = "has more digits than a float holds"
+        else:
+            return value
+        fixes = ["correct it"]
+        if value is None and _float(text, not swapped) is not None:
+            mark = "." if swapped else ","
+            fixes = [
+                f"if {mark!r} is the decimal mark, pass --decimal {mark}",
+                "if it marks thousands, remove it",
+            ]
+        if name:
+            fixes.append(
+                f"keep the column as text with --tag {name!r}, or leave it out with --select"
+            )
+        if value is None and line == self._piece[0][0] and not self._slice.start:
+            fixes.append(_ABOVE.format(line - 1))
+        where = f"the column {name!r}" if name else f"column {column + 1}"
+        raise ValueError(
+            f"line {line} has {cell[:40]!r} in {where}, which {problem}; {'; '.join(fixes)}"
+        )
+
+    def _header(self, cells: list[str]) -> list[str]:
+        names = [cell.strip() for cell in cells]
+        numbered = names == ["", *map(str, range(len(names) - 1))]  # pandas, from an array.
+        swapped = self._options.decimal == ","
+        if not numbered and all(_float(name, swapped) is not None for name in names if name):
+            raise ValueError(
+                f"line {self._first} has the numbers {', '.join(names[:3])} where the names of the "
+                "columns belong; pass --no-header to read the table as one array, and also "
+                f"--skip-rows {self._first} if that line only numbers the columns"
+            )
+        if not names[0]:
+            self.remarks.append("the first column has no name, like an index, and is left out")
+        return names
+
+    def _rows(self, remarks: list[str]) -> Generator[_Record, None, None]:
+        width, header = len(self.names), self._options.header
+        unnamed = [n for n, name in enumerate(self.names) if header and n and not name]
+        records = itertools.islice(self._records(remarks), header, None)
+        for number, (line, cells) in enumerate(records):
+            if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+                problem = f"{len(cells)} cells ({cells!r:.60}), but line {self._first} has {width}"
+            elif stray := [n for n in unnamed if cells[n].strip()]:
+                problem = (
+                    f"{cells[stray[0]][:40]!r} in column {stray[0] + 1}, "
+                    f"which has no name in line {self._first}"
+                )
+            else:
+                yield line, cells
+                continue
+            fix = f"{_ABOVE.format(line - 1)}; if the cells are split wrongly, pass --separator"
+            raise ValueError(
+                f"line {line} has {problem}; {'correct or remove it' if number else fix}"
+            )
+
+    def _records(self, remarks: list[str] | None = None) -> Iterator[_Record]:
+        """The lines that hold anything. numpy marks a header, or a comment, with "#"."""
+        options, lines = self._options, self._lines()
+        start, first = next((pair for pair in lines if pair[1].strip()), (0, ""))
+        separator = options.separator or self._separator(first)
+        texts: Iterator[str] = itertools.chain([first.removeprefix("# ")], (t for _, t in lines))
+        if separator == " ":
+            texts = (text.replace("\t", " ").strip() for text in texts)
+        reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+        blank = []
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield start + reader.line_num - 1, cells
+                elif any(cells) or not cells:
+                    continue
+                else:  # Or every value of a row is missing, which looks the same.
+                    blank.append(start + reader.line_num - 1)
+        except csv.Error as error:
+            line = start + reader.line_num - 1
+            raise ValueError(f"line {line} can't be read ({error}); check its quotes") from None
+        if blank and remarks is not None:
+            remarks.append(
+                f"{len(blank):,} rows of empty cells, from line {blank[0]}, are left out"
+            )
+
+    def _separator(self, line: str) -> str:
+        candidates = ",;\t|".replace(self._options.decimal, "")
+        try:
+            return csv.Sniffer().sniff(line.strip("\r\n"), candidates).delimiter
+        except csv.Error:  # There is one column, or spaces are between them.
+            spaced = not self._options.header or line.startswith("# ")
+            return " " if spaced or not {"csv", "tsv"} & {*self._name.split(".")} else "\t"
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        from fsspec.core import OpenFile  # fsspec is slow to import.
+        from fsspec.implementations.local import LocalFileSystem
+
+        options, packed = self._options, COMPRESSIONS.get(Path(self._name).suffix)
+        with OpenFile(LocalFileSystem(), str(self._path), compression=packed) as stream:
+            buffered = io.BufferedReader(stream)
+            encoding = options.encoding or json.detect_encoding(buffered.peek(4)[:4])
+            text = io.TextIOWrapper(buffered, encoding, errors="replace", newline="")
+            for number, line in itertools.islice(enumerate(text, 1), options.skip_rows, None):
+                if "\N{REPLACEMENT CHARACTER}" in line:
+                    raise ValueError(
+                        f"line {number} ({line.strip()[:40]!r}) isn't {encoding.upper()} text; "
+                        "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
+                    )
+                comment = not options.header and line.split(maxsplit=1)[:1] == ["#"]
+                yield number, "\n" if comment else line.removeprefix("\ufeff")
+
+
+def _float(text: str, decimal_comma: bool) -> float | None:
+    if "_" in text or (decimal_comma and "." in text):
+        return None
+    text = text.replace("\N{MINUS SIGN}", "-")
+    try:
+        return float(text.replace(",", ".") if decimal_comma else text)
+    except ValueError:
+        return None
