@@ -1,22 +1,23 @@
-"""Simulate, sort, batch and train, then hold the learned posterior against the exact one.
+"""From a simulator to a posterior, which is then held against the exact one.
 
 The model adds up one, two or four bursts of random size and measures the total with noise. Given a
 measurement, how many bursts were there, and how large was the first?
+
+    python examples/demo.py [picture.png]    # The picture needs matplotlib.
 """
 
+import sys
 import tempfile
-from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.distributions import Categorical, Normal
-from torch.utils.data import DataLoader
+from torch.distributions import Categorical, MixtureSameFamily, Normal
 
 import tracestore as ts
+from tracestore.inference import InferenceNetwork, posterior, train
 
 BURSTS = torch.tensor([1, 2, 4])
-MEAN, SPREAD, NOISE = 1.0, 0.5, 0.3
-TRACES, EPOCHS = 16_000, 8
+MEAN, SPREAD, NOISE = 1.0, 0.5, 0.1
+MEASURED = 1.8
 
 
 def model() -> None:
@@ -25,77 +26,58 @@ def model() -> None:
     ts.observe("y", Normal(total, NOISE))
 
 
-def exact(y: Tensor, branch: Tensor) -> tuple[Categorical, Normal]:
-    """p(branch | y) and p(first burst | y, branch). Within a branch, everything is Gaussian."""
+def exact(y: float) -> MixtureSameFamily:
+    """The posterior of the first burst. Within a branch, everything is Gaussian."""
     variances = BURSTS * SPREAD**2 + NOISE**2
-    evidence = Normal(BURSTS * MEAN, variances.sqrt()).log_prob(y[:, None])
-    gain = SPREAD**2 / variances[branch]
-    burst = Normal(MEAN + gain * (y - BURSTS[branch] * MEAN), SPREAD * (1 - gain).sqrt())
-    return Categorical(logits=evidence), burst
+    evidence = Normal(BURSTS * MEAN, variances.sqrt()).log_prob(torch.tensor(y))
+    gain = SPREAD**2 / variances
+    burst = Normal(MEAN + gain * (y - BURSTS * MEAN), SPREAD * (1 - gain).sqrt())
+    return MixtureSameFamily(Categorical(logits=evidence), burst)
 
 
-class Posterior(nn.Module):
-    """The same two distributions, learned from traces alone."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(1, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU())
-        self.branch = nn.Linear(32, 3)
-        self.burst = nn.Linear(32, 3 * 2)  # A mean and a log scale for each branch.
-
-    def forward(self, y: Tensor, branch: Tensor) -> tuple[Categorical, Normal]:
-        hidden = self.body(y[:, None])
-        loc, log_scale = self.burst(hidden).view(-1, 3, 2)[torch.arange(len(y)), branch].unbind(1)
-        return Categorical(logits=self.branch(hidden)), Normal(loc, log_scale.exp())
-
-
-def train(dataset: ts.OfflineDataset) -> Posterior:
-    sampler = ts.TraceBatchSampler(dataset, batch_size=256, seed=0, mix=16)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=ts.collate)
-    network = Posterior()
-    optimizer = torch.optim.Adam(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, EPOCHS * len(loader))
-
-    for epoch in range(1, EPOCHS + 1):
-        total = 0.0
-        for batch in loader:
-            branch, burst = network(batch["y"], batch["branch"])
-            loss = -(branch.log_prob(batch["branch"]) + burst.log_prob(batch["burst"])).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            total += loss.item() * len(batch)
-        print(f"  epoch {epoch:2}  loss {total / len(dataset):.3f}")
-    return network
-
-
-@torch.no_grad()
-def compare(network: Posterior) -> None:
-    y = torch.tensor([0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0])
-    likeliest = exact(y, torch.tensor(0))[0].mode
-    posteriors = network(y, likeliest), exact(y, likeliest)
-
-    print("\n        P(1, 2, 4 bursts | y)               first burst | y, likeliest count")
-    print("   y    learned           exact             learned         exact")
-    for row in range(len(y)):
-        cells = ["  ".join(f"{p:.2f}" for p in branch.probs[row]) for branch, _ in posteriors]
-        cells += [f"{burst.mean[row]:.2f} +- {burst.stddev[row]:.2f}" for _, burst in posteriors]
-        print(f"{y[row]:4.1f}", *cells, sep="    ")
-
-
-def main() -> None:
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # The network is too small for more to pay.
+def infer():
     with tempfile.TemporaryDirectory() as folder:
-        print(f"Simulating {TRACES:,} traces")
-        ts.save_dataset(model, Path(folder, "raw"), TRACES, num_traces_per_file=4_000, seed=0)
-        print("Sorting them by structure")
-        with ts.sort_dataset(Path(folder, "raw"), Path(folder, "sorted")) as dataset:
-            print("Training")
-            network = train(dataset)
-    compare(network)
+        print("Simulating")
+        dataset = ts.save_dataset(model, folder, 10_000, seed=0)
+        training, validation = dataset.split([0.95, 0.05], stable=True)
+        print("Training")
+        network = InferenceNetwork(training)
+        train(network, training, validation=validation, num_traces=100_000)
+    print(f"Inferring, for y = {MEASURED}")
+    return posterior(model, network, {"y": MEASURED}, 2000, seed=0)
+
+
+def show(result) -> None:
+    truth = exact(MEASURED)
+    rows = {
+        f"P({count} bursts)": (result.expectation(lambda trace, n=n: trace["branch"] == n), share)
+        for n, (count, share) in enumerate(zip(BURSTS, truth.mixture_distribution.probs))
+    }
+    rows["first burst, mean"] = result.mean("burst"), truth.mean
+    rows["first burst, std"] = result.std("burst"), truth.stddev
+    print(f"\n{result}\n{'':20}inferred   exact")
+    for name, (inferred, expected) in rows.items():
+        print(f"{name:20}{inferred:8.3f}{expected:8.3f}")
+
+
+def draw(result, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure, grid = Figure((6.4, 2.6), dpi=120, layout="constrained"), torch.linspace(-0.8, 2.4, 400)
+    axes = figure.subplots()
+    bursts = [float(trace["burst"]) for trace in result.traces]
+    weights = result.log_weights.softmax(0)
+    axes.hist(bursts, 40, (-0.8, 2.4), True, weights, color="#9ecae1", label="tracestore")
+    axes.plot(grid, exact(MEASURED).log_prob(grid).exp(), color="#08306b", label="exact")
+    axes.plot(grid, Normal(MEAN, SPREAD).log_prob(grid).exp(), ":", color="gray", label="prior")
+    axes.set(xlabel=f"the first burst, given y = {MEASURED}", ylabel="density")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)  # The network is too small for more to pay.
+    show(result := infer())
+    for path in sys.argv[1:]:
+        draw(result, path)

@@ -96,7 +96,7 @@ def _run(command, job, stem, fatal_step):
 
     def note(module, inputs):
         nonlocal steps
-        if type(module).__name__ == "InferenceNetwork":
+        if type(module).__name__ == "InferenceNetwork" and module.training:
             total = sum(weight.sum().item() for weight in module.parameters())
             print(json.dumps([inputs[0].ids, total]), file=notes, flush=True)
             steps += 1
