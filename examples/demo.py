@@ -67,7 +67,7 @@ def draw(result, path: str) -> None:
     axes = figure.subplots()
     bursts = [float(trace["burst"]) for trace in result.traces]
     weights = result.log_weights.softmax(0)
-    axes.hist(bursts, 40, (-0.8, 2.4), True, weights, color="#9ecae1", label="tracestore")
+    axes.hist(bursts, 40, weights=weights, density=True, color="#9ecae1", label="tracestore")
     axes.plot(grid, exact(MEASURED).log_prob(grid).exp(), color="#08306b", label="exact")
     axes.plot(grid, Normal(MEAN, SPREAD).log_prob(grid).exp(), ":", color="gray", label="prior")
     axes.set(xlabel=f"the first burst, given y = {MEASURED}", ylabel="density")
