@@ -111,12 +111,16 @@ def test_at_a_url(tmp_path, save, name):
     assert_holds(ts.import_dataset(f"memory://{tmp_path.name}/{name}", tmp_path / "out"))
 
 
-def test_the_files_of_each_folder_go_together(tmp_path):
+@pytest.mark.parametrize(
+    "pattern", ["run{run}/{name}.npy", "all/{name}_{run}.npy", "{name}/{run}.npy"]
+)
+def test_the_files_of_each_folder_or_batch_go_together(tmp_path, pattern):
     for run in (1, 2):
-        (tmp_path / f"run{run}").mkdir()
-        np.save(tmp_path / f"run{run}/theta.npy", [run] * run)
-        np.save(tmp_path / f"run{run}/x.npy", [10 * run] * run)
-    dataset = ts.import_dataset(tmp_path / "run*/*.npy", tmp_path / "out", latents="theta")
+        for name, value in (("theta", run), ("x", 10 * run)):
+            path = tmp_path / pattern.format(run=run, name=name)
+            path.parent.mkdir(exist_ok=True)
+            np.save(path, [value] * run)
+    dataset = ts.import_dataset(tmp_path / "*/*.npy", tmp_path / "out", latents="theta")
     assert [(t["theta"], t["x"]) for t in dataset] == [(1, 10), (2, 20), (2, 20)]
 
 

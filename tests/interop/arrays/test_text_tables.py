@@ -41,6 +41,7 @@ def test_tables_as_people_save_them(tmp_path, text, options):
         ("Results\n\n" + CLEAN, "line 3 has 'a,b,y'.*--skip-rows 2"),
         ("Results,,\n" + CLEAN, "line 2 has 'b' in column 2.*--skip-rows 1"),
         ("a;b\n1;2,5\n", "line 2 has '2,5' in the column 'b'.*--decimal ,"),
+        (CLEAN + "1,2,3_4\n", "line 4 has '3_4'"),
         (CLEAN + "1,2\n", "line 4 has 2 cells"),
         (CLEAN + "1,2,red\n", "line 4 has 'red' in the column 'y'.*--tag 'y'"),
         (CLEAN + '1,2,"3\n', "line 4 can't be read"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import json
 import logging
@@ -73,6 +74,8 @@ def export_file(
     engine.expect(len(dataset))
     with atomic.publishing(path) as temporary:
         engine.run(write, [temporary], lambda result: None)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # From a killed export.
+        atomic.remove(leftover)
 
 
 def _source_of(path: Path, format: Format) -> str | None:

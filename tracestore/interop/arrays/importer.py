@@ -14,7 +14,7 @@ from tracestore.interop.arrays import exported, formats
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import LEAVE_OUT, Column, Roles, lay_out, row_bytes
-from tracestore.interop.arrays.sources import File, Source, join
+from tracestore.interop.arrays.sources import File, Source, join, labels
 from tracestore.interop.arrays.text_tables import TextOptions
 from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
@@ -52,8 +52,8 @@ class ArrayImporter:
         held: Mapping[str, Any],
     ) -> None:
         files = [
-            File.inspect(file, format, (text, roles.is_tag) if format is formats.TABLE else ())
-            for file, format in inputs
+            File.inspect(file, format, label, (text, roles.is_tag) * (format is formats.TABLE))
+            for (file, format), label in zip(inputs, labels([file for file, _ in inputs]))
         ]
         self.options: dict[str, Any] = {
             "format": "+".join(sorted({format.name for _, format in inputs})),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -20,43 +21,54 @@ from tracestore.storage import checksummed_json
 _HASH_BYTES = 1 << 20
 
 
+class Label(NamedTuple):
+    name: str
+    batch: str | None = None
+
+
+def labels(files: Sequence[Input]) -> list[Label]:
+    """theta_0, x_0, theta_1 and x_1 are two batches of theta and x.
+
+    That takes a number at the end of every name, and the same names with each number.
+    """
+    stems = [formats.stem(file) for file in files]
+    matches = [re.fullmatch(r"(.*?)[-_. ]?([0-9]+)", stem) for stem in stems]
+    numbered = [Label(m[1] or file.parent.name, m[2]) for m, file in zip(matches, files) if m]
+    names, batches = {each.name for each in numbered}, {each.batch for each in numbered}
+    complete = len(numbered) == len(files) and len(set(numbered)) == len(names) * len(batches)
+    return numbered if complete and len(batches) > 1 else list(map(Label, stems))
+
+
 @dataclass(frozen=True)
 class File:
-    """What was found in a file. An array that the file gives no name has that of the file.
+    """What was found in a file.
 
     Attributes:
+        label: Its name, which an array that has none takes, and the number of its batch.
         arguments: What the format's `open` takes besides the file.
         stamp: Changes when a local file does.
     """
 
     input: Input
     format: Format
+    label: Label
     arguments: tuple[Any, ...]
     digest: str
     stamp: str
     headers: dict[str, Header]
     attributes: dict[str, Any]
     remarks: list[str]
-    unnamed: bool
 
     @classmethod
-    def inspect(cls, file: Input, format: Format, arguments: tuple[Any, ...]) -> File:
+    def inspect(cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...]) -> File:
         stamp = _stamp(file)
         with formats.blaming(file), format.open(file, *arguments) as found:
-            digest, unnamed = _digest(file, found), UNNAMED in found.headers
-        headers = {name or formats.stem(file): header for name, header in found.headers.items()}
-        if unnamed:  # The same values under another name are another source.
-            digest = checksummed_json.digest([digest, formats.stem(file)])
+            digest = _digest(file, found)
+        headers = {name or label.name: header for name, header in found.headers.items()}
+        if UNNAMED in found.headers:  # The same values under another name are another source.
+            digest = checksummed_json.digest([digest, label.name])
         return cls(
-            file,
-            format,
-            arguments,
-            digest,
-            stamp,
-            headers,
-            found.attributes,
-            found.remarks,
-            unnamed,
+            file, format, label, arguments, digest, stamp, headers, found.attributes, found.remarks
         )
 
     @contextmanager
@@ -64,12 +76,11 @@ class File:
         with ExitStack() as stack:
             with formats.blaming(self.input):
                 found = stack.enter_context(self.format.open(self.input, *self.arguments))
-                if found.digest not in (None, self.digest) or [*found.headers.values()] != [
-                    *self.headers.values()
-                ]:
+                same = list(found.headers.values()) == list(self.headers.values())
+                if not same or found.digest not in (None, self.digest):
                     raise ValueError("it changed during the import")
-            stem = formats.stem(self.input)
-            yield {name or stem: partial(self._read, read) for name, read in found.readers.items()}
+            readers = found.readers.items()
+            yield {name or self.label.name: partial(self._read, read) for name, read in readers}
             with formats.blaming(self.input):
                 if _stamp(self.input) != self.stamp:
                     raise ValueError("it changed during the import")
@@ -103,7 +114,7 @@ class Source:
         if len(self.files) == 1:
             return self.files[0].attributes
         return {
-            f"{formats.stem(file.input)}.{name}": value
+            f"{file.label.name}.{name}": value
             for file in self.files
             for name, value in file.attributes.items()
         }
@@ -124,7 +135,7 @@ class Source:
 
 
 def join(files: Sequence[File]) -> list[Source]:
-    """Files that have no name in common are one source; or else, such files within each folder.
+    """Files that have no name in common are one source; or else, those of a batch or a folder.
 
     An .npz file is always a source by itself.
     """
@@ -133,13 +144,16 @@ def join(files: Sequence[File]) -> list[Source]:
         names = [name for file in some for name in file.headers]
         return len(set(names)) == len(names) and all(f.format != formats.NPZ for f in some)
 
-    if complement(files):
-        return [Source(tuple(files))]
-    folders: dict[Input, list[File]] = {}
-    for file in files:
-        folders.setdefault(file.input.parent, []).append(file)
-    if all(map(complement, folders.values())):
-        return [Source(tuple(some)) for some in folders.values()]
+    keys: list[Callable[[File], Any]] = [
+        lambda file: file.label.batch,
+        lambda file: (file.label.batch, file.input.parent),
+    ]
+    for key in keys:
+        groups: dict[Any, list[File]] = {}
+        for file in files:
+            groups.setdefault(key(file), []).append(file)
+        if all(map(complement, groups.values())):
+            return [Source(tuple(some)) for some in groups.values()]
     return [Source((file,)) for file in files]
 
 

@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -89,35 +89,35 @@ class _Table:
         self.names = self._header(cells) if options.header else [""] * len(cells)
         self.count = sum(1 for _ in self._rows(self.remarks))
         self._reading = self._rows([])
-        self._slice, self._piece = slice(0), list[_Record]()
+        self._slice = slice(0)
+        self._numbers: tuple[int, ...] = ()  # Of the lines of that slice.
+        self._columns: list[tuple[str, ...]] = []
 
     def close(self) -> None:
         self._reading.close()
 
     def text(self, column: int, rows: slice) -> np.ndarray:
-        return np.array([cells[column].strip() for _, cells in self._read(rows)], object)
+        return np.array([cell.strip() for cell in self._cells(column, rows)], object)
 
     def numbers(self, column: int, rows: slice) -> np.ndarray:
-        piece = self._read(rows)
-        if self._options.decimal == ".":
-            try:
-                values = np.array([float(cells[column]) for _, cells in piece])
+        cells = self._cells(column, rows)
+        if self._options.decimal == "." and "_" not in "".join(cells):  # float() reads 1_2 as 12.
+            with suppress(ValueError):
+                values = np.fromiter(map(float, cells), np.float64, len(cells))
                 if not (np.abs(values) >= _EXACT).any():
                     return values
-            except ValueError:
-                pass
-        return np.array([self._number(line, column, cells[column]) for line, cells in piece])
+        return np.array([self._number(n, column, cell) for n, cell in zip(self._numbers, cells)])
 
     def matrix(self, rows: slice) -> np.ndarray:
         columns = [self.numbers(column, rows) for column in range(len(self.names))]
         return np.stack(columns, axis=1) if len(columns) > 1 else columns[0]
 
-    def _read(self, rows: slice) -> list[_Record]:
+    def _cells(self, column: int, rows: slice) -> tuple[str, ...]:
         if rows != self._slice:
-            self._piece.clear()
-            self._piece += itertools.islice(self._reading, rows.stop - rows.start)
-            self._slice = rows
-        return self._piece
+            self._slice, self._columns = rows, []  # So that only one piece is in memory.
+            self._numbers, cells = zip(*itertools.islice(self._reading, rows.stop - rows.start))
+            self._columns = list(zip(*cells))
+        return self._columns[column]
 
     def _number(self, line: int, column: int, cell: str) -> float:
         text, name = cell.strip(), self.names[column]
@@ -142,7 +142,7 @@ class _Table:
             fixes.append(
                 f"keep the column as text with --tag {name!r}, or leave it out with --select"
             )
-        if value is None and line == self._piece[0][0] and not self._slice.start:
+        if value is None and line == self._numbers[0] and not self._slice.start:
             fixes.append(_ABOVE.format(line - 1))
         where = f"the column {name!r}" if name else f"column {column + 1}"
         raise ValueError(
