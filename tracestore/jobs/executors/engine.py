@@ -9,34 +9,68 @@ from concurrent import futures
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-import cloudpickle
+from typing import Any, NamedTuple
 
 from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
+from tracestore.jobs.executors.child import ChildDiedError, Tell, Warned
 from tracestore.jobs.executors.dask_worker import isolate_dask
-from tracestore.jobs.executors.pool import worker_pool
+from tracestore.jobs.executors.pool import run_in_pool
+from tracestore.simulate.pickling import dumps
 
 #: Called with the number of traces done and the total, if that is known.
 Progress = Callable[[int, int | None], None]
 
 _POLL_SECONDS = 0.1
-_reporter: ContextVar[Callable[[int], None]] = ContextVar("tracestore_reporter")
+_RERUN = "finished shelves stay, and the same command continues from them"
+
+
+class _Context(NamedTuple):
+    """How a task reaches its engine, and whether it should run a model in a child process."""
+
+    tell: Tell | None = None
+    isolate: bool = False
+
+
+_OUTSIDE = _Context()
+_context = ContextVar("tracestore_task", default=_OUTSIDE)
 
 
 def advance(traces: int) -> None:
     """Called by a task as it gets on."""
-    if (report := _reporter.get(None)) is not None:
-        report(traces)
+    if tell := _context.get().tell:
+        tell(traces)
+
+
+def relay(warning: Warned) -> None:
+    """Called by a task, to have a warning of its child process issued where the job began."""
+    (_context.get().tell or Warned.issue)(warning)
+
+
+def should_isolate() -> bool:
+    return _context.get().isolate
+
+
+@contextmanager
+def task_context(tell: Tell | None = None, isolate: bool = False) -> Iterator[None]:
+    token = _context.set(_Context(tell, isolate))
+    try:
+        yield
+    finally:
+        _context.reset(token)
 
 
 @dataclass
 class Engine:
+    """
+    Attributes:
+        isolate: Have tasks run a model in a child process, as they always do with workers.
+    """
+
     workers: int = 1
     executor: Any = None
     progress: Progress | None = None
+    isolate: bool = False
 
     def __post_init__(self) -> None:
         self.workers = max(whole_number("workers", self.workers, minimum=0), 1)
@@ -46,6 +80,7 @@ class Engine:
             raise TypeError(f"executor must be a concurrent.futures.Executor: {self.executor!r}")
         self._done = 0
         self._total: int | None = None
+        self._warned: set[tuple[str, str]] = set()
 
     @property
     def is_parallel(self) -> bool:
@@ -53,7 +88,7 @@ class Engine:
 
     def expect(self, total: int | None, done: int = 0) -> None:
         self._total, self._done = total, 0
-        self._report(done)
+        self._hear(done)
 
     def run(
         self,
@@ -63,70 +98,72 @@ class Engine:
     ) -> None:
         """Calls `task` with each argument. The first error ends the run."""
         if self.executor is not None:
-            self._on_executor(_pickled(task), arguments, on_result)
+            self._on_executor(_Sent(task), arguments, on_result)
         elif self.workers > 1 and len(arguments) > 1:
-            self._on_pool(_pickled(task), arguments, on_result)
+            try:
+                run_in_pool(self.workers, _Sent(task), arguments, self._hear, on_result)
+            except ChildDiedError as death:
+                raise TraceStoreError(f"a worker died: it {death}; {_RERUN}") from None
         else:
-            with _reporting(self._report):
+            with task_context(self._hear, self.isolate or self.is_parallel):
                 for argument in arguments:
                     on_result(task(argument))
 
     def _on_executor(
-        self, payload: bytes, arguments: Sequence[Any], on_result: Callable[[Any], None]
+        self, task: _Sent, arguments: Sequence[Any], on_result: Callable[[Any], None]
     ) -> None:
         submitted = []
         try:
             for argument in arguments:
                 # Dask merges calls that look the same, and would return an earlier run's result.
                 unique = secrets.token_hex(8)
-                submitted.append(self.executor.submit(_run_counting, payload, argument, unique))
-            for results in _results(submitted):
-                for result, traces in results:
-                    self._report(traces)
-                    on_result(result)
+                submitted.append(self.executor.submit(_run_quietly, task.payload, argument, unique))
+            for result, messages in _results(submitted):
+                for message in pickle.loads(messages):
+                    self._hear(message)
+                on_result(result)
         finally:
             for future in submitted:
                 future.cancel()
 
-    def _on_pool(
-        self, payload: bytes, arguments: Sequence[Any], on_result: Callable[[Any], None]
-    ) -> None:
-        before = self._done
-        with worker_pool(min(self.workers, len(arguments)), partial(_run, payload)) as pool:
-            for results in _results(map(pool.submit, arguments)):
-                self._report(before + pool.traces_done() - self._done)
-                for result in results:
-                    on_result(result)
-
-    def _report(self, traces: int) -> None:
-        self._done += traces
-        if self.progress is not None:
-            self.progress(self._done, self._total)
+    def _hear(self, message: int | Warned) -> None:
+        """Takes a number of traces done, or a warning."""
+        if not isinstance(message, Warned):
+            self._done += message
+            if self.progress is not None:
+                self.progress(self._done, self._total)
+        elif (key := (message.text, message.category.__name__)) not in self._warned:
+            self._warned.add(key)
+            message.issue()
 
 
-def _pickled(task: Callable[[Any], Any]) -> bytes:
-    try:
-        return cloudpickle.dumps(task)
-    except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"the model and its arguments can't be sent to workers: {error}") from error
+class _Sent:
+    """A task for workers. Each unpickles it once, and so keeps its child process and caches."""
+
+    def __init__(self, task: Callable[[Any], Any]) -> None:
+        self.payload = dumps(task)
+        self._task: Callable[[Any], Any] | None = None
+
+    def __call__(self, argument: Any, tell: Tell) -> Any:
+        self._task = self._task or pickle.loads(self.payload)
+        with task_context(tell, isolate=True):
+            return self._task(argument)
 
 
-@contextmanager
-def _reporting(report: Callable[[int], None]) -> Iterator[None]:
-    token = _reporter.set(report)
-    try:
-        yield
-    finally:
-        _reporter.reset(token)
+def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, bytes]:
+    """For an executor, which can tell of progress and warnings only with the result."""
+    isolate_dask()
+    messages: list[Any] = []
+    with task_context(messages.append, isolate=True):
+        return pickle.loads(payload)(argument), dumps(messages)
 
 
-def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[list[Any]]:
-    """The results that have come in, several times a second."""
+def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[Any]:
     try:
         pending = set(submitted)
         while pending:
             finished, pending = futures.wait(pending, _POLL_SECONDS, futures.FIRST_COMPLETED)
-            yield [future.result() for future in finished]
+            yield from [future.result() for future in finished]
     except Exception as error:
         if isinstance(error, futures.CancelledError):
             cause = "the executor cancelled a task, perhaps because it was shut down"
@@ -134,18 +171,4 @@ def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[list[Any]]:
             cause = "a worker died, perhaps for lack of memory"  # KilledWorker is Dask's.
         else:
             raise
-        raise TraceStoreError(
-            f"{cause}; finished shelves stay, and the same command continues from them"
-        ) from error
-
-
-def _run(payload: bytes, argument: Any, report: Callable[[int], None]) -> Any:
-    with _reporting(report):
-        return pickle.loads(payload)(argument)
-
-
-def _run_counting(payload: bytes, argument: Any, _unique: str) -> tuple[Any, int]:
-    """For an executor, which can tell of progress only with the result."""
-    isolate_dask()
-    counts: list[int] = []
-    return _run(payload, argument, counts.append), sum(counts)
+        raise TraceStoreError(f"{cause}; {_RERUN}") from error

@@ -1,0 +1,284 @@
+"""A child process that answers requests, and never outlives its parent.
+
+Workers, isolated runs of a model and the stages of `tracestore check` are all such children.
+`multiprocessing` doesn't start them, because it refuses to in a daemonic process such as a Dask
+worker, and runs the main script again where it can't fork.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+
+from tracestore.jobs.executors.forking import can_fork, die_with
+from tracestore.simulate.pickling import dumps
+
+#: Sends the parent a message in the middle of a request.
+Tell = Callable[[Any], None]
+#: Answers one request.
+Work = Callable[[Any, Tell], Any]
+
+POLL_SECONDS = 0.05
+_GRACE_SECONDS = 2
+_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_SPAWN = "import sys; sys.path[:] = {}; from {} import serve_spawned; serve_spawned{}"
+
+# A child that one thread forks must not inherit the pipe that another is handing to its own.
+_starting = threading.Lock()
+
+
+class Answer(NamedTuple):
+    value: Any
+
+
+class Warned(NamedTuple):
+    """A warning from another process."""
+
+    text: str
+    category: type[Warning]
+    filename: str
+    lineno: int
+
+    def issue(self) -> None:
+        warnings.warn_explicit(*self)
+
+
+class ChildDiedError(Exception):
+    """The child ended without an answer. Its text says how, as in "was killed by SIGSEGV"."""
+
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
+
+    def __str__(self) -> str:
+        if self.exit_code >= 0:
+            return f"exited with status {self.exit_code}"
+        names = {number.value: number.name for number in signal.Signals}
+        hint = " (perhaps for lack of memory)" * (self.exit_code == -signal.SIGKILL)
+        return f"was killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}{hint}"
+
+
+class Child:
+    """
+    Args:
+        listen: Gets what the work tells, and each of its warnings once, as a `Warned`.
+        group: The child leads a process group, and is killed with all that it started. Otherwise
+            it is first asked to stop, so that it can remove its temporary files.
+        files: Descriptors that the child needs.
+    """
+
+    def __init__(
+        self, work: Work, listen: Tell, *, group: bool = False, files: Sequence[int] = ()
+    ) -> None:
+        self._listen, self._group, self._parent = listen, group, os.getpid()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._exit_code: int | None = None
+        payload = None if can_fork() else dumps(work)
+        _flush()
+        with _starting, _signals_blocked():  # The child has no handlers of its own yet.
+            self.connection, theirs = Pipe()
+            with theirs:
+                if payload is None:
+                    self.pid = os.fork()
+                    if not self.pid:
+                        _serve(lambda: work, theirs, self._parent, group)
+                else:
+                    path = [str(entry) for entry in sys.path]
+                    code = _SPAWN.format(path, __name__, (theirs.fileno(), self._parent, group))
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-c", code], pass_fds=(theirs.fileno(), *files)
+                    )
+                    self.pid = self._process.pid
+        if payload is not None:
+            self._send(payload)
+
+    def ask(self, request: Any) -> None:
+        self._send(pickle.dumps(request))
+
+    def poll(self, seconds: float = POLL_SECONDS) -> Answer | None:
+        """Takes one message, if it comes in time. Raises what the work raised."""
+        ended = self._has_ended()  # First: all that it sent before it ended is then there to read.
+        try:
+            data = self.connection.recv_bytes() if self.connection.poll(seconds) else None
+        except (EOFError, OSError):
+            data, ended = None, self._has_ended(seconds)
+        if data is None:
+            if ended:
+                raise ChildDiedError(self._exit_code or 0)
+            return None
+        message = pickle.loads(data)
+        if isinstance(message, _Raised):
+            cause: BaseException = _RemoteTraceback(message.traceback)
+            if message.cause is not None:
+                message.cause.__cause__, cause = cause, message.cause
+            raise message.error from cause
+        if isinstance(message, Answer):
+            return message
+        self._listen(message)
+        return None
+
+    def close(self) -> None:
+        if os.getpid() == self._parent:  # A later fork has a copy of this object.
+            stop_all([self])
+
+    def _send(self, data: bytes) -> None:
+        with suppress(ConnectionError):  # The next poll says how it ended.
+            self.connection.send_bytes(data)
+
+    def _signal(self, number: int) -> None:
+        if not self._has_ended():
+            os.kill(self.pid, number)
+
+    def _has_ended(self, seconds: float = 0) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._exit_code is None:
+            if self._process is not None:
+                self._exit_code = self._process.poll()
+            elif (state := os.waitpid(self.pid, os.WNOHANG))[0]:
+                self._exit_code = os.waitstatus_to_exitcode(state[1])
+            if self._exit_code is None:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.001)
+        return True
+
+
+def stop_all(children: Iterable[Child]) -> None:
+    """Ends them, also in the middle of a request."""
+    children = [child for child in children if not child.connection.closed]
+    asked = [child for child in children if not child._group]
+    try:
+        for child in asked:
+            child._signal(signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for child in asked:
+            child._has_ended(deadline - time.monotonic())
+    finally:
+        for child in children:
+            child.connection.close()
+            child._signal(signal.SIGKILL)
+            if child._group:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+        for child in children:
+            child._has_ended(_GRACE_SECONDS)
+
+
+def serve_spawned(descriptor: int, parent: int, group: bool) -> NoReturn:
+    connection = Connection(descriptor)
+    _serve(lambda: pickle.loads(connection.recv_bytes()), connection, parent, group)
+
+
+class _Raised(NamedTuple):
+    error: BaseException
+    cause: BaseException | None
+    traceback: str
+
+
+class _RemoteTraceback(Exception):
+    """Shows where in the child an error came from."""
+
+
+class _Stopped(BaseException):
+    """Unwinds the work."""
+
+
+def _serve(load: Callable[[], Work], connection: Connection, parent: int, group: bool) -> NoReturn:
+    try:
+        _settle_in(parent, group)
+        tell = partial(_tell, connection, threading.RLock())
+        warnings.showwarning = partial(_forward_warning, tell, set())
+        work = None
+        while True:
+            try:
+                work = work or load()
+                outcome: Any = Answer(work(connection.recv(), tell))
+            except (Exception, SystemExit) as error:
+                outcome = _raised(error)
+            _flush()
+            tell(outcome)
+    finally:
+        _flush()
+        os._exit(1)
+
+
+def _settle_in(parent: int, group: bool) -> None:
+    die_with(parent)
+    if group:
+        os.setsid()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+    signal.set_wakeup_fd(-1)  # It leads to the parent's event loop.
+    # The parent decides what Ctrl-C means.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if group else signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL if group else _unwind)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def _unwind(number: int, frame: Any) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *details: None)
+    raise _Stopped
+
+
+def _tell(connection: Connection, lock: Any, message: Any) -> None:
+    data = cloudpickle.dumps(message)
+    with lock:
+        connection.send_bytes(data)
+
+
+def _forward_warning(tell: Tell, told: set[Warned], message: object, *where: Any) -> None:
+    if (warning := Warned(str(message), *where[:3])) not in told:
+        told.add(warning)
+        tell(warning)
+
+
+def _raised(error: BaseException) -> _Raised:
+    text = "\n" + "".join(traceback.format_exception(error))
+    return _Raised(_portable(error), error.__cause__ and _portable(error.__cause__), text)
+
+
+def _portable(error: BaseException) -> BaseException:
+    try:
+        return pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _flush() -> None:
+    """Buffered output would be printed twice after a fork, and never after a kill."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _forget_lock() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_lock)

@@ -1,0 +1,71 @@
+"""When a process may fork, and how a child is tied to its parent."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+_POLL_SECONDS = 0.1
+_PR_SET_PDEATHSIG = 1
+#: The files that the drivers of CUDA, ROCm, WSL and Intel's GPUs open when they start.
+_DRIVERS = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri/", "/dev/accel")
+
+_forbidden = ContextVar("tracestore_forks_forbidden", default=False)
+
+
+def can_fork() -> bool:
+    """A forked child starts at once, where a spawned one spends seconds importing torch.
+
+    But it can't use a GPU whose driver has started in the parent. `torch.cuda.is_available()`
+    starts it while `is_initialized()` stays false, so this looks for the driver's open files.
+    """
+    if sys.platform != "linux" or _forbidden.get():
+        return False
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return False
+    return not any(name.startswith(_DRIVERS) for name in _open_files())
+
+
+def native_threads() -> set[Path]:
+    return set(Path("/proc/self/task").glob("*"))
+
+
+@contextmanager
+def without_forks() -> Iterator[None]:
+    """Children are spawned meanwhile."""
+    token = _forbidden.set(True)
+    try:
+        yield
+    finally:
+        _forbidden.reset(token)
+
+
+def die_with(parent: int) -> None:
+    """Has this process killed when its parent ends."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    # The kernel also ends a process whose native simulator never lets another thread run.
+    armed = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
+        _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)
+    )
+    if not armed or os.getppid() != parent:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _open_files() -> Iterator[str]:
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # It was closed meanwhile.
+            yield os.readlink(link)

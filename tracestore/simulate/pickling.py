@@ -1,0 +1,71 @@
+"""Pickles a model for another process.
+
+A generator that is a global of some module must arrive as that module's generator, not as a copy.
+A frozen scipy distribution, for one, holds numpy's global generator, and a copy of it would be
+beyond the reach of `numpy.random`'s seed.
+"""
+
+from __future__ import annotations
+
+import importlib
+import io
+import pickle
+import random
+import sys
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules only borrow their generators.
+
+
+def dumps(thing: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(thing)
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"the model and its arguments can't be sent to workers: {error}") from error
+    return file.getvalue()
+
+
+def generator_types() -> tuple[type, ...]:
+    torch = sys.modules.get("torch")  # Sorting sends tasks to workers without it.
+    kinds = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+    return kinds if torch is None else (*kinds, torch.Generator)
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if issubclass(type(thing), self._kinds) and (home := self._homes.get(id(thing))):
+            copy = None
+            with suppress(Exception):  # SystemRandom has no state.
+                copy = cloudpickle.dumps(thing)
+            return _module_global, (*home, copy)
+        return super().reducer_override(thing)
+
+    @cached_property
+    def _kinds(self) -> tuple[type, ...]:
+        return generator_types()
+
+    @cached_property
+    def _homes(self) -> dict[int, tuple[str, str]]:
+        """For each generator that is a global of an importable module: the module, and its name."""
+        by_value = {"__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
+        homes: dict[int, tuple[str, str]] = {}
+        for module in (*_FIRST, *sorted(sys.modules.keys() - by_value)):
+            for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+                if issubclass(type(value), self._kinds):
+                    homes.setdefault(id(value), (module, name))
+        return homes
+
+
+def _module_global(module: str, name: str, copy: bytes | None) -> Any:
+    """The copy serves on a machine that lacks the module, or has yet to make that generator."""
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        found = None
+    return found if copy is None or isinstance(found, generator_types()) else pickle.loads(copy)
