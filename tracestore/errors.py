@@ -34,7 +34,7 @@ class JobConflictError(TraceStoreError):
 
 
 class SimulatorError(TraceStoreError):
-    """The model raised. The message says how to repeat that run."""
+    """A run of the model failed, and the message says how to repeat it; or none records."""
 
 
 class UnstorableError(TraceStoreError):

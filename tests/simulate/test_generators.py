@@ -1,21 +1,29 @@
+import collections
+import dataclasses
+import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
+from numpy.random import normal
 
 import tracestore as ts
 
 MODULE_LEVEL = np.random.default_rng()
+FROZEN = scipy.stats.norm()
+FROZEN.random_state = np.random.default_rng(0)
 
 
 def noise():
     return MODULE_LEVEL.random()
 
 
-def uses_a_helper():
-    ts.tag("u", noise())
+def uses_a_frozen_global():
+    ts.tag("u", FROZEN.rvs())
 
 
 class Detector:
@@ -26,27 +34,81 @@ class Detector:
         ts.tag("u", self.parts.generators[0].randn())
 
 
-def closure():
-    generator = torch.Generator()
-    return lambda: ts.tag("u", torch.rand((), generator=generator, dtype=torch.float64))
+@dataclasses.dataclass(slots=True, eq=False)
+class Slotted:
+    rng: np.random.Generator
+
+    def __call__(self):
+        ts.tag("u", self.rng.random())
 
 
-@pytest.mark.parametrize(
-    ("model", "args"),
-    [
-        (uses_a_helper, ()),
-        (lambda: ts.tag("u", MODULE_LEVEL.spawn(1)[0].random()), ()),
-        (Detector(), ()),
-        (closure(), ()),
-        (lambda own: ts.tag("u", own.random()), (random.Random(),)),
-    ],
-    ids=["global", "spawned", "attribute", "closure", "argument"],
-)
-def test_a_models_own_generator_is_seeded_for_each_run(tmp_path, model, args):
-    one, two = (
-        ts.save_dataset(model, tmp_path / str(workers), 40, 5, args=args, seed=0, workers=workers)
-        .stack("u")["u"]
-        .tolist()
-        for workers in (1, 2)
-    )
-    assert one == two and len(set(two)) == 40
+class Lazy:
+    @functools.cached_property
+    def rng(self):
+        return np.random.default_rng(0)
+
+    def __call__(self):
+        ts.tag("u", self.rng.random())
+
+
+def drawing(draw, held):
+    return lambda: ts.tag("u", draw(held))
+
+
+def slotted():
+    return Slotted(np.random.default_rng(0))
+
+
+MODELS = {
+    "global": lambda: lambda: ts.tag("u", noise()),
+    "global, also by another way": lambda: lambda: ts.tag("u", noise() + MODULE_LEVEL.random()),
+    "spawned": lambda: lambda: ts.tag("u", MODULE_LEVEL.spawn(1)[0].random()),
+    "attribute": Detector,
+    "torch": lambda: drawing(lambda g: torch.rand((), generator=g).item(), torch.Generator()),
+    "argument": lambda: functools.partial(lambda own: ts.tag("u", own.random()), random.Random()),
+    "slots": slotted,
+    "made on first use": Lazy,
+    "imported from numpy": lambda: lambda: ts.tag("u", normal()),
+    "imported from random": lambda: drawing(lambda draw: draw(0, 1), random.gauss),
+    "frozen": lambda: drawing(lambda prior: prior.rvs(), scipy.stats.norm()),
+    "frozen in a module": lambda: uses_a_frozen_global,
+    "long list": lambda: drawing(lambda held: held[-1](), [*range(9000), random.Random(0).random]),
+    "deque": lambda: drawing(lambda held: held[0].random(), collections.deque([random.Random()])),
+    "array": lambda: drawing(lambda held: held[0].random(), np.array([random.Random(0)])),
+    "set": lambda: drawing(lambda held: min(s.rng.random() for s in held), {slotted(), slotted()}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_generator_is_seeded_for_each_run_wherever_it_is_made(tmp_path, name):
+    def saved(folder, **options):
+        dataset = ts.save_dataset(MODELS[name](), tmp_path / folder, 12, 4, seed=0, **options)
+        return dataset.stack("u")["u"].tolist()
+
+    expected = saved("alone")
+    assert len(set(expected)) == 12 and saved("workers", workers=2) == expected
+    with ThreadPoolExecutor(1) as thread:
+        assert saved("executor", executor=thread) == expected
+    online = ts.OnlineDataset(MODELS[name](), 12, seed=0)
+    loader = torch.utils.data.DataLoader(online, 4, num_workers=1, collate_fn=lambda b: b)
+    assert [u for batch in loader for u in batch["u"].tolist()] == expected
+    assert online[7]["u"] == expected[7]
+
+
+def test_the_run_that_starts_an_accelerator_is_seeded_too(monkeypatch):
+    """A stand-in with the interface of torch.cuda. The model can't see its generator."""
+
+    def first_draws(unseeded):
+        device, started = random.Random(unseeded), []
+        backend = SimpleNamespace(
+            is_initialized=lambda: bool(started),
+            manual_seed_all=device.seed,
+            get_rng_state_all=device.getstate,
+            set_rng_state_all=device.setstate,
+            rand=lambda: started.append(True) or device.random(),
+        )
+        monkeypatch.setattr(torch, "npu", backend, raising=False)
+        online = ts.OnlineDataset(lambda: ts.tag("u", torch.npu.rand()), 3, seed=0)
+        return [trace["u"] for trace in online]
+
+    assert first_draws(1) == first_draws(2) and len(set(first_draws(3))) == 3

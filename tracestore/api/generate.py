@@ -30,6 +30,9 @@ def save_dataset(
     prune: bool = True,
     metadata: Mapping[str, Any] | None = None,
     max_failures: int = 0,
+    timeout: float | None = None,
+    max_length: int | None = None,
+    allow_changed_model: bool = False,
     task: int | None = None,
     num_tasks: int | None = None,
     progress: Progress | None = None,
@@ -47,13 +50,17 @@ def save_dataset(
         prune: If false, also keep uncontrolled choices, the distributions of observations,
             log-probabilities and the result.
         metadata: JSON that readers find in `dataset.metadata`.
-        max_failures: How many runs that raise are drawn again. See `dataset.failures`.
+        max_failures: How many failed runs are drawn again. See `dataset.failures`. A run fails if
+            it raises, or with workers, an executor or a timeout, if it crashes or exits.
+        timeout: A run that takes more seconds is killed, and has failed.
+        max_length: A run that makes more choices has failed.
+        allow_changed_model: Resume or extend a seed although the model now gives other traces.
         task, num_tasks: Do one share of a job array. Until all are done, the dataset that is
             returned holds what there is so far.
         progress: Called with the number of traces done and their total.
     """
     finished = generate(
-        Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune),
+        Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune, max_length),
         path,
         num_traces,
         num_traces_per_file,
@@ -61,6 +68,8 @@ def save_dataset(
         engine=Engine(workers, executor, progress),
         metadata=metadata,
         max_failures=max_failures,
+        timeout=timeout,
+        allow_changed_model=allow_changed_model,
         task=task,
         num_tasks=num_tasks,
     )

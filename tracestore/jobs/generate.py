@@ -4,10 +4,11 @@ trace 0, and one more each time that the seed is extended."""
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from tracestore.arguments import whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.replay import ALL_SEEDED, require_same_model
 from tracestore.jobs.simulation import Simulation
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Job, Plan
+from tracestore.storage.manifest.records import Failure, Job, Plan
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.trace.site import Site
 
@@ -36,6 +38,8 @@ def generate(
     engine: Engine,
     metadata: Mapping[str, Any] | None = None,
     max_failures: int = 0,
+    timeout: float | None = None,
+    allow_changed_model: bool = False,
     task: int | None = None,
     num_tasks: int | None = None,
 ) -> bool:
@@ -44,7 +48,8 @@ def generate(
     max_failures = whole_number("max_failures", max_failures, minimum=0)
     share = _share(task, num_tasks, seed)
     _check_call(simulator)
-    if engine.is_parallel:
+    timeout = _seconds(timeout)
+    if engine.is_parallel or timeout is not None:
         simulator.check_parallel()
     recipe = {
         "model": simulator.describe(),
@@ -63,9 +68,13 @@ def generate(
     with ExitStack() as held:
         if seed is None:
             seed = _claim_seed(path, found, {**recipe, **request}, held)
-        plans = _chain(path, found, seed, recipe, request, held, share.step or 1)
-        run = _Run(path, Simulation(simulator, str(recipe["model"]), seed, max_failures), engine)
-        return run.complete(found, plans, share)
+        simulation = Simulation(simulator, str(recipe["model"]), seed, max_failures, timeout)
+        held.enter_context(closing(simulation))
+        begun = _begun(path, found, seed, recipe, request)
+        if not allow_changed_model:
+            require_same_model(found, list(begun.values()), simulation, engine)
+        plans = _chain(path, found, begun, {**recipe, "seed": seed}, request, held, share.step or 1)
+        return _Run(path, simulation, engine).complete(found, plans, share)
 
 
 class _Run:
@@ -106,7 +115,7 @@ class _Run:
         self._current, limit = failures, self._simulation.max_failures
         if failures and self._earlier + failures > limit:
             raise SimulatorError(
-                f"{self._earlier + failures} runs of {self._simulation.model} have raised, and "
+                f"{self._earlier + failures} runs of {self._simulation.model} have failed, and "
                 f"max_failures is {limit}; finished shelves stay, and a higher limit continues"
             )
 
@@ -115,15 +124,15 @@ def _write_shelf(
     path: Path, plan: Plan, simulation: Simulation, part: int
 ) -> tuple[int, list[Site]]:
     """Returns the number of failures, and the sites of families that have no codec."""
-    simulation, opaque = replace(simulation, failures=[]), {}
+    failures, opaque = list[Failure](), {}
 
     def chunks() -> Iterator[Rows]:
-        for rows in simulation.chunks(_numbers(plan, part)):
+        for rows in simulation.chunks(_numbers(plan, part), failures=failures):
             opaque.update({site.distribution: site for site in rows.site_table.opaque_sites()})
             yield rows
 
-    lifecycle.publish_shelf(path, plan, part, chunks(), simulation.failures)
-    return len(simulation.failures), list(opaque.values())
+    lifecycle.publish_shelf(path, plan, part, chunks(), failures)
+    return len(failures), list(opaque.values())
 
 
 def _numbers(plan: Plan, part: int) -> range:
@@ -140,6 +149,16 @@ def _check_call(simulator: Simulator) -> None:
             signature.bind(*simulator.args, **simulator.kwargs)
         except TypeError as error:
             raise TypeError(f"can't call {simulator.describe()}: {error}") from None
+
+
+def _seconds(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not 0 < (seconds := float(timeout)) < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return seconds
 
 
 def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
@@ -184,16 +203,10 @@ def _claim_seed(path: Path, found: FolderScan, wanted: dict[str, Any], held: Exi
     return fresh_seed()
 
 
-def _chain(
-    path: Path,
-    found: FolderScan,
-    seed: int,
-    recipe: dict[str, Any],
-    request: dict[str, Any],
-    held: ExitStack,
-    tasks: int,
-) -> list[Plan]:
-    """The plans that cover the seed's traces, beginning those that are new."""
+def _begun(
+    path: Path, found: FolderScan, seed: int, recipe: dict[str, Any], request: dict[str, Any]
+) -> dict[int, Plan]:
+    """The seed's plans by their first trace, provided that they agree with this call."""
     plans = [job.plan for job in _generating(path, found) if job.plan.options["seed"] == seed]
     stop = request["num_traces"]
     for plan in plans:
@@ -205,14 +218,27 @@ def _chain(
             f"seed {seed} already has a job for {most:,} traces in {path}, more than the "
             f"{stop:,} asked for; ask for at least as many, or append with another seed"
         )
-    begun, chain, start = {plan.options["start"]: plan for plan in plans}, [], 0
+    return {plan.options["start"]: plan for plan in plans}
+
+
+def _chain(
+    path: Path,
+    found: FolderScan,
+    begun: dict[int, Plan],
+    recipe: dict[str, Any],
+    request: dict[str, Any],
+    held: ExitStack,
+    tasks: int,
+) -> list[Plan]:
+    """The plans that cover the seed's traces, beginning those that are new."""
+    seed, stop, chain, start = recipe["seed"], request["num_traces"], [], 0
     while start < stop:
         held.enter_context(_running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
             size = request.get("num_traces_per_file") or _default_file_size(end - start, tasks)
             span = {"start": start, "num_traces": end, "num_traces_per_file": size}
-            options, parts = {**recipe, "seed": seed, **span}, -(-(end - start) // size)
+            options, parts = {**recipe, **ALL_SEEDED, **span}, -(-(end - start) // size)
             plan = lifecycle.new_plan(
                 found, "generate", [seed, start], parts, options, request.get("metadata")
             )

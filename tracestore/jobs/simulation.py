@@ -2,93 +2,153 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
+
+import numpy as np
 
 from tracestore.errors import SimulatorError, UnstorableError
-from tracestore.jobs.executors.engine import advance
-from tracestore.simulate.generators import private_generators
-from tracestore.simulate.seeding import Streams, borrowed_streams
+from tracestore.jobs.executors.engine import advance, should_isolate
+from tracestore.jobs.executors.isolation import CrashError, Isolated
+from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.simulator import Simulator
-from tracestore.storage import checksummed_json
-from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 
-_TOGETHER = 8  # Runs that are seeded, and reported as done, at one time.
-_ERROR_LENGTH = 300
+# A model records nothing if this many runs are empty, or the fewest once the time is up.
+_MOST_EMPTY, _FEWEST_EMPTY, _EMPTY_SECONDS = 1000, 20, 10
 
 
-@dataclass
 class Simulation:
-    """
-    Attributes:
+    """The model runs in a child process if there is a timeout, or if the engine asks for that.
+
+    Args:
         model: The model's description, which with the seed is the origin of the traces' ids.
-        max_failures: How many runs that raise may be drawn again. They are kept in `failures`.
+        max_failures: How many failed runs each call of `chunks` may draw again.
+        timeout: The seconds after which a run has failed.
     """
 
-    simulator: Simulator
-    model: str
-    seed: int
-    max_failures: int = 0
-    failures: list[Failure] = field(default_factory=list)
+    def __init__(
+        self,
+        simulator: Simulator,
+        model: str,
+        seed: int,
+        max_failures: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        self.simulator, self.model, self.seed = simulator, model, seed
+        self.max_failures, self.timeout = max_failures, timeout
+        self._runs = Runs(simulator, model, seed, max_failures)
+        self._child: Isolated | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_child": None}
+
+    def close(self) -> None:
+        """Ends the child process, as dropping the simulation also does."""
+        if self._child is not None:
+            self._child.stop()
+            self._child = None
 
     def chunks(
-        self, numbers: Sequence[int], chunk_bytes: int | None = CHUNK_BYTES
+        self,
+        numbers: Sequence[int],
+        chunk_bytes: int | None = CHUNK_BYTES,
+        failures: list[Failure] | None = None,
     ) -> Iterator[Rows]:
-        """The traces with these numbers, in pieces of about `chunk_bytes`, or else in one."""
-        origin = int(checksummed_json.digest([self.seed, self.model]), 16)
-        call = (self.simulator.model, self.simulator.args, self.simulator.kwargs)
-        private, packer, done = private_generators(*call), Packer(), 0
+        """The traces with these numbers, in chunks of about `chunk_bytes`, or else in one.
+
+        The runs that failed and were drawn again are added to `failures`.
+        """
+        failures = [] if failures is None else failures
+        crashes: dict[tuple[int, int], str] = {}
         while True:
-            with borrowed_streams(private) as streams:
-                for at in range(done, len(numbers)):
-                    if not len(packer) % _TOGETHER:
-                        streams.prepare([(self.seed, n, 0) for n in numbers[at : at + _TOGETHER]])
-                    self._add(packer, streams, origin, numbers[at])
-                    if not len(packer) % _TOGETHER:
-                        advance(_TOGETHER)
-                    if chunk_bytes is not None and packer.size >= chunk_bytes:
-                        break
-            advance(len(packer) % _TOGETHER)
-            done += len(packer)
-            yield packer.finish()
-            if done == len(numbers):
+            parts, room = list[Rows](), chunk_bytes or math.inf
+            while not parts or (len(numbers) and room > 0):
+                piece = self._piece(numbers, room, self.max_failures - len(failures), crashes)
+                if piece.runs:
+                    self._require_statements(piece.rows, numbers[piece.runs - 1] + 1)
+                parts.append(piece.rows)
+                failures += piece.failures
+                done, numbers, room = (
+                    numbers[: piece.runs],
+                    numbers[piece.runs :],
+                    room - piece.size,
+                )
+                crashes = {run: how for run, how in crashes.items() if run[0] not in done}
+                advance(piece.rows.count)
+            yield _join(parts)
+            if not len(numbers):
                 return
 
-    def _add(self, packer: Packer, streams: Streams, origin: int, number: int) -> None:
-        attempt = 0
+    def first_try(self, number: int) -> Rows | None:
+        """One run that counts for nothing, or None if it fails."""
+        try:
+            return self._piece([number], math.inf, 0, {}).rows
+        except (SimulatorError, UnstorableError):
+            return None
+
+    def _piece(
+        self, numbers: Sequence[int], room: float, spare: int, crashes: dict[tuple[int, int], str]
+    ) -> Piece:
+        """Starts again after each crash, which it adds to `crashes`."""
+        request = Request(numbers, room, spare, crashes)
+        if self.timeout is None and not should_isolate():
+            return self._runs.piece(request)
         while True:
+            if self._child is None or not self._child.stop.alive:
+                self._child = Isolated(self._runs.piece, self.timeout)
             try:
-                trace = self.simulator.run(partial(streams.select, self.seed, number, attempt))
-                packer.add(trace, origin, number, check=None)
-                return
-            except UnstorableError as error:
-                raise UnstorableError(f"{error}; {self._recipe(number, attempt)}") from error
-            except Exception as error:
-                text = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH]
-                if len(self.failures) >= self.max_failures:
-                    raise SimulatorError(self._failed(text, number, attempt)) from error
-                self.failures.append(Failure(self.seed, number, attempt, text))
-                attempt += 1
+                piece: Piece = self._child.call(request)
+            except CrashError as crash:
+                self._note_crash(crash, crashes, spare)
+            else:
+                if piece.leaking:
+                    self.close()
+                return piece
 
-    def _failed(self, error: str, number: int, attempt: int) -> str:
-        past = ", one failure more than max_failures allows" if self.max_failures else ""
-        return (
-            f"{self.model} raised {error} in trace {number}{past}; {self._recipe(number, attempt)}"
-        )
+    def _note_crash(
+        self, crash: CrashError, crashes: dict[tuple[int, int], str], spare: int
+    ) -> None:
+        if crash.run is None:
+            raise SimulatorError(
+                f"the process of {self.model} {crash.how} while the model wasn't running; "
+                "finished shelves stay, and the same command continues from them"
+            ) from None
+        number, attempt = crash.run
+        if len(crashes) >= spare:
+            advice = self._runs.inflation_advice() if crash.timed_out else ""
+            raise self._runs.error(crash.how + advice, number, attempt) from None
+        crashes[number, attempt] = crash.how
 
-    def _recipe(self, number: int, attempt: int) -> str:
-        options = [f"{number + 1}, seed={self.seed}"]
-        options += ["args=..."] * bool(self.simulator.args)
-        options += ["kwargs=..."] * bool(self.simulator.kwargs)
-        options += [
-            f"{name}={'True' if value is True else '...'}"
-            for name, value in self.simulator.handler.options().items()
-            if value
-        ]
-        options += ["prune=False"] * (not self.simulator.prune)
-        which = "the first try of that trace" if attempt else "that run"
-        return f"to repeat {which}: tracestore.OnlineDataset(model, {', '.join(options)})[{number}]"
+    def _require_statements(self, rows: Rows, following: int) -> None:
+        """Some traces may be empty, so the following runs are tried before a model is refused."""
+        if not (self.simulator.has_recorded or rows.site_table.texts):
+            tried, deadline = rows.count, time.monotonic() + _EMPTY_SECONDS
+            while (more := self.first_try(following + tried)) and not more.site_table.texts:
+                tried += more.count
+                if tried >= (_MOST_EMPTY if time.monotonic() < deadline else _FEWEST_EMPTY):
+                    raise SimulatorError(
+                        f"{self.model} recorded nothing in {tried:,} runs. What a model returns "
+                        "isn't stored, nor is a choice with control=False. Record each parameter "
+                        'with theta = tracestore.sample("theta", prior), or with '
+                        'tracestore.sample("theta", None, value=theta) if your own code draws it, '
+                        'and each result with tracestore.observe("x", None, x)'
+                    )
+        self.simulator.has_recorded = True
+
+
+def _join(parts: list[Rows]) -> Rows:
+    """Each piece has numbered its sites by itself."""
+    if len(parts) == 1:
+        return parts[0]
+    table = SiteTable(list(dict.fromkeys(text for rows in parts for text in rows.site_table.texts)))
+    renumbered = []
+    for rows in parts:
+        ids = np.array([table.numbers[text] for text in rows.site_table.texts], np.uint32)
+        renumbered.append(rows.with_sites(ids[rows.site_ids()], table))
+    return Rows.join(renumbered)

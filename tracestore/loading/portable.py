@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import cloudpickle
+import pickle
+
+from tracestore.simulate.pickling import dumps
 
 
 class Portable:
     """Pickles its attributes with cloudpickle, whichever pickler is at work around it."""
 
     def __getstate__(self) -> bytes:
-        return cloudpickle.dumps(vars(self))
+        return dumps(vars(self))
 
     def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state))
+        vars(self).update(pickle.loads(state))

@@ -1,92 +1,182 @@
 """Finds the random generators that a model keeps for itself.
 
-Each worker gets a copy of such a generator, in the same state. Unless it is seeded for each run,
+Each worker has a copy of such a generator, in the same state. Unless it is seeded for each run,
 like the global ones, they would all write the same traces.
+
+The search follows every reference that Python's garbage collector knows of, so it needs to know
+nothing of the objects on its way. It is selective only about code: of a module, it follows the
+globals that a function names, and it stays out of the code of Python, numpy, torch and the like.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
-import random
+import gc
+import logging
+import pickle
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import islice
-from types import CodeType
+from contextlib import suppress
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-_LIBRARIES = {"numpy", "torch", "scipy", "pyro", "pyprob", "tracestore", *sys.stdlib_module_names}
-_KINDS = (np.random.BitGenerator, np.random.RandomState, random.Random, torch.Generator)
-_MOST_OBJECTS, _MOST_ITEMS = 5000, 64
+from tracestore.simulate.numbering import (
+    closure,
+    is_users,
+    names_in,
+    needs_no_seed,
+    numbered_generators,
+)
+from tracestore.simulate.pickling import generator_types
+
+#: What selects a generator's stream: its number, or else the path from the model to it.
+Name = int | str
+#: A step's label, and where it leads.
+_Step = tuple[Any, Any]
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+# A logger or a frame leads to the whole process.
+_DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
+_QUICK_SEARCH = 2000  # Objects, which take about two milliseconds.
 
 
-def private_generators(*roots: Any) -> list[Any]:
-    """Those within reach of a model and its arguments, in an order that every process agrees on."""
-    found, seen, waiting = [], dict[int, Any](), deque(roots)
-    while waiting and len(seen) < _MOST_OBJECTS:
-        thing = waiting.popleft()
-        thing = thing.bit_generator if isinstance(thing, np.random.Generator) else thing
-        if id(thing) in seen or isinstance(thing, str | int | float | torch.Tensor | np.ndarray):
-            continue
-        seen[id(thing)] = thing
-        if not isinstance(thing, _KINDS):
-            waiting.extend(_reached_from(thing))
-        elif not _needs_no_seed(thing):
-            found.append(thing)
-    return found
+class PrivateGenerators:
+    """The generators of one model. Each keeps its name, also in a copy that a worker is sent."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._roots, self._searched, self._has_run = roots, 0, False
+        self._paths: dict[str, Name] = {}
+        self.named: dict[Name, Any] = {}
+
+    def refresh(self) -> None:
+        """Searches for the first time, or again if that is quick."""
+        if self._searched < _QUICK_SEARCH:
+            self._search()
+
+    def search_after_first_run(self) -> bool:
+        """Says whether the model has just made or imported a generator on its first call."""
+        if self._has_run:
+            return False
+        self._has_run = True
+        return self._search()
+
+    def _search(self) -> bool:
+        found, self._searched = _walk(self._roots)
+        known = {id(generator): name for name, generator in self.named.items()}
+        names = {path: known[id(each)] for path, each in found.items() if id(each) in known}
+        new = [path for path in found if path not in names]
+        numbers, taken = numbered_generators(*self._roots) if new else {}, set(names.values())
+        for path in new:
+            name = self._paths.get(path) or numbers.get(id(found[path])) or path
+            while name in taken:
+                name = f"{path} after {name}"
+            names[path] = name
+            taken.add(name)
+        self._paths, self.named = names, {names[path]: each for path, each in found.items()}
+        return bool(new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled with the model, these are the very objects in its copy. The paths name those
+        # that stay behind in a module.
+        self.refresh()
+        named = {name: each for name, each in self.named.items() if _can_pickle(each)}
+        return PrivateGenerators, self._roots, {"named": named, "_paths": self._paths}
 
 
-def _needs_no_seed(generator: Any) -> bool:
-    shared = (torch.default_generator, np.random.mtrand._rand, getattr(random.seed, "__self__", 0))
-    return isinstance(generator, random.SystemRandom) or any(generator is g for g in shared)
+def _walk(roots: tuple[Any, ...]) -> tuple[dict[str, Any], int]:
+    """The generators by their shortest paths, and the number of references followed."""
+    kinds, found, seen, count = generator_types(), {}, dict[int, Any](), 0
+    waiting: deque[tuple[Any, Any]] = deque([(roots, ())])
+    while waiting:
+        thing, path = waiting.popleft()
+        if not issubclass(type(thing), kinds):
+            for label, value in _steps(thing):
+                count += 1
+                if type(value) is np.random.Generator:
+                    value = value.bit_generator
+                if type(value) not in _PLAIN and id(value) not in seen:
+                    seen[id(value)] = value
+                    waiting.append((value, (path, label)))
+        elif isinstance(thing, np.random.Generator):  # A subclass.
+            waiting.append(([thing.bit_generator], path))
+        elif not needs_no_seed(thing):
+            text = _spell(path)
+            while text in found:
+                text += "'"
+            found[text] = thing
+    return found, count
 
 
-def _reached_from(thing: Any) -> Iterator[Any]:
-    if isinstance(thing, functools.partial):
-        yield from (thing.func, thing.args, thing.keywords)
-    elif inspect.ismethod(thing) or inspect.isbuiltin(thing):
-        yield thing.__self__
-    elif isinstance(thing, dict | list | tuple):
-        yield from islice(thing.values() if isinstance(thing, dict) else thing, _MOST_ITEMS)
-    elif inspect.isfunction(thing):
-        yield from _closure(thing)  # Also a library's decorator around the user's function.
-        if _is_users(thing.__module__):
-            yield from (thing.__defaults__, thing.__kwdefaults__)
-            yield from _named(thing.__globals__, _names(thing.__code__))
-    elif inspect.isclass(thing):
+def _spell(path: Any) -> str:
+    labels = []
+    while path:
+        path, label = path
+        labels.append(str(label))
+    return "/".join(reversed(labels))
+
+
+def _steps(thing: Any) -> Iterator[_Step]:
+    kind = type(thing)  # A proxy may do anything when `isinstance` asks for its class.
+    if kind is FunctionType:
+        yield from _function_steps(thing)
+    elif issubclass(kind, type):
         for owner in thing.__mro__:
-            if _is_users(owner.__module__):
-                yield from _named(vars(owner), sorted(vars(owner)))
-    elif isinstance(getattr(thing, "__dict__", None), dict) and not inspect.ismodule(thing):
-        module = type(thing).__module__
-        if _is_users(module) or module == "types" or callable(thing):  # A namespace, a wrapper.
-            yield from (type(thing), *vars(thing).values())
+            if is_users(str(getattr(owner, "__module__", ""))):
+                yield from _by_name(vars(owner))
+    elif issubclass(kind, ModuleType):
+        if is_users(home := vars(thing).get("__name__")):
+            yield from (step for step in _by_name(vars(thing)) if _is_own(*step, home))
+    elif issubclass(kind, np.ndarray):
+        yield from enumerate(np.asarray(thing).ravel().tolist() if thing.dtype.hasobject else ())
+    elif kind in (list, tuple):
+        yield from enumerate(thing)
+    elif not issubclass(kind, _DEAD_ENDS):
+        # Names come first. Unlike positions, they don't shift when a cache grows.
+        if issubclass(kind, dict):
+            yield from ((k, v) for k, v in list(dict.items(thing)) if type(k) in _PLAIN)
+        with suppress(AttributeError, TypeError):
+            yield from _by_name(object.__getattribute__(thing, "__dict__"))
+        yield "class", kind
+        yield from enumerate(gc.get_referents(thing))
 
 
-def _named(space: Mapping[str, Any], names: list[str]) -> Iterator[Any]:
-    for value in (space[name] for name in names if name in space):
-        if not inspect.ismodule(value):
-            yield value
-        elif _is_users(value.__name__):
-            yield from (vars(value)[name] for name in names if name in vars(value))
+def _function_steps(function: FunctionType) -> Iterator[_Step]:
+    held = [*closure(function), function.__defaults__, function.__kwdefaults__, vars(function)]
+    space = function.__globals__
+    if not is_users(space.get("__name__")):
+        yield from enumerate(held)  # A library's decorator holds the user's function.
+        return
+    names = sorted(set(names_in(function.__code__)))
+    imported = (n for name in names for n in (name, f"{space.get('__package__')}.{name}"))
+    steps = deque[_Step](enumerate(held))
+    steps += ((name, space[name]) for name in names if name in space)
+    steps += ((name, sys.modules[name]) for name in imported if name in sys.modules)
+    entered = set()
+    while steps:
+        label, value = steps.popleft()
+        if not issubclass(type(value), ModuleType):
+            yield label, value
+        elif id(value) not in entered and is_users((members := vars(value)).get("__name__")):
+            entered.add(id(value))
+            steps += ((f"{label}.{name}", members[name]) for name in names if name in members)
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c))
-    return [*code.co_names, *inner]
+def _by_name(space: Mapping[Any, Any]) -> list[_Step]:
+    return sorted(((str(name), value) for name, value in space.items()), key=lambda step: step[0])
 
 
-def _closure(function: Any) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # Its variable isn't assigned yet.
-            continue
+def _is_own(name: str, member: Any, module: str | None) -> bool:
+    """Whether a module defines this global, as opposed to importing it."""
+    if issubclass(type(member), FunctionType | type):
+        return member.__module__ == module
+    return not name.startswith("__") and not issubclass(type(member), ModuleType)
 
 
-def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in _LIBRARIES
+def _can_pickle(generator: Any) -> bool:
+    try:
+        return bool(pickle.dumps(generator))
+    except Exception:
+        return False

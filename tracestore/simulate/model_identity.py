@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import xxhash
 
-from tracestore.trace.distributions.codecs import capture_distribution
+from tracestore.trace.distributions.codecs import capture_as_given
 from tracestore.trace.values import capture_value
 
 _DEPTH = 6
@@ -73,7 +73,7 @@ def _describe(value: Any, depth: int) -> str:
         return f"<logger {value.name}>"
     if isinstance(value, torch.distributions.Distribution):
         # Its attributes grow with use, as when probs are worked out from logits.
-        form, data = capture_distribution(value)
+        form, data = capture_as_given(value)
         if form[0] != "opaque":
             return (
                 f"<{type(value).__name__} {xxhash.xxh3_64_hexdigest(repr(form).encode() + data)}>"

@@ -7,7 +7,7 @@ import os
 import random
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,10 +20,12 @@ _WORDS = 624
 # torch keeps only 32 bits of a seed, which would repeat runs in a large dataset. So the whole
 # Mersenne Twister state is written: 624 words in 64-bit slots, after a 24-byte head.
 _HEAD_SLOTS = 3
+#: torch's modules with the interface of `torch.cuda`. Plug-ins add the last three.
+_ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mlu")
 _lock = threading.RLock()
 
 Key = tuple[int, ...]
-#: The key as text, numpy's generator, torch's state, and the seeds of CUDA and `random`.
+#: The key as text, numpy's generator, torch's state, and the seeds of accelerators and `random`.
 _Start = tuple[bytes, np.random.PCG64, torch.Tensor, int, int]
 
 
@@ -35,8 +37,12 @@ def fresh_seed() -> int:
 class Streams:
     """Points the global generators of `random`, numpy and torch, and a model's own, at a stream."""
 
-    def __init__(self, private: Sequence[Any]) -> None:
-        self._private = private
+    def __init__(self, private: Mapping[int | str, Any]) -> None:
+        self.private = private
+        self._accelerators: list[tuple[Any, Any]] = []  # Each with the caller's state.
+        backends: Iterator[Any] = (vars(torch).get(name) for name in _ACCELERATORS)
+        self._dormant = [each for each in backends if hasattr(each, "get_rng_state_all")]
+        self._dormant += [_Metal] * torch.backends.mps.is_available()
         self._bits = np.random.PCG64(0)
         self._template = _state_template()
         self._pool: list[np.random.PCG64] = []
@@ -54,10 +60,27 @@ class Streams:
         torch.default_generator.set_state(torch_state)
         set_bit_generator(bits)  # This also forgets a Gaussian that numpy drew in advance.
         random.seed(python_seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(short_seed)
-        for number, generator in enumerate(self._private, 3):
-            self._seed_private(generator, _digest(text, number))
+        for backend, _ in self._accelerators:
+            backend.manual_seed_all(short_seed)
+        for name, generator in self.private.items():
+            seed = _digest(text, name) if isinstance(name, int) else _digest(b"%b%a" % (text, name))
+            self._seed_private(generator, seed)
+
+    def adopt_accelerators(self) -> bool:
+        """Seeds from now on those that have started, and says whether there is a new one.
+
+        torch can queue a seed for a GPU that hasn't started, but that would slow down every run
+        of a model that never uses it. So the one run that starts a GPU is repeated instead.
+        """
+        started = [backend for backend in self._dormant if backend.is_initialized()]
+        for backend in started:
+            self._dormant.remove(backend)
+            self._accelerators.append((backend, backend.get_rng_state_all()))
+        return bool(started)
+
+    def restore_accelerators(self) -> None:
+        for backend, state in self._accelerators:
+            backend.set_rng_state_all(state)
 
     def _start(self, key: Key, bits: np.random.PCG64) -> _Start:
         text = b"%a" % (key,)
@@ -88,20 +111,33 @@ class Streams:
             generator.manual_seed(seed >> 65)
 
 
+class _Metal:
+    """Gives Apple's GPU the interface of `torch.cuda`."""
+
+    is_initialized = staticmethod(lambda: True)
+    manual_seed_all = staticmethod(torch.mps.manual_seed)
+    get_rng_state_all = staticmethod(torch.mps.get_rng_state)
+    set_rng_state_all = staticmethod(torch.mps.set_rng_state)
+
+
 @contextmanager
-def borrowed_streams(private: Sequence[Any] = ()) -> Iterator[Streams]:
+def borrowed_streams(private: Mapping[int | str, Any] | None = None) -> Iterator[Streams]:
     """Lends the global generators to one thread at a time, and restores the caller's afterwards.
 
     A model's private generators are left where its last run left them. torch runs on one thread
     meanwhile, since the bits of a sum depend on how it is split.
     """
-    with _lock, torch.random.fork_rng(_cuda_devices()):
+    with _lock:
+        streams, cpu = Streams(private or {}), torch.get_rng_state()
+        streams.adopt_accelerators()
         python, threads = random.getstate(), torch.get_num_threads()
         bits, numpy = get_bit_generator(), np.random.get_state(legacy=False)
         torch.set_num_threads(1)
         try:
-            yield Streams(private)
+            yield streams
         finally:
+            streams.restore_accelerators()
+            torch.set_rng_state(cpu)
             torch.set_num_threads(threads)
             random.setstate(python)
             set_bit_generator(bits)
@@ -122,10 +158,6 @@ def _state_template() -> np.ndarray:
             "earlier torch"
         )
     return state
-
-
-def _cuda_devices() -> list[int]:
-    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
 
 
 def _forget_lock() -> None:

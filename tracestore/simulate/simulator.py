@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracestore.arguments import whole_number
+from tracestore.simulate.directory import WorkingDirectory
+from tracestore.simulate.generators import PrivateGenerators
 from tracestore.simulate.handlers import Handler, handler_for
 from tracestore.simulate.model_identity import describe_call
 from tracestore.simulate.recorder import Recorder
+from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
 from tracestore.trace.site import Site
 from tracestore.trace.trace import Trace
@@ -47,6 +51,7 @@ class Simulator:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     handler: Handler = field(default_factory=Handler)
     prune: bool = True
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, tuple | list):
@@ -54,6 +59,14 @@ class Simulator:
         if inspect.isgeneratorfunction(self.model) or inspect.iscoroutinefunction(self.model):
             raise TypeError("the model must be a plain function: calling this one doesn't run it")
         self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
+        if self.max_length is not None:
+            self.max_length = whole_number("max_length", self.max_length)
+        self.inflates = bool(self.handler.options().get("prior_inflation"))
+        # Inflation can make a run endless, and no trace could hold more choices than this.
+        self._most_choices = self.max_length or (limits.VARIABLES if self.inflates else None)
+        self.generators = PrivateGenerators(self.model, self.args, self.kwargs)
+        self.directory = WorkingDirectory()
+        self.has_recorded = False
         self._in_workers = False
         self._states: dict[str, bytes] = {}  # By framework, until it is imported here.
         self._choose_runner()
@@ -75,7 +88,7 @@ class Simulator:
         if self._modules != len(sys.modules):
             self._choose_runner()
         reseed()
-        with Recorder(self.handler, self.prune) as recorder:
+        with Recorder(self.handler, self.prune, self._most_choices) as recorder:
             if self._runner is None:
                 result = self.model(*self.args, **self.kwargs)
             else:
@@ -100,7 +113,7 @@ class Simulator:
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        call = (self.model, self.args, self.kwargs, self.handler, self.prune)
+        call = (self.model, self.args, self.kwargs, self.handler, self.prune, self.max_length)
         # Nothing here makes a worker import a framework: a plain model may run without it.
         plugins = _plugins()
         theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
@@ -110,7 +123,8 @@ class Simulator:
             for name, plugin in plugins.items()
             if hasattr(plugin, "export_state")
         }
-        return _arrive, (added, call, self._in_workers, _process(), states | self._states)
+        states |= self._states
+        return _arrive, (added, call, self.generators, self._in_workers, _process(), states)
 
 
 def record(
@@ -156,6 +170,7 @@ def _process() -> tuple[str, int]:
 def _arrive(
     added: list[codecs.Codec],
     call: tuple[Any, ...],
+    generators: PrivateGenerators,
     in_workers: bool,
     sender: tuple[str, int],
     states: dict[str, bytes],
@@ -164,5 +179,5 @@ def _arrive(
     codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
     if sender != _process():  # Threads share the originals, which an optimizer may hold.
         simulator._states, simulator._modules = states, 0
-    simulator._in_workers = in_workers
+    simulator.generators, simulator._in_workers = generators, in_workers
     return simulator

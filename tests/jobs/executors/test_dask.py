@@ -2,14 +2,18 @@
 
 import logging
 import os
+import random
 import signal
-from contextlib import suppress
+import sys
+import time
+import warnings
 from pathlib import Path
 
 import psutil
 import pytest
-from dask.sizeof import sizeof
-from distributed import Client, LocalCluster, get_worker
+from distributed import Client, LocalCluster
+from torch.distributions import Normal
+from tornado.ioloop import PeriodicCallback
 
 import tracestore as ts
 from tests.jobs.rig import content, files, quick
@@ -29,18 +33,28 @@ def fatal(folder):
     quick()
     if shelves(Path(folder, "data")):
         try:
-            Path(folder, "armed").rename(Path(folder, f"{os.getpid()}.killed"))
+            Path(folder, "armed").rename(Path(folder, f"{os.getppid()}.killed"))
         except FileNotFoundError:
             return
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getppid(), signal.SIGKILL)  # The model runs in a child of the worker.
+        time.sleep(60)
 
 
 def overheard():
-    """On a worker, makes Dask do in mid-run what its event loop does for each message."""
-    with suppress(ValueError):
-        get_worker()
-        sizeof(list(range(100)))
+    """Takes long enough for the worker's event loop to draw from `random` meanwhile."""
+    time.sleep(0.05)
     quick()
+
+
+def start_drawing(dask_worker):
+    dask_worker.periodic_callbacks["draw"] = callback = PeriodicCallback(random.random, 5)
+    callback.start()
+
+
+def crashing():
+    if ts.sample("x", Normal(0.0, 1.0)) > 1:
+        warnings.warn("out of range", stacklevel=1)
+        os._exit(3)
 
 
 def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_path, cli):
@@ -75,8 +89,19 @@ def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_pat
         with pytest.raises(ts.SimulatorError, match="ZeroDivisionError.*to repeat"):
             ts.save_dataset(lambda: 1 / 0, tmp_path / "failed", 4, 2, executor=client)
 
+        client.run(start_drawing)
         dataset = ts.save_dataset(overheard, tmp_path / "heard", 4, 2, seed=0, executor=client)
         assert content(dataset) == content(ts.OnlineDataset(overheard, 4, seed=0))
+
+        assert all(
+            client.run(lambda: sys.modules["dask.sizeof"].random is __import__("random")).values()
+        )
+
+        with pytest.warns(UserWarning, match="out of range"):
+            dataset = ts.save_dataset(
+                crashing, tmp_path / "crashed", 20, 10, seed=0, executor=client, max_failures=20
+            )
+        assert {failure.error for failure in dataset.failures} == {"exited with status 3"}
 
         (tmp_path / "armed").touch()
         options = {"args": (str(tmp_path),), "seed": 0}

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.child import ChildDiedError, Tell, Warned
-from tracestore.jobs.executors.dask_worker import isolate_dask
 from tracestore.jobs.executors.pool import run_in_pool
 from tracestore.simulate.pickling import dumps
 
@@ -152,7 +151,6 @@ class _Sent:
 
 def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, bytes]:
     """For an executor, which can tell of progress and warnings only with the result."""
-    isolate_dask()
     messages: list[Any] = []
     with task_context(messages.append, isolate=True):
         return pickle.loads(payload)(argument), dumps(messages)
