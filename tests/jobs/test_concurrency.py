@@ -98,7 +98,7 @@ def test_writers_append_while_readers_keep_their_snapshots(tmp_path, locks):
 @pytest.mark.parametrize("extending", [False, True])
 def test_a_writer_without_a_seed_leaves_a_running_job_alone(tmp_path, extending):
     run = partial(ts.save_dataset, path=tmp_path / "data", num_traces_per_file=2)
-    running = partial(run, gated, args=(str(tmp_path),), seed=0)
+    running = partial(run, gated, args=(str(tmp_path),), seed=0, allow_changed_model=True)
     if extending:
         running(num_traces=2)
     (tmp_path / "wait").touch()

@@ -7,10 +7,11 @@ import importlib.machinery
 import importlib.util
 import inspect
 import sys
+from contextlib import ExitStack
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import cloudpickle
@@ -18,6 +19,13 @@ import cloudpickle
 from tracestore.cli import options
 from tracestore.cli.outcome import report_outcome
 from tracestore.errors import SimulatorError
+from tracestore.jobs.executors.forking import can_fork, native_threads, without_forks
+from tracestore.simulate.directory import WorkingDirectory
+from tracestore.simulate.pickling import dumps
+from tracestore.storage.fs.folder import local_path
+
+if TYPE_CHECKING:
+    from tracestore.simulate.simulator import Simulator
 
 
 @click.command()
@@ -32,6 +40,11 @@ from tracestore.errors import SimulatorError
 @click.option("--prune/--no-prune", default=True, help="Keep only what training needs (default).")
 @click.option("--metadata", type=options.Json(dict), help="A JSON object to keep with the dataset.")
 @click.option("--max-failures", type=int, default=0, help="Draw this many failed runs again.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="A run that takes longer fails.")
+@click.option("--max-length", type=int, help="A run that makes more choices fails.")
+@click.option(
+    "--allow-changed-model", is_flag=True, help="Go on although the model gives other traces."
+)
 @click.option("--task", type=int, help="This process's number in a job array, from 0.")
 @click.option("--num-tasks", type=int, help="The size of the job array.")
 @options.workers
@@ -43,6 +56,7 @@ def generate(
     kwargs: dict[str, Any] | None,
     prior_inflation: bool,
     prune: bool,
+    max_length: int | None,
     workers: int,
     scheduler: str | None,
     **job: Any,
@@ -55,17 +69,32 @@ def generate(
     from tracestore.simulate.handlers import handler_for
     from tracestore.simulate.simulator import Simulator
 
-    function = _load(model, by_value=scheduler is not None)
-    simulator = Simulator(
-        function, tuple(args or ()), kwargs or {}, handler_for(prior_inflation), prune
-    )
-    with options.engine("generating", workers, scheduler) as engine:
-        try:
-            run(simulator, path, engine=engine, **job)
-        except SystemExit as stop:
-            status = ", ".join(map(repr, stop.args))  # Its `code` can be lost in pickling.
-            raise SimulatorError(f"{model} called sys.exit({status})") from stop
+    destination = local_path(path)
+    with ExitStack() as stack:
+        stack.enter_context(WorkingDirectory().entered())  # Importing the model may change it.
+        threads = native_threads()
+        function = _load(model, by_value=scheduler is not None)
+        if workers <= 1 and native_threads() - threads:
+            # A fork would wait for ever for the threads that JAX or a JVM has just started.
+            stack.enter_context(without_forks())
+        handler = handler_for(prior_inflation)
+        simulator = Simulator(function, tuple(args or ()), kwargs or {}, handler, prune, max_length)
+        with options.engine("generating", workers, scheduler) as engine:
+            engine.isolate = _can_isolate(simulator)
+            try:
+                run(simulator, destination, engine=engine, **job)
+            except SystemExit as stop:
+                raise SimulatorError(f"{model} called sys.exit({stop.code!r})") from stop
     report_outcome(path)
+
+
+def _can_isolate(simulator: Simulator) -> bool:
+    """A model that can't move to a child process runs in this one, where a crash ends the job."""
+    try:
+        simulator.check_parallel()
+        return can_fork() or bool(dumps(simulator))
+    except (TypeError, ValueError):
+        return False
 
 
 def _load(reference: str, by_value: bool) -> Any:

@@ -9,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any, NoReturn
 
 import click
@@ -16,6 +17,7 @@ import click
 from tracestore import __version__
 from tracestore.cli import console
 from tracestore.errors import TraceStoreError
+from tracestore.jobs.executors.child import Child, ChildDiedError, Warned
 
 _DEBUG = "TRACESTORE_DEBUG"
 _RESEND_SECONDS = 0.001
@@ -52,8 +54,29 @@ def commands() -> None:
     """The offline dataset store for probabilistic-program traces."""
 
 
+@click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def _watched(arguments: Sequence[str]) -> int:
+    """Runs a command in a child process. Native code that exits while the model is imported, as
+    Fortran's STOP does with status 0, could otherwise pass for success."""
+    with closing(Child(_run_in_child, Warned.issue)) as child:
+        child.ask(arguments)
+        try:
+            while (answer := child.poll()) is None:
+                pass
+        except ChildDiedError as death:
+            raise TraceStoreError(f"the process {death} before the job was done") from None
+    return answer.value
+
+
+def _run_in_child(arguments: Sequence[str], tell: object) -> int:
+    _show_warnings()
+    return run(arguments)
+
+
 def main() -> NoReturn:
-    _as_program(commands, "tracestore", sys.argv[1:] or ["--help"])
+    command = _watched if sys.argv[1:2] == ["generate"] else commands
+    _as_program(command, "tracestore", sys.argv[1:] or ["--help"])
 
 
 def sort_main() -> NoReturn:
@@ -95,8 +118,16 @@ class _Warnings(logging.Handler):
         _warn(record.getMessage())
 
 
+_LOG_HANDLER = _Warnings(logging.WARNING)
+
+
 def _warn(message: object, *details: Any, **more: Any) -> None:
     console.complain(message, "warning:", "yellow")
+
+
+def _show_warnings() -> None:
+    warnings.showwarning = _warn  # type: ignore[assignment]
+    logging.getLogger("tracestore").addHandler(_LOG_HANDLER)
 
 
 def _stop(number: int, frame: Any) -> NoReturn:
@@ -116,8 +147,7 @@ def _as_program(command: click.Command, name: str, arguments: Sequence[str]) -> 
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     sys.unraisablehook = _unraisable
-    warnings.showwarning = _warn  # type: ignore[assignment]
-    logging.getLogger("tracestore").addHandler(_Warnings(logging.WARNING))
+    _show_warnings()
     status = run(arguments, command, name)
     # Python takes a while to exit, and there is nothing left to unwind.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

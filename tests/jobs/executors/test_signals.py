@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import tracestore as ts
@@ -15,7 +17,6 @@ from tests.jobs.rig import (
     is_gone,
     litter,
     program,
-    quick,
     stamps,
     wait_until,
     write,
@@ -87,15 +88,23 @@ def test_workers_in_native_code_do_not_outlive_their_parent(tmp_path, number):
     assert shelves(tmp_path / "data") == []  # Left alone, they would have ended by publishing.
 
 
-def test_a_killed_worker_is_an_error_and_a_rerun_finishes(tmp_path):
+@pytest.mark.parametrize(
+    ("victim", "message"),
+    [
+        (lambda pid: pid, "was killed by SIGKILL (perhaps for lack of memory) in trace"),
+        (lambda pid: psutil.Process(pid).ppid(), "TraceStoreError: a worker died"),
+    ],
+    ids=["model", "worker"],
+)
+def test_a_killed_process_is_an_error_and_a_rerun_finishes(tmp_path, victim, message):
     def run():
         return ts.save_dataset(gated, tmp_path / "data", 12, 2, args=(str(tmp_path),), workers=2)
 
     (tmp_path / "wait").touch()
     with Child(run) as child:
         wait_until(lambda: waiting(tmp_path))
-        os.kill(waiting(tmp_path)[0], signal.SIGKILL)
-        assert child.wait() == 1 and "TraceStoreError: a worker died" in child.output
+        os.kill(victim(waiting(tmp_path)[0]), signal.SIGKILL)
+        assert child.wait() == 1 and message in child.output
     (tmp_path / "wait").unlink()
     assert len(run()) == 12
 
@@ -121,13 +130,12 @@ class _Finalized:
         signal.raise_signal(signal.SIGTERM)
 
 
-def signalled_in_a_finalizer():
+def signalled_in_a_finalizer(*line):
     _Finalized()
-    for _ in range(1000):
-        quick()
+    time.sleep(5)
 
 
-def test_a_signal_that_lands_in_a_finalizer_is_not_lost(tmp_path):
-    model = "tests.jobs.executors.test_signals:signalled_in_a_finalizer"
-    child = Child(program, "generate", model, tmp_path, "--num-traces", 1)
+def test_a_signal_that_lands_in_a_finalizer_is_not_lost(raw_path, monkeypatch):
+    monkeypatch.setattr("tracestore.cli.console.say", signalled_in_a_finalizer)
+    child = Child(program, "info", raw_path)
     assert child.wait() == 128 + signal.SIGTERM, child.output
