@@ -42,6 +42,7 @@ def test_tables_as_people_save_them(tmp_path, text, options):
         ("Results,,\n" + CLEAN, "line 2 has 'b' in column 2.*--skip-rows 1"),
         ("a;b\n1;2,5\n", "line 2 has '2,5' in the column 'b'.*--decimal ,"),
         (CLEAN + "1,2,3_4\n", "line 4 has '3_4'"),
+        ("m, kg;y\n1,5;2\n", "'1,5' in the column 'm, kg'"),
         (CLEAN + "1,2\n", "line 4 has 2 cells"),
         (CLEAN + "1,2,red\n", "line 4 has 'red' in the column 'y'.*--tag 'y'"),
         (CLEAN + '1,2,"3\n', "line 4 can't be read"),
@@ -74,6 +75,13 @@ def test_tables_from_pandas_come_back_exactly(tmp_path, monkeypatch, suffix):
         path.write_bytes(path.read_bytes()[:-9])
         with pytest.raises(ts.CorruptDatasetError, match=path.name):
             ts.import_dataset(path, tmp_path / "cut", tags="note")
+
+
+def test_a_matrix_with_a_separator_after_each_row(tmp_path):
+    assert imported(tmp_path, "1,2,\n3,4,\n", header=False).stack("t")["t"].tolist() == [
+        [1, 2],
+        [3, 4],
+    ]
 
 
 def test_tables_from_numpy(tmp_path, cli):

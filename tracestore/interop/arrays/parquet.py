@@ -100,7 +100,11 @@ class _Column:
         values, self._held = held[:count], [held[count:]]
         for length in self._shape:
             lengths = values.value_lengths().fill_null(-1).to_numpy()
-            self._require(lengths == length, rows, f"lacks the first row's shape {[*self._shape]}")
+            self._require(
+                lengths == length,
+                rows,
+                f"lacks the first row's shape {[*self._shape]}; pad the lists",
+            )
             values = values.flatten()
         values = values.cast(self._type, safe=False)
         if values.null_count and (pa.types.is_integer(self._type) or self._type == pa.bool_()):

@@ -86,6 +86,8 @@ class _Table:
         self._first, cells = next(self._records(), (0, []))
         if not cells:
             raise ValueError("it is empty")
+        while not cells[-1].strip():  # A separator at the end of each line makes no column.
+            cells.pop()
         self.names = self._header(cells) if options.header else [""] * len(cells)
         self.count = sum(1 for _ in self._rows(self.remarks))
         self._reading = self._rows([])
@@ -210,9 +212,11 @@ class _Table:
             )
 
     def _separator(self, line: str) -> str:
-        candidates = ",;\t|".replace(self._options.decimal, "")
+        candidates = "\t;|,".replace(self._options.decimal, "")
+        sniffer = csv.Sniffer()
+        sniffer.preferred = list(candidates)  # A comma comes last, since it may be within a cell.
         try:
-            return csv.Sniffer().sniff(line.strip("\r\n"), candidates).delimiter
+            return sniffer.sniff(line.strip("\r\n"), candidates).delimiter
         except csv.Error:  # There is one column, or spaces are between them.
             spaced = not self._options.header or line.startswith("# ")
             return " " if spaced or not {"csv", "tsv"} & {*self._name.split(".")} else "\t"
