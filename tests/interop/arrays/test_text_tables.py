@@ -39,7 +39,8 @@ def test_tables_as_people_save_them(tmp_path, text, options):
     ("text", "message"),
     [
         ("Results\n\n" + CLEAN, "line 3 has 'a,b,y'.*--skip-rows 2"),
-        ("Results,,\n" + CLEAN, "line 2 has 'b' in column 2.*--skip-rows 1"),
+        ("Results,,\n" + CLEAN, "line 2 has 3 cells.*--skip-rows 1"),
+        ("a,,y\n1,2,3\n", "line 2 has '2' in column 2, which has no name"),
         ("a;b\n1;2,5\n", "line 2 has '2,5' in the column 'b'.*--decimal ,"),
         (CLEAN + "1,2,3_4\n", "line 4 has '3_4'"),
         ("m, kg;y\n1,5;2\n", "'1,5' in the column 'm, kg'"),

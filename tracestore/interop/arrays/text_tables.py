@@ -27,6 +27,7 @@ SUFFIXES = tuple(table + packed for table in TABLES for packed in ("", *COMPRESS
 #: What pandas, R and spreadsheets write in a column of numbers.
 _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(("", "na", "n/a", "#n/a", "null"), np.nan)}
 _EXACT = 2**53
+_TITLE_LINES = 10  # Further down, a line that doesn't fit is no sign of a title.
 _ABOVE = "if there are lines above the table, pass their number, as in --skip-rows {}"
 
 #: The number of a line, and its cells.
@@ -180,10 +181,10 @@ class _Table:
             else:
                 yield line, cells
                 continue
-            fix = f"{_ABOVE.format(line - 1)}; if the cells are split wrongly, pass --separator"
-            raise ValueError(
-                f"line {line} has {problem}; {'correct or remove it' if number else fix}"
-            )
+            fixes = ["correct it"]
+            if number < _TITLE_LINES:
+                fixes += [_ABOVE.format(line - 1), "if cells are split wrongly, pass --separator"]
+            raise ValueError(f"line {line} has {problem}; {'; '.join(fixes)}")
 
     def _records(self, remarks: list[str] | None = None) -> Iterator[_Record]:
         """The lines that hold anything. numpy marks a header, or a comment, with "#"."""
