@@ -17,6 +17,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -40,6 +41,7 @@ _SPAWN = "import sys; sys.path[:] = {}; from {} import serve_spawned; serve_spaw
 
 # A child that one thread forks must not inherit the pipe that another is handing to its own.
 _starting = threading.Lock()
+_children: weakref.WeakSet[Child] = weakref.WeakSet()
 
 
 class Answer(NamedTuple):
@@ -103,6 +105,7 @@ class Child:
                         [sys.executable, "-c", code], pass_fds=(theirs.fileno(), *files)
                     )
                     self.pid = self._process.pid
+            _children.add(self)
         if payload is not None:
             self._send(payload)
 
@@ -212,8 +215,11 @@ def _serve(load: Callable[[], Work], connection: Connection, parent: int, group:
             _flush()
             tell(outcome)
     finally:
-        _flush()
-        os._exit(1)
+        try:
+            stop_all(_children)  # Orphans may never be reaped, nor their CPU time be counted.
+            _flush()
+        finally:
+            os._exit(1)
 
 
 def _settle_in(parent: int, group: bool) -> None:
@@ -276,9 +282,10 @@ def _signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _forget_lock() -> None:
+def _forget_parent() -> None:
     global _starting
     _starting = threading.Lock()
+    _children.clear()
 
 
-os.register_at_fork(after_in_child=_forget_lock)
+os.register_at_fork(after_in_child=_forget_parent)
