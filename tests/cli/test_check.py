@@ -14,7 +14,7 @@ import tracestore as ts
 from tests.flaky_server import serving
 from tests.jobs.rig import is_gone, wait_until
 from tests.support import environment, imaging, shelves
-from tracestore.storage.store import Store
+from tracestore.storage.shelf.connections import Connections
 
 
 @pytest.fixture
@@ -26,14 +26,14 @@ def server(sorted_path, tmp_path, monkeypatch):
 
 def in_workers(monkeypatch, action):
     """Makes reading misbehave in a DataLoader's workers, which are forked from this process."""
-    read = Store.read
+    read = Connections.query
 
     def patched(*arguments):
         if torch.utils.data.get_worker_info() is not None:
             action()
         return read(*arguments)
 
-    monkeypatch.setattr(Store, "read", patched)
+    monkeypatch.setattr(Connections, "query", patched)
 
 
 def failure(cli, *arguments):
@@ -121,7 +121,9 @@ def test_a_failing_worker_is_explained(cli, sorted_path, monkeypatch, action, ca
 
 
 def test_a_stage_that_dies_is_noticed(cli, sorted_path, monkeypatch):
-    monkeypatch.setattr(Store, "read", lambda *arguments: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(
+        ts.Batch, "__init__", lambda *args, **more: os.kill(os.getpid(), signal.SIGKILL)
+    )
     found = failure(cli, sorted_path)
     assert found["stage"] == "loader" and "status -9" in found["problem"]
 
