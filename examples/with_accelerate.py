@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from network import InferenceNetwork
 
 import tracestore as ts
+from tracestore.inference import InferenceNetwork
 
 
 def train(dataset: ts.OfflineDataset, folder: Path, epochs: int, batch_size: int) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from network import InferenceNetwork
 
 import tracestore as ts
+from tracestore.inference import InferenceNetwork
 
 
 class Inference(lightning.LightningModule):

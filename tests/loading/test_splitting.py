@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -61,3 +63,26 @@ def test_a_slice_is_a_part(raw_path):
         assert list(dataset[50:][chosen]) == traces[50:][chosen]
     with pytest.raises(ValueError, match="step can't be -1"):
         dataset[::-1]
+
+
+@pytest.mark.parametrize("count", [20, 100_000])
+def test_a_script_that_was_run_twice_is_noticed(tmp_path, count):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        write(tmp_path / "raw", count).split([0.9, 0.1])
+    twice = write(tmp_path / "raw", count)
+    for dataset in (twice, ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")):
+        with pytest.warns(UserWarning, match="identical traces with continuous values"):
+            dataset.split([0.9, 0.1], stable=True)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_discrete_traces_may_repeat_unless_their_observations_are_noisy(tmp_path, recwarn, noise):
+    k = np.arange(500) % 5
+    x = k / 10 + noise * np.random.default_rng(0).normal(size=500)
+    for _ in range(2):
+        with ts.TraceWriter(tmp_path) as writer:
+            writer.add_arrays({"k": k}, {"x": x})
+    recwarn.clear()
+    ts.OfflineDataset(tmp_path).split([0.5, 0.5])
+    assert len(recwarn) == noise

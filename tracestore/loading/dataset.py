@@ -124,6 +124,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         address: str | Iterable[str] | None = None,
         length: int | Collection[int] | None = None,
         where: selection.Tests | None = None,
+        batched: bool = False,
     ) -> OfflineDataset:
         """The traces that meet every condition given.
 
@@ -133,6 +134,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
             length: A number of controlled choices, or a collection such as `range(2, 10)`.
             where: Tests by address or name, such as `{"k": lambda k: k > 0}`. A trace without
                 that key is left out.
+            batched: Give each test the values of many traces as one tensor, such as
+                `{"theta": lambda theta: theta[:, 0] > 0}`. It returns a boolean for each.
         """
         if where is not None and not (
             isinstance(where, Mapping) and all(map(callable, where.values()))
@@ -145,18 +148,22 @@ class OfflineDataset(TraceDataset[StoredTraces]):
             mask &= selection.key_mask(store, structure, length, tolerant)
         if address is not None or where:
             addresses = selection.as_list(address)
-            mask = selection.value_mask(store, mask, addresses, where or {}, tolerant)
+            mask = selection.value_mask(store, mask, addresses, where or {}, batched, tolerant)
         return self._part(self._source.part(np.flatnonzero(mask)))
 
     def stack(self, keys: str | Iterable[str]) -> dict[str, torch.Tensor]:
         """The values at some addresses or names, each as one tensor with a row for every trace."""
-        parts: dict[str, list[torch.Tensor]] = {key: [] for key in selection.as_list(keys)}
+        keys, stacked, done = selection.as_list(keys), dict[str, torch.Tensor](), 0
         if not len(self):
             raise NotStackableError("the dataset is empty, so there is nothing to stack")
         for batch in self._source.scan():
-            for key, own in parts.items():
-                own.append(self._stacked(batch, key, own[0] if own else None))
-        return {key: torch.cat(own) for key, own in parts.items()}
+            for key in keys:
+                values = self._stacked(batch, key, stacked.get(key))
+                if key not in stacked:
+                    stacked[key] = values.new_empty((len(self), *values.shape[1:]))
+                stacked[key][done : done + len(batch)] = values
+            done += len(batch)
+        return {key: each[:done] for key, each in stacked.items()}
 
     def statistics(self, keys: str | Iterable[str] | None = None) -> dict[str, Statistics]:
         """The count, mean, spread and range at some addresses or names; by default at all."""
@@ -195,13 +202,15 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return part
 
     def _stacked(self, batch: Batch, key: str, first: torch.Tensor | None) -> torch.Tensor:
-        if key not in batch and self._store.site_table.knows(key):
-            raise NotStackableError(
-                f"not every trace has {key!r}; keep those that do with filter(address={key!r})"
-            )
         try:
             values = batch[key]
-        except NotStackableError:
+        except (KeyError, NotStackableError) as error:
+            if key not in batch and self._store.site_table.knows(key):
+                raise NotStackableError(
+                    f"not every trace has {key!r}; keep those that do with filter(address={key!r})"
+                ) from None
+            if not isinstance(error, NotStackableError):
+                raise
             values = None
         if not isinstance(values, torch.Tensor) or (
             first is not None and (values.shape[1:], values.dtype) != (first.shape[1:], first.dtype)

@@ -131,7 +131,9 @@ class TraceLoader:
 
     def _from_workers(self, workers: DataLoader[Any], requests: Iterable[Any]) -> Iterator[Any]:
         self._requests.current = requests
-        for answer in workers:
+        with torch.device("cpu"):  # A DataLoader draws its seed on the default device.
+            answers = iter(workers)
+        for answer in answers:
             yield answer
             # Persistent workers serve one iterator. Going on would take the other one's answers.
             if workers.persistent_workers and self._requests.current is not requests:

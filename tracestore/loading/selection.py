@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from tracestore.arguments import whole_number
 from tracestore.loading.batch.decoder import Decoder
@@ -41,7 +42,12 @@ def key_mask(
 
 
 def value_mask(
-    store: Store, candidates: np.ndarray, addresses: list[str], tests: Tests, tolerant: bool
+    store: Store,
+    candidates: np.ndarray,
+    addresses: list[str],
+    tests: Tests,
+    batched: bool,
+    tolerant: bool,
 ) -> np.ndarray:
     """Narrows the candidates to those that have the addresses and pass the tests."""
     site_table = store.site_table
@@ -61,7 +67,7 @@ def value_mask(
                 block = on_disk[slice(*shelf.span(number))]
                 if block.any():
                     with ignoring_damage(tolerant):  # They stay, to be reported when read.
-                        _narrow(block, shelf.rows(number), addresses, tests)
+                        _narrow(block, shelf.rows(number), addresses, tests, batched)
             mask[own] = on_disk if shelf.order is None else on_disk[shelf.order]
     return mask
 
@@ -70,7 +76,9 @@ def as_list(keys: str | Iterable[str] | None) -> list[str]:
     return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
-def _narrow(mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests) -> None:
+def _narrow(
+    mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests, batched: bool
+) -> None:
     decoder, site_table = Decoder(rows), rows.site_table
     owners = decoder.variables.owners
     for key in addresses:
@@ -80,8 +88,21 @@ def _narrow(mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests) ->
         found = decoder.matches(key, 0, rows.count)
         found = found[mask[owners[found]]]
         mask[:] = False
-        if len(found):
+        if len(found) and batched:
+            for alike in decoder.by_form(found):
+                mask[owners[alike]] = _verdicts(key, test(decoder.values(alike)), len(alike))
+        elif len(found):
             mask[owners[found]] = [bool(test(value)) for value in decoder.each_value(found)]
+
+
+def _verdicts(key: str, result: object, count: int) -> np.ndarray:
+    verdicts = np.asarray(result.cpu() if isinstance(result, torch.Tensor) else result)
+    if verdicts.shape != (count,) or verdicts.dtype != bool:
+        raise ValueError(
+            f"with batched=True the test of {key!r} must return a boolean for each of the {count} "
+            f"traces that it is given, not {verdicts.dtype}{list(verdicts.shape)}"
+        )
+    return verdicts
 
 
 def _digest(text: str) -> bytes:

@@ -59,6 +59,17 @@ class StoredTraces:
         """The index in the store of each trace."""
         return np.arange(self.count) if self.members is None else self.members
 
+    def positions(self) -> np.ndarray | None:
+        """Where a part's traces lie on disk, ascending; None for the whole."""
+        if self.members is None or self.store.is_sorted:
+            return self.members
+        store, positions = self.store, self.members.copy()
+        for number, own in store.by_shelf(self.members):
+            shelf, base = store.shelves[number], store.starts[number]
+            if not store.outline(number, self.policy.tolerant).damage and shelf.order is not None:
+                positions[own] = np.sort(shelf.order[positions[own] - base]).astype(np.int64) + base
+        return positions
+
     def part(self, members: np.ndarray) -> StoredTraces:
         return replace(self, members=members.astype(np.min_scalar_type(self.store.count)))
 

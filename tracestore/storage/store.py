@@ -72,7 +72,7 @@ class Store:
         self.cache.clear()
 
     def outline(self, number: int, tolerant: bool) -> Outline:
-        if number not in self._outlines:
+        if number not in self._outlines or (self._outlines[number].damage and not tolerant):
             self._outlines[number] = outline_of(self.shelves[number], tolerant)
         return self._outlines[number]
 

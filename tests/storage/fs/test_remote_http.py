@@ -193,7 +193,7 @@ def test_a_damaged_shelf_never_enters_the_cache(server, cache, expected, harm):
 @pytest.mark.parametrize("while_open", [False, True])
 @pytest.mark.parametrize("harm", [rot, truncate, zero])
 def test_a_copy_that_rots_is_fetched_again(server, cache, expected, harm, while_open):
-    dataset = ts.OfflineDataset(server.data)
+    dataset = ts.OfflineDataset(server.data, memory_limit=1)
     assert dataset[0].id == expected[0]
     if while_open:  # SQLite would still have the whole of so small a shelf in memory.
         dataset._store.connections.query(

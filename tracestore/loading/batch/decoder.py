@@ -17,6 +17,7 @@ from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.unpacking import Variables
 from tracestore.trace import forms
 from tracestore.trace.distributions.codecs import restore_distribution
+from tracestore.trace.devices import to_device
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 from tracestore.trace.tensors import stack_rows
 from tracestore.trace.trace import Trace, lookup_error
@@ -68,7 +69,7 @@ class Decoder:
     def deliver(self, value: Any) -> Any:
         if self.device is None or not isinstance(value, torch.Tensor):
             return value
-        return value.to(self.device)
+        return to_device(value, self.device)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         """Wraps a fresh array."""

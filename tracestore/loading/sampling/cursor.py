@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tracestore.arguments import whole_number
 from tracestore.loading.buffer import Fill
+from tracestore.loading.sampling.ranks import refuse_second_sharding
 
 T = TypeVar("T")
 EPOCH, START, STEP, MIX = range(4)
@@ -48,6 +49,7 @@ class Cursor(ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch. If it is that of a loaded state, the position within it is kept."""
+        refuse_second_sharding(self.world_size)  # Here too, since only one rank may iterate.
         if whole_number("epoch", epoch, minimum=0) != self.epoch:
             self._move_to(Position(int(epoch), 0))
 
@@ -116,6 +118,7 @@ class Cursor(ABC):
 
     def _follow(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         """Yields the steps, and keeps the position with what has been handed over."""
+        refuse_second_sharding(self.world_size)
         self._counters[STEP] = self._counters[START]
         return self._following(steps)
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import sys
+import warnings
 
 import torch.distributed
 
 from tracestore.arguments import whole_number
+
+_ACCELERATE = "accelerate.data_loader"
+_SHARDING_WRAPPERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher")
 
 
 def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -37,13 +43,47 @@ def _discover() -> tuple[int, int] | None:
         script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and env["SLURM_PROCID"] == "0"
         for size in () if script else ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"):
             if size in env:
-                return _number("SLURM_PROCID"), _number(size)
+                return _slurm_task(_number("SLURM_PROCID"), _number(size))
     if env.get("WORLD_SIZE", "1") != "1":
         raise ValueError(
             "WORLD_SIZE is set but RANK isn't; give rank and world_size, "
             "or make the loader after torch.distributed is initialized"
         )
     return None
+
+
+def _slurm_task(rank: int, size: int) -> tuple[int, int]:
+    """Of the tasks of `srun --pty bash`, only the first has the terminal and runs what is typed."""
+    started_by_srun = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    if rank or size == 1 or "SLURM_PTY_PORT" not in os.environ or started_by_srun:
+        return rank, size
+    warnings.warn(
+        f"SLURM's variables speak of {size} tasks, but this looks like an interactive shell, so "
+        "this process gets all the traces. Give world_size=1 to confirm that, or rank and "
+        "world_size to share them out",
+        stacklevel=5,
+    )
+    return 0, 1
+
+
+def refuse_second_sharding(world_size: int) -> None:
+    """Raises if Accelerate is about to share out what is already one rank's share.
+
+    It wraps a prepared DataLoader's sampler or dataset without telling them, so the only sign is
+    that the wrapper is among the callers.
+    """
+    if world_size == 1 or _ACCELERATE not in sys.modules:
+        return
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") != _ACCELERATE:
+            continue
+        if type(frame.f_locals.get("self")).__name__ in _SHARDING_WRAPPERS:
+            raise ValueError(
+                f"this DataLoader already gives each of the {world_size} ranks its share, and "
+                "accelerator.prepare() would share that out again and lose traces. Leave it out "
+                "of prepare(), and use make_loader(..., device=accelerator.device)"
+            )
 
 
 def _number(name: str) -> int:

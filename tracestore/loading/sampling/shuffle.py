@@ -46,11 +46,11 @@ class BlockLine:
     sizes: np.ndarray
     alike: bool
 
-    def keeping(self, mask: np.ndarray) -> BlockLine:
-        """The line of only some of the traces."""
-        kept = np.flatnonzero(mask)
-        starts = kept.searchsorted(self.starts)
-        counts = kept.searchsorted(self.starts + self.counts) - starts
+    def keeping(self, kept: np.ndarray) -> BlockLine:
+        """The line of only some of the traces, given as ascending indices into `positions`."""
+        edges = np.array([self.starts, self.starts + self.counts], kept.dtype)
+        starts, stops = kept.searchsorted(edges)
+        counts = stops - starts
         used, positions = counts > 0, kept if self.positions is None else self.positions[kept]
         blocks = {"starts": starts[used], "counts": counts[used], "sizes": self.sizes[used]}
         return replace(self, positions=positions, **blocks)  # type: ignore[arg-type]

@@ -29,14 +29,8 @@ def block_line(source: StoredTraces) -> BlockLine:
     counts, order = np.diff(starts, append=store.count), structures.argsort(kind="stable")
     alike = bool((structures == structures[0]).all() and not mixed.any())
     line = BlockLine(None, starts[order], counts[order], sizes[order], alike)
-    if source.members is None:
-        return line
-    mask = np.zeros(store.count, bool)
-    for number, own in store.by_shelf(source.members):
-        rows = source.members[own] - store.starts[number]
-        moved = None if outlines[number].damage else store.shelves[number].order
-        mask[store.starts[number] :][rows if moved is None else moved[rows]] = True
-    return line.keeping(mask)
+    positions = source.positions()
+    return line if positions is None else line.keeping(positions)
 
 
 def warn_of_lost_blocks(source: StoredTraces) -> None:
@@ -69,7 +63,7 @@ class ShuffledEpoch:
         for number, (size, steps) in enumerate((*position.resizes, (world_size, 0))):
             self._plan = ShufflePlan(line, size, options, room, (seed, position.epoch, number))
             if steps:
-                line = line.keeping(self._left_after(size, steps))
+                line = line.keeping(np.flatnonzero(self._left_after(size, steps)))
         self.steps = self._plan.steps
 
     def index_lists(self) -> Iterator[list[int]]:

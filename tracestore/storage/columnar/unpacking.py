@@ -91,7 +91,7 @@ class Variables:
             column = columns.PARAMETERS if value_in_parameters(site) else columns.LATENTS
         else:
             column = columns.OBSERVED if site.kind == OBSERVED else columns.EXTRAS
-        return self._gather(column, variables, 0, site.value_size)
+        return self.gather(column, variables, 0, site.value_size)
 
     def distributions(self, variables: np.ndarray, site: Site) -> np.ndarray:
         """Likewise for the parameters of their distributions."""
@@ -99,7 +99,7 @@ class Variables:
             column, skip = columns.PARAMETERS, value_in_parameters(site)
         else:
             column, skip = columns.EXTRAS, value_in_extras(site)
-        return self._gather(column, variables, skip, site.distribution_size)
+        return self.gather(column, variables, skip, site.distribution_size)
 
     def contents(self, variable: int) -> tuple[Site, bytes, bytes, bytes]:
         """One variable's site, value, distribution and notes."""
@@ -170,7 +170,7 @@ class Variables:
         data, starts = self._locate(column)
         return data[starts[variable] : starts[variable + 1]].tobytes()
 
-    def _gather(self, column: int, variables: np.ndarray, skip: int, size: int) -> np.ndarray:
+    def gather(self, column: int, variables: np.ndarray, skip: int, size: int) -> np.ndarray:
         if not size:
             return np.empty((len(variables), 0), np.uint8)
         data, starts = self._locate(column)

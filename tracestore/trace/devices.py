@@ -1,0 +1,22 @@
+"""Moving tensors to a device that may lack double precision, as Apple's GPUs do."""
+
+from __future__ import annotations
+
+import torch
+
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def to_device(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
+    """The tensor on the device, in single precision if the device has no other."""
+    if tensor.dtype in _NARROWER and not _has_float64(device):
+        tensor = tensor.to(_NARROWER[tensor.dtype])
+    return tensor.to(device, non_blocking=non_blocking)
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
