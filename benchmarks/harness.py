@@ -11,22 +11,24 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import tracestore as ts
 from benchmarks import workloads
 
 OBSERVATIONS = {"gauss": ("obs0", "obs1"), "decay": ("calorimeter",), "grammar": ("curve",)}
-BATCH_SIZE = 64
+TABLES = ("table", "dense")
+BATCH_SIZE, TABLE_BATCH_SIZE = 64, 256
 RESULTS = Path(__file__).parent / "results"
 
 
-def arguments(description, **sizes):
+def arguments(description, workloads=tuple(OBSERVATIONS), **sizes):
     """The shared flags, and an integer flag for each size."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--workloads", nargs="+", default=list(OBSERVATIONS))
+    parser.add_argument("--workloads", nargs="+", default=list(workloads))
     parser.add_argument("--repeats", type=int, default=5)
     for name, default in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, default=default)
@@ -41,6 +43,12 @@ def model(name):
 def generated(data, name, count):
     """The folder of a workload's traces. They are simulated once and kept."""
     path = data / f"{name}-{count}"
+    if name in TABLES:
+        if not (path / "manifest.json").exists():
+            theta, x = getattr(workloads, name)(count)
+            with ts.TraceWriter(path) as writer:
+                writer.add_arrays({"theta": theta}, {"x": x})
+        return path
     ts.save_dataset(model(name), path, count, 10_000, seed=0, workers=os.cpu_count())
     return path
 
@@ -61,6 +69,22 @@ def touch(batches, observations):
                 sub[key]
         count += len(batch)
     return count
+
+
+def touch_table(batches):
+    count = 0
+    for batch in batches:
+        batch["theta"], batch["x"]
+        count += len(batch)
+    return count
+
+
+def independent_draws(sweeps):
+    """How well batches are shuffled: the number of independent draws whose mean varies as much as
+    a batch's. `sweeps` has each batch's values of a parameter that goes evenly from -1 to 1."""
+    sweeps = [np.asarray(each) for each in sweeps]
+    full = max(map(len, sweeps))
+    return float(1 / 3 / np.mean([each.mean() ** 2 for each in sweeps if len(each) == full]))
 
 
 def race(runners, repeats, before=lambda name: None):

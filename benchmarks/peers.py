@@ -1,6 +1,6 @@
 """The other stores, each laid out as its best user would: sorted by structure, numbers only.
 
-A peer turns a list of indices into *pieces*: for some traces, their structure numbers, the offsets
+A peer yields each batch as *pieces*: for some traces, their structure numbers, the offsets
 and values of their latents, and their observations. Pieces are plain arrays, which cross from a
 worker cheaply, and `tensors` makes per-structure tensors of them, without a copy where it can.
 """
@@ -10,16 +10,17 @@ import operator
 import pickle
 import tarfile
 import warnings
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from benchmarks.harness import BATCH_SIZE
-
 # Arrow's buffers are read-only. Its users take them as they are, and so it isn't charged a copy.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+#: As tracestore's default order has them.
+BUFFER_BYTES, STRETCHES = 64_000_000, 4
 
 
 class Piece(NamedTuple):
@@ -70,12 +71,52 @@ def _stops(ids):
     return [at for at in range(1, len(ids)) if ids[at] != ids[at - 1]] + [len(ids)]
 
 
-def stretches(indices):
-    """Consecutive indices as (start, stop)."""
-    if indices[-1] - indices[0] == len(indices) - 1:
-        return [(indices[0], indices[-1] + 1)]
-    cuts = [0, *(at for at in range(1, len(indices)) if indices[at] != indices[at - 1] + 1)]
-    return [(indices[a], indices[b - 1] + 1) for a, b in pairwise([*cuts, len(indices)])]
+def table_tensors(pieces):
+    """For a table, which has a single structure."""
+    [(_, offsets, latents, observations)] = pieces
+    theta = latents[offsets[0] : offsets[-1]].reshape(len(offsets) - 1, -1)
+    return [[torch.from_numpy(theta), *map(torch.from_numpy, observations)]]
+
+
+def take(table, rows):
+    """A copy of some rows of a piece."""
+    structures, offsets, latents, observations = table
+    chosen = [each.take(rows, axis=0) for each in observations]
+    if structures[0] == structures[-1]:
+        matrix = latents.reshape(len(structures), -1).take(rows, axis=0)
+        return Piece(structures[: len(rows)], offsets[: len(rows) + 1], matrix.reshape(-1), chosen)
+    starts = offsets.take(rows)
+    sizes = offsets.take(rows + 1) - starts
+    edges = np.append(0, sizes.cumsum())
+    values = latents.take((starts - edges[:-1]).repeat(sizes) + np.arange(edges[-1]))
+    return Piece(structures.take(rows), edges, values, chosen)
+
+
+def cut(table, start, stop):
+    """A view of some rows of a piece."""
+    structures, offsets, latents, observations = table
+    own = [each[start:stop] for each in observations]
+    return Piece(structures[start:stop], offsets[start : stop + 1], latents, own)
+
+
+def joined(pieces):
+    structures, offsets, latents, observations = zip(*pieces)
+    edges = np.append(0, np.concatenate(list(map(np.diff, offsets))).cumsum())
+    columns = list(map(np.concatenate, zip(*observations)))
+    return Piece(np.concatenate(structures), edges, np.concatenate(latents), columns)
+
+
+def shuffled(structures, batch_size, random):
+    """Rows for each batch, mixed as ours are: at random within a structure, and four stretches of
+    like structure in a batch. The structures ascend."""
+    rows = random.permutation(len(structures))
+    if structures[0] != structures[-1]:
+        rows, size = rows[structures[rows].argsort(kind="stable")], batch_size // STRETCHES
+        windows = random.permutation(len(rows) // size)
+        whole = len(windows) // STRETCHES * STRETCHES
+        windows[:whole].reshape(-1, STRETCHES).sort(axis=1)
+        rows[: len(windows) * size] = rows[: len(windows) * size].reshape(-1, size)[windows].ravel()
+    return (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
 
 
 def samples(table):
@@ -86,47 +127,53 @@ def samples(table):
 
 def gathered(rows):
     """One piece from (structure, latents, *observations) for each trace."""
-    structures, latents, *observations = zip(*rows)
+    structures, latents, *observations = zip(*sorted(rows, key=operator.itemgetter(0)))
     offsets = np.cumsum([0, *map(len, latents)])
     stacked = [np.array(each) for each in observations]
     return [Piece(np.array(structures), offsets, np.concatenate(latents), stacked)]
 
 
 class Peer:
-    """Writes the table once. Files are opened on first use, in the process that reads."""
+    """Writes the table once. Files are opened on first use, in the process that reads.
 
-    random_access = True
+    Attributes:
+        by_row: Whether it takes a Python step or more for each trace. Such a store gets only some
+            rows of a long table, and reads only some batches in a turn.
+    """
 
-    def __init__(self, path, table):
-        self.path, self.count = path, len(table.structures)
-        self.shapes = [each.shape[1:] for each in table.observations]
+    by_row = False
+
+    def __init__(self, path, table, batch_size):
+        self.path, self.structures, self.batch_size = path, table.structures, batch_size
+        self.count, self.shapes = len(table.structures), [a.shape[1:] for a in table.observations]
         self.handle = None
         if not (path / "written").exists():
             path.mkdir(parents=True, exist_ok=True)
             self.write(table)
             (path / "written").touch()
 
+    def batches(self, part=0, parts=1):
+        """An epoch, or one worker's part of it."""
+        lists = shuffled(self.structures, self.batch_size, np.random.default_rng())
+        return map(self.fetch, islice(lists, part, None, parts))
+
     def close(self):
         self.handle = None
 
 
-class Copy(Peer):
-    """The limit: the same bytes, copied from arrays in memory."""
+class Memmap(Peer):
+    """Random rows of plain arrays, with no checksums."""
 
-    def __init__(self, path, table):
-        self.path, self.table, self.count = None, table, len(table.structures)
+    def write(self, table):
+        for number, array in enumerate([*table[:3], *table.observations]):
+            np.save(self.path / f"{number}.npy", array)
 
-    def fetch(self, indices):
-        structures, offsets, latents, observations = self.table
-        return [
-            Piece(
-                structures[a:b],
-                offsets[a : b + 1] - offsets[a],
-                latents[offsets[a] : offsets[b]].copy(),
-                [each[a:b].copy() for each in observations],
-            )
-            for a, b in stretches(indices)
-        ]
+    def fetch(self, rows):
+        if self.handle is None:
+            files = sorted(self.path.glob("*.npy"))
+            arrays = [np.asarray(np.load(each, mmap_mode="r")) for each in files]
+            self.handle = Piece(*arrays[:3], arrays[3:])
+        return [take(self.handle, rows)]
 
 
 def arrow_table(table):
@@ -146,56 +193,84 @@ def arrow_table(table):
     return pa.table(columns)
 
 
-def arrow_piece(columns, shapes, start, stop):
+def arrow_piece(columns, shapes):
     structures, latents, *observations = columns
     arrays = [
-        (each.values if shape else each).to_numpy().reshape(-1, *shape)[start:stop]
+        (each.values if shape else each).to_numpy().reshape(-1, *shape)
         for each, shape in zip(observations, shapes)
     ]
-    offsets = latents.offsets.to_numpy()[start : stop + 1]
-    return Piece(structures.to_numpy()[start:stop], offsets, latents.values.to_numpy(), arrays)
+    offsets = latents.offsets.to_numpy()
+    return Piece(structures.to_numpy(), offsets, latents.values.to_numpy(), arrays)
 
 
 class Arrow(Peer):
-    """IPC with lz4, memory-mapped, in record batches of the training batch's size."""
+    """A memory-mapped IPC file, in record batches of some rows.
+
+    Args:
+        shuffle: Whether random record batches fill a buffer, in which rows are shuffled. Otherwise
+            a batch is a run of neighbours, handed over without a copy.
+    """
+
+    def __init__(self, path, table, batch_size, rows, compression, shuffle):
+        self.rows, self.compression, self.shuffle = rows, compression, shuffle
+        size = table.latents.nbytes + sum(each.nbytes for each in table.observations)
+        self.buffered = max(BUFFER_BYTES * len(table.structures) // (size * rows), 1)
+        super().__init__(path, table, batch_size)
 
     def write(self, table):
         import pyarrow as pa
 
-        data, options = arrow_table(table), pa.ipc.IpcWriteOptions(compression="lz4")
+        data, options = arrow_table(table), pa.ipc.IpcWriteOptions(compression=self.compression)
         with pa.ipc.new_file(self.path / "data.arrow", data.schema, options=options) as writer:
-            writer.write_table(data, max_chunksize=BATCH_SIZE)
+            writer.write_table(data, max_chunksize=self.rows)
 
-    def fetch(self, indices):
+    def record_batch(self, number):
         if self.handle is None:
             import pyarrow as pa
 
             source = pa.memory_map(str(self.path / "data.arrow"))
             self.handle = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
-        pieces = []
-        for start, stop in stretches(indices):
-            for number in range(start // BATCH_SIZE, (stop - 1) // BATCH_SIZE + 1):
-                base, columns = number * BATCH_SIZE, self.handle.get_batch(number).columns
-                pieces.append(arrow_piece(columns, self.shapes, max(start - base, 0), stop - base))
-        return pieces
+        return arrow_piece(self.handle.get_batch(number).columns, self.shapes)
+
+    def batches(self, part=0, parts=1):
+        random, size = np.random.default_rng(), self.batch_size
+        records = np.arange(-(-self.count // self.rows))
+        shared = len(records) < parts  # Workers then take turns within a record batch.
+        numbers = random.permutation(records if shared else records[part::parts])
+        groups = -(-len(numbers) // self.buffered) if self.shuffle else len(numbers)
+        for group in np.array_split(numbers, groups):
+            pieces = [self.record_batch(number) for number in sorted(group.tolist())]
+            table = pieces[0] if len(pieces) == 1 else joined(pieces)
+            turns = (part, None, parts) if shared else (None,)
+            if self.shuffle:
+                for rows in islice(shuffled(table.structures, size, random), *turns):
+                    yield [take(table, rows)]
+            else:
+                starts = size * random.permutation(-(-len(table.structures) // size))
+                for start in islice(starts.tolist(), *turns):
+                    yield [cut(table, start, start + size)]
 
 
 class Lance(Peer):
+    by_row = True
+
     def write(self, table):
         import lance
 
         lance.write_dataset(arrow_table(table), self.path / "data", mode="overwrite")
 
-    def fetch(self, indices):
+    def fetch(self, rows):
         if self.handle is None:
             import lance
 
             self.handle = lance.dataset(self.path / "data")
-        batches = self.handle.take(indices).to_batches()
-        return [arrow_piece(each.columns, self.shapes, 0, len(each)) for each in batches]
+        [batch] = self.handle.take(np.sort(rows)).combine_chunks().to_batches()
+        return [arrow_piece(batch.columns, self.shapes)]
 
 
 class Lmdb(Peer):
+    by_row = True
+
     def write(self, table):
         import lmdb
 
@@ -203,43 +278,43 @@ class Lmdb(Peer):
             for row, sample in enumerate(samples(table)):
                 batch.put(row.to_bytes(8, "big"), pickle.dumps(sample, protocol=5), append=True)
 
-    def fetch(self, indices):
+    def fetch(self, rows):
         if self.handle is None:
             import lmdb
 
             self.handle = lmdb.open(str(self.path), readonly=True, lock=False).begin(buffers=True)
         get = self.handle.get
-        return gathered([pickle.loads(get(index.to_bytes(8, "big"))) for index in indices])
+        return gathered([pickle.loads(get(row.to_bytes(8, "big"))) for row in rows.tolist()])
 
 
 class LitData(Peer):
-    """Read in sequence, as it is meant to be."""
+    """With its own shuffle: chunks in random order, and the rows within each."""
 
-    random_access = False
+    by_row = True
 
     def write(self, table):
         from litdata.streaming import Cache
 
-        cache = Cache(str(self.path), chunk_bytes="64MB")
+        cache = Cache(str(self.path), chunk_bytes=BUFFER_BYTES)
         for row, (structure, *arrays) in enumerate(samples(table)):
             cache[row] = (structure, *(np.array(each).reshape(-1) for each in arrays))
         cache.done()
         cache.merge()
 
-    def batches(self):
+    def batches(self, part=0, parts=1):
         from litdata import StreamingDataset
 
-        rows = StreamingDataset(str(self.path))
-        for [piece] in map(gathered, chunked(rows)):
+        rows = StreamingDataset(str(self.path), shuffle=True)  # It finds its worker's part itself.
+        for [piece] in map(gathered, chunked(rows, self.batch_size)):
             shaped = [a.reshape(-1, *shape) for a, shape in zip(piece.observations, self.shapes)]
             yield [piece._replace(observations=shaped)]
 
 
 class WebDataset(Peer):
-    """Read in sequence, from eight tar shards. A member costs far more than its bytes, so each
-    trace is a single one of raw floats: its structure, its observations and its latents."""
+    """Eight tar shards in random order, through its own shuffle buffer. A member costs far more
+    than its bytes, so a trace is a single one of raw floats: structure, observations, latents."""
 
-    random_access = False
+    by_row = True
     shards = 8
 
     def write(self, table):
@@ -252,7 +327,7 @@ class WebDataset(Peer):
                 arrays = (np.float32(structure), *observations, latents)
                 writer.write({"__key__": str(row), "bin": b"".join(a.tobytes() for a in arrays)})
 
-    def batches(self):
+    def batches(self, part=0, parts=1):
         import webdataset
 
         edges = np.cumsum([1, *map(math.prod, self.shapes)]).tolist()
@@ -264,19 +339,15 @@ class WebDataset(Peer):
             return int(floats[0]), floats[edges[-1] :], *observations
 
         shards = sorted(map(str, self.path.glob("*.tar")))
-        rows = map(decode, webdataset.WebDataset(shards, shardshuffle=False))
-        return map(gathered, chunked(rows))
+        buffered = min(BUFFER_BYTES // (4 * edges[-1]), self.count // self.shards)
+        rows = webdataset.WebDataset(shards, shardshuffle=self.shards)
+        rows = map(decode, rows.shuffle(buffered, initial=buffered))
+        return map(gathered, chunked(rows, self.batch_size))
 
 
-def chunked(rows):
-    chunk = []
-    for row in rows:
-        chunk.append(row)
-        if len(chunk) == BATCH_SIZE:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk
+def chunked(rows, size):
+    rows = iter(rows)
+    return iter(lambda: list(islice(rows, size)), [])
 
 
 def table_of(dataset, keys):
@@ -291,13 +362,3 @@ def table_of(dataset, keys):
     observations = [each.numpy() for each in dataset.stack(keys).values()]
     offsets = np.cumsum([0, *widths])
     return Piece(np.array(structures, np.int32), offsets, np.concatenate(latents), observations)
-
-
-PEERS = {
-    "copy": Copy,
-    "Arrow": Arrow,
-    "LMDB": Lmdb,
-    "Lance": Lance,
-    "litdata": LitData,
-    "webdataset": WebDataset,
-}

@@ -8,7 +8,8 @@ import shutil
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 
 import numpy as np
 import psutil
@@ -24,7 +25,7 @@ ADDRESSES = 24_000
 
 def main():
     options = harness.arguments(
-        __doc__, tiny_traces=15_000_000, distinct_traces=1_000_000, traces=200_000
+        __doc__, tiny_traces=15_000_000, distinct_traces=300_000, traces=20_000
     )
     results = {}
     for step in (tiny, distinct, shelves, balance, sorting, streaming, workers):
@@ -111,44 +112,36 @@ def epoch_memory(path):
 
 
 def shelves(options):
-    """One shelf against 1,000 with room for 8 open ones, and mix=8 against mix=1."""
+    """One shelf against 200 with room for 8 open ones."""
     results = {}
     for name in options.workloads:
         one, many = (
             ts.OfflineDataset(
                 harness.sorted_copy(options.data, name, options.traces, n), max_open_files=8
             )
-            for n in (1, 1000)
+            for n in (1, 200)
         )
-
-        def epoch(dataset, mix, keys=OBSERVATIONS[name]):
-            loader = ts.make_loader(dataset, BATCH_SIZE, mix=mix)
-            return lambda: touch(loader, keys)
-
         runners = {
-            "one shelf": epoch(one, 1),
-            "1,000 shelves": epoch(many, 1),
-            "mix=8": epoch(one, 8),
+            label: partial(touch, ts.make_loader(dataset, BATCH_SIZE), OBSERVATIONS[name])
+            for label, dataset in (("one shelf", one), ("200 shelves", many))
         }
         results[name] = race(runners, 3)
     return results
 
 
 def balance(options):
-    """The slowest of 64 ranks' controlled choices in a step over the mean rank's, averaged."""
+    """The slowest rank's controlled choices in a step over the mean rank's, averaged."""
     results = {}
     for name in options.workloads:
         dataset = ts.OfflineDataset(harness.sorted_copy(options.data, name, options.traces))
         parts = (range(len(dataset))[n : n + 4096] for n in range(0, len(dataset), 4096))
         lengths = np.concatenate([dataset.__getitems__(p).packed().offsets.diff() for p in parts])
         results[name] = {}
-        for mix in (1, 4, 8):
-            samplers = [
-                ts.DistributedTraceBatchSampler(dataset, BATCH_SIZE, rank=r, world_size=64, mix=mix)
-                for r in range(64)
-            ]
+        for world, mix in product((8, 64), (None, 4)):
+            make = partial(ts.DistributedTraceBatchSampler, dataset, BATCH_SIZE, mix=mix)
+            samplers = [make(rank=rank, world_size=world) for rank in range(world)]
             work = np.array([[lengths[b].sum() for _ in range(3) for b in s] for s in samplers])
-            results[name][f"mix={mix}"] = float((work.max(0) / work.mean(0)).mean())
+            results[name][f"{world} ranks, mix={mix}"] = float((work.max(0) / work.mean(0)).mean())
     return results
 
 
@@ -173,7 +166,7 @@ def timed_sort(source, destination, limit):
 
 
 def streaming(options):
-    """The peak memory of an epoch of a stream, on ten times the data."""
+    """The peak memory of an epoch of a stream with a limit of 16 MB, on ten times the data."""
     return {
         name: {
             size: fresh(streamed, harness.generated(options.data, name, options.traces // n), name)
@@ -185,7 +178,7 @@ def streaming(options):
 
 def streamed(path, name):
     return watched(
-        lambda: touch(ts.TraceStream(path, BATCH_SIZE, buffer_size=4096), OBSERVATIONS[name])
+        lambda: touch(ts.TraceStream(path, BATCH_SIZE, memory_limit="16MB"), OBSERVATIONS[name])
     )
 
 
@@ -214,11 +207,13 @@ def workers(options):
 
     def generate(count):
         return lambda: len(
-            ts.save_dataset(harness.model("gauss"), scratch, 20_000, seed=0, workers=count)
+            ts.save_dataset(
+                harness.model("gauss"), scratch, options.traces // 2, seed=0, workers=count
+            )
         )
 
     runners = {"one": generate(1), "two": generate(2)}
-    return race(runners, 3, lambda label: shutil.rmtree(scratch, ignore_errors=True))
+    return race(runners, 2, lambda label: shutil.rmtree(scratch, ignore_errors=True))
 
 
 if __name__ == "__main__":

@@ -1,243 +1,236 @@
-"""tracestore beside the other stores: reading, streaming, sorting and size."""
+"""tracestore at its defaults beside the other stores at their best: speed, shuffle and size."""
 
 import shutil
+import time
 from functools import partial
+from itertools import chain, islice, repeat
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 import tracestore as ts
 from benchmarks import harness, peers, with_pyprob
-from benchmarks.harness import BATCH_SIZE, OBSERVATIONS, race, show, size_of, touch
+from benchmarks.harness import OBSERVATIONS, TABLES, race, show, size_of
 
-#: Slow stores read only so many of an epoch's batches in each turn.
-SLOW_BATCHES = 40
+#: A store that works row by row holds at most so many rows, and reads so many in a turn.
+MOST_ROWS, TURN_ROWS = 50_000, 2560
+#: The sizes of Arrow's record batches that are tried, in training batches.
+RECORD_BATCHES = (1 / 8, 1, 8, 64)
+ROW_STORES = {
+    "LMDB": peers.Lmdb,
+    "Lance": peers.Lance,
+    "litdata": peers.LitData,
+    "webdataset": peers.WebDataset,
+}
 
 
 def main():
-    options = harness.arguments(__doc__, traces=20_000, pyprob_traces=1000)
+    sizes = {"traces": 20_000, "table_rows": 1_000_000, "dense_rows": 40_000, "pyprob_traces": 300}
+    options = harness.arguments(__doc__, (*OBSERVATIONS, *TABLES), **sizes)
     results = {}
     for name in options.workloads:
         print(f"\n{name}")
-        results[name] = Comparison(name, options).run()
+        try:
+            results[name] = Comparison(name, options).run()
+        finally:  # The peers' copies of the images take 10 GB.
+            shutil.rmtree(options.data / "peers" / name, ignore_errors=True)
     packages = ("pyprob", "pyarrow", "pylance", "lmdb", "litdata", "webdataset")
     harness.save(options, "stores", results, packages)
 
 
 class Comparison:
     def __init__(self, name, options):
-        self.name, self.options, self.keys = name, options, OBSERVATIONS[name]
-        self.scratch = options.data / "scratch"
-        self.raw = harness.generated(options.data, name, options.traces)
-        self.sorted = harness.sorted_copy(options.data, name, options.traces)
+        self.name, self.options, self.is_table = name, options, name in TABLES
+        self.count = getattr(options, f"{name}_rows" if self.is_table else "traces")
+        self.keys = OBSERVATIONS.get(name, ("x",))
+        self.batch_size = harness.TABLE_BATCH_SIZE if self.is_table else harness.BATCH_SIZE
+        self.touch = (
+            harness.touch_table if self.is_table else partial(harness.touch, observations=self.keys)
+        )
+        self.root = options.data / "peers" / name
+        shutil.rmtree(self.root, ignore_errors=True)
+        self.raw = harness.generated(options.data, name, self.count)
+        self.sorted = harness.sorted_copy(options.data, name, self.count)
         self.dataset = ts.OfflineDataset(self.sorted)
-        table = peers.table_of(self.dataset, self.keys)
-        self.peers = {
-            label: peer(options.data / f"{name}-{options.traces}-{label}", table)
-            for label, peer in peers.PEERS.items()
+        self.table = peers.table_of(self.dataset, self.keys)
+        self.tensors = peers.table_tensors if self.is_table else peers.split_tensors
+        self.peers = self.make_peers()
+        if not self.is_table:  # Which way of making tensors is the quicker depends on the data.
+            batches = list(islice(self.peers["memmap"].batches(), 40))
+            ways = (peers.tensors, peers.split_tensors)
+            self.tensors = max(ways, key=lambda way: speed(partial(consume, batches, way)))
+
+    def make_peers(self):
+        table, size = self.table, self.batch_size
+        made = {"memmap": peers.Memmap(self.root / "memmap", table, size)}
+        for suffix, shuffle in (("", True), (", unshuffled", False)):
+            mapped = self.root / "arrow", table, size, self.count, None, shuffle
+            made[f"Arrow, uncompressed{suffix}"] = peers.Arrow(*mapped)
+            counts = [int(size * batches) for batches in RECORD_BATCHES if shuffle or batches >= 1]
+            tried = [
+                peers.Arrow(self.root / f"lz4-{n}", table, size, n, "lz4", shuffle) for n in counts
+            ]
+            # A buffer of only a few record batches would be quick, and no shuffle.
+            tried = [each for each in tried if not shuffle or each.buffered >= 64] or tried[:1]
+            made[f"Arrow, lz4{suffix}"] = max(tried, key=lambda peer: speed(self.reader(peer)))
+        if self.count > MOST_ROWS:
+            table = peers.take(table, np.arange(0, self.count, self.count // MOST_ROWS))
+        return made | {
+            name: kind(self.root / name, table, size) for name, kind in ROW_STORES.items()
         }
-        self.lists = list(ts.TraceBatchSampler(self.dataset, BATCH_SIZE, mix=1))
-        self.pyprob_raw = options.data / f"{name}-{options.pyprob_traces}-pyprob"
-        self.pyprob_sorted = self.pyprob_raw.with_name(self.pyprob_raw.name + "-sorted")
 
     def run(self):
         self.check_tensors()
         results = {}
-        for step in (self.sort, self.warm, self.cold, self.two_workers, self.stream):
+        for step in (self.warm, self.cold, self.two_workers, self.sort):
             results[step.__name__] = step()
             show(f" {step.__name__}, traces a second", results[step.__name__])
+        arrows = {name: peer for name, peer in self.peers.items() if "lz4" in name}
+        results["record batch"] = {name: peer.rows for name, peer in arrows.items()}
         results["bytes"] = self.sizes()
-        print(" bytes a trace", {label: round(size) for label, size in results["bytes"].items()})
-        with_pyprob.close_files()
+        if self.is_table:
+            results["draws"] = self.draws()
+        else:
+            self.add_pyprob(results)
+        for key in results.keys() & {"record batch", "bytes", "draws"}:
+            print(f" {key}", {label: round(figure) for label, figure in results[key].items()})
         return results
 
     def check_tensors(self):
-        """Every store must deliver the very tensors that tracestore does."""
-        for label, peer in self.peers.items():
-            indices = self.lists[0] if peer.random_access else list(range(BATCH_SIZE))
-            pieces = peer.fetch(indices) if peer.random_access else next(iter(peer.batches()))
-            subs = self.dataset.__getitems__(indices).sub_batches
-            for tensors in (peers.tensors, peers.split_tensors):
-                for sub, theirs in zip(subs, tensors(pieces), strict=True):
-                    ours = [sub.latents(), *(sub[key] for key in self.keys)]
-                    assert all(map(torch.equal, ours, theirs)), label
+        """Every store must deliver traces that tracestore has, with the very same numbers."""
 
-    def sort(self):
-        if not self.pyprob_raw.exists():
-            with_pyprob.generate(self.name, self.pyprob_raw, self.options.pyprob_traces)
-        ours = {"tracestore": lambda: len(ts.sort_dataset(self.raw, self.scratch))}
-        shutil.rmtree(self.pyprob_sorted, ignore_errors=True)
-        theirs = {"pyprob": partial(with_pyprob.sort, self.pyprob_raw, self.pyprob_sorted)}
-        return {**race(ours, self.options.repeats, self.clear), **race(theirs, 1)}
+        def digests(groups):
+            rows = (row for group in groups for row in zip(*group))
+            return {hash(b"".join(each.numpy().tobytes() for each in row)) for row in rows}
+
+        ours = set()
+        for batch in ts.make_loader(self.dataset[:: max(self.count // MOST_ROWS, 1)], 1024):
+            ours |= digests(
+                [sub.latents(), *(sub[k] for k in self.keys)] for sub in batch.sub_batches
+            )
+        for label, peer in self.peers.items():
+            theirs = digests(self.tensors(next(iter(peer.batches()))))
+            assert theirs <= ours if peer.count < 2 * MOST_ROWS else theirs & ours, label
+
+    def ours(self):
+        """The loaders at their defaults, which read and check every block in every epoch."""
+        loaders = {
+            "tracestore": ts.make_loader(self.dataset, self.batch_size),
+            "tracestore, stream": ts.TraceStream(self.sorted, self.batch_size),
+            "tracestore, unsorted": ts.make_loader(ts.OfflineDataset(self.raw), self.batch_size),
+        }
+        uncached = ts.OfflineDataset(self.sorted, memory_limit=1)
+        return loaders | {"tracestore, mix=4": ts.make_loader(uncached, self.batch_size, mix=4)}
+
+    def reader(self, peer):
+        """A function that reads for one turn. A slow store goes on where it stopped."""
+        if not peer.by_row:
+            return lambda: consume(peer.batches(), self.tensors)
+        endless = chain.from_iterable(peer.batches() for _ in repeat(None))
+        return lambda: consume(islice(endless, TURN_ROWS // self.batch_size), self.tensors)
 
     def warm(self):
-        """Each timed turn follows an untimed one, so that no store finds the caches cold."""
-        runners = self.readers()
-        aligned = [list(self.aligned(indices[0])) for indices in self.lists]
-        runners["Arrow, aligned batches"] = partial(read, self.peers["Arrow"], aligned)
-        runners["Arrow, split like ours"] = lambda: consume(
-            map(self.peers["Arrow"].fetch, self.lists), peers.split_tensors
-        )
-        runners["tracestore, mix=8"] = self.epoch(mix=8)
-        runners["tracestore, packed()"] = partial(packed, self.dataset, self.keys)
-        rates = race(runners, 3 * self.options.repeats, lambda label: runners[label]())
-        slow = {"pyprob": with_pyprob.reader(self.pyprob_sorted, self.keys)}
-        return {**rates, **race(slow, 3)}
+        runners = {label: partial(self.touch, loader) for label, loader in self.ours().items()}
+        runners |= {label: self.reader(peer) for label, peer in self.peers.items()}
+        for run in runners.values():
+            run()
+        return race(runners, self.options.repeats)
 
     def cold(self):
-        def evict(label):
-            peer = self.peers.get(label)
-            (peer or self.dataset).close()
-            harness.evict(peer.path if peer else self.sorted)
+        """The stores that read whole epochs, with their files dropped from the page cache."""
 
-        runners = self.readers()
-        del runners["copy"]
-        return race(runners, 3, evict)
+        def evict(label):
+            for each in (self.dataset, *self.peers.values()):
+                each.close()
+            harness.evict(self.peers[label].path if label in self.peers else self.sorted)
+
+        runners = {"tracestore": partial(self.touch, self.ours()["tracestore"])}
+        # Without a copy, the unshuffled file's pages would never be read at all.
+        for label in ("memmap", "Arrow, uncompressed", "Arrow, lz4", "Arrow, lz4, unshuffled"):
+            runners[label] = self.reader(self.peers[label])
+        return race(runners, min(self.options.repeats, 2), evict)
 
     def two_workers(self):
-        loader = ts.make_loader(self.dataset, BATCH_SIZE, mix=1, num_workers=2)
-        runners = {"tracestore": partial(touch, loader, self.keys)}
-        for label, peer in self.peers.items():
-            if label != "copy":
-                peer.close()
-                runners[label] = partial(consume, in_workers(peer, self.some(label)))
+        loader = ts.make_loader(self.dataset, self.batch_size, num_workers=2)
+        runners = {"tracestore": partial(self.touch, loader)}
+        for label in ("Arrow, uncompressed", "Arrow, lz4"):
+            self.peers[label].close()
+            runners[label] = in_workers(self.peers[label], self.tensors)
         rates = {}
         for label in list(runners):  # One at a time, so that idle workers take no core.
             run = runners.pop(label)
             run()  # Starts the workers and warms the cache.
-            rates.update(race({label: run}, 3))
+            rates.update(race({label: run}, min(self.options.repeats, 2)))
         return rates
 
-    def stream(self):
-        runners = {
-            "tracestore": partial(touch, ts.TraceStream(self.sorted, BATCH_SIZE, mix=1), self.keys),
-            "tracestore, mix=4": partial(
-                touch, ts.TraceStream(self.sorted, BATCH_SIZE, mix=4), self.keys
-            ),
-            "tracestore, unsorted": partial(
-                touch, ts.TraceStream(self.raw, BATCH_SIZE, mix=1), self.keys
-            ),
-            "webdataset": self.readers()["webdataset"],
-        }
-        return race(runners, self.options.repeats, lambda label: runners[label]())
+    def sort(self):
+        scratch = self.root / "sorted"
+        runners = {"tracestore": lambda: len(ts.sort_dataset(self.raw, scratch))}
+        return race(runners, 2, lambda label: shutil.rmtree(scratch, ignore_errors=True))
+
+    def draws(self):
+        sweeps = {label: (b["theta"][:, 0] for b in each) for label, each in self.ours().items()}
+        for label, peer in self.peers.items():
+            sweeps[label] = (self.tensors(pieces)[0][0][:, 0] for pieces in peer.batches())
+        return {label: harness.independent_draws(each) for label, each in sweeps.items()}
 
     def sizes(self):
-        paths = {label: peer.path for label, peer in self.peers.items() if peer.path}
-        paths = {"tracestore": self.sorted, "tracestore, unsorted": self.raw, **paths}
-        sizes = {label: size_of(path) / self.options.traces for label, path in paths.items()}
-        shelves = self.pyprob_sorted.glob("pyprob_traces_*")
-        sizes["pyprob"] = sum(each.stat().st_size for each in shelves) / self.options.pyprob_traces
-        return sizes
+        ours = {"tracestore": self.sorted, "tracestore, unsorted": self.raw}
+        sizes = {label: size_of(path) / self.count for label, path in ours.items()}
+        return sizes | {
+            label: size_of(peer.path) / peer.count for label, peer in self.peers.items()
+        }
 
-    def readers(self):
-        runners = {"tracestore": self.epoch(mix=1)}
-        for label, peer in self.peers.items():
-            runners[label] = partial(read, peer, self.some(label))
-        return runners
-
-    def epoch(self, mix):
-        """Through the public loader, sampler included. Epoch 0 has the peers' index lists."""
-        loader = ts.make_loader(self.dataset, BATCH_SIZE, mix=mix)
-
-        def run():
-            loader.set_epoch(0)
-            return touch(loader, self.keys)
-
-        return run
-
-    def some(self, label):
-        return self.lists if label in ("copy", "Arrow") else self.lists[:SLOW_BATCHES]
-
-    def aligned(self, index):
-        start = index - index % BATCH_SIZE
-        return range(start, min(start + BATCH_SIZE, len(self.dataset)))
-
-    def clear(self, label):
-        shutil.rmtree(self.scratch, ignore_errors=True)
+    def add_pyprob(self, results):
+        count, ordered = self.options.pyprob_traces, self.root / "pyprob"
+        raw = self.options.data / f"{self.name}-{count}-pyprob"
+        if not raw.exists():
+            with_pyprob.generate(self.name, raw, count)
+        results["sort"] |= race({"pyprob": partial(with_pyprob.sort, raw, ordered)}, 1)
+        results["warm"] |= race({"pyprob": with_pyprob.reader(ordered, self.keys)}, 2)
+        show(" reading", {"pyprob": results["warm"]["pyprob"]})
+        shelves = ordered.glob("pyprob_traces_*")
+        results["bytes"]["pyprob"] = sum(each.stat().st_size for each in shelves) / count
+        with_pyprob.close_files()
 
 
-def packed(dataset, keys):
-    for batch in ts.make_loader(dataset, BATCH_SIZE, mix=1):
-        batch.packed()
-        for key in keys:
-            batch[key]
-    return len(dataset)
+def speed(run):
+    run()
+    start = time.process_time()
+    return run() / (time.process_time() - start)
 
 
-def read(peer, lists):
-    if peer.random_access:
-        return consume(map(peer.fetch, lists))
-    return consume(pieces for pieces, _ in zip(peer.batches(), lists))
-
-
-def consume(batches, tensors=peers.tensors):
+def consume(batches, tensors):
     count = 0
     for pieces in batches:
         tensors(pieces)
-        count += sum(len(piece.structures) for piece in pieces)
+        count += len(pieces[0].structures)
     return count
 
 
-class Fetched(torch.utils.data.Dataset):
+class InWorkers(torch.utils.data.IterableDataset):
+    """Large arrays cross in shared memory, and small ones by pipe: the quicker for each."""
+
     def __init__(self, peer):
         self.peer = peer
 
-    def __getitem__(self, indices):
-        return self.peer.fetch(indices)
-
-
-class Streamed(torch.utils.data.IterableDataset):
-    """Both sequential peers split their shards among the workers by themselves."""
-
-    def __init__(self, peer, batches):
-        self.peer, self.batches = peer, batches
-
     def __iter__(self):
-        return (pieces for pieces, _ in zip(self.peer.batches(), range(self.batches // 2)))
+        worker = torch.utils.data.get_worker_info()
+        for [piece] in self.peer.batches(worker.id, worker.num_workers):
+            arrays = [torch.from_numpy(a) if a.nbytes > 1 << 18 else a for a in piece.observations]
+            yield piece._replace(observations=arrays)
 
 
-class Crossing:
-    """Large arrays cross in shared memory, and small ones by pipe: the quicker for each."""
+def in_workers(peer, tensors):
+    """A function that reads an epoch through two workers."""
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = DataLoader(InWorkers(peer), None, collate_fn=lambda piece: piece, **options)
 
-    def __init__(self, source, **options):
-        self.loader = DataLoader(
-            source,
-            batch_size=None,
-            collate_fn=self.send,
-            num_workers=2,
-            persistent_workers=True,
-            **options,
-        )
+    def arrive(piece):
+        return [piece._replace(observations=list(map(np.asarray, piece.observations)))]
 
-    @staticmethod
-    def send(pieces):
-        return [
-            piece._replace(
-                observations=[
-                    torch.from_numpy(a) if a.nbytes > 1 << 18 else a for a in piece.observations
-                ]
-            )
-            for piece in pieces
-        ]
-
-    def __iter__(self):
-        for pieces in self.loader:
-            yield [
-                piece._replace(
-                    observations=[
-                        a.numpy() if torch.is_tensor(a) else a for a in piece.observations
-                    ]
-                )
-                for piece in pieces
-            ]
-
-
-def in_workers(peer, lists):
-    if not peer.random_access:
-        return Crossing(Streamed(peer, len(lists)))
-    # Lance's runtime doesn't survive a fork.
-    context = "spawn" if isinstance(peer, peers.Lance) else "fork"
-    return Crossing(Fetched(peer), sampler=lists, multiprocessing_context=context)
+    return lambda: consume(map(arrive, loader), tensors)
 
 
 if __name__ == "__main__":

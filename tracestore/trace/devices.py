@@ -7,7 +7,9 @@ import torch
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def to_device(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
+def to_device(
+    tensor: torch.Tensor, device: torch.device, non_blocking: bool = False
+) -> torch.Tensor:
     """The tensor on the device, in single precision if the device has no other."""
     if tensor.dtype in _NARROWER and not _has_float64(device):
         tensor = tensor.to(_NARROWER[tensor.dtype])

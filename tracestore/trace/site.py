@@ -6,7 +6,7 @@ import json
 import math
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Fields, Form
@@ -19,6 +19,9 @@ LARGE_BYTES = 2048
 
 # Settings and empty arrays take no bytes, so the limit on size doesn't bound them.
 _UNBOUNDED = re.compile(rb'"constant"|\[0|,0')
+_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+#: The address and the name, with which a site's line begins.
+_NAMES = re.compile(rb"\s*\[\s*(%b)\s*,\s*(%b|true|null)\s*," % (_STRING, _STRING))
 
 
 class Site:
@@ -57,34 +60,23 @@ class Site:
     ) -> None:
         if not isinstance(address, str) or not isinstance(name, str | None):
             raise TypeError(f"an address and a name must be text, not {address!r} and {name!r}")
-        if kind not in KINDS:
-            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
-        if value[0] != "tensor" and (kind in (CONTROLLED, OBSERVED) or value[0] not in _VALUES):
-            raise ValueError(f"the {kind} value of {address!r} must be a tensor")
-        if distribution is not None and distribution[0] not in ("family", "opaque"):
-            raise ValueError(f"the distribution of {address!r} must have a family")
         longest = max(len(address), len(name or ""))
-        limits.check(f"the length of the address {address[:40]!r}", longest, limits.ADDRESS_LENGTH)
+        if longest > limits.ADDRESS_LENGTH:
+            what = f"the length of the address {address[:40]!r}"
+            limits.check(what, longest, limits.ADDRESS_LENGTH)
+        forms_of = kind, value, distribution, notes
+        if (layout := _layouts.get(forms_of)) is None:
+            if len(_layouts) >= _CACHED_LAYOUTS:
+                _layouts.clear()
+            layout = _layouts[forms_of] = _lay_out(address, *forms_of)
         self.address, self.name, self.kind = address, name, kind
         self.value, self.distribution, self.notes = value, distribution, notes
-        self.value_size = forms.size(value)
-        self.distribution_size = forms.size(distribution)
-        self.notes_size = sum(forms.size(form) for _, form in notes)
-        total = self.value_size + self.distribution_size + self.notes_size
-        limits.check(f"the size of {address!r} in bytes", total, limits.TRACE_BYTES)
-        self.large = kind == OBSERVED and self.value_size >= LARGE_BYTES
-        self.width = 0
-        if kind == CONTROLLED:
-            self.width = math.prod(value[2]) * (2 if "complex" in value[1] else 1)
-        self.signature = _line(address, value, distribution if kind == CONTROLLED else None) + b"\n"
-        self.text = _line(address, name == address or name, kind, value, distribution, notes)
-        if _UNBOUNDED.search(self.text):
-            for _, form in forms.walk(("list", value, distribution, *(n for _, n in notes))):
-                if form[0] == "constant":
-                    limits.check_nesting(f"a setting of {address!r}", json.loads(form[1]))
-                elif form[0] in forms.ARRAYS:
-                    extent = forms.extent(form[2])
-                    limits.check(f"the extent of {address!r}", extent, limits.TRACE_BYTES)
+        self.value_size, self.distribution_size, self.notes_size = layout.sizes
+        self.large, self.width = layout.large, layout.width
+        quoted = json.dumps(address).encode()
+        self.signature = b"[%b,%b\n" % (quoted, layout.signature)
+        named = b"true" if name == address else json.dumps(name).encode()
+        self.text = b"[%b,%b,%b" % (quoted, named, layout.text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return parse_site, (self.text,)
@@ -93,7 +85,46 @@ class Site:
         return f"Site({self.text.decode()})"
 
 
+class _Layout(NamedTuple):
+    """What sites have in common that differ only in address and name. A long trace has few."""
+
+    sizes: tuple[int, int, int]
+    large: bool
+    width: int
+    #: The ends of the site's two lines.
+    signature: bytes
+    text: bytes
+
+
+def _lay_out(
+    address: str, kind: str, value: Form, distribution: Form | None, notes: Fields
+) -> _Layout:
+    """The address is for error messages."""
+    if kind not in KINDS:
+        raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
+    if value[0] != "tensor" and (kind in (CONTROLLED, OBSERVED) or value[0] not in _VALUES):
+        raise ValueError(f"the {kind} value of {address!r} must be a tensor")
+    if distribution is not None and distribution[0] not in ("family", "opaque"):
+        raise ValueError(f"the distribution of {address!r} must have a family")
+    sizes = forms.size(value), forms.size(distribution), sum(forms.size(form) for _, form in notes)
+    limits.check(f"the size of {address!r} in bytes", sum(sizes), limits.TRACE_BYTES)
+    width = math.prod(value[2]) * (2 if "complex" in value[1] else 1) if kind == CONTROLLED else 0
+    signature = _line(value, distribution if kind == CONTROLLED else None)
+    text = _line(kind, value, distribution, notes)
+    if _UNBOUNDED.search(text):
+        for _, form in forms.walk(("list", value, distribution, *(n for _, n in notes))):
+            if form[0] == "constant":
+                limits.check_nesting(f"a setting of {address!r}", json.loads(form[1]))
+            elif form[0] in forms.ARRAYS:
+                extent = forms.extent(form[2])
+                limits.check(f"the extent of {address!r}", extent, limits.TRACE_BYTES)
+    large = kind == OBSERVED and sizes[0] >= LARGE_BYTES
+    return _Layout(sizes, large, width, signature[1:], text[1:])
+
+
 _VALUES = (*forms.ARRAYS, "json")
+_CACHED_LAYOUTS = 4096
+_layouts: dict[tuple[Any, ...], _Layout] = {}
 CACHED_SITES = 1 << 17
 make_site = lru_cache(maxsize=CACHED_SITES)(Site)
 
@@ -101,20 +132,22 @@ make_site = lru_cache(maxsize=CACHED_SITES)(Site)
 @lru_cache(maxsize=CACHED_SITES)
 def parse_site(text: bytes) -> Site:
     """The inverse of `Site.text`. Raises ValueError, or UnstorableError past a limit."""
+    if (match := _NAMES.match(text)) is None:
+        raise ValueError("a site is malformed")
+    address, name = json.loads((b"[%b,%b]" % match.groups()).decode())
+    return make_site(address, address if name is True else name, *_parse_forms(text[match.end() :]))
+
+
+@lru_cache(maxsize=_CACHED_LAYOUTS)
+def _parse_forms(rest: bytes) -> tuple[str, Form, Form | None, Fields]:
+    """Parses what follows the address and the name."""
     try:
-        raw = json.loads(text)
-        match raw:
-            case [str(address), True | None | str() as name, str(kind), value, dist, list(notes)]:
+        match json.loads(b"[" + rest):
+            case [str(kind), value, dist, list(notes)]:
                 if kind not in KINDS:
                     raise forms.UnknownFormError(f"the kind of variable {kind!r}")
-                return make_site(
-                    address,
-                    address if name is True else name,
-                    kind,
-                    forms.parse(value),
-                    None if dist is None else forms.parse(dist),
-                    forms.parse_fields(notes),
-                )
+                distribution = None if dist is None else forms.parse(dist)
+                return kind, forms.parse(value), distribution, forms.parse_fields(notes)
     except RecursionError:
         raise ValueError("a site is nested too deeply") from None
     raise ValueError("a site is malformed")

@@ -19,6 +19,7 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.trace.devices import to_device
 from tracestore.trace.site import CONTROLLED
 from tracestore.trace.trace import Trace
 
@@ -126,7 +127,7 @@ class Batch:
         target = torch.device(device)
         if target.type == "cpu":
             return self._copy(None)
-        return self._staged(target, lambda tensor: tensor.to(target, non_blocking=non_blocking))
+        return self._staged(target, lambda tensor: to_device(tensor, target, non_blocking))
 
     def pin_memory(self) -> Batch:
         """A batch that `to` can move without blocking. Without CUDA it is this one."""

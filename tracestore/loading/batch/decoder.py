@@ -16,8 +16,8 @@ from tracestore.storage.columnar.columns import Buffer
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.unpacking import Variables
 from tracestore.trace import forms
-from tracestore.trace.distributions.codecs import restore_distribution
 from tracestore.trace.devices import to_device
+from tracestore.trace.distributions.codecs import restore_distribution
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 from tracestore.trace.tensors import stack_rows
 from tracestore.trace.trace import Trace, lookup_error

@@ -35,7 +35,7 @@ def mask_of(decoder: Decoder, chosen: np.ndarray) -> torch.Tensor:
         if form[0] == "constant":
             mask[own] = json.loads(form[1])
         else:
-            data = variables._gather(columns.EXTRAS, chosen[own], skip, forms.size(form))
+            data = variables.gather(columns.EXTRAS, chosen[own], skip, forms.size(form))
             sides = (1,) * len(shape) + form[2]  # A mask broadcasts from the right.
             mask[own] = view_rows(form, data).reshape(len(data), *sides[len(form[2]) :])
     return decoder.tensor(mask)

@@ -10,6 +10,7 @@ dataset's blocks, the options and a key.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,7 +27,7 @@ from tracestore.storage.columnar.columns import boundaries, expand_ranges
 _FILLS, _SEATS, _WINDOWS, _ROWS = range(4)
 # A buffer has at least so many stretches, even if ranks must then share blocks. Lengths take more
 # of them to balance than values take to mix.
-_FEWEST_STRETCHES, _FEWEST_OF_UNLIKE_LENGTHS = 16, 64
+_FEWEST_STRETCHES, _FEWEST_OF_UNLIKE_LENGTHS = 16, 32
 
 
 @dataclass(frozen=True)
@@ -92,27 +93,24 @@ class ShufflePlan:
         self._fill_edges = boundaries(self._totals)[self.edges]
         self._fill_edges[-1] = count  # The last fill also has the traces that are to be dropped.
 
-    def members(self, fill: int, rank: int) -> np.ndarray:
-        """The traces in a rank's buffer, as ascending indices into the line's positions."""
+    def members(self, fill: int, ranks: Iterable[int]) -> Iterator[np.ndarray]:
+        """The traces in each rank's buffer, as ascending indices into the line's positions."""
         world = self._world_size
         chosen, skips, counts = _cut(self._order_edges, *self._fill_edges[fill : fill + 2])
         stretches = self._order[chosen]
-        along = stretches.argsort()
+        # Dealing starts and ends in the middle of the line, where a stretch more or less matters
+        # least to a rank's lengths and values.
+        along = np.roll(stretches.argsort(), len(stretches) // world // 2 * world)
         starts, counts = (self._starts[stretches] + skips)[along], counts[along]
-        # Each run of `world` neighbours is dealt at random. The incomplete run is the shortest.
-        seats = np.tile(np.arange(world), (-(-len(counts) // world), 1))
-        seats = generator(*self._key, _SEATS, fill).permuted(seats, axis=1).reshape(-1)
-        by_rank = seats[len(seats) - len(counts) :].argsort(kind="stable")
-        # Blocks differ in their counts, so a rank's share is cut to size from its neighbours'.
-        totals = self._step_totals(fill)
-        short = totals[totals % world > 0] % world
-        before = [
-            (totals // world).sum() * r + np.minimum(short, r).sum() for r in (rank, rank + 1)
-        ]
-        chosen, skips, counts = _cut(boundaries(counts[by_rank]), *before)
-        starts = starts[by_rank[chosen]] + skips
-        ascending = starts.argsort()
-        return expand_ranges(starts[ascending], counts[ascending])
+        by_rank = _seats(counts, world, generator(*self._key, _SEATS, fill)).argsort(kind="stable")
+        starts, edges = starts[by_rank], boundaries(counts[by_rank])
+        # A rank needs an exact number of traces, so its share is cut to size from its neighbours'.
+        each, extra = np.divmod(self._step_totals(fill), world)
+        for rank in ranks:
+            ends = (each.sum() * r + np.minimum(extra, r).sum() for r in (rank, rank + 1))
+            chosen, skips, counts = _cut(edges, *ends)
+            ascending = (firsts := starts[chosen] + skips).argsort()
+            yield expand_ranges(firsts[ascending], counts[ascending])
 
     def positions(self, members: np.ndarray) -> np.ndarray:
         known = self._line.positions
@@ -155,14 +153,31 @@ def spread(count: int, random: np.random.Generator) -> np.ndarray:
     """A random order of `range(count)` in which every run of items is spread evenly over the range.
 
     The two halves of the range take turns, as do the halves of each half, and so on down. A coin
-    decides which goes first. This is van der Corput's sequence with Owen's scrambling.
+    decides which goes first. For a power of two, that is van der Corput's sequence with Owen's
+    scrambling.
     """
-    bits = max(count - 1, 0).bit_length()
-    cells, turns = (np.arange(count) << bits) // max(count, 1), np.zeros(count, np.int64)
-    for level in range(bits):
-        coins = random.integers(2, size=1 << level)[cells >> (bits - level)]
-        turns |= ((cells >> (bits - level - 1)) & 1 ^ coins) << level
+    places, sizes = np.arange(count), np.full(count, count)
+    firsts, turns = np.zeros(count, np.int64), np.zeros(count, np.int64)
+    for level in range(max(count - 1, 0).bit_length()):
+        lower_leads = random.integers(2, size=count)[firsts]
+        lower = (sizes + lower_leads) // 2  # The half that goes first gets the odd item.
+        in_upper = places - firsts >= lower
+        turns |= (in_upper == lower_leads).astype(np.int64) << level
+        firsts, sizes = firsts + in_upper * lower, np.where(in_upper, sizes - lower, lower)
     return turns.argsort()
+
+
+def _seats(counts: np.ndarray, world_size: int, random: np.random.Generator) -> np.ndarray:
+    """A rank for each stretch. Each run of `world_size` neighbours goes to all the ranks, at random
+    but with the larger stretches to those that have had fewer traces, so that they keep level."""
+    seats, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
+    for start in range(0, len(counts), world_size) if world_size > 1 else ():
+        run = counts[start : start + world_size]
+        neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
+        largest = (-run).argsort(kind="stable")
+        seats[start + largest] = neediest
+        loads[neediest] += run[largest]
+    return seats
 
 
 def _cut(edges: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, ...]:

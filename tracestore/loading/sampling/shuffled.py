@@ -77,7 +77,7 @@ class ShuffledEpoch:
     def _buffers(self) -> Iterator[tuple[int, Buffer]]:
         edges = self._plan.edges
         for fill in range(int(edges.searchsorted(self._first, side="right")) - 1, len(edges) - 1):
-            yield fill, self._buffer(self._plan.members(fill, self._rank))
+            yield fill, self._buffer(*self._plan.members(fill, [self._rank]))
 
     def _buffer(self, members: np.ndarray) -> Buffer:
         source = self._source
@@ -109,8 +109,7 @@ class ShuffledEpoch:
         """A mask of the traces that no rank has had after some steps."""
         plan, left = self._plan, np.ones(self._plan.count, bool)
         for fill in np.flatnonzero(plan.edges[:-1] < steps).tolist():
-            for rank in range(world_size):
-                members = plan.members(fill, rank)
+            for rank, members in enumerate(plan.members(fill, range(world_size))):
                 if plan.edges[fill + 1] > steps or plan.edges[fill + 1] == plan.steps:
                     places, edges = plan.batches(fill, rank, self._buffer(members).structures())
                     members = members[places[: edges[: steps - plan.edges[fill] + 1][-1]]]

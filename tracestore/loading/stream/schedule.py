@@ -22,7 +22,7 @@ from tracestore.storage.store import Store, ignoring_damage
 _SHELF_ORDER, _BLOCK_ORDER = range(2)
 #: In the default order a rank has at least so many shelves, even if it must share them with other
 #: ranks, and a buffer so many stretches, even if they must be shorter than a block.
-_FEWEST_SHELVES, _FEWEST_STRETCHES = 16, 32
+_FEWEST_SHELVES, _FEWEST_STRETCHES = 32, 32
 
 Group = list[tuple[int, range]]
 

@@ -19,6 +19,7 @@ from tracestore.errors import (
     UnstorableError,
 )
 from tracestore.trace import forms, limits
+from tracestore.trace.devices import to_device
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.distributions.families import BUILT_IN, Unsqueezed
 from tracestore.trace.forms import Form
@@ -212,7 +213,7 @@ class _Builder:
             self._used += item.itemsize
             if len(self._leading) != 1:
                 tensor = tensor.reshape(self._leading + form[2])
-            return tensor if self._device is None else tensor.to(self._device)
+            return tensor if self._device is None else to_device(tensor, self._device)
         if kind == "constant":
             return json.loads(form[1])
         if kind == "list":
