@@ -14,7 +14,7 @@ from benchmarks import harness, peers, with_pyprob
 from benchmarks.harness import OBSERVATIONS, TABLES, race, show, size_of
 
 #: A store that works row by row holds at most so many rows, and reads so many in a turn.
-MOST_ROWS, TURN_ROWS = 50_000, 2560
+MOST_ROWS, TURN_ROWS = 20_000, 2560
 #: The sizes of Arrow's record batches that are tried, in training batches.
 RECORD_BATCHES = (1 / 8, 1, 8, 64)
 ROW_STORES = {
@@ -30,7 +30,7 @@ def main():
     options = harness.arguments(__doc__, (*OBSERVATIONS, *TABLES), **sizes)
     results = {}
     for name in options.workloads:
-        print(f"\n{name}")
+        print(f"\n{time.strftime('%X')} {name}", flush=True)
         try:
             results[name] = Comparison(name, options).run()
         finally:  # The peers' copies of the images take 10 GB.
@@ -85,7 +85,7 @@ class Comparison:
         results = {}
         for step in (self.warm, self.cold, self.two_workers, self.sort):
             results[step.__name__] = step()
-            show(f" {step.__name__}, traces a second", results[step.__name__])
+            show(f" {time.strftime('%X')} {step.__name__}, traces a second", results[step.__name__])
         arrows = {name: peer for name, peer in self.peers.items() if "lz4" in name}
         results["record batch"] = {name: peer.rows for name, peer in arrows.items()}
         results["bytes"] = self.sizes()
@@ -105,12 +105,13 @@ class Comparison:
             return {hash(b"".join(each.numpy().tobytes() for each in row)) for row in rows}
 
         ours = set()
-        for batch in ts.make_loader(self.dataset[:: max(self.count // MOST_ROWS, 1)], 1024):
+        for batch in ts.make_loader(self.dataset[:: max(self.count // MOST_ROWS, 1)], 256):
             ours |= digests(
                 [sub.latents(), *(sub[k] for k in self.keys)] for sub in batch.sub_batches
             )
         for label, peer in self.peers.items():
-            theirs = digests(self.tensors(next(iter(peer.batches()))))
+            first = islice(peer.batches(), 1 if peer.count < 2 * MOST_ROWS else 20)
+            theirs = digests(chain.from_iterable(map(self.tensors, first)))
             assert theirs <= ours if peer.count < 2 * MOST_ROWS else theirs & ours, label
 
     def ours(self):

@@ -180,8 +180,8 @@ def test_ranks_get_like_lengths_in_few_sub_batches(tail, name):
     dataset = ts.OfflineDataset(tail / name)
     epochs = [list(ts.make_loader(dataset, 64, rank=rank, world_size=8)) for rank in range(8)]
     work = np.array([[float(batch["y"].sum()) for batch in each] for each in epochs])
-    assert (work.max(0) / work.mean(0)).mean() < 1.1  # Free draws give 1.17.
-    assert np.mean([len(batch.sub_batches) for batch in epochs[0]]) < 5  # Free draws give 18.
+    assert (work.max(0) / work.mean(0)).mean() < 1.06
+    assert np.mean([len(batch.sub_batches) for batch in epochs[0]]) < 5
 
 
 def test_dropped_traces_favour_no_part_of_the_dataset(tail):
@@ -234,4 +234,4 @@ def test_the_default_order_never_changes():
             for make in (ts.make_loader, ts.TraceStream):
                 for options in ({}, {"rank": 1, "world_size": 3, "drop_last": True, "seed": 7}):
                     batches += [batch.indices.tolist() for batch in make(dataset, 12, **options)]
-    assert xxh3_64_hexdigest(repr(batches).encode()) == "8a215dcd82e8d20d"
+    assert xxh3_64_hexdigest(repr(batches).encode()) == "bad1ed09c4f9a9e0"

@@ -25,9 +25,9 @@ from tracestore.loading.sampling.order import (
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
 
 _FILLS, _SEATS, _WINDOWS, _ROWS = range(4)
-# A buffer has at least so many stretches, even if ranks must then share blocks. Lengths take more
-# of them to balance than values take to mix.
-_FEWEST_STRETCHES, _FEWEST_OF_UNLIKE_LENGTHS = 16, 32
+# If a buffer would have fewer blocks than the first number, ranks share them, and it has the second
+# number of shorter stretches. Unlike lengths take more to balance than values take to mix.
+_FEWEST_IF_ALIKE, _FEWEST_IF_UNLIKE = (16, 16), (32, 128)
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,9 @@ class ShufflePlan:
         self._totals = window_sizes(kept, steps, world_size, size, 1).reshape(-1)
         self._dropped = count - kept
 
-        fewest = _FEWEST_STRETCHES if line.alike else _FEWEST_OF_UNLIKE_LENGTHS
-        pieces = max(-(-fewest * fills * world_size // max(len(line.counts), 1)), 1)
+        fewest, wanted = _FEWEST_IF_ALIKE if line.alike else _FEWEST_IF_UNLIKE
+        buffers, blocks = fills * world_size, max(len(line.counts), 1)
+        pieces = -(-wanted * buffers // blocks) if blocks < fewest * buffers else 1
         cuts = line.counts[:, None] * np.arange(pieces + 1) // pieces
         counts = np.diff(cuts)
         self._starts = (line.starts[:, None] + cuts[:, :-1])[counts > 0]
