@@ -106,7 +106,7 @@ def far_observation(options):
 def main():
     options = harness.arguments(__doc__, seconds=120)
     options.data.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", "the effective sample size")
+    warnings.filterwarnings("ignore", "the effective sample size|Converting a tensor")
     results = {name: against_pyprob(name, options) for name in SIZES if name in options.workloads}
     results["far"] = far_observation(options)
     harness.save(options, "inference", results, ["pyprob", "zuko"])

@@ -124,8 +124,8 @@ def validation_loss(model, path):
     return total
 
 
-def posterior(model, observed, count):
-    engine = pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK
+def posterior(model, observed, count, network=True):
+    engine = pyprob.InferenceEngine["IMPORTANCE_SAMPLING" + "_WITH_INFERENCE_NETWORK" * network]
     with quietly(), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         return model.posterior(count, inference_engine=engine, observe=observed)

@@ -63,3 +63,12 @@ def python(*arguments, check=True, env=None, **options):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def walk(n=1):
+    """Vectorized: each row walks until it has left an interval."""
+    x, going = torch.zeros(n), torch.ones(n, dtype=torch.bool)
+    while going.any():
+        x = torch.where(going, ts.sample("x", Normal(x, 1.0), where=going), x)
+        going = going & (x.abs() < 2)
+    ts.observe("y", Normal(x, 0.1))

@@ -96,3 +96,47 @@ def test_the_views_have_pyros_masks(tmp_path):
         torch.testing.assert_close(total, exact)
     [sub] = batch.sub_batches
     assert torch.equal(sub.mask("vectors"), sub["on"].bool()) and sub.mask("all").all()
+
+
+@pytest.mark.filterwarnings("ignore:.*effective sample size")
+@pytest.mark.parametrize("name", ["Pyro", "pyprob"])
+def test_a_second_round_is_drawn_from_a_mapping_or_a_network(name, tmp_path):
+    model, observed = MODELS[name]
+    first = ts.save_dataset(model, tmp_path / "first", 400, args=(DATA,), seed=0)
+    network, given = InferenceNetwork(first, width=16), dist.Normal(1.5, 0.5)
+    train(network, first, num_traces=9000, batch_size=100, learning_rate=0.01)
+    for number, proposal in enumerate([{"mean": given}, network.proposal(observed)]):
+        options = {"args": (DATA,), "seed": 1, "proposal": proposal, "workers": 2}
+        batch = ts.save_dataset(model, tmp_path / str(number), 60, 30, **options).__getitems__(
+            range(60)
+        )
+        [group] = batch.by_family()
+        assert abs(group.values.median() - 1.5) < 0.3 and (group.distribution.scale == 2).all()
+        drawn = batch["y"][:, 0] if name == "Pyro" else batch["first"]
+        assert abs((drawn - group.values).std() - 0.5) < 0.2
+        density = given.log_prob(group.values)
+        if number:
+            values = {key: torch.as_tensor(value) for key, value in observed.items()}
+            density = network.log_prob(ts.collate(t.with_values(values) for t in batch.traces))
+        expected = group.distribution.log_prob(group.values) - density
+        torch.testing.assert_close(
+            batch.log_importance_weights.float(), expected, atol=1e-3, rtol=0
+        )
+
+
+@pytest.mark.parametrize("name", ["Pyro", "pyprob"])
+def test_max_length_holds_and_vectorize_is_refused(name, tmp_path):
+    def endless():
+        for step in range(10**6):
+            pyro.sample(f"x{step}", dist.Normal(0.0, 1.0))
+
+    class Endless(pyprob.Model):
+        def forward(self):
+            while True:
+                pyprob.sample(pyprob.distributions.Normal(0.0, 1.0))
+
+    with pytest.raises(ts.SimulatorError, match="more than max_length=5"):
+        ts.save_dataset(endless if name == "Pyro" else Endless(), tmp_path / "a", 1, max_length=5)
+    model = (lambda n: with_pyro(DATA)) if name == "Pyro" else WithPyprob()
+    with pytest.raises(ts.SimulatorError, match="tracestore's own sample"):
+        ts.save_dataset(model, tmp_path / "b", 1, vectorize=2)

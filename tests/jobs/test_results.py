@@ -21,10 +21,11 @@ from tests.jobs.rig import write
 from tests.support import branching, imaging, shelves
 from tracestore.jobs import lifecycle
 from tracestore.jobs.draws import Ruler, draws_of, picked
-from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.nonfinite import count_nonfinite
-from tracestore.storage.columnar.packing import Packer, pack_matrices
+from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
+from tracestore.trace.executed import Executed
 from tracestore.trace.forms import CARRIERS
 from tracestore.trace.site import make_site
 
@@ -67,9 +68,7 @@ def table(values, origin=1):
     """Generated traces with one float32 choice each."""
     site = make_site("x", "x", "controlled", ("tensor", "float32", ()), None, ())
     matrix = np.asarray(values, np.float32).reshape(-1, 1).view(np.uint8)
-    rows = pack_matrices([(site, matrix, matrix[:, :0])], np.zeros(len(matrix)), origin, 0)
-    np.asarray(rows.data(columns.IDENTITY)).view(columns.IDENTITY_FIELDS)["check"] = 1
-    return rows
+    return pack_statements([Executed([site], matrix)], np.zeros(len(matrix)), origin, 0, check=1)
 
 
 def repeats_in(rows, seeds=1):

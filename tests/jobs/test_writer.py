@@ -2,6 +2,7 @@ import errno
 import os
 import stat
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.distributions import Normal
 
 import tracestore as ts
 from tests.jobs.rig import content, litter, numbered, write
-from tests.support import branching, shelves
+from tests.support import branching, python, shelves
+from tracestore.jobs import arrays
 
 
 def numbers(path, **options):
@@ -131,3 +133,44 @@ def test_a_shelf_that_vanishes_before_the_end_is_noticed(tmp_path):
         writer.close()
     with pytest.raises(ts.IncompleteDatasetError):
         ts.OfflineDataset(tmp_path)
+
+
+def test_each_row_may_have_a_prior_of_its_own(tmp_path):
+    centres = torch.arange(5.0)[:, None]
+    with ts.TraceWriter(tmp_path, num_traces_per_file=2) as writer:
+        prior = torch.distributions.Normal(centres.expand(5, 3), 2.0)
+        writer.add_arrays({"x": prior.sample()}, distributions={"x": prior})
+        with pytest.raises(ValueError, match=r"has the shape \[5, 3\].*a batch of 4 such"):
+            writer.add_arrays({"x": torch.ones(4, 3)}, distributions={"x": prior})
+    priors = [trace.variable("x").distribution for trace in ts.OfflineDataset(tmp_path)]
+    assert [(p.loc.tolist(), p.scale.tolist()) for p in priors] == [
+        ([n] * 3, [2] * 3) for n in range(5)
+    ]
+
+
+def test_an_array_on_disk_is_read_in_pieces(tmp_path, monkeypatch):
+    values, reads = np.arange(3000.0).reshape(1000, 3), []
+    read = h5py.Dataset.__getitem__
+    monkeypatch.setattr(arrays, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr(h5py.Dataset, "__array__", None)
+    monkeypatch.setattr(
+        h5py.Dataset, "__getitem__", lambda *key: reads.append(read(*key)) or reads[-1]
+    )
+    with h5py.File(tmp_path / "a.h5", "w") as file, ts.TraceWriter(tmp_path / "d") as writer:
+        writer.add_arrays(observed={"x": file.create_dataset("x", data=values)})
+    assert np.array_equal(ts.OfflineDataset(tmp_path / "d").stack("x")["x"], values)
+    assert max(map(len, reads)) < 100
+
+
+def test_what_was_flushed_survives_a_kill(tmp_path):
+    program = """
+import os, signal, sys, numpy, tracestore
+with tracestore.TraceWriter(sys.argv[1]) as writer:
+    writer.add_arrays({"x": numpy.arange(90_000)})
+    writer.flush()
+    writer.add_arrays({"x": numpy.arange(5)})
+    os.kill(os.getpid(), signal.SIGTERM)
+"""
+    assert python("-c", program, tmp_path, check=False).returncode == -15
+    kept = ts.OfflineDataset(tmp_path, allow_incomplete=True).stack("x")["x"]
+    assert torch.equal(kept, torch.arange(90_000))

@@ -10,7 +10,7 @@ from tracestore.api.written import written_dataset
 from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.generate import generate
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.simulate.handlers import handler_for
+from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.fs.folder import Location
 
@@ -26,7 +26,10 @@ def save_dataset(
     seed: int | None = None,
     workers: int = 1,
     executor: Executor | None = None,
+    vectorize: int | None = None,
     prior_inflation: bool = False,
+    proposal: Any = None,
+    tags: Mapping[str, Any] | None = None,
     prune: bool = True,
     metadata: Mapping[str, Any] | None = None,
     max_failures: int = 0,
@@ -45,8 +48,13 @@ def save_dataset(
             or extends its job, and another one appends. With none, an interrupted job with the
             same options is resumed, or else a fresh seed is drawn and recorded.
         executor: Runs the tasks in place of a pool of `workers` processes.
+        vectorize: Call `model(n, *args, **kwargs)` for this many traces at once. Every value and
+            distribution then has `n` as its first dimension. It is a part of what the seed means.
         prior_inflation: Draw controlled Normal and Categorical choices from wider proposals, and
             store the weight that corrects for it.
+        proposal: Draw controlled choices from these distributions, by address, or from
+            `network.proposal(observed)`. The prior is stored, with the weight that corrects for it.
+        tags: Constant tags for every trace of the job, such as `{"round": 2}`.
         prune: If false, also keep uncontrolled choices, the distributions of observations,
             log-probabilities and the result.
         metadata: JSON that readers find in `dataset.metadata`.
@@ -59,8 +67,11 @@ def save_dataset(
             returned holds what there is so far.
         progress: Called with the number of traces done and their total.
     """
+    handler = handler_for(prior_inflation, proposal)
     finished = generate(
-        Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune, max_length),
+        Simulator(
+            model, args, kwargs or {}, handler, prune, max_length, {} if tags is None else tags
+        ),
         path,
         num_traces,
         num_traces_per_file,
@@ -69,6 +80,7 @@ def save_dataset(
         metadata=metadata,
         max_failures=max_failures,
         timeout=timeout,
+        vectorize=vectorize,
         allow_changed_model=allow_changed_model,
         task=task,
         num_tasks=num_tasks,

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 @click.option("--seed", type=int, help="The same one resumes or extends; another appends.")
 @click.option("--args", type=options.Json(list), help="The model's arguments, as a JSON list.")
 @click.option("--kwargs", type=options.Json(dict), help="Its keyword arguments, as a JSON object.")
+@click.option("--vectorize", type=int, metavar="N", help="Call model(n) for N traces at once.")
+@click.option("--tags", type=options.Json(dict), help="Tags for every trace, as a JSON object.")
 @click.option("--prior-inflation", is_flag=True, help="Draw from widened priors, with weights.")
 @click.option("--prune/--no-prune", default=True, help="Keep only what training needs (default).")
 @click.option("--metadata", type=options.Json(dict), help="A JSON object to keep with the dataset.")
@@ -57,6 +59,7 @@ def generate(
     prior_inflation: bool,
     prune: bool,
     max_length: int | None,
+    tags: dict[str, Any] | None,
     workers: int,
     scheduler: str | None,
     **job: Any,
@@ -66,7 +69,7 @@ def generate(
     The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
     """
     from tracestore.jobs.generate import generate as run
-    from tracestore.simulate.handlers import handler_for
+    from tracestore.simulate.proposals import handler_for
     from tracestore.simulate.simulator import Simulator
 
     destination = local_path(path)
@@ -77,8 +80,8 @@ def generate(
         if workers <= 1 and native_threads() - threads:
             # A fork would wait for ever for the threads that JAX or a JVM has just started.
             stack.enter_context(without_forks())
-        handler = handler_for(prior_inflation)
-        simulator = Simulator(function, tuple(args or ()), kwargs or {}, handler, prune, max_length)
+        call, handler = (function, tuple(args or ()), kwargs or {}), handler_for(prior_inflation)
+        simulator = Simulator(*call, handler, prune, max_length, tags or {})
         with options.engine("generating", workers, scheduler) as engine:
             engine.isolate = _can_isolate(simulator)
             try:

@@ -18,6 +18,7 @@ from tracestore.trace.values import numeric_tensor
 
 #: Counted for an observation that has no distribution to score it.
 NO_LIKELIHOOD = "no likelihood"
+MISFIT = "misfit: "
 
 
 class Conditioning(Handler):
@@ -26,7 +27,7 @@ class Conditioning(Handler):
 
     Attributes:
         weighted: If false, the network's draws are taken as they are, and nothing is scored.
-        misfits: How many runs got a weight of zero, by the reason in words.
+        counts: The proposal's, NO_LIKELIHOOD, and by MISFIT and a reason, the runs of no weight.
     """
 
     keeps_outputs = mixes_addresses = True
@@ -37,15 +38,7 @@ class Conditioning(Handler):
         self._exact = {key: _exactly(key, value) for key, value in observed.items()}
         self.observed = {key: numeric_tensor(value) for key, value in observed.items()}
         self._proposal, self.weighted = proposal, weighted
-        self._misfits: Counter[str] = Counter()
-
-    def take_counts(self) -> tuple[Counter[str], Counter[str]]:
-        """The proposal's counts and the misfits, since they were last taken."""
-        counts = Counter() if self._proposal is None else self._proposal.counts
-        taken = counts.copy(), self._misfits.copy()
-        counts.clear()
-        self._misfits.clear()
-        return taken
+        self.counts = Counter() if proposal is None else proposal.counts
 
     def begin(self, count: int) -> None:
         self._made = {key: np.zeros(count, bool) for key in self.observed}
@@ -64,7 +57,7 @@ class Conditioning(Handler):
         key, scored = at.key_in(self._exact), self.weighted and hasattr(likelihood, "log_prob")
         own = None if value is None else numeric_tensor(value)
         if self.weighted and not scored:
-            self._misfits[NO_LIKELIHOOD] += 1
+            self.counts[NO_LIKELIHOOD] += 1
         if key is None:
             if at.name is None and own is not None and scored:  # pyprob's way to fix a datum.
                 return own, at.total(log_density(likelihood, own))
@@ -82,7 +75,7 @@ class Conditioning(Handler):
         try:
             return given, at.total(log_density(likelihood, given)) if scored else 0.0
         except NotImplementedError:  # A simulator's own family may only sample.
-            self._misfits[NO_LIKELIHOOD] += 1
+            self.counts[NO_LIKELIHOOD] += 1
             return given, 0.0
 
     def factor(self, log_factor: Tensor) -> float:
@@ -92,14 +85,14 @@ class Conditioning(Handler):
         weights: Any = 0.0
         for key, made in self._made.items() if self.weighted else ():
             if not made.all():
-                self._misfits[f"the model makes no observation {key!r}"] += int((~made).sum())
+                self.counts[f"{MISFIT}the model makes no observation {key!r}"] += int((~made).sum())
                 weights = weights + np.where(made, 0, -math.inf)
         return weights
 
     def _misfit(self, at: Statement, likelihood: Any, own: Any, why: str) -> Weighted | None:
         if not self.weighted:
             return None
-        self._misfits[why] += at.count
+        self.counts[MISFIT + why] += at.count
         return likelihood.sample() if own is None else own, -math.inf
 
 

@@ -30,15 +30,19 @@ class NetworkProposal(Handler):
     mixes_addresses = True
 
     def __init__(self, core: Core, observed: Mapping[str, Any]) -> None:
+        super().__init__()
         self._core = copy.deepcopy(core).cpu().eval().requires_grad_(False)
         self._context = _encode(self._core, observed)
-        self.counts: Counter[str] = Counter()
 
     def options(self) -> dict[str, Any]:
         digest = xxhash.xxh3_64(" ".join(self._core.addresses).encode(errors="replace"))
         for tensor in (*self._core.parameters(), *self._core.buffers(), self._context):
             digest.update(tensor.numpy().tobytes())
         return {**super().options(), "proposal": f"network {digest.hexdigest()}"}
+
+    def doubts(self, counts: Counter[str]) -> list[str]:
+        foreign = "the network knows none of the model's choices; is it from another model?"
+        return [] if counts["known"] else [foreign]
 
     def begin(self, count: int) -> None:
         self._history = self._context.new_zeros(count, self._context.shape[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +34,7 @@ class Posterior:
         weighted: bool,
         fallback_rate: float,
         seed: int,
-        misfits: Counter[str],
+        misfits: list[str],
     ) -> None:
         self._batch = batch if weighted else unweighted_rows(batch, np.arange(len(batch)))
         self.weighted, self.fallback_rate = weighted, fallback_rate
@@ -44,7 +43,7 @@ class Posterior:
         if broken := int((self.log_weights.isnan() | self.log_weights.isposinf()).sum()):
             raise ValueError(f"the likelihood is NaN or infinite in {broken:,} of the runs")
         if self.log_weights.isneginf().all():
-            reasons = "; ".join(why for why, _ in misfits.most_common(3))
+            reasons = "; ".join(misfits[:3])
             raise ValueError(
                 f"none of the {len(batch):,} runs can have led to the observations: "
                 + (reasons or "they are outside the support of their distributions, or not finite")

@@ -14,7 +14,7 @@ from typing import Any
 
 import tracestore as ts
 from tracestore.arguments import whole_number
-from tracestore.inference.conditioning import NO_LIKELIHOOD, Conditioning
+from tracestore.inference.conditioning import MISFIT, NO_LIKELIHOOD, Conditioning
 from tracestore.inference.network import InferenceNetwork, training_counts
 from tracestore.inference.result import Posterior
 from tracestore.loading.simulating import simulate_batch
@@ -36,6 +36,7 @@ def posterior(
     kwargs: Mapping[str, Any] | None = None,
     seed: int | None = None,
     workers: int = 1,
+    vectorize: int | None = None,
 ) -> Posterior:
     """Runs a model `num_traces` times with the observations given, and returns weighted traces.
 
@@ -47,6 +48,7 @@ def posterior(
         network: Proposes the choices. With None they come from the prior.
         observed: The value of each observation, by address or name.
         seed: Decides the result, whatever the number of workers.
+        vectorize: As for `save_dataset`. The network is then called once for each statement.
     """
     if not isinstance(network, InferenceNetwork | None):
         raise TypeError(f"network must be an InferenceNetwork or None: {type(network).__name__}")
@@ -56,27 +58,25 @@ def posterior(
     seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
     proposal = None if network is None else network.proposal(observed)
 
-    def run(count: int, weighted: bool) -> tuple[ts.Batch, Counter[str], Counter[str]]:
-        handler = Conditioning(observed, proposal, weighted)
-        simulator = Simulator(model, args, kwargs or {}, handler)
-        batch, notes = simulate_batch(simulator, count, seed, workers, Conditioning.take_counts)
-        counts, misfits = (sum(each, Counter[str]()) for each in zip(*notes))
-        return batch, counts, misfits
+    def run(count: int, weighted: bool) -> tuple[ts.Batch, Counter[str]]:
+        simulator = Simulator(model, args, kwargs or {}, Conditioning(observed, proposal, weighted))
+        return simulate_batch(simulator, count, seed, workers if count > 2 else 1, vectorize)
 
-    # One run usually shows whether there is a likelihood, and saves making them all twice.
-    for count in dict.fromkeys([1, num_traces]):
-        batch, counts, misfits = run(count, True)
-        if not (weighted := NO_LIKELIHOOD not in misfits):
+    # Two runs usually show whether there is a likelihood, and save making them all twice.
+    for count in dict.fromkeys([min(2, num_traces), num_traces]):
+        batch, counts = run(count, True)
+        if not (weighted := NO_LIKELIHOOD not in counts):
             if network is None:
                 raise ValueError(
                     "the model has an observation without a distribution, so its runs can't be "
                     "weighted; train a network, whose draws need no weights"
                 )
-            batch, counts, misfits = run(num_traces, False)
+            batch, counts = run(num_traces, False)
             break
     choices = counts["proposed"] + counts["prior"]
     if network is not None and not counts["known"]:
         raise ValueError(_another_model(batch, network))
+    misfits = [why.removeprefix(MISFIT) for why, _ in counts.most_common() if MISFIT in why]
     result = Posterior(
         batch, weighted, counts["prior"] / choices if choices else 1.0, seed, misfits
     )

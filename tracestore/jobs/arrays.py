@@ -9,23 +9,26 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.recorder import escape
-from tracestore.storage.columnar.packing import pack_matrices
+from tracestore.simulate.recorder import address_of
+from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.shelf.writer import CHUNK_BYTES
+from tracestore.trace.distributions.batched import capture_rows
 from tracestore.trace.distributions.codecs import capture_distribution
-from tracestore.trace.forms import Form
+from tracestore.trace.executed import Executed, byte_rows, take_rows
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, Site, make_site
 from tracestore.trace.values import capture_numeric
 
 _ROW_OVERHEAD = 200
+_PIECE_BYTES = 16 << 20
 
 
 class Arrays:
     """Named arrays of one length, checked and ready to be packed.
 
+    An array on disk, such as h5py's or a memory map, is read a piece at a time.
+
     Args:
-        distributions: For some latents, the one distribution that all their values came from.
+        distributions: For some latents, the prior of all their rows, or a batch with one for each.
     """
 
     def __init__(
@@ -38,7 +41,7 @@ class Arrays:
     ) -> None:
         if unknown := sorted(distributions.keys() - latents.keys()):
             raise ValueError(f"{unknown[0]!r} has a distribution, but isn't one of the latents")
-        self._variables: list[tuple[Site, Any, np.ndarray]] = []
+        self._variables: list[tuple[Site, Any, list[np.ndarray]]] = []
         lengths: dict[str, int] = {}
         for kind, arrays in ((CONTROLLED, latents), (OBSERVED, observed), (TAG, tags)):
             for name, array in arrays.items():
@@ -46,62 +49,62 @@ class Arrays:
                     raise ValueError(f"the name {name!r} is given twice")
                 prior = distributions.get(name) if kind == CONTROLLED else None
                 self._variables.append(_variable(kind, name, array, prior))
-                lengths[name] = len(array)
+                lengths[name] = self._variables[-1][1].shape[0]
         if not lengths:
             raise ValueError("no arrays were given")
         self.count = next(iter(lengths.values()))
-        self._weights = np.zeros(self.count)
+        self._weights = np.broadcast_to(0.0, self.count)
         if log_importance_weights is not None:
-            weights = torch.as_tensor(log_importance_weights, dtype=torch.float64)
-            self._weights = weights.detach().cpu().numpy().reshape(-1)
+            weights = log_importance_weights
+            weights = weights.detach().cpu().double() if torch.is_tensor(weights) else weights
+            self._weights = np.asarray(weights, np.float64).reshape(-1)
             lengths["log_importance_weights"] = len(self._weights)
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the arrays must have one row for each trace, but have {lengths}")
 
     def chunks(self, origin: int, first_row: int) -> Iterator[Rows]:
         row_bytes = sum(site.value_size + site.distribution_size for site, _, _ in self._variables)
-        step = max(CHUNK_BYTES // (row_bytes + _ROW_OVERHEAD), 1)
+        step = max(_PIECE_BYTES // (row_bytes + _ROW_OVERHEAD), 1)
         for start in range(0, self.count, step):
-            weights = self._weights[start : start + step]
-            matrices = [
-                (
-                    site,
-                    _matrix(array[start : start + step], len(weights), site.value_size),
-                    np.broadcast_to(parameters, (len(weights), len(parameters))),
-                )
-                for site, array, parameters in self._variables
-            ]
-            yield pack_matrices(matrices, weights, origin, first_row + start)
+            own, statements = slice(start, min(start + step, self.count)), []
+            for site, array, parameters in self._variables:
+                values = np.frombuffer(capture_numeric(array[own])[1], np.uint8)
+                values = values.reshape(own.stop - start, site.value_size)
+                statements.append(Executed([site], values, [take_rows(m, own) for m in parameters]))
+            yield pack_statements(statements, self._weights[own], origin, first_row + start)
 
 
-def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, np.ndarray]:
+def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, list[np.ndarray]]:
     if not isinstance(name, str):
         raise TypeError(f"a name must be text, not {name!r}")
     try:
-        if not isinstance(array, torch.Tensor | np.ndarray):
+        if not hasattr(array, "shape") or hasattr(array, "to_numpy"):
             array = np.asarray(array)
-        if not array.ndim:
+        if not len(array.shape):
             raise ValueError(f"{name!r} must have a first dimension that counts the traces")
-        _, dtype, (_, *shape) = capture_numeric(array[:0])[0]
+        first = array[:0]
+        if not isinstance(first, torch.Tensor | np.ndarray):  # Such as one of JAX or Dask.
+            array = first = np.asarray(array)
+        _, dtype, (_, *shape) = capture_numeric(first[:0])[0]
     except UnstorableError as error:
         raise UnstorableError(f"{kind} {name!r}: {error}") from None
-    value: Form = ("tensor", dtype, tuple(shape))
-    family, parameters = (None, b"") if prior is None else capture_distribution(prior)
-    if hasattr(prior, "batch_shape") and not _fits((*prior.batch_shape, *prior.event_shape), shape):
-        raise ValueError(
-            f"the distribution of {name!r} must be that of one trace, whose value has the shape "
-            f"{shape}, but it has {[*prior.batch_shape, *prior.event_shape]}; "
-            "use add() where it varies"
-        )
-    site = make_site(escape(name), name, kind, value, family, ())
-    return site, array, np.frombuffer(parameters, np.uint8)
+    count, family, parameters = array.shape[0], None, []
+    own = (*getattr(prior, "batch_shape", ()), *getattr(prior, "event_shape", ()))
+    if prior is not None and _fits(own, shape):
+        family, data = capture_distribution(prior)
+        parameters = [byte_rows(data, 1)]
+    elif prior is not None:
+        if prior.batch_shape[:1] != (count,) or not _fits(own[1:], shape):
+            raise ValueError(
+                f"the distribution of {name!r} has the shape {list(own)}; it must be that of one "
+                f"trace, whose value has the shape {shape}, or a batch of {count} such"
+            )
+        family, parameters = capture_rows(prior, count) if count else (None, [])
+    site = make_site(address_of(name), name, kind, ("tensor", dtype, tuple(shape)), family, ())
+    return site, array, parameters
 
 
 def _fits(shape: tuple[int, ...], value: list[int]) -> bool:
     """Whether a shape broadcasts to that of a value."""
     pairs = zip(reversed(shape), reversed(value))
     return len(shape) <= len(value) and all(own in (1, other) for own, other in pairs)
-
-
-def _matrix(array: Any, count: int, size: int) -> np.ndarray:
-    return np.frombuffer(capture_numeric(array)[1], np.uint8).reshape(count, size)

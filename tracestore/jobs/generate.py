@@ -4,7 +4,10 @@ trace 0, and one more each time that the seed is extended."""
 from __future__ import annotations
 
 import inspect
+import json
 import math
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
@@ -18,6 +21,7 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.replay import ALL_SEEDED, require_same_model
 from tracestore.jobs.simulation import Simulation
+from tracestore.simulate.model_identity import describe_value
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
@@ -25,7 +29,12 @@ from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Failure, Job, Plan
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
+from tracestore.trace.values import capture_value
+
+#: A vectorized job is quickest while the traces that it sorts and writes stay in the caches.
+_VECTORIZED_CHUNK_BYTES = 4 << 20
 
 
 def generate(
@@ -39,6 +48,7 @@ def generate(
     metadata: Mapping[str, Any] | None = None,
     max_failures: int = 0,
     timeout: float | None = None,
+    vectorize: int | None = None,
     allow_changed_model: bool = False,
     task: int | None = None,
     num_tasks: int | None = None,
@@ -47,14 +57,18 @@ def generate(
     path = local_path(destination)
     max_failures = whole_number("max_failures", max_failures, minimum=0)
     share = _share(task, num_tasks, seed)
-    _check_call(simulator)
+    vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
+    _check_call(simulator, vectorize)
     timeout = _seconds(timeout)
     if engine.is_parallel or timeout is not None:
         simulator.check_parallel()
     recipe = {
         "model": simulator.describe(),
+        "proposal": None,
         **simulator.handler.options(),
         "prune": simulator.prune,
+        "vectorize": vectorize,
+        "tags": {name: _plain(value) for name, value in simulator.tags.items()} or None,
     }
     request: dict[str, Any] = {"num_traces": whole_number("num_traces", num_traces)}
     if num_traces_per_file is not None:
@@ -68,12 +82,14 @@ def generate(
     with ExitStack() as held:
         if seed is None:
             seed = _claim_seed(path, found, {**recipe, **request}, held)
-        simulation = Simulation(simulator, str(recipe["model"]), seed, max_failures, timeout)
+        model = str(recipe["model"])
+        simulation = Simulation(simulator, model, seed, max_failures, timeout, vectorize)
         held.enter_context(closing(simulation))
         begun = _begun(path, found, seed, recipe, request)
         if not allow_changed_model:
             require_same_model(found, list(begun.values()), simulation, engine)
-        plans = _chain(path, found, begun, {**recipe, "seed": seed}, request, held, share.step or 1)
+        stored = {name: value for name, value in recipe.items() if value is not None}
+        plans = _chain(path, found, begun, {**stored, "seed": seed}, request, held, share.step or 1)
         return _Run(path, simulation, engine).complete(found, plans, share)
 
 
@@ -84,6 +100,7 @@ class _Run:
         self._path, self._simulation, self._engine = path, simulation, engine
         self._told: set[str] = set()
         self._earlier = self._current = 0
+        self._counts: Counter[str] = Counter()
 
     def complete(self, found: FolderScan, plans: list[Plan], share: slice) -> bool:
         mine = {plan.id: range(plan.parts or 0)[share] for plan in plans}
@@ -101,10 +118,13 @@ class _Run:
             finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=self._vet)
             before = found.job(plan.id)
             self._earlier += self._current or len(before.failures if before else ())
+        for doubt in self._simulation.simulator.handler.doubts(self._counts) if left else ():
+            warnings.warn(doubt, stacklevel=4)
         return finished
 
-    def _note(self, result: tuple[int, list[Site]]) -> None:
-        failures, sites = result
+    def _note(self, result: tuple[int, list[Site], Counter[str]]) -> None:
+        failures, sites, counts = result
+        self._counts += counts
         warn_of_unknown_families(sites, self._told)
         self._count(self._current + failures)
 
@@ -122,17 +142,18 @@ class _Run:
 
 def _write_shelf(
     path: Path, plan: Plan, simulation: Simulation, part: int
-) -> tuple[int, list[Site]]:
-    """Returns the number of failures, and the sites of families that have no codec."""
-    failures, opaque = list[Failure](), {}
+) -> tuple[int, list[Site], Counter[str]]:
+    """Returns the number of failures, the sites of families without a codec, and the counts."""
+    failures, opaque, before = list[Failure](), {}, simulation.counts.copy()
+    chunk_bytes = _VECTORIZED_CHUNK_BYTES if simulation.vectorize else CHUNK_BYTES
 
     def chunks() -> Iterator[Rows]:
-        for rows in simulation.chunks(_numbers(plan, part), failures=failures):
+        for rows in simulation.chunks(_numbers(plan, part), chunk_bytes, failures):
             opaque.update({site.distribution: site for site in rows.site_table.opaque_sites()})
             yield rows
 
     lifecycle.publish_shelf(path, plan, part, chunks(), failures)
-    return len(failures), list(opaque.values())
+    return len(failures), list(opaque.values()), simulation.counts - before
 
 
 def _numbers(plan: Plan, part: int) -> range:
@@ -141,14 +162,26 @@ def _numbers(plan: Plan, part: int) -> range:
     return range(plan.options["start"], plan.options["num_traces"])[part * size : (part + 1) * size]
 
 
-def _check_call(simulator: Simulator) -> None:
+def _check_call(simulator: Simulator, vectorize: int | None) -> None:
     """A mistyped argument is refused before it is written into a plan that can never finish."""
     if inspect.isfunction(simulator.model) or inspect.ismethod(simulator.model):
         try:
             signature = inspect.signature(simulator.model, follow_wrapped=False)
-            signature.bind(*simulator.args, **simulator.kwargs)
+            signature.bind(*[vectorize] * bool(vectorize), *simulator.args, **simulator.kwargs)
         except TypeError as error:
-            raise TypeError(f"can't call {simulator.describe()}: {error}") from None
+            hint = "; with vectorize=, its first argument is the number of traces to make"
+            hint *= bool(vectorize) or "missing" in str(error)
+            raise TypeError(f"can't call {simulator.describe()}: {error}{hint}") from None
+
+
+def _plain(tag: Any) -> Any:
+    """A tag of the job as its plan has it. One that can't be stored is refused here."""
+    capture_value(tag)
+    tag = tag.tolist() if hasattr(tag, "tolist") else tag
+    try:
+        return json.loads(json.dumps(tag, allow_nan=False))
+    except (TypeError, ValueError):
+        return describe_value(tag)
 
 
 def _seconds(timeout: Any) -> float | None:
@@ -236,7 +269,8 @@ def _chain(
         held.enter_context(_running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
-            size = request.get("num_traces_per_file") or _default_file_size(end - start, tasks)
+            default = _default_file_size(end - start, tasks, recipe.get("vectorize"))
+            size = request.get("num_traces_per_file") or default
             span = {"start": start, "num_traces": end, "num_traces_per_file": size}
             options, parts = {**recipe, **ALL_SEEDED, **span}, -(-(end - start) // size)
             plan = lifecycle.new_plan(
@@ -263,7 +297,8 @@ def _generating(path: Path, found: FolderScan) -> list[Job]:
     return jobs
 
 
-def _default_file_size(count: int, tasks: int) -> int:
+def _default_file_size(count: int, tasks: int, vectorize: int | None) -> int:
     """Enough shelves to keep workers busy and lose little in a crash. It depends on the count
     and the size of the job array alone, so that independent tasks agree."""
-    return min(max(-(-count // 16), 100), 20_000, max(count // tasks, 1))
+    size = min(max(-(-count // 16), 100), 200_000 if vectorize else 20_000, max(count // tasks, 1))
+    return size if vectorize is None else -(-size // vectorize) * vectorize

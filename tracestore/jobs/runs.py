@@ -5,7 +5,8 @@ from __future__ import annotations
 import resource
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.columns import make_column
-from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.manifest.records import Failure
 
@@ -46,17 +48,18 @@ class Request(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """
+    """The traces for the first few numbers of a request.
+
     Attributes:
-        runs: How many of the request's numbers it covers.
         leaking: The process that made it should be replaced.
+        counts: The handler's.
     """
 
     rows: Rows
-    runs: int
     size: int
     failures: list[Failure]
     leaking: bool
+    counts: Counter[str]
 
     def __reduce__(self) -> tuple[Any, ...]:
         rows = self.rows
@@ -66,62 +69,115 @@ class Piece(NamedTuple):
 
 @dataclass
 class Runs:
+    """A vectorized model is always called for `vectorize` traces, starting at a multiple of that
+    number, so a trace doesn't depend on where a shelf or a job ends. A call has the number of its
+    first trace.
+    """
+
     simulator: Simulator
     model: str
     seed: int
     max_failures: int
+    vectorize: int | None
 
     def __post_init__(self) -> None:
         self._origin = int(checksummed_json.digest([self.seed, self.model]), 16)
         self._first_peak = 0
+        self._unfinished: tuple[int, Rows] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_unfinished": None}
 
     def piece(self, request: Request, note: memoryview | None = None) -> Piece:
         """`note` is given in a child process, whose parent reads there which run is under way."""
-        numbers, packer, failures = request.numbers, Packer(), list[Failure]()
-        crashed = {number for number, _ in request.crashes}
-        room, done, leaking = min(request.room, _PIECE_BYTES), 0, False
         generators, directory = self.simulator.generators, self.simulator.directory
         generators.refresh()
+        failures, counts = list[Failure](), self.simulator.handler.counts
+        request = request._replace(room=min(request.room, _PIECE_BYTES))
         with borrowed_streams(generators.named) as streams, directory.entered():
-            deadline = time.monotonic() + _PIECE_SECONDS
-            for number in numbers:
-                # What came before a crash is handed over first, and so is made at most twice.
-                if done and (number in crashed or time.monotonic() > deadline):
-                    break
-                if not done % _TOGETHER:
-                    streams.prepare([(self.seed, n, 0) for n in numbers[done : done + _TOGETHER]])
-                self._add(packer, streams, number, request, failures, note)
-                done += 1
-                leaking = note is not None and done % _TOGETHER == 1 and self._has_leaked()
-                if leaking or packer.size >= room:
-                    break
+            make = self._calls if self.vectorize else self._runs
+            rows, size, leaking = make(streams, request, failures, note)
+        piece = Piece(rows, size, failures, leaking, counts.copy())
+        counts.clear()
+        return piece
+
+    def _runs(
+        self, streams: Streams, request: Request, failures: list[Failure], note: memoryview | None
+    ) -> tuple[Rows, int, bool]:
+        numbers, packer, leaking = request.numbers, Packer(), False
+        crashed = {number for number, _ in request.crashes}
+        deadline = time.monotonic() + _PIECE_SECONDS
+
+        def keep(trace: Any, number: int) -> None:
+            packer.add(trace, self._origin, number, check=None)
+
+        for done, number in enumerate(numbers):
+            # What came before a crash is handed over first, and so is made at most twice.
+            if done and (number in crashed or time.monotonic() > deadline):
+                break
+            if not done % _TOGETHER:
+                streams.prepare([(self.seed, n, 0) for n in numbers[done : done + _TOGETHER]])
+            self._add(keep, streams, number, request, failures, note)
+            leaking = note is not None and not done % _TOGETHER and self._has_leaked()
+            if leaking or packer.size >= request.room:
+                break
         size = packer.size
-        return Piece(packer.finish(), done, size, failures, leaking)
+        return packer.finish(), size, leaking
+
+    def _calls(
+        self, streams: Streams, request: Request, failures: list[Failure], note: memoryview | None
+    ) -> tuple[Rows, int, bool]:
+        assert self.vectorize is not None
+        numbers, parts, size = request.numbers, list[Rows](), 0
+        crashed = {number for number, _ in request.crashes}
+        deadline, in_order = time.monotonic() + _PIECE_SECONDS, isinstance(numbers, range)
+
+        def keep(made: Any, first: int) -> Rows:
+            return pack_statements(made[0], made[1], self._origin, first, check=None)
+
+        while len(numbers) and size < request.room:
+            skip = numbers[0] % self.vectorize
+            first, count = (
+                numbers[0] - skip,
+                min(self.vectorize - skip, len(numbers) if in_order else 1),
+            )
+            if parts and (first in crashed or time.monotonic() > deadline):
+                break
+            if in_order and skip and self._unfinished and self._unfinished[0] == first:
+                rows = self._unfinished[1]
+            else:  # The shelf in which a call begins records its failures.
+                rows = self._add(keep, streams, first, request, [] if skip else failures, note)
+            self._unfinished = (first, rows) if skip + count < rows.count else None
+            parts.append(rows.cut(skip, skip + count))
+            size += sum(len(parts[-1].data(column)) for column in range(rows.width))
+            numbers = numbers[count:]
+        return unite(parts), size, note is not None and self._has_leaked()
 
     def error(self, what: str, number: int, attempt: int) -> SimulatorError:
         """For a failed run that can't be drawn again."""
         past = ", one failure more than max_failures allows" if self.max_failures else ""
-        return SimulatorError(
-            f"{self.model} {what} in trace {number}{past}; {self._recipe(number, attempt)}"
-        )
+        where = f"trace {number}"
+        if self.vectorize:
+            last = number + self.vectorize - 1
+            where = f"the call for traces {number} to {last} of seed {self.seed}"
+        recipe = self._recipe(number, attempt)
+        return SimulatorError(f"{self.model} {what} in {where}{past}; {recipe}")
 
     def _add(
         self,
-        packer: Packer,
+        keep: Callable[[Any, int], Any],
         streams: Streams,
         number: int,
         request: Request,
         failures: list[Failure],
         note: memoryview | None,
-    ) -> None:
-        """Draws a run again until it succeeds."""
+    ) -> Any:
+        """Draws a run again until it succeeds, and returns what `keep` makes of it."""
         attempt = 0
         while True:
             if (text := request.crashes.get((number, attempt))) is None:
                 try:
-                    trace = self._run(streams, number, attempt, note)
-                    packer.add(trace, self._origin, number, check=None)
-                    return
+                    return keep(self._run(streams, number, attempt, note), number)
                 except UnstorableError as error:
                     advice = self._advice(error)
                     recipe = self._recipe(number, attempt)
@@ -141,7 +197,8 @@ class Runs:
             if note is not None:
                 note[1], note[0] = attempt, number
             try:
-                trace = self.simulator.run(partial(streams.select, self.seed, number, attempt))
+                reseed = partial(streams.select, self.seed, number, attempt)
+                trace = self.simulator.run(reseed, self.vectorize)
             finally:
                 if note is not None:
                     note[0] = IDLE
@@ -193,6 +250,7 @@ class Runs:
             for name, value in self.simulator.handler.options().items()
             if value
         ]
+        options += [f"vectorize={self.vectorize}"] * bool(self.vectorize)
         options += ["prune=False"] * (not self.simulator.prune)
         which = "the first try of that trace" if attempt else "that run"
         return f"to repeat {which}: tracestore.OnlineDataset(model, {', '.join(options)})[{number}]"

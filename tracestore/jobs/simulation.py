@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
+from tracestore.arguments import whole_number
 from tracestore.errors import SimulatorError, UnstorableError
 from tracestore.jobs.executors.engine import advance, should_isolate
 from tracestore.jobs.executors.isolation import CrashError, Isolated
 from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.simulator import Simulator
+from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 
@@ -30,6 +30,10 @@ class Simulation:
         model: The model's description, which with the seed is the origin of the traces' ids.
         max_failures: How many failed runs each call of `chunks` may draw again.
         timeout: The seconds after which a run has failed.
+        vectorize: How many traces a call of the model makes, if it is vectorized.
+
+    Attributes:
+        counts: The sum of the handler's.
     """
 
     def __init__(
@@ -39,10 +43,13 @@ class Simulation:
         seed: int,
         max_failures: int = 0,
         timeout: float | None = None,
+        vectorize: int | None = None,
     ) -> None:
         self.simulator, self.model, self.seed = simulator, model, seed
         self.max_failures, self.timeout = max_failures, timeout
-        self._runs = Runs(simulator, model, seed, max_failures)
+        self.vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
+        self.counts: Counter[str] = Counter()
+        self._runs = Runs(simulator, model, seed, max_failures, self.vectorize)
         self._child: Isolated | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,18 +77,19 @@ class Simulation:
             parts, room = list[Rows](), chunk_bytes or math.inf
             while not parts or (len(numbers) and room > 0):
                 piece = self._piece(numbers, room, self.max_failures - len(failures), crashes)
-                if piece.runs:
-                    self._require_statements(piece.rows, numbers[piece.runs - 1] + 1)
+                if piece.rows.count:
+                    self._require_statements(piece.rows, numbers[piece.rows.count - 1] + 1)
                 parts.append(piece.rows)
                 failures += piece.failures
+                self.counts.update(piece.counts)
                 done, numbers, room = (
-                    numbers[: piece.runs],
-                    numbers[piece.runs :],
+                    numbers[: piece.rows.count],
+                    numbers[piece.rows.count :],
                     room - piece.size,
                 )
                 crashes = {run: how for run, how in crashes.items() if run[0] not in done}
                 advance(piece.rows.count)
-            yield _join(parts)
+            yield unite(parts)
             if not len(numbers):
                 return
 
@@ -140,15 +148,3 @@ class Simulation:
                         'and each result with tracestore.observe("x", None, x)'
                     )
         self.simulator.has_recorded = True
-
-
-def _join(parts: list[Rows]) -> Rows:
-    """Each piece has numbered its sites by itself."""
-    if len(parts) == 1:
-        return parts[0]
-    table = SiteTable(list(dict.fromkeys(text for rows in parts for text in rows.site_table.texts)))
-    renumbered = []
-    for rows in parts:
-        ids = np.array([table.numbers[text] for text in rows.site_table.texts], np.uint32)
-        renumbered.append(rows.with_sites(ids[rows.site_ids()], table))
-    return Rows.join(renumbered)

@@ -45,7 +45,7 @@ class TraceWriter:
         self._origin = secrets.randbits(64)
         self._plan: Plan | None = None
         self._packer = Packer()
-        self._runs: list[Rows] = []
+        self._chunks: list[Rows] = []
         self._bytes = self._added = self._published = self._parts = 0
         self._told: set[str] = set()
         self._closed = False
@@ -80,22 +80,33 @@ class TraceWriter:
         distributions: Mapping[str, Any] | None = None,
         log_importance_weights: Any = None,
     ) -> None:
-        """Adds a trace for each row of some tensors or numpy arrays of one length.
+        """Adds a trace for each row of some arrays of one length.
+
+        They may be tensors or numpy arrays. Arrays on disk, such as h5py's, are read in pieces.
 
         Args:
-            distributions: For some of the latents, the prior that all their rows share.
+            distributions: For some of the latents, the prior that all their rows share, or a batch
+                of priors whose first dimension counts the rows.
         """
         self._require_open()
         arrays = Arrays(
             latents or {}, observed or {}, tags or {}, distributions or {}, log_importance_weights
         )
-        self._end_run()
+        self._end_chunk()
         for rows in arrays.chunks(self._origin, self._added):
             while rows.count:
                 room = min(max(self._file_size - self._added + self._published, 1), rows.count)
                 self._keep(rows.cut(0, room))
                 rows = rows.cut(room, rows.count)
                 self._grown(room)
+
+    def flush(self) -> None:
+        """Writes what was added so far to a shelf, where it survives if the process is killed.
+
+        The job stays unfinished until `close`, so `allow_incomplete=True` reads those traces.
+        """
+        self._require_open()
+        self._publish()
 
     def close(self) -> None:
         """Publishes the rest and finishes the job. If the disk is full, it can be called again."""
@@ -117,24 +128,24 @@ class TraceWriter:
             self._publish()
 
     def _keep(self, rows: Rows) -> None:
-        self._runs.append(rows)
-        self._bytes += int(rows.row_bytes().sum())
+        self._chunks.append(rows)
+        self._bytes += sum(len(rows.data(column)) for column in range(rows.width))
         warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
 
-    def _end_run(self) -> None:
+    def _end_chunk(self) -> None:
         if len(self._packer):
             self._keep(self._packer.finish())
 
     def _publish(self) -> None:
-        self._end_run()
-        if self._runs:
+        self._end_chunk()
+        if self._chunks:
             plan = self._begin()
             try:
-                lifecycle.publish_shelf(self._path, plan, self._parts, self._runs)
+                lifecycle.publish_shelf(self._path, plan, self._parts, self._chunks)
             finally:
                 # An error may come after the shelf is in place, and a name is written only once.
                 if (self._path / shelf_name(plan.id, self._parts)).exists():
-                    self._runs, self._bytes = [], 0
+                    self._chunks, self._bytes = [], 0
                     self._parts, self._published = self._parts + 1, self._added
 
     def _require_all(self, job: Job) -> None:

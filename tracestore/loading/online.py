@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 
 from tracestore.arguments import whole_number
@@ -16,24 +18,36 @@ from tracestore.loading.dataset import checked_indices
 from tracestore.loading.portable import Portable
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.source import TraceDataset
-from tracestore.simulate.handlers import handler_for
+from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage import checksummed_json
+from tracestore.storage.columnar.packing import unite
+from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.trace import Trace
+
+_KEPT_BYTES = 128 << 20
 
 
 class SimulatedTraces:
     """The source of an OnlineDataset."""
 
-    def __init__(self, simulator: Simulator, count: int, seed: int | None) -> None:
+    def __init__(
+        self, simulator: Simulator, count: int, seed: int | None, vectorize: int | None
+    ) -> None:
         self.model, self.count, self._seed = _Model(simulator), count, seed
         self.epoch = SharedCounters(1)
-        self._told: set[str] = set()
+        self._vectorize, self._told = vectorize, set[str]()
+        self._calls: dict[int, Rows] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_calls": {}}
 
     @property
     def fingerprint(self) -> str:
-        return checksummed_json.digest([self.model.name, self._seed])
+        return checksummed_json.digest(
+            [self.model.name, self._seed, self._vectorize][: 2 + bool(self._vectorize)]
+        )
 
     def structure_order(self) -> None:
         return None
@@ -46,13 +60,36 @@ class SimulatedTraces:
         epoch, indices = request[0], checked_indices(request[1], self.count)
         if torch.utils.data.get_worker_info() is not None:
             self.model.simulator.check_parallel()
-        seed = fresh_seed() if self._seed is None else self._seed
         numbers = [epoch * self.count + index for index in indices]
-        simulation = Simulation(self.model.simulator, self.model.name, seed)
-        [rows] = simulation.chunks(numbers, chunk_bytes=None)
+        if not self._vectorize or not numbers:
+            rows = self._simulate(numbers, None)
+        elif self._seed is None:  # Any fresh traces will do.
+            rows = self._simulate(range(len(numbers)), min(self._vectorize, len(numbers)))
+        else:
+            rows = self._from_calls(numbers, self._vectorize)
         warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
         number_by_digest(rows.site_table)
         return Batch(rows, indices)
+
+    def _simulate(self, numbers: Sequence[int], vectorize: int | None) -> Rows:
+        seed = fresh_seed() if self._seed is None else self._seed
+        simulation = Simulation(self.model.simulator, self.model.name, seed, vectorize=vectorize)
+        [rows] = simulation.chunks(numbers, chunk_bytes=None)
+        return rows
+
+    def _from_calls(self, numbers: list[int], size: int) -> Rows:
+        """A seeded trace is a row of one particular call, so recent calls are kept for a while."""
+        parts = []
+        for call, own in groupby(numbers, lambda number: number // size):
+            if (rows := self._calls.get(call)) is None:
+                rows = self._simulate(range(call * size, (call + 1) * size), size)
+                if len(self._calls) * int(rows.row_bytes().sum()) > _KEPT_BYTES:
+                    del self._calls[next(iter(self._calls))]
+                self._calls[call] = rows
+            places = np.array(list(own)) % size
+            first = int(places.min())
+            parts.append(rows.cut(first, int(places.max()) + 1).take(places - first))
+        return unite(parts)
 
 
 class _Model(Portable):
@@ -64,7 +101,8 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
     """Runs the model for each trace, and gives the same batches as a stored dataset.
 
     Without a seed every read is a fresh run. With one, index i in epoch e is always the trace that
-    `save_dataset` numbers `e * length + i` under that seed.
+    `save_dataset` numbers `e * length + i` under that seed. The other arguments are as
+    for `save_dataset`.
     """
 
     def __init__(
@@ -75,13 +113,17 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
         args: tuple[Any, ...] = (),
         kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
+        vectorize: int | None = None,
         prior_inflation: bool = False,
+        proposal: Any = None,
         prune: bool = True,
     ) -> None:
         length = whole_number("length", length)
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
-        simulator = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune)
-        self._source = SimulatedTraces(simulator, length, seed)
+        vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
+        handler = handler_for(prior_inflation, proposal)
+        simulator = Simulator(model, args, kwargs or {}, handler, prune)
+        self._source = SimulatedTraces(simulator, length, seed, vectorize)
 
     def __getitem__(self, index: int) -> Trace:
         return self.__getitems__([operator.index(index)]).traces[0]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tracestore.arguments import whole_number
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch, decoder_of
@@ -15,26 +17,26 @@ from tracestore.loading.batch.packed import number_by_digest
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.columnar.packing import unite
 
-Report = Callable[[Any], Any]
-
 
 def simulate_batch(
-    simulator: Simulator, count: int, seed: int, workers: int, report: Report
-) -> tuple[Batch, list[Any]]:
-    """The first `count` traces of a seed, and what `report` made of each worker's handler."""
+    simulator: Simulator, count: int, seed: int, workers: int, vectorize: int | None
+) -> tuple[Batch, Counter[str]]:
+    """The first `count` traces of a seed, and what the simulator's handler counted."""
     engine, results = Engine(workers), list[Any]()
     if engine.is_parallel:
         simulator.check_parallel()
-    step = -(-count // engine.workers)
+    call = None if vectorize is None else min(whole_number("vectorize", vectorize), count)
+    step = -(-count // (engine.workers * (call or 1))) * (call or 1)
     shares = [range(start, min(start + step, count)) for start in range(0, count, step)]
-    simulation = Simulation(simulator, simulator.describe(), seed)
-    engine.run(partial(_run, simulation, report), shares, results.append)
+    with closing(Simulation(simulator, simulator.describe(), seed, vectorize=call)) as simulation:
+        engine.run(partial(_run, simulation), shares, results.append)
     results.sort(key=lambda result: result[0])
     rows = unite([decoder_of(batch).rows for _, batch, _ in results])
     number_by_digest(rows.site_table)
-    return Batch(rows, np.arange(count)), [notes for _, _, notes in results]
+    return Batch(rows, np.arange(count)), sum((counts for _, _, counts in results), Counter())
 
 
-def _run(simulation: Simulation, report: Report, numbers: range) -> tuple[int, Batch, Any]:
+def _run(simulation: Simulation, numbers: range) -> tuple[int, Batch, Counter[str]]:
+    simulation.counts.clear()
     [rows] = simulation.chunks(numbers, chunk_bytes=None)
-    return numbers.start, Batch(rows, numbers), report(simulation.simulator.handler)
+    return numbers.start, Batch(rows, numbers), simulation.counts.copy()

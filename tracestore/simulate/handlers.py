@@ -7,6 +7,7 @@ statement to the model.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -81,10 +82,18 @@ class Handler:
             the run.
         keeps_outputs: Whether pruning spares the uncontrolled choices and the model's result.
         mixes_addresses: Whether one call can draw choices at several addresses.
+        counts: Whatever it counts. They are collected from every process that runs the model.
     """
 
     observed: Mapping[str, torch.Tensor] = MappingProxyType({})
     keeps_outputs = mixes_addresses = False
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+
+    def doubts(self, counts: Counter[str]) -> list[str]:
+        """What to warn of, given the counts of a whole job."""
+        return []
 
     def options(self) -> dict[str, Any]:
         """What a job records of the handler, by the names of `save_dataset`'s arguments."""
@@ -125,13 +134,6 @@ class InflatedPrior(Handler):
             return None
         value = draw(proposal)
         return value, at.total(prior.log_prob(value) - proposal.log_prob(value))
-
-
-def handler_for(prior_inflation: bool) -> Handler:
-    """The handler that the arguments of a public function ask for."""
-    if not isinstance(prior_inflation, bool):
-        raise TypeError(f"prior_inflation must be True or False, not {prior_inflation!r}")
-    return InflatedPrior() if prior_inflation else Handler()
 
 
 def inflate(prior: Any) -> Any | None:

@@ -32,6 +32,10 @@ def describe_call(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     return f"{_qualified_name(model)}({_shorten(', '.join(parts))})"
 
 
+def describe_value(value: Any) -> str:
+    return _shorten(_describe(value, 0))
+
+
 def _qualified_name(thing: Any) -> str:
     if inspect.ismethod(thing):
         return f"{_qualified_name(type(thing.__self__))}.{thing.__name__}"

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
@@ -19,9 +22,10 @@ from tracestore.trace.variable import Variable
 _statement = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
 
 
-def escape(name: str) -> str:
-    """The address of a name's first use. A "#" is doubled, so that no name imitates a repeat."""
-    return name.replace("#", "##")
+def address_of(name: str, use: int = 1) -> str:
+    """`z`, then `z#2`. A "#" in the name is doubled, so that no name imitates a repeat."""
+    escaped = name.replace("#", "##") if "#" in name else name
+    return escaped if use == 1 else f"{escaped}#{use}"
 
 
 def plain_name(name: object) -> str:
@@ -43,6 +47,9 @@ class TooLongError(Exception):
 class Recorder:
     """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it."""
 
+    #: How many traces the run makes.
+    count = 1
+
     def __init__(self, handler: Handler, prune: bool, max_length: int | None = None) -> None:
         self.handler, self.prune, self.max_length = handler, prune, max_length
         self._choices, self.observed = 0, False
@@ -51,7 +58,7 @@ class Recorder:
         self._uses: dict[str, int] = {}
 
     def __enter__(self) -> Recorder:
-        self.handler.begin(1)
+        self.handler.begin(self.count)
         self._token = _active.set(self)
         return self
 
@@ -59,19 +66,20 @@ class Recorder:
         _active.reset(self._token)
 
     def address(self, name: str) -> tuple[str, str]:
-        """The address for one more use of a name (`z`, then `z#2`), and the name as plain text."""
+        """The address for one more use of a name, and the name as plain text."""
         if type(name) is not str:
             name = plain_name(name)
         self._uses[name] = use = self._uses.get(name, 0) + 1
-        escaped = escape(name) if "#" in name else name
-        return escaped if use == 1 else f"{escaped}#{use}", name
+        return address_of(name, use), name
 
     def count_choice(self) -> None:
         self._choices += 1
         if self.max_length is not None and self._choices > self.max_length:
             raise TooLongError(self.max_length)
 
-    def sample(self, name: str, prior: Any, control: bool, value: Any) -> Any:
+    def sample(self, name: str, prior: Any, control: bool, value: Any, where: Any) -> Any:
+        if where is not None and not _is_true(name, where):
+            return draw(prior) if value is None else value
         address, name = self.address(name)
         self.count_choice()
         at = _statement(Statement, ((address,), name, None, None))
@@ -84,7 +92,9 @@ class Recorder:
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
-    def observe(self, name: str, likelihood: Any, value: Any) -> Any:
+    def observe(self, name: str, likelihood: Any, value: Any, where: Any) -> Any:
+        if where is not None and not _is_true(name, where):
+            return draw(likelihood) if value is None else value
         address, name = self.address(name)
         self.observed = True
         at = _statement(Statement, ((address,), name, None, None))
@@ -96,8 +106,13 @@ class Recorder:
         self._add(address, name, OBSERVED, value, likelihood)
         return value
 
-    def tag(self, name: str, value: Any) -> None:
-        self._add(*self.address(name), TAG, value, None)
+    def tag(self, name: str, value: Any, where: Any) -> None:
+        if where is None or _is_true(name, where):
+            self._add(*self.address(name), TAG, value, None)
+
+    def require_unused(self, name: str, used: bool) -> None:
+        if used:
+            raise ValueError(f"{name!r} is one of the job's tags, and a name in the model too")
 
     def accept(self, answer: Weighted) -> torch.Tensor:
         """Takes the handler's value, and its weight."""
@@ -116,12 +131,16 @@ class Recorder:
                 self.variables.append(scalars)
                 return
         elif distribution is not None:
-            notes = _score(distribution, value)
+            notes = score(distribution, value)
         self.variables.append(
             Variable(address, value, distribution, kind=kind, name=name, notes=notes)
         )
 
-    def finish(self, result: Any) -> Trace:
+    def finish(self, result: Any, tags: Mapping[str, Any]) -> Any:
+        """The trace. `tags` are the job's, which every trace gets."""
+        for name, value in tags.items():
+            self.require_unused(name, name in self._uses)
+            self.tag(name, value, None)
         if not self.prune and result is not None:
             self.variables.append(Variable(RESULT_ADDRESS, result, kind=RESULT, name=None))
         elif result is not None and self.handler.keeps_outputs:
@@ -145,7 +164,16 @@ def like(given: Any, tensor: torch.Tensor) -> Any:
     return tensor.item() if isinstance(given, int | float) else tensor.numpy()[()]
 
 
-def _score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
+def _is_true(name: str, where: Any) -> bool:
+    if math.prod(shape := np.shape(where)) != 1:
+        raise ValueError(
+            f"the where of {name!r} has the shape {list(shape)}, but this run makes a single "
+            "trace; pass vectorize= for a model that makes many at once"
+        )
+    return bool(where)
+
+
+def score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
     try:
         return {"log_prob": distribution.log_prob(torch.as_tensor(value))}
     except (NotImplementedError, AttributeError, ValueError):

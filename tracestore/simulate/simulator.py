@@ -9,15 +9,17 @@ import secrets
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tracestore.arguments import whole_number
 from tracestore.simulate.directory import WorkingDirectory
 from tracestore.simulate.generators import PrivateGenerators
-from tracestore.simulate.handlers import Handler, handler_for
+from tracestore.simulate.handlers import Handler
 from tracestore.simulate.model_identity import describe_call
+from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.recorder import Recorder
+from tracestore.simulate.vectorized import VectorizedRecorder
 from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
 from tracestore.trace.site import Site
@@ -52,6 +54,7 @@ class Simulator:
     handler: Handler = field(default_factory=Handler)
     prune: bool = True
     max_length: int | None = None
+    tags: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.args, tuple | list):
@@ -61,6 +64,8 @@ class Simulator:
         self.args, self.kwargs = tuple(self.args), dict(self.kwargs)
         if self.max_length is not None:
             self.max_length = whole_number("max_length", self.max_length)
+        if not isinstance(self.tags, Mapping) or not all(isinstance(n, str) for n in self.tags):
+            raise TypeError(f"tags must be a dict of values by name, not {self.tags!r}")
         self.inflates = bool(self.handler.options().get("prior_inflation"))
         # Inflation can make a run endless, and no trace could hold more choices than this.
         self._most_choices = self.max_length or (limits.VARIABLES if self.inflates else None)
@@ -83,25 +88,31 @@ class Simulator:
             check(self.model)
         self._in_workers = True
 
-    def run(self, reseed: Callable[[], None] = lambda: None) -> Trace:
-        """One run. `reseed` is called just before the model."""
+    def run(self, reseed: Callable[[], None] = lambda: None, count: int | None = None) -> Any:
+        """One run, which gives a Trace. `reseed` is called just before the model.
+
+        With a count the model is vectorized, and gives its statements and each row's log weight.
+        """
         if self._modules != len(sys.modules):
             self._choose_runner()
         reseed()
-        with Recorder(self.handler, self.prune, self._most_choices) as recorder:
+        options = self.handler, self.prune, self._most_choices
+        recorder = Recorder(*options) if count is None else VectorizedRecorder(count, *options)
+        args = self.args if count is None else (count, *self.args)
+        with recorder:
             if self._runner is None:
-                result = self.model(*self.args, **self.kwargs)
+                result = self.model(*args, **self.kwargs)
             else:
-                result = self._runner(recorder, self.args, self.kwargs)
+                result = self._runner(recorder, args, self.kwargs)
         if self._modules != len(sys.modules):
             # A model that imports its framework on its first call has just run unobserved.
             unobserved = self._runner is None
             self._choose_runner()
             if unobserved and self._runner is not None:
-                return self.run(reseed)
-        for check in () if recorder.variables else _hooks("check_empty"):
+                return self.run(reseed, count)
+        for check in () if recorder.variables or count else _hooks("check_empty"):
             check(self.model)
-        return recorder.finish(result)
+        return recorder.finish(result, self.tags)
 
     def _choose_runner(self) -> None:
         plugins = _plugins()
@@ -113,7 +124,7 @@ class Simulator:
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        call = (self.model, self.args, self.kwargs, self.handler, self.prune, self.max_length)
+        call = tuple(getattr(self, each.name) for each in fields(self))
         # Nothing here makes a worker import a framework: a plain model may run without it.
         plugins = _plugins()
         theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]

@@ -9,34 +9,38 @@ from tracestore.simulate.recorder import active_recorder
 T = TypeVar("T")
 
 
-def sample(name: str, distribution: Any, *, control: bool = True, value: Any = None) -> Any:
+def sample(
+    name: str, distribution: Any, *, control: bool = True, value: Any = None, where: Any = None
+) -> Any:
     """Draws a random choice and returns it.
 
     Args:
         control: If false, the choice isn't inferred, and pruning drops it.
         value: What your own code drew, for example with scipy. It is recorded in place of a draw,
             and the distribution may then be None. Go on with the value that is returned.
+        where: In a vectorized model, a boolean mask of the rows that execute this statement. The
+            other rows get a value too, but record nothing.
     """
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("sample", name, distribution)
     if (recorder := active_recorder()) is None:
         return distribution.sample() if value is None else value
-    return recorder.sample(name, distribution, control, value)
+    return recorder.sample(name, distribution, control, value, where)
 
 
-def observe(name: str, distribution: Any, value: Any = None) -> Any:
+def observe(name: str, distribution: Any, value: Any = None, *, where: Any = None) -> Any:
     """Records an observation and returns it. It is drawn, unless a value is given."""
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("observe", name, distribution)
     if (recorder := active_recorder()) is None:
         return distribution.sample() if value is None else value
-    return recorder.observe(name, distribution, value)
+    return recorder.observe(name, distribution, value, where)
 
 
-def tag(name: str, value: T) -> T:
+def tag(name: str, value: T, *, where: Any = None) -> T:
     """Keeps a tensor, array, number, text, or lists and dicts of these, and returns it."""
     if (recorder := active_recorder()) is not None:
-        recorder.tag(name, value)
+        recorder.tag(name, value, where)
     return value
 
 

@@ -20,7 +20,7 @@ from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.simulate.recorder import escape
+from tracestore.simulate.recorder import address_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
@@ -127,9 +127,11 @@ class _Foreign:
 
     def _traces(self, arrays: Mapping[str, Mapping[str, Any]], count: int) -> Iterator[Trace]:
         """One by one, which is slower, since only arrays of numbers can be packed whole."""
-        constant = [Variable(escape(n), value, kind=TAG, name=n) for n, value in self.tags.items()]
+        constant = [
+            Variable(address_of(n), value, kind=TAG, name=n) for n, value in self.tags.items()
+        ]
         variables = [
-            (escape(name), self._rows_of(name, values), kind, name)
+            (address_of(name), self._rows_of(name, values), kind, name)
             for kind, named in arrays.items()
             for name, values in named.items()
         ]

@@ -19,7 +19,7 @@ from tracestore.interop.inputs import read_up_to
 from tracestore.interop.optional import require
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
-from tracestore.simulate.recorder import escape
+from tracestore.simulate.recorder import address_of
 from tracestore.trace import limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
@@ -100,7 +100,7 @@ class Decoder:
             value = value.tolist()
         elif isinstance(value, np.ndarray):
             kind = OBSERVED
-        return Variable(escape(name), value, kind=kind, name=name)
+        return Variable(address_of(name), value, kind=kind, name=name)
 
     def _arrays(self, suffix: str, name: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
         choice, prefix = self._choice, "" if name == "npz" else f"{name}."

@@ -90,7 +90,7 @@ class Packer:
         cells[columns.IDENTITY] = IDENTITY_STRUCT.pack(origin, row, check)
         size = sum(map(len, cells))
         if size + unpacked > limits.TRACE_BYTES or len(sites) > limits.VARIABLES:
-            _check_limits(size + unpacked, len(sites))
+            check_limits(size + unpacked, len(sites))
         self._rows.append(tuple(cells))  # The garbage collector stops visiting a tuple of bytes.
         self.size += size + _ROW_OVERHEAD
 
@@ -113,61 +113,21 @@ class Packer:
         return layout
 
 
-def pack_matrices(
-    variables: Sequence[tuple[Site, np.ndarray, np.ndarray]],
-    weights: np.ndarray,
-    origin: int,
-    first_row: int,
-) -> Rows:
-    """Packs traces that share their sites, without a loop over the traces.
-
-    Each variable is a site with two [traces, bytes] matrices: its values and the parameters of
-    its distribution. No site has notes or a JSON value.
-    """
-    count, sites = len(weights), [site for site, _, _ in variables]
-    parts: dict[int, list[np.ndarray]] = {}
-    table, slot = Table(), 0
-    for site, values, distribution in variables:
-        column, beside = columns_of(site)
-        if column == LARGE:
-            encoded = [sparse.encode(row.tobytes()) for row in values]
-            for own, cells in zip(columns.large_columns(slot), zip(*encoded)):
-                table[own] = make_column(b"".join(cells), list(map(len, cells)))
-            slot += 1
-        else:
-            parts.setdefault(column, []).append(values)
-            if column == PARAMETERS:
-                floats = np.frombuffer(forms.as_float32(values.tobytes(), site.value[1]), np.uint8)
-                parts.setdefault(LATENTS, []).append(floats.reshape(count, 4 * site.width))
-        parts.setdefault(beside, []).append(distribution)
-
-    identities = np.zeros(count, columns.IDENTITY_FIELDS)
-    identities["origin"], identities["row"] = origin, np.arange(first_row, first_row + count)
-    for column, array_ in (
-        (columns.STRUCTURE, np.tile(np.frombuffer(structure_key(sites), np.uint8), count)),
-        (columns.IDENTITY, identities),
-        (columns.WEIGHT, weights.astype(np.float64)),
-        (columns.SITES, np.tile(np.arange(len(sites), dtype=np.uint32), count)),
-        *((column, np.concatenate(matrices, axis=1)) for column, matrices in parts.items()),
-    ):
-        table[column] = columns.Column(columns.as_bytes(array_), array_.nbytes // count, None)
-    size = sum(column.stride for number, column in table.items() if number < columns.LARGE)
-    _check_limits(size + sum(site.value_size for site in sites if site.large), len(sites))
-    return Rows.of(table, count, SiteTable([site.text for site in sites]))
-
-
 def unite(parts: Sequence[Rows]) -> Rows:
     """Rows with site tables of their own, one after another under a single one."""
-    if len(parts) == 1:
-        return parts[0]
+    if len(parts) < 2:
+        return parts[0] if parts else Packer().finish()
     site_table = SiteTable(list(dict.fromkeys(t for part in parts for t in part.site_table.texts)))
     moved = []
     for part in parts:
         ids = np.array([site_table.numbers[text] for text in part.site_table.texts], np.uint32)
-        moved.append(part.with_sites(ids[part.site_ids()], site_table))
+        if (ids == np.arange(len(ids))).all():
+            moved.append(Rows(part.pieces, part.count, site_table))
+        else:
+            moved.append(part.with_sites(ids[part.site_ids()], site_table))
     return Rows.join(moved)
 
 
-def _check_limits(size: int, variables: int) -> None:
+def check_limits(size: int, variables: int) -> None:
     limits.check("the size of a trace in bytes", size, limits.TRACE_BYTES)
     limits.check("the number of variables in a trace", variables, limits.VARIABLES)

@@ -34,6 +34,27 @@ def encode(data: bytes) -> tuple[bytes, bytes]:
     return words[places].tobytes(), gaps.tobytes()
 
 
+def encode_rows(values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`encode` for a [rows, size] matrix: the words and the gaps, each with its size by row."""
+    count, size = values.shape
+    values, none = np.ascontiguousarray(values), np.zeros(count, np.int64)
+    if size % 4 == 0:
+        words = values.view(np.uint32)
+        kept = words != 0
+        kept[:, _LONGEST_GAP - 1 :: _LONGEST_GAP] = kept[:, -1] = True
+        numbers = kept.sum(1, dtype=np.uint32).astype(np.int64)
+        dense = numbers > words.shape[1] * _DENSEST
+    if size % 4 or dense.all():
+        return [(values.reshape(-1), none + size), (np.empty(0, np.uint8), none)]
+    # The last word of a row is kept, so the gaps of all the sparse rows are one sequence.
+    gaps = np.diff(np.flatnonzero(kept[~dense] if dense.any() else kept), prepend=-1)
+    kept[dense] = True
+    return [
+        (words[kept].view(np.uint8), np.where(dense, size, 4 * numbers)),
+        (gaps.astype(np.uint16).view(np.uint8), np.where(dense, 0, 2 * numbers)),
+    ]
+
+
 def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
     """A fresh [rows, size] matrix of bytes, from rows that all have such a value in the slot."""
     words_column, gaps_column = large_columns(slot)

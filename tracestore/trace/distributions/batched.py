@@ -1,0 +1,53 @@
+"""Stores a batched distribution as one distribution for each row of its first dimension."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracestore.trace import forms
+from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
+from tracestore.trace.executed import byte_rows
+from tracestore.trace.forms import Form
+
+
+def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]:
+    """The form that each row's own distribution would have, and a matrix for each of its arrays."""
+    batched, data = capture_distribution(distribution)
+    matrices: list[np.ndarray] = []
+    used = 0
+
+    def of_one_row(form: Form) -> Form:
+        nonlocal used
+        if form[0] in forms.ARRAYS:
+            own = data[used : (used := used + forms.size(form))]
+            # Codecs give every tensor its full rank, so a 1 in front is a row that all share.
+            rows = form[2][0] if form[2][:1] in ((count,), (1,)) else None
+            matrices.append(byte_rows(own, rows or 1))
+            return form if rows is None else (*form[:2], form[2][1:])
+        if form[0] == "list":
+            return ("list", *map(of_one_row, form[1:]))
+        if form[0] == "family":
+            fields = ((name, of_one_row(_setting(form[1], name, each))) for name, each in form[2])
+            return (*form[:2], tuple(fields))
+        return form
+
+    return of_one_row(batched), matrices
+
+
+def restore_rows(form: Form, matrices: Sequence[np.ndarray], count: int, rank: int) -> Any:
+    """The inverse, for values with `rank` dimensions in each row."""
+    parts = [np.broadcast_to(matrix, (count, matrix.shape[1])) for matrix in matrices]
+    return restore_distribution(form, np.hstack([np.empty((count, 0), np.uint8), *parts]), rank)
+
+
+def _setting(family: str, name: str, form: Form) -> Form:
+    """The two settings that count the dimension of the rows."""
+    if name == "dim" and family in ("CatTransform", "StackTransform") and int(form[1]) > 0:
+        return ("constant", str(int(form[1]) - 1))
+    if name == "shape" and family == "pyro.ExpandedDistribution":
+        return ("constant", json.dumps({"of": json.loads(form[1])["of"][1:]}))
+    return form
