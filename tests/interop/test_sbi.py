@@ -4,6 +4,7 @@ import pytest
 import torch
 from sbi.inference import FMPE, MNLE, NLE, NPE, NPE_B, NRE, Simformer
 from sbi.neural_nets import MAFConfig, MDNConfig
+from sbi.utils import BoxUniform
 from torch.distributions import Independent, MultivariateNormal, Normal
 
 import tracestore as ts
@@ -232,6 +233,22 @@ def test_likelihoods_are_learned_from_any_proposal_for_theta(kind):
 def test_the_wrong_proposal_is_refused(wrong):
     with pytest.raises(ValueError, match="aren't those of theta drawn from this proposal"):
         train(make(), simulate("d", 200, NARROW), proposal=wrong)
+
+
+def test_a_proposal_may_reach_outside_the_prior():
+    box, proposal = (
+        BoxUniform(-torch.ones(2), torch.ones(2)),
+        MultivariateNormal(OBSERVED, 0.3 * torch.eye(2)),
+    )
+
+    def model():
+        ts.observe("x", Normal(ts.sample("theta", box), 0.5))
+
+    second = ts.save_dataset(model, "d", 200, seed=0, proposal={"theta": proposal})
+    train(make(prior=box), second, proposal=proposal, **BRIEF)
+    both = write("d", box.sample((50,)), torch.zeros(50, 2))
+    with pytest.raises(ValueError, match="several rounds"):
+        train(make(prior=box), both, proposal=proposal)
 
 
 def test_inflation_is_accepted_of_theta_but_not_of_the_simulators_own_choices():

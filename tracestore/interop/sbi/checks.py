@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_x
+from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_x, within_support
 
 from tracestore.interop.sbi.simulations import Simulations
 
 # How far a stored log weight may stray from the expected one. An sbi posterior normalizes its
 # density by sampling, so the processes that drew from it disagree a little.
 _TOLERANCE = 0.5
+_ROUNDING, _PROBES = 1e-3, 1000
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,20 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
         impossible = log_prior.isneginf() & log_weights.isneginf()
         gaps = torch.cat([extremes, (log_weights - log_prior + log_proposal)[~impossible]])
         extremes = torch.stack(gaps.aminmax()) if len(gaps) else gaps
-    if not (extremes.diff() <= _TOLERANCE).any():
+    is_constant = bool((extremes.diff() <= _TOLERANCE).any())
+    if not is_constant and not ((extremes <= _ROUNDING).all() and _leaves_the_prior(method)):
         raise ValueError(
             "the dataset's log_importance_weights aren't those of theta drawn from this proposal: "
             "it holds several rounds, came from another proposal or prior, or had other choices "
             "than theta drawn from a proposal. Pass one round at a time, each with its own "
             "proposal, as from dataset.filter(where={'round': lambda r: r == 2})"
         )
+
+
+def _leaves_the_prior(method: Method) -> bool:
+    """`save_dataset` draws again where a proposal falls outside the prior, and lowers the weight
+    by a random amount to make up for that."""
+    return not within_support(method.prior, method.proposal.sample((_PROBES,))).all()
 
 
 def _check_without_proposal(simulations: Simulations, method: Method) -> None:
