@@ -1,0 +1,195 @@
+"""sbi in memory, sbi from the store and tracestore's own network, on sbibm's two moons task.
+
+The score is sbibm's C2ST: how well a classifier tells 10,000 draws from the reference posterior's,
+where 0.5 is the best. Both sbi contenders train a neural spline flow with the same settings, and
+tracestore's network has its defaults.
+
+A second part trains sbi on wide data of two sizes, for the peak memory.
+
+Every run has a fresh process with one thread. Its time is CPU time from opening the data to the end
+of training, and its memory is the peak of the whole process by then.
+"""
+
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.distributions import Independent, Uniform
+
+import tracestore as ts
+from benchmarks import harness
+
+PRIOR = Independent(Uniform(-torch.ones(2), torch.ones(2)), 1)
+DRAWS = 10_000
+#: What both sbi contenders get besides the batch size and the cap on epochs. sbi's defaults, 200,
+#: 0.0005 and 20, take far longer than a benchmark can.
+LEARNING_RATE, PATIENCE = 1e-3, 4
+PIECE = 10_000
+
+
+def write(folder, simulator, count):
+    """The same simulations as two .npy files and as a dataset, without holding them all."""
+    folder.mkdir()
+    torch.manual_seed(0)
+    width = simulator(PRIOR.sample((1,))).shape[1]
+    files = [
+        np.lib.format.open_memmap(folder / f"{name}.npy", "w+", np.float32, (count, columns))
+        for name, columns in (("theta", 2), ("x", width))
+    ]
+    with ts.TraceWriter(folder / "store") as writer:
+        for start in range(0, count, PIECE):
+            theta = PRIOR.sample((min(PIECE, count - start),))
+            x = simulator(theta)
+            writer.add_arrays({"theta": theta}, {"x": x}, distributions={"theta": PRIOR})
+            for file, values in zip(files, (theta, x)):
+                file[start : start + PIECE] = values.numpy()
+
+
+@contextmanager
+def measured(figures):
+    start = time.process_time()
+    yield
+    figures["cpu_seconds"] = time.process_time() - start
+    # Not ru_maxrss, which starts at the parent's.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    figures["peak_megabytes"] = int(peak) * 1024 / 1e6
+
+
+def with_sbi(folder, observations, from_store, wide, batch_size, epochs):
+    from sbi.inference import NPE
+    from sbi.neural_nets import MDNConfig, NSFConfig
+
+    from tracestore.interop.sbi import train
+
+    warnings.simplefilter("ignore")  # Of reaching the cap, which the results record.
+    options = {
+        "training_batch_size": batch_size,
+        "max_num_epochs": epochs,
+        "learning_rate": LEARNING_RATE,
+        "stop_after_epochs": PATIENCE,
+    }
+    figures = {}
+    os.chdir(folder)  # sbi writes its logs where it runs.
+    trainer = NPE(PRIOR, MDNConfig() if wide else NSFConfig(), show_progress_bars=False)
+    with measured(figures):
+        if from_store:
+            train(trainer, ts.OfflineDataset("store"), **options)
+        else:
+            arrays = (torch.from_numpy(np.load(f"{name}.npy")) for name in ("theta", "x"))
+            trainer.append_simulations(*arrays).train(**options)
+    figures["epochs"] = trainer.summary["epochs_trained"][-1]
+    figures["stopped_early"] = trainer.summary["converged"][-1]
+    figures["validation_losses"] = trainer.summary["validation_loss"]
+    posterior = trainer.build_posterior()
+    return figures, [posterior.sample((DRAWS,), x, show_progress_bars=False) for x in observations]
+
+
+def with_our_network(folder, observations):
+    from tracestore.inference import InferenceNetwork, posterior, train
+
+    figures = {}
+    with measured(figures):
+        training, validation = ts.OfflineDataset(folder / "store").split([0.9, 0.1], stable=True)
+        network = InferenceNetwork(training)
+        train(network, training, validation=validation, seed=0)
+
+    import sbibm
+
+    simulator = sbibm.get_task("two_moons").get_simulator()
+
+    def model(n):
+        ts.observe("x", None, simulator(ts.sample("theta", PRIOR.expand([n]))))
+
+    results = (
+        posterior(model, network, {"x": x[0]}, DRAWS, seed=0, vectorize=DRAWS) for x in observations
+    )
+    return figures, [each.resample(DRAWS)["theta"] for each in results]
+
+
+def _seeded(contender, *arguments):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    figures, draws = contender(*arguments)
+    return figures, [each.numpy() for each in draws]
+
+
+def in_fresh_process(contender, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_seeded, contender, *arguments).result()
+
+
+def show(name, figures):
+    shown = (f"{key} {value:.4g}" for key, value in figures.items() if not isinstance(value, list))
+    print(f"  {name:<24}{', '.join(shown)}", flush=True)
+
+
+def two_moons(folder, options):
+    import sbibm
+    from sbibm.metrics import c2st
+
+    task, numbers = sbibm.get_task("two_moons"), range(1, options.observations + 1)
+    write(folder, task.get_simulator(), options.simulations)
+    observations = [task.get_observation(number) for number in numbers]
+    settings = False, options.batch_size, options.epochs
+    contenders = {
+        "sbi in memory": (with_sbi, False, *settings),
+        "sbi from the store": (with_sbi, True, *settings),
+        "our network": (with_our_network,),
+    }
+    results = {}
+    print(f"two moons, {options.simulations:,} simulations")
+    for name, (contender, *arguments) in contenders.items():
+        figures, draws = in_fresh_process(contender, folder, observations, *arguments)
+        scores = [
+            float(c2st(task.get_reference_posterior_samples(number), torch.from_numpy(own)))
+            for number, own in zip(numbers, draws)
+        ]
+        results[name] = {"c2st": statistics.mean(scores), "each_c2st": scores, **figures}
+        show(name, results[name])
+    return results
+
+
+def memory(folder, count, options):
+    mixing = torch.randn(2, options.width, generator=torch.Generator().manual_seed(0))
+    write(folder, lambda theta: theta @ mixing + torch.randn(len(theta), options.width), count)
+    results = {}
+    print(f"{count:,} simulations of {options.width:,} floats")
+    for name, from_store in (("sbi in memory", False), ("sbi from the store", True)):
+        figures, _ = in_fresh_process(with_sbi, folder, [], from_store, True, options.batch_size, 1)
+        results[name] = {key: figures[key] for key in ("cpu_seconds", "peak_megabytes", "epochs")}
+        show(name, results[name])
+    return results
+
+
+def main():
+    options = harness.arguments(
+        __doc__,
+        simulations=100_000,
+        observations=2,
+        batch_size=1000,
+        epochs=24,
+        wide_simulations=20_000,
+        width=1000,
+    )
+    del options.workloads, options.repeats
+    options.learning_rate, options.stop_after_epochs = LEARNING_RATE, PATIENCE
+    options.data.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.data) as temporary:
+        folder = Path(temporary).resolve()
+        results = {"two_moons": two_moons(folder / "moons", options), "memory": {}}
+        for count in (options.wide_simulations, 10 * options.wide_simulations):
+            results["memory"][count] = memory(folder / f"wide-{count}", count, options)
+    harness.save(options, "two_moons", results, ["sbi", "sbibm"])
+
+
+if __name__ == "__main__":
+    main()
