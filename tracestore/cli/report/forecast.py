@@ -1,4 +1,8 @@
-"""What batches will be like: the sampler's own plan, played out on the census."""
+"""What batches will be like: the sampler's own plan, played out on the census.
+
+The default order groups structures as `mix=4` does. Its ranks have whole blocks, so on a dataset
+with few blocks for each rank they are less evenly loaded than this says.
+"""
 
 from __future__ import annotations
 

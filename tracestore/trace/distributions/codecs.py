@@ -178,7 +178,7 @@ def _flatten(value: Any, chunks: list[bytes], pad: int, depth: int) -> Form:
     if isinstance(value, list | tuple):
         return ("list", *(_flatten(item, chunks, pad, depth + 1) for item in value))
     if isinstance(value, float):
-        value = torch.tensor(value)
+        value = torch.tensor(value, device="cpu")
     if isinstance(value, torch.Tensor):
         form, data = capture_tensor(value)
     elif isinstance(value, np.ndarray | np.generic):

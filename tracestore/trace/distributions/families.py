@@ -126,7 +126,8 @@ def _encode_odds(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> d
     for name in others:
         fields[name] = getattr(dist, name)
     if "temperature" in fields:
-        temperature = torch.as_tensor(fields["temperature"], dtype=known[given].dtype)
+        like = known[given]
+        temperature = torch.as_tensor(fields["temperature"], dtype=like.dtype, device=like.device)
         fields["temperature"] = _at_rank(temperature, known[given].ndim)
     if isinstance(dist, td.ContinuousBernoulli):
         fields["lims"] = {"low": dist._lims[0], "high": dist._lims[1]}
@@ -221,7 +222,7 @@ def _encode_affine(at: _Placed) -> dict[str, Any]:
         if not isinstance(field, torch.Tensor):
             # torch counts a number once for each element of the event, and a tensor as it is.
             event = at.shape[len(at.shape) - at.transform.event_dim :]
-            field = torch.full(event, field, dtype=torch.float64)
+            field = torch.full(event, field, dtype=torch.float64, device="cpu")
             fields["numbers"].append(name)
         fields[name] = _at_rank(field, len(at.shape))
     return {**fields, "double": at.dtype is torch.float64}
@@ -245,7 +246,7 @@ def _encode_cumulative(at: _Placed) -> dict[str, Any]:
 def _encode_joined(at: _Placed) -> dict[str, Any]:
     dim = at.transform.dim % len(at.shape)
     # A dimension counted from the left moves in a batch, by as many as this empty tensor gains.
-    fields: dict[str, Any] = {"dim": at.transform.dim, "marker": torch.empty(0, dtype=torch.uint8)}
+    fields: dict[str, Any] = {"dim": at.transform.dim, "marker": torch.empty(0, dtype=torch.uint8, device="cpu")}
     if isinstance(at.transform, tt.CatTransform):
         fields["lengths"] = list(at.transform.lengths)
         middles = [[length] for length in at.transform.lengths]
