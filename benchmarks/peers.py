@@ -346,7 +346,7 @@ class WebDataset(Peer):
 
 
 def chunked(rows, size):
-    rows = iter(rows)
+    rows = (row for row in rows)  # litdata's iterator starts again whenever it is asked for one.
     return iter(lambda: list(islice(rows, size)), [])
 
 

@@ -91,3 +91,12 @@ def test_what_is_dropped_closes_its_files_at_once(raw_path, make):
         assert open_shelves() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("memory_limit", ["1MB", "30kB"])
+def test_scattered_reads_are_the_same_from_a_cache_that_has_settled(raw_path, memory_limit):
+    dataset = ts.OfflineDataset(raw_path, memory_limit=memory_limit)
+    traces, random = list(dataset), np.random.default_rng(0)
+    for low, high in [(100, 200)] * 8 + [(100, 300)] * 8 + [(0, 400)] * 8:
+        indices = random.integers(low, high, 40)
+        assert dataset.__getitems__(indices).traces == [traces[index] for index in indices]

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 
+import numpy as np
+
 from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.rows import Piece
 from tracestore.storage.shelf.connections import no_fork
 
 #: The bound on a reader's buffers and cache, in decoded bytes.
 DEFAULT_MEMORY_LIMIT = "256MB"
+#: After so many searches with no new block, a directory of the blocks is worth making.
+_SETTLED = 4
 
 
 class BlockCache(dict[int, Block]):
@@ -21,12 +26,15 @@ class BlockCache(dict[int, Block]):
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
         self._ages: deque[tuple[int, int]] = deque()
+        #: The blocks in order, with their first and last positions, while none is being added.
+        self._directory: tuple[np.ndarray, ...] | None = None
+        self._searches = 0
 
     def add(self, position: int, block: Block, size: int) -> None:
         with no_fork():
             if position in self:
                 return
-            self[position] = block
+            self[position], self._directory, self._searches = block, None, 0
             self._ages.append((position, size))
             self.size += size
             while self.size > self.limit:
@@ -34,8 +42,28 @@ class BlockCache(dict[int, Block]):
                 del self[oldest]
                 self.size -= freed
 
+    def find(self, positions: list[int]) -> list[Piece] | None:
+        """A piece for each position, found at once. None if any is missing, or the cache is still
+        filling."""
+        with no_fork():
+            self._searches += 1
+            if self._directory is None and self._searches > _SETTLED and self:
+                starts, blocks = np.array(sorted(self)), np.empty(len(self), object)
+                for number, start in enumerate(starts.tolist()):
+                    blocks[number] = self[start]
+                self._directory = blocks, starts, starts + [block.count for block in blocks]
+            if self._directory is None:
+                return None
+            blocks, starts, stops = self._directory
+        wanted = np.array(positions)
+        found = starts.searchsorted(wanted, side="right") - 1
+        rows = wanted - starts[found]
+        if rows.min() < 0 or (wanted >= stops[found]).any():
+            return None
+        return list(zip(blocks[found].tolist(), rows.tolist(), (rows + 1).tolist()))
+
     def clear(self) -> None:
         with no_fork():
             super().clear()
             self._ages.clear()
-            self.size = 0
+            self.size, self._directory = 0, None

@@ -27,6 +27,9 @@ from tracestore.storage.outline import Outline, outline_of
 from tracestore.storage.shelf.connections import DEFAULT_OPEN, Connections
 from tracestore.storage.shelf.reader import Shelf
 
+#: From so many positions on, array operations are quicker than a loop.
+_MANY = 32
+
 
 class Store:
     """Pickles as its snapshots alone: no handle and no index travels to a worker.
@@ -51,6 +54,8 @@ class Store:
         self.connections = Connections(max_open)
         self.cache = BlockCache(byte_size("memory_limit", memory_limit))
         self._outlines: dict[int, Outline] = {}
+        #: The shelves that are known to lie in the order of writing.
+        self._in_order: set[int] = set()
         self.shelves = [
             Shelf(snapshot.folder, entry, self.connections, self.site_table)
             for snapshot in snapshots
@@ -93,12 +98,14 @@ class Store:
         return checksummed_json.digest([shelf.entry.checksum for shelf in self.shelves])
 
     def positions(self, indices: list[int]) -> list[int]:
-        if self.is_sorted:
+        if self.is_sorted or len(self._in_order) == len(self.shelves):
             return indices
         starts, shelves, positions = self.starts, self.shelves, []
         for index in indices:
             number = bisect_right(starts, index) - 1
             order, base = shelves[number].order, starts[number]
+            if order is None:
+                self._in_order.add(number)
             positions.append(index if order is None else base + order.item(index - base))
         return positions
 
@@ -113,6 +120,9 @@ class Store:
 
     def read(self, positions: list[int], cache: BlockCache | None = None) -> Rows:
         """The rows at these positions. Each block is fetched once, or found in the cache."""
+        scattered = len(positions) >= _MANY and positions[1] - positions[0] != 1
+        if cache is not None and scattered and (found := cache.find(positions)) is not None:
+            return Rows(found, len(positions), self.site_table)
         blocks = BlockCache(sys.maxsize) if cache is None else cache
         starts = self.starts
         pieces: list[Piece] = []

@@ -14,6 +14,9 @@ from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, KINDS
 from tracestore.trace.tensors import stack_rows
 
+#: Up to so many, a pass for each form is quicker than sorting the choices.
+_FEW_FORMS = 8
+
 
 class FamilyBatch:
     """The controlled choices of a batch that have one family, dtype and shape.
@@ -82,7 +85,11 @@ def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch
     chosen = np.flatnonzero(site_table.kinds[sites] == KINDS.index(CONTROLLED))
     ids = address_ids(site_table, addresses, sites[chosen])
     labels = site_table.form_ids[sites[chosen]]
-    order = np.argsort(labels, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []
+    forms_used = np.flatnonzero(np.bincount(labels)).tolist()
+    if len(forms_used) <= _FEW_FORMS:
+        groups = [np.flatnonzero(labels == form) for form in forms_used]
+    else:
+        order = np.argsort(labels, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
     groups.sort(key=lambda group: group[0])
     return [FamilyBatch(decoder, chosen[group], ids[group]) for group in groups]

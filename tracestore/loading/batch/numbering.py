@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from types import MappingProxyType
 
 import numpy as np
 
@@ -17,6 +18,8 @@ Addresses = Mapping[str, Address] | Sequence[str]
 #: been replaced since, so every answer is checked against it.
 _places: dict[int, dict[str, int]] = {}
 _LISTS = 4
+#: What any other mapping has answered is kept with the site table.
+_MAY_CHANGE = (MutableMapping, MappingProxyType)
 
 
 def address_ids(
@@ -31,7 +34,22 @@ def address_ids(
     if addresses is None:
         return ids
     chosen = ids != NO_CHOICE
-    used, inverse = np.unique(sites[chosen], return_inverse=True)
+    sites = sites[chosen]
+    if not isinstance(addresses, Mapping) or isinstance(addresses, _MAY_CHANGE):
+        ids[chosen] = _looked_up(site_table, addresses, sites)
+        return ids
+    owner, known = site_table.memo.get("address ids", (None, None))
+    if owner is not addresses:
+        known = np.full(len(site_table.texts), NO_CHOICE)
+        site_table.memo["address ids"] = addresses, known
+    if len(new := sites[known.take(sites) == NO_CHOICE]):
+        known[new] = _looked_up(site_table, addresses, new)
+    ids[chosen] = known.take(sites)
+    return ids
+
+
+def _looked_up(site_table: SiteTable, addresses: Addresses, sites: np.ndarray) -> np.ndarray:
+    used, inverse = np.unique(sites, return_inverse=True)
     wanted = site_table.site_addresses[used].tolist()
     try:
         if isinstance(addresses, Mapping):
@@ -42,8 +60,7 @@ def address_ids(
         raise KeyError(
             f"the batch has {error.args[0]!r}, which isn't among the given addresses"
         ) from None
-    ids[chosen] = np.array(numbers, np.int64)[inverse]
-    return ids
+    return np.array(numbers, np.int64)[inverse]
 
 
 def _places_in(addresses: Sequence[str], wanted: list[str]) -> list[int]:

@@ -41,10 +41,10 @@ class BlockOwner(Protocol):
 class Block(Table):
     """A table whose columns are decoded on first use. Its records were checksummed when read."""
 
-    __slots__ = ("_budget", "_count", "_data", "_keys", "_owner")
+    __slots__ = ("_budget", "_data", "_keys", "_owner", "count")
 
     def __init__(self, keys: bytes, data: bytes | None, count: int, owner: BlockOwner) -> None:
-        self._keys, self._data, self._count, self._owner = keys, data, count, owner
+        self._keys, self._data, self.count, self._owner = keys, data, count, owner
         self._budget = limits.BLOCK_BYTES
 
     @property
@@ -67,7 +67,7 @@ class Block(Table):
         if section < 0:
             record, section = self._keys, column
         assert record is not None, "only the keys of this block were read"
-        count = self._count
+        count = self.count
         try:
             if section >= _read_count(record)[0] and column not in STRIDES:
                 self[column] = EMPTY

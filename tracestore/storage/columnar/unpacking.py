@@ -47,10 +47,11 @@ class Variables:
     @cached_property
     def positions(self) -> np.ndarray:
         """How many variables of its own kind come before each one in its trace."""
-        kinds, positions = self.site_table.kinds[self.sites], np.empty_like(self.sites)
-        for kind in np.flatnonzero(np.bincount(kinds)):
-            chosen = kinds == kind
-            positions[chosen] = self._count_before(chosen)[chosen]
+        kinds, positions = self.site_table.kinds.take(self.sites), np.empty_like(self.sites)
+        for kind in np.flatnonzero(np.bincount(kinds)).tolist():
+            chosen = np.flatnonzero(kinds == kind)
+            firsts = chosen.searchsorted(self.edges)
+            positions[chosen] = np.arange(len(chosen)) - firsts.take(self.owners.take(chosen))
         return positions
 
     @cached_property
@@ -174,9 +175,9 @@ class Variables:
         if not size:
             return np.empty((len(variables), 0), np.uint8)
         data, starts = self._locate(column)
-        shape = (len(data) - skip - size + 1, size)
-        windows: np.ndarray = np.ndarray(shape, np.uint8, data.data, skip, (1, 1))
-        return windows[starts[variables]]
+        count = len(data) - skip - size + 1
+        windows: np.ndarray = np.ndarray(count, f"V{size}", data.data, skip, (1,))
+        return windows[starts.take(variables)].view(np.uint8).reshape(-1, size)
 
     def _large(self, variables: np.ndarray, size: int) -> np.ndarray:
         owners, slots = self.owners[variables], self.slots[variables]

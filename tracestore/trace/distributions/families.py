@@ -246,7 +246,10 @@ def _encode_cumulative(at: _Placed) -> dict[str, Any]:
 def _encode_joined(at: _Placed) -> dict[str, Any]:
     dim = at.transform.dim % len(at.shape)
     # A dimension counted from the left moves in a batch, by as many as this empty tensor gains.
-    fields: dict[str, Any] = {"dim": at.transform.dim, "marker": torch.empty(0, dtype=torch.uint8, device="cpu")}
+    fields: dict[str, Any] = {
+        "dim": at.transform.dim,
+        "marker": torch.empty(0, dtype=torch.uint8, device="cpu"),
+    }
     if isinstance(at.transform, tt.CatTransform):
         fields["lengths"] = list(at.transform.lengths)
         middles = [[length] for length in at.transform.lengths]
