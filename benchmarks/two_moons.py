@@ -177,7 +177,7 @@ def main():
         observations=2,
         batch_size=1000,
         epochs=24,
-        wide_simulations=20_000,
+        wide_simulations=10_000,
         width=1000,
     )
     del options.workloads, options.repeats
