@@ -83,10 +83,11 @@ def read_first(folder, length):
 
 def packed(folder, addresses):
     """Microseconds for each trace of 8 choices, for packed(dataset.addresses)."""
-    pool, rows = choices(addresses), np.arange(max(addresses, 25_600)).reshape(-1, 8) % addresses
+    pool, rows = choices(addresses), np.arange(max(addresses, 51_200)).reshape(-1, 8) % addresses
     dataset = stored(folder, (ts.Trace(pool[n] for n in row) for row in rows.tolist()))
     batches = list(ts.make_loader(dataset, 64))
-    batches[0].packed(dataset.addresses)
+    for batch in batches:  # As after the first epoch, when every address has been looked up.
+        batch.packed(dataset.addresses)
     return microseconds(
         lambda: [batch.packed(dataset.addresses) for batch in batches], len(dataset)
     )

@@ -10,7 +10,7 @@ import operator
 import pickle
 import tarfile
 import warnings
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,12 @@ def table_tensors(pieces):
 def take(table, rows):
     """A copy of some rows of a piece."""
     structures, offsets, latents, observations = table
-    chosen = [each.take(rows, axis=0) for each in observations]
+    chosen = [
+        np.array([each[row] for row in rows.tolist()])
+        if isinstance(each, list)
+        else each.take(rows, axis=0)
+        for each in observations
+    ]
     if structures[0] == structures[-1]:
         matrix = latents.reshape(len(structures), -1).take(rows, axis=0)
         return Piece(structures[: len(rows)], offsets[: len(rows) + 1], matrix.reshape(-1), chosen)
@@ -100,9 +105,13 @@ def cut(table, start, stop):
 
 
 def joined(pieces):
+    """One piece to take rows from. Large observations stay where they are, as a list of rows."""
     structures, offsets, latents, observations = zip(*pieces)
     edges = np.append(0, np.concatenate(list(map(np.diff, offsets))).cumsum())
-    columns = list(map(np.concatenate, zip(*observations)))
+    columns = [
+        list(chain(*parts)) if parts[0][0].nbytes > 8192 else np.concatenate(parts)
+        for parts in zip(*observations)
+    ]
     return Piece(np.concatenate(structures), edges, np.concatenate(latents), columns)
 
 
@@ -304,7 +313,7 @@ class LitData(Peer):
     def batches(self, part=0, parts=1):
         from litdata import StreamingDataset
 
-        rows = StreamingDataset(str(self.path), shuffle=True)  # It finds its worker's part itself.
+        rows = StreamingDataset(str(self.path), shuffle=True, item_shuffle_window=0)
         for [piece] in map(gathered, chunked(rows, self.batch_size)):
             shaped = [a.reshape(-1, *shape) for a, shape in zip(piece.observations, self.shapes)]
             yield [piece._replace(observations=shaped)]

@@ -104,7 +104,10 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     @property
     def addresses(self) -> Mapping[str, Address]:
         """Every address, without a scan. A part has those of the whole, so that ids agree."""
-        return MappingProxyType(self._addresses)
+        # The same object each time, so that what was looked up in it can be kept.
+        return self._store.site_table.memo.setdefault(
+            "addresses", MappingProxyType(self._addresses)
+        )
 
     def split(
         self, fractions: Sequence[float], seed: int = 0, *, stable: bool = False

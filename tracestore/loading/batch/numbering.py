@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from types import MappingProxyType
 
 import numpy as np
 
@@ -18,8 +17,6 @@ Addresses = Mapping[str, Address] | Sequence[str]
 #: been replaced since, so every answer is checked against it.
 _places: dict[int, dict[str, int]] = {}
 _LISTS = 4
-#: What any other mapping has answered is kept with the site table.
-_MAY_CHANGE = (MutableMapping, MappingProxyType)
 
 
 def address_ids(
@@ -35,9 +32,10 @@ def address_ids(
         return ids
     chosen = ids != NO_CHOICE
     sites = sites[chosen]
-    if not isinstance(addresses, Mapping) or isinstance(addresses, _MAY_CHANGE):
+    if not isinstance(addresses, Mapping) or isinstance(addresses, MutableMapping):
         ids[chosen] = _looked_up(site_table, addresses, sites)
         return ids
+    # A read-only mapping is asked about each site once.
     owner, known = site_table.memo.get("address ids", (None, None))
     if owner is not addresses:
         known = np.full(len(site_table.texts), NO_CHOICE)
