@@ -8,7 +8,6 @@ posterior, against pyprob.
 
 import math
 import multiprocessing
-import resource
 import shutil
 import tempfile
 import warnings
@@ -91,7 +90,8 @@ def turn(data, write, count):
 def peak_megabytes(data, count):
     turn(data, job(gauss, vectorize=ROWS), count)()
     shutil.rmtree(used.pop())
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    status = Path("/proc/self/status").read_text()  # getrusage would include the parent's peak.
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def ours_to_posterior(folder):
@@ -136,7 +136,7 @@ def ess(log_weights):
 
 
 def main():
-    options = harness.arguments(__doc__, calls=32, pyprob_seconds=45)
+    options = harness.arguments(__doc__, calls=64, pyprob_seconds=45)
     data, many, results = options.data, options.calls * ROWS, {}
     data.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", "the effective sample size|Converting a tensor")
@@ -145,7 +145,7 @@ def main():
     train(network, dataset, num_traces=30_000)
     contests = {
         "gauss": (turn(data, job(gauss, vectorize=ROWS), many), turn(data, job(twin), 3000)),
-        "jumps": (turn(data, job(jumps, vectorize=ROWS), many // 16), turn(data, job(jumps), 300)),
+        "jumps": (turn(data, job(jumps, vectorize=ROWS), many // 32), turn(data, job(jumps), 300)),
         "table": (
             turn(data, job(table, vectorize=ROWS), 2 * many),
             turn(data, with_h5py, 2 * many),
@@ -163,7 +163,7 @@ def main():
             shutil.rmtree(used.pop())
 
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        counts = 2 * many, 20 * many
+        counts = many, 10 * many
         results["peak MB"] = {n: pool.apply(peak_megabytes, (data, n)) for n in counts}
     print("Peak MB:", results["peak MB"])
 

@@ -1,70 +1,62 @@
 """Sequential inference: simulate again near the posterior of the first round.
 
-The simulator has no likelihood, so the result is only as good as the network. Its prior is wide,
-and few of its runs resemble what was observed. Two rounds are compared with one round of as many
-simulations in all.
+The prior is wide, so few of its runs resemble what was observed, and a network learns little about
+that region. Two rounds are compared with one round of as many simulations in all. The better
+network gives the larger effective sample size, and so the more accurate posterior.
 """
 
 import tempfile
 from pathlib import Path
 
 import torch
-from torch.distributions import Normal, Uniform
+from torch.distributions import Normal
 
 import tracestore as ts
 from tracestore.inference import InferenceNetwork, posterior, train
 
-SIMULATIONS, NOISE = 1000, 0.02
-TRUTH = 1.3
+SIMULATIONS, TRAINING = 2000, 60_000
 
 
-def response(theta):
-    return torch.stack([theta / 10, torch.sin(12 * theta)], -1)
+def response(a, b):
+    return torch.stack([a + b.sin(), b + (2 * a).sin()], -1)
 
 
 def model(n):
-    theta = ts.sample("theta", Uniform(-10.0, 10.0).expand([n]))
-    ts.observe("x", None, response(theta) + NOISE * torch.randn(n, 2))
+    a = ts.sample("a", Normal(torch.zeros(n), 10.0))
+    b = ts.sample("b", Normal(torch.zeros(n), 10.0))
+    ts.observe("x", Normal(response(a, b), 0.05))
 
 
-OBSERVED = {"x": response(torch.tensor(TRUTH))}
+OBSERVED = {"x": response(torch.tensor(6.0), torch.tensor(-9.5))}
 
 
-def trained(dataset):
+def trained(dataset, num_traces):
     network = InferenceNetwork(dataset)
-    train(network, dataset, num_traces=60_000)
+    train(network, dataset, num_traces=num_traces)
     return network
 
 
 def one_round(folder):
-    return trained(ts.save_dataset(model, folder, SIMULATIONS, vectorize=250, seed=0))
+    dataset = ts.save_dataset(model, folder, SIMULATIONS, vectorize=500, seed=0)
+    return trained(dataset, TRAINING)
 
 
 def two_rounds(folder):
-    options = {"num_traces": SIMULATIONS // 2, "vectorize": 250}
+    options = {"num_traces": SIMULATIONS // 2, "vectorize": 500}
     first = ts.save_dataset(model, folder, seed=0, tags={"round": 1}, **options)
-    draws = posterior(model, trained(first), OBSERVED, 1000, vectorize=1000, seed=0).resample(1000)
-    # A uniform proposal that covers the posterior gives equal weights, so every trace counts fully.
-    low, high = draws["theta"].quantile(torch.tensor([0.02, 0.98]))
-    proposal = {"theta": Uniform(low - (high - low) / 2, high + (high - low) / 2)}
-    both = ts.save_dataset(model, folder, seed=1, proposal=proposal, tags={"round": 2}, **options)
-    return trained(both.filter(where={"round": lambda number: number == 2}))
-
-
-def error(network):
-    """The largest distance between the network's distribution function and the exact one."""
-    grid = torch.linspace(-10, 10, 100_001)
-    exact = Normal(response(grid), NOISE).log_prob(OBSERVED["x"]).sum(1).softmax(0).cumsum(0)
-    draws = posterior(model, network, OBSERVED, 5000, vectorize=5000, seed=0).resample(5000)[
-        "theta"
-    ]
-    return float((torch.searchsorted(draws.sort().values, grid) / len(draws) - exact).abs().max())
+    proposal = trained(first, TRAINING // 2).proposal(OBSERVED)
+    both = ts.save_dataset(model, folder, seed=1, tags={"round": 2}, proposal=proposal, **options)
+    return trained(both.filter(where={"round": lambda number: number == 2}), TRAINING // 2)
 
 
 def main():
+    results = []
     with tempfile.TemporaryDirectory() as folder:
         for way in (one_round, two_rounds):
-            print(f"{way.__name__}: error {error(way(Path(folder, way.__name__))):.3f}")
+            network = way(Path(folder, way.__name__))
+            results.append(posterior(model, network, OBSERVED, 20_000, vectorize=20_000, seed=0))
+            print(f"{way.__name__}: {results[-1]}, mean of a {results[-1].mean('a'):.2f}")
+    return results
 
 
 if __name__ == "__main__":

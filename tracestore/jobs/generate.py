@@ -34,7 +34,7 @@ from tracestore.trace.site import Site
 from tracestore.trace.values import capture_value
 
 #: A vectorized job is quickest while the traces that it sorts and writes stay in the caches.
-_VECTORIZED_CHUNK_BYTES = 4 << 20
+_VECTORIZED_CHUNK_BYTES = 1 << 20
 
 
 def generate(

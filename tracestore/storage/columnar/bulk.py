@@ -83,14 +83,14 @@ def _interleaved(parts: list[Part], count: int) -> Column:
     sizes = np.zeros(count, np.int64)
     for rows, matrix in merged:
         sizes[_all_or(rows)] += matrix.shape[1]
-    ends = boundaries(sizes)
-    column, ends = np.empty(ends[-1], np.uint8), ends[:-1]
+    edges = boundaries(sizes)
+    column, ends = np.empty(edges[-1], np.uint8), edges[:-1].copy()
     for rows, matrix in merged:
         size, starts = matrix.shape[1], ends[_all_or(rows)]
         windows: np.ndarray = np.ndarray(len(column) - size + 1, f"V{size}", column, 0, (1,))
         windows[starts] = cells(matrix)
         ends[_all_or(rows)] = starts + size
-    return make_column(column, sizes)
+    return Column(column.data, 0, edges.data)
 
 
 def _side_by_side(matrices: list[np.ndarray]) -> np.ndarray:
@@ -140,9 +140,7 @@ def _structures(rows: Rows, sites: list[Site], parts: list[Part]) -> Column:
         for chosen, ids in parts:
             own = _all_or(chosen)
             paths[own] = paths[own] * _ODD + marks[ids.view(np.uint32)[:, 0]]
-        distinct, inverse = np.unique(paths, return_inverse=True)
-        firsts = np.empty(len(distinct), np.intp)
-        firsts[inverse] = np.arange(rows.count)
+        firsts, inverse = columns.label(paths)
     chosen_rows = rows.take(firsts, [columns.SITES])
     every, edges = chosen_rows.site_ids(), boundaries(chosen_rows.sizes(columns.SITES) // 4)
     sizes = [site.value_size + site.distribution_size + site.notes_size for site in sites]

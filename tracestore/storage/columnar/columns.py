@@ -75,6 +75,18 @@ def structure_key(sites: Sequence[Site]) -> bytes:
     )
 
 
+def label(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The place of one of each distinct item, and for every item which of those it equals.
+
+    It is several times quicker than `np.unique` where few items are distinct.
+    """
+    ascending = np.sort(items)
+    distinct = ascending[np.r_[True, ascending[1:] != ascending[:-1]]]
+    labels, examples = distinct.searchsorted(items), np.empty(len(distinct), np.intp)
+    examples[labels] = np.arange(len(items))
+    return examples, labels
+
+
 def large_columns(slot: int) -> tuple[int, int]:
     """The columns for the words and the gaps of a trace's large observation number `slot`."""
     return LARGE + 2 * slot, LARGE + 2 * slot + 1

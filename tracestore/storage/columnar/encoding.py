@@ -22,6 +22,8 @@ _WORTHWHILE = 0.75
 _ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
 _SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
+_COMPARED_BYTES = 1 << 15
+_EXTREMES = np.minimum, np.maximum
 
 #: A section's encoding, stride and size.
 Entry = tuple[int, int, int]
@@ -65,18 +67,21 @@ class Cells:
         pack: Callable[[Buffer], bytes] = compress
         if column == columns.IDENTITY:  # Ids are as small without entropy coding, in half the time.
             pack = zstandard.ZstdCompressor(level=-1).compress
-        return (self._encode(start, stop, pack) for start, stop in pairwise(cuts))
-
-    def _encode(self, start: int, stop: int, pack: Callable[[Buffer], bytes]) -> Section:
-        count, stride = stop - start, self.stride
-        data: Buffer
+        edges = np.array(cuts)
         if stride is None:
-            data, sizes = self.data[self._edges[start] : self._edges[stop]], self._sizes[start:stop]
-            stride = int(sizes[0]) if (sizes == sizes[0]).all() else RAGGED
-            if stride == RAGGED:
-                data = columns.boundaries(sizes).astype(np.uint32).tobytes() + data
+            least, most = (f.reduceat(self._sizes[: cuts[-1]], edges[:-1]) for f in _EXTREMES)
+            strides, edges = np.where(least == most, least, RAGGED).tolist(), self._edges[edges]
         else:
-            data = self.data[start * stride : stop * stride]
+            strides, edges = [stride] * len(cuts), edges * stride
+        parts = (data[start:stop] for start, stop in pairwise(edges.tolist()))
+        return map(self._encode, parts, strides, cuts, cuts[1:], repeat(pack))
+
+    def _encode(
+        self, data: Buffer, stride: int, start: int, stop: int, pack: Callable[[Buffer], bytes]
+    ) -> Section:
+        count = stop - start
+        if stride == RAGGED:
+            data = columns.boundaries(self._sizes[start:stop]).astype(np.uint32).tobytes() + data
         if stride != RAGGED and count > 1 and (cell := _repeated(data, stride)):
             return _section(REPEAT, stride, cell)
         most = len(data) * _WORTHWHILE
@@ -106,11 +111,12 @@ def _repeated(data: Buffer, stride: int) -> bytes | None:
     """The cell of which the data consists, if there is one."""
     if not stride:
         return b""
-    if bytes(data[:stride]) != bytes(data[-stride:]):
+    cell = bytes(data[:stride])
+    if cell != bytes(data[-stride:]):
         return None
-    words = np.frombuffer(data, np.uint8 if stride % 8 else np.uint64)
-    step = stride // words.itemsize
-    return bytes(data[:stride]) if (words[step:] == words[:-step]).all() else None
+    step = _COMPARED_BYTES // stride + 1  # So that what is compared stays in the cache.
+    pattern, starts = cell * min(step, len(data) // stride), range(0, len(data), step * stride)
+    return cell if all(pattern.startswith(data[a : a + len(pattern)]) for a in starts) else None
 
 
 def _record(entries: tuple[Entry, ...], parts: tuple[Buffer, ...]) -> bytes:

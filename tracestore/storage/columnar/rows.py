@@ -32,6 +32,9 @@ class Table(dict[int, Column]):
 
 Piece = tuple[Table, int, int]
 
+#: Below this many bytes, numpy moves ragged cells word by word sooner than Python slices them.
+_SMALL_CELL = 128
+
 
 class Rows:
     """An immutable sequence of traces: ranges of rows in tables that share a site table."""
@@ -150,7 +153,9 @@ class Rows:
                 if not len(data):
                     continue
                 if len(firsts) > 16 and (sizes == sizes[0]).all():
-                    moved = columns.as_bytes(np.frombuffer(data, f"V{sizes[0]}")[order])
+                    moved = columns.as_bytes(np.frombuffer(data, f"V{sizes[0]}").take(order))
+                elif len(firsts) > 16 and len(data) < _SMALL_CELL * self.count:
+                    moved = _take_words(data, edges, order)
                 else:
                     spans = zip(edges[firsts].tolist(), edges[lasts + 1].tolist())
                     moved = memoryview(b"".join([data[a:b] for a, b in spans]))
@@ -187,3 +192,10 @@ class Rows:
         return CorruptDatasetError(
             f"{', '.join(sorted(shelves)) or self.site_table.location}: {why}"
         )
+
+
+def _take_words(data: memoryview, edges: np.ndarray, order: np.ndarray) -> memoryview:
+    shift = 0 if np.bitwise_or.reduce(edges) % 4 else 2
+    starts = edges.take(order)
+    places = columns.expand_ranges(starts >> shift, (edges.take(order + 1) - starts) >> shift)
+    return columns.as_bytes(np.frombuffer(data, f"u{1 << shift}").take(places))

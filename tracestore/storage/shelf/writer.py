@@ -67,8 +67,7 @@ class _Contents:
             rows = rows.compacted()
         if rows.width > columns.KEY_COLUMNS:  # A sort also writes temporary shelves of keys alone.
             self._totals.add(rows)
-        if not _is_in_order(rows):
-            moves = np.argsort(rows.keys(), kind="stable")
+        if (moves := _sort_order(rows)) is not None:
             rows = rows.take(moves)
             self._moves.append((self._count, moves.astype(np.uint32)))
         self._count += rows.count
@@ -183,15 +182,22 @@ class _Totals:
         return totals
 
 
-def _is_in_order(rows: Rows) -> bool:
-    """Most often the traces have one structure and are numbered upwards, which is quick to see."""
-    if Cells(rows, columns.STRUCTURE).shared:
-        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
-        origins, numbers = ids["origin"].view(np.uint64), ids["row"].astype(np.uint64)
-        if (origins == origins[0]).all() and (numbers[1:] > numbers[:-1]).all():
-            return True
-    keys = rows.keys()
-    return not (keys[1:] < keys[:-1]).any()
+def _sort_order(rows: Rows) -> np.ndarray | None:
+    """None if the rows are in order. Most often they are numbered upwards and have few structures,
+    which spares comparing their whole keys."""
+    ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+    origins, numbers = ids["origin"].view(np.uint64), ids["row"].astype(np.uint64)
+    if (origins == origins[0]).all() and (numbers[1:] > numbers[:-1]).all():
+        if Cells(rows, columns.STRUCTURE).shared:
+            return None
+        structures = rows.structures().view(f"S{columns.STRUCTURE_FIELDS.itemsize}")
+        words = structures.view(np.uint64).reshape(rows.count, -1)
+        examples, labels = columns.label(words[:, 1] ^ words[:, 3])  # Parts of the two digests.
+        ranks = np.argsort(np.argsort(structures[examples]))
+        keys = ranks.astype(np.min_scalar_type(len(ranks))).take(labels)
+    else:
+        keys = rows.keys()
+    return np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else None
 
 
 def _block_cuts(edges: np.ndarray) -> list[int]:

@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from tracestore.trace import forms
-from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
+from tracestore.trace.distributions.codecs import (
+    capture_distribution,
+    codec_of,
+    restore_distribution,
+)
+from tracestore.trace.distributions.equivalents import recast
 from tracestore.trace.executed import byte_rows
 from tracestore.trace.forms import Form
 
 
 def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]:
     """The form that each row's own distribution would have, and a matrix for each of its arrays."""
-    batched, data = capture_distribution(distribution)
+    batched, data = capture_distribution(_unexpanded(distribution))
     matrices: list[np.ndarray] = []
     used = 0
 
@@ -42,6 +48,17 @@ def restore_rows(form: Form, matrices: Sequence[np.ndarray], count: int, rank: i
     """The inverse, for values with `rank` dimensions in each row."""
     parts = [np.broadcast_to(matrix, (count, matrix.shape[1])) for matrix in matrices]
     return restore_distribution(form, np.hstack([np.empty((count, 0), np.uint8), *parts]), rank)
+
+
+def _unexpanded(distribution: Any) -> Any:
+    """A stand-in for the codec, in which parameters that `expand` made have a single row again."""
+    codec, fields = codec_of(type(distribution)), getattr(distribution, "__dict__", {})
+    shared = {
+        name: field[:1]
+        for name in (codec.attributes if codec else ())
+        if isinstance(field := fields.get(name), torch.Tensor) and field.stride()[:1] == (0,)
+    }
+    return recast(distribution, type(distribution), **shared) if shared else distribution
 
 
 def _setting(family: str, name: str, form: Form) -> Form:
