@@ -14,51 +14,50 @@ from torch.distributions import Normal
 import tracestore as ts
 from tracestore.inference import InferenceNetwork, posterior, train
 
-SIMULATIONS, TRAINING = 2000, 60_000
-
-
-def response(a, b):
-    return torch.stack([a + b.sin(), b + (2 * a).sin()], -1)
+SIMULATIONS, TRAINING, RUNS = 2000, 40_000, 5000
 
 
 def model(n):
     a = ts.sample("a", Normal(torch.zeros(n), 10.0))
-    b = ts.sample("b", Normal(torch.zeros(n), 10.0))
-    ts.observe("x", Normal(response(a, b), 0.05))
+    ts.observe("x", Normal(a + 0.9 * a.sin() + 0.3 * (3 * a).sin(), 0.02))
 
 
-OBSERVED = {"x": response(torch.tensor(6.0), torch.tensor(-9.5))}
-
-
-def trained(dataset, num_traces):
-    network = InferenceNetwork(dataset)
-    train(network, dataset, num_traces=num_traces)
+def trained(dataset, num_traces, **options):
+    network = InferenceNetwork(dataset, **options)
+    train(network, dataset, num_traces=num_traces, batch_size=100)
     return network
 
 
-def one_round(folder):
-    dataset = ts.save_dataset(model, folder, SIMULATIONS, vectorize=500, seed=0)
-    return trained(dataset, TRAINING)
+def second_round(folder, first_network, observed):
+    proposal, tags = first_network.proposal(observed), {"round": 2}
+    both = ts.save_dataset(
+        model, folder, SIMULATIONS // 2, vectorize=500, seed=1, proposal=proposal, tags=tags
+    )
+    second = both.filter(where={"round": lambda number: number == 2})
+    # The weights would undo the focus. `posterior` corrects for leaving them out.
+    return trained(second, TRAINING // 2, weighted=False)
 
 
-def two_rounds(folder):
-    options = {"num_traces": SIMULATIONS // 2, "vectorize": 500}
-    first = ts.save_dataset(model, folder, seed=0, tags={"round": 1}, **options)
-    proposal = trained(first, TRAINING // 2).proposal(OBSERVED)
-    both = ts.save_dataset(model, folder, seed=1, tags={"round": 2}, proposal=proposal, **options)
-    return trained(both.filter(where={"round": lambda number: number == 2}), TRAINING // 2)
-
-
-def main():
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        for way in (one_round, two_rounds):
-            network = way(Path(folder, way.__name__))
-            results.append(posterior(model, network, OBSERVED, 20_000, vectorize=20_000, seed=0))
-            print(f"{way.__name__}: {results[-1]}, mean of a {results[-1].mean('a'):.2f}")
-    return results
+def compare(folder, observations=(6.0, -8.0, 15.0)):
+    """For each observation, the effective sample sizes after one round and after two."""
+    whole = ts.save_dataset(model, folder / "one", SIMULATIONS, vectorize=500, seed=0)
+    one_round, sizes = trained(whole, TRAINING), []
+    for x in observations:
+        own, observed, tags = folder / f"two-{x}", {"x": x}, {"round": 1}
+        first = ts.save_dataset(model, own, SIMULATIONS // 2, vectorize=500, seed=0, tags=tags)
+        two_rounds = second_round(own, trained(first, TRAINING // 2), observed)
+        results = [
+            posterior(model, network, observed, RUNS, vectorize=RUNS, seed=0)
+            for network in (one_round, two_rounds)
+        ]
+        sizes.append([result.ess for result in results])
+        print(
+            f"x = {x}: {RUNS} runs are worth {sizes[-1][0]:.0f} draws after one round, and {sizes[-1][1]:.0f} after two"
+        )
+    return sizes
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(Path(scratch))
