@@ -4,17 +4,25 @@ keyword with a default to one. `python -m tests.test_interface` prints the file.
 import dataclasses
 import inspect
 
+import torch
+
 import tracestore as ts
 from tests.support import ROOT
+from tracestore import inference
 from tracestore.cli.main import commands
+from tracestore.inference.result import Posterior
+from tracestore.inference.training import Losses
 from tracestore.loading.addresses import Address
 from tracestore.loading.batch.by_address import AddressBatch
+from tracestore.loading.batch.by_family import FamilyBatch
 from tracestore.loading.batch.packed import Packed, Padded
 from tracestore.loading.loader import TraceLoader
+from tracestore.loading.statistics import Statistics
 from tracestore.storage.manifest.records import Failure
 
 #: Users get these from tracestore and never make them, so their constructors aren't public.
 RETURNED = [ts.Batch, ts.SubBatch, Address, AddressBatch, Packed, Padded, TraceLoader, Failure]
+RETURNED += [FamilyBatch, Statistics, Posterior, Losses]
 
 
 def signature(function):
@@ -38,16 +46,18 @@ def describe(name, value):
     if dataclasses.is_dataclass(value):
         members.update({field.name: None for field in dataclasses.fields(value)})
     for member, each in sorted(members.items()):
+        each = getattr(each, "__func__", each) if value is inference.InferenceNetwork else each
         if not member.startswith("_") and not isinstance(each, classmethod):
             yield f"{name}.{member}" + (signature(each) if inspect.isfunction(each) else "")
 
 
 def public_lines():
-    from tracestore.interop import pyprob, pyro
+    with torch.enable_grad():  # Importing BayesFlow turns it off.
+        from tracestore.interop import bayesflow, pyprob, pyro, sbi
 
     named = {name: getattr(ts, name) for name in ts.__all__}
     named.update({each.__name__: each for each in RETURNED})
-    for module in (pyprob, pyro):
+    for module in (pyprob, pyro, inference, sbi, bayesflow):
         named.update({f"{module.__name__}.{n}": getattr(module, n) for n in module.__all__})
     for name, value in named.items():
         yield from describe(name, value)
