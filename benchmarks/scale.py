@@ -25,7 +25,7 @@ ADDRESSES = 24_000
 
 def main():
     options = harness.arguments(
-        __doc__, tiny_traces=15_000_000, distinct_traces=300_000, traces=20_000
+        __doc__, tiny_traces=15_000_000, distinct_traces=200_000, traces=20_000
     )
     results = {}
     for step in (tiny, distinct, shelves, balance, sorting, streaming, workers):
