@@ -146,8 +146,7 @@ class Peer:
     """Writes the table once. Files are opened on first use, in the process that reads.
 
     Attributes:
-        by_row: Whether it takes a Python step or more for each trace. Such a store gets only some
-            rows of a long table, and reads only some batches in a turn.
+        by_row: Whether it fetches each trace by itself, and so reads only some batches in a turn.
     """
 
     by_row = False
@@ -297,9 +296,7 @@ class Lmdb(Peer):
 
 
 class LitData(Peer):
-    """With its own shuffle: chunks in random order, and the rows within each."""
-
-    by_row = True
+    """With its own shuffle: chunks in random order, each decoded at once and permuted."""
 
     def write(self, table):
         from litdata.streaming import Cache
@@ -313,7 +310,9 @@ class LitData(Peer):
     def batches(self, part=0, parts=1):
         from litdata import StreamingDataset
 
-        rows = StreamingDataset(str(self.path), shuffle=True, item_shuffle_window=0)
+        rows = StreamingDataset(
+            str(self.path), shuffle=True, item_shuffle_window=0, batch_decode="all"
+        )
         for [piece] in map(gathered, chunked(rows, self.batch_size)):
             shaped = [a.reshape(-1, *shape) for a, shape in zip(piece.observations, self.shapes)]
             yield [piece._replace(observations=shaped)]

@@ -13,7 +13,7 @@ import tracestore as ts
 from benchmarks import harness, peers, with_pyprob
 from benchmarks.harness import OBSERVATIONS, TABLES, race, show, size_of
 
-#: A store that works row by row holds at most so many rows, and reads so many in a turn.
+#: A store that works row by row holds at most so many rows, and may read only so many a turn.
 MOST_ROWS, TURN_ROWS = 20_000, 2560
 #: The sizes of Arrow's record batches that are tried, in training batches.
 RECORD_BATCHES = (1 / 8, 1, 8, 64)
@@ -134,9 +134,25 @@ class Comparison:
     def warm(self):
         runners = {label: partial(self.touch, loader) for label, loader in self.ours().items()}
         runners |= {label: self.reader(peer) for label, peer in self.peers.items()}
+        if self.is_table:
+            runners["np.memmap[rows]"] = self.indexed_memmap()
         for run in runners.values():
             run()
         return race(runners, self.options.repeats)
+
+    def indexed_memmap(self):
+        """The usual way to write it, which is slower than the `take` of the peer "memmap"."""
+        theta, x = (np.load(self.root / f"memmap/{n}.npy", mmap_mode="r") for n in (2, 3))
+        theta = theta.reshape(self.count, -1)
+
+        def run():
+            for rows in peers.shuffled(
+                self.table.structures, self.batch_size, np.random.default_rng()
+            ):
+                torch.from_numpy(theta[rows]), torch.from_numpy(x[rows])
+            return self.count
+
+        return run
 
     def cold(self):
         """The stores that read whole epochs, with their files dropped from the page cache."""

@@ -62,6 +62,17 @@ class Block(Table):
                 _, _, start, stop = _read_entry(record, _COUNT.size + _ENTRY.size * section)
                 yield first + section, stop - start
 
+    def repeat_mark(self, column: int) -> tuple[object, ...] | None:
+        """If a column is stored as one cell for all rows, something that is equal for the blocks
+        that have the same cell. It decodes nothing."""
+        record, section = (
+            (self._keys, column) if column < KEY_COLUMNS else (self._data, column - KEY_COLUMNS)
+        )
+        if record is None or section >= self._sections(record):
+            return None
+        encoding, stride, start, stop = _read_entry(record, 4 + 16 * section)
+        return (self._owner, stride, record[start:stop]) if encoding == REPEAT else None
+
     def __missing__(self, column: int) -> Column:
         record, section = self._data, column - KEY_COLUMNS
         if section < 0:

@@ -10,6 +10,7 @@ from itertools import accumulate
 import numpy as np
 
 from tracestore.lazy import cached_property
+from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import EMPTY, Buffer, Column, boundaries, expand_ranges
 from tracestore.storage.columnar.rows import Rows, Table
 
@@ -52,7 +53,7 @@ class Gatherer:
     """Small rows end to end, from which any can be copied with a few array operations.
 
     Args:
-        parts: Whole tables, with `count` rows in all. Each can be freed when the next is asked for.
+        parts: Whole blocks, with `count` rows in all. Each can be freed when the next is asked for.
     """
 
     def __init__(self, parts: Iterable[Rows], count: int) -> None:
@@ -60,10 +61,15 @@ class Gatherer:
         start = 0
         for rows in parts:
             [(table, _, length)] = rows.pieces
+            assert isinstance(table, Block)
             for _ in range(len(self._columns), table.width):
                 self._columns.append(_Cells(count))
                 self._columns[-1].add(EMPTY, 0, start)
             for number, cells in enumerate(self._columns):
+                if cells.is_constant:
+                    last, cells.mark = cells.mark, table.repeat_mark(number)
+                    if last is not None and last == cells.mark:
+                        continue
                 if not cells.add(table[number], start, length):
                     raise rows.misfit(number)
             start += length
@@ -81,6 +87,12 @@ class _Cells:
         self._cell: bytes | None = b""
         self._sizes: np.ndarray | None = None
         self._data = memoryview(b"")
+        #: While all cells are equal, the last block's `repeat_mark`.
+        self.mark: object = None
+
+    @property
+    def is_constant(self) -> bool:
+        return self._cell is not None
 
     def add(self, column: Column, start: int, length: int) -> bool:
         """False if the column's offsets are out of order."""
