@@ -16,12 +16,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/.dev
-	$(INSTALL) -r benchmarks/requirements.txt
-	$(INSTALL) --no-deps litdata
-	$(BIN)/python -m benchmarks.stores
-	$(BIN)/python -m benchmarks.generating
+BENCHMARKS = stores shuffling growth scale generating appending files pyprob_import \
+	training inference vectorized two_moons
+
+benchmark: $(BENCHMARKS:%=benchmark-%)
 	$(BIN)/python -m benchmarks.chart
+
+benchmark-%: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.$*
 
 # torch goes in first and pinned, so that nothing else chooses a build of it.
 $(VENV)/.package: setup.cfg constraints.txt
@@ -32,4 +34,9 @@ $(VENV)/.package: setup.cfg constraints.txt
 
 $(VENV)/.dev: $(VENV)/.package
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.peers: $(VENV)/.dev benchmarks/requirements.txt
+	$(INSTALL) -r benchmarks/requirements.txt
+	$(INSTALL) --no-deps litdata sbibm
 	touch $@

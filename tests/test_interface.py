@@ -3,6 +3,7 @@ keyword with a default to one. `python -m tests.test_interface` prints the file.
 
 import dataclasses
 import inspect
+import os
 
 import torch
 
@@ -29,7 +30,7 @@ def signature(function):
     parameters = [
         p.replace(annotation=p.empty, default=... if type(p.default) is object else p.default)
         for p in inspect.signature(function).parameters.values()
-        if p.name != "self"
+        if p.name not in ("self", "cls")
     ]
     return str(inspect.Signature(parameters))
 
@@ -52,6 +53,7 @@ def describe(name, value):
 
 
 def public_lines():
+    os.environ.setdefault("KERAS_BACKEND", "torch")
     with torch.enable_grad():  # Importing BayesFlow turns it off.
         from tracestore.interop import bayesflow, pyprob, pyro, sbi
 
