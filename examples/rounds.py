@@ -50,10 +50,9 @@ def compare(folder, observations=(6.0, -8.0, 15.0)):
             posterior(model, network, observed, RUNS, vectorize=RUNS, seed=0)
             for network in (one_round, two_rounds)
         ]
-        sizes.append([result.ess for result in results])
-        print(
-            f"x = {x}: {RUNS} runs are worth {sizes[-1][0]:.0f} draws after one round, and {sizes[-1][1]:.0f} after two"
-        )
+        one, two = (result.ess for result in results)
+        print(f"x = {x}: effective sample size {one:.0f} after one round, {two:.0f} after two")
+        sizes.append([one, two])
     return sizes
 
 

@@ -142,6 +142,9 @@ def test_each_row_may_have_a_prior_of_its_own(tmp_path):
         writer.add_arrays({"x": prior.sample()}, distributions={"x": prior})
         with pytest.raises(ValueError, match=r"has the shape \[5, 3\].*a batch of 4 such"):
             writer.add_arrays({"x": torch.ones(4, 3)}, distributions={"x": prior})
+        with pytest.raises(ValueError, match=r"has the shape \[5\].*with 2 dimensions"):
+            prior = torch.distributions.Normal(centres[:, 0], 2.0)
+            writer.add_arrays({"x": torch.ones(5, 3)}, distributions={"x": prior})
     priors = [trace.variable("x").distribution for trace in ts.OfflineDataset(tmp_path)]
     assert [(p.loc.tolist(), p.scale.tolist()) for p in priors] == [
         ([n] * 3, [2] * 3) for n in range(5)

@@ -1,6 +1,7 @@
 """A vectorized run against its one-at-a-time twin."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributions as td
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from torch.distributions import Normal
 
 import tracestore as ts
+from tests.trace.distributions import test_families
+from tracestore.inference import posterior
 
 ROWS = 7
 
@@ -156,3 +159,96 @@ def test_inflation_weighs_each_row_by_its_own_choices():
         assert abs(trace.log_importance_weight - weight) < 1e-4
     [group] = batch.by_family()
     assert abs(((group.values - group.distribution.loc) / group.distribution.scale).std() - 3) < 0.4
+
+
+@pytest.mark.filterwarnings("ignore:Singular sample")
+@pytest.mark.parametrize("name", sorted(test_families.FAMILIES.keys() - {"LogisticNormal scalar"}))
+def test_every_family_is_cut_into_rows_though_their_count_is_an_event_size(name):
+    make = test_families.FAMILIES[name]
+    [twin] = ts.record(lambda: ts.sample("a", make())).variables
+    for count in (1, 3):
+        prior, where = make(count), torch.arange(count) != 1
+        value = prior.sample()
+        batch = run(lambda n: ts.sample("a", prior, value=value, where=where), count)  # noqa: B023
+        for trace, expected in zip(batch.traces[::2], prior.log_prob(value)[::2], strict=True):
+            [own] = trace.variables
+            assert own._site is twin._site
+            torch.testing.assert_close(own.distribution.log_prob(own.value), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*effective sample size")
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_row_scores_its_own_vector_of_observations(count, masked):
+    given, centres = torch.tensor([0.0, 1.0]), torch.arange(float(count))
+
+    def model(n):
+        own = centres[:n]
+        for where in (own < 1, own >= 1) if masked else (None,):
+            ts.observe("y", Normal(own, 1.0), given.expand(n, 2), where=where)
+
+    expected = Normal(centres[:, None], 1.0).log_prob(given)
+    notes = [trace.variable("y").notes for trace in run(model, count, prune=False).traces]
+    torch.testing.assert_close(torch.stack([each["log_prob"] for each in notes]), expected)
+    result = posterior(model, None, {"y": given}, count, vectorize=count)
+    torch.testing.assert_close(result.log_weights.float(), expected.sum(1))
+
+
+def test_a_value_outside_the_support_costs_no_other_row_its_score():
+    def model(n):
+        likelihood = td.Exponential(torch.ones(n), validate_args=True)
+        values = torch.tensor([1.0, torch.nan, -1.0, 2.0])
+        ts.observe("y", likelihood, values, where=~values.isnan())
+
+    notes = [[v.notes for v in trace.variables] for trace in run(model, prune=False).traces]
+    assert notes == [[{"log_prob": -1}], [], [{}], [{"log_prob": -2}]]
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        ["a", 1, 2.5, None],
+        [["a", "b"], ["c", "d"], ["e", "f"], ["a", "b"]],
+        [[1], [], [2, 3], {"a": 4}],
+        pd.Series(["a", "bb", "c", "a"]),
+        np.array(["a", "bb", "c", "a"]),
+    ],
+)
+def test_tags_that_are_not_numbers_come_back_as_they_were(tags):
+    def model(n):
+        ts.tag("t", tags, where=(np.arange(n) < 2)[::-1])
+        ts.tag("t", tags)
+
+    found = [[v.value for v in trace.variables] for trace in run(model).traces]
+    assert found == [[tag] * (1 + row // 2) for row, tag in enumerate(tags)]
+
+
+class OnGrid(Normal):
+    def __init__(self, loc, grid):
+        super().__init__(loc, 1.0)
+        self.grid = grid
+
+
+def test_a_parameter_without_the_dimension_of_the_rows_is_refused():
+    ts.register_codec(OnGrid, ["loc", "grid"])
+    grid = torch.arange(3.0)
+    with pytest.raises(ts.UnstorableError, match=r"'a'.*OnGrid has the shape \[3\].*\[4, ...\]"):
+        run(lambda n: ts.sample("a", OnGrid(torch.zeros(n), grid)))
+    batch = run(lambda n: ts.sample("a", OnGrid(torch.zeros(n), grid[None])), 3)
+    assert [t.variable("a").distribution.grid.tolist() for t in batch.traces] == [[0, 1, 2]] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*has no codec")
+def test_a_proposal_stays_within_a_masked_prior_that_has_no_codec():
+    class Own(td.Uniform):
+        pass
+
+    def model(n):
+        highs = 1.0 + torch.arange(n) % 3
+        ts.sample("a", Own(torch.zeros(n), highs), where=highs > 1)
+
+    traces = run(model, 900, proposal={"a": Normal(1.0, 2.0)}).traces
+    for high in (2, 3):
+        own = traces[high - 1 :: 3]
+        assert all(0 <= trace["a"] <= high for trace in own)
+        assert abs(np.exp([trace.log_importance_weight for trace in own]).mean() - 1) < 0.1

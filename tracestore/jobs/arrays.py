@@ -94,10 +94,13 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         family, data = capture_distribution(prior)
         parameters = [byte_rows(data, 1)]
     elif prior is not None:
-        if prior.batch_shape[:1] != (count,) or not _fits(own[1:], shape):
+        # With fewer dimensions, it would mean something else whenever the count is a side too.
+        is_batch = prior.batch_shape[:1] == (count,) and len(own) == 1 + len(shape)
+        if not is_batch or not _fits(own[1:], shape):
             raise ValueError(
                 f"the distribution of {name!r} has the shape {list(own)}; it must be that of one "
-                f"trace, whose value has the shape {shape}, or a batch of {count} such"
+                f"trace, whose value has the shape {shape}, or a batch of {count} such, "
+                f"with {1 + len(shape)} dimensions"
             )
         family, parameters = capture_rows(prior, count) if count else (None, [])
     site = make_site(address_of(name), name, kind, ("tensor", dtype, tuple(shape)), family, ())

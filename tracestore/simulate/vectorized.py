@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.densities import log_density
+from tracestore.simulate.densities import in_support
 from tracestore.simulate.drawing import draw
 from tracestore.simulate.handlers import Handler, Statement, Weighted
-from tracestore.simulate.recorder import Recorder, TooLongError, address_of, plain_name, score
+from tracestore.simulate.recorder import Recorder, TooLongError, address_of, plain_name
+from tracestore.simulate.some_rows import SomePriors, SomeRows, among_draws, by_row, is_on_cpu
 from tracestore.trace.distributions.batched import capture_rows, restore_rows
 from tracestore.trace.executed import Executed, byte_rows, take_rows
 from tracestore.trace.forms import Form
@@ -28,6 +32,14 @@ class _Place(NamedTuple):
     name: str | None
     rows: np.ndarray | None
     which: np.ndarray | None
+
+    def only(self, own: np.ndarray) -> _Place:
+        """Those of its rows that a mask over them selects."""
+        rows = own.nonzero()[0] if self.rows is None else self.rows[own]
+        if self.which is None:
+            return self._replace(rows=rows)
+        used, which = np.unique(self.which[own], return_inverse=True)
+        return _Place(tuple(self.addresses[n] for n in used), self.name, rows, which)
 
 
 class VectorizedRecorder(Recorder):
@@ -58,7 +70,8 @@ class VectorizedRecorder(Recorder):
                 raise TooLongError(self.max_length)
         if place is not None and control and type(self.handler) is not Handler:
             for at in self._statements(place, self.handler.mixes_addresses):
-                own = self._prior_at(at, prior)
+                with _naming(CONTROLLED, place):
+                    own = self._prior_at(at, prior)
                 if drawn:
                     value = self._merged(at, self.handler.choose(at, own), value, prior)
                 else:
@@ -74,30 +87,31 @@ class VectorizedRecorder(Recorder):
         if place is not None and type(self.handler) is not Handler:
             for at in self._statements(place, False):
                 own = None if given is None else numeric_tensor(given)[at.rows]
-                scored = hasattr(likelihood, "log_prob")
-                answer = self.handler.observe(at, _AtRows(likelihood, at) if scored else None, own)
+                assert at.rows is not None
+                rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
+                answer = self.handler.observe(at, rows, own)
                 value = self._merged(at, answer, value, likelihood)
         value = draw(likelihood) if value is None else value
         self._record(place, OBSERVED, value, likelihood)
         return value
 
     def tag(self, name: str, value: Any, where: Any) -> None:
-        value = value if hasattr(value, "shape") else np.asarray(value)
+        value = _as_rows(value)
         self._check(f"tag({name!r})", None, value, where)
         place = self._place(name, where)
-        if place is None or isinstance(value, torch.Tensor) or value.dtype.kind != "U":
-            return self._record(place, TAG, value, None)
-        rows = np.arange(self.count) if place.rows is None else place.rows
-        for text in np.unique(value[rows]).tolist():
-            own = value[rows] == text
-            which = None if place.which is None else place.which[own]
-            self._record_constant(place._replace(rows=rows[own], which=which), text)
+        if place is None or isinstance(value, Tensor) or value.dtype.kind not in "UO":
+            self._record(place, TAG, value, None)
+        else:
+            with _naming(TAG, place):
+                self._record_objects(place, value if place.rows is None else value[place.rows])
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> tuple[list[Executed], np.ndarray]:
         """The statements, and the log weight of each row."""
         for name, value in tags.items():
             self.require_unused(name, name in self._repeats)
-            self._record_constant(_Place((address_of(name),), name, None, None), value)
+            form, data = capture_value(value)
+            site = make_site(address_of(name), name, TAG, form, None, ())
+            self.statements.append(Executed([site], byte_rows(data, 1)))
         has_rows = getattr(result, "shape", ())[:1] == (self.count,)
         if result is not None and (not self.prune or (self.handler.keeps_outputs and has_rows)):
             self._check("the model's result", None, result, None)
@@ -118,8 +132,8 @@ class VectorizedRecorder(Recorder):
                     f"{statement}: {what} {list(shape)}, {expected} be [{self.count}, ...]{hint}"
                 )
         if where is not None:
-            mask = torch.as_tensor(where)
-            if mask.shape != (self.count,) or mask.dtype is not torch.bool:
+            mask = where if isinstance(where, Tensor) else np.asarray(where)
+            if mask.shape != (self.count,) or mask.dtype not in (torch.bool, np.bool_):
                 raise ValueError(
                     f"{statement}: where has the shape {list(mask.shape)} and {mask.dtype}, "
                     f"{expected} be [{self.count}] and boolean"
@@ -129,7 +143,7 @@ class VectorizedRecorder(Recorder):
         """Counts one more use of a name in the rows of a mask. None if there are no such rows."""
         name, rows = plain_name(name), None
         if where is not None:
-            mask = torch.as_tensor(where).cpu().numpy()
+            mask = where.cpu().numpy() if isinstance(where, Tensor) else np.asarray(where)
             if not np.array_equal(mask, self._mask):  # The packer is quicker if rows are shared.
                 self._mask, self._rows = mask.copy(), None if mask.all() else mask.nonzero()[0]
             if (rows := self._rows) is not None and not len(rows):
@@ -153,12 +167,12 @@ class VectorizedRecorder(Recorder):
         return [Statement((address,), place.name, rows[which == n]) for n, address in each]
 
     def _prior_at(self, at: Statement, prior: Any) -> Any:
-        if prior is None or (at.count == self.count and _is_on_cpu(prior)):
+        if prior is None or (at.count == self.count and is_on_cpu(prior)):
             return prior
         form, matrices = capture_rows(prior, self.count)
-        if form[0] == "opaque":
-            return _AtRows(prior, at)
         assert at.rows is not None
+        if form[0] == "opaque":
+            return SomePriors(prior, at.rows)
         rank = len(prior.batch_shape) + len(prior.event_shape) - 1
         return restore_rows(form, [take_rows(m, at.rows.numpy()) for m in matrices], at.count, rank)
 
@@ -168,14 +182,14 @@ class VectorizedRecorder(Recorder):
             return value
         assert at.rows is not None
         self.log_weights[at.rows.numpy()] += torch.as_tensor(answer[1]).double().numpy()
-        if value is None and at.count == self.count and _is_on_cpu(source):
+        if value is None and at.count == self.count and is_on_cpu(source):
             return answer[0]
         value = draw(source) if value is None else value
-        whole = value if isinstance(value, torch.Tensor) else numeric_tensor(value)
+        whole = value if isinstance(value, Tensor) else numeric_tensor(value)
         if whole.shape[1:] != answer[0].shape[1:]:  # A simulator's output of another length.
             whole = whole.new_zeros(self.count, *answer[0].shape[1:])
         whole = whole.index_copy(0, at.rows.to(whole.device), answer[0].to(whole))
-        return whole if isinstance(value, torch.Tensor) else whole.numpy()
+        return whole if isinstance(value, Tensor) else whole.numpy()
 
     def _record(self, place: _Place | None, kind: str, value: Any, distribution: Any) -> None:
         """Copies a statement out, less what pruning leaves out."""
@@ -184,61 +198,84 @@ class VectorizedRecorder(Recorder):
         ):
             return
         distribution = None if self.prune and kind == OBSERVED else distribution
-        try:
-            form, values = self._capture(value, kind in (TAG, RESULT), place)
+        with _naming(kind, place):
             family, parameters = None, list[np.ndarray]()
             if distribution is not None:
                 family, parameters = capture_rows(distribution, self.count)
-        except UnstorableError as error:
-            raise UnstorableError(f"{kind} {place.addresses[0]!r}: {error}") from None
-        scores = {} if self.prune or distribution is None else score(distribution, value) or {}
-        notes = {name: self._capture(each, False, place) for name, each in scores.items()}
-        fields = tuple((name, each[0]) for name, each in notes.items())
-        sites = [make_site(a, place.name, kind, form, family, fields) for a in place.addresses]
-        parameters = [take_rows(matrix, place.rows) for matrix in parameters]
-        noted = [each[1] for each in notes.values()]
-        self.statements.append(Executed(sites, values, parameters, noted, place.rows, place.which))
+            for own, scores in self._scored(place, None if self.prune else distribution, value):
+                form, values = self._capture(value, kind in (TAG, RESULT), own)
+                notes = [] if scores is None else [self._capture(scores, False, own)]
+                fields = tuple(("log_prob", each) for each, _ in notes)
+                sites = [make_site(a, own.name, kind, form, family, fields) for a in own.addresses]
+                beside = [take_rows(each, own.rows) for each in parameters], [m for _, m in notes]
+                self.statements.append(Executed(sites, values, *beside, own.rows, own.which))
+
+    def _scored(
+        self, place: _Place, distribution: Any, value: Any
+    ) -> list[tuple[_Place, Tensor | None]]:
+        """Only a row whose own value is outside the support goes without a score."""
+        if distribution is None:
+            return [(place, None)]
+        if (scores := _scores(distribution, value)) is not None:
+            return [(place, scores)]
+        if not isinstance(distribution, torch.distributions.Distribution):
+            return [(place, None)]
+        value = torch.as_tensor(value)
+        inside = by_row(partial(in_support, distribution), distribution, value).cpu()
+        if not inside.ndim or inside.all():
+            return [(place, None)]
+        inside = inside.reshape(self.count, -1).all(1)
+        scores = _scores(distribution, among_draws(distribution, inside, value[inside]))
+        own = inside.numpy() if place.rows is None else inside.numpy()[place.rows]
+        both = (own, scores), (~own, None)
+        return [(place.only(rows), each) for rows, each in both if rows.any()]
 
     def _capture(self, value: Any, keeps_type: bool, place: _Place) -> tuple[Form, np.ndarray]:
         (kind, dtype, shape), data = capture_numeric(value)
         if shape[:1] != (self.count,):  # A family without a batch_shape has drawn it.
             self._check(f"{place.name!r}", None, np.empty(shape, "V0"), None)
-        if keeps_type and not isinstance(value, torch.Tensor):
+        if keeps_type and not isinstance(value, Tensor):
             kind = "ndarray" if len(shape) > 1 else "number"
         return (kind, dtype, shape[1:]), take_rows(byte_rows(data, self.count), place.rows)
 
-    def _record_constant(self, place: _Place, value: Any) -> None:
-        form, data = capture_value(value)
-        sites = [make_site(each, place.name, TAG, form, None, ()) for each in place.addresses]
-        self.statements.append(Executed(sites, byte_rows(data, 1), (), (), *place[2:]))
+    def _record_objects(self, place: _Place, objects: np.ndarray) -> None:
+        """Tags that aren't numbers, as one statement for each form and size."""
+        picks = np.arange(len(objects))
+        if objects.dtype.kind == "U" and objects.ndim == 1:
+            objects, picks = np.unique(objects, return_inverse=True)
+        captured, kinds = list(map(capture_value, objects.tolist())), dict[tuple[Form, int], int]()
+        numbers = [kinds.setdefault((form, len(data)), len(kinds)) for form, data in captured]
+        labels, stored = np.take(numbers, picks), np.array([each[1] for each in captured], object)
+        for (form, size), number in kinds.items():
+            own, data = place.only(labels == number), stored[picks[labels == number]]
+            sites = [make_site(each, own.name, TAG, form, None, ()) for each in own.addresses]
+            matrix = np.frombuffer(b"".join(data), np.uint8).reshape(len(data), size)
+            self.statements.append(Executed(sites, matrix, (), (), own.rows, own.which))
 
 
-class _AtRows:
-    """Some rows of a distribution that can't be taken apart."""
-
-    def __init__(self, distribution: Any, at: Statement) -> None:
-        self.base_dist, self._rows, self._count = distribution, at.rows, at.count
-        self.batch_shape = torch.Size([at.count, *getattr(distribution, "batch_shape", ())[1:]])
-        self.event_shape = getattr(distribution, "event_shape", ())
-
-    def sample(self) -> torch.Tensor:
-        return self.base_dist.sample().cpu()[self._rows]
-
-    def log_prob(self, value: torch.Tensor) -> torch.Tensor:
-        if getattr(self.base_dist, "batch_shape", ())[:1] == (self._count,) and _is_on_cpu(
-            self.base_dist
-        ):
-            return log_density(self.base_dist, value)
-        others = self.base_dist.sample()
-        whole = others.new_empty(len(others), *value.shape[1:], dtype=value.dtype)
-        whole[:] = others.reshape(len(others), *[1] * (value.ndim - others.ndim), *others.shape[1:])
-        whole[self._rows] = value.to(others.device)
-        return log_density(self.base_dist, whole).cpu()[self._rows]
+def _scores(distribution: Any, value: Any) -> Tensor | None:
+    try:
+        return by_row(distribution.log_prob, distribution, torch.as_tensor(value))
+    except (NotImplementedError, AttributeError, ValueError):
+        # A simulator's own family may only sample, and torch won't score outside the support.
+        return None
 
 
-def _is_on_cpu(distribution: Any) -> bool:
-    """Handlers work on the CPU, and the rows of any other device are brought there."""
-    fields = getattr(distribution, "__dict__", {}).values()
-    nested = (each for each in fields if isinstance(each, torch.distributions.Distribution))
-    tensors = (each for each in fields if isinstance(each, torch.Tensor))
-    return all(each.is_cpu for each in tensors) and all(map(_is_on_cpu, nested))
+def _as_rows(tag: Any) -> Any:
+    """An array, which holds Python's objects unless they are all numbers or all text."""
+    if isinstance(tag, Tensor | np.ndarray):
+        return tag
+    if not isinstance(tag, list | tuple):
+        return np.asarray(tag)
+    with suppress(ValueError):  # They differ in length.
+        if (array := np.asarray(tag)).dtype.kind in "biufc":
+            return array
+    return np.array(tag) if set(map(type, tag)) == {str} else np.fromiter(tag, object)
+
+
+@contextmanager
+def _naming(kind: str, place: _Place) -> Iterator[None]:
+    try:
+        yield
+    except UnstorableError as error:
+        raise UnstorableError(f"{kind} {place.addresses[0]!r}: {error}") from None

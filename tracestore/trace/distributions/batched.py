@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tracestore.errors import UnstorableError
 from tracestore.trace import forms
 from tracestore.trace.distributions.codecs import (
     capture_distribution,
@@ -32,6 +33,11 @@ def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]
             own = data[used : (used := used + forms.size(form))]
             # Codecs give every tensor its full rank, so a 1 in front is a row that all share.
             rows = form[2][0] if form[2][:1] in ((count,), (1,)) else None
+            if rows is None and form[2] and own:  # With that many rows it would be cut apart.
+                raise UnstorableError(
+                    f"a parameter of its {batched[1]} has the shape {list(form[2])}, but there "
+                    f"are {count} traces, so it must be [{count}, ...], or [1, ...] for all"
+                )
             matrices.append(byte_rows(own, rows or 1))
             return form if rows is None else (*form[:2], form[2][1:])
         if form[0] == "list":
