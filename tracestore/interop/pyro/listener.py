@@ -81,6 +81,8 @@ class Listener(Messenger):
         message[_ADDRESS] = self._recorder.address(message["name"])[0]
         if role == CONTROLLED:
             self._recorder.count_choice()
+        if role == sites.PLATE and self._recorder.handler.observed:
+            _require_known_rows(message)
         if role == sites.FACTOR:
             self._factor(message)
         elif type(self._recorder.handler) is not Handler:  # Converting the prior takes time.
@@ -109,6 +111,24 @@ class Listener(Messenger):
         if self._is_mine() and _ADDRESS in message:
             recorder = self._recorder
             recorder.variables.append(sites.to_variable(message, message[_ADDRESS], recorder.prune))
+            if recorder.handler.observed and sites.role_of(message) == CONTROLLED:
+                self._weigh_scale(message)
+
+    def _weigh_scale(self, message: Any) -> None:
+        """Pyro's density has a scaled latent's prior to that power, and drawing it gives one."""
+        if isinstance(scale := message["scale"], torch.Tensor) or scale != 1:
+            rest = message["fn"].log_prob(message["value"]) * (scale - 1)
+            rest = scale_and_mask(rest, mask=message["mask"])
+            self._recorder.log_weight += self._recorder.handler.factor(rest)
+
+
+def _require_known_rows(plate: Any) -> None:
+    fn = plate["fn"]
+    if plate["value"] is None and fn.subsample_size is not None and fn.subsample_size < fn.size:
+        raise ValueError(
+            f"the plate {plate['name']!r} draws a random subsample, so the given observations "
+            "can't be matched to its rows; run the model without subsample_size"
+        )
 
 
 class _Likelihood:

@@ -16,7 +16,7 @@ _MOST_SITES = 10_000
 
 class Pitfalls:
     def __init__(self) -> None:
-        self._first: dict[tuple[str, int], Any] = {}
+        self._first: dict[tuple[str, int], torch.Tensor] = {}
         self._uses: dict[str, int] = {}
         self._told: set[str] = set()
         self._runs, self._observed = 0, False
@@ -52,13 +52,13 @@ class Pitfalls:
 
     def _varies(self, name: str, value: Any) -> bool:
         self._uses[name] = use = self._uses.get(name, 0) + 1
-        first = self._first.get((name, use), value)
-        if len(self._first) < _MOST_SITES:
-            self._first[name, use] = first
-        if first is value:
+        value = torch.as_tensor(value)
+        if (first := self._first.get((name, use))) is None:
+            if len(self._first) < _MOST_SITES:
+                self._first[name, use] = value.detach().clone()  # The model may reuse its buffer.
             return False
-        first, value = torch.as_tensor(first), torch.as_tensor(value)
-        if first.shape != value.shape:  # The number of data may depend on a latent.
+        # The number of data may depend on a latent.
+        if first.shape != value.shape or torch.equal(first, value):
             return False
         return bool(((first != value) & ~(first.isnan() & value.isnan())).any())
 
