@@ -66,3 +66,15 @@ def test_pandas_objects_are_read_by_position(index):
 def test_a_series_of_text_is_refused():
     with pytest.raises(ts.UnstorableError, match="observed 'x'"):
         ts.record(lambda: ts.observe("x", None, pandas.Series(["a"])))
+
+
+def test_numbers_of_several_pandas_types_are_numbers():
+    table = pandas.DataFrame({"n": pandas.array([2], "Int64"), "on": [True], "name": ["a"]})
+    for value in (table[["n", "on"]], table.iloc[0][["n", "on"]]):
+        trace = ts.record(lambda v: [ts.observe("x", None, v), ts.tag("t", v)], args=(value,))
+        assert trace["x"].ravel().tolist() == trace["t"].ravel().tolist() == [2, 1]
+
+
+def test_a_complex_number_that_overflows_is_reported():
+    with pytest.warns(UserWarning, match="too large or too small"):
+        ts.record(lambda: ts.observe("x", None, 1e39 + 0j))

@@ -20,14 +20,14 @@ from tracestore.trace.tensors import capture_array, capture_tensor, restore_arra
 def capture_numeric(value: Any) -> tuple[Form, bytes]:
     """Captures a choice or an observation, which always returns as a tensor."""
     if hasattr(value, "to_numpy"):  # Such as a pandas Series, which torch would read by its labels.
-        value = value.to_numpy()
+        value = _from_pandas(value)
     if isinstance(value, np.ndarray | np.generic):
         return capture_array(value, "tensor")
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):
         raise UnstorableError(f"a {type(value).__name__} isn't a tensor or numbers") from None
-    if tensor is not value and tensor.is_floating_point():
+    if tensor is not value and (tensor.is_floating_point() or tensor.is_complex()):
         _warn_of_lost_numbers(value, tensor)
     return capture_tensor(tensor)
 
@@ -41,7 +41,9 @@ def capture_value(value: Any) -> tuple[Form, bytes]:
     """Captures a tag or a result, which returns as the type that it had."""
     if isinstance(value, torch.Tensor):
         return capture_tensor(value)
-    if isinstance(value, np.ndarray) or hasattr(value, "to_numpy"):
+    if hasattr(value, "to_numpy"):
+        value = _from_pandas(value)
+    if isinstance(value, np.ndarray):
         return capture_array(value, "ndarray")
     if isinstance(value, float | complex | np.number | np.bool_) or (
         isinstance(value, int) and -(2**63) <= value < 2**63
@@ -64,11 +66,17 @@ def restore_value(form: Form, data: bytes) -> Any:
         raise CorruptDatasetError(f"a stored value is malformed: {error}") from None
 
 
+def _from_pandas(value: Any) -> np.ndarray:
+    """pandas gives objects for numbers of several types, or for a row of a mixed table."""
+    array = np.asarray(value.to_numpy())
+    return np.array(array.tolist()) if array.dtype == object else array
+
+
 def _warn_of_lost_numbers(value: Any, tensor: torch.Tensor) -> None:
     """Python's floats take torch's default dtype, whose range is usually smaller."""
     if isinstance(value, float) and (not value or 1e-4 < abs(value) < 1e4):
         return
-    exact = torch.as_tensor(value, dtype=torch.float64)
+    exact = torch.as_tensor(value, dtype=torch.complex128)
     if ((tensor == 0) & (exact != 0) | tensor.isinf() & exact.isfinite()).any():
         warnings.warn(
             f"a Python float is too large or too small for {tensor.dtype}, and was stored as "
