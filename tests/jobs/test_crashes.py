@@ -1,7 +1,9 @@
 """Models that crash, hang, leak, wander off or record nothing."""
 
+import atexit
 import ctypes
 import faulthandler
+import gzip
 import os
 import random
 import signal
@@ -16,9 +18,10 @@ import torch
 from torch.distributions import Categorical, Normal
 
 import tracestore as ts
-from tests.jobs.rig import Child, content, files, is_gone, program, quick, wait_until
+from tests.jobs.rig import Child, content, files, is_gone, program, quick, succeed, wait_until
 from tracestore.jobs import runs
 from tracestore.jobs.executors import forking
+from tracestore.trace import limits
 
 WAYS = {
     "was killed by SIGSEGV": lambda: (faulthandler.disable(), ctypes.string_at(0)),
@@ -27,7 +30,7 @@ WAYS = {
     r"called sys.exit\(2\)": lambda: sys.exit(2),
     "raised ZeroDivisionError": lambda: 1 / 0,
 }
-LEAKED = []
+LEAKED, LOG = [], None
 
 
 def failing(way="exited with status 0"):
@@ -180,3 +183,76 @@ def test_a_model_that_records_nothing_stops_early(tmp_path):
 def test_traces_may_be_empty_most_of_the_time(tmp_path):
     dataset = ts.save_dataset(lambda: random.random() < 0.02 and quick(), tmp_path, 200, 2, seed=0)
     assert 0 < sum(bool(variables) for _, variables in content(dataset)) < 20
+
+
+def test_inflation_has_a_limit_on_choices_by_default(tmp_path, monkeypatch):
+    def loop():
+        waiting = 1
+        while waiting:
+            waiting += 2 if ts.sample("rule", Categorical(torch.tensor([0.98, 0.01, 0.01]))) else -1
+
+    monkeypatch.setattr(limits, "VARIABLES", 200)
+    with pytest.raises(ts.SimulatorError, match="more than 200 choices.*prior inflation"):
+        ts.save_dataset(loop, tmp_path, 10, seed=0, prior_inflation=True)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_model_may_change_the_directory_on_import(tmp_path, monkeypatch, workers):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "input").write_text("here")
+    (tmp_path / "code" / "moving.py").write_text(
+        "import os, pathlib, tracestore\n"
+        "os.chdir('code')\n"
+        "def model(): tracestore.tag('text', pathlib.Path('input').read_text())"
+    )
+    monkeypatch.chdir(tmp_path)
+    options = ["--num-traces", 4, "--num-traces-per-file", 2, "--workers", workers]
+    succeed(Child(program, "generate", "code/moving.py:model", "data", *options))
+    assert [trace["text"] for trace in ts.OfflineDataset("data")] == ["here"] * 4
+
+
+def log():
+    return LOG
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"timeout": 60}])
+def test_a_child_finishes_the_files_of_its_model(tmp_path, options):
+    def model():
+        if not own:
+            own.append(gzip.open(tmp_path / f"{os.getpid()}.gz", "wt"))  # noqa: SIM115
+            atexit.register((tmp_path / f"{os.getpid()}.ended").touch)
+        for file in (log(), *own):
+            file.write("run\n")
+        quick()
+
+    global LOG
+    own = []
+    with open(tmp_path / "log", "w") as LOG:
+        LOG.write("head\n")
+        ts.save_dataset(model, tmp_path / "data", 8, 2, **options)
+    assert (tmp_path / "log").read_text() == "head\n" + "run\n" * 8
+    packed = list(tmp_path.glob("*.gz"))
+    assert b"".join(gzip.decompress(path.read_bytes()) for path in packed) == b"run\n" * 8
+    assert len(list(tmp_path.glob("*.ended"))) == len(packed)
+
+
+def test_the_command_ends_like_a_program(tmp_path, monkeypatch):
+    """The C code writes its buffer at exit, as Fortran's runtime does."""
+    monkeypatch.chdir(tmp_path)
+    Path("native.c").write_text(
+        "#include <stdio.h>\nstatic int runs;\nvoid run(void) { runs++; }\n"
+        "__attribute__((destructor)) static void end(void) "
+        '{ fprintf(fopen("native.log", "a"), "%d runs", runs); }'
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "native.so", "native.c"], check=True)
+    Path("logged.py").write_text(
+        "import atexit, ctypes, pathlib, tracestore\n"
+        "native, log = ctypes.CDLL('./native.so'), open('log', 'w')\n"
+        "log.write('head ')\n"
+        "atexit.register(pathlib.Path('ended').touch, exist_ok=False)\n"
+        "def model(): native.run(), log.write('.'), tracestore.tag('n', 1)"
+    )
+    child = Child(program, "generate", "logged.py:model", "data", "--num-traces", 3)
+    assert child.wait() == 0 and "Error" not in child.output
+    assert Path("log").read_text() == "head ..." and Path("ended").exists()
+    assert Path("native.log").read_text() == "3 runs"

@@ -1,5 +1,6 @@
 """Resuming or extending a seed with a model that may have changed."""
 
+import ctypes
 import itertools
 import os
 import time
@@ -59,3 +60,22 @@ def test_a_model_that_cannot_repeat_itself_is_judged_by_what_it_can(tmp_path, no
     assert len(ts.save_dataset(Model(noise=noise), tmp_path, 30, seed=0)) == 30
     with pytest.raises(ts.JobConflictError, match="'x'"):
         ts.save_dataset(Model(5.0, noise), tmp_path, 40, seed=0)
+
+
+def native_noise():
+    drand48 = ctypes.CDLL(None).drand48
+    drand48.restype = ctypes.c_double
+    return drand48()
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, {"task": 0, "num_tasks": 2}])
+def test_native_noise_that_every_process_repeats_is_reported(tmp_path, options):
+    """Added to fresh draws, it leaves no two stored values equal."""
+    with pytest.warns(UserWarning, match="'y' of .* depends on state that no seed sets"):
+        ts.save_dataset(Model(noise=native_noise), tmp_path, 50, 25, seed=0, **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("noise", [lambda: np.random.default_rng().normal(), np.random.normal])
+def test_noise_from_the_system_or_from_the_seed_is_not(tmp_path, noise):
+    assert len(ts.save_dataset(Model(noise=noise), tmp_path, 50, 25, seed=0, workers=2)) == 50

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch
 from numpy.random import normal
 
 import tracestore as ts
+from tracestore.simulate import generators
 
 MODULE_LEVEL = np.random.default_rng()
 FROZEN = scipy.stats.norm()
@@ -112,3 +114,41 @@ def test_the_run_that_starts_an_accelerator_is_seeded_too(monkeypatch):
         return [trace["u"] for trace in online]
 
     assert first_draws(1) == first_draws(2) and len(set(first_draws(3))) == 3
+
+
+class LazyInABranch(Lazy):
+    def __call__(self):
+        ts.tag("u", self.rng.random() if random.random() < 0.3 else random.random())
+
+
+class LazyAndFailing(Lazy):
+    def __call__(self):
+        if ts.tag("u", self.rng.random()) > 0.6:  # As the first draw of the seed 0 is.
+            raise OverflowError
+
+
+@pytest.mark.parametrize("model", [LazyInABranch, LazyAndFailing])
+def test_a_generator_is_seeded_whichever_run_makes_it(tmp_path, model):
+    def saved(folder, model, **options):
+        path = tmp_path / folder
+        dataset = ts.save_dataset(model, path, 24, 6, seed=0, max_failures=99, **options)
+        return dataset.stack("u")["u"].tolist()
+
+    used = model()
+    expected = saved("alone", used)
+    assert len(set(expected)) == 24
+    assert saved("again", used) == saved("workers", model(), workers=2) == expected
+
+
+def test_a_late_generator_of_a_large_model_is_reported(tmp_path, monkeypatch):
+    """Such a model is searched only now and then. Each run here takes ten seconds."""
+
+    def model():
+        held.append(random.Random(0) if len(held) == 3002 else None)
+        ts.tag("u", random.random())
+
+    held, calls = [None] * 3000, itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: 10 * len(held) + next(calls))
+    monkeypatch.setattr(generators, "time", clock)
+    with pytest.warns(UserWarning, match="made the generator .* after its first run"):
+        ts.save_dataset(model, tmp_path, 20, 1, seed=0)

@@ -69,6 +69,7 @@ def generate(
     The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
     """
     from tracestore.jobs.generate import generate as run
+    from tracestore.simulate.files import flush_files
     from tracestore.simulate.proposals import handler_for
     from tracestore.simulate.simulator import Simulator
 
@@ -82,6 +83,7 @@ def generate(
             stack.enter_context(without_forks())
         call, handler = (function, tuple(args or ()), kwargs or {}), handler_for(prior_inflation)
         simulator = Simulator(*call, handler, prune, max_length, tags or {})
+        stack.callback(flush_files, *simulator.roots)  # This process is a fork.
         with options.engine("generating", workers, scheduler) as engine:
             engine.isolate = _can_isolate(simulator)
             try:

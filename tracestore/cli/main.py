@@ -17,7 +17,7 @@ import click
 from tracestore import __version__
 from tracestore.cli import console
 from tracestore.errors import TraceStoreError
-from tracestore.jobs.executors.child import Child, ChildDiedError, Warned
+from tracestore.jobs.executors.child import Child, ChildDiedError, Warned, run_native_exit
 
 _DEBUG = "TRACESTORE_DEBUG"
 _RESEND_SECONDS = 0.001
@@ -71,6 +71,7 @@ def _watched(arguments: Sequence[str]) -> int:
 
 def _run_in_child(arguments: Sequence[str], tell: object) -> int:
     _show_warnings()
+    run_native_exit()
     return run(arguments)
 
 

@@ -19,8 +19,9 @@ from tracestore.arguments import whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.replay import ALL_SEEDED, require_same_model
+from tracestore.jobs.replay import ALL_SEEDED, require_same_model, warn_of_hidden_state
 from tracestore.jobs.simulation import Simulation
+from tracestore.simulate.files import flush_files
 from tracestore.simulate.model_identity import describe_value
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
@@ -35,6 +36,7 @@ from tracestore.trace.values import capture_value
 
 #: A vectorized job is quickest while the traces that it sorts and writes stay in the caches.
 _VECTORIZED_CHUNK_BYTES = 1 << 20
+_FEWEST_TO_PROBE = 50
 
 
 def generate(
@@ -80,6 +82,8 @@ def generate(
 
     found = lifecycle.prepare(path)
     with ExitStack() as held:
+        if engine.is_parallel:
+            flush_files(*simulator.roots)
         if seed is None:
             seed = _claim_seed(path, found, {**recipe, **request}, held)
         model = str(recipe["model"])
@@ -88,6 +92,11 @@ def generate(
         begun = _begun(path, found, seed, recipe, request)
         if not allow_changed_model:
             require_same_model(found, list(begun.values()), simulation, engine)
+        # Each process starts from the same state. Of a job array, one task looks.
+        may_crash = max_failures and (engine.isolate or timeout)
+        restarts = engine.is_parallel or begun or share.step or may_crash
+        if restarts and not share.start and _has_work(found, begun, request):
+            warn_of_hidden_state(simulation, engine)
         stored = {name: value for name, value in recipe.items() if value is not None}
         plans = _chain(path, found, begun, {**stored, "seed": seed}, request, held, share.step or 1)
         return _Run(path, simulation, engine).complete(found, plans, share)
@@ -208,6 +217,12 @@ def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
 def _running(path: Path, job: str) -> AbstractContextManager[bool]:
     """Held from before a job's plan is published, to tell a running job from an interrupted one."""
     return atomic.advisory_lock(path / job)
+
+
+def _has_work(found: FolderScan, begun: dict[int, Plan], request: dict[str, Any]) -> bool:
+    """Whether enough traces are missing to be worth a few more runs."""
+    stored = sum(len(_numbers(p, n)) for p in begun.values() for n in found.parts.get(p.id, ()))
+    return request["num_traces"] - stored >= _FEWEST_TO_PROBE
 
 
 def _is_open(found: FolderScan, job_id: str) -> bool:

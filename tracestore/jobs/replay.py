@@ -1,13 +1,16 @@
-"""Tells whether a model is still the one that began a job, by running stored traces again.
+"""Learns about a model by running traces again: whether it is still the one that began a job, and
+whether it has random state that no seed controls.
 
-Comparing attributes would refuse a model that keeps a counter or a cache.
+Comparing attributes would refuse a model that keeps a counter or a cache, and miss native code.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -17,6 +20,7 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.executors.forking import can_fork
 from tracestore.jobs.simulation import Simulation
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
@@ -35,6 +39,8 @@ _MOST_TRACES, _FEWEST_TRACES, _SECONDS = 32, 3, 10
 _SECOND_TRIES = 12  # A coin that no seed controls may well fall the same way a few times.
 _RARE = 1 / 8  # Fixing a rare bug changes no more than this share of the traces.
 _TOLERANCE = 1e-4  # Another machine rounds differently.
+_PROBED_TRACES, _PROBE_SECONDS = 32, 0.01
+_NO_CHANCE = 20  # So many whole numbers don't all agree by chance.
 
 #: A trace's numbers by address. Tags often hold times, so they count only where there is no other.
 _Values = dict[str, np.ndarray]
@@ -78,6 +84,53 @@ def require_same_model(
             warnings.warn(f"{text}; the stored traces stay as they are", stacklevel=4)
 
 
+def warn_of_hidden_state(simulation: Simulation, engine: Engine) -> None:
+    """State that every process starts from, and no seed sets, makes a run differ the second time
+    in one process, but not the first time in another. Noise from the system differs in both."""
+    addresses: list[str] = []
+    if not (engine.is_parallel or engine.isolate or simulation.timeout):
+        if not (can_fork() and simulation.simulator.can_move()):
+            return
+        # The timeout gets it a fork, in which a model with threads of its own may hang.
+        simulation = copy.copy(simulation)
+        simulation.timeout = _SECONDS
+    engine.run(partial(_probe, simulation), [None], addresses.extend)
+    if addresses:
+        warnings.warn(
+            f"{addresses[0]!r} of {simulation.model} depends on state that no seed sets, and that "
+            "starts again in each process, so processes repeat one another's noise. It may be a "
+            "generator in native code, a Sobol engine, a SeedSequence or a counter. Seed it in "
+            "every run from a global generator, as with np.random.randint(2**31)",
+            stacklevel=4,
+        )
+
+
+def _probe(simulation: Simulation, _: None) -> list[str]:
+    def run(number: int) -> _Values:
+        rows = simulation.first_try(number)
+        return _values(rows, or_tags=False) if rows else {}
+
+    simulation.close()
+    with closing(simulation):
+        first, deadline = [run(0)], time.monotonic() + _PROBE_SECONDS
+        while first[-1] and len(first) < _PROBED_TRACES and time.monotonic() < deadline:
+            first.append(run(len(first)))
+        evidence: Counter[str] = Counter()
+        for number, old in enumerate(first):
+            new = run(number) if old else {}
+            for address in _differences(old, new):
+                if address in old and address in new and old[address].shape == new[address].shape:
+                    moved = old[address][old[address] != new[address]]
+                    continuous = moved.dtype.kind == "f" and (moved != moved.round()).any()
+                    evidence[address] += _NO_CHANCE if continuous else len(moved)
+    suspects = [address for address, count in evidence.items() if count >= _NO_CHANCE]
+    with closing(simulation):
+        for number, old in enumerate(first if suspects else ()):
+            unsteady = set(_differences(old, run(number)))
+            suspects = [address for address in suspects if address not in unsteady]
+    return suspects
+
+
 def _stored(found: FolderScan, plan: Plan, part: int, count: int) -> list[tuple[int, _Values]]:
     """The first traces of a shelf, less those that were drawn again. They are a fair sample,
     which the first on disk aren't."""
@@ -100,13 +153,13 @@ def _stored(found: FolderScan, plan: Plan, part: int, count: int) -> list[tuple[
         return []
 
 
-def _values(rows: Rows) -> _Values:
+def _values(rows: Rows, or_tags: bool = True) -> _Values:
     variables, values, tags = Variables(rows), dict[str, Any](), dict[str, Any]()
     for site, data, _, _ in map(variables.contents, range(len(variables.sites))):
         if site.value[0] in forms.ARRAYS:
             into = values if site.kind in (CONTROLLED, OBSERVED) else tags
             into[site.address] = np.frombuffer(data, forms.CARRIERS[site.value[1]])
-    return values or tags
+    return values or (tags if or_tags else {})
 
 
 def _compare(simulation: Simulation, stored: dict[int, _Values]) -> _Change:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import resource
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from tracestore.errors import SimulatorError, UnstorableError
 from tracestore.jobs.executors.isolation import IDLE
+from tracestore.simulate.files import close_files_at_exit
 from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
@@ -82,7 +84,7 @@ class Runs:
 
     def __post_init__(self) -> None:
         self._origin = int(checksummed_json.digest([self.seed, self.model]), 16)
-        self._first_peak = 0
+        self._first_peak, self._in_child, self._unsearched = 0, False, False
         self._unfinished: tuple[int, Rows] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,8 +92,28 @@ class Runs:
 
     def piece(self, request: Request, note: memoryview | None = None) -> Piece:
         """`note` is given in a child process, whose parent reads there which run is under way."""
+        if note is not None and not self._in_child:
+            self._in_child = True
+            close_files_at_exit(*self.simulator.roots)
+        generators = self.simulator.generators
+        if generators.is_quick:
+            generators.refresh()
+        piece, late = self._piece(request, note), generators.refresh()
+        unsearched, self._unsearched = self._unsearched, late is None
+        if not late:
+            return piece
+        if unsearched:  # Earlier pieces are gone.
+            warnings.warn(
+                f"{self.model} made the generator {late[0].rpartition('/')[2]!r} after its first "
+                "run, so some traces may have drawn from it before it was seeded, and repeat one "
+                "another's draws; make it before the job begins",
+                stacklevel=1,
+            )
+        self._unfinished = None
+        return self._piece(request, note)  # It drew from a generator that is seeded only now.
+
+    def _piece(self, request: Request, note: memoryview | None) -> Piece:
         generators, directory = self.simulator.generators, self.simulator.directory
-        generators.refresh()
         failures, counts = list[Failure](), self.simulator.handler.counts
         request = request._replace(room=min(request.room, _PIECE_BYTES))
         with borrowed_streams(generators.named) as streams, directory.entered():
@@ -192,20 +214,29 @@ class Runs:
             attempt += 1
 
     def _run(self, streams: Streams, number: int, attempt: int, note: memoryview | None) -> Any:
-        """A run that turns out to have drawn from an unseeded generator is made again."""
+        """A run that turns out to have drawn from an unseeded generator is made again, also if
+        it failed."""
         while True:
             if note is not None:
                 note[1], note[0] = attempt, number
             try:
                 reseed = partial(streams.select, self.seed, number, attempt)
                 trace = self.simulator.run(reseed, self.vectorize)
+            except Exception:
+                if self._adopt_generators(streams):
+                    continue
+                raise
             finally:
                 if note is not None:
                     note[0] = IDLE
-            if self.simulator.generators.search_after_first_run():
-                streams.private = self.simulator.generators.named
-            elif not streams.adopt_accelerators():
+            if not self._adopt_generators(streams):
                 return trace
+
+    def _adopt_generators(self, streams: Streams) -> bool:
+        """Says whether the last run made a generator or started an accelerator."""
+        made = self.simulator.generators.search_after_first_run()
+        streams.private = self.simulator.generators.named
+        return streams.adopt_accelerators() or made
 
     def _has_leaked(self) -> bool:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -13,6 +13,7 @@ from tracestore.errors import SimulatorError, UnstorableError
 from tracestore.jobs.executors.engine import advance, should_isolate
 from tracestore.jobs.executors.isolation import CrashError, Isolated
 from tracestore.jobs.runs import Piece, Request, Runs
+from tracestore.simulate.files import flush_files
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
@@ -109,6 +110,7 @@ class Simulation:
             return self._runs.piece(request)
         while True:
             if self._child is None or not self._child.stop.alive:
+                flush_files(*self.simulator.roots)
                 self._child = Isolated(self._runs.piece, self.timeout)
             try:
                 piece: Piece = self._child.call(request)

@@ -2,45 +2,23 @@
 
 Each worker has a copy of such a generator, in the same state. Unless it is seeded for each run,
 like the global ones, they would all write the same traces.
-
-The search follows every reference that Python's garbage collector knows of, so it needs to know
-nothing of the objects on its way. It is selective only about code: of a module, it follows the
-globals that a function names, and it stays out of the code of Python, numpy, torch and the like.
 """
 
 from __future__ import annotations
 
-import gc
-import logging
 import pickle
-import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, ModuleType
+import time
 from typing import Any
 
-import numpy as np
-import torch
-
-from tracestore.simulate.numbering import (
-    closure,
-    is_users,
-    names_in,
-    needs_no_seed,
-    numbered_generators,
-)
+from tracestore.simulate.numbering import needs_no_seed, numbered_generators
 from tracestore.simulate.pickling import generator_types
+from tracestore.simulate.reach import reachable
 
 #: What selects a generator's stream: its number, or else the path from the model to it.
 Name = int | str
-#: A step's label, and where it leads.
-_Step = tuple[Any, Any]
 
-_PLAIN = {type(None), bool, int, float, complex, str, bytes}
-# A logger or a frame leads to the whole process.
-_DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
 _QUICK_SEARCH = 2000  # Objects, which take about two milliseconds.
+_SEARCH_SHARE = 0.01  # Of the time, for a larger model.
 
 
 class PrivateGenerators:
@@ -48,23 +26,35 @@ class PrivateGenerators:
 
     def __init__(self, *roots: Any) -> None:
         self._roots, self._searched, self._has_run = roots, 0, False
+        self._next_search = 0.0
         self._paths: dict[str, Name] = {}
         self.named: dict[Name, Any] = {}
 
-    def refresh(self) -> None:
-        """Searches for the first time, or again if that is quick."""
-        if self._searched < _QUICK_SEARCH:
-            self._search()
+    @property
+    def is_quick(self) -> bool:
+        return self._searched < _QUICK_SEARCH
+
+    def refresh(self) -> list[str] | None:
+        """Gives the paths that are new, or None if searching would take too much of the time."""
+        if not self.is_quick and time.monotonic() < self._next_search:
+            return None
+        before = self._paths
+        self._search()
+        return [path for path in self._paths if path not in before]
 
     def search_after_first_run(self) -> bool:
         """Says whether the model has just made or imported a generator on its first call."""
         if self._has_run:
             return False
         self._has_run = True
-        return self._search()
+        new, self._next_search = self._search(), 0.0
+        return new
 
     def _search(self) -> bool:
-        found, self._searched = _walk(self._roots)
+        start = time.monotonic()
+        found, self._searched = reachable(self._roots, generator_types())
+        self._next_search = start + (time.monotonic() - start) / _SEARCH_SHARE
+        found = {path: each for path, each in found.items() if not needs_no_seed(each)}
         known = {id(generator): name for name, generator in self.named.items()}
         names = {path: known[id(each)] for path, each in found.items() if id(each) in known}
         new = [path for path in found if path not in names]
@@ -84,95 +74,6 @@ class PrivateGenerators:
         self.refresh()
         named = {name: each for name, each in self.named.items() if _can_pickle(each)}
         return PrivateGenerators, self._roots, {"named": named, "_paths": self._paths}
-
-
-def _walk(roots: tuple[Any, ...]) -> tuple[dict[str, Any], int]:
-    """The generators by their shortest paths, and the number of references followed."""
-    kinds, found, seen, count = generator_types(), {}, dict[int, Any](), 0
-    waiting: deque[tuple[Any, Any]] = deque([(roots, ())])
-    while waiting:
-        thing, path = waiting.popleft()
-        if not issubclass(type(thing), kinds):
-            for label, value in _steps(thing):
-                count += 1
-                if type(value) is np.random.Generator:
-                    value = value.bit_generator
-                if type(value) not in _PLAIN and id(value) not in seen:
-                    seen[id(value)] = value
-                    waiting.append((value, (path, label)))
-        elif isinstance(thing, np.random.Generator):  # A subclass.
-            waiting.append(([thing.bit_generator], path))
-        elif not needs_no_seed(thing):
-            text = _spell(path)
-            while text in found:
-                text += "'"
-            found[text] = thing
-    return found, count
-
-
-def _spell(path: Any) -> str:
-    labels = []
-    while path:
-        path, label = path
-        labels.append(str(label))
-    return "/".join(reversed(labels))
-
-
-def _steps(thing: Any) -> Iterator[_Step]:
-    kind = type(thing)  # A proxy may do anything when `isinstance` asks for its class.
-    if kind is FunctionType:
-        yield from _function_steps(thing)
-    elif issubclass(kind, type):
-        for owner in thing.__mro__:
-            if is_users(str(getattr(owner, "__module__", ""))):
-                yield from _by_name(vars(owner))
-    elif issubclass(kind, ModuleType):
-        if is_users(home := vars(thing).get("__name__")):
-            yield from (step for step in _by_name(vars(thing)) if _is_own(*step, home))
-    elif issubclass(kind, np.ndarray):
-        yield from enumerate(np.asarray(thing).ravel().tolist() if thing.dtype.hasobject else ())
-    elif kind in (list, tuple):
-        yield from enumerate(thing)
-    elif not issubclass(kind, _DEAD_ENDS):
-        # Names come first. Unlike positions, they don't shift when a cache grows.
-        if issubclass(kind, dict):
-            yield from ((k, v) for k, v in list(dict.items(thing)) if type(k) in _PLAIN)
-        with suppress(AttributeError, TypeError):
-            yield from _by_name(object.__getattribute__(thing, "__dict__"))
-        yield "class", kind
-        yield from enumerate(gc.get_referents(thing))
-
-
-def _function_steps(function: FunctionType) -> Iterator[_Step]:
-    held = [*closure(function), function.__defaults__, function.__kwdefaults__, vars(function)]
-    space = function.__globals__
-    if not is_users(space.get("__name__")):
-        yield from enumerate(held)  # A library's decorator holds the user's function.
-        return
-    names = sorted(set(names_in(function.__code__)))
-    imported = (n for name in names for n in (name, f"{space.get('__package__')}.{name}"))
-    steps = deque[_Step](enumerate(held))
-    steps += ((name, space[name]) for name in names if name in space)
-    steps += ((name, sys.modules[name]) for name in imported if name in sys.modules)
-    entered = set()
-    while steps:
-        label, value = steps.popleft()
-        if not issubclass(type(value), ModuleType):
-            yield label, value
-        elif id(value) not in entered and is_users((members := vars(value)).get("__name__")):
-            entered.add(id(value))
-            steps += ((f"{label}.{name}", members[name]) for name in names if name in members)
-
-
-def _by_name(space: Mapping[Any, Any]) -> list[_Step]:
-    return sorted(((str(name), value) for name, value in space.items()), key=lambda step: step[0])
-
-
-def _is_own(name: str, member: Any, module: str | None) -> bool:
-    """Whether a module defines this global, as opposed to importing it."""
-    if issubclass(type(member), FunctionType | type):
-        return member.__module__ == module
-    return not name.startswith("__") and not issubclass(type(member), ModuleType)
 
 
 def _can_pickle(generator: Any) -> bool:

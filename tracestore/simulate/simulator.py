@@ -69,7 +69,8 @@ class Simulator:
         self.inflates = bool(self.handler.options().get("prior_inflation"))
         # Inflation can make a run endless, and no trace could hold more choices than this.
         self._most_choices = self.max_length or (limits.VARIABLES if self.inflates else None)
-        self.generators = PrivateGenerators(self.model, self.args, self.kwargs)
+        self.roots = self.model, self.args, self.kwargs
+        self.generators = PrivateGenerators(*self.roots)
         self.directory = WorkingDirectory()
         self.has_recorded = False
         self._in_workers = False
@@ -87,6 +88,15 @@ class Simulator:
         for check in _hooks("check_parallel"):
             check(self.model)
         self._in_workers = True
+
+    def can_move(self) -> bool:
+        """Whether another process may run the model."""
+        try:
+            for check in _hooks("check_parallel"):
+                check(self.model)
+        except (TypeError, ValueError):
+            return False
+        return True
 
     def run(self, reseed: Callable[[], None] = lambda: None, count: int | None = None) -> Any:
         """One run, which gives a Trace. `reseed` is called just before the model.

@@ -7,7 +7,9 @@ worker, and runs the main script again where it can't fork.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -36,12 +38,14 @@ Work = Callable[[Any, Tell], Any]
 
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2
+_EXIT_SECONDS = 30  # For the exit handlers of a healthy child.
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SPAWN = "import sys; sys.path[:] = {}; from {} import serve_spawned; serve_spawned{}"
 
 # A child that one thread forks must not inherit the pipe that another is handing to its own.
 _starting = threading.Lock()
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
+_runs_native_exit = False
 
 
 class Answer(NamedTuple):
@@ -75,7 +79,8 @@ class ChildDiedError(Exception):
 
 
 class Child:
-    """
+    """A child that is closed between requests first runs the exit handlers that it registered.
+
     Args:
         listen: Gets what the work tells, and each of its warnings once, as a `Warned`.
         group: The child leads a process group, and is killed with all that it started. Otherwise
@@ -86,7 +91,9 @@ class Child:
     def __init__(
         self, work: Work, listen: Tell, *, group: bool = False, files: Sequence[int] = ()
     ) -> None:
+        global _runs_native_exit
         self._listen, self._group, self._parent = listen, group, os.getpid()
+        self._busy = False
         self._process: subprocess.Popen[bytes] | None = None
         self._exit_code: int | None = None
         payload = None if can_fork() else dumps(work)
@@ -98,6 +105,7 @@ class Child:
                     self.pid = os.fork()
                     if not self.pid:
                         _serve(lambda: work, theirs, self._parent, group)
+                    _runs_native_exit = False  # The child has the native buffers now.
                 else:
                     path = [str(entry) for entry in sys.path]
                     code = _SPAWN.format(path, __name__, (theirs.fileno(), self._parent, group))
@@ -110,6 +118,7 @@ class Child:
             self._send(payload)
 
     def ask(self, request: Any) -> None:
+        self._busy = True
         self._send(pickle.dumps(request))
 
     def poll(self, seconds: float = POLL_SECONDS) -> Answer | None:
@@ -124,6 +133,7 @@ class Child:
                 raise ChildDiedError(self._exit_code or 0)
             return None
         message = pickle.loads(data)
+        self._busy &= not isinstance(message, Answer | _Raised)
         if isinstance(message, _Raised):
             cause: BaseException = _RemoteTraceback(message.traceback)
             if message.cause is not None:
@@ -163,12 +173,18 @@ class Child:
 def stop_all(children: Iterable[Child]) -> None:
     """Ends them, also in the middle of a request."""
     children = [child for child in children if not child.connection.closed]
-    asked = [child for child in children if not child._group]
+    idle = [child for child in children if not child._busy]
+    asked = [child for child in children if child._busy and not child._group]
     try:
+        for child in idle:
+            child._send(b"")
         for child in asked:
             child._signal(signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
         for child in asked:
+            child._has_ended(deadline - time.monotonic())
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for child in idle:
             child._has_ended(deadline - time.monotonic())
     finally:
         for child in children:
@@ -181,7 +197,15 @@ def stop_all(children: Iterable[Child]) -> None:
             child._has_ended(_GRACE_SECONDS)
 
 
+def run_native_exit() -> None:
+    """Has this child, or else its forks, end through C's `exit`, which flushes the files of
+    Fortran and C++. A fork of a user's program mustn't: it would close that program's files."""
+    global _runs_native_exit
+    _runs_native_exit = True
+
+
 def serve_spawned(descriptor: int, parent: int, group: bool) -> NoReturn:
+    run_native_exit()
     connection = Connection(descriptor)
     _serve(lambda: pickle.loads(connection.recv_bytes()), connection, parent, group)
 
@@ -209,11 +233,15 @@ def _serve(load: Callable[[], Work], connection: Connection, parent: int, group:
         while True:
             try:
                 work = work or load()
-                outcome: Any = Answer(work(connection.recv(), tell))
+                if not (request := connection.recv_bytes()):
+                    _end()
+                outcome: Any = Answer(work(pickle.loads(request), tell))
             except (Exception, SystemExit) as error:
                 outcome = _raised(error)
             _flush()
             tell(outcome)
+            if work is None:
+                _end()
     finally:
         try:
             stop_all(_children)  # Orphans may never be reaped, nor their CPU time be counted.
@@ -222,8 +250,19 @@ def _serve(load: Callable[[], Work], connection: Connection, parent: int, group:
             os._exit(1)
 
 
+def _end() -> NoReturn:
+    stop_all(_children)
+    atexit._run_exitfuncs()
+    _flush()
+    if _runs_native_exit:
+        ctypes.CDLL(None).exit(0)
+    os._exit(0)
+
+
 def _settle_in(parent: int, group: bool) -> None:
     die_with(parent)
+    atexit._clear()  # They are the parent's. `multiprocessing` does the same.
+    gc.freeze()  # A collection would copy every page that the parent's objects lie on.
     if group:
         os.setsid()
     if torch := sys.modules.get("torch"):
