@@ -31,6 +31,8 @@ from tracestore.trace.site import make_site
 
 #: Written by the release before these checks: a frozen scipy distribution, on two workers.
 REPEATED = SAMPLE.with_name("repeated")
+#: Running stored traces again would move a hidden generator on.
+UNCHECKED = {"allow_changed_model": True}
 
 
 def told(job, *args, **kwargs):
@@ -87,9 +89,9 @@ def test_copies_in_workers_are_noticed(model, tmp_path, cli):
 
 
 def test_the_last_task_of_a_job_array_notices(tmp_path):
+    array = {"seed": 0, "num_tasks": 2, **UNCHECKED}
     first, last = (
-        told(ts.save_dataset, Native(), tmp_path, 40, 20, seed=0, task=task, num_tasks=2)
-        for task in range(2)
+        told(ts.save_dataset, Native(), tmp_path, 40, 20, task=task, **array) for task in range(2)
     )
     assert not first and "trace 20 has the 'x' of trace 0." in last
 
@@ -111,7 +113,8 @@ def test_two_copies_that_fall_out_of_step(tmp_path, cli):
 @pytest.mark.parametrize(("seed", "count", "whose"), [(0, 60, "."), (1, 30, " of another seed")])
 def test_a_later_job_that_repeats_an_earlier_one(seed, count, whose, tmp_path):
     assert not told(ts.save_dataset, Native(), tmp_path, 30, seed=0)
-    assert f"of trace 0{whose}" in told(ts.save_dataset, Native(), tmp_path, count, seed=seed)
+    words = told(ts.save_dataset, Native(), tmp_path, count, seed=seed, **UNCHECKED)
+    assert f"of trace 0{whose}" in words
 
 
 def test_a_dataset_of_the_last_release_is_checked(tmp_path, cli):
