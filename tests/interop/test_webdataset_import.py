@@ -18,6 +18,7 @@ from PIL import Image
 import tracestore as ts
 from tests.support import shelves
 from tracestore.interop import npy
+from tracestore.interop.webdataset import foreign
 from tracestore.trace import limits
 
 
@@ -352,3 +353,24 @@ def test_a_json_latent_has_one_dtype_however_it_is_spelt(tmp_path):
     shard = pack(tmp_path / "b.tar", {"0.z.json": b"%d" % (2**53 + 1)})
     with pytest.raises(ts.UnstorableError, match="more digits than a float holds"):
         ts.import_dataset(shard, tmp_path / "other", latents="z")
+
+
+def test_an_import_that_began_with_integer_latents_goes_on_with_them(tmp_path, monkeypatch):
+    texts = [b"[0, 1]", b"[%d, 2]" % (2**53 + 1), b"[3.0, 4]"]
+    shards = [pack(tmp_path / f"{n}.tar", {f"{n}.z.json": text}) for n, text in enumerate(texts)]
+
+    def as_spelt(value, integers):  # What the first release did.
+        return np.array(value)
+
+    def stop(done, total):
+        if shelves(tmp_path / "out"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(foreign, "_numbers", as_spelt)
+        ts.import_dataset(shards, tmp_path / "out", latents="z", progress=stop)
+    assert len(shelves(tmp_path / "out")) == 1
+    z = ts.import_dataset(shards, tmp_path / "out", latents="z").stack("z")["z"]
+    assert z.dtype is torch.int64 and z.tolist() == [[0, 1], [2**53 + 1, 2], [3, 4]]
+    half = pack(tmp_path / "half.tar", {"h.z.json": b"[0.5, 1]"})
+    assert ts.import_dataset(half, tmp_path / "out", latents="z")[3]["z"].tolist() == [0.5, 1]

@@ -20,11 +20,14 @@ from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.importer import WebDatasetImporter
 from tracestore.interop.webdataset.listing import Listing
+from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.scan import scan_folder
+from tracestore.storage.manifest.snapshot import published_part
+from tracestore.trace.site import CONTROLLED, parse_site
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +82,8 @@ def convert(
         if found.info is None:
             _allow_only(given, "shards without an info file", *choice.to_json())
         _allow_only(given, "WebDataset shards", "split", *choice.to_json())
-        run_import(WebDatasetImporter(found, choice), destination, engine, found.total)
+        integers = _integer_latents_in(local_path(destination)) if choice.latents else ()
+        run_import(WebDatasetImporter(found, choice, integers), destination, engine, found.total)
     else:
         kinds = {format for _, format in found}
         allowed = [
@@ -95,6 +99,18 @@ def convert(
 def _metadata_in(path: Path) -> dict[str, Any]:
     jobs = scan_folder(LocalFolder(path)).finished if path.is_dir() else ()
     return {key: value for job in jobs for key, value in job.plan.metadata.items()}
+
+
+def _integer_latents_in(path: Path) -> set[str]:
+    """Of earlier imports of shards, finished or not, which kept JSON's integers as int64."""
+    if not path.is_dir():
+        return set()
+    found = lifecycle.prepare(path)
+    jobs = (job for job in found.jobs if job.plan.options.get("format") == "webdataset")
+    sites = [parse_site(text) for job in jobs for text in published_part(found, job)[1]]
+    latents = [site for site in sites if site.kind == CONTROLLED]
+    others = {site.address for site in latents if site.value[1:2] != ("int64",)}
+    return {site.address for site in latents} - others
 
 
 def _inputs(
@@ -188,4 +204,7 @@ def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
         return arrays
     if any(records.parse_name(file.name) for file in files):
         raise ValueError(f"{source} is a tracestore dataset already; `tracestore sort` copies one")
+    if not files and not source.is_remote and (nested := source.walk()):
+        pattern = source / ("*/" * nested[-1].count("/") + "*" + Path(nested[-1]).suffix)
+        raise DatasetNotFoundError(f"{source} holds only folders; name files, as in '{pattern}'")
     raise DatasetNotFoundError(f"{source} holds {listed([f.name for f in files])}; {_SOURCES}")

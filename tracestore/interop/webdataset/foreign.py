@@ -7,7 +7,7 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,12 +35,15 @@ _LEAVE_OUT = "leave it out by naming the members to keep with select (--select)"
 
 class Decoder:
     """
+    Args:
+        integers: The addresses at which whole numbers in JSON become int64, and not float64.
+
     Attributes:
         present, kept: The spellings of all that was met so far, and of what was kept.
     """
 
-    def __init__(self, choice: FieldSelection) -> None:
-        self._choice = choice
+    def __init__(self, choice: FieldSelection, integers: Collection[str] = ()) -> None:
+        self._choice, self._integers = choice, integers
         self._room = 0
         self.present: set[str] = set()
         self.kept: set[str] = set()
@@ -95,7 +98,7 @@ class Decoder:
         if latent or self._choice.is_latent(*spellings):
             kind = CONTROLLED
             if not isinstance(value, np.ndarray):
-                value = _numbers(value) if extension not in _CLASSES else np.array(value)
+                value = _numbers(value, extension in _CLASSES or address_of(name) in self._integers)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "US":
             value = value.tolist()
         elif isinstance(value, np.ndarray):
@@ -184,7 +187,7 @@ def _class(data: bytes) -> int:
     return int(text)
 
 
-def _numbers(value: Any) -> np.ndarray:
+def _numbers(value: Any, integers: bool) -> np.ndarray:
     """JSON has one type of number, so `1` and `1.0` are both doubles. Booleans stay so."""
     try:
         given = np.array(value, object) if _is_numeric(value) else None
@@ -193,10 +196,14 @@ def _numbers(value: Any) -> np.ndarray:
         array = None
     if given is None or array is None:
         raise UnstorableError(f"a latent must be a number or an array of them, not {value!r:.40}")
+    if {*map(type, given.flat)} == {bool}:
+        return array.astype(bool)
+    if integers and all(-(2**63) <= number < 2**63 and number % 1 == 0 for number in given.flat):
+        return given.astype(np.int64)
     for number, rounded in zip(given.flat, array.reshape(-1).tolist()):
         if isinstance(number, int) and number != rounded:
             raise UnstorableError(f"the latent {number} has more digits than a float holds")
-    return array.astype(bool) if {*map(type, given.flat)} == {bool} else array
+    return array
 
 
 def _is_numeric(value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,9 +26,14 @@ _OPENING_THREADS = 8
 
 
 class WebDatasetImporter:
-    """Every shard is opened, and the options are tried out, before anything is written."""
+    """Every shard is opened, and the options are tried out, before anything is written.
 
-    def __init__(self, listing: Listing, choice: FieldSelection) -> None:
+    Args:
+        integers: The latents that the destination holds as int64, which they then remain.
+    """
+
+    def __init__(self, listing: Listing, choice: FieldSelection, integers: Collection[str]) -> None:
+        self._integers = integers
         self._shards, self._info, self._choice = listing.shards, listing.info, choice
         archives = Counter(file for shard in self._shards for file in shard.archives.values())
         [(file, times)] = archives.most_common(1)
@@ -56,14 +61,14 @@ class WebDatasetImporter:
 
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
         origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
-        traces = self._traces(self._shards[part], foreign.Decoder(self._choice))
+        traces = self._traces(self._shards[part], foreign.Decoder(self._choice, self._integers))
         return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
             for row, trace in enumerate(traces)
         )
 
     def _preview(self) -> None:
-        choice, decoder, count = self._choice, foreign.Decoder(self._choice), 0
+        choice, decoder, count = self._choice, foreign.Decoder(self._choice, self._integers), 0
         for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
             if (count := count + 1) == _PREVIEW or not choice.unmatched(decoder.kept):
                 break
