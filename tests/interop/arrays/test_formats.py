@@ -221,3 +221,58 @@ def test_a_missing_library_gives_the_command(tmp_path, monkeypatch, cli, save, m
     source = save(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
     assert f"`pip install {module}`" in cli("import", source, tmp_path / "out").err
+
+
+def test_an_array_that_a_killed_job_left_half_written(tmp_path, caplog):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (8, 3), "f4", chunks=(2, 3))[:3] = 1
+        file.create_dataset("sparse", (8,), "i4", chunks=(2,), fillvalue=-1)[0] = 1
+    with pytest.raises(ts.UnstorableError, match="'x': 2 of its chunks were never written"):
+        ts.import_dataset(tmp_path / "a.h5", tmp_path / "out")
+    assert (
+        ts.import_dataset(tmp_path / "a.h5", tmp_path / "out", select="sparse")[7]["sparse"] == -1
+    )
+    zarr.create_array(tmp_path / "whole.zarr", data=np.ones(10), chunks=(2,), shards=(4,))
+    ts.import_dataset(tmp_path / "whole.zarr", tmp_path / "whole")
+    assert "chunks" not in caplog.text
+    zarr.create_array(tmp_path / "x.zarr", shape=(8,), dtype="f4", chunks=(2,))[:3] = 1
+    ts.import_dataset(tmp_path / "x.zarr", tmp_path / "zarr")
+    assert "2 of the 4 chunks of 'x.zarr' aren't stored" in caplog.text
+
+
+def test_a_group_for_each_simulation_is_not_read_across(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for n in range(3):
+            file[f"sim{n}/theta"], file[f"sim{n}/x"] = np.ones(2), np.ones(25)
+    torch.save([(torch.ones(2), torch.ones(25))] * 3, tmp_path / "a.pt")
+    for name in ("a.h5", "a.pt"):
+        with pytest.raises(ts.NotStackableError, match="If each is a simulation"):
+            ts.import_dataset(tmp_path / name, tmp_path / "out")
+
+
+def test_a_transposed_array_is_not_taken_for_a_shared_one(tmp_path):
+    np.savez(tmp_path / "a.npz", theta=np.ones((50, 2)), y=np.ones(50), x=np.ones((7, 50)))
+    with pytest.raises(ts.NotStackableError, match="'x' has the shape .7, 50.*transpose"):
+        ts.import_dataset(tmp_path / "a.npz", tmp_path / "out", latents="theta")
+
+
+def test_numbered_files_that_are_not_read_as_batches_are_reported(tmp_path, caplog):
+    for name in ("theta_1", "theta_2", "x_1"):
+        np.save(tmp_path / f"{name}.npy", np.arange(3))
+    assert len(ts.import_dataset(tmp_path, tmp_path / "out")) == 3
+    assert "'theta_1', 'theta_2' are read as different arrays of the same traces" in caplog.text
+
+
+def test_strings_of_any_length_in_a_compound_array(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["run"] = np.array([(1, "é")], [("n", "i4"), ("note", h5py.string_dtype())])
+    assert ts.import_dataset(tmp_path / "a.h5", tmp_path / "out")[0]["run.note"] == "é"
+
+
+def test_partitioned_parquet(tmp_path, caplog):
+    table = pd.DataFrame({"x": [1.0, 2.0], "round": [1, 2]})
+    table.to_parquet(tmp_path / "a.parquet", partition_cols=["round"])
+    with pytest.raises(ts.DatasetNotFoundError, match=r"a.parquet/\*/\*.parquet'"):
+        ts.import_dataset(tmp_path / "a.parquet", tmp_path / "out")
+    assert len(ts.import_dataset(tmp_path / "a.parquet/*/*.parquet", tmp_path / "out")) == 2
+    assert "the column 'round' is only in folder names" in caplog.text

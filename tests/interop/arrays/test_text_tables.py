@@ -1,9 +1,12 @@
+import gzip
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import tracestore as ts
-from tracestore.interop.arrays import importer
+from tests.support import shelves
+from tracestore.interop.arrays import importer, text_tables
 
 CLEAN = "a,b,y\n1,2.5,0.1\n-3,4e-2,7\n"
 
@@ -21,6 +24,7 @@ def imported(tmp_path, text, name="t.csv", **options):
         (CLEAN.replace(",", "   "), {"name": "t.txt"}),
         (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (CLEAN.encode("utf-16"), {}),
+        ("#" + CLEAN, {}),
         (CLEAN.replace("-", "\N{MINUS SIGN}"), {}),
         (CLEAN.replace("\n", ",\n"), {}),
         ("\n" + CLEAN.replace("\n", "\n\n,,\n"), {}),
@@ -49,6 +53,8 @@ def test_tables_as_people_save_them(tmp_path, text, options):
         (CLEAN + '1,2,"3\n', "line 4 can't be read"),
         ("a,b\n9007199254740993,1\n", "line 2 has '9007199254740993'.*more digits"),
         ("1,2\n3,4\n", "line 1 has the numbers 1, 2.*--no-header"),
+        ("1,NA\n3,4\n", "line 1 has the numbers 1, NA.*--no-header"),
+        ('"a","b"\n"1",2,3\n', "row.names=FALSE"),
         ("a,a\n1,2\n", "two arrays named 'a'"),
         ("a,é\n1,2\n".encode("cp1252"), "line 1 .*--encoding cp1252"),
         ("\n", "it is empty"),
@@ -94,3 +100,34 @@ def test_tables_from_numpy(tmp_path, cli):
     assert stacked["theta"].tolist() == theta.tolist() and stacked["x"].tolist() == x.tolist()
     named = ts.import_dataset(tmp_path / "theta.txt", tmp_path / "named")
     assert named.stack("b")["b"].tolist() == theta[:, 1].tolist()
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_an_interrupted_table_keeps_its_finished_parts(tmp_path, monkeypatch, header):
+    monkeypatch.setattr(importer, "_PIECE_ROWS", 7)
+    monkeypatch.setattr(importer, "_PART_ROWS", 20)
+    monkeypatch.setattr(text_tables, "_STRIDE", 8)
+    rows = (f'{n},"#{n}\n"' if header else f"{n}" for n in range(50))
+    text = "Title\n" + "t,note\n" * header + "".join(row + "\n" * len(row) for row in rows)
+    options = {"skip_rows": 1, "header": header, "tags": ["note"] * header}
+    packed = gzip.compress(text.encode())
+
+    def stop(done, total):
+        if done > 25:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        imported(tmp_path, packed, "t.csv.gz", progress=stop, **options)
+    [first] = shelves(tmp_path / "out")
+    written = first.stat().st_mtime_ns
+    dataset = imported(tmp_path, packed, "t.csv.gz", **options)
+    assert dataset.stack("t")["t"].tolist() == list(range(50))
+    assert len(shelves(tmp_path / "out")) == 3 and first.stat().st_mtime_ns == written
+
+
+def test_matrices_with_numbered_columns_are_not_taken_for_more_of_the_same(tmp_path):
+    for n, name in enumerate(["theta", "x", "x2"]):
+        pd.DataFrame(np.eye(2) + n).to_csv(tmp_path / f"{name}.csv")
+    with pytest.raises(ValueError, match="only number their columns"):
+        ts.import_dataset(tmp_path, tmp_path / "out")
+    assert len(ts.import_dataset(tmp_path / "x*.csv", tmp_path / "out")) == 4

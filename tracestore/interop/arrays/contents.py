@@ -47,6 +47,7 @@ class Contents:
         attributes: The JSON values that the file keeps beside its arrays.
         remarks: What the user should know about how the file was read.
         digest: Set where the format's own checksums identify the file, so it needn't be hashed.
+        hints: More arguments for opening the file again, which spare work that has been done.
     """
 
     headers: dict[str, Header] = field(default_factory=dict)
@@ -54,6 +55,7 @@ class Contents:
     attributes: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     digest: str | None = None
+    hints: tuple[Any, ...] = ()
 
     def add(
         self, name: str, shape: tuple[int, ...], dtype: Any, read: Read, chunk: int = 1
@@ -67,7 +69,8 @@ class Contents:
                 )
             if dtype.names:
                 return
-            dtype = TEXT if dtype.kind in "UST" else dtype.name
+            strings = (dtype.metadata or {}).get("vlen") in (str, bytes)  # As h5py marks them.
+            dtype = TEXT if strings or dtype.kind in "UST" else dtype.name
         if dtype != TEXT and dtype not in forms.CARRIERS:
             self.refuse(name, f"values of {dtype} can't be stored")
         else:

@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
 NPZ = Format("npz", (".npz",), numpy_files.open_npz, seekable=False)
 ZARR = Format("zarr", (".zarr",), zarr_stores.open_zarr)
-TABLE = Format("text", text_tables.SUFFIXES, text_tables.open_table, seekable=False)
+TABLE = Format("text", text_tables.SUFFIXES, text_tables.open_table)
 HDF5 = Format("hdf5", (".h5", ".hdf5", ".hdf", ".he5"), hdf5.open_hdf5)
 PARQUET = Format("parquet", (".parquet", ".pq"), parquet.open_parquet)
 _FORMATS = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.interop.arrays.contents import TEXT, Contents
+from tracestore.interop.arrays.contents import Contents
 from tracestore.interop.inputs import Input
 from tracestore.interop.optional import require
 
@@ -34,16 +35,27 @@ def open_hdf5(file: Input) -> Iterator[Contents]:
             contents.refuse(name, "its values lie in other files; import those")
         elif node.size and not node.id.get_storage_size():
             contents.refuse(name, "it was created, but never written")
+        elif missing := _missing_chunks(h5py, node):
+            problem = f"{missing:,} of its chunks were never written, and would read as zeros"
+            contents.refuse(name, f"{problem}; cut it to the rows that were")
         elif h5py.check_vlen_dtype(node.dtype) not in (None, str, bytes):
             contents.refuse(name, "its rows differ in length")
         else:
-            dtype = TEXT if h5py.check_string_dtype(node.dtype) else node.dtype
-            contents.add(name, node.shape, dtype, node.__getitem__, (node.chunks or [1])[0])
+            contents.add(name, node.shape, node.dtype, node.__getitem__, (node.chunks or [1])[0])
 
     with file.local_copy() as path, h5py.File(path, "r", locking=False) as root:
         add("", root)
         root.visititems(add)
         yield contents
+
+
+def _missing_chunks(h5py: Any, node: Any) -> int:
+    """As a killed job leaves them. With a fill value of the user's own, they are meant."""
+    fill = node.id.get_create_plist().fill_value_defined()
+    if not node.chunks or fill == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        return 0
+    count = math.prod(math.ceil(size / chunk) for size, chunk in zip(node.shape, node.chunks))
+    return count - node.id.get_num_chunks()
 
 
 def write_hdf5(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ _PIECE_BYTES, _PIECE_ROWS, _CHUNK_BYTES = 4 << 20, 1 << 16, 64 << 20
 #: A larger source is cut into parts, so that workers can share it and less is lost to a kill.
 #: A job's plan depends on these, so an import that was begun with others couldn't continue.
 _PART_BYTES, _PART_ROWS = 256 << 20, 1_000_000
+#: The most parts of a text table, since each has to pass over the lines of those before it.
+_TEXT_PARTS = 16
 
 
 class ArrayImporter:
@@ -176,6 +179,8 @@ def _cut(table: _Table) -> list[range]:
     if not rows or not table.source.seekable:
         return [rows]
     size = min(max(_PART_BYTES // row_bytes(table.headers), 1), _PART_ROWS)
+    if any(file.format == formats.TABLE for file in table.source.files):
+        size = max(size, math.ceil(len(rows) / _TEXT_PARTS))
     return [rows[start : start + size] for start in rows[::size]]
 
 
@@ -216,7 +221,7 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
 def _report(tables: Sequence[_Table]) -> None:
     remarks: dict[str, Source] = {}
     for table in tables:
-        for remark in (*(r for file in table.source.files for r in file.remarks), *table.remarks):
+        for remark in (*table.source.remarks, *table.remarks):
             remarks.setdefault(remark, table.source)
     for remark, source in remarks.items():
         logger.warning("%s: %s", source, remark)

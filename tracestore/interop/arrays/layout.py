@@ -6,6 +6,7 @@ import fnmatch
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -103,6 +104,8 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
                 raise ValueError(f"{name!r} can't be a latent, because it is text, a tag or shared")
             kind = CONTROLLED
         columns[name] = Column(fields.name(name), kind, present[name], name in groups)
+    if not fields.select and not fields.latents:
+        _refuse_numbered_groups([name for name in kept if shapes[name]], where)
     length, shared, remarks = _divide(shapes, columns, roles, where)
     own = [column for name, column in columns.items() if name not in shared]
     size = row_bytes(headers[source] for column in own for source in column.sources)
@@ -119,6 +122,25 @@ def row_bytes(headers: Iterable[Header]) -> int:
         * (_TEXT_BYTES if h.dtype == TEXT else forms.CARRIERS[h.dtype].itemsize)
         for h in headers
     )
+
+
+def numbered_alike(names: Iterable[str]) -> list[str]:
+    """The names that differ from another one only in their numbers."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"[0-9]+", "0", name)].append(name)
+    return [name for same in alike.values() if len(same) > 1 for name in same]
+
+
+def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
+    """With a group for each simulation, the elements of its arrays would be taken for traces."""
+    groups = {name.rpartition("/")[0] for name in arrays} - {""}
+    if groups and len(numbered_alike(groups)) == len(groups):
+        raise NotStackableError(
+            f"{where} has the groups {listed(groups)}. If each is a simulation or a batch, join "
+            "them into arrays with a row for each simulation; if their arrays have such rows "
+            "already, name the latents (--latent) or the arrays to keep (--select)"
+        )
 
 
 def _members(
@@ -195,12 +217,17 @@ def _divide(
         large = math.prod(shape) > _MOST_SHARED
         if name in rows:
             axis = math.prod(shape) == 1 or (shape[0] in axes and math.prod(shape) == shape[0])
+            share = "" if large else f", or pass --shared {name!r} if all traces share it"
             close = length / 2 <= shape[0] <= length * 2
+            if length > 1 and shape[1:] and shape[-1] == length and length not in axes:
+                raise NotStackableError(
+                    f"{where}: {name!r} has the shape {list(shape)}, and there are {length:,} "
+                    f"traces; transpose it so that each has a row{share}"
+                )
             if name in latents or large or (not axis and (close or len(own) == 1)):
                 shown = ", ".join(
                     f"{n!r} has {s[0]:,}" for n, s in itertools.islice(rows.items(), 12)
                 )
-                share = "" if large else f", or pass --shared {name!r} if all traces share it"
                 raise NotStackableError(
                     f"{where}: the arrays must have one row for each trace, but {shown}; "
                     f"choose those that belong together with select (--select){share}"
@@ -214,6 +241,6 @@ def _divide(
         f"{name!r} is read as one value for each of the {length:,} traces; if it is an axis that "
         f"they share, pass --shared {name!r}"
         for name in own
-        if length > 1 and length in axes and len(rows[name]) == 1 and columns[name].kind == OBSERVED
+        if 1 < length == math.prod(rows[name]) and length in axes and columns[name].kind == OBSERVED
     ]
     return length, shared, remarks

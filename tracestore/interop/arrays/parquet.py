@@ -36,6 +36,9 @@ def open_parquet(file: Input) -> Iterator[Contents]:
     ):
         if description := (table.schema_arrow.metadata or {}).get(DESCRIPTION.encode()):
             contents.attributes[DESCRIPTION] = description.decode()
+        if "=" in file.parent.name:
+            key = file.parent.name.partition("=")[0]
+            contents.remarks.append(f"the column {key!r} is only in folder names, and is left out")
         for name, kind in _leaves("", table.schema_arrow):
             if not name.startswith(_INDEX):
                 _Column(table, name).add_to(contents, kind)
@@ -99,7 +102,9 @@ class _Column:
         held = pa.concat_arrays(self._held)
         values, self._held = held[:count], [held[count:]]
         for length in self._shape:
-            lengths = values.value_lengths().fill_null(-1).to_numpy()
+            present = values.is_valid().to_numpy(zero_copy_only=False)
+            self._require(present, rows, "is null, and not a list; fill it with NaN")
+            lengths = values.value_lengths().to_numpy()
             self._require(
                 lengths == length,
                 rows,

@@ -15,6 +15,8 @@ import xxhash
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.contents import UNNAMED, Contents, Header, Read
 from tracestore.interop.arrays.formats import Format
+from tracestore.interop.arrays.layout import numbered_alike
+from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
 from tracestore.storage import checksummed_json
 
@@ -67,6 +69,7 @@ class File:
         headers = {name or label.name: header for name, header in found.headers.items()}
         if UNNAMED in found.headers:  # The same values under another name are another source.
             digest = checksummed_json.digest([digest, label.name])
+        arguments += found.hints
         return cls(
             file, format, label, arguments, digest, stamp, headers, found.attributes, found.remarks
         )
@@ -99,6 +102,17 @@ class Source:
     def __str__(self) -> str:
         more = f" and {len(self.files) - 3:,} more" if len(self.files) > 3 else ""
         return " and ".join(str(file.input) for file in self.files[:3]) + more
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [remark for file in self.files for remark in file.remarks]
+        names = [file.label.name for file in self.files if file.label.name in file.headers]
+        if twins := numbered_alike(names):
+            remarks.append(
+                f"{listed(twins)} are read as different arrays of the same traces; for batches "
+                "that follow one another, give the same names with every number, and no other file"
+            )
+        return remarks
 
     @property
     def digest(self) -> str:
@@ -139,6 +153,7 @@ def join(files: Sequence[File]) -> list[Source]:
 
     An .npz file is always a source by itself.
     """
+    _require_named_columns(files)
 
     def complement(some: Sequence[File]) -> bool:
         names = [name for file in some for name in file.headers]
@@ -155,6 +170,24 @@ def join(files: Sequence[File]) -> list[Source]:
         if all(map(complement, groups.values())):
             return [Source(tuple(some)) for some in groups.values()]
     return [Source((file,)) for file in files]
+
+
+def _require_named_columns(files: Sequence[File]) -> None:
+    """pandas and R number the columns of any matrix alike, be it theta or x."""
+    numbered = {
+        re.sub(r"[0-9]+", "", file.label.name): file.input
+        for file in files
+        if file.format in (formats.TABLE, formats.PARQUET)
+        and all(re.fullmatch(r"[VX]?[0-9]+", name) for name in file.headers)
+        and file.label.name not in file.headers
+    }
+    if len(numbered) > 1:
+        first, second, *_ = numbered.values()
+        raise ValueError(
+            f"{first} and {second} only number their columns. If they hold different values of "
+            "the same traces, name the columns; if they hold different traces, import them one "
+            "by one, and they append"
+        )
 
 
 def _digest(file: Input, contents: Contents) -> str:

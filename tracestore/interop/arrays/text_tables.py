@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ SUFFIXES = tuple(table + packed for table in TABLES for packed in ("", *COMPRESS
 #: What pandas, R and spreadsheets write in a column of numbers.
 _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(("", "na", "n/a", "#n/a", "null"), np.nan)}
 _EXACT = 2**53
+_STRIDE = 1024
 _TITLE_LINES = 10  # Further down, a line that doesn't fit is no sign of a title.
 _ABOVE = "if there are lines above the table, pass their number, as in --skip-rows {}"
 
@@ -61,43 +62,56 @@ class TextOptions:
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
 
+class _Index(NamedTuple):
+    """How many rows a table has, and how many lines come before every _STRIDE-th of them."""
+
+    rows: int
+    lines: list[int]
+
+
 @contextmanager
 def open_table(
-    file: Input, options: TextOptions, is_text: Callable[[str], bool]
+    file: Input, options: TextOptions, is_text: Callable[[str], bool], index: _Index | None = None
 ) -> Iterator[Contents]:
     """Each column is an array of float64, or of text. A table without a header is one array."""
-    with file.local_copy() as path, closing(_Table(path, file.name.lower(), options)) as table:
-        contents = Contents(remarks=table.remarks)
+    with (
+        file.local_copy() as path,
+        closing(_Table(path, file.name.lower(), options, index)) as table,
+    ):
+        contents, count = Contents(remarks=table.remarks, hints=(table.index,)), table.index.rows
         if not options.header:
-            shape = (table.count, len(table.names)) if len(table.names) > 1 else (table.count,)
+            shape = (count, len(table.names)) if len(table.names) > 1 else (count,)
             contents.add(UNNAMED, shape, "float64", table.matrix)
         for column, name in enumerate(table.names):
             if name:
                 dtype, read = (TEXT, table.text) if is_text(name) else ("float64", table.numbers)
-                contents.add(name, (table.count,), dtype, partial(read, column))
+                contents.add(name, (count,), dtype, partial(read, column))
         yield contents
 
 
 class _Table:
     """One pass checks the lines and counts the rows. A second reads them, a piece at a time."""
 
-    def __init__(self, path: Path, name: str, options: TextOptions) -> None:
+    def __init__(self, path: Path, name: str, options: TextOptions, index: _Index | None) -> None:
         self._path, self._name, self._options = path, name, options
         self.remarks: list[str] = []
-        self._first, cells = next(self._records(), (0, []))
+        first = next((line for _, line in self._lines(options.skip_rows) if line.strip()), "")
+        self._separator = options.separator or self._sniff(first)
+        self._first, cells = next(self._records(options.skip_rows, []), (0, []))
         if not cells:
             raise ValueError("it is empty")
         while not cells[-1].strip():  # A separator at the end of each line makes no column.
             cells.pop()
         self.names = self._header(cells) if options.header else [""] * len(cells)
-        self.count = sum(1 for _ in self._rows(self.remarks))
-        self._reading = self._rows([])
+        self.index = index or self._count()
+        self._reading: Generator[_Record, None, None] | None = None
         self._slice = slice(0)
         self._numbers: tuple[int, ...] = ()  # Of the lines of that slice.
         self._columns: list[tuple[str, ...]] = []
 
     def close(self) -> None:
-        self._reading.close()
+        if self._reading:
+            self._reading.close()
 
     def text(self, column: int, rows: slice) -> np.ndarray:
         return np.array([cell.strip() for cell in self._cells(column, rows)], object)
@@ -115,10 +129,22 @@ class _Table:
         columns = [self.numbers(column, rows) for column in range(len(self.names))]
         return np.stack(columns, axis=1) if len(columns) > 1 else columns[0]
 
+    def _count(self) -> _Index:
+        count, lines = 0, [self._first if self._options.header else self._options.skip_rows]
+        for count, (line, _) in enumerate(self._rows(lines[0], self.remarks), 1):
+            if not count % _STRIDE:
+                lines.append(line)
+        return _Index(count, lines)
+
     def _cells(self, column: int, rows: slice) -> tuple[str, ...]:
         if rows != self._slice:
             self._slice, self._columns = rows, []  # So that only one piece is in memory.
-            self._numbers, cells = zip(*itertools.islice(self._reading, rows.stop - rows.start))
+            skipped = 0
+            if self._reading is None:
+                stride, skipped = divmod(rows.start, _STRIDE)
+                self._reading = self._rows(self.index.lines[stride], [])
+            piece = itertools.islice(self._reading, skipped, skipped + rows.stop - rows.start)
+            self._numbers, cells = zip(*piece)
             self._columns = list(zip(*cells))
         return self._columns[column]
 
@@ -156,7 +182,8 @@ class _Table:
         names = [cell.strip() for cell in cells]
         numbered = names == ["", *map(str, range(len(names) - 1))]  # pandas, from an array.
         swapped = self._options.decimal == ","
-        if not numbered and all(_float(name, swapped) is not None for name in names if name):
+        words = [name for name in names if name.lower() not in _WORDS]
+        if words and not numbered and all(_float(word, swapped) is not None for word in words):
             raise ValueError(
                 f"line {self._first} has the numbers {', '.join(names[:3])} where the names of the "
                 "columns belong; pass --no-header to read the table as one array, and also "
@@ -166,11 +193,10 @@ class _Table:
             self.remarks.append("the first column has no name, like an index, and is left out")
         return names
 
-    def _rows(self, remarks: list[str]) -> Generator[_Record, None, None]:
+    def _rows(self, after: int, remarks: list[str]) -> Generator[_Record, None, None]:
         width, header = len(self.names), self._options.header
         unnamed = [n for n, name in enumerate(self.names) if header and n and not name]
-        records = itertools.islice(self._records(remarks), header, None)
-        for number, (line, cells) in enumerate(records):
+        for number, (line, cells) in enumerate(self._records(after, remarks)):
             if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 problem = f"{len(cells)} cells ({cells!r:.60}), but line {self._first} has {width}"
             elif stray := [n for n in unnamed if cells[n].strip()]:
@@ -184,14 +210,17 @@ class _Table:
             fixes = ["correct it"]
             if number < _TITLE_LINES:
                 fixes += [_ABOVE.format(line - 1), "if cells are split wrongly, pass --separator"]
+            if header and not number and len(cells) == width + 1:
+                fixes.append("if R wrote the names of its rows, save it with row.names=FALSE")
             raise ValueError(f"line {line} has {problem}; {'; '.join(fixes)}")
 
-    def _records(self, remarks: list[str] | None = None) -> Iterator[_Record]:
-        """The lines that hold anything. numpy marks a header, or a comment, with "#"."""
-        options, lines = self._options, self._lines()
+    def _records(self, after: int, remarks: list[str]) -> Iterator[_Record]:
+        """The later lines that hold anything. numpy marks a header, or a comment, with "#"."""
+        options, separator, lines = self._options, self._separator, self._lines(after)
         start, first = next((pair for pair in lines if pair[1].strip()), (0, ""))
-        separator = options.separator or self._separator(first)
-        texts: Iterator[str] = itertools.chain([first.removeprefix("# ")], (t for _, t in lines))
+        if options.header and after == options.skip_rows:
+            first = first.removeprefix("#")
+        texts: Iterator[str] = itertools.chain([first], (t for _, t in lines))
         if separator == " ":
             texts = (text.replace("\t", " ").strip() for text in texts)
         reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
@@ -207,12 +236,12 @@ class _Table:
         except csv.Error as error:
             line = start + reader.line_num - 1
             raise ValueError(f"line {line} can't be read ({error}); check its quotes") from None
-        if blank and remarks is not None:
+        if blank:
             remarks.append(
                 f"{len(blank):,} rows of empty cells, from line {blank[0]}, are left out"
             )
 
-    def _separator(self, line: str) -> str:
+    def _sniff(self, line: str) -> str:
         candidates = "\t;|,".replace(self._options.decimal, "")
         sniffer = csv.Sniffer()
         sniffer.preferred = list(candidates)  # A comma comes last, since it may be within a cell.
@@ -222,7 +251,7 @@ class _Table:
             spaced = not self._options.header or line.startswith("# ")
             return " " if spaced or not {"csv", "tsv"} & {*self._name.split(".")} else "\t"
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
+    def _lines(self, after: int) -> Iterator[tuple[int, str]]:
         from fsspec.core import OpenFile  # fsspec is slow to import.
         from fsspec.implementations.local import LocalFileSystem
 
@@ -231,7 +260,7 @@ class _Table:
             buffered = io.BufferedReader(stream)
             encoding = options.encoding or json.detect_encoding(buffered.peek(4)[:4])
             text = io.TextIOWrapper(buffered, encoding, errors="replace", newline="")
-            for number, line in itertools.islice(enumerate(text, 1), options.skip_rows, None):
+            for number, line in itertools.islice(enumerate(text, 1), after, None):
                 if "\N{REPLACEMENT CHARACTER}" in line:
                     raise ValueError(
                         f"line {number} ({line.strip()[:40]!r}) isn't {encoding.upper()} text; "

@@ -31,6 +31,11 @@ def open_zarr(folder: Input) -> Iterator[Contents]:
             contents.refuse(name, "it holds pickled objects, which tracestore never loads")
         else:
             contents.add(name, node.shape, node.dtype, node.__getitem__, (node.chunks or [1])[0])
+            if node.size and (missing := node.nchunks - node.nchunks_initialized) > 0:
+                contents.remarks.append(
+                    f"{missing:,} of the {node.nchunks:,} chunks of {name or folder.name!r} aren't "
+                    f"stored, and read as {node.fill_value}; check that it was written to the end"
+                )
     yield contents
 
 
