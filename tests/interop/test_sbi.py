@@ -291,3 +291,42 @@ def test_bad_input_is_named_and_leaves_the_trainer_usable():
         train(trainer, dataset, epochs=3)
     train(trainer, dataset, **BRIEF)
     assert sum(len(side[0]) for side in epoch(trainer, 0, 1)) == 100
+
+
+BOX = BoxUniform(-torch.ones(2), torch.ones(2))
+
+
+def in_a_box(n=None):
+    prior = BOX if n is None else BoxUniform(-torch.ones(n, 2), torch.ones(n, 2))
+    ts.observe("x", Normal(ts.sample("theta", prior), 0.5))
+
+
+@pytest.mark.parametrize("estimator", [None, MAFConfig(num_transforms=2)])
+def test_a_posterior_is_a_proposal(estimator):
+    trainer = make(estimator=estimator, prior=BOX)
+    train(trainer, ts.save_dataset(in_a_box, "first", 400, seed=0, vectorize=400), **BRIEF)
+    posterior = trainer.build_posterior()
+
+    def save(path, count, **options):
+        return ts.save_dataset(in_a_box, path, count, seed=1, proposal=proposal, **options)
+
+    proposal = {"theta": posterior}
+    with pytest.raises(ValueError, match="set_default_x"):
+        save("second", 1)
+    posterior.set_default_x(OBSERVED)
+    second = save("second", 4000, vectorize=2000)
+    theta, weights = second.stack("theta")["theta"], second.__getitems__(range(4000))
+    weights = weights.log_importance_weights.exp()
+    assert weights.mean() == pytest.approx(1, abs=0.1)  # Weighted, they are draws of the prior.
+    assert (weights @ theta.double() ** 2 / 4000).tolist() == pytest.approx([1 / 3] * 2, abs=0.05)
+
+    save("single", 3)
+    posterior.log_prob(theta)  # It keeps an estimate, which is no part of the job.
+    assert len(save("single", 5)) == 5
+    train(trainer, second, proposal=posterior, **BRIEF)
+    proposal = {"theta": trainer.build_posterior().set_default_x(OBSERVED)}
+    with pytest.raises(ts.JobConflictError, match="proposal"):
+        save("single", 7)
+    proposal = {"theta": trainer.build_posterior(sample_with="mcmc")}
+    with pytest.raises(TypeError, match="MCMCPosterior.*add_arrays"):
+        save("other", 1)

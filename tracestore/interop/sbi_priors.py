@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.distributions import Independent
 
+from tracestore.interop.sbi_posteriors import EstimatedPosterior
 from tracestore.trace.distributions.equivalents import recast
 from tracestore.trace.distributions.multiple_independent import MultipleIndependent
 
@@ -24,6 +25,8 @@ def equivalent(prior: Any) -> Any:
             return _as_one_event(prior.prior)
         case "PytorchReturnTypeWrapper":
             return prior.prior
+        case "DirectPosterior":
+            return EstimatedPosterior(prior)
     return prior
 
 

@@ -13,7 +13,7 @@ from torch.distributions import Distribution, Independent, constraints
 from tracestore.simulate.densities import in_support, like_draws, log_density
 from tracestore.simulate.handlers import Handler, InflatedPrior, Statement, Weighted
 from tracestore.simulate.model_identity import describe_value
-from tracestore.trace.distributions.equivalents import to_stored
+from tracestore.trace.distributions.equivalents import as_distribution, to_stored
 
 #: How many candidates are drawn where the prior may rule some out, and how many numbers at most.
 _CANDIDATES, _MOST_NUMBERS = 32, 1 << 22
@@ -29,13 +29,14 @@ class Proposals(Handler):
 
     def __init__(self, proposals: Mapping[str, Any]) -> None:
         super().__init__()
-        for key, proposal in proposals.items():
+        self.proposed = {key: as_distribution(proposal) for key, proposal in proposals.items()}
+        for key, proposal in self.proposed.items():
             if not isinstance(key, str) or not isinstance(proposal, Distribution):
                 raise TypeError(
-                    "proposal must map addresses to torch distributions, "
-                    f"not {key!r} to a {type(proposal).__name__}"
+                    "proposal must map addresses to torch distributions or to posteriors of sbi's "
+                    f"NPE, not {key!r} to a {type(proposal).__name__}. To store draws from "
+                    "anything else, simulate them yourself and use TraceWriter.add_arrays"
                 )
-        self.proposed = {key: to_stored(proposal) for key, proposal in proposals.items()}
 
     def options(self) -> dict[str, Any]:
         return {**super().options(), "proposal": describe_value(self.proposed)}

@@ -10,9 +10,10 @@ import torch
 from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_x, within_support
 
 from tracestore.interop.sbi.simulations import Simulations
+from tracestore.trace.distributions.equivalents import as_distribution
 
-# How far a stored log weight may stray from the expected one. An sbi posterior normalizes its
-# density by sampling, so the processes that drew from it disagree a little.
+# How far a stored log weight may stray from the expected one. A proposal may normalize its
+# density by sampling, so that the processes that drew from it disagree a little.
 _TOLERANCE = 0.5
 _ROUNDING, _PROBES = 1e-3, 1000
 
@@ -68,17 +69,19 @@ def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> 
 @torch.no_grad()
 def _check_proposal(simulations: Simulations, method: Method) -> None:
     """The weights must be log prior minus log proposal of theta, up to a constant."""
+    # `save_dataset` scores a posterior's draws before they are cut off at the prior's support.
+    proposal = as_distribution(method.proposal)
     device, extremes = method.prior.sample().device, torch.empty(0, dtype=torch.float64)
     for (theta, _), log_weights in simulations.scan():
         log_prior, log_proposal = (
             each.log_prob(theta.to(device)).reshape(len(theta), -1).sum(1).cpu()
-            for each in (method.prior, method.proposal)
+            for each in (method.prior, proposal)
         )
         impossible = log_prior.isneginf() & log_weights.isneginf()
         gaps = torch.cat([extremes, (log_weights - log_prior + log_proposal)[~impossible]])
         extremes = torch.stack(gaps.aminmax()) if len(gaps) else gaps
     is_constant = bool((extremes.diff() <= _TOLERANCE).any())
-    if not is_constant and not ((extremes <= _ROUNDING).all() and _leaves_the_prior(method)):
+    if not is_constant and not ((extremes <= _ROUNDING).all() and _leaves(method.prior, proposal)):
         raise ValueError(
             "the dataset's log_importance_weights aren't those of theta drawn from this proposal: "
             "it holds several rounds, came from another proposal or prior, or had other choices "
@@ -87,10 +90,10 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
         )
 
 
-def _leaves_the_prior(method: Method) -> bool:
+def _leaves(prior: Any, proposal: Any) -> bool:
     """`save_dataset` draws again where a proposal falls outside the prior, and lowers the weight
     by a random amount to make up for that."""
-    return not within_support(method.prior, method.proposal.sample((_PROBES,))).all()
+    return not within_support(prior, proposal.sample((_PROBES,))).all()
 
 
 def _check_without_proposal(simulations: Simulations, method: Method) -> None:

@@ -31,6 +31,14 @@ def to_stored(distribution: Any) -> Any:
     return map_parts(distribution, to_stored)
 
 
+def as_distribution(thing: Any) -> Any:
+    """Like `to_stored`, but also for what only acts as a distribution, such as sbi's posterior."""
+    library = type(thing).__module__.partition(".")[0]
+    if library in _PLUGINS and not isinstance(thing, Distribution):
+        return _converter(library)(thing)
+    return to_stored(thing)
+
+
 def map_parts(distribution: Any, convert: Callable[[Any], Any]) -> Any:
     """Converts the distributions that another one holds, in a copy if any of them changes."""
     changed: dict[str, Any] = {}
