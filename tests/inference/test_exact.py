@@ -10,12 +10,13 @@ from tests.inference.models import CASES, trained
 from tracestore.inference import posterior
 
 RUNS = 300
+SLOW = ("branches", "heavy_tails", "hidden_markov_model")
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_means_spreads_and_evidence_are_exact_and_one_density_serves_both_sides(name, tmp_path):
     case = CASES[name]()
-    network = trained(case.model, tmp_path, 1500, 20_000 if name == "hidden_markov_model" else 8000)
+    network = trained(case.model, tmp_path, 1500, 20_000 if name in SLOW else 8000)
     result = posterior(case.model, network, case.observed, RUNS, seed=0)
 
     # The prior alone reaches less than a third on most of these.

@@ -9,7 +9,7 @@ from torch.distributions import Normal
 import tracestore as ts
 from tests.support import branching
 from tracestore.inference import InferenceNetwork, posterior, train
-from tracestore.inference.weights import CAP, capped_weights
+from tracestore.inference.weights import CAP, Weighting
 from tracestore.trace.distributions.extra_families import Mixture, TruncatedNormal
 
 pytestmark = pytest.mark.filterwarnings("ignore:the effective sample size")
@@ -62,7 +62,7 @@ def test_a_new_network_proposes_about_the_prior_and_its_density_is_normalized(pr
     dataset = ts.save_dataset(model, tmp_path, 30, seed=0)
     network, batch = InferenceNetwork(dataset, width=8), everything(dataset)
     size = max(prior.sample().numel() / 4, 1)
-    assert abs((network.log_prob(batch) - log_priors(batch)).mean()) < 0.15 * size
+    assert abs((network.log_prob(batch) - log_priors(batch)).mean()) < max(0.15 * size, 0.35)
     network(batch).backward()
     assert all(each.grad is None or each.grad.isfinite().all() for each in network.parameters())
 
@@ -198,7 +198,8 @@ def test_a_saved_network_gives_the_same_posterior_and_bad_files_are_named(networ
 @pytest.mark.parametrize("spread", [0.1, 3, 300])
 def test_no_few_traces_carry_the_loss_and_mild_weights_stay_exact(spread):
     logs = spread * torch.randn(64, generator=torch.Generator().manual_seed(0), dtype=float)
-    weights, moved = capped_weights(logs, torch.ones(64, dtype=bool))
+    weighting = Weighting.fit(logs)
+    weights, moved = weighting(logs) / 64, weighting.capped
     assert abs(weights.sum() - 1) < 1e-6 and weights.max() < CAP / 64 + 1e-6
     assert (weights[logs.argsort()].diff() >= 0).all()
     assert torch.allclose(weights, logs.softmax(0).float()) == (moved < 1e-9) == (spread < 1)

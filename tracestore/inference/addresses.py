@@ -36,6 +36,9 @@ class AddressBook(Mapping[str, Entry]):
             return entry
         return Entry(len(self._known) + self._stems.get(_stem(address), len(self._stems)))
 
+    def __contains__(self, address: object) -> bool:
+        return address in self._known
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._known)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.priors import HeadKey, Integers, Prior, as_prior
+from tracestore.inference.priors import HeadKey, Prior, as_prior, stand_in
 
 logger = logging.getLogger(__name__)
 
@@ -50,18 +50,29 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class Range:
+    """The values of a choice: for each element, or for all if the shape differs between traces."""
+
+    low: Tensor
+    high: Tensor
+    integer: bool
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """
     Attributes:
         addresses, proposed: The controlled choices, and whether each is to be inferred.
-        ranges: For choices stored without a prior, their least and greatest values, stacked.
+        order: The addresses as every trace has them; empty if the traces differ in that.
+        ranges: For the choices that were stored without a prior.
     """
 
     width: int
     addresses: list[str]
     proposed: list[bool]
+    order: list[str]
     heads: list[HeadKey]
-    ranges: dict[str, Tensor]
+    ranges: dict[str, Range]
     observations: list[Observation]
 
 
@@ -74,28 +85,27 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
     for key in sorted(set(infer or ()).difference(*keys.values())):
         raise ValueError(f"infer names {key!r}, which isn't among the choices {_some(choices)}")
     proposed = {a: forms for a, forms in choices.items() if infer is None or keys[a] & set(infer)}
-    bare = [address for address, forms in proposed.items() if any(not f.family for f in forms)]
+    bare = [
+        address
+        for address, forms in proposed.items()
+        if any(not form.family for form in forms) and not any(f.dtype.is_complex for f in forms)
+    ]
     ranges = {
-        address: torch.stack([found.min, found.max]).nan_to_num()
+        address: Range(found.min.nan_to_num(), found.max.nan_to_num(), _whole(choices[address]))
         for address, found in (dataset.statistics(bare) if bare else {}).items()
     }
-    heads = _head_keys(dataset, proposed)
+    heads, refused = _head_keys(dataset, {a: f for a, f in proposed.items() if a not in ranges})
+    for address, found in ranges.items():
+        zeros = (torch.zeros(1, *form.shape) for form in choices[address])
+        heads.update(prior.key for each in zeros if (prior := stand_in(each, each, found.integer)))
     if not heads:
         raise ValueError(f"the network can propose none of the choices {_some(proposed)}")
-    chosen = [address in proposed for address in choices]
-    return Blueprint(width, list(choices), chosen, heads, ranges, _describe(dataset, observed))
-
-
-def stand_in(low: Tensor, high: Tensor, dtype: torch.dtype) -> Prior | None:
-    """What serves as the prior of choices that were stored without one: their range, [n, ...]."""
-    if dtype.is_complex:
-        return None
-    if not dtype.is_floating_point:
-        return as_prior(Integers(low, high), low.shape[1:])
-    margin = (1e-3 * (high - low)).clamp(min=1e-6 * high.abs() + 1e-30)
-    below = torch.where(low >= 0, (low - margin).clamp(min=0), low - margin)
-    uniform = torch.distributions.Uniform(below, high + margin, validate_args=False)
-    return as_prior(uniform, low.shape[1:])
+    if refused:
+        shown = _some(f"{address} ({family})" for address, family in refused.items())
+        logger.warning("the network can't propose %s, which come from the prior", shown)
+    chosen = [address in proposed and address not in refused for address in choices]
+    order, observations = _fixed_order(dataset, len(choices)), _describe(dataset, observed)
+    return Blueprint(width, list(choices), chosen, order, sorted(heads), ranges, observations)
 
 
 def stored_prior(group: Any, shape: torch.Size) -> Prior | None:
@@ -119,31 +129,45 @@ def _variants(dataset: ts.OfflineDataset, kind: str) -> dict[str, list[Any]]:
     return {address: forms for address, forms in found.items() if forms}
 
 
-def _head_keys(dataset: ts.OfflineDataset, choices: dict[str, list[Any]]) -> list[HeadKey]:
-    """Only a distribution itself tells its support, so this reads until it has met each form."""
+def _whole(forms: list[Any]) -> bool:
+    return not any(form.dtype.is_floating_point or form.dtype.is_complex for form in forms)
+
+
+def _fixed_order(dataset: ts.OfflineDataset, addresses: int) -> list[str]:
+    first = dataset[0]
+    order = [variable.address for variable in first.variables_controlled]
+    if len(order) < addresses or len(dataset.filter(structure=first.structure_hash)) < len(dataset):
+        return []
+    return order
+
+
+def _head_keys(
+    dataset: ts.OfflineDataset, choices: dict[str, list[Any]]
+) -> tuple[set[HeadKey], dict[str, str | None]]:
+    """Those that the choices need, and the families of the addresses that no head can serve.
+
+    Only a distribution itself tells its support, so this reads until it has met each form.
+    """
     waiting: dict[tuple[Any, ...], list[str]] = {}
     for address, forms in choices.items():
         for form in forms:
-            key = form.family, form.dtype, form.shape, *form.parameters.items()
-            waiting.setdefault(key, []).append(address)
-    keys, refused = set(), []
-    for batch in _batches(dataset, 256):
+            if math.prod(form.shape):
+                key = form.family, form.dtype, form.shape, *form.parameters.items()
+                waiting.setdefault(key, []).append(address)
+    keys, refused = set(), dict[str, str | None]()
+    for batch in _batches(dataset, 256) if waiting else ():
         for group in batch.by_family():
-            values = group.values[:1]
-            form = group.family, values.dtype, values.shape[1:], *group.parameters.items()
-            if group.family is None:
-                zeros = torch.zeros(values.shape, dtype=torch.float64)
-                prior = stand_in(zeros, zeros + 1, values.dtype)
-            else:
-                prior = stored_prior(group, values.shape[1:])
-            if addresses := waiting.pop(form, None):
-                refused += [] if prior else [f"{addresses[0]} ({group.family})"]
-                keys.update([prior.key] if prior else [])
+            dtype, shape = group.values.dtype, group.values.shape[1:]
+            if addresses := waiting.pop(
+                (group.family, dtype, shape, *group.parameters.items()), []
+            ):
+                if prior := stored_prior(group, shape):
+                    keys.add(prior.key)
+                else:
+                    refused.update(dict.fromkeys(addresses, group.family))
         if not waiting:
             break
-    if refused:
-        logger.warning("the network can't propose %s, which come from the prior", _some(refused))
-    return sorted(keys)
+    return keys, refused
 
 
 def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> list[Observation]:
@@ -166,8 +190,7 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
         dtype = torch.float64 if any(form.dtype.itemsize > 4 for form in forms) else torch.float32
         scale = scale.to(dtype).where(scale > 0, 1)
         required = found.count == len(part) and bool((found.std > 0).any())
-        integer = not any(form.dtype.is_floating_point or form.dtype.is_complex for form in forms)
-        about = address, forms[0].name, shape, required, integer
+        about = address, forms[0].name, shape, required, _whole(forms)
         described.append(Observation(*about, centre.to(dtype), scale))
     return described
 

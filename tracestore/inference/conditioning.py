@@ -43,15 +43,14 @@ class Conditioning(Handler):
     def begin(self, count: int) -> None:
         self._made = {key: np.zeros(count, bool) for key in self.observed}
         if self._proposal is not None:
+            self._proposal.weighted = self.weighted
             self._proposal.begin(count)
 
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
         return None if self._proposal is None else self._proposal.choose(at, prior)
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
-        if self._proposal is None:
-            return None
-        return self._proposal.replace(at, prior, value, draw=not self.weighted)
+        return None if self._proposal is None else self._proposal.replace(at, prior, value)
 
     def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
         key, scored = at.key_in(self._exact), self.weighted and hasattr(likelihood, "log_prob")

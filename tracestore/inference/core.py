@@ -19,10 +19,10 @@ from torch.nn import functional as F
 
 import tracestore as ts
 from tracestore.inference.addresses import AddressBook
-from tracestore.inference.blueprint import Blueprint, stand_in, stored_prior
+from tracestore.inference.blueprint import Blueprint, stored_prior
 from tracestore.inference.encoders import Observations
 from tracestore.inference.heads import Head, make_head
-from tracestore.inference.priors import Coded, Prior
+from tracestore.inference.priors import Coded, Prior, stand_in
 from tracestore.simulate.densities import row_sums
 
 
@@ -58,12 +58,12 @@ class Core(nn.Module):
         self.heads = nn.ModuleList(make_head(key, width) for key in blueprint.heads)
         self._heads = {tuple(key): number for number, key in enumerate(blueprint.heads)}
 
-        # Where each address's range starts in `ranges`, and how many elements it has.
-        places, parts, start = torch.zeros(len(book.stems), 2, dtype=torch.int64), [], 0
-        for address, bounds in blueprint.ranges.items():
-            parts.append(bounds.reshape(2, -1))
-            places[book[address].id] = torch.tensor([start, parts[-1].shape[1]])
-            start += parts[-1].shape[1]
+        # Where each address's range starts in `ranges`, its size, and whether it is of integers.
+        places, parts, start = torch.zeros(len(book.stems), 3, dtype=torch.int64), [], 0
+        for address, each in blueprint.ranges.items():
+            parts.append(torch.stack([each.low, each.high]).reshape(2, -1))
+            places[book[address].id] = torch.tensor([start, each.low.numel(), each.integer])
+            start += each.low.numel()
         for name, tensor in (
             ("stems", torch.tensor(book.stems)),
             ("proposed", torch.tensor(book.proposed)),
@@ -80,19 +80,19 @@ class Core(nn.Module):
             rows, ids, values = family.rows, family.address_ids, family.values
             if values.is_floating_point() and not values.sum().isfinite():
                 usable[rows[~row_sums(values * 0).isfinite()]] = False
-            if family.family is None:
-                prior, chosen = self.stand_in(ids, values)
-            else:
-                prior, chosen = stored_prior(family, values.shape[1:]), self.proposed[ids]
-            if prior is None or (head := self.head_for(prior)) is None:
-                total = total.index_add(0, rows, _log_prior(family, context))
-                continue
-            group = _Group(head, prior.encode(values), rows, family.positions, ids)
-            if not chosen.all():
-                total = total.index_add(0, rows, _log_prior(family, context) * ~chosen)
-                coded = Coded(*(part[chosen] for part in group.coded))
-                group = _Group(head, coded, *(part[chosen] for part in group[2:]))
-            groups += [group] if len(group.rows) else []
+            served = None
+            for prior, chosen in self._priors(family, ids, values):
+                if prior is None or (head := self.head_for(prior)) is None or not chosen.any():
+                    continue
+                group = _Group(head, prior.encode(values), rows, family.positions, ids)
+                if not chosen.all():
+                    coded = Coded(*(part[chosen] for part in group.coded))
+                    group = _Group(head, coded, *(part[chosen] for part in group[2:]))
+                groups.append(group)
+                served = chosen if served is None else served | chosen
+            if served is None or not served.all():
+                scores = _log_prior(family, context)
+                total = total.index_add(0, rows, scores if served is None else scores * ~served)
         if groups:
             rows = torch.cat([group.rows for group in groups])
             total = total.index_add(0, rows, self._score(groups, rows, context))
@@ -106,7 +106,8 @@ class Core(nn.Module):
 
     def state(self, given: Tensor, history: Tensor, count: Tensor, last: Tensor) -> Tensor:
         """`given` is the observations' vector plus the query; `history` sums `count` tokens."""
-        state = given + self.recall(torch.cat([history * (count + 1.0).rsqrt()[:, None], last], 1))
+        history = history * (count.float() + 1).rsqrt()[:, None]
+        state = given + self.recall(torch.cat([history, last], 1))
         for block in self.blocks:
             state = block(state)
         return state
@@ -115,16 +116,31 @@ class Core(nn.Module):
         number = self._heads.get(prior.key)
         return None if number is None else self.heads[number]
 
-    def stand_in(self, ids: Tensor, values: Tensor) -> tuple[Prior | None, Tensor]:
-        """The prior for choices without a distribution, and for which of them there is one."""
-        size = math.prod(values.shape[1:])
-        starts, sizes = self.range_places[ids].unbind(1)
+    def stand_in(self, ids: Tensor, shape: torch.Size) -> tuple[Prior | None, Tensor]:
+        """The prior for choices that were stored without one, and which choices it is for.
+
+        A head's output is relative to the prior that it was trained with. So these addresses keep
+        their stand-in for good, even where a model or a later dataset gives them a distribution.
+        """
+        size = math.prod(shape)
+        starts, sizes, integers = self.range_places[ids].unbind(1)
         known = (sizes == size) | (sizes == 1)
-        if not known.any():
+        if not size or not known.any():
             return None, known
         places = starts[:, None] + torch.arange(size, device=ids.device) * (sizes == size)[:, None]
-        low, high = self.ranges[:, places].reshape(2, *values.shape)
-        return stand_in(low, high, values.dtype), known
+        low, high = self.ranges[:, places].reshape(2, len(ids), *shape)
+        integer = integers[known][0]
+        return stand_in(low, high, bool(integer)), known & (integers == integer)
+
+    def _priors(
+        self, family: Any, ids: Tensor, values: Tensor
+    ) -> list[tuple[Prior | None, Tensor]]:
+        """The priors of a group from `by_family`, each with the choices that it is for."""
+        shape, chosen, priors = values.shape[1:], self.proposed[ids], []
+        if self.blueprint.ranges:
+            priors.append(self.stand_in(ids, shape))
+            chosen &= self.range_places[ids, 1] == 0
+        return priors if family.family is None else [*priors, (stored_prior(family, shape), chosen)]
 
     def _score(self, groups: list[_Group], rows: Tensor, context: Tensor) -> Tensor:
         query, key = self.embed(torch.cat([group.ids for group in groups]))

@@ -103,7 +103,7 @@ class SequenceEncoder(Encoder):
         items = values.reshape(count, -1, self._item)[rows, places]  # No padding from here on.
         items, finite = _cleaned(self.scaling(items))
         lengths = torch.bincount(rows, minlength=count)[:, None].float()
-        items, places = squash(items), places[:, None]
+        items, places = squash(items), places[:, None].float()
         before = items.roll(1, 0) * (places > 0)
         hidden = self.items(torch.cat([items, before, places / lengths[rows], 1 / (1 + places)], 1))
         mean = hidden.new_zeros(count, hidden.shape[1]).index_add(0, rows, hidden)
@@ -117,9 +117,11 @@ class OwnEncoder(Encoder):
 
     def __init__(self, observation: Observation, width: int, module: nn.Module) -> None:
         super().__init__(observation)
+        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         self.module, self._integer = module, observation.integer
+        self._dtype = torch.int64 if self._integer else next(floats, torch.float32)
         shape = [2, *(side or 4 for side in observation.shape)]
-        inputs = [torch.zeros(shape, dtype=torch.int64 if self._integer else torch.float32)]
+        inputs = [torch.zeros(shape, dtype=self._dtype)]
         inputs += [torch.ones(shape, dtype=torch.bool)] * (observation.layout == "sequence")
         training = module.training
         try:
@@ -136,9 +138,10 @@ class OwnEncoder(Encoder):
 
     def forward(self, values: Tensor, *mask: Tensor) -> tuple[Tensor, Tensor]:
         scaled, finite = _cleaned(self.scaling(values))
-        inputs = values.long() if self._integer else scaled
+        inputs = (values if self._integer else scaled).to(self._dtype)
         inputs = inputs * mask[0] if mask else inputs
-        return self.output(self.module(_columns(inputs), *mask).reshape(len(values), -1)), finite
+        encoded = self.module(_columns(inputs), *mask)
+        return self.output(encoded.reshape(len(values), -1).float()), finite
 
 
 class Observations(nn.Module):
@@ -172,7 +175,7 @@ class Observations(nn.Module):
     def forward(self, batch: ts.Batch) -> tuple[Tensor, Tensor]:
         """[n, width], and whether each trace's observations are finite."""
         groups, device = batch.by_address("observed"), next(self.parameters()).device
-        context = torch.zeros(len(batch), self.width, device=device)
+        context = torch.zeros(len(batch), self.width, dtype=torch.float32, device=device)
         finite = torch.ones(len(batch), dtype=torch.bool, device=device)
         if self.direct is not None and self.layers is not None:
             vectors, finite = _cleaned(self._vectors(groups, context))

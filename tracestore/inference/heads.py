@@ -19,8 +19,8 @@ from torch.nn import functional as F
 
 from tracestore.inference.priors import WIDEST_FLOW, Categories, Coded, HeadKey, Prior
 
-_LEAST_PRIOR = 1e-3
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+LEAST_PRIOR = 1e-3
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Head(nn.Module):
@@ -53,8 +53,9 @@ class MixtureHead(Head):
     """For each element, a mixture of Gaussians, since a posterior may have several modes."""
 
     def __init__(self, width: int, size: int) -> None:
-        count = 8 if size <= WIDEST_FLOW else 2
-        logits = F.pad(torch.zeros(count), (1, 0), value=math.log(9 * count))
+        # Eight components together resemble the prior, so they can start with half of the weight.
+        count, odds = (8, 1) if size == 1 else (2, 9) if size > WIDEST_FLOW else (8, 9)
+        logits = F.pad(torch.zeros(count), (1, 0), value=math.log(odds * count))
         bias = torch.cat([logits, torch.linspace(-1, 1, count), torch.full([count], -0.3)])
         super().__init__(width, 2 * size, bias.expand(size, -1))
         self._sizes = [count + 1, count, count]
@@ -74,11 +75,11 @@ class MixtureHead(Head):
         learned = (component - 1).clamp(min=0)
         loc, log_scale = loc.gather(-1, learned), log_scale.gather(-1, learned)
         value = prior.decode((loc + log_scale.exp() * self._noise(loc))[..., 0])
-        return _either(prior, value, (component == 0).reshape(value.shape))
+        return prior_where(prior, value, (component == 0).reshape(value.shape))
 
     def _score(self, coded: Coded, loc: Tensor, log_scale: Tensor) -> Tensor:
         offset = (coded.z[..., None] - loc) * (-log_scale).exp()
-        return (coded.extra[..., None] - _LOG_ROOT_TWO_PI) - log_scale - 0.5 * offset.square()
+        return (coded.extra[..., None] - LOG_ROOT_TWO_PI) - log_scale - 0.5 * offset.square()
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn_like(like)
@@ -113,7 +114,7 @@ class CategoriesHead(Head):
         return prior.decode(_draw(self._probs(parameters[0], prior.probs(len(parameters[0])))))
 
     def _probs(self, shift: Tensor, prior: Tensor) -> Tensor:
-        return torch.lerp((prior.log() + shift).softmax(-1), prior, _LEAST_PRIOR)
+        return torch.lerp((prior.log() + shift).softmax(-1), prior, LEAST_PRIOR)
 
 
 class FlowHead(Head):
@@ -155,9 +156,7 @@ class FlowHead(Head):
         if slant.numel():
             solve = torch.linalg.solve_triangular
             offset = solve(slant, offset[..., None], upper=False, unitriangular=True)[..., 0]
-        value = prior.decode(loc + offset)
-        from_prior = _draw(log_weights.exp()) == 0
-        return _either(prior, value, from_prior.reshape(-1, *[1] * len(prior.shape)))
+        return prior_where(prior, prior.decode(loc + offset), _draw(log_weights.exp())[:, 0] == 0)
 
 
 def make_head(key: HeadKey, width: int) -> Head:
@@ -167,11 +166,19 @@ def make_head(key: HeadKey, width: int) -> Head:
     return {"mixture": MixtureHead, "counts": CountsHead, "flow": FlowHead}[kind](width, size)
 
 
+def prior_where(prior: Prior, value: Tensor, chosen: Tensor) -> Tensor:
+    """Puts draws of the prior in the place of some rows or elements."""
+    if not chosen.any():
+        return value
+    chosen = chosen.reshape(chosen.shape + (1,) * (value.ndim - chosen.ndim))
+    return torch.where(chosen, prior.sample(len(value)), value)
+
+
 def _log_weights(logits: Tensor) -> Tensor:
     """Those of a mixture whose first component is the prior."""
     least = logits.new_full(logits.shape[-1:], 1e-20)
-    least[0] = _LEAST_PRIOR
-    return torch.add(least, logits.softmax(-1), alpha=1 - _LEAST_PRIOR).log()
+    least[0] = LEAST_PRIOR
+    return torch.add(least, logits.softmax(-1), alpha=1 - LEAST_PRIOR).log()
 
 
 def _unsquash(loc: Tensor) -> Tensor:
@@ -183,7 +190,3 @@ def _unsquash(loc: Tensor) -> Tensor:
 def _draw(probs: Tensor) -> Tensor:
     """An index into the last dimension, which is kept."""
     return (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True)
-
-
-def _either(prior: Prior, value: Tensor, from_prior: Tensor) -> Tensor:
-    return torch.where(from_prior, prior.sample(len(value)), value) if from_prior.any() else value

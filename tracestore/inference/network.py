@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -20,10 +21,10 @@ from torch import Tensor, nn
 import tracestore as ts
 from tracestore.arguments import whole_number
 from tracestore.inference import files
-from tracestore.inference.blueprint import Blueprint, Observation, draw_up
+from tracestore.inference.blueprint import Blueprint, Observation, Range, draw_up
 from tracestore.inference.core import Core
 from tracestore.inference.proposals import NetworkProposal
-from tracestore.inference.weights import capped_weights
+from tracestore.inference.weights import Weighting, weighting_of
 
 
 class InferenceNetwork(nn.Module):
@@ -36,6 +37,8 @@ class InferenceNetwork(nn.Module):
             for each. Floats come scaled, integers as they are, and scalars as [n, 1]. For values of
             differing lengths it is called with the two results of `Batch.padded`.
         infer: The addresses or names of the choices to propose. The others come from the prior.
+        weighted: If false, the loss ignores importance weights. The network then learns the
+            posterior under the dataset's proposal, which only a likelihood can correct.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class InferenceNetwork(nn.Module):
         width: int = 64,
         encoders: Mapping[str, nn.Module] | None = None,
         infer: str | Collection[str] | None = None,
+        weighted: bool = True,
     ) -> None:
         if not isinstance(dataset, ts.OfflineDataset):
             raise TypeError(
@@ -53,18 +57,22 @@ class InferenceNetwork(nn.Module):
             )
         infer = [infer] if isinstance(infer, str) else infer
         self._build(draw_up(dataset, whole_number("width", width), infer), encoders or {})
+        self._weighting = weighting_of(dataset)
+        self.weighted = bool(weighted)
 
     def forward(self, batch: ts.Batch) -> Tensor:
         """The loss: the mean of -log_prob, under the traces' importance weights.
 
-        No trace counts for more than eight times the mean, and one that isn't finite for nothing.
+        No trace counts for more than eight times the mean of the dataset that the network was made
+        from, and one that isn't finite counts for nothing.
         """
         log_prob, usable = self.core(batch)
-        weights, moved = capped_weights(batch.log_importance_weights, usable)
+        logs, count = batch.log_importance_weights, int(usable.sum())
+        weights = self._weighting(logs) * usable if self.weighted else usable.float()
         if self.training:
-            left_out = len(batch) - int(usable.sum())
-            self._counts.update(traces=len(batch), left_out=left_out, capped=moved * len(batch))
-        return -(weights * log_prob.where(weights > 0, 0)).sum()
+            capped = len(batch) * (self._weighting.capped if self.weighted else bool(logs.any()))
+            self._counts.update(traces=len(batch), left_out=len(batch) - count, capped=capped)
+        return (weights * log_prob.where(weights > 0, 0)).sum() / -max(count, 1)
 
     def log_prob(self, batch: ts.Batch) -> Tensor:
         """For each trace, the log density with which the network draws its controlled choices.
@@ -85,6 +93,8 @@ class InferenceNetwork(nn.Module):
             "blueprint": asdict(self.core.blueprint),
             "encoders": self._own_encoders,
             "counts": dict(self._counts),
+            "weighted": self.weighted,
+            "weighting": asdict(self._weighting),
             "weights": self.state_dict(),
         }
         files.write(path, "network", content)
@@ -103,9 +113,14 @@ class InferenceNetwork(nn.Module):
             )
         fields = content["blueprint"]
         fields["observations"] = [Observation(**each) for each in fields["observations"]]
+        fields["ranges"] = {address: Range(**each) for address, each in fields["ranges"].items()}
         network = cls.__new__(cls)
         network._build(Blueprint(**fields), encoders or {})
         network._counts.update(content["counts"])
+        network.weighted, network._weighting = (
+            content["weighted"],
+            Weighting(**content["weighting"]),
+        )
         network.load_state_dict(content["weights"])
         return network
 
@@ -113,12 +128,27 @@ class InferenceNetwork(nn.Module):
         super().__init__()
         self._own_encoders = sorted(encoders)
         self._counts: Any = Counter()
-        with torch.random.fork_rng([]):  # The same dataset gives the same network.
+        # The same dataset gives the same network, whatever torch's global settings are.
+        default_dtype = torch.get_default_dtype()
+        with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            self.core = Core(blueprint, encoders)
+            torch.set_default_dtype(torch.float32)
+            try:
+                self.core = Core(blueprint, encoders)
+            finally:
+                torch.set_default_dtype(default_dtype)
+
+
+@contextmanager
+def weighted_by(network: InferenceNetwork, weighting: Weighting) -> Iterator[None]:
+    before, network._weighting = network._weighting, weighting
+    try:
+        yield
+    finally:
+        network._weighting = before
 
 
 def training_counts(network: InferenceNetwork) -> Counter[str]:
     """Of all that it was trained on: the "traces", how many were "left_out" as not finite, and how
-    many traces' worth of weight was "capped"."""
+    many traces' worth of weight was "capped" or ignored."""
     return network._counts

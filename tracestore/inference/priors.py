@@ -15,6 +15,7 @@ import torch.distributions as td
 from torch import Tensor
 from torch.distributions import constraints
 
+from tracestore.inference.supports import at_edge, moments, standardization
 from tracestore.simulate.densities import log_density
 from tracestore.trace.distributions.equivalents import to_stored
 
@@ -27,6 +28,8 @@ _NO_DENSITY = (
     "ExpRelaxedCategorical",
     "ImproperUniform",
     "MaskedDistribution",
+    "SineBivariateVonMises",
+    "SineSkewed",
     "Stable",
     "ZeroInflatedDistribution",
 )
@@ -65,9 +68,13 @@ class Prior:
         raise NotImplementedError
 
     def sample(self, count: int) -> Tensor:
-        return self.distribution.sample().reshape(count, *self.shape)
+        distribution, shape = self.distribution, torch.Size([count, *self.shape])
+        if (distribution.batch_shape + distribution.event_shape).numel() < shape.numel():
+            distribution = distribution.expand(shape[: len(shape) - len(distribution.event_shape)])
+        return distribution.sample().reshape(shape)
 
-    def _log_prior(self, value: Tensor) -> Tensor:
+    def log_prob(self, value: Tensor) -> Tensor:
+        """In the layout of `Coded.log_prior`."""
         scores = log_density(self.base, value).reshape(len(value), -1)
         return scores.float().nan_to_num(-math.inf, 80.0, -math.inf)
 
@@ -77,7 +84,7 @@ class Continuous(Prior):
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
-        self._bijection, self._centre, self._spread = _standardization(base)
+        self._bijection, self._centre, self._spread = standardization(base)
         self._matrix = base.scale_tril if hasattr(base, "scale_tril") else None
         self._inner = (
             self._bijection.inverse_shape((1, *shape))[1:]
@@ -89,7 +96,8 @@ class Continuous(Prior):
         self.key = ("mixture" if apart else "flow", size, 0)
 
     def encode(self, value: Tensor) -> Coded:
-        """`extra` is log |dz / d value|, in the layout of `log_prior`."""
+        """`extra` is log |dz / d value|, in the layout of `log_prior`. At an edge of the support it
+        is minus infinity, which leaves such values to the prior's share of the proposal."""
         count = len(value)
         value = value if value.is_floating_point() else value.float()
         free = self._bijection.inv(value) if self._bijection else value
@@ -102,16 +110,22 @@ class Continuous(Prior):
         terms = [stretch.expand(z.shape).reshape(count, -1)]
         if self._bijection:
             terms.append(self._bijection.log_abs_det_jacobian(free, value).reshape(count, -1))
-        log_prior = self._log_prior(value)
+        log_prior = self.log_prob(value)
         if self.key[0] == "flow":
             log_prior, *terms = (each.sum(1, keepdim=True) for each in (log_prior, *terms))
         log_det = -sum(terms[1:], terms[0]).float().nan_to_num(0.0, 0.0, 0.0)
+        if (edge := at_edge(self.base, value)) is not None and edge.any():
+            edge = edge.reshape(*log_prior.shape, -1).any(-1) & log_prior.isfinite()
+            log_det = log_det.masked_fill(edge, -math.inf)
         return _coded(z, free, log_prior, log_det)
 
     def decode(self, z: Tensor) -> Tensor:
+        """NaN at an edge, where the learned part has no density."""
         z = z.reshape(len(z), *self._inner).to(self._centre.dtype)
         spread = z * self._spread if self._matrix is None else (self._matrix @ z[..., None])[..., 0]
-        return self._bijection(self._centre + spread) if self._bijection else self._centre + spread
+        value = self._bijection(self._centre + spread) if self._bijection else self._centre + spread
+        edge = at_edge(self.base, value)
+        return value if edge is None else value.masked_fill(edge, math.nan)
 
 
 class Counts(Prior):
@@ -119,7 +133,7 @@ class Counts(Prior):
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
-        mean, std = _moments(base)
+        mean, std = moments(base)
         self._centre, self._spread = mean.nan_to_num(0.0, 0.0), std.nan_to_num(1.0, 1.0).clamp(1)
         bounds = base.support.lower_bound, getattr(base.support, "upper_bound", math.inf)
         self._low, self._high = (torch.as_tensor(bound).to(mean) for bound in bounds)
@@ -127,7 +141,7 @@ class Counts(Prior):
 
     def encode(self, value: Tensor) -> Coded:
         """`extra` is the interval, [n, size, 2]. Those of the outermost numbers are open-ended."""
-        log_prior, value = self._log_prior(value), value.to(self._centre.dtype)
+        log_prior, value = self.log_prob(value), value.to(self._centre.dtype)
         z, half = (value - self._centre) / self._spread, 0.5 / self._spread
         below = torch.where(value > self._low, z - half, -_FAR)
         above = torch.where(value < self._high, z + half, _FAR)
@@ -144,11 +158,11 @@ class Categories(Prior):
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
-        probs = base.probs.float()
+        probs, binary = base.probs, isinstance(base, td.Bernoulli)
         self._one_hot = isinstance(base, td.OneHotCategorical)
         self._inner = shape[:-1] if self._one_hot else shape
         self._dtype = torch.int64 if isinstance(base, td.Categorical) else base.probs.dtype
-        self._probs = torch.stack([1 - probs, probs], -1) if _is_binary(base) else probs
+        self._probs = (torch.stack([1 - probs, probs], -1) if binary else probs).float()
         self.key = ("categories", math.prod(self._inner), self._probs.shape[-1])
 
     def probs(self, count: int) -> Tensor:
@@ -169,26 +183,7 @@ class Categories(Prior):
         return value.to(self._dtype)
 
 
-class _Interval(td.Transform):
-    """What `biject_to` gives for an interval, in a third of the operations."""
-
-    domain, bijective = constraints.real, True
-
-    def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__()
-        self._low, self._width, self.codomain = low, high - low, constraints.interval(low, high)
-
-    def _call(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self._low, self._width, x.sigmoid())
-
-    def _inverse(self, y: Tensor) -> Tensor:
-        return ((y - self._low) / self._width).logit(torch.finfo(y.dtype).eps)
-
-    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return (self._width * x.sigmoid() * (-x).sigmoid()).log()
-
-
-class Integers(td.Distribution):
+class _Integers(td.Distribution):
     """Uniform on the whole numbers from `low` to `high`."""
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
@@ -213,7 +208,7 @@ def as_prior(distribution: Any, shape: torch.Size) -> Prior | None:
         base = base.base_dist
     if not isinstance(base, td.Distribution) or not math.prod(shape):
         return None
-    if isinstance(base, td.Categorical | td.OneHotCategorical) or _is_binary(base):
+    if isinstance(base, td.Categorical | td.OneHotCategorical | td.Bernoulli):
         return Categories(distribution, base, shape)
     try:
         support = base.support
@@ -225,6 +220,15 @@ def as_prior(distribution: Any, shape: torch.Size) -> Prior | None:
         return Counts(distribution, base, shape) if counts else None
     except NotImplementedError:  # It declares no support, or one without a bijection.
         return None
+
+
+def stand_in(low: Tensor, high: Tensor, integer: bool) -> Prior | None:
+    """What serves as the prior of choices that were stored without one: their range, [n, ...]."""
+    if integer:
+        return as_prior(_Integers(low, high), low.shape[1:])
+    margin = (1e-3 * (high - low)).clamp(min=1e-6 * high.abs() + 1e-30)
+    below = torch.where(low >= 0, (low - margin).clamp(min=0), low - margin)
+    return as_prior(td.Uniform(below, high + margin, validate_args=False), low.shape[1:])
 
 
 def squash(z: Tensor) -> Tensor:
@@ -239,10 +243,6 @@ def _coded(z: Tensor, raw: Tensor, log_prior: Tensor, extra: Tensor) -> Coded:
     return Coded(both[:, 0], squash(both).flatten(1), log_prior, extra)
 
 
-def _is_binary(base: Any) -> bool:
-    return isinstance(base, td.Bernoulli)
-
-
 def _has_density(distribution: Any) -> bool:
     if any(family.__name__ in _NO_DENSITY for family in type(distribution).__mro__):
         return False
@@ -252,59 +252,3 @@ def _has_density(distribution: Any) -> bool:
     ]
     parts = [part for part in parts if isinstance(part, td.Distribution)]
     return all(not part.support.is_discrete and _has_density(part) for part in parts)
-
-
-def _standardization(base: Any) -> tuple[td.Transform | None, Tensor, Tensor]:
-    """A bijection from the real numbers to the support, and the prior's centre and spread there."""
-    if type(base) in (td.TransformedDistribution, td.LogNormal):
-        if not all(transform.bijective for transform in base.transforms):
-            raise NotImplementedError
-        inner = base.base_dist
-        while type(inner) is td.Independent:
-            inner = inner.base_dist
-        first, centre, spread = _standardization(inner)
-        return td.ComposeTransform([*([first] if first else []), *base.transforms]), centre, spread
-    if type(base) is td.Uniform:
-        zero = base.low.new_zeros(())
-        return _Interval(base.low, base.high), zero, zero + 1.75  # As wide as a logistic.
-    support = _support(base)
-    if support in (constraints.real, constraints.real_vector):
-        if hasattr(base, "scale_tril"):
-            return None, base.loc, base.loc.new_ones(())
-        if hasattr(base, "loc") and hasattr(base, "scale"):  # Heavy tails have no moments.
-            return None, base.loc, base.scale
-    bijection, (mean, std) = td.biject_to(support), _moments(base)
-    if bijection.codomain.event_dim:
-        centre = bijection.inv(mean) if mean.ndim else mean
-        return bijection, centre.nan_to_num(0.0, 0.0, 0.0), mean.new_ones(())
-    centre = bijection.inv(mean.where(mean.isfinite(), getattr(base, "scale", math.nan)))
-    spread = std / bijection.log_abs_det_jacobian(centre, mean).exp()
-    widest = math.inf if support is constraints.real else 3
-    return bijection, centre.nan_to_num(0.0, 0.0, 0.0), spread.nan_to_num(1, 1).clamp(1e-30, widest)
-
-
-def _support(base: Any) -> Any:
-    if isinstance(base, td.VonMises):
-        return constraints.interval(-math.pi, math.pi)
-    support = base.support
-    if isinstance(base, td.MixtureSameFamily):
-        support = base.component_distribution.support
-        if any(isinstance(bound, Tensor) for bound in vars(support).values()):
-            return constraints.real  # The components have bounds of their own.
-    if isinstance(getattr(support, "upper_bound", None), Tensor):
-        # A truncation may be one-sided. The prior's own share of the proposal covers the rest.
-        mean, std = _moments(base)
-        low, high = torch.as_tensor(support.lower_bound), support.upper_bound
-        low = low.where(low.isfinite(), mean - 100 * std)
-        return constraints.interval(low, high.where(high.isfinite(), mean + 100 * std))
-    return support
-
-
-def _moments(base: Any) -> tuple[Tensor, Tensor]:
-    """NaN where the family doesn't know them."""
-    try:
-        return base.mean, base.stddev
-    except NotImplementedError:
-        known = [field for field in vars(base).values() if isinstance(field, Tensor)]
-        unknown = known[0].new_zeros(()) * math.nan if known else torch.tensor(math.nan)
-        return unknown, unknown

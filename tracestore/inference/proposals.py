@@ -15,24 +15,33 @@ from torch import Tensor
 import tracestore as ts
 from tracestore.inference.core import Core
 from tracestore.inference.encoders import find, label
-from tracestore.inference.priors import Prior, as_prior
+from tracestore.inference.heads import Head, prior_where
+from tracestore.inference.priors import Coded, Continuous, Prior, as_prior
+from tracestore.inference.scalars import ScalarSteps
+from tracestore.simulate.densities import like_draws
 from tracestore.simulate.handlers import Handler, Statement, Weighted
+
+#: A stand-in ends where its dataset did, so this share of the draws is from the model's own prior.
+_OWN_SHARE = 0.02
 
 
 class NetworkProposal(Handler):
     """A network as it was when this was made, together with the observations that it is given.
 
     Attributes:
-        counts: How many choices were "proposed", how many of those at a "known" address, and how
-            many came from the "prior".
+        weighted: If false, nothing will use the weights, and values that the model drew itself
+            are replaced too.
+        counts: How many choices were "proposed", how many of those were "impossible", how many came
+            from the "prior", and how many statements had a "known" address.
     """
 
-    mixes_addresses = True
+    mixes_addresses = weighted = True
 
     def __init__(self, core: Core, observed: Mapping[str, Any]) -> None:
         super().__init__()
         self._core = copy.deepcopy(core).cpu().eval().requires_grad_(False)
         self._context = _encode(self._core, observed)
+        self._scalars = ScalarSteps(self._core, self._context)
 
     def options(self) -> dict[str, Any]:
         digest = xxhash.xxh3_64(" ".join(self._core.addresses).encode(errors="replace"))
@@ -47,57 +56,82 @@ class NetworkProposal(Handler):
     def begin(self, count: int) -> None:
         self._history = self._context.new_zeros(count, self._context.shape[1])
         self._last, self._count = self._history.clone(), self._context.new_zeros(count)
+        self._scalars.begin(self._history, self._count, self._last)
 
-    @torch.no_grad()
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
+        if at.rows is None and (answer := self._scalars.step(at.address, prior)):
+            self.counts["proposed"] += 1
+            self.counts["known"] += at.address in self._core.addresses
+            return answer
         shape = getattr(prior, "batch_shape", ()) + getattr(prior, "event_shape", ())
-        return self._step(at, as_prior(prior, torch.Size(shape[at.rank :])), None)
+        return self._step(at, prior, torch.Size(shape[at.rank :]), None)
+
+    def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
+        """With weights, the model's own value stays: the model may have used it already."""
+        own = at.as_rows(value)
+        answer = self._step(at, prior, own.shape[1:], own if self.weighted else None)
+        return answer and (like_draws(answer[0], own), answer[1])
 
     @torch.no_grad()
-    def replace(self, at: Statement, prior: Any, value: Any, draw: bool = False) -> Weighted | None:
-        """The model's own value stays, unless `draw`: the model may have used it already."""
-        value = at.as_rows(value)
-        if prior is None:
-            coded = self._core.stand_in(self._ids(at), value)[0]
-        else:
-            coded = as_prior(prior, value.shape[1:])
-        answer = self._step(at, coded, None if draw else value)
-        return answer and (answer[0].to(value.dtype), answer[1])
-
-    def _step(self, at: Statement, prior: Prior | None, value: Tensor | None) -> Weighted | None:
+    def _step(
+        self, at: Statement, distribution: Any, shape: torch.Size, value: Tensor | None
+    ) -> Weighted | None:
         """Takes a choice into the state. It is drawn, unless its value is given."""
         core, ids = self._core, self._ids(at)
+        prior = own = as_prior(distribution, shape)
         chosen = core.proposed[ids]
-        if prior is None or (head := core.head_for(prior)) is None or not chosen.any():
+        if not core.blueprint.ranges.keys().isdisjoint(at.addresses):
+            prior, chosen = core.stand_in(ids, shape)
+        head = None if prior is None else core.head_for(prior)
+        weighable = value is not None or not self.weighted or prior is own or _alike(prior, own)
+        if prior is None or head is None or not weighable or not (served := int(chosen.sum())):
             self.counts["prior"] += len(ids)
             return None
-        rows = slice(None) if at.rows is None else at.rows
-        (query, key), answer = core.embed(ids), None
+        self.counts["known"] += sum(address in core.addresses for address in at.addresses)
+        if served < len(ids) and own is None and value is None:
+            raise ValueError(f"only some rows of {at.name!r} can be proposed; leave out vectorize")
+        rows, answer = slice(None) if at.rows is None else at.rows, None
+        query, key = core.embed(ids)
         if value is not None:
-            self.counts.update(prior=len(ids), known=int((ids < len(core.addresses)).sum()))
+            self.counts["prior"] += len(ids)
             coded = prior.encode(value)
         else:
             before = self._history[rows], self._count[rows], self._last[rows]
             parameters = head(core.state(self._context + query, *before))
-            value = head.sample(parameters, prior)
-            coded = prior.encode(value)
-            log_weight = coded.log_prior.sum(1).double() - head.log_prob(parameters, coded)
-            if not (fine := log_weight.isfinite() & chosen).all():
+            value, coded, log_weight = self._draw(head, parameters, prior, own or prior)
+            if served < len(ids) or not log_weight.sum().isfinite():
                 # An impossible value has no weight, and the model gets one that it can run with.
-                keep = fine.reshape(-1, *[1] * len(prior.shape))
-                value = torch.where(keep, value, prior.sample(len(ids)))
+                fine = log_weight.isfinite() & chosen
+                value = prior_where(own or prior, value, ~fine)
                 coded = prior.encode(value)
                 log_weight = log_weight.where(fine, -math.inf).where(chosen, 0)
-            proposed, known = int(chosen.sum()), int((ids < len(core.addresses)).sum())
-            self.counts.update(proposed=proposed, prior=len(ids) - proposed, known=known)
+                self.counts["impossible"] += served - int(fine.sum())
+            self.counts["proposed"] += served
+            self.counts["prior"] += len(ids) - served
             answer = (value, log_weight) if at.rank else (value[0], float(log_weight))
         token = key * head.embed(coded.features)
-        if not chosen.all():
+        if served < len(ids):
             rows, token = rows[chosen], token[chosen]  # type: ignore[index]
         self._history[rows] += token
         self._count[rows] += 1
         self._last[rows] = token
         return answer
+
+    def _draw(
+        self, head: Head, parameters: tuple[Tensor, ...], prior: Prior, own: Prior
+    ) -> tuple[Tensor, Coded, Tensor]:
+        """Values, coded too, and their log weights. `prior` is the model's `own` or a stand-in."""
+        value = head.sample(parameters, prior)
+        if prior is own:
+            coded = prior.encode(value)
+            return value, coded, coded.log_prior.sum(1).double() - head.log_prob(parameters, coded)
+        share = _OWN_SHARE if self.weighted else 0.0
+        value = prior_where(own, like_draws(value, own.base), torch.rand(len(value)) < share)
+        coded, log_prior = prior.encode(value), own.log_prob(value).sum(1).double()
+        inside = coded.log_prior.sum(1).isfinite()
+        ratio = (head.log_prob(parameters, coded) - log_prior).exp().where(inside, 0)
+        log_weight = -(share + (1 - share) * ratio).log()
+        return value, coded, log_weight if self.weighted else log_prior
 
     def _ids(self, at: Statement) -> Tensor:
         ids = torch.tensor([self._core.addresses[address].id for address in at.addresses])
@@ -105,6 +139,13 @@ class NetworkProposal(Handler):
 
     def __repr__(self) -> str:
         return f"<proposal of a {self.options()['proposal']}>"
+
+
+def _alike(stand_in: Prior | None, own: Prior | None) -> bool:
+    """Whether the ratio of their densities means something: not for a simplex in a box, say."""
+    if stand_in is None or own is None or stand_in.key[1] != own.key[1]:
+        return False
+    return isinstance(stand_in, Continuous) == isinstance(own, Continuous)
 
 
 def _encode(core: Core, observed: Mapping[str, Any]) -> Tensor:

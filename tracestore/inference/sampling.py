@@ -12,18 +12,22 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 import tracestore as ts
 from tracestore.arguments import whole_number
 from tracestore.inference.conditioning import MISFIT, NO_LIKELIHOOD, Conditioning
 from tracestore.inference.network import InferenceNetwork, training_counts
 from tracestore.inference.result import Posterior
+from tracestore.loading.batch.batch import unweighted_rows
 from tracestore.loading.simulating import simulate_batch
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator
 
 #: An effective sample size below this is too small to trust, unless it is a good share of the runs.
 _LOW_ESS, _GOOD_SHARE = 50, 0.5
-_MOST_CAPPED = 0.02
+#: The share of unweighted draws that may be off before a warning is given.
+_NOTICEABLE = 0.02
 
 
 def posterior(
@@ -76,11 +80,13 @@ def posterior(
     choices = counts["proposed"] + counts["prior"]
     if network is not None and not counts["known"]:
         raise ValueError(_another_model(batch, network))
+    if network is not None and not weighted:
+        _check_order(batch, network.core.blueprint.order)
     misfits = [why.removeprefix(MISFIT) for why, _ in counts.most_common() if MISFIT in why]
     result = Posterior(
         batch, weighted, counts["prior"] / choices if choices else 1.0, seed, misfits
     )
-    for doubt in _doubts(result, network):
+    for doubt in _doubts(result, network, counts["impossible"]):
         warnings.warn(doubt, stacklevel=2)
     return result
 
@@ -94,7 +100,18 @@ def _another_model(batch: ts.Batch, network: InferenceNetwork) -> str:
     )
 
 
-def _doubts(result: Posterior, network: InferenceNetwork | None) -> list[str]:
+def _check_order(batch: ts.Batch, order: list[str]) -> None:
+    """Each choice is proposed given the earlier ones, and no weight would show a mistake."""
+    [first] = unweighted_rows(batch, np.arange(1)).traces
+    made = [each.address for each in first.variables_controlled if each.address in order]
+    if made != order[: len(made)]:
+        raise ValueError(
+            f"the model makes its choices in the order {made}, and the network's dataset has "
+            f"them in the order {order}; the model must keep to that"
+        )
+
+
+def _doubts(result: Posterior, network: InferenceNetwork | None, impossible: int) -> list[str]:
     doubts, runs = [], len(result)
     if result.weighted and result.ess < min(_LOW_ESS, _GOOD_SHARE * runs):
         doubts.append(
@@ -108,9 +125,15 @@ def _doubts(result: Posterior, network: InferenceNetwork | None) -> list[str]:
                 f"{result.fallback_rate:.0%} of the choices came from the prior, and without a "
                 "likelihood nothing corrects them or what depends on them"
             )
-        if counts["capped"] > _MOST_CAPPED * counts["traces"]:
+        if impossible > _NOTICEABLE * runs:
             doubts.append(
-                f"training capped {counts['capped'] / counts['traces']:.0%} of the dataset's "
+                f"the model's priors ruled out {impossible:,} of the network's draws, which were "
+                "replaced by draws of the prior, and without a likelihood nothing corrects that"
+            )
+        if counts["capped"] > _NOTICEABLE * counts["traces"]:
+            done = "capped" if network.weighted else "ignored"
+            doubts.append(
+                f"training {done} {counts['capped'] / counts['traces']:.0%} of the dataset's "
                 "importance weight, so the draws lean towards the proposal that it was simulated "
                 "from, and without a likelihood nothing corrects that"
             )

@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,7 +22,8 @@ from tqdm.auto import tqdm
 import tracestore as ts
 from tracestore.arguments import whole_number
 from tracestore.inference import files
-from tracestore.inference.network import InferenceNetwork, training_counts
+from tracestore.inference.network import InferenceNetwork, training_counts, weighted_by
+from tracestore.inference.weights import Weighting, weighting_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ _EVALUATIONS, _FEWEST_STEPS_BETWEEN = 20, 10
 _MOST_VALIDATION_TRACES = 8192
 _CHECKPOINT_SECONDS = 30
 _WARM_UP_STEPS = 20
-_LARGEST_GRADIENT = 5.0
+#: A gradient is clipped at this many times the largest of late. A fixed limit would shrink the
+#: batches of some structures more than others, and the network would learn that they are rarer.
+_SPIKE, _MEMORY = 3.0, 0.99
 
 
 @dataclass(frozen=True)
@@ -87,22 +91,30 @@ def train(
         "learning_rate": float(learning_rate),
         "seed": whole_number("seed", seed, minimum=0),
     }
-    run = _Run(network.to(target), loader, _held_out(validation, target), settings)
-    was_training = network.training
-    with torch.random.fork_rng([target] if target.type == "cuda" else []), torch.enable_grad():
-        try:
-            run.complete(None if checkpoint is None else Path(checkpoint))
-        finally:
-            network.train(was_training)
+    held_out, was_training = _held_out(validation, target), network.training
+    run = _Run(network.to(target), loader, held_out, settings)
+    with ExitStack() as stack:
+        stack.callback(network.train, was_training)
+        stack.enter_context(torch.random.fork_rng([target] if target.type == "cuda" else []))
+        stack.enter_context(torch.enable_grad())
+        if not isinstance(dataset, ts.TraceStream):  # A stream can't be sampled without moving it.
+            stack.enter_context(weighted_by(network, weighting_of(dataset)))
+        run.complete(None if checkpoint is None else Path(checkpoint))
     return run.history
 
 
 class _Run:
     def __init__(
-        self, network: InferenceNetwork, loader: Any, held_out: list[ts.Batch], settings: Any
+        self,
+        network: InferenceNetwork,
+        loader: Any,
+        held_out: list[ts.Batch],
+        settings: Any,
     ) -> None:
         self.network, self.loader, self.held_out = network, loader, held_out
         self.settings, self.rank = settings, loader.sampler.rank
+        logs = [batch.log_importance_weights.cpu() for batch in held_out]
+        self.held_out_weighting = Weighting.fit(torch.cat([torch.empty(0), *logs]))
         self.shared = dist.is_initialized() and dist.get_world_size() > 1
         self.parameters = [each for each in network.parameters() if each.requires_grad]
         self.optimizer = torch.optim.Adam(self.parameters, betas=(0.9, 0.99), fused=True)
@@ -111,6 +123,7 @@ class _Run:
         self.history: list[Losses] = []
         self.steps = self.traces = self.left_out = 0
         self.recent: list[float] = []
+        self.largest_norm = 1.0
         self.best_loss: float | None
         self.best_loss, self.best = self._validation_loss(), _snapshot(network)
 
@@ -160,9 +173,11 @@ class _Run:
             loss.backward()
         figures = [loss.item() * len(batch), len(batch), counts["left_out"] - before]
         total, traces, left_out = self._averaged(figures) if self.shared else figures
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters, _LARGEST_GRADIENT, foreach=True)
-        if not math.isfinite(total + norm.item()):
+        limit = _SPIKE * self.largest_norm
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters, limit, foreach=True).item()
+        if not math.isfinite(total + norm):
             raise self._diverged("the loss or its gradient")
+        self.largest_norm = max(_MEMORY * self.largest_norm, min(norm, limit), 1.0)
         cosine = (1 + math.cos(math.pi * self.traces / self.settings["num_traces"])) / 2
         rate = self.settings["learning_rate"] * cosine * min((self.steps + 1) / _WARM_UP_STEPS, 1)
         self.optimizer.param_groups[0]["lr"] = rate
@@ -194,8 +209,8 @@ class _Run:
 
     @torch.no_grad()
     def _validation_loss(self) -> float | None:
-        self.network.eval()
-        losses = [self.network(batch).item() * len(batch) for batch in self.held_out]
+        with weighted_by(self.network.eval(), self.held_out_weighting):
+            losses = [self.network(batch).item() * len(batch) for batch in self.held_out]
         self.network.train()
         return sum(losses) / sum(map(len, self.held_out)) if losses else None
 
@@ -233,7 +248,7 @@ class _Run:
 
 
 _PARTS = ("loader", "network", "optimizer")
-_PROGRESS = ("steps", "traces", "left_out", "recent", "best_loss", "best")
+_PROGRESS = ("steps", "traces", "left_out", "recent", "largest_norm", "best_loss", "best")
 
 
 def _snapshot(network: InferenceNetwork) -> dict[str, torch.Tensor]:

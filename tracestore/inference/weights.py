@@ -3,32 +3,66 @@
 With its weights, a dataset drawn from a proposal teaches the network the model's own posterior.
 Without them it teaches the posterior under the proposal. But weights vary enormously when many
 choices were proposed, and then a few traces would carry the loss. So the largest are capped.
+
+The cap and the mean are those of the dataset. A batch has only a few structures, so dividing by its
+own mean would cancel the weights that tell how likely each structure is.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-#: No trace counts for more than this many times the mean of its batch.
+import tracestore as ts
+
+#: No trace counts for more than this many times the mean.
 CAP = 8
+#: So many traces show whether a dataset has weights, and so many what they are like.
+_GLANCE, _SAMPLE = 32, 4096
 
 
-def capped_weights(log_weights: Tensor, usable: Tensor) -> tuple[Tensor, float]:
-    """Weights that add up to 1, or are all zero; and the share of the weight that the cap moved."""
-    if not log_weights.any():
-        return usable / usable.sum().clamp(min=1), 0.0
-    logs = log_weights.cpu().double().nan_to_num(-math.inf, -math.inf, -math.inf)
-    logs = logs.masked_fill(~usable.cpu(), -math.inf)
-    if not (count := int(logs.isfinite().sum())):
-        return torch.zeros_like(usable, dtype=torch.float32), 0.0
-    # If the j largest are capped at c, then c = CAP * (j * c + the sum of the others) / count.
-    descending = logs.sort(descending=True).values[:count]
-    others = descending.flip(0).logcumsumexp(0).flip(0)
-    room = (count / CAP - torch.arange(count)).clamp(min=0)
-    caps = others - room.log()
-    weights = logs.clamp(max=caps[descending <= caps][0]).softmax(0)
-    moved = float((logs.softmax(0) - weights).clamp(min=0).sum())
-    return weights.float().to(usable.device), moved
+@dataclass(frozen=True)
+class Weighting:
+    """
+    Attributes:
+        log_mean: That of the weights once they are capped.
+        capped: The share of the weight that the cap moves to other traces.
+    """
+
+    log_mean: float = 0.0
+    capped: float = 0.0
+
+    def __call__(self, log_weights: Tensor) -> Tensor:
+        weights = (log_weights - self.log_mean).exp().nan_to_num(0.0, 0.0).clamp(max=CAP)
+        return weights.float()
+
+    @classmethod
+    def fit(cls, log_weights: Tensor) -> Weighting:
+        logs = log_weights[log_weights.isfinite()].double().sort(descending=True).values
+        if not logs.any():
+            return cls()
+        # If the j largest are capped at c, then c = CAP * (j * c + the sum of the others) / count.
+        others = logs.flip(0).logcumsumexp(0).flip(0)
+        room = (len(logs) / CAP - torch.arange(len(logs))).clamp(min=0)
+        caps = others - room.log()
+        cap = float(caps[logs <= caps][0])
+        moved = (logs.softmax(0) - logs.clamp(max=cap).softmax(0)).clamp(min=0).sum()
+        return cls(cap - math.log(CAP), float(moved))
+
+
+def weighting_of(dataset: Any) -> Weighting:
+    """That of a stored or an online dataset, the same on every rank."""
+    glance = _log_weights(dataset, _GLANCE)
+    return Weighting.fit(_log_weights(dataset, _SAMPLE)) if glance.any() else Weighting()
+
+
+def _log_weights(dataset: Any, count: int) -> Tensor:
+    """Those of about `count` traces from all over a dataset; fewer if they must be simulated."""
+    count = count if isinstance(dataset, ts.OfflineDataset) else count // 8
+    chosen = range(0, len(dataset), max(len(dataset) // count, 1))
+    batches = (dataset.__getitems__(chosen[n : n + 64]) for n in range(0, len(chosen), 64))
+    return torch.cat([torch.empty(0), *(batch.log_importance_weights for batch in batches)])
