@@ -120,8 +120,9 @@ def test_the_network_learns_from_every_kind_of_observation(name, tmp_path):
     network, batch = InferenceNetwork(training, width=16), everything(held_out)
     train(network, training, num_traces=2500, batch_size=32, learning_rate=0.01)
     assert (network.log_prob(batch) - log_priors(batch)).mean() > 0.5
-    high = max(held_out, key=lambda trace: trace["x"] if trace["x"] < 1.5 else -1)
-    assert posterior(model, network, {"y": high["y"]}, 20, seed=0).mean("x") > 0.7
+    high = sorted((trace for trace in held_out if trace["x"] < 1.5), key=lambda t: t["x"])[-3:]
+    means = [posterior(model, network, {"y": each["y"]}, 20, seed=0).mean("x") for each in high]
+    assert sorted(means)[1] > 0.7
 
 
 def spoiled():
