@@ -23,13 +23,13 @@ BATCH_SIZE, TABLE_BATCH_SIZE = 64, 256
 RESULTS = Path(__file__).parent / "results"
 
 
-def arguments(description, workloads=tuple(OBSERVATIONS), **sizes):
+def arguments(description, workloads=tuple(OBSERVATIONS), repeats=5, **sizes):
     """The shared flags, and an integer flag for each size."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--workloads", nargs="+", default=list(workloads))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=repeats)
     for name, default in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, default=default)
     torch.set_num_threads(1)

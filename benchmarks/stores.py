@@ -17,6 +17,7 @@ from benchmarks.harness import OBSERVATIONS, TABLES, race, show, size_of
 MOST_ROWS, TURN_ROWS = 20_000, 2560
 #: The sizes of Arrow's record batches that are tried, in training batches.
 RECORD_BATCHES = (1 / 8, 1, 8, 64)
+PACKAGES = ("pyprob", "pyarrow", "pylance", "lmdb", "litdata", "webdataset")
 ROW_STORES = {
     "LMDB": peers.Lmdb,
     "Lance": peers.Lance,
@@ -27,22 +28,25 @@ ROW_STORES = {
 
 def main():
     sizes = {"traces": 20_000, "table_rows": 1_000_000, "dense_rows": 40_000, "pyprob_traces": 300}
-    options = harness.arguments(__doc__, (*OBSERVATIONS, *TABLES), **sizes)
+    # Most peers store decay's images whole, at 98 kB each.
+    options = harness.arguments(
+        __doc__, (*OBSERVATIONS, *TABLES), repeats=3, decay_traces=6000, **sizes
+    )
     results = {}
     for name in options.workloads:
         print(f"\n{time.strftime('%X')} {name}", flush=True)
         try:
             results[name] = Comparison(name, options).run()
-        finally:  # The peers' copies of the images take 10 GB.
+        finally:  # The peers' copies of the images take gigabytes.
             shutil.rmtree(options.data / "peers" / name, ignore_errors=True)
-    packages = ("pyprob", "pyarrow", "pylance", "lmdb", "litdata", "webdataset")
-    harness.save(options, "stores", results, packages)
+        harness.save(options, "stores", results, PACKAGES)  # Each time, since a run is long.
 
 
 class Comparison:
     def __init__(self, name, options):
         self.name, self.options, self.is_table = name, options, name in TABLES
-        self.count = getattr(options, f"{name}_rows" if self.is_table else "traces")
+        size = f"{name}_rows" if self.is_table else f"{name}_traces"
+        self.count = getattr(options, size, options.traces)
         self.keys = OBSERVATIONS.get(name, ("x",))
         self.batch_size = harness.TABLE_BATCH_SIZE if self.is_table else harness.BATCH_SIZE
         self.touch = (
