@@ -13,21 +13,14 @@ import torch
 from tracestore.errors import CorruptDatasetError
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch
-from tracestore.storage.block_cache import BlockCache
+from tracestore.storage.block_cache import BUFFER_SHARE, BlockCache
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import boundaries
-from tracestore.storage.columnar.gathering import Gatherer, Joined
+from tracestore.storage.columnar.gathering import CHUNK_BYTES, SMALL, Gatherer, Joined, Lineup
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.outline import STRUCTURE_KEY
 from tracestore.storage.store import Store, ignoring_damage
-
-#: A buffer is planned to take this part of the memory limit. The rest is room for the stored form
-#: of its blocks, for its index arrays, and for what workers have read of the next buffer.
-BUFFER_SHARE = 1 / 4
-# Small rows are copied by array operations, a chunk of batches at a time. For others a Python step
-# for each row is quicker, and large ones stay in their blocks until a tensor is made of them.
-_SMALL_ROW, _LARGE_ROW, _CHUNK_BYTES = 512, 8192, 512 << 10
 
 #: A block, as the number of its shelf and its number there.
 BlockId = tuple[int, int]
@@ -101,14 +94,12 @@ class Buffer:
         """Raises at damage, whatever the policy."""
         start, stop = self._edges[batch : batch + 2]
         if self._gathered is None:
-            cached, own = self.cache.get, self._homes[start:stop].tolist()
-            found: list[tuple[Table, int]] = [
-                (cached(at) or self._keep(n), row) for n, at, row in own
-            ]
-            if self._row_bytes > _LARGE_ROW:
-                pieces = [(block, row, row + 1) for block, row in found]
-                return Rows(pieces, stop - start, self.store.site_table)
-            return Rows.of(Joined(found), stop - start, self.store.site_table)
+            if self._lineup is not None:
+                joined = self._lineup.table(start, stop)
+            else:
+                homes, own = (each[start:stop].tolist() for each in self._homes)
+                joined = Joined(list(map(self._keep, homes)), own)
+            return Rows.of(joined, stop - start, self.store.site_table)
         span, table = self._chunk
         if start not in span:
             gatherer, rows, at_once = self._gathered
@@ -124,7 +115,7 @@ class Buffer:
     def _gathered(self) -> tuple[Gatherer, np.ndarray, int] | None:
         """The blocks end to end, the row in them of each place, and the rows in a chunk."""
         row_bytes, site_table = self._row_bytes, self.store.site_table
-        if not self._fits or row_bytes > _SMALL_ROW or site_table.hidden:
+        if not self._fits or row_bytes > SMALL or site_table.hidden:
             return None
         lengths = enumerate(self._lengths.tolist())
         blocks = (Rows.of(self._read(block), count, site_table) for block, count in lengths)
@@ -133,18 +124,23 @@ class Buffer:
         except CorruptDatasetError:
             return None  # Batch by batch, so that only those with a damaged row fail.
         shifts = (boundaries(self._lengths)[:-1] - self._starts).repeat(self._counts)
-        return gatherer, self.positions + shifts, int(_CHUNK_BYTES / max(row_bytes, 1))
+        return gatherer, self.positions + shifts, int(CHUNK_BYTES / max(row_bytes, 1))
 
     @cached_property
-    def _homes(self) -> np.ndarray:
-        """For each row of each batch: its block, the block's position, and its row in the block."""
-        if self._fits and not torch.utils.data.get_worker_info():
-            for block in range(len(self._blocks)):
-                with suppress(CorruptDatasetError):  # For the batch that needs the block to raise.
-                    self._keep(block)
+    def _lineup(self) -> Lineup | None:
+        """For larger rows, which stay in their blocks until a tensor is made of them."""
+        if not self._fits or torch.utils.data.get_worker_info():
+            return None
+        try:
+            return Lineup(list(map(self._keep, range(len(self._blocks)))), *self._homes)
+        except CorruptDatasetError:
+            return None
+
+    @cached_property
+    def _homes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of each batch: its block, and its row in the block."""
         blocks = np.arange(len(self._blocks)).repeat(self._counts)[self._places]
-        starts = self._starts[blocks]
-        return np.stack([blocks, starts, self.positions[self._places] - starts], axis=1)
+        return blocks, self.positions[self._places] - self._starts[blocks]
 
     def _keep(self, block: int) -> Block:
         position = self._starts.item(block)

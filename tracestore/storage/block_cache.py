@@ -12,6 +12,9 @@ from tracestore.storage.shelf.connections import no_fork
 
 #: The bound on a reader's buffers and cache, in decoded bytes.
 DEFAULT_MEMORY_LIMIT = "256MB"
+#: A buffer is planned to take this part of the memory limit. The rest is room for the stored form
+#: of its blocks, for its index arrays, and for what workers have read of the next buffer.
+BUFFER_SHARE = 1 / 4
 #: After so many searches with no new block, a directory of the blocks is worth making.
 _SETTLED = 4
 

@@ -1,6 +1,8 @@
 """The default order: how well it mixes, what it reads, and that it keeps every guarantee."""
 
+import gc
 import tracemalloc
+import weakref
 from collections import Counter
 from itertools import islice
 
@@ -18,6 +20,7 @@ from tests.format.test_orders import ROOT as FROZEN
 from tests.storage.harm import copy
 from tests.support import imaging, shelves
 from tracestore.loading.sampling.shuffle import spread
+from tracestore.storage.columnar import gathering
 from tracestore.storage.shelf.reader import Shelf
 
 SWEEP = 200_000
@@ -223,6 +226,35 @@ def test_every_run_of_a_spread_order_covers_the_range(count, seed):
     assert sorted(order) == list(range(count))
     for start in range(0, count - 64, 97):
         assert len(set(order[start : start + 64] * 8 // count)) == 8
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(gathering, "CHUNK_BYTES", 4096)
+    with ts.TraceWriter(tmp_path) as writer:
+        for length in (1, 2, 3):
+            t = np.arange(300, dtype="f4") + 1000 * length
+            latents = {"t": t, **{f"z{n}": t + n for n in range(length)}}
+            writer.add_arrays(latents, {"y": -t, "image": t[:, None] + np.zeros(2000, "f4")})
+
+    def check(batch):
+        t = batch["t"]
+        assert torch.equal(batch["y"], -t) and (batch["image"] == t[:, None]).all()
+        for sub in batch.sub_batches:
+            assert torch.equal(sub.latents()[:, -1], sub["t"] + len(sub.addresses) - 2)
+        return t.tolist()
+
+    lineups, table = weakref.WeakSet(), gathering.Lineup.table
+    monkeypatch.setattr(gathering.Lineup, "table", lambda *a: lineups.add(a[0]) or table(*a))
+    batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path)))
+    early = list(islice(batches, 10))
+    seen = [t for batch in early[::-2] for t in check(batch)]
+    assert lineups
+    late = early[::2] + list(batches)
+    del batches
+    gc.collect()
+    assert not lineups
+    assert len({*seen, *(t for batch in late for t in check(batch))}) == 900
 
 
 def test_the_default_order_never_changes():

@@ -10,6 +10,7 @@ import torch
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.decoder import Decoder
 from tracestore.loading.batch.masks import mask_of
+from tracestore.trace import forms
 from tracestore.trace.site import KINDS
 from tracestore.trace.tensors import to_tensor, view_rows
 
@@ -99,9 +100,12 @@ def by_address(decoder: Decoder, kind: str) -> dict[str, AddressBatch]:
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
-    chosen = np.flatnonzero(
-        (site_table.kinds[sites] == KINDS.index(kind)) & site_table.visible[sites]
-    )
+    chosen = (site_table.kinds[sites] == KINDS.index(kind)).nonzero()[0]
+    chosen = chosen[site_table.visible[sites[chosen]]]
+    if len(used := sites[chosen]) and (used == used[0]).all():  # As with most observations.
+        site = site_table.sites[used[0]]
+        only = _Pool(decoder, chosen, not site.large and site.value != forms.JSON)
+        return {site.address: AddressBatch(site.address, only, slice(0, len(chosen)))}
     chosen = chosen[np.argsort(site_table.address_ids[sites[chosen]], kind="stable")]
     found = []
     for pooled, variables in _pools(decoder, chosen):

@@ -82,12 +82,12 @@ class FamilyBatch:
 
 def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch]:
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
-    chosen = np.flatnonzero(site_table.kinds[sites] == KINDS.index(CONTROLLED))
-    ids = address_ids(site_table, addresses, sites[chosen])
-    labels = site_table.form_ids[sites[chosen]]
-    forms_used = np.flatnonzero(np.bincount(labels)).tolist()
+    chosen = (site_table.kinds.take(sites) == KINDS.index(CONTROLLED)).nonzero()[0]
+    sites = sites.take(chosen)
+    ids, labels = address_ids(site_table, addresses, sites), site_table.form_ids.take(sites)
+    forms_used = np.bincount(labels).nonzero()[0].tolist()
     if len(forms_used) <= _FEW_FORMS:
-        groups = [np.flatnonzero(labels == form) for form in forms_used]
+        groups = [(labels == form).nonzero()[0] for form in forms_used]
     else:
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

@@ -10,11 +10,12 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.buffer import BUFFER_SHARE, Buffer, Fill
+from tracestore.loading.buffer import Buffer, Fill
 from tracestore.loading.sampling.cursor import Position
 from tracestore.loading.sampling.order import Options
 from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
 from tracestore.loading.stored import StoredTraces
+from tracestore.storage.block_cache import BUFFER_SHARE
 
 
 def block_line(source: StoredTraces) -> BlockLine:

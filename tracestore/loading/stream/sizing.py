@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracestore.loading.buffer import BUFFER_SHARE
+from tracestore.storage.block_cache import BUFFER_SHARE
 from tracestore.storage.store import Store, ignoring_damage
 
 #: The shelves that a rank reads side by side take about so much of the download cache.

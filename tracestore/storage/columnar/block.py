@@ -74,6 +74,14 @@ class Block(Table):
         return (self._owner, stride, record[start:stop]) if encoding == REPEAT else None
 
     def __missing__(self, column: int) -> Column:
+        self[column] = decoded = self.decode(column)
+        self._budget -= len(decoded.data) + (0 if decoded.offsets is None else 4 * self.count + 4)
+        return decoded
+
+    def decode(self, column: int) -> Column:
+        """A column that the block doesn't keep, unless it has it already."""
+        if column in self:
+            return self[column]
         record, section = self._data, column - KEY_COLUMNS
         if section < 0:
             record, section = self._keys, column
@@ -81,7 +89,6 @@ class Block(Table):
         count = self.count
         try:
             if section >= _read_count(record)[0] and column not in STRIDES:
-                self[column] = EMPTY
                 return EMPTY
             encoding, stride, start, stop = _read_entry(record, 4 + 16 * section)
             data = memoryview(record)[start:stop]
@@ -93,7 +100,6 @@ class Block(Table):
                 data = memoryview(data.tobytes() * count)
             elif encoding != RAW:
                 raise FormatVersionError.found(self.location, f"the encoding {encoding}")
-            self._budget -= len(data)
             offsets = None
             if stride == RAGGED and column not in STRIDES:
                 offsets, data = data[: 4 * count + 4].cast("I"), data[4 * count + 4 :]
@@ -110,8 +116,7 @@ class Block(Table):
         except (ValueError, TypeError, IndexError, struct.error) as error:
             name = columns.column_name(column)
             raise CorruptDatasetError(f"{self.location}: bad {name} section: {error}") from None
-        self[column] = decoded = Column(data, stride, offsets)
-        return decoded
+        return Column(data, stride, offsets)
 
     def _sections(self, record: bytes) -> int:
         count = int.from_bytes(record[: _COUNT.size], "little")

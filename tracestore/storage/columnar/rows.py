@@ -21,6 +21,15 @@ class Table(dict[int, Column]):
     def __missing__(self, column: int) -> Column:
         return EMPTY
 
+    def parts(self, column: int, start: int, stop: int, size: int) -> list[memoryview] | None:
+        """The bytes of some rows where they lie; None if the rows don't have `size` each."""
+        data, stride, offsets = self[column]
+        ends = (
+            (start * stride, stop * stride) if offsets is None else (offsets[start], offsets[stop])
+        )
+        part = data[slice(*ends)]
+        return [part] if len(part) == (stop - start) * size else None
+
     @property
     def width(self) -> int:
         return max(self, default=-1) + 1

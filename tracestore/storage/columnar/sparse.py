@@ -95,11 +95,7 @@ def check(rows: Rows, slot: int, sizes: np.ndarray) -> None:
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:
     parts = []
     for table, start, stop in rows.pieces:
-        data, stride, offsets = table[column]
-        low, high = (
-            (start * stride, stop * stride) if offsets is None else (offsets[start], offsets[stop])
-        )
-        parts.append(data[low:high])
-        if len(parts[-1]) != (stop - start) * size:
+        if (own := table.parts(column, start, stop, size)) is None:
             raise rows.misfit(column)
+        parts += own
     return np.frombuffer(bytearray().join(parts), np.uint8).reshape(rows.count, size)

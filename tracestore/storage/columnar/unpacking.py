@@ -34,7 +34,8 @@ class Variables:
         sizes = rows.sizes(columns.SITES)
         if (sizes % 4).any() or (sizes > 4 * limits.VARIABLES).any():
             raise rows.misfit(columns.SITES)
-        self.edges = boundaries(sizes // 4)
+        self._lengths = sizes // 4
+        self.edges = boundaries(self._lengths)
         self.sites = rows.array(columns.SITES, np.uint32, self.edges[-1]).astype(np.intp)
         self._places: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._scans = 0
@@ -42,14 +43,14 @@ class Variables:
     @cached_property
     def owners(self) -> np.ndarray:
         """The row of each variable."""
-        return np.repeat(np.arange(self.rows.count), np.diff(self.edges))
+        return np.arange(self.rows.count).repeat(self._lengths)
 
     @cached_property
     def positions(self) -> np.ndarray:
         """How many variables of its own kind come before each one in its trace."""
         kinds, positions = self.site_table.kinds.take(self.sites), np.empty_like(self.sites)
-        for kind in np.flatnonzero(np.bincount(kinds)).tolist():
-            chosen = np.flatnonzero(kinds == kind)
+        for kind in np.bincount(kinds).nonzero()[0].tolist():
+            chosen = (kinds == kind).nonzero()[0]
             firsts = chosen.searchsorted(self.edges)
             positions[chosen] = np.arange(len(chosen)) - firsts.take(self.owners.take(chosen))
         return positions
@@ -59,7 +60,8 @@ class Variables:
         """How many large observations come before each variable in its trace."""
         # These are stored without their zeros, so the limit on a block doesn't bound them.
         sizes = self.site_table.large_sizes[self.sites]
-        if (np.diff(boundaries(sizes)[self.edges]) > limits.TRACE_BYTES).any():
+        ends = boundaries(sizes).take(self.edges)
+        if (ends[1:] - ends[:-1] > limits.TRACE_BYTES).any():
             raise self.rows.damaged(f"a trace is past the limit of {limits.TRACE_BYTES:,} bytes")
         return self._count_before(sizes > 0)
 
@@ -162,7 +164,8 @@ class Variables:
             else:
                 sizes = self.site_table.extras_sizes[self.sites]
             starts = boundaries(sizes)
-            if not np.array_equal(np.diff(starts[self.edges]), self.rows.sizes(column)):
+            ends = starts.take(self.edges)
+            if (ends[1:] - ends[:-1]).tobytes() != self.rows.sizes(column).tobytes():
                 raise self.rows.misfit(column)
             self._places[column] = self.rows.array(column, np.uint8, starts[-1]), starts
         return self._places[column]
@@ -181,7 +184,7 @@ class Variables:
 
     def _large(self, variables: np.ndarray, size: int) -> np.ndarray:
         owners, slots = self.owners[variables], self.slots[variables]
-        breaks = np.flatnonzero((np.diff(owners) != 1) | (np.diff(slots) != 0)) + 1
+        breaks = ((owners[1:] - owners[:-1] != 1) | (slots[1:] != slots[:-1])).nonzero()[0] + 1
         edges = [0, *breaks.tolist(), len(variables)]
         parts = [
             sparse.decode(
