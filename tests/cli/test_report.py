@@ -131,16 +131,17 @@ def test_bytes_go_to_their_fields_and_add_up(report, tmp_path):
     assert page.addresses["image"][-1][1] == "0"
 
 
-@pytest.mark.parametrize("mix, world_size", [(1, 1), (4, 6), (32, 2)])
+@pytest.mark.parametrize("mix, world_size", [(1, 1), (4, 6), (32, 2), (None, 1), (None, 6)])
 def test_the_forecast_is_what_the_sampler_deals(report, long_tail, mix, world_size):
-    page = report(
-        long_tail / "sorted", "--batch-size", 32, "--mix", mix, "--world-size", world_size
-    )
+    flags = ["--world-size", world_size, *(["--mix", mix] if mix else [])]
+    page = report(long_tail / "sorted", "--batch-size", 32, *flags)
     sub_batches, imbalance = batches_as_dealt(long_tail / "sorted", 32, mix, world_size)
     assert f"an epoch has {-(-6000 // (32 * world_size))} steps" in page.text
-    shown = page.row(str(mix))
+    shown = page.row(str(mix or "default"))
     assert float(shown[0]) == pytest.approx(sub_batches, rel=0.1)
-    assert float(shown[1][:-1]) / 100 == pytest.approx(imbalance, rel=0.3, abs=0.002)
+    assert float(shown[1][:-1]) / 100 == pytest.approx(
+        imbalance, rel=0.3, abs=0.002 if mix else 0.02
+    )
 
 
 @pytest.mark.parametrize("name", ["raw", "sorted"])

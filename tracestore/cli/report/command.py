@@ -13,7 +13,6 @@ from tracestore.cli.report.census import take_census
 from tracestore.cli.report.forecast import Setting, forecast
 from tracestore.cli.report.inspection import inspect
 from tracestore.cli.report.page import render
-from tracestore.loading.sampling.order import DEFAULT_MIX
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import MANIFEST, parse_name
 from tracestore.storage.manifest.snapshot import take_snapshot
@@ -33,7 +32,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "show_default": True, "
     help="The page to write.",
 )
 @click.option("--batch-size", default=64, help="Traces in each rank's batch.", **_COUNT)
-@click.option("--mix", default=DEFAULT_MIX, help="Stretches in a batch.", **_COUNT)
+@click.option("--mix", help="Runs of neighbours in a batch, in place of the shuffle.", **_COUNT)
 @click.option("--world-size", default=1, help="Ranks that train together.", **_COUNT)
 @options.allow_incomplete
 @options.storage_options
@@ -41,7 +40,7 @@ def report(
     path: str,
     output: Path,
     batch_size: int,
-    mix: int,
+    mix: int | None,
     world_size: int,
     allow_incomplete: bool,
     storage_options: dict[str, Any] | None,
@@ -57,7 +56,8 @@ def report(
     with closing(store.connections):
         if store.count:
             census = take_census(store)
-            batches = forecast(census, Setting(batch_size, min(mix, batch_size), world_size))
+            setting = Setting(batch_size, mix and min(mix, batch_size), world_size)
+            batches = forecast(store, census, setting)
             findings = census, batches, inspect(store, census.mean_length)
     size = output.write_bytes(render(store, findings).encode())
     console.say(f"{output}, {console.size_text(size)}", "wrote")

@@ -1,18 +1,18 @@
-"""What batches will be like: the sampler's own plan, played out on the census.
-
-The default order groups structures as `mix=4` does. Its ranks have whole blocks, so on a dataset
-with few blocks for each rank they are less evenly loaded than this says.
-"""
+"""What batches will be like: the sampler's own plan, played out on the census."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracestore.cli.report.census import Census
-from tracestore.loading.sampling.order import EpochPlan, Options, count_epoch_steps
+from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Options, count_epoch_steps
+from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
+from tracestore.storage.block_cache import BUFFER_SHARE
+from tracestore.storage.store import Store
 
 _MIXES, _WORLD_SIZES = (1, 2, 4, 8, 16), (1, 8, 64, 512)
 #: A dataset of more traces than this is dealt at a smaller scale.
@@ -23,7 +23,8 @@ _ENOUGH_STEPS, _MOST_EPOCHS, _MOST_DEALS, _RANKS_COUNTED = 200, 12, 1024, 4
 @dataclass(frozen=True)
 class Setting:
     batch_size: int
-    mix: int
+    #: None for the default order.
+    mix: int | None
     world_size: int
 
 
@@ -48,28 +49,29 @@ class Forecast:
     by_world_size: list[BatchQuality]
 
 
-def forecast(census: Census, setting: Setting) -> Forecast:
+def forecast(store: Store, census: Census, setting: Setting) -> Forecast:
     """Raises ValueError, as the sampler would, if the traces can't be dealt to so many ranks."""
-    size, chosen = setting.batch_size, _play(census, setting)
+    size, chosen = setting.batch_size, _play(store, census, setting)
 
     def beside(others: list[Setting]) -> list[BatchQuality]:
         outcomes = []
         for other in others:
             with suppress(ValueError):  # Too many ranks, and nobody asked for them.
-                outcomes.append(chosen if other == setting else _play(census, other))
+                outcomes.append(chosen if other == setting else _play(store, census, other))
         return outcomes
 
-    mixes = sorted({min(mix, size) for mix in (*_MIXES, setting.mix, size)})
+    mixes = sorted({min(mix, size) for mix in (*_MIXES, setting.mix or size, size)})
     worlds = {world for world in _WORLD_SIZES if world * size <= census.total}
     return Forecast(
         chosen,
-        beside([replace(setting, mix=mix) for mix in mixes]),
+        beside([replace(setting, mix=mix) for mix in (None, *mixes)]),
         beside([replace(setting, world_size=n) for n in sorted({*worlds, setting.world_size})]),
     )
 
 
-def _play(census: Census, setting: Setting) -> BatchQuality:
+def _play(store: Store, census: Census, setting: Setting) -> BatchQuality:
     size, world = setting.batch_size, setting.world_size
+    mix = setting.mix or min(DEFAULT_MIX, size)
     steps = count_epoch_steps(census.total, world, size, drop_last=False)
     step = size * world
     count = min(census.total, max(_LONGEST_LINE // step, 4) * step)
@@ -83,17 +85,40 @@ def _play(census: Census, setting: Setting) -> BatchQuality:
     epochs = max(min(_ENOUGH_STEPS * step // count, _MOST_EPOCHS, _MOST_DEALS // world), 1)
     sub_batches, mean, busiest = [], 0.0, 0.0
     for epoch in range(epochs):
-        plan, loads = EpochPlan(count, world, Options(size, setting.mix), (0, epoch, 0)), []
-        for rank in range(world):
-            places, edges = next(plan.chunks(rank, 0))
+        deal, loads = _runs if setting.mix else _shuffled, []
+        dealt = deal(store, line, world, Options(size, mix), (0, epoch, 0))
+        for rank, (places, edges) in enumerate(dealt):
             keys, sizes = line[places], np.diff(edges)
             loads.append(np.add.reduceat(census.lengths[keys], edges[:-1]))
             if rank < _RANKS_COUNTED:
                 batches = np.repeat(np.arange(len(sizes)), sizes)
                 distinct = np.bincount(np.unique(batches * len(ends) + keys) // len(ends))
-                neighbours = np.maximum(sizes - setting.mix, 0)
+                neighbours = np.maximum(sizes - mix, 0)
                 sub_batches.append(np.mean(distinct + unseen_changes * neighbours))
         mean += np.mean(loads, axis=0).sum()
         busiest += np.max(loads, axis=0).sum()
     imbalance = float(busiest / mean - 1) if mean else 0.0
     return BatchQuality(setting, steps, float(np.clip(np.mean(sub_batches), 1, size)), imbalance)
+
+
+def _runs(
+    store: Store, line: np.ndarray, world: int, options: Options, key: tuple[int, ...]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each rank, the places on the line in its first batches, and the edges of those."""
+    plan = EpochPlan(len(line), world, options, key)
+    return (next(plan.chunks(rank, 0)) for rank in range(world))
+
+
+def _shuffled(
+    store: Store, line: np.ndarray, world: int, options: Options, key: tuple[int, ...]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Likewise in the default order, as if all blocks were like those of one shelf."""
+    index = store.shelves[len(store.shelves) // 2].index
+    starts = np.arange(0, len(line), index.ends[-1] // len(index.ends))
+    counts = np.diff(starts, append=len(line))
+    sizes = counts * sum(index.sizes) // index.ends[-1]
+    blocks = BlockLine(None, starts, counts, sizes, bool(line[0] == line[-1]))
+    plan = ShufflePlan(blocks, world, options, int(store.cache.limit * BUFFER_SHARE), key)
+    for rank, members in enumerate(plan.members(0, range(world))):
+        places, edges = plan.batches(0, rank, line[members])
+        yield members[places], edges

@@ -148,18 +148,24 @@ def _batches(census: Census, batches: Forecast) -> Html:
     chosen = batches.chosen
     setting = chosen.setting
     bound = "about" if census.exact or census.is_sorted else "at most about"
+    order = f"mix {setting.mix:,}" if setting.mix else "the default shuffle"
     words = (
-        f"With batch size {setting.batch_size:,}, mix {setting.mix:,} and "
+        f"With batch size {setting.batch_size:,}, {order} and "
         f"{_counted(setting.world_size, 'rank')}, an epoch has {_counted(chosen.steps, 'step')}. "
         f"A batch has {bound} {chosen.sub_batches:,.1f} sub-batches. Imbalance is how many more "
-        "choices the busiest rank gets in a step than the mean."
+        "choices the busiest rank gets in a step than the mean. Only the default shuffles the "
+        "traces of a structure; with a mix, a batch is that many runs of neighbours."
     )
     if not census.is_sorted:
         words += " Sorting the dataset makes these batches faster to read."
 
     def compare(label: str, option: str, outcomes: list[BatchQuality]) -> Html:
         rows = [
-            (f"{getattr(o.setting, option):,}", f"{o.sub_batches:,.1f}", f"{o.imbalance:.1%}")
+            (
+                _option_text(getattr(o.setting, option)),
+                f"{o.sub_batches:,.1f}",
+                f"{o.imbalance:.1%}",
+            )
             for o in outcomes
         ]
         return table([label, "sub-batches", "imbalance"], rows, outcomes.index(chosen))
@@ -170,6 +176,10 @@ def _batches(census: Census, batches: Forecast) -> Html:
     )
     basis = element("span", "estimated by simulation", style="basis estimated")
     return _card("Batches", basis, words, element("div", *tables, style="pair"))
+
+
+def _option_text(value: int | None) -> str:
+    return "default" if value is None else f"{value:,}"
 
 
 def _addresses(count: int, found: Inspection) -> Html:
