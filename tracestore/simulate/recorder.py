@@ -53,6 +53,7 @@ class Recorder:
     def __init__(self, handler: Handler, prune: bool, max_length: int | None = None) -> None:
         self.handler, self.prune, self.max_length = handler, prune, max_length
         self._choices, self.observed = 0, False
+        self._asks = type(handler) is not Handler  # The prior never answers, and asking takes time.
         self.variables: list[Variable | Scalars] = []
         self.log_weight = 0.0
         self._uses: dict[str, int] = {}
@@ -70,7 +71,7 @@ class Recorder:
         if type(name) is not str:
             name = plain_name(name)
         self._uses[name] = use = self._uses.get(name, 0) + 1
-        return address_of(name, use), name
+        return (name if use == 1 and "#" not in name else address_of(name, use)), name
 
     def count_choice(self) -> None:
         self._choices += 1
@@ -81,14 +82,18 @@ class Recorder:
         if where is not None and not _is_true(name, where):
             return draw(prior) if value is None else value
         address, name = self.address(name)
-        self.count_choice()
-        at = _statement(Statement, ((address,), name, None, None))
+        if self.max_length is not None:
+            self.count_choice()
+        if control and self._asks:
+            at = _statement(Statement, ((address,), name, None, None))
+            if value is None:
+                if (answer := self.handler.choose(at, prior)) is not None:
+                    value = self.accept(answer)
+            elif answer := self.handler.replace(at, prior, value):
+                self._add(address, name, CONTROLLED, self.accept(answer), prior)
+                return like(value, answer[0])
         if value is None:
-            answer = self.handler.choose(at, prior) if control else None
-            value = draw(prior) if answer is None else self.accept(answer)
-        elif control and (answer := self.handler.replace(at, prior, value)):
-            self._add(address, name, CONTROLLED, self.accept(answer), prior)
-            return like(value, answer[0])
+            value = draw(prior)
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
@@ -97,10 +102,11 @@ class Recorder:
             return draw(likelihood) if value is None else value
         address, name = self.address(name)
         self.observed = True
-        at = _statement(Statement, ((address,), name, None, None))
-        if (answer := self.handler.observe(at, likelihood, value)) is not None:
-            self._add(address, name, OBSERVED, self.accept(answer), likelihood)
-            return like(value, answer[0])
+        if self._asks:
+            at = _statement(Statement, ((address,), name, None, None))
+            if (answer := self.handler.observe(at, likelihood, value)) is not None:
+                self._add(address, name, OBSERVED, self.accept(answer), likelihood)
+                return like(value, answer[0])
         if value is None:
             value = draw(likelihood)
         self._add(address, name, OBSERVED, value, likelihood)
