@@ -17,7 +17,7 @@ from tornado.ioloop import PeriodicCallback
 
 import tracestore as ts
 from tests.jobs.rig import content, files, quick
-from tests.support import shelves
+from tests.support import shelves, walk
 
 MODEL = """
 import torch
@@ -85,6 +85,13 @@ def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_pat
             job = [tmp_path / name, "--num-traces", 9, "--num-traces-per-file", 2, "--seed", 0]
             assert cli("generate", f"{tmp_path}/only_here.py:model", *job, *more).status == 0
         assert files(tmp_path / "cluster") == files(tmp_path / "alone")
+
+        vectorized = {"vectorize": 16, "seed": 0, "proposal": {"x": Normal(0.0, 2.0)}}
+        for name, executor in (("calls", None), ("spread", client)):  # Calls straddle shelves.
+            ts.save_dataset(
+                walk, tmp_path / name, 50, 12, tags={"round": 2}, executor=executor, **vectorized
+            )
+        assert files(tmp_path / "spread") == files(tmp_path / "calls")
 
         with pytest.raises(ts.SimulatorError, match="ZeroDivisionError.*to repeat"):
             ts.save_dataset(lambda: 1 / 0, tmp_path / "failed", 4, 2, executor=client)

@@ -11,11 +11,12 @@ import xxhash
 
 from tracestore.storage.columnar import columns, sparse
 from tracestore.storage.columnar.columns import Column, as_bytes, boundaries, make_column
+from tracestore.storage.columnar.encoding import repeated_column
 from tracestore.storage.columnar.packing import check_limits, columns_of
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.trace import forms
-from tracestore.trace.executed import Executed, cells, take_rows
+from tracestore.trace.executed import Executed, byte_rows, cells, take_rows
 from tracestore.trace.site import Site
 
 #: Some rows, or None for all, and the bytes that each of them adds to a column.
@@ -54,9 +55,9 @@ def pack_statements(
             if matrix.shape[1]:
                 parts[target].append((each.rows, matrix))
 
+    parts[columns.WEIGHT] = [(None, byte_rows(weights.astype(np.float64).tobytes(), count))]
     table = _large_columns(parts.pop(columns.LARGE, []), count)
     table.update({column: _interleaved(own, count) for column, own in parts.items()})
-    table[columns.WEIGHT] = Column(as_bytes(np.array(weights, np.float64)), 8, None)
     rows = Rows.of(table, count, SiteTable([site.text for site in numbers]))
     table[columns.STRUCTURE] = _structures(rows, list(numbers), parts[columns.SITES])
     if check is None:
@@ -64,9 +65,9 @@ def pack_statements(
         for column in (columns.LATENTS, columns.OBSERVED, *range(columns.LARGE, table.width)):
             digest.update(table[column].data)
         check = digest.intdigest()
-    identities = np.empty((count, 3), ">u8")
-    identities[:] = np.array([origin, 0, check], ">u8")
-    identities[:, 1] = np.arange(first_row, first_row + count, dtype=np.uint64)
+    identities = np.empty(count, columns.IDENTITY_FIELDS)
+    identities["origin"], identities["check"] = np.array([origin, check], ">u8")[:, None]
+    identities["row"] = np.arange(first_row, first_row + count, dtype=np.uint64)
     table[columns.IDENTITY] = Column(as_bytes(identities), columns.IDENTITY_STRUCT.size, None)
     return rows
 
@@ -78,8 +79,9 @@ def _interleaved(parts: list[Part], count: int) -> Column:
     merged = [(own[0][0], _side_by_side([matrix for _, matrix in own])) for own in stretches]
     if len(merged) == 1 and merged[0][0] is None:
         matrix = merged[0][1]
-        data = matrix.tobytes() * count if len(matrix) == 1 else as_bytes(matrix)
-        return Column(memoryview(data), matrix.shape[1], None)
+        if len(matrix) == 1:
+            return repeated_column(matrix.tobytes(), count)
+        return Column(as_bytes(matrix), matrix.shape[1], None)
     sizes = np.zeros(count, np.int64)
     for rows, matrix in merged:
         sizes[_all_or(rows)] += matrix.shape[1]
@@ -133,7 +135,7 @@ def _large_columns(parts: list[Part], count: int) -> Table:
 
 def _structures(rows: Rows, sites: list[Site], parts: list[Part]) -> Column:
     """Rows with the same sites have the same key, so it is worked out once for each such path."""
-    firsts, inverse = np.zeros(1, np.intp), np.zeros(rows.count, np.intp)
+    chosen_rows, inverse = rows.cut(0, 1), None
     if any(chosen is not None or len(ids) > 1 for chosen, ids in parts):
         marks = np.array([xxhash.xxh3_64_intdigest(site.text) for site in sites], np.uint64)
         paths = np.zeros(rows.count, np.uint64)
@@ -141,7 +143,7 @@ def _structures(rows: Rows, sites: list[Site], parts: list[Part]) -> Column:
             own = _all_or(chosen)
             paths[own] = paths[own] * _ODD + marks[ids.view(np.uint32)[:, 0]]
         firsts, inverse = columns.label(paths)
-    chosen_rows = rows.take(firsts, [columns.SITES])
+        chosen_rows = rows.take(firsts, [columns.SITES])
     every, edges = chosen_rows.site_ids(), boundaries(chosen_rows.sizes(columns.SITES) // 4)
     sizes = [site.value_size + site.distribution_size + site.notes_size for site in sites]
     largest = np.diff(boundaries(np.array(sizes, np.int64)[every])[edges]).max()
@@ -149,6 +151,8 @@ def _structures(rows: Rows, sites: list[Site], parts: list[Part]) -> Column:
     own_sites = list(map(sites.__getitem__, every.tolist()))
     spans = map(slice, edges[:-1].tolist(), edges[1:].tolist())
     keys = b"".join(map(columns.structure_key, map(own_sites.__getitem__, spans)))
+    if inverse is None:
+        return repeated_column(keys, rows.count)
     size = columns.STRUCTURE_STRUCT.size
     return Column(as_bytes(np.frombuffer(keys, f"V{size}").take(inverse)), size, None)
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import chain, islice, pairwise, repeat
+from itertools import chain, pairwise, repeat
 
 import numpy as np
 import zstandard
 
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import RAGGED, RAW, REPEAT, ZSTD
-from tracestore.storage.columnar.columns import KEY_COLUMNS, Buffer
+from tracestore.storage.columnar.columns import KEY_COLUMNS, Buffer, Column
 from tracestore.storage.columnar.compression import compress
 from tracestore.storage.columnar.rows import Rows
 
@@ -23,11 +23,35 @@ _ALWAYS_READ = (columns.STRUCTURE, columns.LATENTS, columns.OBSERVED)
 _SAVING_PER_TRACE = 256
 _SMALLEST_FRAME = 64
 _COMPARED_BYTES = 1 << 15
+_CACHED_BYTES = 4 << 20
 _EXTREMES = np.minimum, np.maximum
 
 #: A section's encoding, stride and size.
 Entry = tuple[int, int, int]
 Section = tuple[Entry, Buffer]
+#: The entries and the data of one column's sections, block after block.
+Sections = tuple[Iterable[Entry], Iterable[Buffer]]
+
+
+class _Repeated(np.ndarray):
+    """Bytes that are known to be one cell over and over, so nothing needs to read them all."""
+
+
+def repeated_column(cell: bytes, count: int) -> Column:
+    """Call after call of a model has the same such columns, which are therefore made once."""
+    make = _tile if len(cell) * count <= _CACHED_BYTES else _tile.__wrapped__
+    return Column(make(cell, count).data, len(cell), None)
+
+
+@lru_cache(maxsize=8)
+def _tile(cell: bytes, count: int) -> _Repeated:
+    return np.frombuffer(cell * count, np.uint8).view(_Repeated)
+
+
+def stride_of(rows: Rows, column: int) -> int | None:
+    """The size of every cell, if the way that they are held says that it is one and the same."""
+    strides = {t[column].stride if t[column].offsets is None else None for t, _, _ in rows.pieces}
+    return strides.pop() if len(strides) == 1 else None
 
 
 class Cells:
@@ -40,41 +64,47 @@ class Cells:
 
     def __init__(self, rows: Rows, column: int) -> None:
         self.column, self.data = column, memoryview(rows.data(column))
-        self.stride: int | None = None
+        self.stride = stride = stride_of(rows, column)
         self.shared: bytes | None = None
-        layouts = {t[column].stride if t[column].offsets is None else -1 for t, _, _ in rows.pieces}
-        if len(layouts) == 1 and (stride := layouts.pop()) >= 0:
-            self.stride, self.shared = stride, _repeated(self.data, stride)
+        if stride is not None:
+            known = type(self.data.obj) is _Repeated
+            self.shared = bytes(self.data[:stride]) if known else _repeated(self.data, stride)
         else:
             self._sizes = rows.sizes(column)
             self._edges = columns.boundaries(self._sizes)
 
-    @property
-    def sizes(self) -> np.ndarray | int:
-        return self._sizes if self.stride is None else self.stride
-
-    def sections(self, cuts: Sequence[int]) -> Iterator[Section]:
-        """One for the rows between each two cuts."""
+    def sections(self, cuts: Sequence[int], counts: Sequence[int]) -> Sections:
+        """One for the rows between each two cuts, of which there are `counts`."""
         stride, data, column = self.stride, self.data, self.column
-        if stride == 0 or (self.shared and np.diff(cuts).min() > 1):
+        if stride == 0 or (self.shared and min(counts) > 1):
             assert stride is not None and self.shared is not None
-            return repeat(_section(REPEAT if stride else RAW, stride, self.shared))
-        if stride and stride <= _SAVING_PER_TRACE and column in _ALWAYS_READ:
-            cells, ends = np.frombuffer(data, f"V{stride}"), np.array(cuts)
-            if (cells[ends[:-1]] != cells[ends[1:] - 1]).all():
-                parts = (data[a * stride : b * stride] for a, b in pairwise(cuts))
-                return (((RAW, stride, len(part)), part) for part in parts)
+            entry = REPEAT if stride else RAW, stride, stride
+            return [entry] * len(counts), [self.shared] * len(counts)
+        if stride is None:
+            own, starts = self._sizes[cuts[0] : cuts[-1]], np.subtract(cuts[:-1], cuts[0])
+            least, most = (extreme.reduceat(own, starts) for extreme in _EXTREMES)
+            strides = np.where(least == most, least, RAGGED).tolist()
+            edges = self._edges[cuts].tolist()
+        else:
+            strides, edges = [stride] * len(counts), [cut * stride for cut in cuts]
+        parts = [data[start:stop] for start, stop in pairwise(edges)]
         pack: Callable[[Buffer], bytes] = compress
         if column == columns.IDENTITY:  # Ids are as small without entropy coding, in half the time.
             pack = zstandard.ZstdCompressor(level=-1).compress
-        edges = np.array(cuts)
-        if stride is None:
-            least, most = (f.reduceat(self._sizes[: cuts[-1]], edges[:-1]) for f in _EXTREMES)
-            strides, edges = np.where(least == most, least, RAGGED).tolist(), self._edges[edges]
-        else:
-            strides, edges = [stride] * len(cuts), edges * stride
-        parts = (data[start:stop] for start, stop in pairwise(edges.tolist()))
-        return map(self._encode, parts, strides, cuts, cuts[1:], repeat(pack))
+        if stride and stride <= _SAVING_PER_TRACE and self._vary_within(cuts):
+            if column in _ALWAYS_READ:
+                return zip(repeat(RAW), strides, map(len, parts)), parts
+            if column == columns.IDENTITY and min(counts) >= _SMALLEST_FRAME:
+                frames = list(map(pack, parts))
+                if max(map(len, frames)) < min(counts) * stride * _WORTHWHILE:
+                    return zip(repeat(ZSTD), strides, map(len, frames)), frames
+        entries, sections = zip(*map(self._encode, parts, strides, cuts, cuts[1:], repeat(pack)))
+        return entries, sections
+
+    def _vary_within(self, cuts: Sequence[int]) -> bool:
+        """Whether the first cell of every block differs from its last."""
+        cells, ends = np.frombuffer(self.data, f"S{self.stride}"), np.array(cuts)
+        return bool((cells.take(ends[:-1]) != cells.take(ends[1:] - 1)).all())
 
     def _encode(
         self, data: Buffer, stride: int, start: int, stop: int, pack: Callable[[Buffer], bytes]
@@ -92,15 +122,12 @@ class Cells:
         return _section(RAW, stride, data)
 
 
-def encode_blocks(table: Sequence[Cells], cuts: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
-    """The record of keys and the record of data, for the rows between each two cuts."""
-    if len(cuts) > 1:
-        for sections in islice(zip(*(cells.sections(cuts) for cells in table)), len(cuts) - 1):
-            entries, parts = zip(*sections)
-            yield (
-                _record(entries[:KEY_COLUMNS], parts[:KEY_COLUMNS]),
-                _record(entries[KEY_COLUMNS:], parts[KEY_COLUMNS:]),
-            )
+def encode_blocks(table: Sequence[Cells], cuts: Sequence[int]) -> tuple[list[bytes], list[bytes]]:
+    """The records of keys and the records of data, for the rows between each two cuts."""
+    counts = [stop - start for start, stop in pairwise(cuts)]
+    sections = [cells.sections(cuts, counts) for cells in table]
+    keys, data = sections[:KEY_COLUMNS], sections[KEY_COLUMNS:]
+    return _records(keys), _records(data) if data else [_layout(())[0]] * len(counts)
 
 
 def _section(encoding: int, stride: int, data: Buffer) -> Section:
@@ -119,11 +146,15 @@ def _repeated(data: Buffer, stride: int) -> bytes | None:
     return cell if all(pattern.startswith(data[a : a + len(pattern)]) for a in starts) else None
 
 
-def _record(entries: tuple[Entry, ...], parts: tuple[Buffer, ...]) -> bytes:
-    directory, paddings = _layout(entries)
-    if paddings:
-        return b"".join(chain([directory], *zip(paddings, parts)))
-    return b"".join((directory, *parts))
+def _records(sections: Sequence[Sections]) -> list[bytes]:
+    entries, parts = zip(*sections)
+    directories, paddings = zip(*map(_layout, zip(*entries)))
+    if not any(paddings):
+        return list(map(b"".join, zip(directories, *parts)))
+    return [
+        b"".join(chain([directory], *zip(before or repeat(b""), own)))
+        for directory, before, own in zip(directories, paddings, zip(*parts))
+    ]
 
 
 @lru_cache(maxsize=64)

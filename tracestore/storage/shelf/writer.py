@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,9 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.compression import compress, compress_text
-from tracestore.storage.columnar.encoding import Cells, encode_blocks
+from tracestore.storage.columnar.encoding import Cells, encode_blocks, stride_of
 from tracestore.storage.columnar.nonfinite import count_nonfinite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.manifest.records import Failure, Plan
 from tracestore.storage.manifest.totals import Totals
 from tracestore.storage.shelf.database import new_database
@@ -33,6 +34,9 @@ _MOST_BYTES = 96 << 10
 # Keys are stored side by side, so that a scan of them reads few pages. A fixed number at a time
 # gives the same traces the same size of file, however they were handed over.
 _KEYS_TOGETHER = 256
+_ENCODED_BYTES = 4 << 20  # Of blocks that are encoded at one time.
+
+Records = Iterable[tuple[str, bytes]]
 
 
 def write_shelf(
@@ -43,8 +47,9 @@ def write_shelf(
         contents = _Contents()
         for rows in chunks:
             if rows.count:
-                database.put(contents.add(rows))
+                database.put(chain.from_iterable(contents.add(rows)))
             del rows  # Before the next chunk is made.
+        database.put(chain.from_iterable(contents.flush()))
         database.put(contents.finish(plan, part, failures))
 
 
@@ -61,7 +66,7 @@ class _Contents:
         self._count = self._stored = 0
         self._tail: Rows | None = None
 
-    def add(self, rows: Rows) -> Iterator[tuple[str, bytes]]:
+    def add(self, rows: Rows) -> Iterator[Records]:
         limits.check("the traces in a shelf", self._count + rows.count, limits.SHELF_TRACES)
         if len(rows.pieces) > 1:
             rows = rows.compacted()
@@ -77,47 +82,51 @@ class _Contents:
         if self._tail is not None and self._tail.keys()[-1] <= rows.cut(0, 1).keys()[0]:
             enough = min(_MOST_BYTES // columns.KEY.itemsize, rows.count)
             joined = Rows.join([self._tail, rows.cut(0, enough)])
-            stop = _block_cuts(columns.boundaries(joined.row_bytes()))[1]
+            stop = _cut_into_blocks(joined)[0][1]
             rows = rows.cut(stop - self._tail.count, rows.count)
-            self._tail = joined.cut(0, stop).compacted()
+            self._tail = _copied(joined.cut(0, stop))
             if not rows.count:
                 return
-        yield from self._flush()
+        yield from self.flush()
         yield from self._blocks(rows, keep_last=True)
 
-    def _flush(self) -> Iterator[tuple[str, bytes]]:
+    def flush(self) -> Iterator[Records]:
         tail, self._tail = self._tail, None
         if tail is not None:
             yield from self._blocks(tail, keep_last=False)
 
-    def _blocks(self, rows: Rows, keep_last: bool) -> Iterator[tuple[str, bytes]]:
-        table = [Cells(rows, column) for column in range(rows.width)]
-        edges = columns.boundaries(np.broadcast_to(sum(c.sizes for c in table), rows.count))
-        cuts = _block_cuts(edges)
+    def _blocks(self, rows: Rows, keep_last: bool) -> Iterator[Records]:
+        cuts, sizes = _cut_into_blocks(rows)
         if keep_last:
             cuts.pop()
-            self._tail = rows.cut(cuts[-1], rows.count).take(np.arange(rows.count - cuts[-1]))
-        ends = np.column_stack([cuts[:-1], np.subtract(cuts[1:], 1)]).astype(np.intp).reshape(-1)
+            self._tail = _copied(rows.cut(cuts[-1], rows.count))
+        table = [Cells(rows, column) for column in range(rows.width)]
+        ends = np.repeat(cuts, 2)[1:-1]
+        ends[1::2] -= 1
         keys = [np.frombuffer(c.data, np.uint8).reshape(rows.count, -1)[ends] for c in table[:2]]
         self._fences.append(np.hstack(keys).tobytes())
-        sizes = np.diff(edges[cuts]).tolist()
-        for (key_record, data_record), stop, size in zip(
-            encode_blocks(table, cuts), cuts[1:], sizes
-        ):
-            number = len(self._index)
-            checksums = xxh3_64_intdigest(key_record), xxh3_64_intdigest(data_record)
-            self._index.append((self._stored + stop, *checksums, size))
-            self._key_records.append((f"keys/{number}", key_record))
-            yield f"data/{number}", data_record
+        start, most = 0, max(_ENCODED_BYTES // max(sizes), 1)
+        while start < len(cuts) - 1:
+            stop = min(start + most, start + _KEYS_TOGETHER - len(self._key_records), len(cuts) - 1)
+            key_records, data_records = encode_blocks(table, cuts[start : stop + 1])
+            numbers = range(len(self._index), len(self._index) + stop - start)
+            self._index += zip(
+                [self._stored + cut for cut in cuts[start + 1 : stop + 1]],
+                map(xxh3_64_intdigest, key_records),
+                map(xxh3_64_intdigest, data_records),
+                sizes[start:stop],
+            )
+            self._key_records += zip([f"keys/{number}" for number in numbers], key_records)
+            yield zip([f"data/{number}" for number in numbers], data_records)
             if len(self._key_records) == _KEYS_TOGETHER:
-                yield from self._key_records
+                yield self._key_records
                 self._key_records = []
+            start = stop
         self._stored += cuts[-1]
 
     def finish(
         self, plan: Plan, part: int, failures: Sequence[Failure]
     ) -> Iterator[tuple[str, bytes]]:
-        yield from self._flush()
         yield from self._key_records
         job = {
             "plan": plan.to_json(),
@@ -200,13 +209,36 @@ def _sort_order(rows: Rows) -> np.ndarray | None:
     return np.argsort(keys, kind="stable") if (keys[1:] < keys[:-1]).any() else None
 
 
-def _block_cuts(edges: np.ndarray) -> list[int]:
-    """Where blocks start and end, given where the bytes of each row do."""
-    cuts, count, places = [0], len(edges) - 1, edges.data
-    while (start := cuts[-1]) < count:
-        fewest = bisect_right(places, places[start] + _FEWEST_BYTES, start) - 1
-        if fewest < start + _TRACES:
-            most = bisect_right(places, places[start] + _MOST_BYTES, start) - 1
-            fewest = min(start + _TRACES, max(most, start + 1))
-        cuts.append(fewest)
-    return cuts
+def _cut_into_blocks(rows: Rows) -> tuple[list[int], list[int]]:
+    """Where blocks start and end, and how many bytes each has."""
+    strides, count = [stride_of(rows, column) for column in range(rows.width)], rows.count
+    if None in strides:
+        edges, cuts = columns.boundaries(rows.row_bytes()), [0]
+        while cuts[-1] < count:
+            cuts.append(_block_end(edges.data, cuts[-1]))
+        return cuts, np.diff(edges[cuts]).tolist()
+    size = sum(filter(None, strides))
+    step = _block_end(range(0, (count + 1) * size, size), 0)
+    cuts = [*range(0, count, step), count]
+    return cuts, [step * size] * (len(cuts) - 2) + [(count - cuts[-2]) * size]
+
+
+def _block_end(edges: Sequence[int], start: int) -> int:
+    """`edges` are where the bytes of each row start and end."""
+    fewest = bisect_right(edges, edges[start] + _FEWEST_BYTES, start) - 1
+    if fewest >= start + _TRACES:
+        return fewest
+    most = bisect_right(edges, edges[start] + _MOST_BYTES, start) - 1
+    return min(start + _TRACES, max(most, start + 1))
+
+
+def _copied(rows: Rows) -> Rows:
+    """A single piece that keeps no chunk alive."""
+    table = Table()
+    for column in range(rows.width):
+        data = memoryview(bytes(rows.data(column)))
+        if (stride := stride_of(rows, column)) is None:
+            table[column] = columns.make_column(data, rows.sizes(column))
+        else:
+            table[column] = columns.Column(data, stride, None)
+    return Rows.of(table, rows.count, rows.site_table)
