@@ -6,6 +6,7 @@ network gives the larger effective sample size, and so the more accurate posteri
 """
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -58,5 +59,7 @@ def compare(folder, observations=(6.0, -8.0, 15.0)):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    # A sharp proposal gives uneven weights, which the second network doesn't use.
+    warnings.filterwarnings("ignore", ".*the weights have an effective sample size")
     with tempfile.TemporaryDirectory() as scratch:
         compare(Path(scratch))
