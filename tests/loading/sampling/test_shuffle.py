@@ -20,6 +20,7 @@ from tests.format.test_orders import ROOT as FROZEN
 from tests.storage.harm import copy
 from tests.support import imaging, shelves
 from tracestore.loading.sampling.shuffle import spread
+from tracestore.loading.source import source_of
 from tracestore.storage.columnar import gathering
 from tracestore.storage.shelf.reader import Shelf
 
@@ -106,6 +107,17 @@ def test_workers_read_each_block_once_between_them(sweep, tmp_path, monkeypatch,
     reads = np.loadtxt(tmp_path / "reads", int)
     assert len(reads) < 1.25 * len(np.unique(reads[:, :2], axis=0))
     assert len(set(reads[:, 2]) - {psutil.Process().pid}) == len(set(reads[:, 2])) == 3
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_small_blocks_go_to_a_rank_with_the_neighbours_that_share_their_pages(tmp_path, kind):
+    with ts.TraceWriter(tmp_path, num_traces_per_file=SWEEP) as writer:
+        writer.add_arrays({"theta": np.linspace(-3, 3, SWEEP, dtype="f4")}, {})
+    batches = list(LOADERS[kind](ts.OfflineDataset(tmp_path), rank=1, world_size=2))
+    indices = np.sort(np.concatenate([batch.indices for batch in batches]))
+    [shelf] = source_of(ts.OfflineDataset(tmp_path)).store.shelves
+    stretches = np.count_nonzero(np.diff(indices) > 1)
+    assert stretches < len(shelf.index.ends) / 6 and draws(batches) > 50
 
 
 def test_the_samplers_indices_are_the_loaders(sweep):

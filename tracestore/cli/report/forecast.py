@@ -113,11 +113,12 @@ def _shuffled(
     store: Store, line: np.ndarray, world: int, options: Options, key: tuple[int, ...]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Likewise in the default order, as if all blocks were like those of one shelf."""
-    index = store.shelves[len(store.shelves) // 2].index
+    shelf = store.shelves[len(store.shelves) // 2]
+    index, alike = shelf.index, bool(line[0] == line[-1])
     starts = np.arange(0, len(line), index.ends[-1] // len(index.ends))
     counts = np.diff(starts, append=len(line))
     sizes = counts * sum(index.sizes) // index.ends[-1]
-    blocks = BlockLine(None, starts, counts, sizes, bool(line[0] == line[-1]))
+    blocks = BlockLine(None, starts, counts, sizes, alike, shelf.entry.size // len(index.ends))
     plan = ShufflePlan(blocks, world, options, int(store.cache.limit * BUFFER_SHARE), key)
     for rank, members in enumerate(plan.members(0, range(world))):
         places, edges = plan.batches(0, rank, line[members])

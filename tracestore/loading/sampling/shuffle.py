@@ -28,6 +28,8 @@ _FILLS, _SEATS, _WINDOWS, _ROWS = range(4)
 # If a buffer would have fewer blocks than the first number, ranks share them, and it has the second
 # number of shorter stretches. Unlike lengths take more to balance than values take to mix.
 _FEWEST_IF_ALIKE, _FEWEST_IF_UNLIKE = (16, 16), (32, 128)
+#: Neighbours on disk share SQLite's pages, so a stretch should have about so many stored bytes.
+_STRETCH_BYTES = 48_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class BlockLine:
         starts, counts: Each block's traces, as a range of `positions`.
         sizes: Each block's decoded bytes.
         alike: Whether all traces have one structure.
+        stored: The mean bytes of a block on disk.
     """
 
     positions: np.ndarray | None
@@ -46,6 +49,7 @@ class BlockLine:
     counts: np.ndarray
     sizes: np.ndarray
     alike: bool
+    stored: int
 
     def keeping(self, kept: np.ndarray) -> BlockLine:
         """The line of only some of the traces, given as ascending indices into `positions`."""
@@ -83,11 +87,12 @@ class ShufflePlan:
         self._dropped = count - kept
 
         fewest, wanted = _FEWEST_IF_ALIKE if line.alike else _FEWEST_IF_UNLIKE
-        buffers, blocks = fills * world_size, max(len(line.counts), 1)
+        buffers, blocks = max(fills, 1) * world_size, max(len(line.counts), 1)
         pieces = -(-wanted * buffers // blocks) if blocks < fewest * buffers else 1
-        cuts = line.counts[:, None] * np.arange(pieces + 1) // pieces
+        starts, counts = _joined(line, run_length(line.stored, blocks // (2 * wanted * buffers)))
+        cuts = counts[:, None] * np.arange(pieces + 1) // pieces
         counts = np.diff(cuts)
-        self._starts = (line.starts[:, None] + cuts[:, :-1])[counts > 0]
+        self._starts = (starts[:, None] + cuts[:, :-1])[counts > 0]
         self._counts = counts[counts > 0]
         self._order = spread(len(self._counts), generator(*key, _FILLS))
         self._order_edges = boundaries(self._counts[self._order])
@@ -166,6 +171,20 @@ def spread(count: int, random: np.random.Generator) -> np.ndarray:
         turns |= (in_upper == lower_leads).astype(np.int64) << level
         firsts, sizes = firsts + in_upper * lower, np.where(in_upper, sizes - lower, lower)
     return turns.argsort()
+
+
+def run_length(stored: int, most: int) -> int:
+    """How many neighbouring blocks of so many stored bytes are read together."""
+    return max(min(_STRETCH_BYTES // max(stored, 1), most), 1)
+
+
+def _joined(line: BlockLine, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and counts of runs of up to so many blocks that are neighbours on disk."""
+    if length == 1:
+        return line.starts, line.counts
+    begins = np.append(True, line.starts[1:] != (line.starts + line.counts)[:-1])
+    begins[::length] = True
+    return line.starts[begins], np.add.reduceat(line.counts, np.flatnonzero(begins))
 
 
 def _seats(counts: np.ndarray, world_size: int, random: np.random.Generator) -> np.ndarray:

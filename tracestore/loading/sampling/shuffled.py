@@ -29,7 +29,8 @@ def block_line(source: StoredTraces) -> BlockLine:
     )
     counts, order = np.diff(starts, append=store.count), structures.argsort(kind="stable")
     alike = bool((structures == structures[0]).all() and not mixed.any())
-    line = BlockLine(None, starts[order], counts[order], sizes[order], alike)
+    stored = sum(shelf.entry.size for shelf in store.shelves) // len(starts)
+    line = BlockLine(None, starts[order], counts[order], sizes[order], alike, stored)
     positions = source.positions()
     return line if positions is None else line.keeping(positions)
 

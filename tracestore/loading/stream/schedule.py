@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracestore.loading.sampling.order import generator
-from tracestore.loading.sampling.shuffle import spread
+from tracestore.loading.sampling.shuffle import run_length, spread
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
 from tracestore.storage.store import Store, ignoring_damage
 
@@ -134,7 +134,10 @@ class ShelfSchedule:
             if self._buffer_size is None:
                 blocks = random.permutation(len(edges) - 1)
             else:
-                edges = _shortened(np.unique(edges), self._buffer_size // _FEWEST_STRETCHES)
+                edges, longest = np.unique(edges), self._buffer_size // _FEWEST_STRETCHES
+                stored = shelf.entry.size // len(shelf.index.ends)
+                together = run_length(stored, longest // int(np.diff(edges).max()))
+                edges = _shortened(np.append(edges[:-1:together], edges[-1]), longest)
                 blocks = spread(len(edges) - 1, random)
             rows = rows[expand_ranges(edges[blocks], np.diff(edges)[blocks])]
         # Turned, so that where a share ends and what drop_last drops change even within a block.
