@@ -16,29 +16,60 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-def test_the_readmes_program_runs_and_its_commands_do_the_same(tmp_path, monkeypatch, cli):
-    [program] = blocks("README.md", "python")
-    for folder in ("program", "shell"):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "model.py").write_text(program)
-    monkeypatch.chdir(tmp_path / "program")
-    names = runpy.run_path("model.py", run_name="__main__")
-    assert names["log_prior"].shape == names["y"].shape == names["latents"].shape[:1]
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    """Runs a page's Python from top to bottom, and returns the names that it defined."""
+    monkeypatch.chdir(tmp_path)
 
+    def run(page, *shortcuts):
+        program = "\n".join(blocks(page, "python"))
+        for slow, quick in shortcuts:
+            assert slow in program
+            program = program.replace(slow, quick)
+        (tmp_path / "page.py").write_text(program)
+        return runpy.run_path("page.py")
+
+    return run
+
+
+def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_traces(
+    run_page, tmp_path, monkeypatch, cli
+):
+    names = run_page("README.md", ("10_000", "2000"), ("100_000", "20_000"))
+    [stated] = re.findall(r"exact answer is (\d\.\d+)", PAGES[0].read_text())
+    demo = runpy.run_path(str(ROOT / "examples/demo.py"))
+    assert demo["exact"](1.8).mean.item() == pytest.approx(float(stated), abs=0.005)
+    assert names["result"].mean("burst").item() == pytest.approx(float(stated), abs=0.08)
+    assert names["log_prior"].shape == names["y"].shape
+
+    (tmp_path / "shell").mkdir()
     monkeypatch.chdir(tmp_path / "shell")
-    for line in blocks("README.md", "sh")[1].splitlines():
+    (tmp_path / "shell/model.py").write_text(blocks("README.md", "python")[0])
+    for line in blocks("README.md", "sh")[1].replace("10000", "2000").splitlines():
         done = cli(*shlex.split(line)[1:])
         assert done.status == 0, done.err
-    assert "5,000, sorted" in done.out
-    ys = [ts.OfflineDataset(tmp_path / f / "raw").stack("y")["y"] for f in ("program", "shell")]
+    assert "2,000, sorted" in done.out
+    ys = [ts.OfflineDataset(path).stack("y")["y"] for path in ("runs", tmp_path / "runs")]
     assert ys[0].tolist() == ys[1].tolist()
 
 
-def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "guide.py").write_text("\n".join(blocks("docs/guide.md", "python")))
-    names = runpy.run_path("guide.py")
-    assert (len(names["training"]), names["mask"].shape[0]) == (1800, 64)
+def test_the_guide_runs_from_top_to_bottom(run_page):
+    names = run_page("docs/guide.md")
+    assert len(names["training"]) == 2000 - len(names["validation"]) == pytest.approx(1800, abs=50)
+    assert names["positive"].stack("y")["y"].min() > 0
+    names["loss"].backward()
+    learned = names["embedding"].weight.grad.any(1)
+    addresses = names["dataset"].addresses
+    assert learned[addresses["z"].id] and not learned[addresses["k"].id]
+    assert names["mask"].sum() == len(names["packed"].address_ids)
+    assert ts.record(names["external"]).length_controlled == 1
+
+
+def test_the_page_on_vectorized_models_moves_its_second_round_towards_the_observation(run_page):
+    names = run_page("docs/vectorized.md")
+    first, second = (names[name].stack("drift")["drift"] for name in ("first", "second"))
+    assert (len(first), len(second), len(names["both"])) == (5000, 2000, 7000)
+    assert abs(first.mean()) < 0.1 and second.mean() > 0.5
 
 
 @pytest.mark.parametrize("name", commands.list_commands(None))
