@@ -33,7 +33,7 @@ def run_page(tmp_path, monkeypatch):
 
 
 def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_traces(
-    run_page, tmp_path, monkeypatch, cli
+    run_page, tmp_path, cli
 ):
     names = run_page("README.md", ("10_000", "2000"), ("100_000", "20_000"))
     [stated] = re.findall(r"exact answer is (\d\.\d+)", PAGES[0].read_text())
@@ -42,14 +42,12 @@ def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_t
     assert names["result"].mean("burst").item() == pytest.approx(float(stated), abs=0.08)
     assert names["log_prior"].shape == names["y"].shape
 
-    (tmp_path / "shell").mkdir()
-    monkeypatch.chdir(tmp_path / "shell")
-    (tmp_path / "shell/model.py").write_text(blocks("README.md", "python")[0])
+    (tmp_path / "model.py").write_text(blocks("README.md", "python")[0])
     for line in blocks("README.md", "sh")[1].replace("10000", "2000").splitlines():
         done = cli(*shlex.split(line)[1:])
         assert done.status == 0, done.err
     assert "2,000, sorted" in done.out
-    ys = [ts.OfflineDataset(path).stack("y")["y"] for path in ("runs", tmp_path / "runs")]
+    ys = [ts.OfflineDataset(path).stack("y")["y"] for path in ("runs", "bursts")]
     assert ys[0].tolist() == ys[1].tolist()
 
 

@@ -54,6 +54,7 @@ def save_dataset(
             store the weight that corrects for it.
         proposal: Draw controlled choices from these distributions, by address, or from
             `network.proposal(observed)`. The prior is stored, with the weight that corrects for it.
+            An sbi NPE posterior that has a default x can serve as a distribution.
         tags: Constant tags for every trace of the job, such as `{"round": 2}`.
         prune: If false, also keep uncontrolled choices, the distributions of observations,
             log-probabilities and the result.

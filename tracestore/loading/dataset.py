@@ -98,7 +98,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        """The runs of the model that raised and were drawn again."""
+        """The runs of the model that failed and were drawn again."""
         return self._store.snapshots[0].failures
 
     @property

@@ -21,7 +21,7 @@ class Trace:
     """The variables of one run, in execution order.
 
     Attributes:
-        log_importance_weight: Log prior minus log proposal; zero without prior inflation.
+        log_importance_weight: Log prior minus log proposal; zero for draws from the prior.
         id: Unique, and the same after sorting, merging and export. None for a trace that was
             built or recorded by hand and isn't stored yet.
         source: For a trace from a stream, the position of its source in the stream's list.

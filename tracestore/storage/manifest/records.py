@@ -125,7 +125,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Failure:
-    """A run of the model that raised and was drawn again, which changes the prior."""
+    """A run of the model that failed and was drawn again, which changes the prior."""
 
     seed: int
     trace: int
