@@ -66,6 +66,7 @@ def test_imports_form_no_circle():
 def test_no_module_reaches_into_anothers_private_names():
     names = {module: private_names(tree) for module, tree in MODULES.items()}
     ours = set().union(*(defined for defined, _ in names.values()))
-    theirs = {"_arguments", "_state", "_mask", "_low", "_high", "_probs"}  # Other libraries' too.
+    # Other libraries have these too.
+    theirs = {"_arguments", "_state", "_mask", "_low", "_high", "_probs", "_replace"}
     reaches = {m: (used & ours) - defined - theirs for m, (defined, used) in names.items()}
     assert {module: found for module, found in reaches.items() if found} == {}

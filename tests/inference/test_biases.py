@@ -1,7 +1,9 @@
 """Cases in which a plausible network gives a wrong answer, and nothing in the result shows it."""
 
 import math
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributions as td
@@ -118,6 +120,16 @@ def test_a_placeholder_need_not_have_the_dtype_of_the_arrays(without_priors):
         ts.observe("x", None, 0)
 
     draws = posterior(model, without_priors, {"x": 1.5}, 20, seed=0).resample(20)
+    assert draws["a"].frac().all() and (draws["x"] == 1.5).all()
+
+
+@pytest.mark.parametrize("zeros", [partial(torch.zeros, dtype=int), partial(np.zeros, dtype=int)])
+def test_nor_need_the_placeholder_of_a_vectorized_model(without_priors, zeros):
+    def model(n):
+        ts.sample("a", None, value=zeros(n))
+        ts.observe("x", None, zeros(n))
+
+    draws = inferred(model, without_priors, {"x": 1.5}, 20).resample(20)
     assert draws["a"].frac().all() and (draws["x"] == 1.5).all()
 
 

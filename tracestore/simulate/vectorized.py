@@ -188,6 +188,7 @@ class VectorizedRecorder(Recorder):
         whole = value if isinstance(value, Tensor) else numeric_tensor(value)
         if whole.shape[1:] != answer[0].shape[1:]:  # A simulator's output of another length.
             whole = whole.new_zeros(self.count, *answer[0].shape[1:])
+        whole = whole.to(torch.promote_types(whole.dtype, answer[0].dtype))
         whole = whole.index_copy(0, at.rows.to(whole.device), answer[0].to(whole))
         return whole if isinstance(value, Tensor) else whole.numpy()
 
