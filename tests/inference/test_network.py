@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import Normal
 
 import tracestore as ts
-from tests.support import branching
+from tests.support import branching, python
 from tracestore.inference import InferenceNetwork, posterior, train
 from tracestore.inference.weights import CAP, Weighting
 from tracestore.trace.distributions.extra_families import Mixture, TruncatedNormal
@@ -224,3 +224,9 @@ def test_wrong_arguments_are_named(dataset, tmp_path):
         InferenceNetwork(dataset, encoders={"q": nn.Identity()})
     with pytest.raises(ValueError, match="has no observations"):
         InferenceNetwork(ts.save_dataset(lambda: ts.sample("x", Normal(0, 1)), tmp_path, 2, seed=0))
+
+
+def test_importing_the_network_leaves_torchs_checks_of_a_model_on():
+    model = "lambda: ts.sample('x', torch.distributions.Normal(0.0, -1.0))"
+    code = f"import torch, tracestore as ts, tracestore.inference; ts.record({model})"
+    assert "Expected parameter scale" in python("-c", code, check=False).stderr

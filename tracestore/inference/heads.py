@@ -13,10 +13,10 @@ from __future__ import annotations
 import math
 
 import torch
-import zuko
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tracestore.inference.flows import NSF
 from tracestore.inference.priors import WIDEST_FLOW, Categories, Coded, HeadKey, Prior
 
 LEAST_PRIOR = 1e-3
@@ -128,7 +128,7 @@ class FlowHead(Head):
         super().__init__(width, 2 * size, F.pad(torch.tensor([2.2]), (0, 1 + 2 * size + slants)))
         self._sizes = [2, size, size, slants]
         hidden = [2 * width, 2 * width]
-        self.flow = zuko.flows.NSF(
+        self.flow = NSF(
             size, width, transforms=3, passes=2, hidden_features=hidden, activation=nn.SiLU
         )
         for transform in self.flow.transform.transforms:  # A spline of zeros is the identity.
@@ -146,13 +146,15 @@ class FlowHead(Head):
         if slant.numel():
             offset = offset + (slant @ offset[..., None])[..., 0]
         inner = (offset * (-log_scale).exp()).clamp(-1e6, 1e6)
-        learned = self.flow(state).log_prob(inner) - log_scale.sum(-1)
+        # The flow's own base distribution would raise at a NaN, which training has to see.
+        noise, log_det = self.flow.transform(state).call_and_ladj(inner)
+        learned = log_det - (0.5 * noise.square() + LOG_ROOT_TWO_PI + log_scale).sum(-1)
         scores = torch.cat([coded.log_prior, learned[:, None] + coded.extra], -1)
         return (log_weights + scores).logsumexp(-1)
 
     def sample(self, parameters: tuple[Tensor, ...], prior: Prior) -> Tensor:
         log_weights, loc, log_scale, slant, state = parameters
-        offset = self.flow(state).sample() * log_scale.exp()
+        offset = self.flow.transform(state).inv(torch.randn_like(loc)) * log_scale.exp()
         if slant.numel():
             solve = torch.linalg.solve_triangular
             offset = solve(slant, offset[..., None], upper=False, unitriangular=True)[..., 0]

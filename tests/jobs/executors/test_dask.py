@@ -28,10 +28,10 @@ def model():
 """
 
 
-def fatal(folder):
+def fatal(folder, workers):
     """Kills the first worker that runs it while there are both a shelf and the file `armed`."""
     quick()
-    if shelves(Path(folder, "data")):
+    if os.getppid() in workers and shelves(Path(folder, "data")):
         try:
             Path(folder, "armed").rename(Path(folder, f"{os.getppid()}.killed"))
         except FileNotFoundError:
@@ -111,10 +111,11 @@ def test_jobs_on_a_cluster_equal_a_single_process(raw_path, sorted_path, tmp_pat
         assert {failure.error for failure in dataset.failures} == {"exited with status 3"}
 
         (tmp_path / "armed").touch()
-        options = {"args": (str(tmp_path),), "seed": 0}
+        workers = [process.pid for process in processes[1:]]
+        options = {"args": (str(tmp_path), workers), "seed": 0}
         dataset = ts.save_dataset(fatal, tmp_path / "data", 40, 4, executor=client, **options)
         [victim] = tmp_path.glob("*.killed")
-        assert int(victim.stem) in [process.pid for process in processes[1:]]
+        assert int(victim.stem) in workers
         assert content(dataset) == content(ts.OnlineDataset(fatal, 40, **options))
 
         executor = client.get_executor()
