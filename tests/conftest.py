@@ -1,3 +1,6 @@
+import os
+import random
+import secrets
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import tracestore as ts
 from tests.support import branching
 from tracestore.cli.main import run
+from tracestore.jobs import writer
 
 settings.register_profile(
     "seeded",
@@ -17,6 +21,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_ids(monkeypatch):
+    """A writer's ids are random, and they decide splits. Forks still get ids of their own."""
+    pid, seeded = os.getpid(), random.Random(0)
+
+    def randbits(count):
+        return seeded.getrandbits(count) if os.getpid() == pid else secrets.randbits(count)
+
+    monkeypatch.setattr(writer, "secrets", SimpleNamespace(randbits=randbits))
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,7 @@ def write(path, lengths, count, proposal=None):
     return ts.OfflineDataset(path)
 
 
-def approximator(bf, adapter, summary_network=None):
+def approximator(bf, adapter, summary_network=None, steps=150):
     import keras
 
     subnet = bf.networks.MLP([16], dropout=None)
@@ -51,7 +51,8 @@ def approximator(bf, adapter, summary_network=None):
         inference_network=bf.networks.ScoringRuleNetwork(scoring_rules=scores, subnet=subnet),
         summary_network=summary_network,
     )
-    made.compile(optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 150)))
+    rate = keras.optimizers.schedules.CosineDecay(0.02, steps)
+    made.compile(optimizer=keras.optimizers.Adam(rate))
     return made
 
 
@@ -65,9 +66,9 @@ def test_fit_learns_from_observations_of_varying_length(bf, tmp_path):
     adapter.rename("mu", "inference_variables").rename("n", "inference_conditions")
     summary = bf.networks.DeepSet(4, embed_dim=8, depth=1, mlp_widths=[8], num_heads=1, dropout=0.0)
     training, validation = write(tmp_path, [1, 3, 9], 3000).split([0.95, 0.05])
-    fitted = approximator(bf, adapter, summary)
+    fitted = approximator(bf, adapter, summary, steps=540)
     history = fitted.fit(
-        dataset=batches(training, 256, adapter),
+        dataset=batches(training, 64, adapter),
         validation_data=batches(validation, 256, adapter),
         epochs=4,
         verbose=0,

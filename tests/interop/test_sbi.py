@@ -17,6 +17,8 @@ PRIOR = MultivariateNormal(torch.zeros(2), torch.eye(2))
 NARROW = MultivariateNormal(torch.tensor([1.5, -1.5]), 0.3 * torch.eye(2))
 OBSERVED = torch.tensor([1.0, -1.0])
 QUICK = {"max_num_epochs": 12, "learning_rate": 3e-3}
+# Flow matching's loss is noisy, and at the quick rate its mean wanders by 0.2.
+STEADY = {"max_num_epochs": 25, "learning_rate": 3e-4}
 BRIEF = {"max_num_epochs": 1}
 
 
@@ -67,7 +69,7 @@ def epoch(trainer, *arguments):
 @pytest.mark.parametrize("kind", [NPE, NLE, NRE, FMPE])
 def test_a_trainer_learns_the_true_posterior(kind):
     trainer = make(kind)
-    estimator = train(trainer, simulate("d", 4000), **QUICK)
+    estimator = train(trainer, simulate("d", 4000), **(STEADY if kind is FMPE else QUICK))
     assert isinstance(estimator, torch.nn.Module)
     assert len(trainer.get_simulations()[0]) == 20
     assert_true_posterior(trainer)
