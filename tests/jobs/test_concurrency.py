@@ -5,7 +5,10 @@ import fcntl
 import itertools
 import os
 import shutil
+import sqlite3
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -15,6 +18,7 @@ from tests.jobs import rig
 from tests.jobs.rig import Child, content, files, gated, numbered, quick, succeed, wait_until, write
 from tracestore.jobs import generate
 from tracestore.storage.fs.atomic import advisory_lock
+from tracestore.storage.shelf.database import new_database
 
 
 @pytest.fixture(params=["locks", "no locks"])
@@ -132,3 +136,24 @@ def test_a_writer_without_a_seed_does_not_take_a_job_that_just_ended(tmp_path, m
     array_task(tmp_path, 0)
     monkeypatch.setattr(generate, "_claim_seed", claim_late)
     assert len(ts.save_dataset(quick, tmp_path, 14, 2)) == 28
+
+
+def test_a_fork_can_use_sqlite_while_another_thread_writes_a_shelf(tmp_path):
+    """SQLite has mutexes for the whole process, and a fork would inherit them locked."""
+    done = threading.Event()
+
+    def keep_writing():
+        with new_database(tmp_path / "shelf") as database:
+            while not done.is_set():
+                database.put([(os.urandom(8).hex(), b"") for _ in range(100)])
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(keep_writing)
+        try:
+            for _ in range(100):
+                with Child(sqlite3.connect, ":memory:") as child:
+                    wait_until(lambda: not child.is_running())
+                    succeed(child)
+        finally:
+            done.set()
+        writing.result()

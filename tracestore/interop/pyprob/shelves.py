@@ -6,11 +6,12 @@ import importlib
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.interop.pyprob.pickles import Loader
+from tracestore.storage.shelf.connections import no_fork
 from tracestore.trace import limits
 
 #: Returns the pickle that is stored under a key, or None if there is none.
@@ -18,6 +19,7 @@ Fetch = Callable[[str], bytes | None]
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _GDBM_MAGIC = b"\x13\x57\x9a"  # The high bytes of a number whose low byte gives the variant.
+_KIND = "SELECT type FROM sqlite_master WHERE name = 'unnamed'"
 # The key comes from the row itself, so that a damaged index can't pass off another row.
 _SELECT = "SELECT key, value FROM unnamed WHERE rowid = (SELECT rowid FROM unnamed WHERE key = ?)"
 
@@ -58,7 +60,8 @@ def _sqlite(path: Path) -> Iterator[Fetch]:
 
     def fetch(key: str) -> bytes | None:
         wanted = key.encode()
-        row = connection.execute(_SELECT, (wanted,)).fetchone()
+        with no_fork():
+            row = connection.execute(_SELECT, (wanted,)).fetchone()
         if row is None:
             return None
         if row[0] != wanted:
@@ -70,12 +73,18 @@ def _sqlite(path: Path) -> Iterator[Fetch]:
         return loader.loads(data)  # pyprob pickles the bytes of a pickle.
 
     uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-    with closing(sqlite3.connect(uri, uri=True)) as connection:
-        connection.execute("PRAGMA trusted_schema = OFF")
-        kinds = connection.execute("SELECT type FROM sqlite_master WHERE name = 'unnamed'")
-        if kinds.fetchall() != [("table",)]:
+    with no_fork():
+        connection = sqlite3.connect(uri, uri=True)
+    try:
+        with no_fork():
+            connection.execute("PRAGMA trusted_schema = OFF")
+            kinds = connection.execute(_KIND).fetchall()
+        if kinds != [("table",)]:
             raise ValueError("it lacks pyprob's table")
         yield fetch
+    finally:
+        with no_fork():
+            connection.close()
 
 
 @contextmanager

@@ -91,7 +91,8 @@ class Connections:
 
 
 def no_fork() -> AbstractContextManager[Any]:
-    """Holds off a fork by another thread, and every query, so it must be brief."""
+    """Holds off a fork by another thread, and every query, so it must be brief. Every call of
+    SQLite needs it: a child that inherits one of SQLite's mutexes locked waits for ever."""
     return _lock
 
 

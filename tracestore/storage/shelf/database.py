@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tracestore.storage.checksummed_json import FORMAT_VERSION
-from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE
+from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE, no_fork
 
 _PAGE_BYTES = 8192
 _PROBE_BYTES = 1 << 20  # More than SQLite holds back, so it reaches past the write that failed.
@@ -26,33 +26,37 @@ class Database:
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection, self._path = connection, path
 
-    def put(self, records: Iterable[tuple[str, bytes]]) -> None:
-        with _as_os_error(self._path):
+    def put(self, records: Sequence[tuple[str, bytes]]) -> None:
+        with _in_sqlite(self._path):
             self._connection.executemany("INSERT INTO unnamed VALUES (?, ?)", records)
 
     def commit(self) -> None:
-        with _as_os_error(self._path):
+        with _in_sqlite(self._path):
             self._connection.execute("COMMIT")
 
 
 @contextmanager
 def new_database(path: Path) -> Iterator[Database]:
     path.touch(exist_ok=False)  # So that a bad folder gives the system's own error.
-    with _as_os_error(path):
+    with _in_sqlite(path):
         uri = f"{path.absolute().as_uri()}?nolock=1"
         connection = sqlite3.connect(uri, uri=True, isolation_level=None)
-    with closing(connection):
-        with _as_os_error(path):
+    try:
+        with _in_sqlite(path):
             connection.executescript(_SETUP)
         database = Database(connection, path)
         yield database
         database.commit()
+    finally:
+        with no_fork():
+            connection.close()
 
 
 @contextmanager
-def _as_os_error(path: Path) -> Iterator[None]:
+def _in_sqlite(path: Path) -> Iterator[None]:
     try:
-        yield
+        with no_fork():
+            yield
     except sqlite3.Error as error:
         # SQLite has one message for a quota, a limit on file size and a failing disk. A write
         # without SQLite tells them apart.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ _MOST_BYTES = 96 << 10
 _KEYS_TOGETHER = 256
 _ENCODED_BYTES = 4 << 20  # Of blocks that are encoded at one time.
 
-Records = Iterable[tuple[str, bytes]]
+Records = list[tuple[str, bytes]]
 
 
 def write_shelf(
@@ -46,11 +45,12 @@ def write_shelf(
     with new_database(path) as database:
         contents = _Contents()
         for rows in chunks:
-            if rows.count:
-                database.put(chain.from_iterable(contents.add(rows)))
+            for records in contents.add(rows) if rows.count else ():
+                database.put(records)
             del rows  # Before the next chunk is made.
-        database.put(chain.from_iterable(contents.flush()))
-        database.put(contents.finish(plan, part, failures))
+        for records in contents.flush():
+            database.put(records)
+        database.put(list(contents.finish(plan, part, failures)))
 
 
 class _Contents:
@@ -117,7 +117,7 @@ class _Contents:
                 sizes[start:stop],
             )
             self._key_records += zip([f"keys/{number}" for number in numbers], key_records)
-            yield zip([f"data/{number}" for number in numbers], data_records)
+            yield [(f"data/{number}", record) for number, record in zip(numbers, data_records)]
             if len(self._key_records) == _KEYS_TOGETHER:
                 yield self._key_records
                 self._key_records = []
