@@ -76,7 +76,7 @@ def test_a_new_network_proposes_about_the_prior_and_its_density_is_normalized(pr
     "prior",
     [
         td.Wishart(torch.tensor(9.0), torch.eye(2)),
-        Mixture(ONES[:2], [td.Poisson(2.0), Normal(0, 1)]),
+        Mixture(ONES[:2] / 2, [td.Poisson(2.0), Normal(0, 1)]),
     ],
     ids=["no bijection", "no density"],
 )
