@@ -66,9 +66,10 @@ def against_pyprob(name, options):
     native = InferenceNetwork(dataset, width=WIDTH)
     train(native, dataset, num_traces=20_000)
     observed = {key: validation[0][key] for key in keys}
+    plain = with_pyprob.Workload(name)  # Without pyprob's network, which we have no use for.
     turns = {
         "tracestore": lambda: len(posterior(harness.model(name), native, observed, runs)),
-        "tracestore, pyprob's model": lambda: len(posterior(model, network, observed, runs)),
+        "tracestore, pyprob's model": lambda: len(posterior(plain, network, observed, runs)),
         "pyprob": lambda: with_pyprob.posterior(model, observed, runs).length,
     }
     rates = race(turns, options.repeats)

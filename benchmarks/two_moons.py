@@ -1,8 +1,9 @@
 """sbi in memory, sbi from the store and tracestore's own network, on sbibm's two moons task.
 
 The score is sbibm's C2ST: how well a classifier tells 10,000 draws from the reference posterior's,
-where 0.5 is the best. Both sbi contenders train a neural spline flow with the same settings, and
-tracestore's network has its defaults.
+where 0.5 is the best. Both sbi contenders train a neural spline flow with the same settings, for
+the same number of epochs, and tracestore's network has its defaults. A score depends on the seed
+about as much as on the contender, so the contenders take turns with several seeds.
 
 A second part trains sbi on wide data of two sizes, for the peak memory.
 
@@ -19,6 +20,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +32,8 @@ from benchmarks import harness
 
 PRIOR = Independent(Uniform(-torch.ones(2), torch.ones(2)), 1)
 DRAWS = 10_000
-#: What both sbi contenders get besides the batch size and the cap on epochs. sbi's defaults, 200,
-#: 0.0005 and 20, take far longer than a benchmark can.
-LEARNING_RATE, PATIENCE = 1e-3, 4
+#: sbi's defaults, 0.0005 and batches of 200 until the loss settles, take too long for a benchmark.
+LEARNING_RATE = 1e-3
 PIECE = 10_000
 
 
@@ -75,7 +76,7 @@ def with_sbi(folder, observations, from_store, wide, batch_size, epochs):
         "training_batch_size": batch_size,
         "max_num_epochs": epochs,
         "learning_rate": LEARNING_RATE,
-        "stop_after_epochs": PATIENCE,
+        "stop_after_epochs": epochs + 1,
     }
     figures = {}
     os.chdir(folder)  # sbi writes its logs where it runs.
@@ -87,8 +88,6 @@ def with_sbi(folder, observations, from_store, wide, batch_size, epochs):
             arrays = (torch.from_numpy(np.load(f"{name}.npy")) for name in ("theta", "x"))
             trainer.append_simulations(*arrays).train(**options)
     figures["epochs"] = trainer.summary["epochs_trained"][-1]
-    figures["stopped_early"] = trainer.summary["converged"][-1]
-    figures["validation_losses"] = trainer.summary["validation_loss"]
     posterior = trainer.build_posterior()
     return figures, [posterior.sample((DRAWS,), x, show_progress_bars=False) for x in observations]
 
@@ -100,7 +99,7 @@ def with_our_network(folder, observations):
     with measured(figures):
         training, validation = ts.OfflineDataset(folder / "store").split([0.9, 0.1], stable=True)
         network = InferenceNetwork(training)
-        train(network, training, validation=validation, seed=0)
+        train(network, training, validation=validation, seed=torch.initial_seed())
 
     import sbibm
 
@@ -115,20 +114,20 @@ def with_our_network(folder, observations):
     return figures, [each.resample(DRAWS)["theta"] for each in results]
 
 
-def _seeded(contender, *arguments):
+def _seeded(seed, contender, *arguments):
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     figures, draws = contender(*arguments)
     return figures, [each.numpy() for each in draws]
 
 
-def in_fresh_process(contender, *arguments):
+def in_fresh_process(contender, *arguments, seed=0):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_seeded, contender, *arguments).result()
+        return pool.submit(_seeded, seed, contender, *arguments).result()
 
 
 def show(name, figures):
-    shown = (f"{key} {value:.4g}" for key, value in figures.items() if not isinstance(value, list))
+    shown = (f"{key} {value:.4g}" for key, value in figures.items())
     print(f"  {name:<24}{', '.join(shown)}", flush=True)
 
 
@@ -145,17 +144,22 @@ def two_moons(folder, options):
         "sbi from the store": (with_sbi, True, *settings),
         "our network": (with_our_network,),
     }
-    results = {}
+    results = {name: [] for name in contenders}
     print(f"two moons, {options.simulations:,} simulations")
-    for name, (contender, *arguments) in contenders.items():
-        figures, draws = in_fresh_process(contender, folder, observations, *arguments)
+    for seed, (name, (contender, *arguments)) in product(
+        range(options.repeats), contenders.items()
+    ):
+        figures, draws = in_fresh_process(contender, folder, observations, *arguments, seed=seed)
         scores = [
             float(c2st(task.get_reference_posterior_samples(number), torch.from_numpy(own)))
             for number, own in zip(numbers, draws)
         ]
-        results[name] = {"c2st": statistics.mean(scores), "each_c2st": scores, **figures}
-        show(name, results[name])
-    return results
+        results[name].append({"c2st": statistics.mean(scores), **figures})
+        show(name, results[name][-1])
+    return {
+        name: {key: harness.spread([run[key] for run in runs]) for key in runs[0]}
+        for name, runs in results.items()
+    }
 
 
 def memory(folder, count, options):
@@ -173,6 +177,7 @@ def memory(folder, count, options):
 def main():
     options = harness.arguments(
         __doc__,
+        repeats=3,
         simulations=100_000,
         observations=2,
         batch_size=1000,
@@ -180,8 +185,8 @@ def main():
         wide_simulations=10_000,
         width=1000,
     )
-    del options.workloads, options.repeats
-    options.learning_rate, options.stop_after_epochs = LEARNING_RATE, PATIENCE
+    del options.workloads
+    options.learning_rate = LEARNING_RATE
     options.data.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.data) as temporary:
         folder = Path(temporary).resolve()

@@ -94,12 +94,12 @@ def peak_megabytes(data, count):
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def ours_to_posterior(folder):
+def ours_to_posterior(folder, seed):
     """The README's calls. Runs are added until the effective sample size is enough."""
     start, log_weights = process_time(), []
-    dataset = ts.save_dataset(gauss, folder, 100_000, vectorize=ROWS, seed=0)
+    dataset = ts.save_dataset(gauss, folder, 100_000, vectorize=ROWS, seed=seed)
     network = InferenceNetwork(dataset)
-    train(network, dataset, num_traces=30_000)
+    train(network, dataset, num_traces=100_000, seed=seed)
     while ess(log_weights) < WANTED_ESS:
         result = posterior(gauss, network, OBSERVED, ROWS, vectorize=ROWS, seed=len(log_weights))
         log_weights.append(result.log_weights)
@@ -169,8 +169,10 @@ def main():
 
     if options.pyprob_seconds:
         with tempfile.TemporaryDirectory(dir=data) as folder:
+            seeds = range(options.repeats)
+            runs = [ours_to_posterior(Path(folder, str(seed)), seed) for seed in seeds]
             results["to a posterior"] = {
-                "tracestore": ours_to_posterior(Path(folder, "ours")),
+                "tracestore": {key: harness.spread([run[key] for run in runs]) for key in runs[0]},
                 "pyprob": pyprob_to_posterior(Path(folder, "theirs"), options.pyprob_seconds),
             }
         print("From an empty folder to a posterior:", results["to a posterior"])
