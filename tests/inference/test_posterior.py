@@ -119,7 +119,8 @@ def test_what_cannot_or_should_not_be_proposed_comes_from_the_prior(tmp_path, ca
 def scipy_simulator():
     rate = ts.sample("rate", None, value=scipy.stats.uniform(0, 4).rvs(2))
     count = ts.sample("count", None, value=int(np.random.randint(1, 4)))
-    assert isinstance(rate, np.ndarray) and (rate >= 0).all() and count in (1, 2, 3)
+    if not (isinstance(rate, np.ndarray) and (rate >= 0).all() and count in (1, 2, 3)):
+        raise ValueError(f"the model was given {rate!r} and {count!r}")
     ts.observe("x", None, np.append(rate, count) + 0.2 * np.random.randn(3))
 
 

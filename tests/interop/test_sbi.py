@@ -209,7 +209,8 @@ def test_invalid_simulations_are_refused_where_excluding_them_biases(kind, optio
 def test_failed_runs_are_pointed_out_where_they_bias():
     def model():
         theta = ts.sample("theta", PRIOR)
-        assert theta[0] < 1.5
+        if theta[0] >= 1.5:
+            raise ValueError("out of range")
         ts.observe("x", Normal(theta, 0.5))
 
     dataset = ts.save_dataset(model, "d", 100, seed=0, max_failures=100)

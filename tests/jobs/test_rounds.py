@@ -51,7 +51,9 @@ def test_values_outside_the_support_never_reach_the_model_or_bias_the_weights(
 ):
     def model(*n):
         x = ts.sample("x", prior.expand(n))
-        assert prior.support.check(x).all()
+        # An assert would lead the search for generators into all of pytest's objects.
+        if not prior.support.check(x).all():
+            raise ValueError("outside the support")
 
     count = 10_000 if vectorize else 400
     online = ts.OnlineDataset(model, count, seed=0, proposal={"x": proposal}, vectorize=vectorize)
