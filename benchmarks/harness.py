@@ -109,6 +109,11 @@ def spread(values):
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
 
+def spreads(runs):
+    """The spread of each figure, over runs that are dicts of figures."""
+    return {key: spread([run[key] for run in runs]) for key in runs[0]}
+
+
 def files_in(path):
     return [each for each in Path(path).rglob("*") if each.is_file()]
 

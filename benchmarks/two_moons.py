@@ -156,10 +156,7 @@ def two_moons(folder, options):
         ]
         results[name].append({"c2st": statistics.mean(scores), **figures})
         show(name, results[name][-1])
-    return {
-        name: {key: harness.spread([run[key] for run in runs]) for key in runs[0]}
-        for name, runs in results.items()
-    }
+    return {name: harness.spreads(runs) for name, runs in results.items()}
 
 
 def memory(folder, count, options):

@@ -172,7 +172,7 @@ def main():
             seeds = range(options.repeats)
             runs = [ours_to_posterior(Path(folder, str(seed)), seed) for seed in seeds]
             results["to a posterior"] = {
-                "tracestore": {key: harness.spread([run[key] for run in runs]) for key in runs[0]},
+                "tracestore": harness.spreads(runs),
                 "pyprob": pyprob_to_posterior(Path(folder, "theirs"), options.pyprob_seconds),
             }
         print("From an empty folder to a posterior:", results["to a posterior"])
