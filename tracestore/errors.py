@@ -37,6 +37,10 @@ class SimulatorError(TraceStoreError):
     """A run of the model failed, and the message says how to repeat it; or none records."""
 
 
+class RepeatedDrawsError(SimulatorError):
+    """Runs of the model repeat one another's random draws, so drawing one again doesn't help."""
+
+
 class UnstorableError(TraceStoreError):
     """A value has no stored form, or is past a limit."""
 

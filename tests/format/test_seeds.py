@@ -18,13 +18,12 @@ def resume(name, tmp_path, **options):
     return resumed
 
 
-@pytest.mark.filterwarnings("error:.*gives other traces")
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_seed_gives_the_same_traces_and_ids(tmp_path, workers):
     anew = ts.save_dataset(MODELS["private"](), tmp_path / "anew", 8, 4, seed=1, workers=workers)
     assert resume("private", tmp_path, workers=workers) == content(anew)
 
 
-def test_a_job_whose_generator_was_not_seeded_resumes_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="an earlier release didn't seed"):
-        resume("slotted", tmp_path)
+def test_a_job_whose_generator_was_not_seeded_resumes_without_repeating_it(tmp_path):
+    resume("slotted", tmp_path)
+    assert len(ts.OfflineDataset(tmp_path / "slotted").stack("u")["u"].unique()) == 16

@@ -7,10 +7,12 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import filelock
+import numpy as np
 import psutil
 import torch
 from torch.distributions import Normal
@@ -19,6 +21,9 @@ import tracestore as ts
 from tests.support import shelves
 from tracestore.cli.main import main
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.storage.columnar.bulk import pack_statements
+from tracestore.trace.executed import Executed
+from tracestore.trace.site import make_site
 
 _PATIENCE_SECONDS = 120
 
@@ -68,6 +73,20 @@ def write(path, traces, **options):
         for trace in traces:
             writer.add(trace)
     return ts.OfflineDataset(path)
+
+
+def told(job, *args, **kwargs):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", UserWarning)
+        job(*args, **kwargs)
+    return "\n".join(str(each.message) for each in seen if each.category is UserWarning)
+
+
+def table(values, origin=1):
+    """Generated traces with one float32 choice each."""
+    site = make_site("x", "x", "controlled", ("tensor", "float32", ()), None, ())
+    matrix = np.asarray(values, np.float32).reshape(-1, 1).view(np.uint8)
+    return pack_statements([Executed([site], matrix)], np.zeros(len(matrix)), origin, 0, check=1)
 
 
 def content(traces):

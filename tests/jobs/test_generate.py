@@ -141,7 +141,8 @@ def test_the_same_seed_changes_nothing_and_then_extends(tmp_path):
 
 def test_another_seed_appends_in_order_of_writing(tmp_path):
     first = content(ts.save_dataset(quick, tmp_path, 5, seed=9, metadata={"a": 1, "b": 1}))
-    both = ts.save_dataset(branching, tmp_path, 4, seed=2, metadata={"b": np.float32(2)})
+    options = {"metadata": {"b": np.float32(2)}, "allow_changed_model": True}
+    both = ts.save_dataset(branching, tmp_path, 4, seed=2, **options)
     assert content(both) == first + content(ts.OnlineDataset(branching, 4, seed=2))
     assert both.metadata == {"a": 1, "b": 2}
 

@@ -1,16 +1,24 @@
-"""Resuming or extending a seed with a model that may have changed."""
+"""Resuming, extending or appending with a model that may have changed."""
 
-import ctypes
+import functools
 import itertools
 import os
+import shutil
 import time
 
 import numpy as np
 import pytest
-from torch.distributions import Normal
+import torch
+from torch.distributions import Categorical, Normal
 
 import tracestore as ts
+from tests.format import make_work
 from tests.jobs.rig import files
+from tests.support import ROOT, branching
+from tracestore.inference import InferenceNetwork
+from tracestore.jobs import outcomes, replay
+
+WORK = ROOT / "tests/format/work"
 
 
 class Model:
@@ -30,7 +38,7 @@ class Model:
 def test_a_changed_model_is_refused_unless_that_is_allowed(tmp_path, count, workers):
     ts.save_dataset(Model(), tmp_path, 40, 10, seed=0)
     before, options = files(tmp_path), {"seed": 0, "workers": workers}
-    with pytest.raises(ts.JobConflictError, match="20 of 20.*'x' in trace 0.*allow_changed_model"):
+    with pytest.raises(ts.JobConflictError, match="differ, such as 'x' in.*allow_changed_model"):
         ts.save_dataset(Model(0.1), tmp_path, count, 10, **options)
     assert files(tmp_path) == before
     dataset = ts.save_dataset(Model(0.1), tmp_path, count, 10, allow_changed_model=True, **options)
@@ -45,7 +53,6 @@ def test_a_job_resumes_once_a_rare_bug_is_fixed(tmp_path, max_failures):
     assert len(ts.save_dataset(Model(), tmp_path, 400, 5, max_failures=9)) == 400
 
 
-@pytest.mark.filterwarnings("error:.*gives other traces")
 @pytest.mark.parametrize(
     "noise",
     [
@@ -62,20 +69,145 @@ def test_a_model_that_cannot_repeat_itself_is_judged_by_what_it_can(tmp_path, no
         ts.save_dataset(Model(5.0, noise), tmp_path, 40, seed=0)
 
 
-def native_noise():
-    drand48 = ctypes.CDLL(None).drand48
-    drand48.restype = ctypes.c_double
-    return drand48()
+@pytest.mark.parametrize("where", ["raw", "sorted"])
+@pytest.mark.parametrize("options", [{}, {"seed": 1, "workers": 2}, {"prior_inflation": True}])
+def test_only_the_same_model_is_appended(tmp_path, where, options):
+    ts.save_dataset(Model(), tmp_path / "raw", 40, seed=0)
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    with pytest.raises(ts.JobConflictError, match="gives other traces than seed 0"):
+        ts.save_dataset(Model(0.1), tmp_path / where, 40, **options)
+    assert len(ts.save_dataset(Model(), tmp_path / where, 40, **options)) == 80
+    assert len(ts.save_dataset(lambda: Model()(), tmp_path / where, 40)) == 120  # A new name.
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(lambda: Model(0.1)(), tmp_path / where, 40)
 
 
-@pytest.mark.parametrize("options", [{"workers": 2}, {"task": 0, "num_tasks": 2}])
-def test_native_noise_that_every_process_repeats_is_reported(tmp_path, options):
-    """Added to fresh draws, it leaves no two stored values equal."""
-    with pytest.warns(UserWarning, match="'y' of .* depends on state that no seed sets"):
-        ts.save_dataset(Model(noise=native_noise), tmp_path, 50, 25, seed=0, **options)
+@pytest.mark.parametrize("sort", [False, True])
+def test_a_vectorized_model_is_compared_in_its_own_calls(tmp_path, sort):
+    def model(n):
+        ts.sample("x", Normal(centre, 1.0).expand([n]))
+
+    centre, path = 0.0, tmp_path / ("sorted" if sort else "raw")
+    ts.save_dataset(model, tmp_path / "raw", 300, 150, vectorize=100, seed=0)
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    centre = 0.1
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(model, path, 60, vectorize=30)
+    centre = 0.0
+    assert len(ts.save_dataset(model, path, 60, vectorize=30)) == 360
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("noise", [lambda: np.random.default_rng().normal(), np.random.normal])
-def test_noise_from_the_system_or_from_the_seed_is_not(tmp_path, noise):
-    assert len(ts.save_dataset(Model(noise=noise), tmp_path, 50, 25, seed=0, workers=2)) == 50
+def test_other_arguments_or_a_proposal_ask_for_other_traces(tmp_path):
+    def model(centre):
+        ts.sample("x", Normal(centre + edit, 1.0))
+
+    edit = 0
+    ts.save_dataset(model, tmp_path, 10, args=(0.0,))
+    ts.save_dataset(model, tmp_path, 10, args=(5.0,))
+    edit = 1
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(model, tmp_path, 10, args=(0.0,))
+    proposal = {"x": Normal(1.0, 1.0)}
+    assert len(ts.save_dataset(model, tmp_path, 10, args=(0.0,), proposal=proposal)) == 30
+
+
+def rare_branch(edited):
+    z = ts.sample("z", Normal(0.0, 1.0))
+    ts.observe("y", Normal(z + (edited and z > 1.9), 1.0))
+
+
+def rare_failure(edited):
+    if ts.sample("z", Normal(0.0, 1.0)) > 1.9 and edited:
+        raise OverflowError
+
+
+def prior_alone(edited):
+    ts.sample("k", Categorical(torch.tensor([1000.0, 1.0 + edited])))
+
+
+def system_noise(edited):
+    ts.observe("y", None, np.random.default_rng().normal(3 * edited))
+
+
+@pytest.mark.parametrize("edit", [rare_branch, rare_failure, prior_alone, system_noise])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_change_that_few_values_show_is_refused(tmp_path, edit, seed, monkeypatch):
+    monkeypatch.setattr(replay, "_DOUBTFUL_SECONDS", 60)  # However slow this machine is.
+    ts.save_dataset(functools.partial(call, edit), tmp_path, 200, seed=0, max_failures=99)
+    monkeypatch.setitem(globals(), "EDITED", True)
+    with pytest.raises(ts.JobConflictError, match="gives other traces"):
+        ts.save_dataset(functools.partial(call, edit), tmp_path, 300, seed=seed, max_failures=99)
+
+
+EDITED = False
+
+
+def call(model):
+    model(EDITED)
+
+
+def test_a_change_outside_the_code_is_refused(tmp_path, monkeypatch):
+    def model():
+        ts.sample("x", Normal(float(os.environ.get("CENTRE", 0)), 1.0))
+
+    ts.save_dataset(model, tmp_path, 10)
+    monkeypatch.setenv("CENTRE", "1")
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(model, tmp_path, 10)
+
+
+def test_rounding_of_another_machine_is_no_change(tmp_path):
+    def model():
+        ts.observe("y", None, ts.sample("z", Normal(0.0, 1.0)) + error)
+
+    error = 0.0
+    ts.save_dataset(model, tmp_path, 300, seed=0)
+    error = 1e-6
+    assert len(ts.save_dataset(model, tmp_path, 310, seed=0)) == 310
+
+
+def test_a_round_resumes_where_its_network_has_another_digest(tmp_path):
+    """The digest covers an encoding of the observation, which differs between processors."""
+    network, path = InferenceNetwork.load(WORK / "network.pt"), tmp_path / "round"
+    shutil.copytree(WORK / "network_round", path)
+
+    def resume(y):
+        proposal = network.proposal({"y": y, "float": 0.5})
+        return ts.save_dataset(make_work.model, path, 12, 6, seed=1, proposal=proposal)
+
+    with pytest.raises(ts.JobConflictError):
+        resume(-1.0)
+    assert len(resume(1.500001)) == 12
+
+
+def two_versions(tmp_path, first, second):
+    ts.save_dataset(lambda: first(), tmp_path / "a", 200, seed=0)
+    ts.save_dataset(lambda: second(), tmp_path / "b", 200, seed=0)
+    return ts.sort_dataset([tmp_path / "a", tmp_path / "b"], tmp_path / "c", drop_duplicates=True)
+
+
+@pytest.mark.parametrize(
+    "model", [rare_branch, prior_alone, lambda edited: (rare_branch(0), ts.tag("t", edited))]
+)
+def test_drop_duplicates_refuses_two_versions_of_a_seed(tmp_path, model):
+    with pytest.raises(ts.JobConflictError, match="two versions"):
+        two_versions(tmp_path, lambda: model(0), lambda: model(1))
+    assert not list((tmp_path / "c").iterdir())
+
+
+def test_drop_duplicates_merges_copies_and_different_datasets(tmp_path):
+    assert len(two_versions(tmp_path / "same", branching, branching)) == 200
+    assert len(two_versions(tmp_path / "other", branching, lambda: branching(0.5))) == 400
+
+
+def test_a_model_that_hangs_in_a_fork_is_compared_in_this_process(tmp_path, monkeypatch):
+    def model():
+        time.sleep(60 * (os.getpid() != parent))
+        ts.sample("x", Normal(centre, 1.0))
+
+    monkeypatch.setattr(outcomes, "_FORK_SECONDS", 0.1)
+    centre, parent = 0.0, os.getpid()
+    ts.save_dataset(model, tmp_path, 10)
+    centre = 1.0
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(model, tmp_path, 10)

@@ -3,199 +3,24 @@
 import json
 import logging
 import math
-import random
 import shutil
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributions import Bernoulli, Categorical, Normal, Poisson
+from torch.distributions import Normal
 
 import tracestore as ts
 from tests.format import forge
 from tests.format.make_sample import SAMPLE
-from tests.jobs.rig import write
-from tests.support import branching, imaging, shelves
+from tests.jobs.rig import table, told, write
+from tests.support import branching, shelves
 from tracestore.jobs import lifecycle
-from tracestore.jobs.draws import Ruler, draws_of, picked
-from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.nonfinite import count_nonfinite
 from tracestore.storage.columnar.packing import Packer
-from tracestore.storage.columnar.rows import Rows
-from tracestore.trace.executed import Executed
 from tracestore.trace.forms import CARRIERS
-from tracestore.trace.site import make_site
-
-#: Written by the release before these checks: a frozen scipy distribution, on two workers.
-REPEATED = SAMPLE.with_name("repeated")
-#: Running stored traces again would move a hidden generator on.
-UNCHECKED = {"allow_changed_model": True}
-
-
-def told(job, *args, **kwargs):
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always", UserWarning)
-        job(*args, **kwargs)
-    return "\n".join(str(each.message) for each in seen if each.category is UserWarning)
-
-
-class Native:
-    """State that no seeding reaches, which starts again in each copy."""
-
-    def __init__(self, state=1):
-        self.state = state
-
-    def draw(self):
-        self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
-        return (self.state >> 11) / 2**53
-
-    def __call__(self):
-        for _ in range(1 + random.randrange(3)):
-            ts.sample("fresh", Normal(0.0, 1.0))
-        ts.observe("x", None, torch.tensor([self.draw(), random.random()]))
-
-
-class Sobol:
-    def __init__(self):
-        self.engine = torch.quasirandom.SobolEngine(3, scramble=True, seed=0)
-
-    def __call__(self):
-        ts.observe("x", None, self.engine.draw()[0])
-
-
-def table(values, origin=1):
-    """Generated traces with one float32 choice each."""
-    site = make_site("x", "x", "controlled", ("tensor", "float32", ()), None, ())
-    matrix = np.asarray(values, np.float32).reshape(-1, 1).view(np.uint8)
-    return pack_statements([Executed([site], matrix)], np.zeros(len(matrix)), origin, 0, check=1)
-
-
-def repeats_in(rows, seeds=1):
-    ruler = Ruler.across(rows.count, seeds)
-    return draws_of([picked(rows, ruler.places(rows))]).repeats()
-
-
-@pytest.mark.parametrize("model", [Native, Sobol])
-def test_copies_in_workers_are_noticed(model, tmp_path, cli):
-    words = told(ts.save_dataset, model(), tmp_path / "raw", 200, 50, seed=0, workers=2)
-    assert "repeat one another's values at 'x', so" in words
-    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted", num_files=3)
-    for name in ("raw", "sorted"):
-        done = cli("verify", tmp_path / name, "--json")
-        assert done.status == 1 and list(json.loads(done.out)["repeated"]) == ["x"]
-
-
-def test_the_last_task_of_a_job_array_notices(tmp_path):
-    array = {"seed": 0, "num_tasks": 2, **UNCHECKED}
-    first, last = (
-        told(ts.save_dataset, Native(), tmp_path, 40, 20, task=task, **array) for task in range(2)
-    )
-    assert not first and "trace 20 has the 'x' of trace 0." in last
-
-
-def test_two_copies_that_fall_out_of_step(tmp_path, cli):
-    def model():
-        for _ in range(1 + random.randrange(4)):
-            ts.observe("x", None, native.draw())
-
-    for task in range(2):
-        native = Native()
-        array = {"seed": 0, "task": task, "num_tasks": 2}
-        words = told(ts.save_dataset, model, tmp_path / "raw", 1200, 300, **array)
-    assert "repeat one another's values at 'x'" in words
-    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
-    assert "x" in json.loads(cli("verify", tmp_path / "sorted", "--json").out)["repeated"]
-
-
-@pytest.mark.parametrize(("seed", "count", "whose"), [(0, 60, "."), (1, 30, " of another seed")])
-def test_a_later_job_that_repeats_an_earlier_one(seed, count, whose, tmp_path):
-    assert not told(ts.save_dataset, Native(), tmp_path, 30, seed=0)
-    words = told(ts.save_dataset, Native(), tmp_path, count, seed=seed, **UNCHECKED)
-    assert f"of trace 0{whose}" in words
-
-
-def test_a_dataset_of_the_last_release_is_checked(tmp_path, cli):
-    ts.sort_dataset(REPEATED, tmp_path)
-    for path in (REPEATED, tmp_path):
-        done = cli("verify", path)
-        assert (
-            done.status == 1 and "repeated: traces repeat one another's values at 'x'," in done.out
-        )
-
-
-def test_a_model_that_seeds_itself(tmp_path, cli):
-    def model():
-        theta = ts.sample("theta", Normal(0.0, 1.0))
-        torch.manual_seed(3)
-        ts.observe("y", None, theta + ts.sample("noise", Normal(0.0, 1.0)))
-
-    words = told(ts.save_dataset, model, tmp_path, 50, seed=0)
-    assert "the choices at 'noise' have" in words and "observation" not in words
-    assert "warning: the choices at 'noise'" in cli("verify", tmp_path).out
-
-
-@pytest.mark.parametrize("size", [2, 600])
-def test_observations_that_never_vary(size, tmp_path, cli):
-    def model():
-        ts.observe("x", None, np.random.default_rng(42).normal(size=size))
-        ts.sample("theta", Normal(0.0, 1.0))
-
-    assert "no observation ever varies" in told(ts.save_dataset, model, tmp_path, 60, 25, seed=0)
-    assert "the same 'x'" in cli("verify", tmp_path).out
-
-
-def innocent():
-    k = ts.sample("k", Categorical(torch.ones(40)))
-    ts.sample("count", Poisson(3.0))
-    ts.sample("off", Bernoulli(0.0))
-    ts.observe("level", None, torch.tensor([0.1, 0.7, 1 / 3])[k % 3])
-    ts.observe("catalogue", None, torch.sin(k.float()))
-    ts.observe("axis", None, torch.linspace(0.1, 0.9, 700))
-    ts.observe("clipped", None, torch.randn(()).clamp(-0.1, 0.1))
-    image = torch.zeros(30, 30)
-    image[3, k % 30] = 0.3 * (k < 4)
-    ts.observe("image", None, image)
-    ts.tag("setting", 0.25)
-
-
-def rare():
-    ts.observe("event", None, ts.sample("u", Normal(0.0, 1.0)) > 2.6)
-
-
-@pytest.mark.parametrize("model", [innocent, rare, branching, imaging])
-def test_no_alarm(model, tmp_path, cli):
-    size = 400 if model is rare else 50
-    assert not told(ts.save_dataset, model, tmp_path, 400, size, seed=0)
-    assert cli("verify", tmp_path).out.startswith("ok:")
-
-
-def test_a_design_that_a_writer_repeats_is_no_fault(tmp_path, cli):
-    with ts.TraceWriter(tmp_path) as writer:
-        writer.add_arrays({"theta": torch.rand(50).repeat(4)}, {"x": torch.rand(200)})
-    assert cli("verify", tmp_path).out.startswith("ok:")
-
-
-def test_chance_collisions_among_millions_of_float32():
-    values = np.random.default_rng(0).random(2_000_000, np.float32)
-    assert len(np.unique(values)) < len(values) - 100_000
-    assert repeats_in(table(values)) == {}
-    values[1_234_567:] = values[: len(values) - 1_234_567]
-    [repeat] = repeats_in(table(values)).values()
-    assert repeat.second - repeat.first == 1_234_567
-
-
-@pytest.mark.parametrize("levels", [1, 2, 3, 30, 1000])
-def test_seeds_with_discrete_values_of_their_own(levels):
-    generator = np.random.default_rng(levels)
-    tables = [table(generator.choice(generator.random(levels), 300), seed) for seed in range(20)]
-    assert repeats_in(Rows.join(tables), 20) == {}
-
-
-def test_a_generator_that_is_seeded_from_the_clock():
-    assert list(repeats_in(table(np.repeat([0.1, 0.7, 0.4], 100)))) == ["x"]
 
 
 @st.composite
@@ -260,7 +85,7 @@ def test_counts_are_reported_and_survive_sort_and_repair(tmp_path, cli):
 def test_what_was_not_counted_is_unknown(raw_path, tmp_path, cli):
     assert info(cli, raw_path)["nonfinite"] == {}
     old = shutil.copytree(SAMPLE / "unsorted", tmp_path / "old")
-    ts.save_dataset(branching, old, 3, seed=9)
+    ts.save_dataset(branching, old, 3, seed=9, allow_changed_model=True)
     assert info(cli, old)["nonfinite"] is None and "NaN or inf  unknown" in cli("info", old).out
     ts.sort_dataset(old, tmp_path / "sorted")
     assert info(cli, tmp_path / "sorted")["nonfinite"] == {"array": 1}

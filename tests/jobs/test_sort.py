@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tracestore as ts
 from tests.jobs.rig import content, files, litter, numbered, quick, stamps, write
-from tests.support import imaging, python, shelves
+from tests.support import branching, imaging, python, shelves
 from tracestore.jobs import lifecycle, merge
 from tracestore.storage.shelf.reader import Shelf
 
@@ -229,7 +229,7 @@ def test_an_interrupted_overwrite_deletes_nothing_and_can_be_overwritten(raw_pat
 
 def test_traces_appended_to_a_sorted_folder_are_seen(raw_path, sorted_path, tmp_path):
     copy = shutil.copytree(sorted_path, tmp_path / "copy")
-    dataset = ts.save_dataset(quick, copy, 10, seed=1)
+    dataset = ts.save_dataset(branching, copy, 10, seed=1)
     assert len(dataset) == 410 and not dataset.is_sorted
     with pytest.raises(ts.JobConflictError, match="appended since"):
         ts.sort_dataset(raw_path, copy, num_traces_per_file=100)

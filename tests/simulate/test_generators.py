@@ -13,7 +13,10 @@ import torch
 from numpy.random import normal
 
 import tracestore as ts
+from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.generate import generate
 from tracestore.simulate import generators
+from tracestore.simulate.simulator import Simulator
 
 MODULE_LEVEL = np.random.default_rng()
 FROZEN = scipy.stats.norm()
@@ -65,6 +68,9 @@ MODELS = {
     "global": lambda: lambda: ts.tag("u", noise()),
     "global, also by another way": lambda: lambda: ts.tag("u", noise() + MODULE_LEVEL.random()),
     "spawned": lambda: lambda: ts.tag("u", MODULE_LEVEL.spawn(1)[0].random()),
+    "seed sequence": lambda: drawing(
+        lambda seeds: np.random.default_rng(seeds.spawn(1)[0]).random(), np.random.SeedSequence(0)
+    ),
     "attribute": Detector,
     "torch": lambda: drawing(lambda g: torch.rand((), generator=g).item(), torch.Generator()),
     "argument": lambda: functools.partial(lambda own: ts.tag("u", own.random()), random.Random()),
@@ -140,7 +146,7 @@ def test_a_generator_is_seeded_whichever_run_makes_it(tmp_path, model):
     assert saved("again", used) == saved("workers", model(), workers=2) == expected
 
 
-def test_a_late_generator_of_a_large_model_is_reported(tmp_path, monkeypatch):
+def test_a_late_generator_of_a_large_model_is_refused_in_workers(tmp_path, monkeypatch):
     """Such a model is searched only now and then. Each run here takes ten seconds."""
 
     def model():
@@ -150,5 +156,13 @@ def test_a_late_generator_of_a_large_model_is_reported(tmp_path, monkeypatch):
     held, calls = [None] * 3000, itertools.count()
     clock = SimpleNamespace(monotonic=lambda: 10 * len(held) + next(calls))
     monkeypatch.setattr(generators, "time", clock)
-    with pytest.warns(UserWarning, match="made the generator .* after its first run"):
-        ts.save_dataset(model, tmp_path, 20, 1, seed=0)
+    simulator = Simulator(model)
+    simulator.check_parallel()
+    with pytest.raises(ts.SimulatorError, match="made the generator .* after its first run"):
+        generate(simulator, tmp_path, 20, 1, seed=0, engine=Engine())
+
+
+def test_a_seed_sequence_that_spawns_nothing_keeps_its_numbers(tmp_path):
+    model = drawing(lambda seeds: np.random.default_rng(seeds).random(), np.random.SeedSequence(0))
+    stored = ts.save_dataset(model, tmp_path, 3, seed=0).stack("u")["u"]
+    assert stored.tolist() == [np.random.default_rng(0).random()] * 3

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +28,13 @@ class Detector:
 
 
 def describe(value):
-    return describe_call(quick, (value,), {})
+    return describe_call(quick, (value,), {}).public
 
 
 def test_a_call_reads_like_one():
-    assert (
-        describe_call(quick, (3,), {"b": [1], "a": "x"}) == "tests.jobs.rig.quick(3, a='x', b=[1])"
-    )
-    assert describe_call(functools.partial(quick, 3), (), {}) == describe(3)
+    call = describe_call(quick, (3,), {"b": {"c": [1]}, "a": "x"})
+    assert re.fullmatch(r"tests.jobs.rig.quick\(3, a=<text \w{16}>, b={'c': \[1]}\)", call.public)
+    assert describe_call(functools.partial(quick, 3), (), {}).public == describe(3)
 
 
 def test_arguments_differ_even_where_their_reprs_agree():
@@ -49,7 +49,7 @@ def test_arguments_differ_even_where_their_reprs_agree():
                 Settings(tensor),
                 Normal(tensor, 1),
             )
-        yield from (1, 1.0, True, "1", None, Detector(1), Detector(2), np.array([None]))
+        yield from (1, 1.0, True, "1", "2", None, Detector(1), Detector(2), np.array([None]))
 
     texts = list(map(describe, values()))
     assert len(set(texts)) == len(texts)

@@ -36,13 +36,15 @@ def test_a_choice_needs_a_distribution_or_a_value():
 
 
 @pytest.mark.parametrize("value", [1e39, -1e39, 1e-46, [1.0, 1e39], [[0.0], [1e-50]]])
-def test_python_floats_that_float32_loses_are_reported(value):
-    with pytest.warns(UserWarning, match="too large or too small for torch.float32"):
+def test_python_floats_that_float32_loses_are_refused(value):
+    with pytest.raises(ts.UnstorableError, match="'x'.*doesn't fit torch.float32.*float64"):
         ts.record(lambda: ts.observe("x", None, value))
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("value", [0.0, float("inf"), [1e-30, 0.0, float("nan")], np.array(1e300)])
+@pytest.mark.parametrize(
+    "value", [0.0, float("inf"), [1.0, 1e-20, 1e-60], [1e-30, 0.0, float("nan")], np.array(1e300)]
+)
 def test_other_floats_are_not(value):
     stored = ts.record(lambda: ts.observe("x", None, value))["x"]
     torch.testing.assert_close(stored, torch.as_tensor(value), equal_nan=True)
@@ -75,6 +77,6 @@ def test_numbers_of_several_pandas_types_are_numbers():
         assert trace["x"].ravel().tolist() == trace["t"].ravel().tolist() == [2, 1]
 
 
-def test_a_complex_number_that_overflows_is_reported():
-    with pytest.warns(UserWarning, match="too large or too small"):
+def test_a_complex_number_that_overflows_is_refused():
+    with pytest.raises(ts.UnstorableError, match="doesn't fit"):
         ts.record(lambda: ts.observe("x", None, 1e39 + 0j))

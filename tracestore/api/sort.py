@@ -31,17 +31,18 @@ def sort_dataset(
     allow_incomplete: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
-) -> OfflineDataset:
+) -> OfflineDataset | None:
     """Merges datasets into one that is sorted by controlled length and then by structure hash.
 
     Args:
         begin_file_index, end_file_index: Write only the files from the first up to, but not
-            including, the second. Until all are done, the dataset that is returned holds what
-            there is so far.
+            including, the second. Until all are done the call returns None, since the first files
+            hold only the shortest traces.
         memory_limit: In bytes, or as text such as "2GB". Local workers share it; on an executor
             it holds for each task.
         overwrite: Replace what the destination holds, once the sort is complete.
         drop_duplicates: Keep one of each trace that comes twice, which is otherwise an error.
+            Two versions of a trace or of a seed are still refused.
         allow_incomplete, storage_options: How to open the sources; see OfflineDataset.
         workers, executor, progress: As for save_dataset.
     """
@@ -60,7 +61,7 @@ def sort_dataset(
         allow_incomplete=allow_incomplete,
         storage_options=storage_options,
     )
-    return written_dataset(destination, finished)
+    return written_dataset(destination) if finished else None
 
 
 def _whole(dataset: OfflineDataset) -> Location:

@@ -16,7 +16,7 @@ from tracestore.trace.distributions.batched import capture_rows
 from tracestore.trace.distributions.codecs import capture_distribution
 from tracestore.trace.executed import Executed, byte_rows, take_rows
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, Site, make_site
-from tracestore.trace.values import capture_numeric
+from tracestore.trace.values import capture_numeric, exact_array
 
 _ROW_OVERHEAD = 200
 _PIECE_BYTES = 16 << 20
@@ -79,7 +79,7 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         raise TypeError(f"a name must be text, not {name!r}")
     try:
         if not hasattr(array, "shape") or hasattr(array, "to_numpy"):
-            array = np.asarray(array)
+            array = exact_array(array)
         if not len(array.shape):
             raise ValueError(f"{name!r} must have a first dimension that counts the traces")
         first = array[:0]

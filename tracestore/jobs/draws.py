@@ -19,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import looks_random
 from tracestore.storage.columnar.encoding import Cells
 from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows
@@ -34,7 +35,7 @@ _STRETCH, _MOST_SEEDS = 192, 16
 _WAITING_BYTES, _BLOCK_BYTES = 8 << 20, 96 << 10  # A part may keep its whole block in memory.
 # Of a longer trace, the middle isn't looked at. A large sample takes fewer, to bound its memory.
 _VARIABLES, _FEWEST_VARIABLES, _SAMPLE_VARIABLES = 64, 8, 2_000_000
-_WHOLE_NUMBERS = 2.0**23  # From here on, every float32 is one.
+WHOLE_NUMBERS = 2.0**23  # From here on, every float32 is one.
 # A series is the values at one address, or the first or the last elements of those values.
 _DRAW = np.dtype(
     [("series", "u8"), ("origin", "u8"), ("row", "u8"), ("digest", "u8"), ("tag", "?")]
@@ -92,10 +93,16 @@ class Draws:
         self._parts = [np.empty(0, _DRAW)]
         self._addresses: dict[int, str] = {}
         self._choices: set[int] = set()
+        self._values: dict[str, np.ndarray] = {}
+        self._kinds: set[str] = set()
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows, in_order: bool = False) -> None:
+        """With `in_order`, the traces count as one seed's, in the order in which they come."""
         variables = Variables(rows)
         ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        if in_order:
+            ids = ids.copy()
+            ids["origin"], ids["row"] = 0, np.arange(rows.count)
         owners, places = variables.owners, np.arange(len(variables.sites))
         chosen = (places - variables.edges[owners] < self._first) | (
             variables.edges[owners + 1] - places <= self._last
@@ -103,8 +110,13 @@ class Draws:
         # Traces that a writer was given have no check, and may repeat a design on purpose.
         chosen = np.flatnonzero(chosen & (ids["check"] != 0)[owners])
         series = np.zeros(len(rows.site_table.texts), np.uint64)
-        for number in np.unique(variables.sites[chosen]).tolist():
+        numbers, examples = np.unique(variables.sites[chosen], return_index=True)
+        for number in numbers.tolist():
             series[number] = self._series(rows.site_table.sites[number])
+        for example in chosen[examples][:_VARIABLES, None]:
+            if float_size(site := variables.site(example[0])) and site.address not in self._values:
+                values = as_floats(variables.values(example, site), site).reshape(-1)
+                self._values[site.address] = values[values != 0][:_VARIABLES]
         for group, site in by_form(variables, chosen):
             for part, (kept, digests) in enumerate(_parts(variables, group, site)):
                 draws, own = np.empty(len(kept), _DRAW), ids[owners[kept]]
@@ -117,6 +129,17 @@ class Draws:
         self._parts += other._parts
         self._addresses |= other._addresses
         self._choices |= other._choices
+        self._values |= other._values
+        self._kinds |= other._kinds
+
+    @property
+    def has_observations(self) -> bool:
+        return OBSERVED in self._kinds
+
+    def drawn_size(self, address: str) -> float:
+        """Returns the size of a value at an address if it looks drawn at random, and else zero."""
+        numbers = self._values.get(address, np.empty(0))
+        return float(abs(numbers[looks_random(numbers)]).max(initial=0))
 
     def repeats(self) -> dict[str, Repeat]:
         """The addresses at which traces repeat one another's values, each with an example."""
@@ -127,7 +150,9 @@ class Draws:
         goes_on = np.r_[(series[1:] == series[:-1]) & (origins[1:] == origins[:-1]), False]
         pairs = (series[first] == series[second]) & (digests[first] == digests[second])
         pairs &= goes_on[first] & goes_on[second]
-        pairs &= ~draws["tag"][first] | (second > first + 1)  # A tag may be the time of day.
+        # A tag may be a counter or the time of day, so it counts only if there is nothing else.
+        only_tags = self._kinds.isdisjoint((CONTROLLED, OBSERVED))
+        pairs &= ~draws["tag"][first] | (only_tags & (second > first + 1))
         first, second = first[pairs], second[pairs]
         if not len(first):
             return {}
@@ -157,8 +182,8 @@ class Draws:
     def _series(self, site: Site) -> int:
         series = xxh3_64_intdigest(site.address.encode(errors="surrogatepass")) & ~3
         self._addresses[series] = site.address
-        family = site.distribution
-        if site.kind == CONTROLLED and family and "Delta" not in str(family):
+        self._kinds.add(site.kind)
+        if site.kind == CONTROLLED and "Delta" not in str(site.distribution):
             self._choices.add(series)
         return series
 
@@ -226,7 +251,7 @@ def _parts(
     values = variables.values(group, site)
     numbers = as_floats(values, site).reshape(len(group), -1)
     with np.errstate(invalid="ignore"):
-        continuous = (numbers != np.floor(numbers)) | (abs(numbers) >= _WHOLE_NUMBERS)
+        continuous = (numbers != np.floor(numbers)) | (abs(numbers) >= WHOLE_NUMBERS)
     continuous &= np.isfinite(numbers)
     if numbers.shape[1] > 1:
         kept = continuous.any(1)

@@ -9,7 +9,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -19,16 +19,20 @@ from tracestore.arguments import whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.replay import ALL_SEEDED, require_same_model, warn_of_hidden_state
+from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.repeats import refuse_repeats
+from tracestore.jobs.replay import require_same_model
 from tracestore.jobs.simulation import Simulation
+from tracestore.jobs.stored_runs import comparable_runs
+from tracestore.simulate.code import code_digest, seeds_a_generator
 from tracestore.simulate.files import flush_files
-from tracestore.simulate.model_identity import describe_value
+from tracestore.simulate.generators import SEEDING
+from tracestore.simulate.model_identity import Call, describe_value
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Failure, Job, Plan
+from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
@@ -36,7 +40,6 @@ from tracestore.trace.values import capture_value
 
 #: A vectorized job is quickest while the traces that it sorts and writes stay in the caches.
 _VECTORIZED_CHUNK_BYTES = 1 << 20
-_FEWEST_TO_PROBE = 50
 
 
 def generate(
@@ -65,13 +68,13 @@ def generate(
     if engine.is_parallel or timeout is not None:
         simulator.check_parallel()
     recipe = {
-        "model": simulator.describe(),
         "proposal": None,
         **simulator.handler.options(),
         "prune": simulator.prune,
         "vectorize": vectorize,
         "tags": {name: _plain(value) for name, value in simulator.tags.items()} or None,
     }
+    call, code = simulator.call, code_digest(simulator.roots)
     request: dict[str, Any] = {"num_traces": whole_number("num_traces", num_traces)}
     if num_traces_per_file is not None:
         request["num_traces_per_file"] = whole_number("num_traces_per_file", num_traces_per_file)
@@ -85,20 +88,24 @@ def generate(
         if engine.is_parallel:
             flush_files(*simulator.roots)
         if seed is None:
-            seed = _claim_seed(path, found, {**recipe, **request}, held)
-        model = str(recipe["model"])
-        simulation = Simulation(simulator, model, seed, max_failures, timeout, vectorize)
+            seed = _claim_seed(path, found, call, {**recipe, **request}, held)
+        simulation = Simulation(simulator, seed, max_failures, timeout, vectorize)
         held.enter_context(closing(simulation))
-        begun = _begun(path, found, seed, recipe, request)
-        if not allow_changed_model:
-            require_same_model(found, list(begun.values()), simulation, engine)
-        # Each process starts from the same state. Of a job array, one task looks.
-        may_crash = max_failures and (engine.isolate or timeout)
-        restarts = engine.is_parallel or begun or share.step or may_crash
-        if restarts and not share.start and _has_work(found, begun, request):
-            warn_of_hidden_state(simulation, engine)
-        stored = {name: value for name, value in recipe.items() if value is not None}
-        plans = _chain(path, found, begun, {**stored, "seed": seed}, request, held, share.step or 1)
+        recipe["seed"], tasks = seed, share.step or 1
+        earlier = [] if allow_changed_model else comparable_runs(found, call, recipe)
+        begun = _begun(path, found, call, recipe, request, replayed=bool(earlier))
+        missing = request["num_traces"] - _count_stored(found, begun)
+        if earlier:
+            require_same_model(earlier, simulation, engine, code, missing // tasks)
+        size = _file_size(request, max(missing, 1), tasks, vectorize)
+        may_restart = max_failures and (engine.isolate or timeout)
+        if (missing > size and (engine.is_parallel or tasks > 1)) or (missing and may_restart):
+            # Of a job array, the first task looks as closely as the whole job affords.
+            refuse_hidden_state(simulation, engine, missing // tasks if share.start else missing)
+        options = {name: value for name, value in recipe.items() if value is not None}
+        options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
+        options |= {"seeding": SEEDING, "code": code}
+        plans = _chain(path, found, begun, options, request, held, tasks)
         return _Run(path, simulation, engine).complete(found, plans, share)
 
 
@@ -124,7 +131,8 @@ class _Run:
             self._current = 0
             write = partial(_write_shelf, self._path, plan, self._simulation)
             lifecycle.write_parts(self._path, plan, todo[plan.id], write, self._engine, self._note)
-            finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=self._vet)
+            vet = partial(self._vet, todo[plan.id])
+            finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=vet)
             before = found.job(plan.id)
             self._earlier += self._current or len(before.failures if before else ())
         for doubt in self._simulation.simulator.handler.doubts(self._counts) if left else ():
@@ -137,8 +145,11 @@ class _Run:
         warn_of_unknown_families(sites, self._told)
         self._count(self._current + failures)
 
-    def _vet(self, job: Job) -> None:
+    def _vet(self, written: list[int], job: Job, found: FolderScan) -> None:
         self._count(len(job.failures))
+        if not any(each.plan.id == job.plan.id for each in found.finished):
+            seeds_itself = partial(seeds_a_generator, self._simulation.simulator.roots)
+            refuse_repeats(self._path, found, job, written, seeds_itself)
 
     def _count(self, failures: int) -> None:
         self._current, limit = failures, self._simulation.max_failures
@@ -180,7 +191,7 @@ def _check_call(simulator: Simulator, vectorize: int | None) -> None:
         except TypeError as error:
             hint = "; with vectorize=, its first argument is the number of traces to make"
             hint *= bool(vectorize) or "missing" in str(error)
-            raise TypeError(f"can't call {simulator.describe()}: {error}{hint}") from None
+            raise TypeError(f"can't call {simulator.call.public}: {error}{hint}") from None
 
 
 def _plain(tag: Any) -> Any:
@@ -214,15 +225,14 @@ def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
     return slice(task, None, num_tasks)
 
 
-def _running(path: Path, job: str) -> AbstractContextManager[bool]:
-    """Held from before a job's plan is published, to tell a running job from an interrupted one."""
-    return atomic.advisory_lock(path / job)
+def _count_stored(found: FolderScan, begun: dict[int, Plan]) -> int:
+    return sum(len(_numbers(p, n)) for p in begun.values() for n in found.parts.get(p.id, ()))
 
 
-def _has_work(found: FolderScan, begun: dict[int, Plan], request: dict[str, Any]) -> bool:
-    """Whether enough traces are missing to be worth a few more runs."""
-    stored = sum(len(_numbers(p, n)) for p in begun.values() for n in found.parts.get(p.id, ()))
-    return request["num_traces"] - stored >= _FEWEST_TO_PROBE
+def _require_same(path: Path, plan: Plan, call: Call, options: Mapping[str, Any]) -> None:
+    held = plan.options.get("model")
+    model = held if held in call.spellings() else call.public
+    lifecycle.require_same(path, plan, {"model": model, **options})
 
 
 def _is_open(found: FolderScan, job_id: str) -> bool:
@@ -230,17 +240,19 @@ def _is_open(found: FolderScan, job_id: str) -> bool:
     return job is not None and not found.is_whole(job)
 
 
-def _claim_seed(path: Path, found: FolderScan, wanted: dict[str, Any], held: ExitStack) -> int:
+def _claim_seed(
+    path: Path, found: FolderScan, call: Call, wanted: dict[str, Any], held: ExitStack
+) -> int:
     """The seed of an interrupted job that matches, or else a fresh one."""
     conflict = None
     for job in _generating(path, found):
         if _is_open(found, job.plan.id):
             with ExitStack() as claim:
-                free = claim.enter_context(_running(path, job.plan.id))
+                free = claim.enter_context(lifecycle.running(path, job.plan.id))
                 # The lock is also free if the job has ended since the folder was scanned.
                 if free and _is_open(scan_folder(found.folder), job.plan.id):
                     try:
-                        lifecycle.require_same(path, job.plan, wanted)
+                        _require_same(path, job.plan, call, wanted)
                     except JobConflictError as error:
                         conflict = f"{error}, or give a seed to append beside that unfinished job"
                     else:
@@ -252,13 +264,33 @@ def _claim_seed(path: Path, found: FolderScan, wanted: dict[str, Any], held: Exi
 
 
 def _begun(
-    path: Path, found: FolderScan, seed: int, recipe: dict[str, Any], request: dict[str, Any]
+    path: Path,
+    found: FolderScan,
+    call: Call,
+    recipe: dict[str, Any],
+    request: dict[str, Any],
+    replayed: bool,
 ) -> dict[int, Plan]:
-    """The seed's plans by their first trace, provided that they agree with this call."""
+    """Returns the seed's plans by their first trace, provided that they agree with this call.
+
+    Args:
+        replayed: Stored traces will be run again. They then decide whether a network is the same,
+            since its digest differs between processors.
+    """
+    seed = recipe["seed"]
+    sorts = (job.plan for job in found.jobs if job.plan.kind == "sort")
+    sources = (source.options for plan in sorts for source in plan.sources(str(path)))
+    merged = any(each.get("seed") == seed and each["model"] in call.spellings() for each in sources)
+    lifecycle.require_not_sorted(found, "generate", [seed, 0], merged)
     plans = [job.plan for job in _generating(path, found) if job.plan.options["seed"] == seed]
     stop = request["num_traces"]
     for plan in plans:
-        lifecycle.require_same(path, plan, recipe)
+        proposals = plan.options.get("proposal"), recipe["proposal"]
+        by_replay = replayed and found.parts.get(plan.id)
+        if by_replay and all(str(each).startswith("network ") for each in proposals):
+            _require_same(path, plan, call, {**recipe, "proposal": proposals[0]})
+        else:
+            _require_same(path, plan, call, recipe)
         if plan.options["num_traces"] == stop:
             lifecycle.require_same(path, plan, request)
     if (most := max((plan.options["num_traces"] for plan in plans), default=0)) > stop:
@@ -281,13 +313,12 @@ def _chain(
     """The plans that cover the seed's traces, beginning those that are new."""
     seed, stop, chain, start = recipe["seed"], request["num_traces"], [], 0
     while start < stop:
-        held.enter_context(_running(path, lifecycle.job_id("generate", [seed, start])))
+        held.enter_context(lifecycle.running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
-            default = _default_file_size(end - start, tasks, recipe.get("vectorize"))
-            size = request.get("num_traces_per_file") or default
+            size = _file_size(request, end - start, tasks, recipe.get("vectorize"))
             span = {"start": start, "num_traces": end, "num_traces_per_file": size}
-            options, parts = {**recipe, **ALL_SEEDED, **span}, -(-(end - start) // size)
+            options, parts = {**recipe, **span}, -(-(end - start) // size)
             plan = lifecycle.new_plan(
                 found, "generate", [seed, start], parts, options, request.get("metadata")
             )
@@ -312,8 +343,10 @@ def _generating(path: Path, found: FolderScan) -> list[Job]:
     return jobs
 
 
-def _default_file_size(count: int, tasks: int, vectorize: int | None) -> int:
-    """Enough shelves to keep workers busy and lose little in a crash. It depends on the count
-    and the size of the job array alone, so that independent tasks agree."""
+def _file_size(request: dict[str, Any], count: int, tasks: int, vectorize: int | None) -> int:
+    """By default there are enough shelves to keep workers busy and lose little in a crash. That
+    depends on the count and the size of the job array alone, so that independent tasks agree."""
+    if "num_traces_per_file" in request:
+        return request["num_traces_per_file"]
     size = min(max(-(-count // 16), 100), 200_000 if vectorize else 20_000, max(count // tasks, 1))
     return size if vectorize is None else -(-size // vectorize) * vectorize

@@ -213,7 +213,7 @@ def _withdraw(path: Path, plan: Plan) -> None:
         atomic.remove(path / plan_name(plan.id))
 
 
-def _vet(total: Total | None, held: int, job: Job) -> None:
+def _vet(total: Total | None, held: int, job: Job, _: FolderScan) -> None:
     count = held + sum(entry.count for entry in job.shelves or ())
     if total is not None and count != total.traces:
         raise CorruptDatasetError(

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.results import report_results
+from tracestore.jobs.results import report_totals
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
@@ -70,14 +71,19 @@ def new_plan(
     options = json.loads(checksummed_json.canonical(options))
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
     merged = any(plan.mark in job.plan.merged for job in found.jobs if job.plan.kind == "sort")
-    if merged or plan.id in found.replaced:
-        reseed = ", or use a new seed" if "seed" in options else ""
+    require_not_sorted(found, kind, identity, merged)
+    return plan
+
+
+def require_not_sorted(found: FolderScan, kind: str, identity: Any, merged: bool) -> None:
+    """Refuses a job that a sort in the folder has overwritten, or that was `merged` into one."""
+    if merged or job_id(kind, identity) in found.replaced:
+        reseed = ", or use a new seed" if kind == "generate" else ""
         raise JobConflictError(
             f"a sort {'already holds' if merged else 'overwrote'} this {kind} job in "
             f"{found.folder.location()}, so it can't run there again; "
             f"write to another folder{reseed}"
         )
-    return plan
 
 
 def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -92,20 +98,26 @@ def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(f"metadata must be JSON: {error}") from None
 
 
+def running(path: Path, job: str) -> AbstractContextManager[bool]:
+    """Held from before a job's plan is published, to tell a running job from an interrupted one."""
+    return atomic.advisory_lock(path / job)
+
+
 def begin(path: Path, plan: Plan) -> Plan:
     """Publishes the plan, or joins the process that just published the same one."""
     target = path / records.plan_name(plan.id)
     atomic.publish(target, checksummed_json.seal(plan.to_json()))
     winner = Plan.from_json(checksummed_json.unseal(target.read_bytes(), str(target)), str(target))
-    require_same(path, winner, plan.options)
+    # The digest of a model's code is only a hint, and may differ between the tasks of an array.
+    require_same(path, winner, {name: v for name, v in plan.options.items() if name != "code"})
     return winner
 
 
 def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
     """Refuses to continue a job under other options, and shows both sides."""
-    held = {**plan.options, "metadata": plan.metadata}
+    held, shown = ({**each, "metadata": plan.metadata} for each in (plan.options, plan.shown))
     differences = [
-        f"{name} is {held.get(name)!r} there and {value!r} here"
+        f"{name} is {shown.get(name)!r} there and {value!r} here"
         for name, value in options.items()
         if checksummed_json.canonical(held.get(name))
         != checksummed_json.canonical(value)  # A NaN equals itself here.
@@ -156,7 +168,7 @@ def finish(
     *,
     as_it_is: bool = False,
     cut_short: bool = False,
-    vet: Callable[[Job], None] = lambda job: None,
+    vet: Callable[[Job, FolderScan], None] = lambda job, found: None,
 ) -> bool:
     """Records the job as finished if all its shelves are there, and says whether they are.
     The process that does so also warns of what is suspect in new traces.
@@ -166,7 +178,7 @@ def finish(
             the original, if the simulator or the compressor has changed, and is recorded anew.
         as_it_is: Finish with the shelves that there are.
         cut_short: Record that there may have been more.
-        vet: May refuse the job as a whole, by raising.
+        vet: May refuse the job as a whole, by raising. It also gets the folder, with all its sites.
     """
     found = rescan(path, thorough=True, job=plan.id)
     recorded = found.job(plan.id)
@@ -193,7 +205,7 @@ def finish(
             failures = tuple(dict.fromkeys(recorded.failures + job.failures))
             job = replace(job, failures=failures, totals=recorded.totals)
         job = replace(job, cut_short=True) if cut_short else job
-        vet(job)
+        vet(job, replace(found, sites=found.sites | sites))
         if job != recorded or done in found.recoverable_errors:
             atomic.publish(
                 path / done,
@@ -201,7 +213,7 @@ def finish(
                 replace=True,
             )
         if complete and recorded.shelves is None and not as_it_is and plan.kind != "sort":
-            report = partial(report_results, found, job, sites, written)
+            report = partial(report_totals, path, job)
     refresh_manifest(path, plan.id)
     if complete:
         sweep(path, plan)
@@ -214,7 +226,7 @@ def sweep(path: Path, plan: Plan) -> None:
     """Deletes the temporary files and locks of a finished job, and of those that it replaced."""
     prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
     for entry in sorted(path / name for name in os.listdir(path) if name.startswith(prefixes)):
-        if entry.suffix in (".tmp", ".lock"):
+        if entry.suffix in (".tmp", ".lock", ".refused"):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry, ignore_errors=True)
             else:

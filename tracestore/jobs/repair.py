@@ -143,6 +143,7 @@ class _Repair:
     def _close(self, found: FolderScan, job: Job, accept: bool) -> None:
         plan, done = job.plan, records.done_name(job.plan.id)
         lost = [entry for entry in job.shelves or () if entry.name in found.damage]
+        refused = records.refusal_name(plan.id) in (found.listing or ())
         if plan.id not in found.parts:
             self._log.missing.append(
                 f"every file of the job {plan.id}, with {sum(e.count for e in lost):,} traces; "
@@ -164,7 +165,7 @@ class _Repair:
                 f"or go on without it: --accept {plan.id}"
                 for entry in lost
             )
-        elif job.shelves is None and len(found.parts[plan.id]) != plan.parts:
+        elif job.shelves is None and (refused or len(found.parts[plan.id]) != plan.parts):
             self._log.missing.append(found.describe_unfinished(plan))
         elif returned := found.returned_parts(job):
             lifecycle.finish(self._path, plan, as_it_is=True)

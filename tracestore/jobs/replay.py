@@ -1,207 +1,212 @@
-"""Learns about a model by running traces again: whether it is still the one that began a job, and
-whether it has random state that no seed controls.
+"""Keeps two models out of one dataset, by running stored traces again before more are added.
 
-Comparing attributes would refuse a model that keeps a counter or a cache, and miss native code.
+The traces decide, because comparing attributes would refuse a model that keeps a cache, and miss
+native code. A digest of the code only says how many traces are worth running.
 """
 
 from __future__ import annotations
 
-import copy
-import itertools
+import math
 import time
-import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracestore.errors import CorruptDatasetError, JobConflictError
+from tracestore.errors import JobConflictError, RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.executors.forking import can_fork
+from tracestore.jobs.hidden_state import ADVICE, find_hidden_state
+from tracestore.jobs.outcomes import (
+    Outcome,
+    Quantity,
+    differences,
+    run_again,
+    run_check,
+)
 from tracestore.jobs.simulation import Simulation
-from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.unpacking import Variables
-from tracestore.storage.manifest.records import Plan, shelf_name
-from tracestore.storage.manifest.scan import FolderScan
-from tracestore.storage.shelf.reader import Shelf
-from tracestore.trace import forms
-from tracestore.trace.site import CONTROLLED, OBSERVED
+from tracestore.jobs.stored_runs import StoredRuns
+from tracestore.simulate.generators import SEEDING
+from tracestore.simulate.proposals import handler_for
 
-#: A plan with this option promises that all of the model's generators were seeded. Without it, an
-#: unchanged model may fail to repeat the job's traces.
-ALL_SEEDED = {"seeding": 2}
-
-_MOST_TRACES, _FEWEST_TRACES, _SECONDS = 32, 3, 10
+#: The traces that are run again: this share of those to come, and more for so many seconds. The
+#: seconds are more if the code has changed or a trace differs.
+_SHARE, _SECONDS, _DOUBTFUL_SECONDS = 0.02, 0.02, 1.0
+_MOST_TRACES, _ENOUGH_CHANGES = 4096, 16
 _SECOND_TRIES = 12  # A coin that no seed controls may well fall the same way a few times.
-_RARE = 1 / 8  # Fixing a rare bug changes no more than this share of the traces.
-_TOLERANCE = 1e-4  # Another machine rounds differently.
-_PROBED_TRACES, _PROBE_SECONDS = 32, 0.01
-_NO_CHANCE = 20  # So many whole numbers don't all agree by chance.
-
-#: A trace's numbers by address. Tags often hold times, so they count only where there is no other.
-_Values = dict[str, np.ndarray]
-
-
-class _Change(NamedTuple):
-    compared: int
-    changed: int
-    example: str
+#: With the same code, one trace in so many may differ, as when other rounding flips a branch.
+_RARE = 100
+_FALSE_ALARMS = 1e-6
 
 
 def require_same_model(
-    found: FolderScan, plans: Sequence[Plan], simulation: Simulation, engine: Engine
+    earlier: list[StoredRuns], simulation: Simulation, engine: Engine, code: str, num_traces: int
 ) -> None:
-    """Refuses a model that gives other traces than the seed's first and last shelves hold."""
-    shelves = [(plan, part) for plan in plans for part in sorted(found.parts.get(plan.id, ()))]
-    ends = shelves[:1] + shelves[1:][-1:]
-    samples = [_stored(found, plan, part, _MOST_TRACES // len(ends)) for plan, part in ends]
-    stored = dict(filter(None, itertools.chain(*itertools.zip_longest(*samples))))
-    changes: list[_Change] = []
-    if stored:
-        engine.run(partial(_compare, simulation), [stored], changes.append)
-    for compared, changed, example in filter(lambda change: change.changed, changes):
-        text = (
+    """Refuses to add traces of another model than the one that made some stored runs.
+
+    Args:
+        earlier: The runs that the new ones should be like, oldest first.
+        code: The digest of the model's code.
+        num_traces: How many this process is about to make.
+    """
+    known = [runs for runs in earlier if runs.options.get("code") == code]
+    stored = (known or earlier)[-1]
+    check = partial(_check, stored, earlier[0], bool(known), num_traces)
+    run_check(check, _as_it_was(simulation, stored), engine)
+
+
+def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> Simulation:
+    """Returns the simulation with the seed and options of the stored runs, and by default with
+    their version of the seeding."""
+    options, handler = stored.options, simulation.simulator.handler
+    if not options.get("proposal"):
+        handler = handler_for(options.get("prior_inflation") is True)
+    simulator = replace(simulation.simulator, handler=handler)
+    simulator.generators.version = seeding or stored.seeding
+    simulator.call = simulation.simulator.call
+    size = stored.vectorize or simulation.vectorize
+    return Simulation(simulator, options["seed"], 0, simulation.timeout, size)
+
+
+def _check(
+    stored: StoredRuns,
+    oldest: StoredRuns,
+    same_code: bool,
+    num_traces: int,
+    simulation: Simulation,
+    in_child: bool,
+) -> bool:
+    comparison = _Comparison(simulation, same_code)
+    if not comparison.run(stored, num_traces):
+        return False
+    change = comparison.change()
+    if comparison.unsteady and in_child and not change:
+        hidden = find_hidden_state(_as_it_was(simulation, stored, SEEDING), 0)
+        _refuse_restart(_as_it_was(simulation, oldest), oldest, hidden)
+        change = "" if same_code else comparison.shift(comparison.unsteady - set(hidden))
+    if change:
+        raise JobConflictError(
             f"{simulation.model} gives other traces than seed {simulation.seed} has in "
-            f"{found.folder.location()}: {changed} of {compared} that were run again differ, "
-            f"such as {example}"
+            f"{stored.folder.location()}: {change}. Write the changed model to another folder, or "
+            "pass allow_changed_model=True (--allow-changed-model) to mix the two"
         )
-        if not all(ALL_SEEDED.items() <= plan.options.items() for plan, _ in ends):
-            warnings.warn(
-                f"{text}. Either the model has changed, and the dataset now mixes two, or it has a "
-                "generator that an earlier release didn't seed; run `tracestore verify`",
-                stacklevel=4,
-            )
-        elif changed > compared * _RARE:
-            raise JobConflictError(
-                f"{text}. Write the changed model to another folder, or pass "
-                "allow_changed_model=True (--allow-changed-model) to go on all the same"
-            )
-        else:
-            warnings.warn(f"{text}; the stored traces stay as they are", stacklevel=4)
+    return True
 
 
-def warn_of_hidden_state(simulation: Simulation, engine: Engine) -> None:
-    """State that every process starts from, and no seed sets, makes a run differ the second time
-    in one process, but not the first time in another. Noise from the system differs in both."""
-    addresses: list[str] = []
-    if not (engine.is_parallel or engine.isolate or simulation.timeout):
-        if not (can_fork() and simulation.simulator.can_move()):
-            return
-        # The timeout gets it a fork, in which a model with threads of its own may hang.
-        simulation = copy.copy(simulation)
-        simulation.timeout = _SECONDS
-    engine.run(partial(_probe, simulation), [None], addresses.extend)
-    if addresses:
-        warnings.warn(
-            f"{addresses[0]!r} of {simulation.model} depends on state that no seed sets, and that "
-            "starts again in each process, so processes repeat one another's noise. It may be a "
-            "generator in native code, a Sobol engine, a SeedSequence or a counter. Seed it in "
-            "every run from a global generator, as with np.random.randint(2**31)",
-            stacklevel=4,
+def _refuse_restart(simulation: Simulation, stored: StoredRuns, hidden: list[Quantity]) -> None:
+    """Raises if hidden state is where it was when the stored runs began."""
+    if not hidden or not (first := stored.first()):
+        return
+    with closing(simulation):
+        again = run_again(simulation, list(first))
+    moved = {quantity for _, quantity in differences(first, again)}
+    for number in again:
+        for quantity in (q for q in hidden if q in first[number].numbers and q not in moved):
+            raise RepeatedDrawsError(
+                f"{quantity} of {simulation.model} depends on state that no seed sets and that has "
+                f"started again, so new traces would repeat the draws of those in "
+                f"{stored.folder.location()}. {ADVICE}, and write to another folder"
+            )
+
+
+class _Comparison:
+    """Stored traces beside the same runs, made again.
+
+    Attributes:
+        unsteady: What differs between two runs that are made now, and so shows no change.
+    """
+
+    def __init__(self, simulation: Simulation, same_code: bool) -> None:
+        self._simulation, self._same_code = simulation, same_code
+        self._old: dict[int, Outcome] = {}
+        self._new: dict[int, Outcome] = {}
+        self._changed: dict[int, list[Quantity]] = {}
+        self.unsteady: set[Quantity] = set()
+
+    def run(self, stored: StoredRuns, num_traces: int) -> bool:
+        """Compares as many traces as a job of this size affords. Says whether a run has ended."""
+        start = time.monotonic()
+        for old in stored.groups(self._simulation.vectorize):
+            if not self._add(old):
+                return bool(self._new)
+            seconds = _SECONDS if self._same_code and not self._changed else _DOUBTFUL_SECONDS
+            enough = len(self._new) >= _SHARE * num_traces and time.monotonic() > start + seconds
+            if enough or len(self._new) >= _MOST_TRACES or len(self._changed) >= _ENOUGH_CHANGES:
+                break
+        for _ in range(_SECOND_TRIES):
+            self._try_again(list(self._changed)[:2])
+        return True
+
+    def _add(self, old: Mapping[int, Outcome]) -> bool:
+        new = run_again(self._simulation, list(old))
+        if not self._new and any(differences(old, new)):  # The first run may set the model up.
+            new = run_again(self._simulation, list(old))
+        self._old |= old
+        self._new |= new
+        for number, quantity in differences(old, new):
+            self._changed.setdefault(number, []).append(quantity)
+        self._drop_unsteady()
+        self._try_again([number for number in new if number in self._changed][:_ENOUGH_CHANGES])
+        return bool(new)
+
+    def _try_again(self, numbers: list[int]) -> None:
+        again = run_again(self._simulation, numbers)
+        self.unsteady.update(q for _, q in differences({n: self._new[n] for n in numbers}, again))
+        self._drop_unsteady()
+
+    def _drop_unsteady(self) -> None:
+        """Unsteady values may also decide which statements a run has."""
+        for number in list(self._changed) if self.unsteady else ():
+            both = self._old[number].numbers.keys() & self._new[number].numbers.keys()
+            self._changed[number] = [
+                each for each in self._changed[number] if each in both and each not in self.unsteady
+            ]
+            if not self._changed[number]:
+                del self._changed[number]
+
+    def change(self) -> str:
+        """Says how the model has changed. If it only fails, the job will say more about that."""
+        compared, changed = len(self._new), len(self._changed)
+        allowed = round(compared / _RARE) if self._same_code or self.unsteady else 0
+        if changed <= allowed or not any(each.numbers for each in self._new.values()):
+            return ""
+        number, [quantity, *_] = next(iter(self._changed.items()))
+        old, new = (_show(side[number], quantity) for side in (self._old, self._new))
+        return (
+            f"{changed:,} of {compared:,} that were run again differ, such as {quantity} in trace "
+            f"{number:,}, which was {old} and is now {new}"
         )
 
-
-def _probe(simulation: Simulation, _: None) -> list[str]:
-    def run(number: int) -> _Values:
-        rows = simulation.first_try(number)
-        return _values(rows, or_tags=False) if rows else {}
-
-    simulation.close()
-    with closing(simulation):
-        first, deadline = [run(0)], time.monotonic() + _PROBE_SECONDS
-        while first[-1] and len(first) < _PROBED_TRACES and time.monotonic() < deadline:
-            first.append(run(len(first)))
-        evidence: Counter[str] = Counter()
-        for number, old in enumerate(first):
-            new = run(number) if old else {}
-            for address in _differences(old, new):
-                if address in old and address in new and old[address].shape == new[address].shape:
-                    moved = old[address][old[address] != new[address]]
-                    continuous = moved.dtype.kind == "f" and (moved != moved.round()).any()
-                    evidence[address] += _NO_CHANCE if continuous else len(moved)
-    suspects = [address for address, count in evidence.items() if count >= _NO_CHANCE]
-    with closing(simulation):
-        for number, old in enumerate(first if suspects else ()):
-            unsteady = set(_differences(old, run(number)))
-            suspects = [address for address in suspects if address not in unsteady]
-    return suspects
+    def shift(self, quantities: set[Quantity]) -> str:
+        """Says which of some noisy quantities has another distribution, by Kolmogorov's test."""
+        for quantity in sorted(quantities):
+            old, new = (_sample(side, quantity) for side in (self._old, self._new))
+            if count := min(len(old), len(new)):
+                both = np.r_[old, new]
+                shares = [each.searchsorted(both, side="right") / len(each) for each in (old, new)]
+                limit = math.sqrt(math.log(2 * len(quantities) / _FALSE_ALARMS) / count)
+                # A sample of a sorted dataset's shelves is only roughly a sample of its traces.
+                if abs(shares[0] - shares[1]).max() > max(limit, 0.2):
+                    return (
+                        f"the quartiles of {quantity} were {_quartiles(old)} and are now "
+                        f"{_quartiles(new)}"
+                    )
+        return ""
 
 
-def _stored(found: FolderScan, plan: Plan, part: int, count: int) -> list[tuple[int, _Values]]:
-    """The first traces of a shelf, less those that were drawn again. They are a fair sample,
-    which the first on disk aren't."""
-    size = (found.listing or {})[shelf_name(plan.id, part)]
-    try:
-        with closing(Shelf.unlisted(found.folder, plan.id, part, size)) as shelf:
-            failed = {failure.trace for failure in shelf.provenance()[1]}
-            first = plan.options["start"] + part * plan.options["num_traces_per_file"]
-            wanted = (n for n in range(shelf.header.count) if first + n not in failed)
-            traces = []
-            for n in itertools.islice(wanted, count):
-                row = n if shelf.order is None else int(shelf.order[n])
-                block = int(np.searchsorted(shelf.index.ends, row, side="right"))
-                row -= shelf.span(block)[0]
-                rows = shelf.rows(block).cut(row, row + 1)
-                number = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, 1)["row"][0]
-                traces.append((int(number), _values(rows)))
-            return traces
-    except CorruptDatasetError:  # Reporting damage is left to readers and to `verify`.
-        return []
+def _sample(outcomes: Mapping[int, Outcome], quantity: Quantity) -> np.ndarray:
+    """Returns the first element of a quantity in each run that has it, in ascending order."""
+    firsts = [each.numbers[quantity][:1] for each in outcomes.values() if quantity in each.numbers]
+    return np.sort(np.concatenate([np.empty(0), *firsts]).real)
 
 
-def _values(rows: Rows, or_tags: bool = True) -> _Values:
-    variables, values, tags = Variables(rows), dict[str, Any](), dict[str, Any]()
-    for site, data, _, _ in map(variables.contents, range(len(variables.sites))):
-        if site.value[0] in forms.ARRAYS:
-            into = values if site.kind in (CONTROLLED, OBSERVED) else tags
-            into[site.address] = np.frombuffer(data, forms.CARRIERS[site.value[1]])
-    return values or (tags if or_tags else {})
+def _quartiles(sample: np.ndarray) -> str:
+    return np.array2string(np.quantile(sample, [0.25, 0.5, 0.75]), precision=4)
 
 
-def _compare(simulation: Simulation, stored: dict[int, _Values]) -> _Change:
-    """An address that differs between two runs made now says nothing about a change."""
-    now: dict[int, _Values] = {}
-    deadline = time.monotonic() + _SECONDS
-    for tried, number in enumerate(stored):
-        if tried >= _FEWEST_TRACES and time.monotonic() > deadline:
-            break
-        if rows := simulation.first_try(number):
-            now[number] = _values(rows)
-    changed = {n: list(_differences(stored[n], values)) for n, values in now.items()}
-    for tried in itertools.count():
-        changed = {number: addresses for number, addresses in changed.items() if addresses}
-        if not changed or tried == _SECOND_TRIES:
-            break
-        number = list(changed)[tried % len(changed)]
-        if rows := simulation.first_try(number):
-            unsteady = set(_differences(now[number], _values(rows)))
-            changed = {n: [a for a in each if a not in unsteady] for n, each in changed.items()}
-    examples = (
-        f"{address!r} in trace {n}, which was {_show(stored[n].get(address))} and is now "
-        f"{_show(now[n].get(address))}"
-        for n, [address, *_] in changed.items()
-    )
-    return _Change(len(now), len(changed), next(examples, ""))
-
-
-def _differences(old: _Values, new: _Values) -> Iterator[str]:
-    for address in {**old, **new}:
-        if address not in old or address not in new or not _is_close(old[address], new[address]):
-            yield address
-
-
-def _is_close(old: np.ndarray, new: np.ndarray) -> bool:
-    if old.shape != new.shape or old.dtype.kind not in "fc":
-        return np.array_equal(old, new)
-    scale = np.abs(old[np.isfinite(old)]).max(initial=0)
-    return np.allclose(new, old, rtol=0, atol=_TOLERANCE * float(scale), equal_nan=True)
-
-
-def _show(value: Any) -> str:
-    if value is None:
-        return "absent"
-    return np.array2string(value.squeeze(), precision=4, threshold=4, edgeitems=2)
+def _show(outcome: Outcome, quantity: Quantity) -> str:
+    if quantity not in outcome.numbers:
+        return "absent" if outcome.numbers else "lost, since the run fails"
+    numbers = outcome.numbers[quantity].squeeze()
+    return np.array2string(numbers, precision=4, threshold=4, edgeitems=2)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import resource
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tracestore.errors import SimulatorError, UnstorableError
+from tracestore.errors import RepeatedDrawsError, SimulatorError, UnstorableError
 from tracestore.jobs.executors.isolation import IDLE
+from tracestore.redaction import without_folders
 from tracestore.simulate.files import close_files_at_exit
 from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
-from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.columns import make_column
 from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows, Table
-from tracestore.storage.manifest.records import Failure
+from tracestore.storage.fs.urls import scrub
+from tracestore.storage.manifest.records import Failure, origin_of
 
 _TOGETHER = 8  # Runs that are seeded at one time.
 _ERROR_LENGTH = 300
@@ -77,13 +77,13 @@ class Runs:
     """
 
     simulator: Simulator
-    model: str
     seed: int
     max_failures: int
     vectorize: int | None
 
     def __post_init__(self) -> None:
-        self._origin = int(checksummed_json.digest([self.seed, self.model]), 16)
+        self.model = self.simulator.call.public
+        self.origin = origin_of(self.seed, self.simulator.call.private)
         self._first_peak, self._in_child, self._unsearched = 0, False, False
         self._unfinished: tuple[int, Rows] | None = None
 
@@ -102,12 +102,11 @@ class Runs:
         unsearched, self._unsearched = self._unsearched, late is None
         if not late:
             return piece
-        if unsearched:  # Earlier pieces are gone.
-            warnings.warn(
+        if unsearched and self.simulator.in_workers:  # Earlier pieces are gone.
+            raise RepeatedDrawsError(
                 f"{self.model} made the generator {late[0].rpartition('/')[2]!r} after its first "
-                "run, so some traces may have drawn from it before it was seeded, and repeat one "
-                "another's draws; make it before the job begins",
-                stacklevel=1,
+                "run, so workers have drawn from it before it was seeded, and may repeat one "
+                "another's draws. Make it before the job begins, and write to another folder"
             )
         self._unfinished = None
         return self._piece(request, note)  # It drew from a generator that is seeded only now.
@@ -131,7 +130,7 @@ class Runs:
         deadline = time.monotonic() + _PIECE_SECONDS
 
         def keep(trace: Any, number: int) -> None:
-            packer.add(trace, self._origin, number, check=None)
+            packer.add(trace, self.origin, number, check=None)
 
         for done, number in enumerate(numbers):
             # What came before a crash is handed over first, and so is made at most twice.
@@ -155,7 +154,7 @@ class Runs:
         deadline, in_order = time.monotonic() + _PIECE_SECONDS, isinstance(numbers, range)
 
         def keep(made: Any, first: int) -> Rows:
-            return pack_statements(made[0], made[1], self._origin, first, check=None)
+            return pack_statements(made[0], made[1], self.origin, first, check=None)
 
         while len(numbers) and size < request.room:
             skip = numbers[0] % self.vectorize
@@ -204,13 +203,15 @@ class Runs:
                     advice = self._advice(error)
                     recipe = self._recipe(number, attempt)
                     raise UnstorableError(f"{error}{advice}; {recipe}") from error
+                except RepeatedDrawsError:
+                    raise
                 except (Exception, SystemExit) as error:
                     if isinstance(error, SystemExit) and note is None:
                         raise  # It may come from the caller's signal handler.
                     what, text = self._describe(error)
                     if len(failures) >= request.spare:
                         raise self.error(what + self._advice(error), number, attempt) from error
-            failures.append(Failure(self.seed, number, attempt, text))
+            failures.append(Failure(self.seed, number, attempt, self._publishable(text)))
             attempt += 1
 
     def _run(self, streams: Streams, number: int, attempt: int, note: memoryview | None) -> Any:
@@ -233,10 +234,20 @@ class Runs:
                 return trace
 
     def _adopt_generators(self, streams: Streams) -> bool:
-        """Says whether the last run made a generator or started an accelerator."""
-        made = self.simulator.generators.search_after_first_run()
-        streams.private = self.simulator.generators.named
-        return streams.adopt_accelerators() or made
+        """Says whether the last run made a generator, started an accelerator, or seeded torch
+        while it set the model up."""
+        generators = self.simulator.generators
+        seeded = not generators.has_run and self.simulator.fixed_seeds.streak > 0
+        made = generators.search_after_first_run()
+        streams.private = generators.named
+        return streams.adopt_accelerators() or made or seeded
+
+    def _publishable(self, failure: str) -> str:
+        """Returns the text of a failure without credentials, text arguments and folders."""
+        texts = self.simulator.call.texts
+        for url in ("", *(text for text in texts if "://" in text)):
+            failure = scrub(failure, url, {"texts": texts})
+        return without_folders(failure)[:_ERROR_LENGTH]
 
     def _has_leaked(self) -> bool:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -247,13 +258,14 @@ class Runs:
     def _describe(self, error: BaseException) -> tuple[str, str]:
         """What the model did, and the text of the failure's record."""
         if isinstance(error, SystemExit):
-            what = text = f"called sys.exit({', '.join(map(repr, error.args))})"[:_ERROR_LENGTH]
+            text = f"called sys.exit({', '.join(map(repr, error.args))})"
+            what = text[:_ERROR_LENGTH]
         elif isinstance(error, TooLongError):
             limit = "max_length=" if self.simulator.max_length else ""
             what = text = f"made more than {limit}{error.args[0]:,} choices"
         else:
-            text = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH]
-            what = f"raised {text}"
+            text = f"{type(error).__name__}: {error}"
+            what = f"raised {text[:_ERROR_LENGTH]}"
         return what, text
 
     def _advice(self, error: BaseException) -> str:

@@ -28,7 +28,6 @@ class Simulation:
     """The model runs in a child process if there is a timeout, or if the engine asks for that.
 
     Args:
-        model: The model's description, which with the seed is the origin of the traces' ids.
         max_failures: How many failed runs each call of `chunks` may draw again.
         timeout: The seconds after which a run has failed.
         vectorize: How many traces a call of the model makes, if it is vectorized.
@@ -40,17 +39,16 @@ class Simulation:
     def __init__(
         self,
         simulator: Simulator,
-        model: str,
         seed: int,
         max_failures: int = 0,
         timeout: float | None = None,
         vectorize: int | None = None,
     ) -> None:
-        self.simulator, self.model, self.seed = simulator, model, seed
+        self.simulator, self.model, self.seed = simulator, simulator.call.public, seed
         self.max_failures, self.timeout = max_failures, timeout
         self.vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
         self.counts: Counter[str] = Counter()
-        self._runs = Runs(simulator, model, seed, max_failures, self.vectorize)
+        self._runs = Runs(simulator, seed, max_failures, self.vectorize)
         self._child: Isolated | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,10 +92,10 @@ class Simulation:
             if not len(numbers):
                 return
 
-    def first_try(self, number: int) -> Rows | None:
-        """One run that counts for nothing, or None if it fails."""
+    def first_try(self, numbers: Sequence[int]) -> Rows | None:
+        """Makes the first few of some runs, which count for nothing. Returns None if one fails."""
         try:
-            return self._piece([number], math.inf, 0, {}).rows
+            return self._piece(numbers, math.inf, 0, {}).rows
         except (SimulatorError, UnstorableError):
             return None
 
@@ -139,7 +137,7 @@ class Simulation:
         """Some traces may be empty, so the following runs are tried before a model is refused."""
         if not (self.simulator.has_recorded or rows.site_table.texts):
             tried, deadline = rows.count, time.monotonic() + _EMPTY_SECONDS
-            while (more := self.first_try(following + tried)) and not more.site_table.texts:
+            while (more := self.first_try([following + tried])) and not more.site_table.texts:
                 tried += more.count
                 if tried >= (_MOST_EMPTY if time.monotonic() < deadline else _FEWEST_EMPTY):
                     raise SimulatorError(

@@ -14,9 +14,9 @@ import numpy as np
 from tracestore.arguments import byte_size, whole_number
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle
+from tracestore.jobs.duplicates import distinct, require_true_copies
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
-from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
@@ -130,7 +130,7 @@ class _Task:
     def _merge(self, parts: range) -> None:
         high = self.cuts[parts.stop] if parts.stop < len(self.cuts) else None
         merge = replace(self.merge, low=self.cuts[parts.start], high=high)
-        stream = (rows for rows, _ in _distinct(self.store, merge, drop=True))
+        stream = (rows for rows, _ in distinct(self.store, merge, drop=True))
         left: Rows | None = None
 
         def take(count: int) -> Iterator[Rows]:
@@ -207,37 +207,19 @@ def _survey_keys(
     if plan is not None:
         counts = [count for count, times in plan.options["counts"] for _ in range(times)]
     else:
-        total = (
-            sum(rows.count for rows, _ in _distinct(store, merge, drop)) if drop else store.count
-        )
+        total = sum(rows.count for rows, _ in distinct(store, merge, drop)) if drop else store.count
+        if total < store.count:
+            require_true_copies(store, replace(merge, keys_only=False))
         counts = _file_counts(store, total, options["num_traces_per_file"], options["num_files"])
     starts = np.array([0, *accumulate(counts)][:-1])
     cuts, seen = [], 0
-    for rows, keys in _distinct(store, merge, drop):
+    for rows, keys in distinct(store, merge, drop):
         low, high = starts.searchsorted([seen, seen + rows.count])
         cuts += keys[starts[low:high] - seen].tolist()
         seen += rows.count
     if seen != sum(counts):
         raise CorruptDatasetError(f"the keys in {store.location} don't add up to its traces")
     return counts, cuts
-
-
-def _distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
-    """The merged rows with their keys. Equal keys always come in one round."""
-    store.prefetch(range(len(store.shelves)))
-    for rows in merge.rows(store.shelves):
-        keys = rows.keys()
-        fresh = np.r_[True, keys[1:] != keys[:-1]]
-        if not fresh.all():
-            if not drop:
-                at = int(fresh.argmin())
-                [twice] = columns.format_ids(rows.cut(at, at + 1).data(columns.IDENTITY))
-                raise JobConflictError(
-                    f"the trace {twice} comes twice in {store.location}, as when one seed is "
-                    "generated twice; keep one with drop_duplicates=True (--drop-duplicates)"
-                )
-            rows, keys = rows.take(np.flatnonzero(fresh)), keys[fresh]
-        yield rows, keys
 
 
 def _file_counts(store: Store, total: int, size: int | None, parts: int | None) -> list[int]:
@@ -272,7 +254,8 @@ def _ranges(parts: list[int], tasks: int) -> list[range]:
 
 
 def _failures(store: Store) -> list[Failure]:
-    return list(dict.fromkeys(f for snapshot in store.snapshots for f in snapshot.failures))
+    failures = (each for snapshot in store.snapshots for each in snapshot.failures)
+    return list(dict.fromkeys(map(Failure.publishable, failures)))
 
 
 def _optional(name: str, value: int | None, minimum: int) -> int | None:

@@ -91,7 +91,7 @@ def _describe(plan: Plan, location: str) -> dict[str, Any]:
     return {
         "id": plan.id,
         "kind": plan.kind,
-        "options": {key: value for key, value in plan.options.items() if key != "jobs"},
+        "options": plan.shown,
         "tags": plan.options.get("tags", {}),
         "metadata": plan.metadata,
         "sources": [_describe(each, location) for each in sources],

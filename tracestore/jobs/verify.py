@@ -14,7 +14,7 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.draws import Draws, Ruler, draws_of, picked
 from tracestore.jobs.executors.engine import Engine, advance
-from tracestore.jobs.results import constants_texts, repeats_text
+from tracestore.jobs.repeats import constants_texts, fixed_in, repeats_text
 from tracestore.storage.checksummed_json import digest
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import structure_key
@@ -130,7 +130,8 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
     findings.repeated = dict.fromkeys(repeats, repeats_text(repeats))
     whole = [job for job in found.finished if all(e.name in sound for e in job.shelves or ())]
     simulated = [job for job in whole if job.plan.kind in ("generate", "sort")]
-    findings.warnings += constants_texts(draws, found.folder, simulated)
+    observations = [fixed_in(found.folder, job) for job in simulated]
+    findings.warnings += constants_texts(draws.constant_choices(), observations)
     return findings
 
 

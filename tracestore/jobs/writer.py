@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import logging
+import multiprocessing.util
 import secrets
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from tracestore.arguments import whole_number
-from tracestore.errors import MissingFileError
+from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
+from tracestore.jobs.reruns import Rerun, first_digest, jobs_beginning_with
 from tracestore.simulate.simulator import warn_of_unknown_families
-from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Job, Plan, shelf_name
+from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.writer import CHUNK_BYTES
+from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.trace import Trace
+from tracestore.trace.variable import check_rounding
+
+logger = logging.getLogger(__name__)
 
 
 class TraceWriter:
     """Appends traces to a dataset, which is made if need be. Use it as a context manager.
 
-    Readers see the traces once the writer is closed. If the block raises, what was added is still
-    published, but as an unfinished job, which `tracestore repair --accept` keeps. After an OSError
-    the writer can go on: it still holds the `len(writer)` traces that it has taken.
+    Readers see the traces once the writer is closed, which also happens when it is dropped or the
+    program ends. After an exception, what was added is still published, but as an unfinished job.
+    Traces that an earlier writer stored in the same order aren't stored again, so running a script
+    again finishes its job. After an OSError the writer can go on: it still holds the `len(writer)`
+    traces that it has taken.
 
     Args:
         num_traces_per_file: A shelf is published at this many traces, or sooner at 64 MB.
@@ -38,38 +51,31 @@ class TraceWriter:
         num_traces_per_file: int = 100_000,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self._path = local_path(path)
-        self._file_size = whole_number("num_traces_per_file", num_traces_per_file)
-        self._metadata = lifecycle.plain(metadata)
-        lifecycle.prepare(self._path)
-        self._origin = secrets.randbits(64)
-        self._plan: Plan | None = None
-        self._packer = Packer()
-        self._chunks: list[Rows] = []
-        self._bytes = self._added = self._published = self._parts = 0
-        self._told: set[str] = set()
-        self._closed = False
+        size = whole_number("num_traces_per_file", num_traces_per_file)
+        self._job = _WriteJob(local_path(path), size, lifecycle.plain(metadata))
+        self._rounding = RoundingCheck()
+        # Unlike weakref's, this finalizer also runs when a multiprocessing child ends, and never in
+        # a fork of the writer's process.
+        self._finalizer = multiprocessing.util.Finalize(self, self._job.end, exitpriority=0)
 
     def __enter__(self) -> TraceWriter:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        elif not self._closed:
-            self._closed = True
-            self._publish()
+        self._job.close(finished=kind is None)
+        self._finalizer.cancel()
 
     def __len__(self) -> int:
-        return self._added
+        return self._job.added
 
     def add(self, trace: Trace) -> None:
         """Adds one trace, which gets a new id. One that is refused leaves the writer usable."""
-        self._require_open()
+        self._job.require_open()
         if not isinstance(trace, Trace):
             raise TypeError(f"expected a Trace, not a {type(trace).__name__}")
-        self._packer.add(trace, self._origin, self._added)
-        self._grown(1)
+        for variable in trace.variables:
+            check_rounding(variable, self._rounding)
+        self._job.add(trace)
 
     def add_arrays(
         self,
@@ -88,44 +94,122 @@ class TraceWriter:
             distributions: For some of the latents, the prior that all their rows share, or a batch
                 of priors whose first dimension counts the rows.
         """
-        self._require_open()
-        arrays = Arrays(
-            latents or {}, observed or {}, tags or {}, distributions or {}, log_importance_weights
-        )
-        self._end_chunk()
-        for rows in arrays.chunks(self._origin, self._added):
-            while rows.count:
-                room = min(max(self._file_size - self._added + self._published, 1), rows.count)
-                self._keep(rows.cut(0, room))
-                rows = rows.cut(room, rows.count)
-                self._grown(room)
+        self._job.require_open()
+        parts = latents or {}, observed or {}, tags or {}, distributions or {}
+        self._job.add_arrays(Arrays(*parts, log_importance_weights))
 
     def flush(self) -> None:
         """Writes what was added so far to a shelf, where it survives if the process is killed.
 
         The job stays unfinished until `close`, so `allow_incomplete=True` reads those traces.
         """
-        self._require_open()
-        self._publish()
+        self._job.require_open()
+        self._job.publish()
 
     def close(self) -> None:
         """Publishes the rest and finishes the job. If the disk is full, it can be called again."""
-        if not self._closed:
-            self._publish()
-            if self._plan is not None:
-                lifecycle.finish(self._path, self._plan, vet=self._require_all)
-            self._closed = True
+        self._job.close(finished=True)
+        self._finalizer.cancel()
 
-    def _require_open(self) -> None:
+
+class _WriteJob:
+    """The state of a writer, which outlives it so that a dropped writer can still be closed."""
+
+    def __init__(self, path: Path, file_size: int, metadata: dict[str, Any]) -> None:
+        self._path, self._file_size, self._metadata = path, file_size, metadata
+        lifecycle.prepare(path)
+        self._origin = secrets.randbits(64)
+        self._plan: Plan | None = None
+        #: Set for as long as the traces may be those of an earlier writer.
+        self._rerun: Rerun | None = None
+        self._packer = Packer()
+        self._chunks: list[Rows] = []
+        self._bytes = self.added = self._published = self._parts = 0
+        self._told: set[str] = set()
+        self._closed = False
+        self._lock = ExitStack()
+        self._earlier_error = getattr(sys, "last_value", None)
+
+    def require_open(self) -> None:
         if self._closed:
             raise ValueError("this TraceWriter is closed")
 
+    def add(self, trace: Trace) -> None:
+        self._packer.add(trace, self._origin, self.added)
+        self._grown(1)
+
+    def add_arrays(self, arrays: Arrays) -> None:
+        self._end_chunk()
+        for rows in arrays.chunks(self._origin, self.added):
+            while rows.count:
+                room = min(max(self._file_size - self.added + self._published, 1), rows.count)
+                self._keep(rows.cut(0, room))
+                rows = rows.cut(room, rows.count)
+                self._grown(room)
+
+    def publish(self) -> None:
+        self._end_chunk()
+        if self._chunks and self._plan is None:
+            self._start()
+        if self._chunks and self._rerun is not None:
+            self._leave_out_stored(self._rerun)
+        if self._chunks:
+            plan = self._plan or self._begin(lifecycle.prepare(self._path))
+            try:
+                lifecycle.publish_shelf(self._path, plan, self._parts, self._chunks)
+            finally:
+                # An error may come after the shelf is in place, and a name is written only once.
+                if (self._path / shelf_name(plan.id, self._parts)).exists():
+                    self._chunks, self._bytes = [], 0
+                    self._parts, self._published = self._parts + 1, self.added
+
+    def close(self, finished: bool) -> None:
+        if self._closed:
+            return
+        self._closed = not finished
+        self.publish()
+        if finished and (rerun := self._rerun) is not None and rerun.skipped:
+            logger.warning("%s already holds %s of these traces", self._path, f"{rerun.skipped:,}")
+            if self._plan is None and rerun.metadata | self._metadata != rerun.metadata:
+                self._begin(lifecycle.prepare(self._path))
+        if finished and self._plan is not None:
+            lifecycle.finish(self._path, self._plan, vet=self._require_all)
+        self._closed = True
+        self._lock.close()
+
+    def end(self) -> None:
+        """Closes the job for a program that didn't. After a crash the job stays unfinished."""
+        has_crashed = getattr(sys, "last_value", None) is not self._earlier_error
+        self.close(finished=not has_crashed or hasattr(sys, "ps1"))
+
     def _grown(self, traces: int) -> None:
-        self._added += traces
-        self._begin()  # Now, so that after a crash the dataset is seen to be unfinished.
-        waiting = self._added - self._published
+        self.added += traces
+        if self._plan is None and self._rerun is None:
+            self._end_chunk()
+            self._start()
+        waiting = self.added - self._published
         if waiting >= self._file_size or self._bytes + self._packer.size >= CHUNK_BYTES:
-            self._publish()
+            self.publish()
+
+    def _start(self) -> None:
+        """Begins the job at its first trace, so that after a crash it is seen to be unfinished."""
+        if self._rerun is None:
+            found = lifecycle.prepare(self._path)
+            if jobs_beginning_with(found, first_digest(self._chunks[0])):
+                self._rerun = Rerun(self._path)
+            else:
+                self._begin(found)
+
+    def _leave_out_stored(self, rerun: Rerun) -> None:
+        if self._plan is None:
+            rows = unite(self._chunks)
+            try:
+                stored = rerun.count_stored(rows)
+            except JobConflictError:
+                self._closed = True
+                raise
+            self._chunks = [rows.cut(stored, rows.count)] if stored < rows.count else []
+            self._bytes, self._published = 0, self._published + stored
 
     def _keep(self, rows: Rows) -> None:
         self._chunks.append(rows)
@@ -136,26 +220,14 @@ class TraceWriter:
         if len(self._packer):
             self._keep(self._packer.finish())
 
-    def _publish(self) -> None:
-        self._end_chunk()
-        if self._chunks:
-            plan = self._begin()
-            try:
-                lifecycle.publish_shelf(self._path, plan, self._parts, self._chunks)
-            finally:
-                # An error may come after the shelf is in place, and a name is written only once.
-                if (self._path / shelf_name(plan.id, self._parts)).exists():
-                    self._chunks, self._bytes = [], 0
-                    self._parts, self._published = self._parts + 1, self._added
-
-    def _require_all(self, job: Job) -> None:
+    def _require_all(self, job: Job, _: FolderScan) -> None:
         for part in sorted(set(range(self._parts)) - {entry.part for entry in job.shelves or ()}):
             lost = self._path / shelf_name(job.plan.id, part)
             raise MissingFileError(f"{lost} was removed while its writer was still at work")
 
-    def _begin(self) -> Plan:
-        if self._plan is None:
-            found = lifecycle.prepare(self._path)
-            plan = lifecycle.new_plan(found, "write", self._origin, None, {}, self._metadata)
-            self._plan = lifecycle.begin(self._path, plan)
+    def _begin(self, found: FolderScan) -> Plan:
+        options = {"first": first_digest(self._chunks[0]) if self._chunks else ""}
+        plan = lifecycle.new_plan(found, "write", self._origin, None, options, self._metadata)
+        self._lock.enter_context(lifecycle.running(self._path, plan.id))
+        self._plan = lifecycle.begin(self._path, plan)
         return self._plan

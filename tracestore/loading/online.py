@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,19 +12,24 @@ import numpy as np
 import torch
 
 from tracestore.arguments import whole_number
+from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.repeats import RepeatCheck
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.batch.packed import number_by_digest
 from tracestore.loading.dataset import checked_indices
 from tracestore.loading.portable import Portable
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.source import TraceDataset
+from tracestore.simulate.code import seeds_a_generator
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage import checksummed_json
+from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.manifest.records import origin_of
 from tracestore.trace.trace import Trace
 
 _KEPT_BYTES = 128 << 20
@@ -39,6 +45,7 @@ class SimulatedTraces:
         self.epoch = SharedCounters(1)
         self._vectorize, self._told = vectorize, set[str]()
         self._calls: dict[int, Rows] = {}
+        self._can_be_shared = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_calls": {}}
@@ -46,8 +53,20 @@ class SimulatedTraces:
     @property
     def fingerprint(self) -> str:
         return checksummed_json.digest(
-            [self.model.name, self._seed, self._vectorize][: 2 + bool(self._vectorize)]
+            [self.model.simulator.call.private, self._seed, self._vectorize][
+                : 2 + bool(self._vectorize)
+            ]
         )
+
+    @property
+    def origin(self) -> int | None:
+        """The number with which the ids of its traces begin, or None if it has no seed."""
+        call = self.model.simulator.call
+        return None if self._seed is None else origin_of(self._seed, call.private)
+
+    def id_of(self, number: int) -> bytes:
+        """Makes one trace of the seed, and returns its id as it is stored."""
+        return bytes(self._simulate([number], self._vectorize).data(columns.IDENTITY))
 
     def structure_order(self) -> None:
         return None
@@ -55,11 +74,19 @@ class SimulatedTraces:
     def expect_reads(self) -> None:
         """Nothing can be fetched ahead."""
 
+    def check_shared(self) -> None:
+        """Raises if workers or ranks that each run the model would repeat one another's draws."""
+        if not self._can_be_shared:
+            simulation = Simulation(self.model.simulator, 0, vectorize=self._vectorize)
+            refuse_hidden_state(simulation, Engine(), self.count)
+            self._can_be_shared = True
+
     def fetch(self, request: tuple[int, Sequence[int]]) -> Batch:
         """The batch of an epoch and some indices."""
         epoch, indices = request[0], checked_indices(request[1], self.count)
         if torch.utils.data.get_worker_info() is not None:
             self.model.simulator.check_parallel()
+            self.check_shared()
         numbers = [epoch * self.count + index for index in indices]
         if not self._vectorize or not numbers:
             rows = self._simulate(numbers, None)
@@ -68,13 +95,13 @@ class SimulatedTraces:
         else:
             rows = self._from_calls(numbers, self._vectorize)
         warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
-        number_by_digest(rows.site_table)
         return Batch(rows, indices)
 
     def _simulate(self, numbers: Sequence[int], vectorize: int | None) -> Rows:
         seed = fresh_seed() if self._seed is None else self._seed
-        simulation = Simulation(self.model.simulator, self.model.name, seed, vectorize=vectorize)
+        simulation = Simulation(self.model.simulator, seed, vectorize=vectorize)
         [rows] = simulation.chunks(numbers, chunk_bytes=None)
+        self.model.repeats.add(rows)
         return rows
 
     def _from_calls(self, numbers: list[int], size: int) -> Rows:
@@ -94,7 +121,8 @@ class SimulatedTraces:
 
 class _Model(Portable):
     def __init__(self, simulator: Simulator) -> None:
-        self.simulator, self.name = simulator, simulator.describe()
+        self.simulator, self.name = simulator, simulator.call.public
+        self.repeats = RepeatCheck(partial(seeds_a_generator, simulator.roots))
 
 
 class OnlineDataset(TraceDataset[SimulatedTraces]):

@@ -13,7 +13,6 @@ from tracestore.arguments import whole_number
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch, decoder_of
-from tracestore.loading.batch.packed import number_by_digest
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.columnar.packing import unite
 
@@ -28,11 +27,10 @@ def simulate_batch(
     call = None if vectorize is None else min(whole_number("vectorize", vectorize), count)
     step = -(-count // (engine.workers * (call or 1))) * (call or 1)
     shares = [range(start, min(start + step, count)) for start in range(0, count, step)]
-    with closing(Simulation(simulator, simulator.describe(), seed, vectorize=call)) as simulation:
+    with closing(Simulation(simulator, seed, vectorize=call)) as simulation:
         engine.run(partial(_run, simulation), shares, results.append)
     results.sort(key=lambda result: result[0])
     rows = unite([decoder_of(batch).rows for _, batch, _ in results])
-    number_by_digest(rows.site_table)
     return Batch(rows, np.arange(count)), sum((counts for _, _, counts in results), Counter())
 
 

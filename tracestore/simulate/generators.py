@@ -10,6 +10,8 @@ import pickle
 import time
 from typing import Any
 
+import numpy as np
+
 from tracestore.simulate.numbering import needs_no_seed, numbered_generators
 from tracestore.simulate.pickling import generator_types
 from tracestore.simulate.reach import reachable
@@ -17,15 +19,23 @@ from tracestore.simulate.reach import reachable
 #: What selects a generator's stream: its number, or else the path from the model to it.
 Name = int | str
 
+#: Which generators are seeded. Version 1 took only those with a number, and 2 no SeedSequence.
+SEEDING = 3
+
 _QUICK_SEARCH = 2000  # Objects, which take about two milliseconds.
 _SEARCH_SHARE = 0.01  # Of the time, for a larger model.
 
 
 class PrivateGenerators:
-    """The generators of one model. Each keeps its name, also in a copy that a worker is sent."""
+    """The generators of one model. Each keeps its name, also in a copy that a worker is sent.
+
+    Attributes:
+        version: An earlier one repeats the runs that a job of that version has stored.
+    """
 
     def __init__(self, *roots: Any) -> None:
-        self._roots, self._searched, self._has_run = roots, 0, False
+        self.version = SEEDING
+        self._roots, self._searched, self.has_run = roots, 0, False
         self._next_search = 0.0
         self._paths: dict[str, Name] = {}
         self.named: dict[Name, Any] = {}
@@ -44,9 +54,9 @@ class PrivateGenerators:
 
     def search_after_first_run(self) -> bool:
         """Says whether the model has just made or imported a generator on its first call."""
-        if self._has_run:
+        if self.has_run:
             return False
-        self._has_run = True
+        self.has_run = True
         new, self._next_search = self._search(), 0.0
         return new
 
@@ -54,7 +64,7 @@ class PrivateGenerators:
         start = time.monotonic()
         found, self._searched = reachable(self._roots, generator_types())
         self._next_search = start + (time.monotonic() - start) / _SEARCH_SHARE
-        found = {path: each for path, each in found.items() if not needs_no_seed(each)}
+        found = {path: each for path, each in found.items() if self._needs_seed(each)}
         known = {id(generator): name for name, generator in self.named.items()}
         names = {path: known[id(each)] for path, each in found.items() if id(each) in known}
         new = [path for path in found if path not in names]
@@ -68,12 +78,20 @@ class PrivateGenerators:
         self._paths, self.named = names, {names[path]: each for path, each in found.items()}
         return bool(new)
 
+    def _needs_seed(self, generator: Any) -> bool:
+        if self.version == 1:
+            return id(generator) in numbered_generators(*self._roots)
+        if isinstance(generator, np.random.SeedSequence):  # Only spawning changes its state.
+            return self.version > 2 and generator.n_children_spawned > 0
+        return not needs_no_seed(generator)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickled with the model, these are the very objects in its copy. The paths name those
         # that stay behind in a module.
         self.refresh()
         named = {name: each for name, each in self.named.items() if _can_pickle(each)}
-        return PrivateGenerators, self._roots, {"named": named, "_paths": self._paths}
+        state = {"named": named, "_paths": self._paths, "version": self.version}
+        return PrivateGenerators, self._roots, state
 
 
 def _can_pickle(generator: Any) -> bool:

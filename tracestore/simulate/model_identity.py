@@ -1,4 +1,4 @@
-"""How a job recognizes its model: by qualified name and arguments, not by code."""
+"""Describes a model by its qualified name and its arguments, the same in every process."""
 
 from __future__ import annotations
 
@@ -16,24 +16,133 @@ import numpy as np
 import torch
 import xxhash
 
+from tracestore.redaction import without_text
 from tracestore.trace.distributions.codecs import capture_as_given
 from tracestore.trace.values import capture_value
 
 _DEPTH = 6
 _SHOWN = 200
+#: Other libraries' objects may print anything, such as a password, without quotes.
+_PLAIN_REPRS = {"builtins", "datetime", "decimal", "fractions", "numpy", "torch"}
 
 
-def describe_call(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    """A text such as `physics.decay(3, noise=0.1)` that is the same in every process."""
-    while isinstance(model, functools.partial):
-        model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
-    parts = [_describe(value, 0) for value in args]
-    parts += [f"{name}={_describe(kwargs[name], 0)}" for name in sorted(kwargs)]
-    return f"{_qualified_name(model)}({_shorten(', '.join(parts))})"
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A model with its arguments, in words such as `physics.decay(3, noise=0.1)`.
+
+    Attributes:
+        public: The description that is stored and shown. It has a digest in place of each text.
+        private: The description with the texts. The ids of traces are made from its digest.
+        texts: The texts among the arguments.
+    """
+
+    public: str
+    private: str = dataclasses.field(repr=False)
+    texts: tuple[str, ...] = dataclasses.field(repr=False)
+
+    def spellings(self) -> tuple[str, ...]:
+        """The descriptions that a stored job of this call can have, in any release."""
+        return self.public, self.private, without_text(self.private)
+
+
+def describe_call(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    describer = _Describer()
+    name, arguments = describer.call(model, args, kwargs)
+    public = without_text(_shorten(describer.quote_reprs(arguments)))
+    return Call(f"{name}({public})", f"{name}({_shorten(arguments)})", tuple(describer.texts))
 
 
 def describe_value(value: Any) -> str:
-    return _shorten(_describe(value, 0))
+    return _shorten(_Describer().value(value, 0))
+
+
+class _Describer:
+    """Describes values, and collects the texts that it meets in them."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._reprs: set[str] = set()
+
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, str]:
+        """Returns the model's name and the description of its arguments."""
+        while isinstance(model, functools.partial):
+            model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
+        parts = [self.value(value, 0) for value in args]
+        parts += [f"{name}={self.value(kwargs[name], 0)}" for name in sorted(kwargs)]
+        return _qualified_name(model), ", ".join(parts)
+
+    def quote_reprs(self, description: str) -> str:
+        """Turns what objects have said of themselves into quoted text."""
+        for text in sorted(self._reprs):
+            description = description.replace(text, repr(text))
+        return description
+
+    def value(self, value: Any, depth: int) -> str:
+        inner = functools.partial(self.value, depth=depth + 1)
+        if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
+            if isinstance(value, torch.Tensor):
+                data = capture_value(value.to_dense())[1]
+            else:
+                data = value.tobytes()
+            return f"<{value.dtype}{list(value.shape)} {xxhash.xxh3_64_hexdigest(data)}>"
+        if isinstance(value, str | bytes):
+            self.texts.append(value if isinstance(value, str) else value.decode(errors="replace"))
+        if isinstance(value, np.generic):
+            return repr(value.item())
+        if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum):
+            return repr(value)
+        if inspect.ismodule(value):
+            return value.__name__
+        if inspect.isroutine(value) or inspect.isclass(value) or depth > _DEPTH:
+            return _qualified_name(value)
+        if isinstance(value, functools.partial):
+            name, arguments = self.call(value, (), {})
+            return f"{name}({_shorten(arguments)})"
+        if isinstance(value, Mapping):
+            pairs = (f"{self._key(key, depth + 1)}: {inner(item)}" for key, item in value.items())
+            return "{" + ", ".join(sorted(pairs)) + "}"
+        if isinstance(value, Set):
+            return "{" + ", ".join(sorted(map(inner, value))) + "}"
+        if isinstance(value, np.ndarray):
+            return self.value(value.tolist(), depth)
+        if isinstance(value, list | tuple):
+            return "[" + ", ".join(map(inner, value)) + "]"
+        if isinstance(value, logging.Logger):  # Its attributes lead to every logger of the process.
+            return f"<logger {value.name}>"
+        if isinstance(value, torch.distributions.Distribution):
+            # Its attributes grow with use, as when probs are worked out from logits.
+            form, data = capture_as_given(value)
+            if form[0] != "opaque":
+                digest = xxhash.xxh3_64_hexdigest(repr(form).encode() + data)
+                return f"<{type(value).__name__} {digest}>"
+        if (contents := _contents(value)) is not None:
+            return _qualified_name(value) + inner(contents)
+        if " at 0x" in (text := repr(value)):
+            return _qualified_name(value)
+        if type(value).__module__.partition(".")[0] not in _PLAIN_REPRS:
+            self._reprs.add(text)
+        return text
+
+    def _key(self, key: Any, depth: int) -> str:
+        """The name of a setting is no secret, so it isn't collected."""
+        return repr(key) if type(key) is str and key.isidentifier() else self.value(key, depth)
+
+
+def _contents(value: Any) -> Any:
+    """Returns the weights, array or attributes that an object holds, or None if it shows none."""
+    if isinstance(value, torch.nn.Module):
+        return value.state_dict()
+    if hasattr(value, "__array__"):  # Such as a data frame, whose repr leaves rows out.
+        return np.asarray(value)
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if not hasattr(value, "__dict__"):
+        return None
+    return {
+        name: held
+        for name, held in vars(value).items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
 def _qualified_name(thing: Any) -> str:
@@ -45,59 +154,6 @@ def _qualified_name(thing: Any) -> str:
     if module in ("__main__", "__mp_main__"):  # A script has the name that importing it gives.
         module = Path(getattr(sys.modules.get(module), "__file__", None) or "__main__").stem
     return f"{module}.{thing.__qualname__}"
-
-
-def _describe(value: Any, depth: int) -> str:
-    if isinstance(value, torch.Tensor | np.ndarray) and value.dtype != object:
-        if isinstance(value, torch.Tensor):
-            data = capture_value(value.to_dense())[1]
-        else:
-            data = value.tobytes()
-        return f"<{value.dtype}{list(value.shape)} {xxhash.xxh3_64_hexdigest(data)}>"
-    if isinstance(value, np.generic):
-        return repr(value.item())
-    if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum):
-        return repr(value)
-    if inspect.ismodule(value):
-        return value.__name__
-    if inspect.isroutine(value) or inspect.isclass(value) or depth > _DEPTH:
-        return _qualified_name(value)
-    if isinstance(value, functools.partial):
-        return describe_call(value, (), {})
-    if isinstance(value, Mapping):
-        pairs = (f"{_describe(k, depth + 1)}: {_describe(v, depth + 1)}" for k, v in value.items())
-        return "{" + ", ".join(sorted(pairs)) + "}"
-    if isinstance(value, Set):
-        return "{" + ", ".join(sorted(_describe(item, depth + 1) for item in value)) + "}"
-    if isinstance(value, np.ndarray):
-        return _describe(value.tolist(), depth)
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(_describe(item, depth + 1) for item in value) + "]"
-    if isinstance(value, logging.Logger):  # Its attributes lead to every logger of the process.
-        return f"<logger {value.name}>"
-    if isinstance(value, torch.distributions.Distribution):
-        # Its attributes grow with use, as when probs are worked out from logits.
-        form, data = capture_as_given(value)
-        if form[0] != "opaque":
-            return (
-                f"<{type(value).__name__} {xxhash.xxh3_64_hexdigest(repr(form).encode() + data)}>"
-            )
-    if isinstance(value, torch.nn.Module):
-        return _qualified_name(value) + _describe(value.state_dict(), depth + 1)
-    if hasattr(value, "__array__"):  # Such as a data frame, whose repr leaves rows out.
-        return _qualified_name(value) + _describe(np.asarray(value), depth + 1)
-    if dataclasses.is_dataclass(value):
-        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return _qualified_name(value) + _describe(fields, depth + 1)
-    if hasattr(value, "__dict__"):
-        settings = {
-            name: held
-            for name, held in vars(value).items()
-            if not isinstance(getattr(type(value), name, None), functools.cached_property)
-        }
-        return _qualified_name(value) + _describe(settings, depth + 1)
-    text = repr(value)
-    return _qualified_name(value) if " at 0x" in text else text
 
 
 def _shorten(text: str) -> str:

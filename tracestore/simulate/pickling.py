@@ -34,7 +34,7 @@ def dumps(thing: Any) -> bytes:
 def generator_types() -> tuple[type, ...]:
     torch = sys.modules.get("torch")  # Sorting sends tasks to workers without it.
     kinds = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-    return kinds if torch is None else (*kinds, torch.Generator)
+    return *kinds, np.random.SeedSequence, *([] if torch is None else [torch.Generator])
 
 
 class _Pickler(cloudpickle.CloudPickler):

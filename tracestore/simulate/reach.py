@@ -24,7 +24,7 @@ from tracestore.simulate.numbering import closure, is_users, names_in
 #: A step's label, and where it leads.
 _Step = tuple[Any, Any]
 
-_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+PLAIN = {type(None), bool, int, float, complex, str, bytes}
 # A logger or a frame leads to the whole process.
 _DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
 
@@ -39,11 +39,11 @@ def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[dict[str
     while waiting:
         thing, path = waiting.popleft()
         if not issubclass(type(thing), kinds):
-            for label, value in _steps(thing):
+            for label, value in references(thing):
                 count += 1
                 if type(value) is np.random.Generator:
                     value = value.bit_generator
-                if type(value) not in _PLAIN and id(value) not in seen:
+                if type(value) not in PLAIN and id(value) not in seen:
                     seen[id(value)] = value
                     waiting.append((value, (path, label)))
         elif isinstance(thing, np.random.Generator):  # A subclass.
@@ -64,7 +64,8 @@ def _spell(path: Any) -> str:
     return "/".join(reversed(labels))
 
 
-def _steps(thing: Any) -> Iterator[_Step]:
+def references(thing: Any) -> Iterator[_Step]:
+    """Yields what an object refers to, each with a label such as the name of the attribute."""
     kind = type(thing)  # A proxy may do anything when `isinstance` asks for its class.
     if kind is FunctionType:
         yield from _function_steps(thing)
@@ -82,7 +83,7 @@ def _steps(thing: Any) -> Iterator[_Step]:
     elif not issubclass(kind, _DEAD_ENDS):
         # Names come first. Unlike positions, they don't shift when a cache grows.
         if issubclass(kind, dict):
-            yield from ((k, v) for k, v in list(dict.items(thing)) if type(k) in _PLAIN)
+            yield from ((k, v) for k, v in list(dict.items(thing)) if type(k) in PLAIN)
         with suppress(AttributeError, TypeError):
             yield from _by_name(object.__getattribute__(thing, "__dict__"))
         yield "class", kind

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -15,11 +17,13 @@ from tracestore.errors import UnstorableError
 from tracestore.simulate.drawing import draw
 from tracestore.simulate.handlers import Handler, Statement, Weighted
 from tracestore.simulate.scalars import Scalars, read_scalars, scalar_variable
+from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
-from tracestore.trace.variable import Variable
+from tracestore.trace.variable import Variable, check_rounding
 
 _statement = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
+_torch_seed = torch.default_generator.initial_seed
 
 
 def address_of(name: str, use: int = 1) -> str:
@@ -45,13 +49,24 @@ class TooLongError(Exception):
 
 
 class Recorder:
-    """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it."""
+    """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it.
+
+    Attributes:
+        seeds: For each seed that torch's generator had when a statement drew, such a statement.
+        strays: For each other thread that made a statement during the run, that statement's name.
+        threads: The threads that existed when the run began.
+    """
 
     #: How many traces the run makes.
     count = 1
 
-    def __init__(self, handler: Handler, prune: bool, max_length: int | None = None) -> None:
+    def __init__(
+        self, handler: Handler, prune: bool, max_length: int | None, rounding: RoundingCheck
+    ) -> None:
         self.handler, self.prune, self.max_length = handler, prune, max_length
+        self.rounding, self.threads = rounding, threading.enumerate()
+        self.seeds: dict[int, str] = {}
+        self.strays: dict[threading.Thread, str] = {}
         self._choices, self.observed = 0, False
         self._asks = type(handler) is not Handler  # The prior never answers, and asking takes time.
         self.variables: list[Variable | Scalars] = []
@@ -61,10 +76,16 @@ class Recorder:
     def __enter__(self) -> Recorder:
         self.handler.begin(self.count)
         self._token = _active.set(self)
+        _running.add(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        _running.discard(self)
         _active.reset(self._token)
+
+    def draw(self, name: str, distribution: Any) -> torch.Tensor:
+        self.seeds[_torch_seed()] = name
+        return draw(distribution)
 
     def address(self, name: str) -> tuple[str, str]:
         """The address for one more use of a name, and the name as plain text."""
@@ -93,7 +114,7 @@ class Recorder:
                 self._add(address, name, CONTROLLED, self.accept(answer), prior)
                 return like(value, answer[0])
         if value is None:
-            value = draw(prior)
+            value = self.draw(name, prior)
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
@@ -108,7 +129,7 @@ class Recorder:
                 self._add(address, name, OBSERVED, self.accept(answer), likelihood)
                 return like(value, answer[0])
         if value is None:
-            value = draw(likelihood)
+            value = self.draw(name, likelihood)
         self._add(address, name, OBSERVED, value, likelihood)
         return value
 
@@ -138,9 +159,9 @@ class Recorder:
                 return
         elif distribution is not None:
             notes = score(distribution, value)
-        self.variables.append(
-            Variable(address, value, distribution, kind=kind, name=name, notes=notes)
-        )
+        variable = Variable(address, value, distribution, kind=kind, name=name, notes=notes)
+        check_rounding(variable, self.rounding)
+        self.variables.append(variable)
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> Any:
         """The trace. `tags` are the job's, which every trace gets."""
@@ -161,6 +182,36 @@ class Recorder:
 _active: ContextVar[Recorder | None] = ContextVar("tracestore_recorder", default=None)
 #: The recorder of the run that this thread is in, if any.
 active_recorder = _active.get
+#: The recorders of all the runs that are under way, in any thread.
+_running: set[Recorder] = set()
+_in_forked_run = False
+
+
+def note_unrecorded(name: str) -> None:
+    """Reports a statement that has no recorder to the runs that it may belong to."""
+    if _in_forked_run:
+        raise unrecorded_error(name, "process")
+    for recorder in tuple(_running):
+        recorder.strays.setdefault(threading.current_thread(), name)
+
+
+def unrecorded_error(name: str, place: str) -> UnstorableError:
+    return UnstorableError(
+        f"the statement {name!r} ran in a {place} that the model started, where it can't be "
+        f"recorded. Let that {place} return its results, and call sample, observe and tag in the "
+        "model's own thread"
+    )
+
+
+def _leave_runs() -> None:
+    """What a forked process records never reaches its parent."""
+    global _in_forked_run
+    _in_forked_run = _in_forked_run or active_recorder() is not None
+    _active.set(None)
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_leave_runs)
 
 
 def like(given: Any, tensor: torch.Tensor) -> Any:

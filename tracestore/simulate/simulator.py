@@ -7,21 +7,28 @@ import inspect
 import os
 import secrets
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
+
 from tracestore.arguments import whole_number
+from tracestore.lazy import cached_property
 from tracestore.simulate.directory import WorkingDirectory
 from tracestore.simulate.generators import PrivateGenerators
 from tracestore.simulate.handlers import Handler
-from tracestore.simulate.model_identity import describe_call
+from tracestore.simulate.model_identity import Call, describe_call
 from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.recorder import Recorder
+from tracestore.simulate.reach import reachable
+from tracestore.simulate.recorder import Recorder, unrecorded_error
+from tracestore.simulate.seeding import FixedSeedCheck
 from tracestore.simulate.vectorized import VectorizedRecorder
 from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
+from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.site import Site
 from tracestore.trace.trace import Trace
 from tracestore.trace.variable import site_of
@@ -73,13 +80,17 @@ class Simulator:
         self.generators = PrivateGenerators(*self.roots)
         self.directory = WorkingDirectory()
         self.has_recorded = False
-        self._in_workers = False
+        self.in_workers = False
+        self.fixed_seeds, self._rounding = FixedSeedCheck(), RoundingCheck()
+        self._other_threads: set[threading.Thread] = set()
         self._states: dict[str, bytes] = {}  # By framework, until it is imported here.
         self._choose_runner()
         if self._runner is None and not callable(self.model):
             raise TypeError(f"the model must be callable, not a {type(self.model).__name__}")
 
-    def describe(self) -> str:
+    @cached_property
+    def call(self) -> Call:
+        """The description of the model and its arguments, as they were when it was first asked."""
         inner = (each for wrapped in _hooks("wrapped") for each in wrapped(self.model))
         return describe_call(self.model, (*inner, *self.args), self.kwargs)
 
@@ -87,7 +98,7 @@ class Simulator:
         """Called wherever workers are to run the model. Raises if they can't."""
         for check in _hooks("check_parallel"):
             check(self.model)
-        self._in_workers = True
+        self.in_workers = True
 
     def can_move(self) -> bool:
         """Whether another process may run the model."""
@@ -106,9 +117,10 @@ class Simulator:
         if self._modules != len(sys.modules):
             self._choose_runner()
         reseed()
-        options = self.handler, self.prune, self._most_choices
+        options = self.handler, self.prune, self._most_choices, self._rounding
         recorder = Recorder(*options) if count is None else VectorizedRecorder(count, *options)
         args = self.args if count is None else (count, *self.args)
+        own_seed = torch.initial_seed()
         with recorder:
             if self._runner is None:
                 result = self.model(*args, **self.kwargs)
@@ -120,21 +132,33 @@ class Simulator:
             self._choose_runner()
             if unobserved and self._runner is not None:
                 return self.run(reseed, count)
+        if recorder.strays:
+            self._refuse_strays(recorder)
+        self.fixed_seeds.add(own_seed, recorder.seeds)
         for check in () if recorder.variables or count else _hooks("check_empty"):
             check(self.model)
         return recorder.finish(result, self.tags)
+
+    def _refuse_strays(self, recorder: Recorder) -> None:
+        """Raises if a thread that the model started, or holds, has made a statement."""
+        for thread in recorder.strays.keys() - self._other_threads - {threading.main_thread()}:
+            held = reachable(self.roots, (threading.Thread,))[0].values()
+            if thread not in recorder.threads or thread in held:
+                raise unrecorded_error(recorder.strays[thread], "thread")
+            self._other_threads.add(thread)
 
     def _choose_runner(self) -> None:
         plugins = _plugins()
         for name in self._states.keys() & plugins.keys():
             # A worker's own state is a leftover. Any other process's is its user's, and stays.
-            plugins[name].adopt_state(self._states.pop(name), override=self._in_workers)
+            plugins[name].adopt_state(self._states.pop(name), override=self.in_workers)
         runners = (plugin.runner(self.model) for plugin in plugins.values())
         self._runner: Runner | None = next(filter(None, runners), None)
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        call = tuple(getattr(self, each.name) for each in fields(self))
+        values = tuple(getattr(self, each.name) for each in fields(self))
+        kept = {"call": self.call, "generators": self.generators, "in_workers": self.in_workers}
         # Nothing here makes a worker import a framework: a plain model may run without it.
         plugins = _plugins()
         theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
@@ -145,7 +169,7 @@ class Simulator:
             if hasattr(plugin, "export_state")
         }
         states |= self._states
-        return _arrive, (added, call, self.generators, self._in_workers, _process(), states)
+        return _arrive, (added, values, kept, _process(), states)
 
 
 def record(
@@ -190,15 +214,14 @@ def _process() -> tuple[str, int]:
 
 def _arrive(
     added: list[codecs.Codec],
-    call: tuple[Any, ...],
-    generators: PrivateGenerators,
-    in_workers: bool,
+    values: tuple[Any, ...],
+    kept: dict[str, Any],
     sender: tuple[str, int],
     states: dict[str, bytes],
 ) -> Simulator:
-    simulator = Simulator(*call)
+    simulator = Simulator(*values)
     codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
     if sender != _process():  # Threads share the originals, which an optimizer may hold.
         simulator._states, simulator._modules = states, 0
-    simulator.generators, simulator._in_workers = generators, in_workers
+    vars(simulator).update(kept)
     return simulator

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from tracestore.simulate.recorder import active_recorder
+from tracestore.simulate.recorder import active_recorder, note_unrecorded
 
 T = TypeVar("T")
 
@@ -24,6 +24,7 @@ def sample(
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("sample", name, distribution)
     if (recorder := active_recorder()) is None:
+        note_unrecorded(name)
         return distribution.sample() if value is None else value
     return recorder.sample(name, distribution, control, value, where)
 
@@ -33,13 +34,16 @@ def observe(name: str, distribution: Any, value: Any = None, *, where: Any = Non
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("observe", name, distribution)
     if (recorder := active_recorder()) is None:
+        note_unrecorded(name)
         return distribution.sample() if value is None else value
     return recorder.observe(name, distribution, value, where)
 
 
 def tag(name: str, value: T, *, where: Any = None) -> T:
     """Keeps a tensor, array, number, text, or lists and dicts of these, and returns it."""
-    if (recorder := active_recorder()) is not None:
+    if (recorder := active_recorder()) is None:
+        note_unrecorded(name)
+    else:
         recorder.tag(name, value, where)
     return value
 

@@ -20,9 +20,10 @@ from tracestore.simulate.some_rows import SomePriors, SomeRows, among_draws, by_
 from tracestore.trace.distributions.batched import capture_rows, restore_rows
 from tracestore.trace.executed import Executed, byte_rows, take_rows
 from tracestore.trace.forms import Form
+from tracestore.trace.rounding import largest_float
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
 from tracestore.trace.trace import RESULT_ADDRESS
-from tracestore.trace.values import capture_numeric, capture_value, numeric_tensor
+from tracestore.trace.values import capture_numeric, capture_value, exact_array, numeric_tensor
 
 
 class _Place(NamedTuple):
@@ -77,7 +78,7 @@ class VectorizedRecorder(Recorder):
                 else:
                     answer = self.handler.replace(at, own, numeric_tensor(value)[at.rows])
                     value = self._merged(at, answer, value, prior)
-        value = draw(prior) if value is None else value
+        value = self.draw(name, prior) if value is None else value
         self._record(place, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
@@ -91,7 +92,7 @@ class VectorizedRecorder(Recorder):
                 rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
                 answer = self.handler.observe(at, rows, own)
                 value = self._merged(at, answer, value, likelihood)
-        value = draw(likelihood) if value is None else value
+        value = self.draw(name, likelihood) if value is None else value
         self._record(place, OBSERVED, value, likelihood)
         return value
 
@@ -199,6 +200,10 @@ class VectorizedRecorder(Recorder):
         ):
             return
         distribution = None if self.prune and kind == OBSERVED else distribution
+        if isinstance(value, list | tuple) and kind != RESULT:
+            rows = range(self.count) if place.rows is None else place.rows
+            for number in filter(None, (largest_float(value[row]) for row in rows)):
+                self.rounding.add(str(place.name), number)
         with _naming(kind, place):
             family, parameters = None, list[np.ndarray]()
             if distribution is not None:
@@ -269,7 +274,7 @@ def _as_rows(tag: Any) -> Any:
     if not isinstance(tag, list | tuple):
         return np.asarray(tag)
     with suppress(ValueError):  # They differ in length.
-        if (array := np.asarray(tag)).dtype.kind in "biufc":
+        if (array := exact_array(tag)).dtype.kind in "biufc":
             return array
     return np.array(tag) if set(map(type, tag)) == {str} else np.fromiter(tag, object)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 import json
-import warnings
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from tracestore.errors import CorruptDatasetError, FormatVersionError, UnstorableError
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
+from tracestore.trace.rounding import check_range
 from tracestore.trace.tensors import capture_array, capture_tensor, restore_array
 
 
@@ -28,7 +29,7 @@ def capture_numeric(value: Any) -> tuple[Form, bytes]:
     except (TypeError, ValueError, RuntimeError):
         raise UnstorableError(f"a {type(value).__name__} isn't a tensor or numbers") from None
     if tensor is not value and (tensor.is_floating_point() or tensor.is_complex()):
-        _warn_of_lost_numbers(value, tensor)
+        check_range(value, tensor)
     return capture_tensor(tensor)
 
 
@@ -66,23 +67,23 @@ def restore_value(form: Form, data: bytes) -> Any:
         raise CorruptDatasetError(f"a stored value is malformed: {error}") from None
 
 
+def exact_array(numbers: Any) -> np.ndarray:
+    """Like `np.asarray`, but it gives Python objects where that would round large integers."""
+    array = np.asarray(numbers)
+    if array.dtype.kind in "fc" and (large := abs(array) >= 2**53).any():
+        objects = np.array(numbers, object)
+        if any(isinstance(n, Integral) and int(n) != float(n) for n in objects[large]):
+            return objects
+    return array
+
+
 def _from_pandas(value: Any) -> np.ndarray:
     """pandas gives objects for numbers of several types, or for a row of a mixed table."""
     array = np.asarray(value.to_numpy())
-    return np.array(array.tolist()) if array.dtype == object else array
-
-
-def _warn_of_lost_numbers(value: Any, tensor: torch.Tensor) -> None:
-    """Python's floats take torch's default dtype, whose range is usually smaller."""
-    if isinstance(value, float) and (not value or 1e-4 < abs(value) < 1e4):
-        return
-    exact = torch.as_tensor(value, dtype=torch.complex128)
-    if ((tensor == 0) & (exact != 0) | tensor.isinf() & exact.isfinite()).any():
-        warnings.warn(
-            f"a Python float is too large or too small for {tensor.dtype}, and was stored as "
-            "infinity or zero; pass a float64 array or tensor, or rescale it",
-            stacklevel=2,
-        )
+    if array.dtype.kind == "f" and hasattr(value, "iloc") and (abs(array) >= 2**53).any():
+        exact = exact_array(value.astype(object).to_numpy().tolist())  # A column may be integers.
+        return exact if exact.dtype == object else array
+    return exact_array(array.tolist()) if array.dtype == object else array
 
 
 def _to_json(value: Any, depth: int) -> Any:

@@ -14,6 +14,7 @@ from tracestore.errors import UnknownFamilyError, UnstorableError
 from tracestore.trace import forms
 from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
 from tracestore.trace.forms import Fields
+from tracestore.trace.rounding import RoundingCheck, largest_float
 from tracestore.trace.site import CONTROLLED, RESULT, TAG, Site, make_site
 from tracestore.trace.tensors import capture_tensor, restore_array
 from tracestore.trace.values import capture_numeric, capture_value, restore_value
@@ -33,7 +34,7 @@ class Variable:
         notes: Further tensors and JSON settings by name, such as "log_prob".
     """
 
-    __slots__ = ("_distribution", "_notes", "_site", "_value")
+    __slots__ = ("_distribution", "_notes", "_rounded", "_site", "_value")
 
     def __init__(
         self,
@@ -51,6 +52,8 @@ class Variable:
             else:
                 capture = capture_value if kind in (TAG, RESULT) else capture_numeric
                 value_form, self._value = capture(value)
+                if capture is capture_numeric:
+                    self._rounded = largest_float(value)
             form, self._distribution = (
                 (None, b"") if distribution is None else capture_distribution(distribution)
             )
@@ -133,6 +136,12 @@ site_of: Callable[[Variable], Site] = attrgetter("_site")
 to_bytes: Callable[[Variable], tuple[Site, bytes, bytes, bytes]] = attrgetter(
     "_site", "_value", "_distribution", "_notes"
 )
+
+
+def check_rounding(variable: Variable, check: RoundingCheck) -> None:
+    """Shows the check the Python float that a variable was made from, if there was one."""
+    if (number := getattr(variable, "_rounded", None)) is not None:
+        check.add(variable.name or variable.address, number)
 
 
 def from_bytes(site: Site, value: bytes, distribution: bytes, notes: bytes) -> Variable:

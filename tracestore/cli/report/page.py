@@ -39,8 +39,9 @@ _LONGEST_NOTE, _MOST_NOTES = 2000, 50
 def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -> str:
     """The page. A dataset without traces has no findings."""
     size = sum(shelf.entry.size for shelf in store.shelves)
-    gaps = store.snapshots[0].missing
-    parts = [element("p", gap, style="warning") for gap in gaps[:_MOST_NOTES]]
+    name = store.location.rstrip("/").rpartition("/")[2]  # A report gets shared, so no path.
+    gaps = store.snapshots[0].missing[:_MOST_NOTES]
+    parts = [element("p", gap.replace(store.location, name), style="warning") for gap in gaps]
     parts.append(_tiles(store, size, findings[0] if findings else None))
     addresses = None
     if findings:
@@ -51,8 +52,7 @@ def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -
     parts.append(_origin(store))
     style, script = _asset("page.css"), _asset("table.js")
     return Template(_asset("page.html")).substitute(
-        name=join([store.location.rstrip("/").rpartition("/")[2]]),
-        location=join([store.location]),
+        name=join([name]),
         version=__version__,
         body=join(parts),
         # In JSON a "<" is only ever within a string, where it could end the script element.
@@ -195,7 +195,7 @@ def _addresses(count: int, found: Inspection) -> Html:
 
 def _origin(store: Store) -> Html:
     [snapshot] = store.snapshots
-    notes = [(f"{job.plan.kind} {job.plan.id}", job.plan.options) for job in snapshot.jobs]
+    notes = [(f"{job.plan.kind} {job.plan.id}", job.plan.shown) for job in snapshot.jobs]
     items = []
     for group in (notes, list(snapshot.metadata.items())):
         for label, note in group[:_MOST_NOTES]:

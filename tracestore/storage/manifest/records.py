@@ -10,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.redaction import without_folders, without_text
 from tracestore.storage.checksummed_json import digest
+from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.totals import Totals
 from tracestore.trace import limits
 
@@ -18,7 +20,10 @@ MANIFEST = "manifest.json"
 _JOB = "[0-9a-f]{16}"
 _FILE = re.compile(rf"({_JOB})(?:\.(plan|done)\.json|-([0-9]{{5,9}})\.sqlite)")
 _MOST_PARTS = 10**7
-_KEPT_BY_A_SORT = ("model", "seed", "tags", "proposal")
+_KEPT_BY_A_SORT = (
+    *("model", "seed", "tags", "proposal", "prior_inflation", "vectorize"),
+    *("origin", "code", "seeding", "start", "num_traces_per_file"),
+)
 
 
 def plan_name(job: str) -> str:
@@ -27,6 +32,11 @@ def plan_name(job: str) -> str:
 
 def done_name(job: str) -> str:
     return f"{job}.done.json"
+
+
+def refusal_name(job: str) -> str:
+    """The file that says why a job with all its shelves wasn't finished."""
+    return f".{job}.refused"
 
 
 def shelf_name(job: str, part: int) -> str:
@@ -39,6 +49,11 @@ def parse_name(name: str) -> tuple[str, str | int] | None:
     if match is None or (match[3] and name != shelf_name(match[1], int(match[3]))):
         return None
     return match[1], match[2] or int(match[3])
+
+
+def origin_of(seed: int, model: str) -> int:
+    """Returns the number with which the ids of a seed's traces begin."""
+    return int(digest([seed, model]), 16)
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,18 @@ class Plan:
         """For a sort, the marks of the jobs whose traces it holds."""
         return self.listed("merged")
 
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The options as they may be shown or copied, without a sort's `sources`. An older plan
+        has its model's text arguments in full, and no `origin`."""
+        match self.options:
+            case {"model": str(model), "seed": int(seed)} if "origin" not in self.options:
+                origin = f"{origin_of(seed, model):016x}"
+                return {**self.options, "model": without_text(model), "origin": origin}
+            case {"jobs": list()}:
+                return {name: value for name, value in self.options.items() if name != "jobs"}
+        return self.options
+
     def sources(self, location: str) -> list[Plan]:
         """The jobs that first wrote this one's traces, as far as `as_source` describes them. That
         is the job itself, unless it is a sort that lists them."""
@@ -86,7 +113,7 @@ class Plan:
 
     def as_source(self) -> str:
         """What a sort keeps of it. As text, the metadata isn't nested any deeper than it was."""
-        options = {key: self.options[key] for key in _KEPT_BY_A_SORT if key in self.options}
+        options = {key: value for key, value in self.shown.items() if key in _KEPT_BY_A_SORT}
         kept = replace(self, options=options, replaces=())
         return json.dumps(kept.to_json(), separators=(",", ":"))
 
@@ -131,6 +158,11 @@ class Failure:
     trace: int
     attempt: int
     error: str
+
+    def publishable(self) -> Failure:
+        """Returns the failure without credentials in URLs and without folders, which an older
+        record may have."""
+        return replace(self, error=without_folders(scrub(self.error, "", {})))
 
     @classmethod
     def from_json(cls, raw: Any, location: str) -> Failure:

@@ -77,10 +77,17 @@ class FolderScan:
         what = f"the {plan.kind} job {plan.id} in {self.folder.location()} is unfinished"
         if self.listing is None:
             return f"{what}, says {MANIFEST}; finish or abandon it, and copy the folder again"
+        if records.refusal_name(plan.id) in self.listing:
+            return (
+                f"{what}, since its traces repeat one another's draws; "
+                f"{records.refusal_name(plan.id)} says more. Drop it with `tracestore repair "
+                f"--abandon {plan.id}`, or if the repeats are meant, keep it with --accept"
+            )
         if plan.parts is None:
             return (
                 f"{what}: its writer is running or was interrupted; "
-                f"`tracestore repair --accept {plan.id}` keeps what it published"
+                "give a writer the same traces again, or keep what it published with "
+                f"`tracestore repair --accept {plan.id}`"
             )
         present = sorted(part for part in self.parts.get(plan.id, ()) if part < plan.parts)
         lack = "its completion record is missing"

@@ -1,0 +1,70 @@
+"""What a sort does with a trace that comes twice: it keeps one copy if asked, or else refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracestore.errors import JobConflictError
+from tracestore.jobs.merge import Merge
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import CONTENT, row_digests
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.store import Store
+
+_COMPARED_IDS = 100_000
+_WAY_ON = "Sort only the version that you want, or generate one of them with another seed"
+
+
+def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Yields the merged rows with their keys, each once. Equal keys always come in one round."""
+    store.prefetch(range(len(store.shelves)))
+    for rows in merge.rows(store.shelves):
+        keys = rows.keys()
+        fresh = np.r_[True, keys[1:] != keys[:-1]]
+        if not fresh.all():
+            if not drop:
+                raise JobConflictError(
+                    f"the trace {_id(rows, int(fresh.argmin()))} comes twice in {store.location}, "
+                    "as when one seed is generated twice; keep one with drop_duplicates=True "
+                    "(--drop-duplicates)"
+                )
+            rows, keys = rows.take(np.flatnonzero(fresh)), keys[fresh]
+        yield rows, keys
+
+
+def require_true_copies(store: Store, merge: Merge) -> None:
+    """Raises unless the traces that come twice are the same in every byte, and their seeds too.
+
+    Of two versions of a seed, the traces that differ would count twice as much as the others.
+    """
+    origins = set[int]()
+    for rows in merge.rows(store.shelves):
+        keys = rows.keys()
+        if len(second := np.flatnonzero(keys[1:] == keys[:-1]) + 1):
+            both = (
+                row_digests(rows.take(n), (*CONTENT, columns.SITES)) for n in (second - 1, second)
+            )
+            for at in second[np.not_equal(*both)][:1].tolist():
+                raise JobConflictError(
+                    f"the trace {_id(rows, at)} comes in two versions in {store.location}, with "
+                    f"other tags, priors, weights or pruning. {_WAY_ON}"
+                )
+            ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+            origins.update(ids["origin"][second].tolist())
+    step, shared = np.uint64(store.count // _COMPARED_IDS + 1), np.array(list(origins), np.uint64)
+    sample = (
+        ids[(ids["row"] % step == 0) & np.isin(ids["origin"], shared)]
+        for ids in store.key_column(columns.IDENTITY)
+    )
+    ids = np.unique(np.concatenate(list(sample)))
+    for row in ids["row"][1:][ids[["origin", "row"]][1:] == ids[["origin", "row"]][:-1]][:1]:
+        raise JobConflictError(
+            f"{store.location} hold two versions of one seed, which agree in some traces but not "
+            f"in trace {row:,}. {_WAY_ON}"
+        )
+
+
+def _id(rows: Rows, at: int) -> str:
+    return columns.format_ids(rows.cut(at, at + 1).data(columns.IDENTITY))[0]

@@ -1,0 +1,109 @@
+"""Finds state in a model that no seed sets, such as a generator in native code.
+
+Every process starts from the same hidden state, so workers would repeat one another's draws. Such
+state makes a run depend on what its process ran before, and in the same way in every process.
+Noise from the operating system differs in every process, and does no harm.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+
+from tracestore.errors import RepeatedDrawsError
+from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.outcomes import ROUNDING, Outcome, Quantity, differences, run_again, run_check
+from tracestore.jobs.simulation import Simulation
+
+ADVICE = (
+    "It may be a generator in native code, a Sobol engine, a counter, or something that the first "
+    "run draws and keeps. Seed it at the start of every run, as with np.random.randint(2**31), or "
+    "set it up before the job"
+)
+
+# The probe makes each of its runs three times. It takes one for every so many of a job, and more
+# if they are quick.
+_JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
+#: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
+_SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
+_NO_CHANCE = 10  # So many pairs of whole numbers don't all come again by chance.
+_CONFIRMATIONS = 3
+#: A solver that starts from its last solution depends on the run before by less than this share.
+_WARM_START = 0.01
+
+
+def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int) -> None:
+    """Raises if the processes that share so many traces would repeat one another's draws."""
+    run_check(partial(_refuse, num_traces), simulation, engine)
+
+
+def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
+    if num_traces < _SMALL_JOB:
+        simulation.timeout = _SMALL_JOB_SECONDS
+    for quantity in find_hidden_state(simulation, num_traces) if in_child else ():
+        raise RepeatedDrawsError(
+            f"{quantity} of {simulation.model} depends on state that no seed sets and that starts "
+            f"again in each process, so the processes' traces wouldn't be independent draws of one "
+            f"model. {ADVICE}, or make all traces in one process"
+        )
+    return True
+
+
+def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]:
+    """Returns the quantities that depend on hidden state. The model must run in a child process."""
+    simulator, seed = simulation.simulator, simulation.seed
+    size = simulation.vectorize and min(simulation.vectorize, _QUICK_RUNS)
+
+    def process() -> closing[Simulation]:
+        return closing(Simulation(simulator, seed, 0, simulation.timeout, size))
+
+    with process() as one:
+        first = _first_runs(one, min(num_traces // _JOB_SHARE, _MOST_RUNS))
+        if not (numbers := list(first)):
+            return []
+        second, suspects = run_again(one, numbers), list[Quantity]()
+        if _clearly_different(first, second):  # Setting up in the first run would explain that.
+            suspects += _clearly_different(second, run_again(one, numbers))
+    with process() as other:
+        run_again(other, [_MOST_RUNS * _QUICK_RUNS])
+        suspects += _clearly_different(second, run_again(other, numbers), _WARM_START)
+    for _ in range(_CONFIRMATIONS):
+        if suspects:
+            with process() as twin:
+                for old in (first, second):
+                    noisy = {quantity for _, quantity in differences(old, run_again(twin, numbers))}
+                    suspects = [quantity for quantity in suspects if quantity not in noisy]
+    return suspects
+
+
+def _first_runs(simulation: Simulation, fewest: int) -> dict[int, Outcome]:
+    simulation.first_try([])  # The time that its process takes to start doesn't count.
+    deadline = time.monotonic() + _QUICK_SECONDS
+    made = run_again(simulation, range(simulation.vectorize or 1))
+    count = len(made)
+    while 0 < count < fewest or (0 < count < _QUICK_RUNS and time.monotonic() < deadline):
+        made |= run_again(simulation, range(count, 2 * count))
+        count *= 2
+    return made
+
+
+def _clearly_different(
+    old: Mapping[int, Outcome], new: Mapping[int, Outcome], tolerance: float = ROUNDING
+) -> list[Quantity]:
+    """Returns the quantities that differ so much that noise wouldn't do the same again."""
+    evidence: Counter[Quantity] = Counter()
+    for number, quantity in differences(old, new, tolerance):
+        before, after = old[number].numbers, new[number].numbers
+        if quantity.role == "tag" or not (before and after):
+            continue
+        a, b = before.get(quantity), after.get(quantity)
+        if a is None or b is None or a.shape != b.shape:
+            evidence[quantity] += 1
+        else:
+            moved = a[a != b]
+            continuous = moved.dtype.kind == "f" and (moved != moved.round()).any()
+            evidence[quantity] += _NO_CHANCE if continuous else len(moved)
+    return [quantity for quantity, count in evidence.items() if count >= _NO_CHANCE]

@@ -1,0 +1,162 @@
+"""The outcomes of a model's runs as plain numbers, and where two of them differ."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.executors.forking import can_fork
+from tracestore.jobs.simulation import Simulation
+from tracestore.lazy import cached_property
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import CONTENT, row_digests
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.unpacking import Variables
+from tracestore.trace import forms
+from tracestore.trace.site import CONTROLLED, OBSERVED, Site
+
+#: Another machine rounds differently, by up to this share of a value.
+ROUNDING = 1e-4
+#: A model with threads of its own may hang in a fork, so a check's runs end after so many seconds.
+_FORK_SECONDS = 10
+
+
+class Quantity(NamedTuple):
+    """A part of a trace that is compared: a "value", "prior" or "tag", or the "weight"."""
+
+    role: str
+    address: str = ""
+
+    def __str__(self) -> str:
+        names = {"prior": f"the prior of {self.address!r}", "weight": "the log weight"}
+        return names.get(self.role, repr(self.address))
+
+
+class Outcome:
+    """One trace, or a failed run if it has no rows."""
+
+    def __init__(self, rows: Rows | None = None, row: int = 0, digest: int = 0) -> None:
+        self._rows, self._row, self.digest = rows, row, digest
+
+    @cached_property
+    def numbers(self) -> dict[Quantity, np.ndarray]:
+        """Tags often hold times, so they are included only if the trace has nothing else."""
+        if self._rows is None:
+            return {}
+        rows, numbers, tags = self._rows.cut(self._row, self._row + 1), {}, {}
+        variables = Variables(rows)
+        for site, value, prior, _ in map(variables.contents, range(len(variables.sites))):
+            if site.kind in (CONTROLLED, OBSERVED):
+                numbers[Quantity("value", site.address)] = _array(site.value, value)
+            elif site.value[0] in forms.ARRAYS:
+                tags[Quantity("tag", site.address)] = _array(site.value, value)
+            if site.kind == CONTROLLED and prior:
+                numbers[Quantity("prior", site.address)] = _parameters(site, prior)
+        return {**(numbers or tags), Quantity("weight"): rows.array(columns.WEIGHT, "f8", 1)}
+
+
+def outcomes_of(rows: Rows) -> dict[int, Outcome]:
+    """Returns the generated traces among some rows, by their numbers."""
+    numbers = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)["row"].tolist()
+    digests = row_digests(rows, CONTENT).tolist()
+    return {n: Outcome(rows, row, digests[row]) for row, n in enumerate(numbers)}
+
+
+def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, Outcome]:
+    """Makes the runs with these numbers. One that takes too long is left out."""
+    made: dict[int, Outcome] = {}
+    size = simulation.vectorize
+    for call, own in groupby(numbers, lambda number: number // size if size else 0):
+        wanted = list(own)
+        runs = range(call * size, (call + 1) * size) if size else wanted
+        while len(runs):
+            start = time.monotonic()
+            if (rows := simulation.first_try(runs)) is not None:
+                made |= outcomes_of(rows)
+                runs = runs[rows.count :]
+                continue
+            if not size and len(runs) > 1:  # It isn't known which of them failed.
+                for number in runs:
+                    made |= run_again(simulation, [number])
+            elif simulation.timeout is None or time.monotonic() - start < simulation.timeout:
+                made |= dict.fromkeys(runs, Outcome())
+            break
+    return {number: made[number] for number in numbers if number in made}
+
+
+def differences(
+    old: Mapping[int, Outcome], new: Mapping[int, Outcome], tolerance: float = ROUNDING
+) -> Iterator[tuple[int, Quantity]]:
+    """Yields each run that is on both sides with each quantity in which it differs.
+
+    A value near zero may be a difference of larger ones, so the tolerance is relative to the
+    quantity's usual size too.
+    """
+    usual_sizes: dict[Quantity, float] = {Quantity("weight"): 10.0}
+
+    def usual_size(quantity: Quantity) -> float:
+        if quantity not in usual_sizes:
+            own = (each.numbers[quantity] for each in old.values() if quantity in each.numbers)
+            usual_sizes[quantity] = float(np.median(list(map(_size, own))))
+        return usual_sizes[quantity]
+
+    for number in [n for n in old if n in new and old[n].digest != new[n].digest]:
+        before, after = old[number].numbers, new[number].numbers
+        for quantity in {**before, **after}:
+            a, b = before.get(quantity), after.get(quantity)
+            if a is None or b is None or a.shape != b.shape:
+                same = quantity.role == "prior"  # A family may have been given a codec since.
+            elif not (same := np.array_equal(a, b)) and a.dtype.kind in "fc":
+                margin = tolerance * max(_size(a), usual_size(quantity))
+                same = np.allclose(b, a, rtol=0, atol=margin, equal_nan=True)
+            if not same:
+                yield number, quantity
+
+
+def run_check(
+    check: Callable[[Simulation, bool], bool], simulation: Simulation, engine: Engine
+) -> None:
+    """Calls a check where the job's runs would be made.
+
+    Its runs are made in a child process if that is possible, so that they leave the model's state
+    as it is. The check's second argument says whether they are. If it returns false, because no
+    run ended in time, it is called again without a child that the job itself wouldn't have.
+    """
+    in_child = engine.is_parallel or engine.isolate or simulation.timeout is not None
+    outcomes: list[bool] = []
+    if not in_child and can_fork() and simulation.simulator.can_move():
+        forked = copy.copy(simulation)
+        forked.timeout = _FORK_SECONDS
+        engine.run(partial(_check, check, forked), [True], outcomes.append)
+    if not any(outcomes):
+        engine.run(partial(_check, check, copy.copy(simulation)), [in_child], outcomes.append)
+
+
+def _check(check: Callable[[Simulation, bool], bool], simulation: Simulation, child: bool) -> bool:
+    with closing(simulation):
+        return check(simulation, child)
+
+
+def _array(form: forms.Form, data: bytes) -> np.ndarray:
+    return np.frombuffer(data, forms.CARRIERS[form[1]])
+
+
+def _parameters(site: Site, data: bytes) -> np.ndarray:
+    parts = []
+    for _, form in forms.walk(site.distribution):
+        if form[0] in forms.ARRAYS:
+            parts.append(_array(form, data[: forms.size(form)]))
+            data = data[forms.size(form) :]
+    return np.concatenate(parts)
+
+
+def _size(numbers: np.ndarray) -> float:
+    return float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0))

@@ -1,0 +1,193 @@
+"""Refuses generated traces that repeat one another's draws, in a job or an online dataset."""
+
+from __future__ import annotations
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, groupby, repeat
+from pathlib import Path
+from typing import Any
+
+from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
+from tracestore.jobs.draws import WHOLE_NUMBERS, Draws, Repeat, draws_of, fixed_observations, picked
+from tracestore.jobs.results import listed
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.packing import unite
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import Folder
+from tracestore.storage.manifest.records import Job, ShelfEntry, refusal_name
+from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+
+# A generator that was copied starts again where a shelf does, so the first traces of shelves tell.
+_SHELVES, _OTHER_JOBS = 24, 4
+_TRACES, _FEWEST_TRACES, _SAMPLE_BYTES = 32, 8, 1 << 20
+# With only two copies, in a model whose number of draws varies, it takes more traces.
+_THOROUGH_SHELVES, _THOROUGH_TRACES = 3, 256
+_SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, remove that"
+
+
+def refuse_repeats(
+    path: Path,
+    found: FolderScan,
+    job: Job,
+    written: Collection[int],
+    seeds_itself: Callable[[], bool],
+) -> None:
+    """Raises if a job's traces repeat draws, and leaves the reason in its folder for readers.
+
+    Args:
+        found: The folder before the job is recorded as finished, with the job's sites too.
+        written: The parts that this process made.
+        seeds_itself: Says whether the model's code seeds a generator.
+    """
+    with suppress(CorruptDatasetError):  # Readers and `verify` report that.
+        site_table = SiteTable(sorted(found.sites), str(path))
+        own, others = _chosen_shelves(job, written, found.finished)
+        draws = _sample(found.folder, own, site_table)
+        doubts, refused = _judge(draws, fixed_in(found.folder, job), seeds_itself)
+        if others and not refused:
+            earlier = _sample(found.folder, others, site_table)
+            draws.update(earlier)
+            known = earlier.repeats()
+            if repeats := {a: each for a, each in draws.repeats().items() if a not in known}:
+                doubts, refused = [repeats_text(repeats)], True
+        if not refused:
+            for doubt in doubts:
+                warnings.warn(f"{path}: {doubt}", stacklevel=2)
+            return
+        atomic.publish(path / refusal_name(job.plan.id), "\n".join(doubts).encode(), replace=True)
+        raise RepeatedDrawsError(
+            f"{path}: {'; '.join(doubts)}. The job stays unfinished: drop it with `tracestore "
+            f"repair --abandon {job.plan.id}`, or if the repeats are meant, keep it with --accept"
+        )
+
+
+class RepeatCheck:
+    """Looks at the first traces that an online dataset makes."""
+
+    def __init__(self, seeds_itself: Callable[[], bool]) -> None:
+        self._seeds_itself, self._fault = seeds_itself, ""
+        self._waiting: dict[bytes, Rows] | None = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RepeatCheck, (self._seeds_itself,)
+
+    def add(self, rows: Rows) -> None:
+        """Takes the next traces, and raises from the time that they are seen to repeat draws."""
+        if (waiting := self._waiting) is not None:
+            for number in range(min(rows.count, _THOROUGH_TRACES)):
+                trace = rows.cut(number, number + 1)  # One that is read again is no repeat.
+                waiting[bytes(trace.data(columns.IDENTITY))] = trace
+            if len(waiting) >= _TRACES:
+                self._waiting, draws, first = None, Draws(), unite(_merged(waiting.values()))
+                draws.add(first, in_order=True)
+                doubts, refused = _judge(draws, fixed_observations([first]), self._seeds_itself)
+                self._fault = "; ".join(doubts) if refused else ""
+        if self._fault:
+            raise RepeatedDrawsError(self._fault)
+
+
+def _merged(traces: Iterable[Rows]) -> list[Rows]:
+    """Joins neighbours that share a site table."""
+    return [Rows.join(list(own)) for _, own in groupby(traces, lambda rows: id(rows.site_table))]
+
+
+def _judge(
+    draws: Draws, observed: list[str], seeds_itself: Callable[[], bool]
+) -> tuple[list[str], bool]:
+    """Returns what is suspect in some traces, and whether they must be refused for it.
+
+    A value that never varies may have been fixed on purpose. It is taken for a repeated draw if it
+    looks random, and the model either seeds a generator or makes one and the same trace.
+
+    Args:
+        observed: The addresses of the observations, if these are the same in all traces.
+    """
+    if repeats := draws.repeats():
+        return [repeats_text(repeats)], True
+    choices = draws.constant_choices()
+    choice, observation = (
+        max(map(draws.drawn_size, own), default=0) for own in (choices, observed)
+    )
+    one_trace = choice and (observed or not draws.has_observations)
+    too_narrow = choice >= WHOLE_NUMBERS
+    refused = one_trace or too_narrow or ((choice or observation) and seeds_itself())
+    return list(constants_texts(choices, [observed])), bool(refused)
+
+
+def repeats_text(repeats: dict[str, Repeat]) -> str:
+    """Empty if there are none."""
+    for address, example in repeats.items():
+        whose = "" if example.same_seed else " of another seed"
+        return (
+            f"traces repeat one another's values at {listed(list(map(repr, repeats)))}, so they "
+            f"aren't independent: trace {example.second:,} has the {address!r} of trace "
+            f"{example.first:,}{whose}. The model draws from a generator that starts again in each "
+            "process or run, such as a Sobol engine, one in native code or one with a fixed seed. "
+            "Seed it in every run from torch's, numpy's or Python's global generator, and "
+            "generate again"
+        )
+    return ""
+
+
+def constants_texts(choices: list[str], observations: Iterable[list[str]]) -> Iterator[str]:
+    """Describes the choices that never vary, and for each job the observations that never do."""
+    if choices:
+        yield (
+            f"the choices at {listed(list(map(repr, choices)))} are continuous, but have one "
+            f"value in all traces that were compared; {_SEEDS_ITSELF}, and if the prior is too "
+            "narrow for float32, give it float64 parameters"
+        )
+    for observed in observations:
+        if observed:
+            yield (
+                "no observation ever varies: all traces have the same "
+                f"{listed(list(map(repr, observed)))}. Observe what the run simulated and "
+                f"not fixed data, and {_SEEDS_ITSELF}"
+            )
+
+
+def fixed_in(folder: Folder, job: Job) -> list[str]:
+    """Returns the observed addresses if all of a job's traces have the same observations."""
+    return fixed_observations(_scan(folder, job.shelves or ()))
+
+
+def _chosen_shelves(
+    job: Job, written: Collection[int], others: Sequence[Job]
+) -> tuple[list[ShelfEntry], list[ShelfEntry]]:
+    """Returns the shelves with which a process is likely to have begun. Those of the job are its
+    first and the first of a resumed run, and those of other jobs are their first."""
+    shelves = list(job.shelves or ())
+    own = [entry for entry in shelves if entry.part in written]
+    firsts = [each.shelves[0] for each in others if each.plan.kind == "generate" and each.shelves]
+    chosen = shelves[:1] + own[:2] + shelves[:_SHELVES] + own[:_SHELVES]
+    return list(dict.fromkeys(chosen)), firsts[-_OTHER_JOBS:]
+
+
+def _sample(folder: Folder, entries: Sequence[ShelfEntry], site_table: SiteTable) -> Draws:
+    with closing(Connections(1)) as connections:
+        shelves = (Shelf(folder, entry, connections, site_table) for entry in entries)
+        counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))
+        return draws_of(chain.from_iterable(map(_first_traces, shelves, counts)))
+
+
+def _first_traces(shelf: Shelf, most: int) -> Iterator[Rows]:
+    index, order, total = shelf.index, shelf.order, shelf.entry.count
+    affordable = _SAMPLE_BYTES * total // max(sum(index.sizes), 1)
+    count = min(max(affordable, _FEWEST_TRACES), most, total)
+    places = range(count) if order is None else sorted(order[:count].tolist())
+    for block, own in groupby(places, partial(bisect_right, index.ends)):
+        yield picked(shelf.rows(block), [place - shelf.span(block)[0] for place in own])
+
+
+def _scan(folder: Folder, entries: Sequence[ShelfEntry]) -> Iterator[Rows]:
+    for entry in entries:
+        with closing(Shelf(folder, entry, Connections(1))) as shelf:
+            yield from shelf.scan()

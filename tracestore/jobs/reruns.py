@@ -1,0 +1,170 @@
+"""Recognizes the traces that a TraceWriter was given before, as when its script runs again.
+
+A writer's plan has the digest of its first trace. If a later writer begins with the same trace, its
+traces are compared with the stored ones in order, and only those that go beyond them are new.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError, JobConflictError
+from tracestore.jobs import lifecycle
+from tracestore.storage.columnar.digests import CONTENT, are_continuous, row_digests
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
+from tracestore.storage.fs.folder import LocalFolder
+from tracestore.storage.manifest.records import Job, ShelfEntry, plan_name
+from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.manifest.snapshot import Snapshot, published_part
+from tracestore.storage.manifest.updating import refresh_manifest
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+from tracestore.storage.store import Store
+
+#: Minus the log of the chance below which equal traces of discrete values are no coincidence.
+_EVIDENCE = 25
+#: Different runs may begin alike for fewer traces than this, as with a few reference points.
+_COMMON_START = 16
+_READ_BYTES = 4 << 20
+
+
+def first_digest(rows: Rows) -> str:
+    return f"{int(row_digests(rows.cut(0, 1))[0]):016x}"
+
+
+def jobs_beginning_with(found: FolderScan, digest: str) -> list[Job]:
+    """Returns the writers' jobs whose first trace has this digest."""
+    writes = (job for job in found.jobs if job.plan.kind == "write")
+    return [job for job in writes if _first_of(found, job) == digest]
+
+
+def _first_of(found: FolderScan, job: Job) -> str | None:
+    if "first" in job.plan.options:
+        return job.plan.options["first"]
+    with suppress(CorruptDatasetError):  # An older plan doesn't say, so its first shelf is read.
+        for entry in (job.shelves or published_part(found, job)[0].shelves or ())[:1]:
+            return _first_in(found.folder.location(), entry)
+    return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _first_in(path: str, entry: ShelfEntry) -> str:
+    with closing(Shelf(LocalFolder(path), entry, Connections(1))) as shelf:
+        return first_digest(shelf.first_written())
+
+
+class Rerun:
+    """Follows a writer's traces through the jobs that hold them already.
+
+    Attributes:
+        skipped: How many traces were found in the dataset.
+        metadata: That of the jobs that hold them.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.skipped = path, 0
+        self.metadata: dict[str, Any] = {}
+        self._stored: _StoredTraces | None = None
+
+    def count_stored(self, rows: Rows) -> int:
+        """Takes the writer's next traces, and returns how many of the first are stored already."""
+        count = 0
+        while count < rows.count:
+            rest = rows.cut(count, rows.count)
+            if (stored := self._stored or self._find(rest)) is None:
+                break
+            same = stored.count_same(rest)
+            stored.require_same(rest, same)
+            stored.done, self.skipped, count = stored.done + same, self.skipped + same, count + same
+            self._stored = stored if stored.done < stored.store.count else None
+            self.metadata |= stored.job.plan.metadata
+            if self._stored is None and stored.job.shelves is None:
+                self._take_over(stored.job)
+        return count
+
+    def _find(self, rows: Rows) -> _StoredTraces | None:
+        """Returns the job that these traces begin like, if that is no coincidence."""
+        if not (self.skipped or _is_distinctive(rows)):
+            return None
+        found = lifecycle.prepare(self._path)
+        jobs = [_StoredTraces(found, job) for job in jobs_beginning_with(found, first_digest(rows))]
+        for empty in (each.job for each in jobs if not each.store.count):
+            self._withdraw(empty)
+        matches = [(each.count_same(rows), each) for each in jobs if each.store.count]
+        same, stored = max(matches, key=lambda match: match[0], default=(0, None))
+        if stored is None or same < min(_COMMON_START, rows.count, stored.store.count):
+            return None
+        return stored if self.skipped or _is_distinctive(rows.cut(0, same)) else None
+
+    def _withdraw(self, job: Job) -> None:
+        """Removes the plan of a writer that was killed before it published anything."""
+        with lifecycle.running(self._path, job.plan.id) as is_over:
+            if is_over:
+                atomic.remove(self._path / plan_name(job.plan.id))
+                lifecycle.sweep(self._path, job.plan)
+                refresh_manifest(self._path)
+
+    def _take_over(self, job: Job) -> None:
+        """Finishes an interrupted job, since this writer brings the traces that it lacks."""
+        with lifecycle.running(self._path, job.plan.id) as is_over:
+            if not is_over:
+                raise JobConflictError(
+                    f"another TraceWriter is storing the same traces in {self._path}, as the job "
+                    f"{job.plan.id}; let one process write them"
+                )
+            lifecycle.finish(self._path, job.plan, as_it_is=True)
+
+
+class _StoredTraces:
+    """The traces of one writer's job. The first `done` of them have been compared."""
+
+    def __init__(self, found: FolderScan, job: Job) -> None:
+        whole, sites = (job, found.sites) if job.shelves is not None else published_part(found, job)
+        self.job, self.done = job, 0
+        self.store = Store([Snapshot(found.folder, (whole,), frozenset(sites))], 1)
+
+    def count_same(self, rows: Rows) -> int:
+        """Returns for how many traces in a row the choices and observations are the stored ones."""
+        for start, given, stored in self._pairs(rows):
+            if not (same := row_digests(given) == row_digests(stored)).all():
+                return start + int(same.argmin())
+        return min(rows.count, self.store.count - self.done)
+
+    def require_same(self, rows: Rows, same: int) -> None:
+        """Raises if the traces are another version of the stored ones."""
+        pairs = self._pairs(rows.cut(0, same))
+        if same < min(rows.count, self.store.count - self.done):
+            how = f"but differ from trace {self.done + same:,} on"
+        elif any((row_digests(a, CONTENT) != row_digests(b, CONTENT)).any() for _, a, b in pairs):
+            how = "but have other tags or weights"
+        else:
+            return
+        raise JobConflictError(
+            f"these traces begin with those that the job {self.job.plan.id} stored in "
+            f"{self.store.location}, {how}. To keep two versions apart, write to another folder"
+        )
+
+    def _pairs(self, rows: Rows) -> Iterator[tuple[int, Rows, Rows]]:
+        count, start = min(rows.count, self.store.count - self.done), 0
+        longest = max(_READ_BYTES * rows.count // max(int(rows.row_bytes().sum()), 1), 1)
+        with closing(self.store):
+            while start < count:
+                stop = min(start + min(max(start * 8, _COMMON_START), longest), count)
+                indices = list(range(self.done + start, self.done + stop))
+                yield start, rows.cut(start, stop), self.store.read(self.store.positions(indices))
+                start = stop
+
+
+def _is_distinctive(rows: Rows) -> bool:
+    """Says whether a simulator would hardly make these very traces twice by chance."""
+    if are_continuous(rows):
+        return True
+    counts = np.unique(row_digests(rows), return_counts=True)[1]
+    return bool(counts @ np.log(rows.count / counts) > _EVIDENCE)

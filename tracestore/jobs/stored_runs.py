@@ -1,0 +1,143 @@
+"""Finds the stored runs that a new job's model should agree with, and reads samples of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.jobs.draws import picked
+from tracestore.jobs.outcomes import Outcome, outcomes_of
+from tracestore.simulate.model_identity import Call
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs.folder import Folder
+from tracestore.storage.manifest.records import shelf_name
+from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.shelf.reader import Shelf
+
+_SHELVES, _LARGEST_GROUP = 8, 64
+
+
+@dataclass(frozen=True)
+class StoredRuns:
+    """The traces that one `generate` job made, in its own shelves or in those of a sort.
+
+    Attributes:
+        options: Those of the job that made them.
+        job: The id of the job that holds them.
+        sizes: The bytes of a few of its shelves, by part.
+        failed: The numbers of the traces that were drawn again, as far as the job's record says.
+    """
+
+    options: Mapping[str, Any]
+    folder: Folder
+    job: str
+    sizes: Mapping[int, int]
+    failed: frozenset[int]
+    is_sorted: bool
+
+    @property
+    def seeding(self) -> int:
+        """The version of the seeding. A sort that doesn't say is taken to be of the second."""
+        return self.options.get("seeding", 2 if self.is_sorted else 1)
+
+    @property
+    def vectorize(self) -> int | None:
+        return self.options.get("vectorize")
+
+    def first(self) -> dict[int, Outcome]:
+        """Returns the job's first trace by its number, or nothing if that isn't at hand."""
+        if not self.is_sorted and 0 in self.sizes:
+            with suppress(CorruptDatasetError), closing(self._open(0)) as shelf:
+                return outcomes_of(shelf.first_written())
+        return {}
+
+    def groups(self, vectorize: int | None) -> Iterator[dict[int, Outcome]]:
+        """Yields fair samples of growing size, from one shelf after another."""
+        samples = (self._groups(part, vectorize) for part in reversed(list(self.sizes)))
+        return (group for groups in zip_longest(*samples) for group in groups if group)
+
+    def _groups(self, part: int, vectorize: int | None) -> Iterator[dict[int, Outcome]]:
+        # Reporting damage is left to readers and to `verify`.
+        with suppress(CorruptDatasetError), closing(self._open(part)) as shelf:
+            failed = self.failed | {
+                each.trace for each in shelf.provenance()[1] if each.seed == self.options["seed"]
+            }
+            count = shelf.header.count
+            if self.is_sorted:
+                places = np.random.default_rng(part).permutation(count)
+            else:
+                places = np.arange(count) if shelf.order is None else shelf.order
+            size = 1 if self.is_sorted else vectorize or 1
+            while len(places):
+                rows, places = _read(shelf, places[:size].tolist()), places[size:]
+                origins = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)[
+                    "origin"
+                ]
+                own = np.flatnonzero(origins == int(self.options["origin"], 16))
+                yield {
+                    number: outcome
+                    for number, outcome in outcomes_of(rows.take(own)).items()
+                    if number - number % (vectorize or 1) not in failed
+                    and not self._may_begin_a_process(number, vectorize or 1, count)
+                }
+                size = size if vectorize else min(4 * size, _LARGEST_GROUP)
+
+    def _may_begin_a_process(self, number: int, call: int, count: int) -> bool:
+        """A model that sets itself up in its first run draws other numbers in that run. So a
+        shelf's first run is left out, unless the shelf has no other."""
+        per_file = self.options.get("num_traces_per_file") or np.inf
+        return (number - self.options.get("start", 0)) % per_file < call < min(count, per_file)
+
+    def _open(self, part: int) -> Shelf:
+        return Shelf.unlisted(self.folder, self.job, part, self.sizes[part])
+
+
+def comparable_runs(found: FolderScan, call: Call, recipe: Mapping[str, Any]) -> list[StoredRuns]:
+    """Returns the stored runs that a call must agree with, oldest first.
+
+    Those are the runs of its seed. For a new seed they are the runs that had the same arguments,
+    since other arguments or a proposal ask for other traces.
+    """
+    every, seed = list(_stored_runs(found)), recipe["seed"]
+    if own := [runs for runs in every if runs.options["seed"] == seed and not runs.is_sorted]:
+        return own
+    arguments = {text.partition("(")[2] for text in call.spellings()}
+    alike = [
+        runs
+        for runs in every
+        if runs.options["model"].partition("(")[2] in arguments
+        and not (recipe["proposal"] or runs.options.get("proposal"))
+        and bool(runs.vectorize) == bool(recipe["vectorize"])
+    ]
+    return [runs for runs in alike if runs.options["model"] in call.spellings()] or alike
+
+
+def _stored_runs(found: FolderScan) -> Iterator[StoredRuns]:
+    for job in found.jobs:
+        if not (parts := sorted(found.parts.get(job.plan.id, ()))):
+            continue
+        chosen = (parts[n * (len(parts) - 1) // (_SHELVES - 1)] for n in range(_SHELVES))
+        sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
+        for plan in job.plan.sources(found.folder.location()):
+            if plan.kind == "generate" and "origin" in (options := plan.shown):
+                failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
+                is_sorted = plan is not job.plan
+                yield StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
+
+
+def _read(shelf: Shelf, places: list[int]) -> Rows:
+    ascending = np.sort(places)
+    blocks = np.searchsorted(shelf.index.ends, ascending, side="right")
+    return Rows.join(
+        [
+            picked(shelf.rows(block), (ascending[blocks == block] - shelf.span(block)[0]).tolist())
+            for block in np.unique(blocks).tolist()
+        ]
+    )

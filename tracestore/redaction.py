@@ -1,0 +1,32 @@
+"""Keeps passwords and paths out of what is stored or published, since datasets get shared."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+# Text or bytes as `repr` writes them. A description that was shortened may end within one.
+_LITERAL = re.compile(r"""b?(['"])(?:\\.|(?!\1)[^\\])*?(?:(\1)|\\?(?=\.\.\. [0-9a-f]{16}\)?$))""")
+_FOLDERS = re.compile(r"(?<![\w/.*])(?:file://|~\w*)?/(?:[^\s/'\"]+(?: [^\s/'\"]+)?/)+")
+
+
+def without_text(description: str) -> str:
+    """Replaces each quoted text in the description of a call or a value by a digest.
+
+    The names of attributes and settings stay, so `f({'key': 'secret'})` becomes
+    `f({'key': <text 1a2b...>})`. Applying it twice changes nothing.
+    """
+
+    def replacement(literal: re.Match[str]) -> str:
+        if literal[2] is None:
+            return "<text>"  # The digest that follows a shortened description covers it.
+        if literal[0][1:-1].isidentifier() and description.startswith(": ", literal.end()):
+            return literal[0]
+        return f"<text {hashlib.sha256(literal[0].encode(errors='replace')).hexdigest()[:16]}>"
+
+    return _LITERAL.sub(replacement, description)
+
+
+def without_folders(message: str) -> str:
+    """Shortens each absolute path in a message to its last name, as in `.../table.csv`."""
+    return _FOLDERS.sub(".../", message)
