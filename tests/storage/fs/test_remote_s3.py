@@ -1,4 +1,5 @@
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import s3fs
 
 import tracestore as ts
 from tests.flaky_server import serving
-from tests.support import ids, shelves
+from tests.support import ids, python, shelves
 from tracestore.storage.fs import retry, transfer
 from tracestore.storage.fs.patterns import expand
 from tracestore.storage.fs.remote import open_url
@@ -62,6 +63,19 @@ def test_a_copied_dataset_has_the_same_traces(options, raw_path, cache):
     assert list(dataset) == list(ts.OfflineDataset(raw_path))
     assert len(list(cache.glob("*.sqlite"))) == 4
     assert "dummy" not in repr(dataset)
+
+
+def test_a_pickle_keeps_the_server_and_not_the_credentials(options, raw_path, tmp_path):
+    dataset = ts.OfflineDataset("s3://traces/run-0", storage_options=options)
+    (tmp_path / "saved").write_bytes(pickle.dumps(dataset))
+    stream = pickle.dumps(ts.TraceStream(dataset[:10], 4))
+    assert b"dummy" not in (tmp_path / "saved").read_bytes() + stream
+    first = ts.OfflineDataset(raw_path)[0]
+    assert pickle.loads((tmp_path / "saved").read_bytes())[0] == first
+    program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[399].id)"
+    own = {"AWS_ACCESS_KEY_ID": "other", "AWS_SECRET_ACCESS_KEY": "other"}
+    done = python("-c", program, tmp_path / "saved", env=own)
+    assert done.stdout.strip() == ts.OfflineDataset(raw_path)[399].id
 
 
 @pytest.mark.parametrize("context, workers", [("fork", 2), ("spawn", 1)])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import os
+import secrets
+import traceback
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ import fsspec
 from fsspec.utils import tokenize
 
 from tracestore.storage.fs.retry import retrying, timeout
-from tracestore.storage.fs.urls import is_http, split_query
+from tracestore.storage.fs.urls import is_http, redact, split_query
 
 T = TypeVar("T")
 Pieces = Generator[bytes, None, None]
@@ -22,6 +24,18 @@ _RANGE_BYTES, _STREAM_BYTES = 16 << 20, 1 << 20
 # close its sockets in the event loop that the two processes share.
 _clients: dict[str, Any] = {}
 
+#: The credentials that this process has left out of pickles, so that it can load those itself.
+_pickled: dict[str, tuple[str, dict[str, Any]]] = {}
+#: The modules that pickle an object to send it to a worker.
+_SENDERS = {
+    "multiprocessing.reduction",
+    "distributed.protocol.pickle",
+    "joblib.externals.loky.backend.reduction",
+    "tracestore.simulate.pickling",
+}
+#: The options whose text says where the data is. Any other text may be a secret.
+_PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "project", "account_name", "host"}
+
 
 class Remote:
     """A file or a folder at a URL. It holds credentials, so it is never shown."""
@@ -29,16 +43,30 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url, self.options = url, dict(options)
         self._found: tuple[int, Any, str] | None = None
+        self._token, self._lost_credentials = secrets.token_hex(8), False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self.url, self.options)
+        """A pickle may be saved and shared, so only one for a worker has the credentials."""
+        public = redact(self.url), _public(self.options)
+        if public == (self.url, self.options) or _is_for_a_worker():
+            return Remote, (self.url, self.options)
+        _pickled[self._token] = self.url, self.options
+        return _unpickle, (self._token, *public)
 
     def call(self, operation: Callable[[Any, str], T], name: str = "") -> T:
         """Applies an operation to the file system and the path, with retries."""
         return self.retrying(lambda: operation(*self.resolve(name)), name)
 
     def retrying(self, attempt: Callable[[], T], name: str = "") -> T:
-        return retrying(attempt, self.url_of(name), self.options)
+        try:
+            return retrying(attempt, self.url_of(name), self.options)
+        except PermissionError as error:
+            if not self._lost_credentials:
+                raise
+            raise PermissionError(
+                f"{error}. This dataset comes from a pickle, which doesn't keep credentials; open "
+                "it again with them, or give them in the environment"
+            ) from None
 
     def url_of(self, name: str) -> str:
         if not name:
@@ -53,6 +81,29 @@ class Remote:
         system.invalidate_cache()  # A dataset may have grown since it was last listed.
         base, query = split_query(path) if is_http(path) else (path, "")
         return system, f"{base.rstrip('/')}/{name}{query}" if name else path
+
+
+def _is_for_a_worker() -> bool:
+    return any(f.f_globals.get("__name__") in _SENDERS for f, _ in traceback.walk_stack(None))
+
+
+def _public(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options without those that may be credentials."""
+    kept: dict[str, Any] = {}
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            kept[name] = _public(value)
+        elif isinstance(value, str) and name in _PUBLIC_OPTIONS:
+            kept[name] = redact(value)
+        elif value is None or isinstance(value, int | float):
+            kept[name] = value
+    return kept
+
+
+def _unpickle(token: str, url: str, options: dict[str, Any]) -> Remote:
+    remote = Remote(*_pickled.get(token, (url, options)))
+    remote._lost_credentials = token not in _pickled
+    return remote
 
 
 class Download(io.RawIOBase):
