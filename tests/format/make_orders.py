@@ -37,7 +37,7 @@ def model():
 
 def loader(root, kind, name, options, rank, world_size):
     dataset = ts.OfflineDataset(root / ("sorted" if name == "sorted" else "unsorted"))
-    dataset = dataset.split([0.7, 0.3])[0] if name == "part" else dataset
+    dataset = dataset.split([0.7, 0.3], stable=False)[0] if name == "part" else dataset
     options = {**options, "rank": rank, "world_size": world_size}
     if kind == "sampler":
         return ts.make_loader(dataset, 12, **options)

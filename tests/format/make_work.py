@@ -60,13 +60,14 @@ TRAINING = {"num_traces": 4000, "batch_size": 20}
 LOADERS = ["dataset", "part", "online", "stream", "endless", "weighted", "stateful"]
 
 
-def loader(name, root, split=lambda dataset: dataset.split([0.7, 0.3])):
+def loader(name, root):
     dataset, ranks = ts.OfflineDataset(root / "traces"), {"rank": 1, "world_size": 2}
     if name == "stateful":
         stream = ts.TraceStream(dataset, 12, **ranks)
         return StatefulDataLoader(stream, batch_size=None, num_workers=2)
     if name in ("dataset", "part"):
-        return ts.make_loader(split(dataset)[0] if name == "part" else dataset, 12, **ranks)
+        part = dataset.split([0.7, 0.3], stable=False)[0]
+        return ts.make_loader(part if name == "part" else dataset, 12, **ranks)
     if name == "online":
         online = ts.OnlineDataset(model, 120, kwargs={"table": "events"}, seed=3)
         return ts.make_loader(online, 12, **ranks)

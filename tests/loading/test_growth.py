@@ -33,7 +33,7 @@ def test_long_traces_are_searched_by_an_index_with_the_same_results():
 def test_a_list_of_addresses_may_change_between_batches(raw_path):
     dataset = ts.OfflineDataset(raw_path)
     batch, addresses = dataset.__getitems__(range(50)), list(dataset.addresses)
-    own = batch.packed().address_ids
+    own = batch.packed(dataset.addresses).address_ids
     assert torch.equal(batch.packed(addresses).address_ids, own)
     addresses.reverse()
     assert torch.equal(batch.packed(addresses).address_ids, len(addresses) - 1 - own)

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 
@@ -19,21 +17,21 @@ def sides(dataset, fractions=(0.7, 0.2, 0.1), **options):
     return [set(part.__getitems__(list(range(len(part)))).ids) for part in parts]
 
 
-def test_a_stable_split_moves_nothing_when_traces_are_added_sorted_or_left_out(tmp_path):
-    before = sides(write(tmp_path / "raw", 4000), stable=True)
+def test_a_split_moves_nothing_when_traces_are_added_sorted_or_left_out(tmp_path):
+    before = sides(write(tmp_path / "raw", 4000))
     assert [len(side) for side in before] == pytest.approx([2800, 800, 400], abs=160)
     grown = write(tmp_path / "raw", 1000, seed=1)
-    after = sides(grown, stable=True)
+    after = sides(grown)
     assert sum(map(len, after)) == 5000 and all(map(set.issubset, before, after))
-    assert sides(ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted"), stable=True) == after
-    assert sides(grown[:4000], stable=True) == before != sides(grown[:4000], seed=1, stable=True)
-    assert [len(side) for side in sides(grown, [0, 1, 0], stable=True)] == [0, 5000, 0]
+    assert sides(ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")) == after
+    assert sides(grown[:4000]) == before != sides(grown[:4000], seed=1)
+    assert [len(side) for side in sides(grown, [0, 1, 0])] == [0, 5000, 0]
 
 
 @pytest.mark.parametrize("stable", [False, True])
 def test_a_part_can_be_split_again_with_the_same_seed(tmp_path, stable):
     for part in write(tmp_path, 4000).split([0.5, 0.5], stable=stable):
-        assert len(part.split([0.5, 0.5], stable=True)[0]) == pytest.approx(1000, abs=160)
+        assert len(part.split([0.5, 0.5])[0]) == pytest.approx(1000, abs=160)
 
 
 @pytest.mark.parametrize("stable", [False, True])
@@ -52,7 +50,7 @@ def test_exact_sizes_of_an_incomplete_dataset_come_with_a_warning(tmp_path):
     write(tmp_path, 200, num_traces_per_file=100)
     shelves(tmp_path)[0].unlink()
     with pytest.warns(UserWarning, match="traces are missing.*stable=True"):
-        ts.OfflineDataset(tmp_path, allow_incomplete=True).split([0.5, 0.5])
+        ts.OfflineDataset(tmp_path, allow_incomplete=True).split([0.5, 0.5], stable=False)
 
 
 def test_a_slice_is_a_part(raw_path):
@@ -66,23 +64,17 @@ def test_a_slice_is_a_part(raw_path):
 
 
 @pytest.mark.parametrize("count", [20, 100_000])
-def test_a_script_that_was_run_twice_is_noticed(tmp_path, count):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        write(tmp_path / "raw", count).split([0.9, 0.1])
-    twice = write(tmp_path / "raw", count)
-    for dataset in (twice, ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")):
-        with pytest.warns(UserWarning, match="identical traces with continuous values"):
-            dataset.split([0.9, 0.1], stable=True)
+def test_copies_that_would_land_on_both_sides_are_refused(tmp_path, count):
+    for name in "ab":
+        assert sum(map(len, write(tmp_path / name, count).split([0.9, 0.1]))) == count
+    merged = ts.sort_dataset([tmp_path / "a", tmp_path / "b"], tmp_path / "merged")
+    with pytest.raises(ts.TraceStoreError, match="identical traces with continuous values"):
+        merged.split([0.9, 0.1])
 
 
-@pytest.mark.parametrize("noise", [0, 1])
-def test_discrete_traces_may_repeat_unless_their_observations_are_noisy(tmp_path, recwarn, noise):
-    k = np.arange(500) % 5
-    x = k / 10 + noise * np.random.default_rng(0).normal(size=500)
-    for _ in range(2):
-        with ts.TraceWriter(tmp_path) as writer:
-            writer.add_arrays({"k": k}, {"x": x})
-    recwarn.clear()
-    ts.OfflineDataset(tmp_path).split([0.5, 0.5])
-    assert len(recwarn) == noise
+@pytest.mark.parametrize("levels", [np.arange(5), np.linspace(0, 1, 7)])
+def test_discrete_traces_may_repeat(tmp_path, levels):
+    k = np.random.default_rng(0).choice(levels, 500)
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"k": k}, {"x": np.sin(k)})
+    assert sum(map(len, ts.OfflineDataset(tmp_path).split([0.5, 0.5]))) == 500

@@ -110,13 +110,14 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         )
 
     def split(
-        self, fractions: Sequence[float], seed: int = 0, *, stable: bool = False
+        self, fractions: Sequence[float], seed: int = 0, *, stable: bool = True
     ) -> list[OfflineDataset]:
         """Disjoint parts that hold every trace, the same ones before and after sorting.
 
         Args:
-            stable: Let a trace's part depend on its id and the seed alone, so that none moves when
-                traces are added or lost. The sizes are then approximate.
+            stable: A trace's part depends on its id and the seed alone, so that none moves when
+                traces are added or lost, and the sizes are approximate. If false, the sizes are
+                exact, and an append moves traces from one part to another.
         """
         return list(map(self._part, splitting.split(self._source, fractions, seed, stable)))
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from tracestore.arguments import whole_number
+from tracestore.errors import TraceStoreError
 from tracestore.loading.duplicates import count_copies
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.columnar import columns
@@ -40,12 +41,11 @@ def split(
         labels[known] = _exact_labels(lots, ends, source.count)
     _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
     if (found := count_copies(source)) is not None:
-        warnings.warn(
+        raise TraceStoreError(
             f"{source.store.location} holds identical traces with continuous values: {found[0]:,} "
-            f"of the {found[1]:,} that were looked at repeat another. Copies land in different "
-            "parts, so validation would look better than it is. If the same data was written "
-            "twice, write the dataset again in an empty folder",
-            stacklevel=3,
+            f"of the {found[1]:,} that were looked at repeat another. Copies would land in "
+            "different parts, and validation would look better than it is. Write the dataset "
+            "again without them, or choose the parts yourself with slices or filter"
         )
     source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
     return [source.part(members[labels == part]) for part in range(len(fractions))]

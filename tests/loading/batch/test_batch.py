@@ -110,24 +110,30 @@ def test_packed_and_padded_hold_every_choice(images, batch):
 def test_padding_is_masked_and_ids_are_those_of_the_whole_dataset(sorted_path):
     dataset = ts.OfflineDataset(sorted_path)
     k, z, z2, z3 = (dataset.addresses[address].id for address in ("k", "z", "z#2", "z#3"))
-    padded = dataset.__getitems__([0, 399]).packed().padded()
+    padded = dataset.__getitems__([0, 399]).packed(dataset.addresses).padded()
     assert padded.address_ids.tolist() == [[k, z, -1, -1], [k, z, z2, z3]]
     assert torch.equal(padded.mask, padded.address_ids >= 0)
 
 
-def test_address_ids_mean_the_same_in_every_batch(images):
-    stored = images.__getitems__([3])
-    for each in (stored, pickle.loads(pickle.dumps(stored))):
-        assert each.packed().address_ids.tolist() == [
-            images.addresses[a].id for a in ("k", "spots")
-        ]
-    online, known = ts.OnlineDataset(branching, 20, seed=0), set()
-    for index in range(20):
-        for batch in (online.__getitems__([index]), ts.collate([online[index]])):
-            known |= set(zip(batch.sub_batches[0].addresses, batch.packed().address_ids.tolist()))
-    assert len(known) == len({number for _, number in known}) == 4
+def test_address_ids_are_places_in_the_given_addresses(images):
+    stored, names = images.__getitems__([3]), ["other", "spots", "k"]
+    for each in (stored, pickle.loads(pickle.dumps(stored)), ts.collate([images[3]])):
+        assert each.packed(names).address_ids.tolist() == [2, 1]
+        assert [int(group.address_ids) for group in each.by_family(names)] == [2, 1]
     with pytest.raises(KeyError, match="'spots', which isn't among"):
         stored.packed(["k"])
+
+
+def test_address_ids_need_addresses_and_nothing_else_does(batch):
+    packed, embedding = batch.packed(), torch.nn.Embedding(9, 2)
+    values, ids, mask = packed.padded()
+    assert mask.sum() == 2 * len(batch) == sum(len(group.values) for group in batch.by_family())
+    assert values.abs().sum() == pytest.approx(packed.values.abs().sum())
+    uses = [lambda: batch.by_family()[0].address_ids, lambda: embedding(ids), lambda: ids[mask]]
+    uses += [lambda: packed.address_ids.tolist(), lambda: ids > 0, lambda: torch.cat([ids, ids])]
+    for use in uses:
+        with pytest.raises(ValueError, match=r"by_family\(training.addresses\)"):
+            use()
 
 
 def test_observations_split_sub_batches_and_tags_do_not():
@@ -188,7 +194,13 @@ def test_changing_a_tensor_in_place_never_alters_a_later_read(batch):
         return [
             *(holder[key] for holder in (batch, sub) for key in ("k", "y", "image", "noise")),
             *(sub.latents(), sub.rows, sub.distribution("spots").loc, batch.log_importance_weights),
-            *(group.values, group.rows, group.positions, *batch.packed(), batch.traces[0]["y"]),
+            *(
+                group.values,
+                group.rows,
+                group.positions,
+                *batch.packed(["k", "spots"]),
+                batch.traces[0]["y"],
+            ),
         ]
 
     before = [tensor.clone() for tensor in everything()]
@@ -201,7 +213,12 @@ def test_every_tensor_follows_the_batch_to_its_device(batch):
     moved = batch.pin_memory().to("meta")
     sub, group = moved.sub_batches[0], moved.by_address()["k"]
     tensors = [moved["y"], moved["k"], sub["image"], sub["spots"], sub.latents(), sub.rows]
-    tensors += [sub.distribution("spots").loc, group.values, group.rows, *moved.packed()]
+    tensors += [
+        sub.distribution("spots").loc,
+        group.values,
+        group.rows,
+        *moved.packed(["k", "spots"]),
+    ]
     assert {tensor.device.type for tensor in tensors} == {"meta"}
     assert torch.equal(moved.to("cpu")["y"], batch["y"])
 

@@ -10,7 +10,8 @@ def test_the_groups_hold_every_choice_once_with_its_place_address_and_prior(tmp_
     statements = ts.sample, ts.observe, torch.distributions
     dataset = ts.save_dataset(workloads.grammar, tmp_path, 20, args=statements, seed=0)
     [batch] = ts.make_loader(dataset, 20)
-    groups, traces, names = batch.by_family(), batch.traces, list(dataset.addresses)
+    groups, traces = batch.by_family(dataset.addresses), batch.traces
+    names = list(dataset.addresses)
     assert [(g.family, g.parameters) for g in groups] == [
         ("Categorical", {"probs": (4,)}),
         ("Normal", {"loc": (), "scale": ()}),

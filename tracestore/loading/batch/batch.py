@@ -13,7 +13,7 @@ from tracestore.loading.batch.by_address import AddressBatch, by_address
 from tracestore.loading.batch.by_family import FamilyBatch, by_family
 from tracestore.loading.batch.decoder import Decoder
 from tracestore.loading.batch.grouping import Grouping
-from tracestore.loading.batch.packed import Addresses, Packed, number_by_digest, pack
+from tracestore.loading.batch.packed import Addresses, Packed, pack
 from tracestore.loading.batch.sub_batch import SubBatch
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.packing import Packer
@@ -113,9 +113,9 @@ class Batch:
         """The controlled choices as flat tensors.
 
         Args:
-            addresses: Whose ids to use: another dataset's `addresses`, or a list of addresses. By
-                default they are those of the batch's own dataset. Online and collated traces have
-                none, so the id is then a 63-bit digest of the address.
+            addresses: A dataset's `addresses` or a list of addresses, whose places are the
+                `address_ids`. Give the same for training and validation. Without them, using the
+                ids raises a ValueError.
         """
         return pack(self._decoder, addresses)
 
@@ -204,10 +204,6 @@ def batch_of(
             raise TypeError(f"expected traces, not a {type(trace).__name__}")
         packer.add(trace, *(columns.parse_id(trace.id) if trace.id else (0, number, None)))
     rows = packer.finish()
-    if like is None:
-        number_by_digest(rows.site_table)
-    else:
-        rows.site_table.number_addresses_like(like)
     return Batch(rows, indices, [trace.source for trace in traces], skipped)
 
 

@@ -9,9 +9,8 @@ import torch
 
 from tracestore.loading.batch.decoder import Decoder
 from tracestore.loading.batch.masks import mask_of
-from tracestore.loading.batch.numbering import Addresses, address_ids
+from tracestore.loading.batch.numbering import Addresses, address_ids, no_addresses_error
 from tracestore.trace import forms
-from tracestore.trace.site import CONTROLLED, KINDS
 from tracestore.trace.tensors import stack_rows
 
 #: Up to so many, a pass for each form is quicker than sorting the choices.
@@ -26,7 +25,7 @@ class FamilyBatch:
 
     __slots__ = ("_chosen", "_decoder", "_ids", "_site")
 
-    def __init__(self, decoder: Decoder, chosen: np.ndarray, ids: np.ndarray) -> None:
+    def __init__(self, decoder: Decoder, chosen: np.ndarray, ids: np.ndarray | None) -> None:
         self._decoder, self._chosen, self._ids = decoder, chosen, ids
         self._site = decoder.variables.site(chosen[0])
 
@@ -56,7 +55,9 @@ class FamilyBatch:
 
     @property
     def address_ids(self) -> torch.Tensor:
-        """Its address, numbered as in `Batch.packed`."""
+        """The place of each choice's address among those that `by_family` was given."""
+        if self._ids is None:
+            raise no_addresses_error()
         return self._decoder.tensor(self._ids.copy())
 
     @property
@@ -82,9 +83,10 @@ class FamilyBatch:
 
 def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch]:
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
-    chosen = (site_table.kinds.take(sites) == KINDS.index(CONTROLLED)).nonzero()[0]
+    chosen = site_table.controlled.take(sites).nonzero()[0]
     sites = sites.take(chosen)
-    ids, labels = address_ids(site_table, addresses, sites), site_table.form_ids.take(sites)
+    ids = None if addresses is None else address_ids(site_table, addresses, sites)
+    labels = site_table.form_ids.take(sites)
     forms_used = np.bincount(labels).nonzero()[0].tolist()
     if len(forms_used) <= _FEW_FORMS:
         groups = [(labels == form).nonzero()[0] for form in forms_used]
@@ -92,4 +94,4 @@ def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch
         order = np.argsort(labels, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
     groups.sort(key=lambda group: group[0])
-    return [FamilyBatch(decoder, chosen[group], ids[group]) for group in groups]
+    return [FamilyBatch(decoder, chosen[own], ids if ids is None else ids[own]) for own in groups]

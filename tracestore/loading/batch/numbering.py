@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
+from typing import NoReturn
 
 import numpy as np
 
 from tracestore.loading.addresses import Address
-from tracestore.storage.columnar.site_table import NO_CHOICE, SiteTable
+from tracestore.storage.columnar.site_table import SiteTable
 
 Addresses = Mapping[str, Address] | Sequence[str]
 
@@ -19,31 +20,43 @@ _places: dict[int, dict[str, int]] = {}
 _LISTS = 4
 
 
-def address_ids(
-    site_table: SiteTable, addresses: Addresses | None, sites: np.ndarray
-) -> np.ndarray:
-    """For each of the sites, the id of its address, or NO_CHOICE if it isn't a controlled choice.
+class NoAddressIds:
+    """Takes the place of ids for which no addresses were given, and raises when it is used."""
 
-    Args:
-        addresses: A dataset's `addresses`, or a list. None stands for the site table's own ids.
-    """
-    ids = site_table.choice_ids.take(sites)
-    if addresses is None:
-        return ids
-    chosen = ids != NO_CHOICE
-    sites = sites[chosen]
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise no_addresses_error()
+
+    __array__ = __getitem__ = __iter__ = __len__ = _refuse
+    __eq__ = __ne__ = __ge__ = __gt__ = __le__ = __lt__ = __add__ = __sub__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else no_addresses_error()
+
+    def __repr__(self) -> str:
+        return "<no address ids: no addresses were given>"
+
+
+def no_addresses_error() -> ValueError:
+    return ValueError(
+        "address_ids need one numbering for all batches, since each dataset numbers only the "
+        "addresses that it happens to have. Pass that of your training set, as in "
+        "batch.by_family(training.addresses) or batch.packed(training.addresses)"
+    )
+
+
+def address_ids(site_table: SiteTable, addresses: Addresses, sites: np.ndarray) -> np.ndarray:
+    """Returns the id of each site's address, by a dataset's `addresses` or by a list."""
     if not isinstance(addresses, Mapping) or isinstance(addresses, MutableMapping):
-        ids[chosen] = _looked_up(site_table, addresses, sites)
-        return ids
+        return _looked_up(site_table, addresses, sites)
     # A read-only mapping is asked about each site once.
     owner, known = site_table.memo.get("address ids", (None, None))
     if owner is not addresses:
-        known = np.full(len(site_table.texts), NO_CHOICE)
+        known = np.full(len(site_table.texts), -1)
         site_table.memo["address ids"] = addresses, known
-    if len(new := sites[known.take(sites) == NO_CHOICE]):
+    if len(new := sites[known.take(sites) < 0]):
         known[new] = _looked_up(site_table, addresses, new)
-    ids[chosen] = known.take(sites)
-    return ids
+    return known.take(sites)
 
 
 def _looked_up(site_table: SiteTable, addresses: Addresses, sites: np.ndarray) -> np.ndarray:

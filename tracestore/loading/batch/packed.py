@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
 from tracestore.loading.batch.decoder import KEY_BYTES, Decoder
-from tracestore.loading.batch.numbering import Addresses, address_ids
+from tracestore.loading.batch.numbering import Addresses, NoAddressIds, address_ids
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import boundaries
-from tracestore.storage.columnar.site_table import NO_CHOICE, SiteTable
 
 
 class Padded(NamedTuple):
@@ -33,7 +31,7 @@ class Packed(NamedTuple):
 
     Attributes:
         values: Their values, flattened and as float32.
-        address_ids: For each choice, `dataset.addresses[address].id`.
+        address_ids: For each choice, the place of its address among those that `packed` was given.
         offsets: Trace i has the choices `offsets[i]` to `offsets[i + 1]`.
         value_offsets: Choice j has the values `value_offsets[j]` to `value_offsets[j + 1]`.
     """
@@ -49,34 +47,27 @@ class Packed(NamedTuple):
         choices = self.values.new_zeros(filled.shape).masked_scatter_(filled, self.values)
         values = self.values.new_zeros((*mask.shape, filled.shape[1]))
         values[mask] = choices
-        ids = self.address_ids.new_full(mask.shape, -1).masked_scatter_(mask, self.address_ids)
+        if isinstance(ids := self.address_ids, torch.Tensor):
+            ids = ids.new_full(mask.shape, -1).masked_scatter_(mask, ids)
         return Padded(values, ids, mask)
 
 
 def pack(decoder: Decoder, addresses: Addresses | None) -> Packed:
     rows, site_table = decoder.rows, decoder.rows.site_table
     sites = rows.site_ids()
-    ids = address_ids(site_table, addresses, sites)
-    chosen = ids != NO_CHOICE
-    ids = ids[chosen]
+    sites = sites[site_table.controlled.take(sites)]
     offsets = boundaries(np.ndarray(rows.count, ">u4", decoder.structures, 0, (KEY_BYTES,)))
-    if offsets[-1] != len(ids):
+    if offsets[-1] != len(sites):
         raise rows.misfit(columns.SITES)
     if site_table.all_scalars:
-        value_offsets = np.arange(len(ids) + 1)
+        value_offsets = np.arange(len(sites) + 1)
     else:
-        value_offsets = boundaries(site_table.widths.take(sites)[chosen])
+        value_offsets = boundaries(site_table.widths.take(sites))
     values = rows.array(columns.LATENTS, np.float32, value_offsets[-1]).copy()
-    packed = Packed(*map(torch.from_numpy, (values, ids, offsets, value_offsets)))
-    return packed if decoder.device is None else Packed(*map(decoder.deliver, packed))
-
-
-def number_by_digest(site_table: SiteTable) -> None:
-    """For traces of no stored dataset. Their ids must still mean the same in every batch."""
-    addresses = (site.address.encode(errors="surrogatepass") for site in site_table.sites)
-    site_table.address_ids = np.array(
-        [xxh3_64_intdigest(each) >> 1 for each in addresses], np.int64
-    )
+    ids: Any = NoAddressIds()
+    if addresses is not None:
+        ids = decoder.tensor(address_ids(site_table, addresses, sites))
+    return Packed(decoder.tensor(values), ids, *map(decoder.tensor, (offsets, value_offsets)))
 
 
 def _mask(offsets: torch.Tensor) -> torch.Tensor:

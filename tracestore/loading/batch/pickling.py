@@ -31,7 +31,7 @@ def flatten(rows: Rows) -> tuple[Any, ...]:
         buffer = shared
     sizes = np.array([rows.sizes(column) for column in wanted], np.int64)
     texts = b"\n".join([site_table.texts[number] for number in used.tolist()])
-    dictionary = (site_table.location, site_table.hidden, site_table.address_ids[used])
+    dictionary = (site_table.location, site_table.hidden)
     return buffer, wanted, sizes.reshape(len(wanted), rows.count), texts, dictionary
 
 

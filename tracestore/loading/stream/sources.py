@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tracestore.loading import overlap
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.selection import as_list
 from tracestore.loading.source import source_of
@@ -23,6 +23,7 @@ from tracestore.trace.trace import lookup_error
 Source = Location | OfflineDataset
 
 _WEIGHT_UNITS = 1 << 40
+_COMPARED_TRACES = 8192
 
 
 def open_source(
@@ -35,12 +36,14 @@ def open_source(
 
 
 def warn_of_repeats(datasets: list[OfflineDataset]) -> None:
-    firsts: dict[str, OfflineDataset] = {}
-    for number, dataset in enumerate(datasets):
-        if len(dataset) and source_of(dataset).fingerprint in firsts:
-            first = firsts[source_of(dataset).fingerprint]
-            warnings.warn(f"source {number} has the same traces as {first}", stacklevel=3)
-        firsts.setdefault(source_of(dataset).fingerprint, dataset)
+    """Raises if two sources share traces, which an epoch would then have twice."""
+    sample = _COMPARED_TRACES // len(datasets)
+    if pair := overlap.find_shared([source_of(dataset) for dataset in datasets], sample):
+        first, second = (f"source {place}, {datasets[place]!r}," for place in pair)
+        raise ValueError(
+            f"{first} and {second} share traces, which the stream would repeat. {overlap.ADVICE}. "
+            "To draw from a source more often, give it a larger weight"
+        )
 
 
 def join(

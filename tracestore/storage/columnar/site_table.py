@@ -12,8 +12,6 @@ from tracestore.lazy import cached_property
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, KINDS, OBSERVED, Site, parse_site
 
-NO_CHOICE = -2
-
 
 def value_in_parameters(site: Site) -> int:
     """The latents column is float32, so a choice of another dtype is also kept exactly."""
@@ -46,12 +44,9 @@ class SiteTable:
         texts: Sequence[bytes],
         location: str = "a batch",
         hidden: frozenset[str] = frozenset(),
-        address_ids: np.ndarray | None = None,
     ) -> None:
         self.texts, self.location, self.hidden = texts, location, hidden
         self.memo: dict[Any, Any] = {}
-        if address_ids is not None:
-            self.address_ids = address_ids
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (b"\n".join(self.texts), self.location, self.hidden)
@@ -100,9 +95,8 @@ class SiteTable:
         return self._each(lambda site: KINDS.index(site.kind))
 
     @cached_property
-    def choice_ids(self) -> np.ndarray:
-        """The address ids of controlled sites, and NO_CHOICE for the others."""
-        return np.where(self.kinds == KINDS.index(CONTROLLED), self.address_ids, NO_CHOICE)
+    def controlled(self) -> np.ndarray:
+        return self.kinds == KINDS.index(CONTROLLED)
 
     @cached_property
     def visible(self) -> np.ndarray:
@@ -139,13 +133,6 @@ class SiteTable:
     @cached_property
     def textual(self) -> np.ndarray:
         return self._each(lambda site: site.value == forms.JSON)
-
-    def number_addresses_like(self, other: SiteTable) -> None:
-        """Takes the other's address ids, with -1 for an address that it lacks."""
-        ids, known = other.address_ids, other.by_address
-        self.address_ids = self._each(
-            lambda s: ids[known[s.address][0]] if s.address in known else -1
-        )
 
     def opaque_sites(self) -> list[Site]:
         """The sites whose family had no codec."""
