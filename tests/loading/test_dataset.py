@@ -129,12 +129,12 @@ def test_the_interpreter_exits_with_shelves_open_and_workers_alive(sorted_path):
     assert (done.stdout, done.stderr) == ("8\n", "")
 
 
-def test_a_split_is_disjoint_complete_and_the_same_after_sorting(raw_path, sorted_path):
+def test_an_exact_split_is_disjoint_complete_and_the_same_after_sorting(raw_path, sorted_path):
     raw, ordered = ts.OfflineDataset(raw_path), ts.OfflineDataset(sorted_path)
-    parts = [id_set(part) for part in raw.split([0.7, 0.2, 0.0, 0.1], seed=1)]
+    parts = [id_set(part) for part in raw.split([0.7, 0.2, 0.0, 0.1], 1, stable=False)]
     assert [len(part) for part in parts] == [280, 80, 0, 40]
     assert set.union(*parts) == id_set(raw)
-    assert parts == [id_set(part) for part in ordered.split([0.7, 0.2, 0.0, 0.1], seed=1)]
+    assert parts == [id_set(part) for part in ordered.split([0.7, 0.2, 0, 0.1], 1, stable=False)]
     assert parts[0] != id_set(raw.split([0.7, 0.3], seed=2)[0])
     assert [len(part) for part in raw.split([1.0, 0.0])] == [400, 0]
     with pytest.raises(ValueError, match="add up to 1"):

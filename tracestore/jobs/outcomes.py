@@ -76,7 +76,7 @@ def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, Outco
     size = simulation.vectorize
     for call, own in groupby(numbers, lambda number: number // size if size else 0):
         wanted = list(own)
-        runs = range(call * size, (call + 1) * size) if size else wanted
+        runs = range(call * size, max(wanted) + 1) if size else wanted
         while len(runs):
             start = time.monotonic()
             if (rows := simulation.first_try(runs)) is not None:

@@ -1,4 +1,4 @@
-"""Refuses generated traces that repeat one another's draws, in a job or an online dataset."""
+"""Refuses a job whose traces repeat one another's draws, or says what is suspect in them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,10 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, groupby, repeat
 from pathlib import Path
-from typing import Any
 
 from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
 from tracestore.jobs.draws import WHOLE_NUMBERS, Draws, Repeat, draws_of, fixed_observations, picked
 from tracestore.jobs.results import listed
-from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.fs import atomic
@@ -51,7 +48,7 @@ def refuse_repeats(
         site_table = SiteTable(sorted(found.sites), str(path))
         own, others = _chosen_shelves(job, written, found.finished)
         draws = _sample(found.folder, own, site_table)
-        doubts, refused = _judge(draws, fixed_in(found.folder, job), seeds_itself)
+        doubts, refused = judge(draws, fixed_in(found.folder, job), seeds_itself)
         if others and not refused:
             earlier = _sample(found.folder, others, site_table)
             draws.update(earlier)
@@ -69,37 +66,7 @@ def refuse_repeats(
         )
 
 
-class RepeatCheck:
-    """Looks at the first traces that an online dataset makes."""
-
-    def __init__(self, seeds_itself: Callable[[], bool]) -> None:
-        self._seeds_itself, self._fault = seeds_itself, ""
-        self._waiting: dict[bytes, Rows] | None = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RepeatCheck, (self._seeds_itself,)
-
-    def add(self, rows: Rows) -> None:
-        """Takes the next traces, and raises from the time that they are seen to repeat draws."""
-        if (waiting := self._waiting) is not None:
-            for number in range(min(rows.count, _THOROUGH_TRACES)):
-                trace = rows.cut(number, number + 1)  # One that is read again is no repeat.
-                waiting[bytes(trace.data(columns.IDENTITY))] = trace
-            if len(waiting) >= _TRACES:
-                self._waiting, draws, first = None, Draws(), unite(_merged(waiting.values()))
-                draws.add(first, in_order=True)
-                doubts, refused = _judge(draws, fixed_observations([first]), self._seeds_itself)
-                self._fault = "; ".join(doubts) if refused else ""
-        if self._fault:
-            raise RepeatedDrawsError(self._fault)
-
-
-def _merged(traces: Iterable[Rows]) -> list[Rows]:
-    """Joins neighbours that share a site table."""
-    return [Rows.join(list(own)) for _, own in groupby(traces, lambda rows: id(rows.site_table))]
-
-
-def _judge(
+def judge(
     draws: Draws, observed: list[str], seeds_itself: Callable[[], bool]
 ) -> tuple[list[str], bool]:
     """Returns what is suspect in some traces, and whether they must be refused for it.

@@ -126,12 +126,13 @@ class _Comparison:
 
     def run(self, stored: StoredRuns, num_traces: int) -> bool:
         """Compares as many traces as a job of this size affords. Says whether a run has ended."""
-        start = time.monotonic()
+        start, made = time.monotonic(), 0
         for old in stored.groups(self._simulation.vectorize):
             if not self._add(old):
                 return bool(self._new)
+            made += self._simulation.vectorize or len(old)
             seconds = _SECONDS if self._same_code and not self._changed else _DOUBTFUL_SECONDS
-            enough = len(self._new) >= _SHARE * num_traces and time.monotonic() > start + seconds
+            enough = made >= _SHARE * num_traces and time.monotonic() > start + seconds
             if enough or len(self._new) >= _MOST_TRACES or len(self._changed) >= _ENOUGH_CHANGES:
                 break
         for _ in range(_SECOND_TRIES):

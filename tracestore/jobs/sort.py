@@ -17,10 +17,12 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.duplicates import distinct, require_true_copies
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
+from tracestore.redaction import without_folders
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.records import Failure, Plan, done_name, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.manifest.snapshot import take_snapshot
@@ -254,8 +256,9 @@ def _ranges(parts: list[int], tasks: int) -> list[range]:
 
 
 def _failures(store: Store) -> list[Failure]:
-    failures = (each for snapshot in store.snapshots for each in snapshot.failures)
-    return list(dict.fromkeys(map(Failure.publishable, failures)))
+    """An older record may have credentials in a URL or a folder, which aren't copied."""
+    failures = dict.fromkeys(each for snapshot in store.snapshots for each in snapshot.failures)
+    return [replace(f, error=without_folders(scrub(f.error, "", {}))) for f in failures]
 
 
 def _optional(name: str, value: int | None, minimum: int) -> int | None:

@@ -21,7 +21,7 @@ from tracestore.storage.manifest.records import shelf_name
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.reader import Shelf
 
-_SHELVES, _LARGEST_GROUP = 8, 64
+_SHELVES, _LARGEST_GROUP, _LARGEST_CALL = 8, 64, 512
 
 
 @dataclass(frozen=True)
@@ -64,36 +64,43 @@ class StoredRuns:
         return (group for groups in zip_longest(*samples) for group in groups if group)
 
     def _groups(self, part: int, vectorize: int | None) -> Iterator[dict[int, Outcome]]:
+        origin = int(self.options["origin"], 16)
         # Reporting damage is left to readers and to `verify`.
         with suppress(CorruptDatasetError), closing(self._open(part)) as shelf:
             failed = self.failed | {
                 each.trace for each in shelf.provenance()[1] if each.seed == self.options["seed"]
             }
-            count = shelf.header.count
-            if self.is_sorted:
-                places = np.random.default_rng(part).permutation(count)
-            else:
-                places = np.arange(count) if shelf.order is None else shelf.order
-            size = 1 if self.is_sorted else vectorize or 1
-            while len(places):
-                rows, places = _read(shelf, places[:size].tolist()), places[size:]
-                origins = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)[
-                    "origin"
-                ]
-                own = np.flatnonzero(origins == int(self.options["origin"], 16))
-                yield {
-                    number: outcome
-                    for number, outcome in outcomes_of(rows.take(own)).items()
-                    if number - number % (vectorize or 1) not in failed
-                    and not self._may_begin_a_process(number, vectorize or 1, count)
-                }
-                size = size if vectorize else min(4 * size, _LARGEST_GROUP)
+            for places in self._places(shelf, vectorize or 1):
+                rows = _read(shelf, places)
+                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                calls = ids["row"] - ids["row"] % np.uint64(vectorize or 1)
+                own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
+                if self.is_sorted:
+                    own &= ~self._begin_a_shelf(calls)
+                yield outcomes_of(rows.take(np.flatnonzero(own)))
 
-    def _may_begin_a_process(self, number: int, call: int, count: int) -> bool:
-        """A model that sets itself up in its first run draws other numbers in that run. So a
-        shelf's first run is left out, unless the shelf has no other."""
-        per_file = self.options.get("num_traces_per_file") or np.inf
-        return (number - self.options.get("start", 0)) % per_file < call < min(count, per_file)
+    def _places(self, shelf: Shelf, call: int) -> Iterator[np.ndarray]:
+        """Yields the rows on disk of each sample. One from a vectorized job is within one call.
+
+        A model that sets itself up in its first run draws other numbers in that run. So a shelf's
+        first run is left out, unless the shelf has no other.
+        """
+        count, size = shelf.header.count, 1
+        if self.is_sorted:
+            places = np.random.default_rng(shelf.entry.part).permutation(count)
+        else:
+            places = np.arange(count) if shelf.order is None else shelf.order
+            places = places[call:] if count > call else places
+        while len(places):
+            size = call if call > 1 and not self.is_sorted else size
+            yield places[: min(size, _LARGEST_CALL)]
+            places, size = places[size:], 1 if call > 1 else min(4 * size, _LARGEST_GROUP)
+
+    def _begin_a_shelf(self, calls: np.ndarray) -> np.ndarray:
+        """Says of some runs whether they were the first of several in a shelf, before the sort."""
+        per_file = self.options.get("num_traces_per_file") or 2**62
+        places = (calls.astype(np.int64) - self.options.get("start", 0)) % per_file
+        return (places == 0) & (per_file > (self.vectorize or 1))
 
     def _open(self, part: int) -> Shelf:
         return Shelf.unlisted(self.folder, self.job, part, self.sizes[part])
@@ -132,7 +139,7 @@ def _stored_runs(found: FolderScan) -> Iterator[StoredRuns]:
                 yield StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
 
 
-def _read(shelf: Shelf, places: list[int]) -> Rows:
+def _read(shelf: Shelf, places: np.ndarray) -> Rows:
     ascending = np.sort(places)
     blocks = np.searchsorted(shelf.index.ends, ascending, side="right")
     return Rows.join(

@@ -73,8 +73,7 @@ class TraceWriter:
         self._job.require_open()
         if not isinstance(trace, Trace):
             raise TypeError(f"expected a Trace, not a {type(trace).__name__}")
-        for variable in trace.variables:
-            check_rounding(variable, self._rounding)
+        check_rounding(trace.variables, self._rounding)
         self._job.add(trace)
 
     def add_arrays(

@@ -14,11 +14,11 @@ import torch
 from tracestore.arguments import whole_number
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.hidden_state import refuse_hidden_state
-from tracestore.jobs.repeats import RepeatCheck
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import checked_indices
 from tracestore.loading.portable import Portable
+from tracestore.loading.repeat_check import RepeatCheck
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.source import TraceDataset
 from tracestore.simulate.code import seeds_a_generator

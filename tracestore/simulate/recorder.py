@@ -160,7 +160,7 @@ class Recorder:
         elif distribution is not None:
             notes = score(distribution, value)
         variable = Variable(address, value, distribution, kind=kind, name=name, notes=notes)
-        check_rounding(variable, self.rounding)
+        check_rounding([variable], self.rounding)
         self.variables.append(variable)
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -46,6 +46,7 @@ class Variable:
         name: str | None = _SAME,
         notes: Mapping[str, Any] | None = None,
     ) -> None:
+        self._rounded: float | None = None
         try:
             if type(value) is torch.Tensor:
                 value_form, self._value = capture_tensor(value)
@@ -138,15 +139,17 @@ to_bytes: Callable[[Variable], tuple[Site, bytes, bytes, bytes]] = attrgetter(
 )
 
 
-def check_rounding(variable: Variable, check: RoundingCheck) -> None:
-    """Shows the check the Python float that a variable was made from, if there was one."""
-    if (number := getattr(variable, "_rounded", None)) is not None:
-        check.add(variable.name or variable.address, number)
+def check_rounding(variables: Iterable[Variable], check: RoundingCheck) -> None:
+    """Shows the check the Python floats that these variables were made from."""
+    for variable in variables:
+        if variable._rounded is not None:
+            check.add(variable.name or variable.address, variable._rounded)
 
 
 def from_bytes(site: Site, value: bytes, distribution: bytes, notes: bytes) -> Variable:
     new = Variable.__new__(Variable)
     new._site, new._value, new._distribution, new._notes = site, value, distribution, notes
+    new._rounded = None
     return new
 
 

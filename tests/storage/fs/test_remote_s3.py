@@ -11,7 +11,7 @@ import s3fs
 
 import tracestore as ts
 from tests.flaky_server import serving
-from tests.support import ids, python, shelves
+from tests.support import branching, ids, python, shelves
 from tracestore.storage.fs import retry, transfer
 from tracestore.storage.fs.patterns import expand
 from tracestore.storage.fs.remote import open_url
@@ -34,6 +34,15 @@ def options(tmp_path_factory):
         finally:
             server.kill()
             server.wait()
+
+
+@pytest.fixture(scope="module")
+def sorted_path(tmp_path_factory):
+    """Other traces than those of `raw_path`, so that a stream can have both."""
+    folder = tmp_path_factory.mktemp("other")
+    ts.save_dataset(branching, folder / "raw", 400, seed=1)
+    ts.sort_dataset(folder / "raw", folder / "sorted", num_traces_per_file=100)
+    return folder / "sorted"
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
-from tracestore.redaction import without_folders, without_text
+from tracestore.redaction import without_text
 from tracestore.storage.checksummed_json import digest
-from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.totals import Totals
 from tracestore.trace import limits
 
@@ -158,11 +157,6 @@ class Failure:
     trace: int
     attempt: int
     error: str
-
-    def publishable(self) -> Failure:
-        """Returns the failure without credentials in URLs and without folders, which an older
-        record may have."""
-        return replace(self, error=without_folders(scrub(self.error, "", {})))
 
     @classmethod
     def from_json(cls, raw: Any, location: str) -> Failure:
