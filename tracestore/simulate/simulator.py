@@ -32,7 +32,7 @@ from tracestore.trace.variable import site_of
 #:   check_parallel(model)  raises if workers can't share the model
 #:   check_empty(model)     raises if a run without variables means that the model was misused
 #:   wrapped(model)         lists what a wrapper holds, to tell it from others of its class
-#:   export_state()         gives the global state that models read, as bytes, and
+#:   export_state(model)    gives the global state that models read, as bytes, and
 #:   adopt_state(state, override)  takes it in another process
 #:   CODECS                 those that importing it registers
 _PLUGINS = {
@@ -43,7 +43,12 @@ _PLUGINS = {
 _PROGRAM = secrets.token_hex(8)
 
 #: Runs the model once with these arguments, reports to the recorder and returns the result.
+#: It may have a method `check_single_run(args, kwargs)`, which `record` calls after its run.
 Runner = Callable[[Recorder, tuple[Any, ...], Mapping[str, Any]], Any]
+
+
+class RepeatRun(Exception):
+    """A runner raises this once it has changed global state that the run had read."""
 
 
 @dataclass
@@ -109,11 +114,14 @@ class Simulator:
         options = self.handler, self.prune, self._most_choices
         recorder = Recorder(*options) if count is None else VectorizedRecorder(count, *options)
         args = self.args if count is None else (count, *self.args)
-        with recorder:
-            if self._runner is None:
-                result = self.model(*args, **self.kwargs)
-            else:
-                result = self._runner(recorder, args, self.kwargs)
+        try:
+            with recorder:
+                if self._runner is None:
+                    result = self.model(*args, **self.kwargs)
+                else:
+                    result = self._runner(recorder, args, self.kwargs)
+        except RepeatRun:
+            return self.run(reseed, count)
         if self._modules != len(sys.modules):
             # A model that imports its framework on its first call has just run unobserved.
             unobserved = self._runner is None
@@ -123,6 +131,14 @@ class Simulator:
         for check in () if recorder.variables or count else _hooks("check_empty"):
             check(self.model)
         return recorder.finish(result, self.tags)
+
+    def run_once(self) -> Trace:
+        """Makes the only run, which a runner has no other to compare with."""
+        check = getattr(self._runner, "check_single_run", None)
+        trace = self.run()
+        if check is not None:
+            check(self.args, self.kwargs)
+        return trace
 
     def _choose_runner(self) -> None:
         plugins = _plugins()
@@ -140,7 +156,7 @@ class Simulator:
         theirs = [codec for plugin in plugins.values() for codec in getattr(plugin, "CODECS", ())]
         added = [codec for codec in codecs.added_codecs() if codec not in theirs]
         states = {
-            name: plugin.export_state()
+            name: plugin.export_state(self.model)
             for name, plugin in plugins.items()
             if hasattr(plugin, "export_state")
         }
@@ -157,7 +173,7 @@ def record(
     prune: bool = True,
 ) -> Trace:
     """Runs a model once, on the caller's random state, and returns its trace."""
-    trace = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune).run()
+    trace = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune).run_once()
     warn_of_unknown_families(map(site_of, trace.variables), set())
     return trace
 
