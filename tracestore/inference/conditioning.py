@@ -77,9 +77,6 @@ class Conditioning(Handler):
             self.counts[NO_LIKELIHOOD] += 1
             return given, 0.0
 
-    def factor(self, log_factor: Tensor) -> float:
-        return float(log_factor.sum().detach())
-
     def end(self) -> Any:
         weights: Any = 0.0
         for key, made in self._made.items() if self.weighted else ():

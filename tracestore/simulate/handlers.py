@@ -114,10 +114,6 @@ class Handler:
         """The value of an observation. The model may have passed None for either argument."""
         return None
 
-    def factor(self, log_factor: torch.Tensor) -> float:
-        """What a term that the model adds to its own density adds to the log weight."""
-        return 0.0
-
     def end(self) -> Any:
         """The run is over. Returns a last term of the log weight: a number, or one for each row."""
         return 0.0

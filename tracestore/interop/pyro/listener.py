@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import threading
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import pyro
 import pyro.distributions as pd
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
 
+from tracestore.errors import UnstorableError
 from tracestore.interop.pyro import sites
-from tracestore.interop.pyro.pitfalls import Pitfalls
+from tracestore.interop.pyro.observations import ObservationCheck
+from tracestore.interop.pyro.params import initial_value
+from tracestore.interop.pyro.trials import Trial
 from tracestore.simulate.densities import log_density
 from tracestore.simulate.handlers import Handler, Statement
 from tracestore.simulate.recorder import Recorder, active_recorder
@@ -20,19 +27,59 @@ from tracestore.trace.site import CONTROLLED, OBSERVED
 
 # Our keys in Pyro's messages: the site's address, and the message before it was reparameterized.
 _ADDRESS, _ORIGINAL = "tracestore_address", "tracestore_original"
+_ROUNDING = 1e-6
 
 
 class Listener(Messenger):
-    """Outside the model's own handlers, so it sees each site with its plates, scale and mask."""
+    """Outside the model's own handlers, so it sees each site with its plates, scale and mask.
 
-    def __init__(self, recorder: Recorder, pitfalls: Pitfalls) -> None:
-        self._recorder, self._pitfalls, self.heard = recorder, pitfalls, False
+    Attributes:
+        heard: Whether the run has had a sample site.
+        conditioned: Whether it has had an observation or a factor.
+        params: The names of its param statements, in order.
+    """
+
+    def __init__(self, recorder: Recorder, observations: ObservationCheck) -> None:
+        self._recorder, self._observations = recorder, observations
+        self._trial = recorder.handler if isinstance(recorder.handler, Trial) else None
+        self.heard = self.conditioned = False
+        self.params: list[str] = []
+        #: The plates that have drawn a random subsample.
+        self._subsampled: set[str] = set()
+        #: The choices drawn from a `.mask(False)`, and whether a factor gives their density.
+        self._masked_choices: list[Any] = []
+        self._has_factor = False
+        self._stray: str | None = None
         #: The observation that a reparameterizer is working on.
         self._reparameterizing: Any = None
+
+    def end_run(self) -> None:
+        """Completes the weight of a run that has succeeded."""
+        if self._stray is not None:
+            raise UnstorableError(
+                f"the statement {self._stray!r} ran in a thread that the model started, where it "
+                "can't be recorded. Let that thread return its results, and make Pyro's statements "
+                "in the model's own thread"
+            )
+        # Such a choice has no prior of its own, and its distribution only serves to draw it.
+        for message in self._masked_choices if self._has_factor else ():
+            self._weigh(message, -sites.unmask(message)[0].log_prob(message["value"]))
 
     def _is_mine(self) -> bool:
         """False for a site of another thread, or of a recording within this one."""
         return active_recorder() is self._recorder
+
+    def _pyro_param(self, message: Any) -> None:
+        if self._is_mine():
+            name, *initial = message["args"]
+            self.params.append(name)
+            if initial and callable(initial[0]) and name not in pyro.get_param_store():
+                message["args"] = name, partial(initial_value, name, initial[0])
+            message["stop"] |= self._trial is not None
+
+    def _pyro_post_param(self, message: Any) -> None:
+        if self._trial is not None and self._is_mine():
+            self._trial.note_param(message["name"])
 
     def _pyro_get_init_messengers(self, message: Any) -> None:
         """`poutine.reparam` shows a site to these before it rewrites the site."""
@@ -69,32 +116,70 @@ class Listener(Messenger):
 
     def _pyro_sample(self, message: Any) -> None:
         if not self._is_mine():
+            if active_recorder() is None and threading.current_thread() != threading.main_thread():
+                self._stray = message["name"]
             return
+        message["stop"] |= self._trial is not None  # The caller's handlers hear of no trial.
         self.heard, drawn = True, self._undo_reparam(message)
-        role, given = sites.role_of(message), message.get(_ORIGINAL, message)["value"]
+        role, given = sites.role_of(message), None
         if role == OBSERVED and message["is_observed"]:
-            self._pitfalls.observation(message, given)
+            self.conditioned, given = True, message.get(_ORIGINAL, message)["value"]
             message.update(is_observed=False, value=message["value"] if drawn else None, done=drawn)
             message["infer"] = {**message["infer"], "was_observed": True}
         if message["infer"].get("_do_not_trace"):
             return
         message[_ADDRESS] = self._recorder.address(message["name"])[0]
+        if given is not None:
+            self._note_given(message, torch.as_tensor(given))
         if role == CONTROLLED:
             self._recorder.count_choice()
-        if role == sites.PLATE and self._recorder.handler.observed:
-            _require_known_rows(message)
+        if role == sites.PLATE:
+            self._note_plate(message)
         if role == sites.FACTOR:
             self._factor(message)
         elif type(self._recorder.handler) is not Handler:  # Converting the prior takes time.
             self._ask_handler(message, role)
 
+    def _note_given(self, message: Any, given: torch.Tensor) -> None:
+        fn = message["fn"]
+        while hasattr(fn, "base_dist"):
+            fn = fn.base_dist
+        if isinstance(fn, pd.Delta) and fn.v.shape == given.shape and torch.equal(fn.v, given):
+            return  # This only records what the model computed, and a draw gives the same.
+        if self._trial is not None:
+            self._trial.given[message[_ADDRESS]] = given.detach().clone()
+        else:
+            self._observations.note(message[_ADDRESS], given, self._recorder.variables)
+
+    def _note_plate(self, plate: Any) -> None:
+        fn = plate["fn"]
+        if plate["value"] is None and fn.subsample_size is not None and fn.subsample_size < fn.size:
+            self._subsampled.add(plate["name"])
+            if self._recorder.handler.observed:
+                raise ValueError(
+                    f"the plate {plate['name']!r} draws a random subsample, so the given "
+                    "observations can't be matched to its rows; run the model without "
+                    "subsample_size"
+                )
+
     def _factor(self, message: Any) -> None:
-        log_factor = message["fn"].log_prob(message["value"])
-        log_factor = scale_and_mask(log_factor, message["scale"], message["mask"])
-        if weight := self._recorder.handler.factor(log_factor):
-            self._recorder.log_weight += weight
-        elif not self._recorder.handler.observed:
-            self._pitfalls.ignored_factor(message, log_factor.sum())
+        fn, mask = sites.unmask(message)
+        if mask is False:
+            return
+        self.conditioned = self._has_factor = True
+        for plate in message["cond_indep_stack"]:
+            if plate.name in self._subsampled:
+                raise UnstorableError(
+                    f"the factor {message['name']!r} is in the plate {plate.name!r}, which draws a "
+                    "random subsample, so it would give the traces wrong weights; run the model "
+                    "without subsample_size"
+                )
+        self._weigh(message, scale_and_mask(fn.log_prob(message["value"]), message["scale"], mask))
+
+    def _weigh(self, message: Any, terms: torch.Tensor) -> None:
+        if not (total := float(terms.detach().double().sum())) < math.inf:
+            raise ValueError(f"{message['name']!r} adds {total} to the log weight")
+        self._recorder.log_weight += total
 
     def _ask_handler(self, message: Any, role: str) -> None:
         recorder, answer = self._recorder, None
@@ -111,24 +196,21 @@ class Listener(Messenger):
         if self._is_mine() and _ADDRESS in message:
             recorder = self._recorder
             recorder.variables.append(sites.to_variable(message, message[_ADDRESS], recorder.prune))
-            if recorder.handler.observed and sites.role_of(message) == CONTROLLED:
-                self._weigh_scale(message)
+            if sites.role_of(message) == CONTROLLED and hasattr(message["fn"], "log_prob"):
+                self._weigh_choice(message)
 
-    def _weigh_scale(self, message: Any) -> None:
-        """Pyro's density has a scaled latent's prior to that power, and drawing it gives one."""
-        if isinstance(scale := message["scale"], torch.Tensor) or scale != 1:
-            rest = message["fn"].log_prob(message["value"]) * (scale - 1)
-            rest = scale_and_mask(rest, mask=message["mask"])
-            self._recorder.log_weight += self._recorder.handler.factor(rest)
-
-
-def _require_known_rows(plate: Any) -> None:
-    fn = plate["fn"]
-    if plate["value"] is None and fn.subsample_size is not None and fn.subsample_size < fn.size:
-        raise ValueError(
-            f"the plate {plate['name']!r} draws a random subsample, so the given observations "
-            "can't be matched to its rows; run the model without subsample_size"
-        )
+    def _weigh_choice(self, message: Any) -> None:
+        """Pyro's density has a scaled choice's prior to that power, and drawing it gives one."""
+        (fn, mask), scale = sites.unmask(message), message["scale"]
+        if mask is False and message["mask"] is None:
+            self._masked_choices.append(message)
+        elif isinstance(scale, torch.Tensor) or scale != 1:
+            if not self._recorder.handler.observed:  # A subsample's rows are drawn as they are.
+                for plate in message["cond_indep_stack"]:
+                    if plate.full_size not in (None, plate.size):
+                        scale = scale * plate.size / plate.full_size
+            if (abs(torch.as_tensor(scale) - 1) > _ROUNDING).any():
+                self._weigh(message, scale_and_mask(fn.log_prob(message["value"]), scale - 1, mask))
 
 
 class _Likelihood:

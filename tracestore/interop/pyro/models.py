@@ -6,67 +6,105 @@ under the listener. One that makes no Pyro statement pays for a push and a pop.
 
 from __future__ import annotations
 
-import pickle
+import warnings
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
-import cloudpickle
 import pyro
 from pyro.poutine.runtime import _PYRO_STACK
 
 from tracestore.interop.pyro.families import CODECS
 from tracestore.interop.pyro.listener import Listener
-from tracestore.interop.pyro.pitfalls import Pitfalls
+from tracestore.interop.pyro.observations import ObservationCheck
+from tracestore.interop.pyro.params import adopt_state, export_state, reinitialize
+from tracestore.interop.pyro.trials import RunTrial, Trial
 from tracestore.simulate.recorder import Recorder
-from tracestore.simulate.simulator import Runner
+from tracestore.simulate.simulator import RepeatRun, Runner
 
 __all__ = ["CODECS", "adopt_state", "export_state", "runner"]
 
-#: The params that earlier jobs brought to this worker.
-_adopted: set[str] = set()
+_RUNS_WITHOUT_OBSERVATION = 10
+#: `record` compares so many of a model's first runs with a trial, and then one in so many.
+_FIRST_RECORDED, _RECORD_INTERVAL = 2, 100
 
-
-def export_state() -> bytes:
-    """The param store, without which a worker's model would run on its initial values."""
-    return cloudpickle.dumps(pyro.get_param_store().get_state())
-
-
-def adopt_state(state: bytes, override: bool) -> None:
-    """`state` came with the model, from the program that started the job, and never from a file."""
-    store, sent = pyro.get_param_store(), pickle.loads(state)
-    if override:
-        for name in (_adopted | sent["params"].keys()) & store.keys():
-            del store[name]
-        _adopted.clear()
-        _adopted.update(sent["params"])
-    for name in sent["params"].keys() & store.keys():
-        del sent["params"][name], sent["constraints"][name]
-    store.set_state(sent)
+#: How often `record` has run each model, by its code or else its class.
+_recorded: Counter[Any] = Counter()
 
 
 def runner(model: Any) -> Runner | None:
-    return partial(_run, model, Pitfalls()) if callable(model) else None
+    return _Runner(model) if callable(model) else None
 
 
-def _run(
-    model: Any,
-    pitfalls: Pitfalls,
-    recorder: Recorder,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-) -> Any:
-    # Not `with`, which insists on being on top when it leaves: threads share Pyro's stack, and
-    # other threads may be recording models that have nothing to do with Pyro.
-    listener = Listener(recorder, pitfalls)
-    _PYRO_STACK.append(listener)
-    try:
-        return model(*args, **kwargs)
-    except BaseException:
-        if listener.heard:  # A sequential plate that the error cut short is still on the stack.
-            del _PYRO_STACK[_PYRO_STACK.index(listener) + 1 :]
-        raise
-    finally:
-        _PYRO_STACK.remove(listener)
+class _Runner:
+    """Runs one model, and checks what only shows from one run to the next."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._observations = model, ObservationCheck()
+        self._runs, self._conditioned = 0, False
+        #: The params for whose sake the current run is being repeated.
+        self._reinitialized: set[str] = set()
+
+    def __call__(self, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        listener, known = Listener(recorder, self._observations), len(pyro.get_param_store())
+        if isinstance(recorder.handler, Trial):
+            return self._listen(listener, args, kwargs)
+        try:
+            result = self._listen(listener, args, kwargs)
+        except Exception:
+            self._check_params(listener, known, recorder, self._trials(args, kwargs))
+            raise
+        if listener.heard or listener.params:
+            self._check_params(listener, known, recorder, self._trials(args, kwargs))
         if listener.heard:
-            pitfalls.end_run(recorder.observed)
+            self._observations.end_run(recorder.variables, self._trials(args, kwargs))
+            self._count_run(listener.conditioned or recorder.observed)
+        listener.end_run()
+        return result
+
+    def check_single_run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Checks a run that no other will follow."""
+        if self._conditioned:
+            key = getattr(self._model, "__code__", type(self._model))
+            if (count := _recorded[key]) < _FIRST_RECORDED or count % _RECORD_INTERVAL == 0:
+                self._observations.check_first_run(count, self._trials(args, kwargs))
+            _recorded[key] += 1
+
+    def _listen(self, listener: Listener, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        # Not `with`, which insists on being on top when it leaves: threads share Pyro's stack, and
+        # other threads may be recording models that have nothing to do with Pyro.
+        _PYRO_STACK.append(listener)
+        try:
+            return self._model(*args, **kwargs)
+        except BaseException:
+            if listener.heard:  # A sequential plate that the error cut short is still on the stack.
+                del _PYRO_STACK[_PYRO_STACK.index(listener) + 1 :]
+            raise
+        finally:
+            _PYRO_STACK.remove(listener)
+
+    def _trials(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RunTrial:
+        return partial(Trial.run, model=self._model, args=args, kwargs=kwargs)
+
+    def _check_params(
+        self, listener: Listener, known: int, recorder: Recorder, run_trial: RunTrial
+    ) -> None:
+        """Has the run repeated if it created params, after the `known` ones, at random."""
+        store = pyro.get_param_store()
+        if (listener.heard or listener.params) and len(store) > known:
+            made = [n for n in islice(store.keys(), known, None) if n not in self._reinitialized]
+            if made and reinitialize(made, listener.params, recorder.variables, run_trial):
+                self._reinitialized.update(made)
+                raise RepeatRun
+        self._reinitialized.clear()
+
+    def _count_run(self, conditioned: bool) -> None:
+        self._runs, self._conditioned = self._runs + 1, self._conditioned or conditioned
+        if self._runs == _RUNS_WITHOUT_OBSERVATION and not self._conditioned:
+            warnings.warn(
+                "the Pyro model makes no observation, so there is nothing to infer its latents "
+                "from. A site with obs=None is a latent: pass data of any value to observe it",
+                stacklevel=1,
+            )
