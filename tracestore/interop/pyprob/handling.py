@@ -9,6 +9,7 @@ import pyprob
 import torch
 
 from tracestore.interop.pyprob.distributions import to_torch
+from tracestore.interop.pyprob.pruned import is_factor
 from tracestore.simulate.handlers import Statement
 from tracestore.simulate.recorder import Recorder
 
@@ -26,9 +27,9 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
     """pyprob has no hook at an observation, so the handler hears of them after the run."""
     handler = recorder.handler
     for variable in trace.variables:
-        if isinstance(variable.distribution, pyprob.distributions.Factor):
-            recorder.log_weight += handler.factor(variable.log_prob)
-        elif variable.observed or (variable.value is None and not variable.tagged):
+        if is_factor(variable):
+            continue
+        if variable.observed or (variable.value is None and not variable.tagged):
             at = Statement((variable.address,), variable.name)
             given = variable.name in handler.observed or variable.value is None
             own = None if given else variable.value
@@ -73,7 +74,9 @@ class _Network:
         """There is no training mode to leave."""
 
     def _infer_init(self, observed: Any) -> None:
-        """The recorder has already told the handler that a run starts."""
+        """A run starts. A conditioned model may have rejected earlier ones, which don't count."""
+        self.recorder.log_weight = 0.0
+        self.recorder.handler.begin(1)
 
     def _infer_step(self, variable: Any, **unused: Any) -> _Chosen:
         prior = variable.distribution

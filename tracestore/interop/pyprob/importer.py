@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import shlex
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
-from tracestore.errors import UnstorableError
+from tracestore.errors import CorruptDatasetError, JobConflictError, UnstorableError
+from tracestore.interop.pyprob.copies import WEIGHT_TAG, require_new
 from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
 from tracestore.interop.pyprob.pickles import Loader, plain
+from tracestore.interop.pyprob.pruned import Survey, doubtful_variables, unnamed_weight
 from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.simulate.simulator import warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs.folder import Location, is_url, local_path
+from tracestore.storage.fs.folder import LocalFolder, Location, is_url, local_path
+from tracestore.storage.manifest.scan import scan_folder
 from tracestore.trace.site import TAG, make_site
 from tracestore.trace.trace import Trace
 from tracestore.trace.variable import from_bytes
 
 #: A larger file is cut into parts, so that workers can share it and less is lost to a kill.
 _PART_TRACES = 50_000
-_WEIGHT_SITE = make_site(*["pyprob_log_weight"] * 2, TAG, ("number", "float64", ()), None, ())
+#: So many traces, from all over the source, show what its weights are and whether it is a copy.
+_SURVEYED_TRACES = 128
+#: The option that says what the weights hold besides the inflation of controlled choices.
+_OTHER_WEIGHTS = "other weights"
+_WEIGHT_SITE = make_site(WEIGHT_TAG, WEIGHT_TAG, TAG, ("number", "float64", ()), None, ())
 
 
 def recognizes(path: Location) -> bool:
@@ -35,14 +44,20 @@ class PyprobImporter:
     """
     Args:
         drop_tags: The names of tags to leave out wherever they hold what can't be stored.
+        unnamed_weights: "keep" or "drop", for the weights of variables that pruning removed.
     """
 
-    def __init__(self, path: Location, *, drop_tags: Iterable[str] = ()) -> None:
+    def __init__(
+        self, path: Location, *, drop_tags: Iterable[str] = (), unnamed_weights: str | None = None
+    ) -> None:
+        if unnamed_weights not in (None, "keep", "drop"):
+            raise ValueError(f"unnamed_weights must be 'keep' or 'drop', not {unnamed_weights!r}")
+        self._unnamed_weights = unnamed_weights
         self._drop_tags = frozenset(drop_tags)
         if isinstance(drop_tags, str) or not all(isinstance(n, str) for n in self._drop_tags):
             raise TypeError(f"drop_tags must be a list of names, not {drop_tags!r}")
         self._folder = local_path(path)
-        files = list_files(self._folder)
+        self._files = files = list_files(self._folder)
         self._parts = [
             (file, range(start, min(start + _PART_TRACES, file.count)))
             for file in files
@@ -52,8 +67,28 @@ class PyprobImporter:
         # `drop_tags` decides whether a part converts, not what it then holds. So it isn't an
         # option, and an import that stopped at a tag continues once that tag is named.
         self.options: dict[str, Any] = {"format": "pyprob"}
+        self._survey = Survey(source for source, _ in self._sample())
+        others = ["factors and uncontrolled choices"] * self._survey.has_other_weights
+        others += ["unnamed variables"] * (unnamed_weights == "keep")
+        self.options[_OTHER_WEIGHTS] = " and ".join(others) or None
         self.metadata: dict[str, Any] = {}
         self.counts: list[int | None] = [len(indices) for _, indices in self._parts]
+
+    def check_destination(self, destination: Path) -> None:
+        """Raises if it holds this source's traces from a copy, or traces with lesser weights."""
+        jobs = scan_folder(LocalFolder(destination)).jobs if destination.is_dir() else ()
+        earlier = [job.plan.options for job in jobs if job.plan.options.get("format") == "pyprob"]
+        if self.options[_OTHER_WEIGHTS] and any(_OTHER_WEIGHTS not in each for each in earlier):
+            raise JobConflictError(
+                f"{destination} holds an import by an earlier release, which left "
+                f"{self.options[_OTHER_WEIGHTS]} out of the weights; import into another folder"
+            )
+        if earlier:
+            sample = []
+            for source, file in self._sample():
+                with suppress(Exception):  # The import itself reports it.
+                    sample.append((self._convert(source, ()), file.origin))
+            require_new(sample, self._folder, destination)
 
     def start(self, part: int) -> Start:
         file, indices = self._parts[part]
@@ -65,17 +100,45 @@ class PyprobImporter:
             warn_of_unknown_families(rows.site_table.opaque_sites(), told)
             yield rows
 
+    def _sample(self) -> Iterator[tuple[Any, SourceFile]]:
+        """Yields some of pyprob's traces, evenly spread over the source."""
+        step, first = max(sum(file.count for file in self._files) // _SURVEYED_TRACES, 1), 0
+        for file in self._files:
+            if indices := range(first, file.count, step):
+                yield from ((source, file) for source in self._readable(file, indices))
+            first = (first - file.count) % step
+
+    def _readable(self, file: SourceFile, indices: range) -> Iterator[Any]:
+        """Yields pyprob's traces up to any damage, which the import reports when it gets there."""
+        path, loader = self._folder / file.name, Loader()
+        with (
+            suppress(CorruptDatasetError, UnstorableError),
+            blaming(path),
+            open_shelf(path) as fetch,
+        ):
+            for index in indices:
+                source = loader.loads(fetch(str(index)) or b"")
+                if type(source).__name__ == "Trace":
+                    yield source
+
     def _traces(
         self, file: SourceFile, indices: range
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
         path, loader = self._folder / file.name, Loader()
+        inflated, surveyed = set(self._survey.inflated), {*self._survey.certain}
         with blaming(path), open_shelf(path) as fetch:
             for index in indices:
                 try:
                     stored = fetch(str(index))
                     if stored is None:
                         raise LookupError("it is missing")
-                    trace = self._convert(loader.loads(stored))
+                    source = loader.loads(stored)
+                    if rare := {name for name, _ in doubtful_variables(source)} - surveyed:
+                        own = Survey(self._readable(file, range(index, indices.stop)), rare)
+                        self._survey.learn(own)
+                        inflated |= rare & own.inflated
+                        surveyed |= rare
+                    trace = self._convert(source, inflated)
                 except UnstorableTagError as error:
                     raise UnstorableError(
                         f"trace {index} of {path}: {error}. To import without it, add "
@@ -87,9 +150,19 @@ class PyprobImporter:
                     raise damaged(f"trace {index} of {path}", error) from error
                 yield trace, (file.origin, index, None)
 
-    def _convert(self, source: Any) -> Trace:
-        variables, weight = convert(source, False, self._drop_tags)
-        # pyprob's weight covers variables that its pruning removed, so it can't be derived later.
+    def _convert(self, source: Any, inflated: Collection[str]) -> Trace:
+        variables, weight = convert(source, False, self._drop_tags, inflated)
+        if self._unnamed_weights != "drop" and (unnamed := unnamed_weight(source)):
+            if self._unnamed_weights is None:
+                raise UnstorableError(
+                    "part of its weight belongs to variables that pruning removed, since they had "
+                    "no name or shared one. If those were factors or inflated choices, add "
+                    "--unnamed-weights keep (in Python, unnamed_weights). If they were "
+                    "observations, add --unnamed-weights drop. If they were both, generate the "
+                    "traces again with tracestore.save_dataset"
+                )
+            weight += unnamed
+        # pyprob's weight includes the likelihood, which can't be derived later.
         own_weight = struct.pack("<d", float(plain(source.log_importance_weight)))
         variables.append(from_bytes(_WEIGHT_SITE, own_weight, b"", b""))
         return Trace(variables + convert_result(source, self._drop_tags), weight)

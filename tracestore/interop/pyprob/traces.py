@@ -8,6 +8,7 @@ from typing import Any
 from tracestore.errors import UnstorableError
 from tracestore.interop.pyprob import distributions
 from tracestore.interop.pyprob.pickles import Array, plain
+from tracestore.interop.pyprob.pruned import is_factor, weight_of
 from tracestore.trace.forms import Fields
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
 from tracestore.trace.trace import RESULT_ADDRESS
@@ -25,27 +26,33 @@ class UnstorableTagError(UnstorableError):
 
 
 def convert(
-    trace: Any, prune: bool, drop_tags: Collection[str] = ()
+    trace: Any, prune: bool, drop_tags: Collection[str] = (), inflated: Collection[str] = ()
 ) -> tuple[list[Variable], float]:
-    """The variables, without the result, and log prior minus log proposal.
+    """The variables, without the result, and the log weight.
 
-    pyprob's own weight of a trace includes the likelihood, so this sums those of the choices.
+    pyprob's own weight of a trace includes the likelihood, so this sums those of the choices and
+    the factors. `inflated` names the uncontrolled choices among the variables of a pruned trace.
     """
     variables, weight = [], 0.0
-    statements = _statements(trace) if hasattr(trace, "variables") else _pruned_statements(trace)
+    is_whole = hasattr(trace, "variables")
+    statements = _statements(trace) if is_whole else _pruned_statements(trace, inflated)
     for source, address, name, kind in statements:
         if not isinstance(name, str | None):
             raise UnstorableError(f"a variable is named {name!r}, and a name must be text")
-        if kind in (CONTROLLED, UNCONTROLLED):
-            weight += getattr(source, "log_importance_weight", None) or 0.0
+        factor = is_factor(source)
+        if factor or kind in (CONTROLLED, UNCONTROLLED):
+            weight += weight_of(source)
         # A network may take a named choice as an observation, so pruning keeps its value.
         if prune and kind == UNCONTROLLED and name is None:
             continue
-        if kind == TAG:
+        if factor and source.value is None:
+            notes = {"log_prob": plain(source.log_prob) if is_whole else weight_of(source)}
+            variables += _free_value(None, address, name, TAG, notes, ())
+        elif kind == TAG:
             variables += _free_value(source.value, address, name, TAG, None, drop_tags)
         elif source.value is not None:
             variables.append(_drawn(source, address, name, kind, prune))
-        elif not prune:  # A factor, which has a log-probability and no value.
+        elif not prune:  # An observation that was given no value.
             notes = {"log_prob": plain(source.log_prob)}
             variables += _free_value(None, address, name, TAG, notes, ())
     return variables, weight
@@ -75,16 +82,17 @@ def _statements(trace: Any) -> Iterator[_Statement]:
             yield source, source.address, source.name, CONTROLLED
 
 
-def _pruned_statements(trace: Any) -> Iterator[_Statement]:
+def _pruned_statements(trace: Any, inflated: Collection[str]) -> Iterator[_Statement]:
     """pyprob's pruning leaves the controlled choices an address, and the rest only a name."""
     names, others = {}, []
     for name, source in trace.named_variables.items():
         if hasattr(source, "address"):
             names[source.address] = name
         else:
-            # Of these, only an observation has a weight: its likelihood.
+            # An observation has a weight, and so has an inflated choice.
             weighed = getattr(source, "log_importance_weight", 0.0) is not None
             kind = OBSERVED if weighed and type(source.value) is Array else TAG
+            kind = UNCONTROLLED if kind == OBSERVED and name in inflated else kind
             others.append((source, name, name, kind))
     for source in trace.variables_controlled:
         yield source, source.address, names.get(source.address), CONTROLLED

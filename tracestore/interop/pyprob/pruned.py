@@ -1,0 +1,144 @@
+"""Works out what the named variables of pyprob's pruned traces were.
+
+Pruning leaves a variable that isn't controlled only a name, a value and a log weight. That weight
+is a likelihood for an observation, and log prior minus log proposal for an inflated choice. pyprob
+inflates only Normal and Categorical choices, each in one way, so their weights can be recognized.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tracestore.interop.pyprob.pickles import Array, plain
+
+#: So many weights leave no doubt about a name.
+_ENOUGH = 32
+#: Fewer weights than this say nothing by their distribution.
+_FEWEST = 6
+#: The Kolmogorov-Smirnov statistic that chance exceeds once in a thousand times.
+_KS_LIMIT = 1.95
+_ROUNDING = 1e-6
+#: What torch gives as the log-probability of a certain outcome.
+_CERTAIN = math.log1p(-(2.0**-23))
+
+
+class _Weighed(NamedTuple):
+    weight: float
+    dtype: str
+    elements: int
+
+
+class Survey:
+    """What some traces of a source show about its weights.
+
+    Args:
+        until: The survey ends once it is certain of these names, if any are given.
+
+    Attributes:
+        has_other_weights: Whether a factor or an uncontrolled choice adds to a weight.
+        inflated: The names of the inflated, uncontrolled choices.
+        certain: The names that were seen often enough to be sure of.
+    """
+
+    def __init__(self, traces: Iterable[Any], until: Collection[str] = ()) -> None:
+        found: dict[str, list[_Weighed]] = defaultdict(list)
+        self._has_factor = False
+        for trace in traces:
+            if hasattr(trace, "variables"):
+                self._has_factor |= any(map(is_factor, trace.variables))
+            else:
+                self._has_factor |= any(map(is_factor, trace.named_variables.values()))
+                for name, source in doubtful_variables(trace):
+                    _, dtype, shape = source.value.form
+                    weight = source.log_importance_weight
+                    found[name].append(_Weighed(weight, dtype, math.prod(shape)))
+            if until and all(len(found.get(name, ())) >= _ENOUGH for name in until):
+                break
+        self.inflated = {name for name, each in found.items() if _is_inflation(each)}
+        self.certain = {name for name, each in found.items() if len(each) >= _ENOUGH}
+
+    def learn(self, other: Survey) -> None:
+        """Takes over what another survey is certain of."""
+        self.inflated |= (other.certain - self.certain) & other.inflated
+        self.certain |= other.certain
+
+    @property
+    def has_other_weights(self) -> bool:
+        return self._has_factor or bool(self.inflated)
+
+
+def is_factor(source: Any) -> bool:
+    """Returns whether a variable, live or stored, pruned or not, comes from `pyprob.factor`."""
+    if hasattr(source, "distribution"):
+        return type(source.distribution).__name__ == "Factor"
+    return source.value is None and getattr(source, "log_importance_weight", None) is not None
+
+
+def weight_of(source: Any) -> float:
+    """Returns what a variable adds to pyprob's log weight of its trace."""
+    return getattr(source, "log_importance_weight", None) or 0.0
+
+
+def _may_be_inflated(trace: Any) -> bool:
+    """Returns False for a trace with a controlled choice that inflation would have weighted."""
+    return not any(
+        getattr(source, "log_importance_weight", None) is None
+        and type(source.distribution).__name__ in ("Normal", "Categorical")
+        for source in trace.variables_controlled
+    )
+
+
+def doubtful_variables(trace: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the named variables of a pruned trace that are observations or inflated choices."""
+    if not hasattr(trace, "variables") and _may_be_inflated(trace):
+        for name, source in trace.named_variables.items():
+            weighed = getattr(source, "log_importance_weight", None) is not None
+            if weighed and not hasattr(source, "address") and type(source.value) is Array:
+                yield name, source
+
+
+def unnamed_weight(trace: Any) -> float:
+    """Returns the part of a trace's log weight that belongs to variables which pruning removed."""
+    if hasattr(trace, "variables"):
+        return 0.0
+    named = [each for each in trace.named_variables.values() if not hasattr(each, "address")]
+    if not all(hasattr(each, "log_importance_weight") for each in named):
+        return 0.0  # Old releases gave variables no weights of their own.
+    weights = list(map(weight_of, [*trace.variables_controlled, *named]))
+    rest = float(plain(trace.log_importance_weight)) - sum(weights)
+    return rest if abs(rest) > _ROUNDING * (1 + 1e-6 * sum(map(abs, weights))) else 0.0
+
+
+def _is_inflation(found: list[_Weighed]) -> bool:
+    weights, dtypes, elements = (np.array(column) for column in zip(*found))
+    if not np.isfinite(weights).all():  # An inflated Categorical draws impossible categories.
+        weights, elements = (each[np.isfinite(weights)] for each in (weights, elements))
+        if not len(weights):
+            return False
+    if (dtypes == "int64").all():
+        # A Categorical's likelihood is below one. Its prior may be above the uniform, or equal it.
+        is_even = (abs(weights) < _ROUNDING * elements).all()
+        is_certain = np.allclose(weights / elements, _CERTAIN, rtol=1e-3, atol=0)
+        return bool((weights > _ROUNDING * elements).any() or (is_even and not is_certain))
+    # At three times a Normal's scale, this has a chi-squared distribution whatever the Normal.
+    squares = (elements * math.log(3) - weights) / 4
+    if (squares < -1e-3 * elements).any():
+        return False
+    # A float32 likelihood is a float32, and the difference of two densities often isn't.
+    if (dtypes == "float32").all() and (weights.astype(np.float32) != weights).any():
+        return _fits_chi_squared(squares, elements, 2 * _KS_LIMIT)
+    spread = ((squares - elements) / np.sqrt(2 * elements)).std()
+    return len(weights) >= _FEWEST and spread > 1 / 3 and _fits_chi_squared(squares, elements)
+
+
+def _fits_chi_squared(values: np.ndarray, degrees: np.ndarray, limit: float = _KS_LIMIT) -> bool:
+    halves = (torch.from_numpy(each / 2) for each in (degrees, values.clip(0)))
+    levels, count = np.sort(torch.special.gammainc(*halves).numpy()), len(values)
+    distance = abs(levels - (np.arange(count) + 0.5) / count).max() + 0.5 / count
+    return bool(distance * math.sqrt(count) < limit)
