@@ -22,6 +22,7 @@ def import_dataset(
     rename: Mapping[str, str] | None = None,
     latents: str | Iterable[str] = (),
     drop_tags: str | Iterable[str] = (),
+    unnamed_weights: str | None = None,
     groups: Mapping[str, str | Iterable[str]] | None = None,
     tags: str | Iterable[str] = (),
     shared: str | Iterable[str] = (),
@@ -50,6 +51,8 @@ def import_dataset(
         rename: New names for some of them.
         latents: Those that become controlled choices, and not observations or tags.
         drop_tags: The tags of a pyprob dataset to leave out.
+        unnamed_weights: For a pruned pyprob dataset whose weights include variables without a name:
+            "keep" if those were factors or inflated choices, "drop" if they were observations.
         groups: Columns to stack into one vector, each group as a list of names or as a pattern:
             {"theta": "theta_*"}.
         tags: The arrays that become tags. A text table's columns of text must be named here.
@@ -73,6 +76,7 @@ def import_dataset(
         rename=rename,
         latents=latents,
         drop_tags=drop_tags,
+        unnamed_weights=unnamed_weights,
         groups=groups,
         tags=tags,
         shared=shared,

@@ -55,6 +55,11 @@ def _repeatable(*names: str, text: str, metavar: str = "NAME", **more: Any) -> A
 @click.option("--skip-rows", metavar="N", default=0, help="Lines above a text table.")
 @click.option("--no-header", is_flag=True, help="Read a text table as one array.")
 @_repeatable("--drop-tag", "drop_tags", text="Leave out a tag of a pyprob dataset.")
+@click.option(
+    "--unnamed-weights",
+    type=click.Choice(["keep", "drop"]),
+    help="What to do with the weights of variables that pyprob's pruning removed.",
+)
 @options.storage_options
 @options.workers
 @options.scheduler

@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 _FLAGS = {
     "latents": "--latent",
     "drop_tags": "--drop-tag",
+    "unnamed_weights": "--unnamed-weights",
     "groups": "--group",
     "tags": "--tag",
     "header": "--no-header",
@@ -57,6 +58,7 @@ def convert(
     rename: Mapping[str, str] | None = None,
     latents: str | Iterable[str] = (),
     drop_tags: str | Iterable[str] = (),
+    unnamed_weights: str | None = None,
     groups: Mapping[str, str | Iterable[str]] | None = None,
     tags: str | Iterable[str] = (),
     shared: str | Iterable[str] = (),
@@ -71,13 +73,16 @@ def convert(
     roles, text = Roles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
     given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
     given |= {**roles.to_json(), **dict.fromkeys(text.to_json(), True)}
+    given["unnamed_weights"] = unnamed_weights
     inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
     if _is_pyprob(inputs):
         from tracestore.interop.pyprob.importer import PyprobImporter
 
-        _allow_only(given, "a pyprob dataset", "drop_tags")
+        _allow_only(given, "a pyprob dataset", "drop_tags", "unnamed_weights")
         path = Path(inputs[0].location)
-        run_import(PyprobImporter(path, drop_tags=tuple(sorted(dropped))), destination, engine)
+        files = PyprobImporter(path, drop_tags=sorted(dropped), unnamed_weights=unnamed_weights)
+        files.check_destination(local_path(destination))
+        run_import(files, destination, engine)
     elif isinstance(found := _recognize(inputs, split), Listing):
         if found.info is None:
             _allow_only(given, "shards without an info file", *choice.to_json())
