@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_x, within_support
 
+from tracestore.interop.sbi.priors import fits_stored_prior, stored_log_prior
 from tracestore.interop.sbi.simulations import Simulations
+from tracestore.loading.source import source_of
+from tracestore.simulate.densities import log_density
 from tracestore.trace.distributions.equivalents import as_distribution
 
 # How far a stored log weight may stray from the expected one. A proposal may normalize its
@@ -25,6 +27,7 @@ class Method:
     Attributes:
         learns_posterior: True for NPE and FMPE. NLE and NRE don't care where theta came from.
         from_prior: Whether sbi takes the simulations for draws from the prior.
+        prior: None if the trainer was made without one.
     """
 
     name: str
@@ -42,28 +45,50 @@ class Method:
 def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> bool:
     """Reads every simulation, and raises or warns as sbi would. Returns whether any is invalid."""
     nans = infinities = valid = 0
-    weighted = False
+    distinct: set[float] = set()
     for (_, x), log_weights in simulations.scan():
         x = x.flatten(1)
         nans += int(x.isnan().any(1).sum())
         infinities += int(x.isinf().any(1).sum())
         valid += int(x.isfinite().all(1).sum())
-        weighted |= bool(log_weights.any())
+        distinct.update(map(float, log_weights.aminmax()))
+    # A factor that is the same in every run changes nothing.
+    weighted = distinct != {0} and (len(distinct) > 1 or not simulations.factors())
     if weighted and method.proposal is None:
         _check_without_proposal(simulations, method)
     elif weighted:
         _check_proposal(simulations, method)
+    if not weighted or method.proposal is None:  # Otherwise the weights have explained theta.
+        _check_prior(simulations, method, weighted)
     if exclude_invalid_x and not valid:
         raise ValueError("no simulation is valid: every x has a NaN or an infinity")
     report = npe_msg_on_invalid_x if method.tolerates_exclusion else nle_nre_apt_msg_on_invalid_x
     report(nans, infinities, exclude_invalid_x, method.name)
-    if (failures := len(simulations.dataset.failures)) and not method.tolerates_exclusion:
-        warnings.warn(
+    failures = len(simulations.dataset.failures)
+    if failures and not (method.tolerates_exclusion or exclude_invalid_x):
+        raise ValueError(
             f"{failures:,} runs of the model failed and aren't in the dataset. That biases "
-            f"{method.name} wherever the chance of failing depends on theta",
-            stacklevel=3,
+            f"{method.name} wherever the chance of failing depends on theta, as leaving out an "
+            "invalid x does. Use NPE on draws from the prior, or pass exclude_invalid_x=True if "
+            "the failures have nothing to do with theta"
         )
     return valid < len(simulations)
+
+
+def _check_prior(simulations: Simulations, method: Method, weighted: bool) -> None:
+    """The stored prior of theta must be the trainer's, or else the proposal."""
+    if method.prior is None or fits_stored_prior(simulations, method.prior, weighted):
+        return
+    if not method.from_prior and fits_stored_prior(simulations, method.proposal, weighted):
+        return
+    stored = simulations.dataset[0].variable
+    families = ", ".join(f"{key!r} from {stored(key).family}" for key in simulations.theta)
+    raise ValueError(
+        f"the trainer's prior isn't the one that theta was stored with ({families}): their "
+        f"densities or supports differ. Make the {method.name} with the stored prior, and name "
+        "theta's addresses in that prior's order. To infer under another prior, pass the stored "
+        "one as proposal="
+    )
 
 
 @torch.no_grad()
@@ -71,22 +96,27 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
     """The weights must be log prior minus log proposal of theta, up to a constant."""
     # `save_dataset` scores a posterior's draws before they are cut off at the prior's support.
     proposal = as_distribution(method.proposal)
-    device, extremes = method.prior.sample().device, torch.empty(0, dtype=torch.float64)
-    for (theta, _), log_weights in simulations.scan():
+    device = method.prior.sample().device
+    # With the trainer's prior, and with the stored one.
+    extremes = [torch.empty(0, dtype=torch.float64)] * 2
+    for batch in source_of(simulations.dataset).scan():
+        theta, log_weights = simulations.pairs(batch)[0], batch.log_importance_weights
         log_prior, log_proposal = (
-            each.log_prob(theta.to(device)).reshape(len(theta), -1).sum(1).cpu()
+            log_density(each, theta.to(device)).reshape(len(theta), -1).sum(1).cpu()
             for each in (method.prior, proposal)
         )
-        impossible = log_prior.isneginf() & log_weights.isneginf()
-        gaps = torch.cat([extremes, (log_weights - log_prior + log_proposal)[~impossible]])
-        extremes = torch.stack(gaps.aminmax()) if len(gaps) else gaps
-    is_constant = bool((extremes.diff() <= _TOLERANCE).any())
-    if not is_constant and not ((extremes <= _ROUNDING).all() and _leaves(method.prior, proposal)):
+        for number, own in enumerate([log_prior, stored_log_prior(simulations, batch)]):
+            impossible = own.isneginf() & log_weights.isneginf()
+            gaps = torch.cat([extremes[number], (log_weights - own + log_proposal)[~impossible]])
+            extremes[number] = torch.stack(gaps.aminmax()) if len(gaps) else gaps
+    is_constant = any((each.diff() <= _TOLERANCE).any() for each in extremes)
+    is_lowered = any((each <= _ROUNDING).all() for each in extremes) and not simulations.factors()
+    if not is_constant and not (is_lowered and _leaves(method.prior, proposal)):
         raise ValueError(
             "the dataset's log_importance_weights aren't those of theta drawn from this proposal: "
-            "it holds several rounds, came from another proposal or prior, or had other choices "
-            "than theta drawn from a proposal. Pass one round at a time, each with its own "
-            "proposal, as from dataset.filter(where={'round': lambda r: r == 2})"
+            "it holds several rounds, came from another proposal or prior, has a factor, or had "
+            "other choices than theta drawn from a proposal. Pass one round at a time, each with "
+            "its own proposal, as from dataset.filter(where={'round': lambda r: r == 2})"
         )
 
 
@@ -97,6 +127,13 @@ def _leaves(prior: Any, proposal: Any) -> bool:
 
 
 def _check_without_proposal(simulations: Simulations, method: Method) -> None:
+    if factors := simulations.factors():
+        raise ValueError(
+            f"the dataset's log_importance_weights hold the model's factor {factors[0]!r}, and "
+            f"{method.name} would ignore it. If it depends on theta alone, make it part of the "
+            "trainer's prior and pass the stored prior as proposal=. Otherwise train "
+            "tracestore.inference.InferenceNetwork, which uses the weights"
+        )
     found = (
         "the dataset has non-zero log_importance_weights, so it was drawn from a proposal or "
         "with prior inflation"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.loader import make_loader
 from tracestore.loading.source import source_of
+from tracestore.trace.site import CONTROLLED, TAG, Site
 
 #: theta and x, as float32 tensors with a row for each simulation.
 Pairs = tuple[torch.Tensor, torch.Tensor]
@@ -95,6 +97,20 @@ class Simulations:
             if address not in self.theta
             and any(each.kind == "controlled" for each in about.variants or [about])
         ]
+
+    def factors(self) -> list[str]:
+        """The addresses at which the model itself adds to the weights."""
+        sites = source_of(self.dataset).store.site_table.sites
+        return sorted({site.address for site in sites if _is_factor(site)})
+
+
+def _is_factor(site: Site) -> bool:
+    """Returns whether a site is a factor of Pyro's or pyprob's, or a choice that Pyro scaled."""
+    notes = dict(site.notes)
+    if site.kind != TAG:
+        return site.kind == CONTROLLED and "scale" in notes
+    pyro_role = json.loads(notes["pyro"][1]).get("role") if "pyro" in notes else None
+    return pyro_role == "factor" or "log_prob" in notes
 
 
 def _values(batch: Batch, keys: tuple[str, ...]) -> torch.Tensor:

@@ -18,6 +18,7 @@ from sbi.inference.trainers.npe import PosteriorEstimatorTrainer
 from sbi.inference.trainers.nre.nre_base import RatioEstimatorTrainer
 from sbi.inference.trainers.vfpe.base_vf_inference import VectorFieldTrainer
 from sbi.utils import RestrictedPrior
+from sbi.utils.sbiutils import ImproperEmpirical
 
 from tracestore.interop.sbi.checks import Method, check
 from tracestore.interop.sbi.rounds import Rounds
@@ -93,6 +94,8 @@ def _append(
 
 def _method(trainer: Any, proposal: Any) -> Method:
     prior, name = trainer._prior, type(trainer).__name__
+    if isinstance(prior, ImproperEmpirical):  # sbi's stand-in for a prior that wasn't given.
+        prior = None
     if proposal is not None and prior is None:
         raise ValueError(f"a proposal needs the prior too: make the trainer as {name}(prior)")
     unrestricted = proposal._prior if isinstance(proposal, RestrictedPrior) else proposal
