@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +21,8 @@ from tracestore.loading.source import source_of
 
 __all__ = ["Dataset"]
 
-_LOW_EFFECTIVE_SHARE = 0.1
+#: Weights are too uneven to learn from if they leave less than this share and fewer than so many.
+_LOW_EFFECTIVE_SHARE, _FEWEST_EFFECTIVE = 0.1, 100
 
 
 class Dataset(keras.utils.PyDataset):
@@ -59,11 +59,11 @@ class Dataset(keras.utils.PyDataset):
         if not self._groups:
             raise ValueError("the dataset is empty, or all its importance weights are zero")
         effective = sum(group.effective_size() for group in self._groups)
-        if effective < _LOW_EFFECTIVE_SHARE * len(dataset):
-            warnings.warn(
+        if effective < min(_LOW_EFFECTIVE_SHARE * len(dataset), _FEWEST_EFFECTIVE):
+            raise ValueError(
                 f"the importance weights are so uneven that these {len(dataset):,} traces count "
-                f"as {effective:,.0f} draws from the prior",
-                stacklevel=2,
+                f"as {effective:,.0f} draws from the prior, which the network would learn by "
+                "heart; generate more traces, or draw them from a proposal closer to the prior"
             )
         self.on_epoch_end()
 
