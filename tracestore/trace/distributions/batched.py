@@ -12,11 +12,13 @@ import torch
 from tracestore.errors import UnstorableError
 from tracestore.trace import forms
 from tracestore.trace.distributions.codecs import (
+    added_codec,
     capture_distribution,
     codec_of,
     restore_distribution,
 )
 from tracestore.trace.distributions.equivalents import recast
+from tracestore.trace.distributions.shared import shared_tensors
 from tracestore.trace.executed import byte_rows
 from tracestore.trace.forms import Form
 
@@ -25,12 +27,15 @@ def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]
     """The form that each row's own distribution would have, and a matrix for each of its arrays."""
     batched, data = capture_distribution(_unexpanded(distribution))
     matrices: list[np.ndarray] = []
-    used = 0
+    used, shared = 0, shared_tensors(batched, data, count)
 
     def of_one_row(form: Form) -> Form:
         nonlocal used
         if form[0] in forms.ARRAYS:
             own = data[used : (used := used + forms.size(form))]
+            if len(matrices) in shared:
+                matrices.append(byte_rows(own, 1))
+                return form
             # Codecs give every tensor its full rank, so a 1 in front is a row that all share.
             rows = form[2][0] if form[2][:1] in ((count,), (1,)) else None
             if rows is None and form[2] and own:  # With that many rows it would be cut apart.
@@ -59,6 +64,8 @@ def restore_rows(form: Form, matrices: Sequence[np.ndarray], count: int, rank: i
 def _unexpanded(distribution: Any) -> Any:
     """A stand-in for the codec, in which parameters that `expand` made have a single row again."""
     codec, fields = codec_of(type(distribution)), getattr(distribution, "__dict__", {})
+    if codec and added_codec(codec.name):  # Its first dimension may not be that of the rows.
+        return distribution
     shared = {
         name: field[:1]
         for name in (codec.attributes if codec else ())

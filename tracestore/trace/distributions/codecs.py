@@ -89,6 +89,11 @@ def added_codecs() -> list[Codec]:
     return [codec for codec in _by_type.values() if codec.name not in _BUILT_IN_NAMES]
 
 
+def added_codec(name: str) -> Codec | None:
+    """Returns the codec with this name, unless it is built in."""
+    return None if name in _BUILT_IN_NAMES else _by_name.get(name)
+
+
 def install_codecs(codecs: Sequence[Codec]) -> None:
     for codec in codecs:
         _install(codec)
