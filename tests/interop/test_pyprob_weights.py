@@ -126,6 +126,12 @@ def test_an_inflated_uncontrolled_choice_is_no_observation(tmp_path, options, pr
         assert ours.log_importance_weight == inflation(theirs)
 
 
+def test_three_traces_show_a_choice_with_a_fixed_prior(tmp_path):
+    source = write_files(Noisy(scale=50.0), tmp_path / "raw", 3, 3, inflate=True)
+    addresses = ts.import_dataset(source, tmp_path / "new").addresses
+    assert [addresses[name].kind for name in ("field", "image")] == ["uncontrolled", "observed"]
+
+
 def test_without_inflation_every_observation_stays_one(tmp_path):
     source = write_files(Noisy(first=pd.Uniform(0.0, 1.0)), tmp_path / "raw", 12, 12)
     for trace in ts.import_dataset(source, tmp_path / "new"):

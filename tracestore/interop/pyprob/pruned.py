@@ -29,9 +29,13 @@ _CERTAIN = math.log1p(-(2.0**-23))
 
 
 class _Weighed(NamedTuple):
+    """A variable's log weight, and what is needed of its value."""
+
     weight: float
     dtype: str
     elements: int
+    total: float
+    total_of_squares: float
 
 
 class Survey:
@@ -55,9 +59,7 @@ class Survey:
             else:
                 self._has_factor |= any(map(is_factor, trace.named_variables.values()))
                 for name, source in doubtful_variables(trace):
-                    _, dtype, shape = source.value.form
-                    weight = source.log_importance_weight
-                    found[name].append(_Weighed(weight, dtype, math.prod(shape)))
+                    found[name].append(_weighed(source.log_importance_weight, source.value))
             if until and all(len(found.get(name, ())) >= _ENOUGH for name in until):
                 break
         self.inflated = {name for name, each in found.items() if _is_inflation(each)}
@@ -115,12 +117,18 @@ def unnamed_weight(trace: Any) -> float:
     return rest if abs(rest) > _ROUNDING * (1 + 1e-6 * sum(map(abs, weights))) else 0.0
 
 
+def _weighed(weight: float, stored: Array) -> _Weighed:
+    value = plain(stored)
+    numbers = value.real.double()
+    sums = float(numbers.sum()), float(numbers.square().sum())
+    return _Weighed(weight, stored.form[1], value.numel(), *sums)
+
+
 def _is_inflation(found: list[_Weighed]) -> bool:
-    weights, dtypes, elements = (np.array(column) for column in zip(*found))
-    if not np.isfinite(weights).all():  # An inflated Categorical draws impossible categories.
-        weights, elements = (each[np.isfinite(weights)] for each in (weights, elements))
-        if not len(weights):
-            return False
+    # An inflated Categorical also draws impossible categories, whose weights say nothing.
+    if not (found := [each for each in found if math.isfinite(each.weight) and each.elements]):
+        return False
+    weights, dtypes, elements, *sums = (np.array(column) for column in zip(*found))
     if (dtypes == "int64").all():
         # A Categorical's likelihood is below one. Its prior may be above the uniform, or equal it.
         is_even = (abs(weights) < _ROUNDING * elements).all()
@@ -130,15 +138,31 @@ def _is_inflation(found: list[_Weighed]) -> bool:
     squares = (elements * math.log(3) - weights) / 4
     if (squares < -1e-3 * elements).any():
         return False
+    levels = torch.special.gammainc(*map(torch.from_numpy, (elements / 2, squares.clip(0) / 2)))
+    count, ranked = len(found), np.sort(levels.numpy())
+    distance = abs(ranked - (np.arange(count) + 0.5) / count).max() + 0.5 / count
+    misfit = distance * math.sqrt(count) / _KS_LIMIT
     # A float32 likelihood is a float32, and the difference of two densities often isn't.
     if (dtypes == "float32").all() and (weights.astype(np.float32) != weights).any():
-        return _fits_chi_squared(squares, elements, 2 * _KS_LIMIT)
-    spread = ((squares - elements) / np.sqrt(2 * elements)).std()
-    return len(weights) >= _FEWEST and spread > 1 / 3 and _fits_chi_squared(squares, elements)
+        return bool(misfit < 2)
+    # A Normal's likelihood varies an eighth as much, and a wide one's stays away from the peak.
+    is_spread = ((squares - elements) / np.sqrt(2 * elements)).std() > 1 / 3
+    reaches_peak = (1 - ranked[0]) ** count > 0.1 / count
+    if count >= _FEWEST and misfit < 1 and is_spread and reaches_peak:
+        return True
+    return count < _ENOUGH and _is_one_normal(squares, elements, *sums)
 
 
-def _fits_chi_squared(values: np.ndarray, degrees: np.ndarray, limit: float = _KS_LIMIT) -> bool:
-    halves = (torch.from_numpy(each / 2) for each in (degrees, values.clip(0)))
-    levels, count = np.sort(torch.special.gammainc(*halves).numpy()), len(values)
-    distance = abs(levels - (np.arange(count) + 0.5) / count).max() + 0.5 / count
-    return bool(distance * math.sqrt(count) < limit)
+def _is_one_normal(
+    squares: np.ndarray, elements: np.ndarray, totals: np.ndarray, of_squares: np.ndarray
+) -> bool:
+    """Returns whether the squares are those of the values' distances from one mean, at one scale.
+
+    That identifies a choice with a fixed prior from very few traces.
+    """
+    terms = np.stack([of_squares, totals, elements], 1)
+    if not np.isfinite(terms).all():
+        return False
+    (a, b, c), _, rank, _ = np.linalg.lstsq(terms, squares, rcond=None)
+    is_exact = rank == 3 and np.allclose(terms @ [a, b, c], squares, rtol=1e-4, atol=1e-4)
+    return bool(is_exact and a > 0 and abs(c - b * b / (4 * a)) < 1e-5)
