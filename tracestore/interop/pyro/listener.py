@@ -144,7 +144,7 @@ class Listener(Messenger):
         fn = message["fn"]
         while hasattr(fn, "base_dist"):
             fn = fn.base_dist
-        if isinstance(fn, pd.Delta) and fn.v.shape == given.shape and torch.equal(fn.v, given):
+        if type(fn) is pd.Delta and fn.v.shape == given.shape and torch.equal(fn.v, given):
             return  # This only records what the model computed, and a draw gives the same.
         if self._trial is not None:
             self._trial.given[message[_ADDRESS]] = given.detach().clone()
@@ -196,7 +196,9 @@ class Listener(Messenger):
         if self._is_mine() and _ADDRESS in message:
             recorder = self._recorder
             recorder.variables.append(sites.to_variable(message, message[_ADDRESS], recorder.prune))
-            if sites.role_of(message) == CONTROLLED and hasattr(message["fn"], "log_prob"):
+            fn, scale = message["fn"], message["scale"]
+            is_plain = type(scale) is float and scale == 1 and type(fn) is not pd.MaskedDistribution
+            if not is_plain and sites.role_of(message) == CONTROLLED and hasattr(fn, "log_prob"):
                 self._weigh_choice(message)
 
     def _weigh_choice(self, message: Any) -> None:

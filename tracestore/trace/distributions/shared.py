@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import combinations, count, islice
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def shared_tensors(form: Form, data: bytes, rows: int) -> frozenset[int]:
 
     Built-in codecs give every tensor that dimension. Raises if a tensor may or may not have it.
     """
-    if not _has_added_codec(form):
+    if not any(map(added_codec, _families(form))):
         return frozenset()
     tensors = list(_tensors(form, None, ""))
     doubtful = [
@@ -137,10 +138,12 @@ def _is_declared(tensor: _Tensor) -> bool:
     return isinstance(declared, dict) and tensor.field in declared
 
 
-def _has_added_codec(form: Form) -> bool:
+@lru_cache(maxsize=_MOST_KNOWN)
+def _families(form: Form) -> frozenset[str]:
+    """Returns the names of the families that a form is made of."""
     if form[0] == "family":
-        return bool(added_codec(form[1])) or any(_has_added_codec(part) for _, part in form[2])
-    return form[0] == "list" and any(map(_has_added_codec, form[1:]))
+        return frozenset([form[1]]).union(*(_families(part) for _, part in form[2]))
+    return frozenset().union(*map(_families, form[1:] if form[0] == "list" else ()))
 
 
 def _tensors(form: Form, codec: Any, field: str) -> Iterator[_Tensor]:
