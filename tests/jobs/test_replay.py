@@ -16,7 +16,7 @@ from tests.format import make_work
 from tests.jobs.rig import files
 from tests.support import ROOT, branching
 from tracestore.inference import InferenceNetwork
-from tracestore.jobs import outcomes, replay
+from tracestore.jobs import generate, outcomes, replay
 
 WORK = ROOT / "tests/format/work"
 
@@ -211,3 +211,23 @@ def test_a_model_that_hangs_in_a_fork_is_compared_in_this_process(tmp_path, monk
     centre = 1.0
     with pytest.raises(ts.JobConflictError):
         ts.save_dataset(model, tmp_path, 10)
+
+
+def test_tasks_that_ran_at_once_with_different_models_leave_the_job_unfinished(tmp_path, cli):
+    """As when each task draws a random network's weights while it imports the model."""
+
+    def task(number):
+        path = tmp_path / "runs"
+        ts.save_dataset(Model(number / 10), path, 200, 100, seed=0, task=number, num_tasks=2)
+
+    def meanwhile(*_):
+        monkeypatch.undo()
+        task(0)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(generate, "refuse_hidden_state", meanwhile)
+        with pytest.raises(ts.JobConflictError, match="processes .* had different models"):
+            task(1)
+    assert cli("repair", tmp_path / "runs").status == 1
+    with pytest.raises(ts.IncompleteDatasetError, match="different models"):
+        ts.OfflineDataset(tmp_path / "runs")

@@ -16,14 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from tracestore.arguments import whole_number
-from tracestore.errors import CorruptDatasetError, JobConflictError, SimulatorError
+from tracestore.errors import (
+    CorruptDatasetError,
+    JobConflictError,
+    RepeatedDrawsError,
+    SimulatorError,
+)
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.executors.forking import can_fork
 from tracestore.jobs.hidden_state import refuse_hidden_state
 from tracestore.jobs.repeats import refuse_repeats
-from tracestore.jobs.replay import require_same_model
+from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
-from tracestore.jobs.stored_runs import comparable_runs
+from tracestore.jobs.stored_runs import comparable_runs, runs_of
+from tracestore.redaction import without_folders
 from tracestore.simulate.code import code_digest, seeds_a_generator
 from tracestore.simulate.files import flush_files
 from tracestore.simulate.generators import SEEDING
@@ -31,8 +38,9 @@ from tracestore.simulate.model_identity import Call, describe_value
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of
+from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of, refusal_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
@@ -106,13 +114,25 @@ def generate(
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
         options |= {"seeding": SEEDING, "code": code}
         plans = _chain(path, found, begun, options, request, held, tasks)
-        return _Run(path, simulation, engine).complete(found, plans, share)
+        # Unlike a fork, these processes import the model anew, and it may draw numbers then.
+        imports = (
+            tasks > 1 or engine.executor is not None or (engine.is_parallel and not can_fork())
+        )
+        run = _Run(path, simulation, engine, imports and not allow_changed_model)
+        return run.complete(found, plans, share)
 
 
 class _Run:
-    """Writes the missing shelves of a chain, and counts its failures."""
+    """Writes the missing shelves of a chain, and counts its failures.
 
-    def __init__(self, path: Path, simulation: Simulation, engine: Engine) -> None:
+    Args:
+        compares_processes: Make sure at the end that all the job's processes had the same model.
+    """
+
+    def __init__(
+        self, path: Path, simulation: Simulation, engine: Engine, compares_processes: bool
+    ) -> None:
+        self._compares_processes = compares_processes
         self._path, self._simulation, self._engine = path, simulation, engine
         self._told: set[str] = set()
         self._earlier = self._current = 0
@@ -146,10 +166,22 @@ class _Run:
         self._count(self._current + failures)
 
     def _vet(self, written: list[int], job: Job, found: FolderScan) -> None:
+        """Checks a job that has all its shelves. One that is refused gets a file that says why."""
         self._count(len(job.failures))
-        if not any(each.plan.id == job.plan.id for each in found.finished):
+        if any(each.plan.id == job.plan.id for each in found.finished):
+            return
+        try:
             seeds_itself = partial(seeds_a_generator, self._simulation.simulator.roots)
-            refuse_repeats(self._path, found, job, written, seeds_itself)
+            refuse_repeats(found, job, written, seeds_itself)
+            if self._compares_processes:
+                require_one_model(runs_of(found, job), self._simulation, self._engine, job.count)
+        except (RepeatedDrawsError, JobConflictError) as error:
+            reason = without_folders(str(error)).encode(errors="replace")
+            atomic.publish(self._path / refusal_name(job.plan.id), reason, replace=True)
+            raise type(error)(
+                f"{error}. The job stays unfinished: drop it with `tracestore repair {self._path} "
+                f"--abandon {job.plan.id}`, or if that is meant, keep it with --accept"
+            ) from None
 
     def _count(self, failures: int) -> None:
         self._current, limit = failures, self._simulation.max_failures

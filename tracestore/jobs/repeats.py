@@ -8,16 +8,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, groupby, repeat
-from pathlib import Path
 
 from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
 from tracestore.jobs.draws import WHOLE_NUMBERS, Draws, Repeat, draws_of, fixed_observations, picked
 from tracestore.jobs.results import listed
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import SiteTable
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Folder
-from tracestore.storage.manifest.records import Job, ShelfEntry, refusal_name
+from tracestore.storage.manifest.records import Job, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
@@ -31,13 +29,9 @@ _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, 
 
 
 def refuse_repeats(
-    path: Path,
-    found: FolderScan,
-    job: Job,
-    written: Collection[int],
-    seeds_itself: Callable[[], bool],
+    found: FolderScan, job: Job, written: Collection[int], seeds_itself: Callable[[], bool]
 ) -> None:
-    """Raises if a job's traces repeat draws, and leaves the reason in its folder for readers.
+    """Raises if a job's traces repeat draws, and warns of values that are merely suspect.
 
     Args:
         found: The folder before the job is recorded as finished, with the job's sites too.
@@ -45,7 +39,7 @@ def refuse_repeats(
         seeds_itself: Says whether the model's code seeds a generator.
     """
     with suppress(CorruptDatasetError):  # Readers and `verify` report that.
-        site_table = SiteTable(sorted(found.sites), str(path))
+        site_table = SiteTable(sorted(found.sites), found.folder.location())
         own, others = _chosen_shelves(job, written, found.finished)
         draws = _sample(found.folder, own, site_table)
         doubts, refused = judge(draws, fixed_in(found.folder, job), seeds_itself)
@@ -55,15 +49,10 @@ def refuse_repeats(
             known = earlier.repeats()
             if repeats := {a: each for a, each in draws.repeats().items() if a not in known}:
                 doubts, refused = [repeats_text(repeats)], True
-        if not refused:
-            for doubt in doubts:
-                warnings.warn(f"{path}: {doubt}", stacklevel=2)
-            return
-        atomic.publish(path / refusal_name(job.plan.id), "\n".join(doubts).encode(), replace=True)
-        raise RepeatedDrawsError(
-            f"{path}: {'; '.join(doubts)}. The job stays unfinished: drop it with `tracestore "
-            f"repair --abandon {job.plan.id}`, or if the repeats are meant, keep it with --accept"
-        )
+        if refused:
+            raise RepeatedDrawsError("; ".join(doubts))
+        for doubt in doubts:
+            warnings.warn(f"{found.folder.location()}: {doubt}", stacklevel=2)
 
 
 def judge(

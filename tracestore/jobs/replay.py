@@ -52,8 +52,26 @@ def require_same_model(
     """
     known = [runs for runs in earlier if runs.options.get("code") == code]
     stored = (known or earlier)[-1]
-    check = partial(_check, stored, earlier[0], bool(known), num_traces)
+    way_on = (
+        "Write the changed model to another folder, or pass allow_changed_model=True "
+        "(--allow-changed-model) to mix the two"
+    )
+    check = partial(_check, stored, earlier[0], bool(known), num_traces, way_on)
     run_check(check, _as_it_was(simulation, stored), engine)
+
+
+def require_one_model(
+    own: list[StoredRuns], simulation: Simulation, engine: Engine, num_traces: int
+) -> None:
+    """Refuses a job of so many traces if the processes that shared it had different models."""
+    way_on = (
+        "The processes that shared the job had different models, as when a module draws random "
+        "numbers as it is imported. Draw those from a generator with a fixed seed"
+    )
+    for stored in own:
+        count = min(num_traces, round(len(stored.sizes) / _SHARE))  # A run from each shelf.
+        check = partial(_check, stored, None, True, count, way_on)
+        run_check(check, _as_it_was(simulation, stored), engine)
 
 
 def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> Simulation:
@@ -71,9 +89,10 @@ def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> 
 
 def _check(
     stored: StoredRuns,
-    oldest: StoredRuns,
+    oldest: StoredRuns | None,
     same_code: bool,
     num_traces: int,
+    way_on: str,
     simulation: Simulation,
     in_child: bool,
 ) -> bool:
@@ -81,15 +100,14 @@ def _check(
     if not comparison.run(stored, num_traces):
         return False
     change = comparison.change()
-    if comparison.unsteady and in_child and not change:
+    if oldest and comparison.unsteady and in_child and not change:
         hidden = find_hidden_state(_as_it_was(simulation, stored, SEEDING), 0)
         _refuse_restart(_as_it_was(simulation, oldest), oldest, hidden)
         change = "" if same_code else comparison.shift(comparison.unsteady - set(hidden))
     if change:
         raise JobConflictError(
             f"{simulation.model} gives other traces than seed {simulation.seed} has in "
-            f"{stored.folder.location()}: {change}. Write the changed model to another folder, or "
-            "pass allow_changed_model=True (--allow-changed-model) to mix the two"
+            f"{stored.folder.location()}: {change}. {way_on}"
         )
     return True
 

@@ -17,7 +17,7 @@ from tracestore.simulate.model_identity import Call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
-from tracestore.storage.manifest.records import shelf_name
+from tracestore.storage.manifest.records import Job, shelf_name
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.reader import Shelf
 
@@ -112,7 +112,7 @@ def comparable_runs(found: FolderScan, call: Call, recipe: Mapping[str, Any]) ->
     Those are the runs of its seed. For a new seed they are the runs that had the same arguments,
     since other arguments or a proposal ask for other traces.
     """
-    every, seed = list(_stored_runs(found)), recipe["seed"]
+    every, seed = [runs for job in found.jobs for runs in runs_of(found, job)], recipe["seed"]
     if own := [runs for runs in every if runs.options["seed"] == seed and not runs.is_sorted]:
         return own
     arguments = {text.partition("(")[2] for text in call.spellings()}
@@ -126,17 +126,19 @@ def comparable_runs(found: FolderScan, call: Call, recipe: Mapping[str, Any]) ->
     return [runs for runs in alike if runs.options["model"] in call.spellings()] or alike
 
 
-def _stored_runs(found: FolderScan) -> Iterator[StoredRuns]:
-    for job in found.jobs:
-        if not (parts := sorted(found.parts.get(job.plan.id, ()))):
-            continue
-        chosen = (parts[n * (len(parts) - 1) // (_SHELVES - 1)] for n in range(_SHELVES))
-        sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
-        for plan in job.plan.sources(found.folder.location()):
-            if plan.kind == "generate" and "origin" in (options := plan.shown):
-                failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
-                is_sorted = plan is not job.plan
-                yield StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
+def runs_of(found: FolderScan, job: Job) -> list[StoredRuns]:
+    """Returns the generated runs in a job's shelves: its own, or those of a sort's sources."""
+    if not (parts := sorted(found.parts.get(job.plan.id, ()))):
+        return []
+    chosen = (parts[n * (len(parts) - 1) // (_SHELVES - 1)] for n in range(_SHELVES))
+    sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
+    runs = []
+    for plan in job.plan.sources(found.folder.location()):
+        if plan.kind == "generate" and "origin" in (options := plan.shown):
+            failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
+            is_sorted = plan is not job.plan
+            runs.append(StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted))
+    return runs
 
 
 def _read(shelf: Shelf, places: np.ndarray) -> Rows:

@@ -83,8 +83,12 @@ class Recorder:
         _running.discard(self)
         _active.reset(self._token)
 
-    def draw(self, name: str, distribution: Any) -> torch.Tensor:
+    def note_draw(self, name: str) -> None:
+        """Takes note that a statement is about to draw from torch's generator."""
         self.seeds[_torch_seed()] = name
+
+    def draw(self, name: str, distribution: Any) -> torch.Tensor:
+        self.note_draw(name)
         return draw(distribution)
 
     def address(self, name: str) -> tuple[str, str]:

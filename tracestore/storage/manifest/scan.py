@@ -79,9 +79,10 @@ class FolderScan:
             return f"{what}, says {MANIFEST}; finish or abandon it, and copy the folder again"
         if records.refusal_name(plan.id) in self.listing:
             return (
-                f"{what}, since its traces repeat one another's draws; "
-                f"{records.refusal_name(plan.id)} says more. Drop it with `tracestore repair "
-                f"--abandon {plan.id}`, or if the repeats are meant, keep it with --accept"
+                f"{what}, since its traces repeat one another's draws or come from different "
+                f"models; {records.refusal_name(plan.id)} says more. Drop it with "
+                f"`tracestore repair --abandon {plan.id}`, or if that is meant, keep it with "
+                "--accept"
             )
         if plan.parts is None:
             return (
