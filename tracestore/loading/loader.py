@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, pairwise, repeat
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -17,16 +18,22 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.buffer import BlockId, Fill, read_records
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
+from tracestore.loading.noise import SeededCalls
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.sampling.cursor import Position, fills_from, follow, requests_from
+from tracestore.loading.sampling.cursor import fills_from, follow, requests_from
+from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
 from tracestore.loading.source import source_of
 from tracestore.loading.stream.stream import TraceStream, fetcher_of, reader_of
 from tracestore.storage.store import Store
 
+#: The start of the keys that seed a transform. Those of a stream's functions start with a seed.
+_TRANSFORM = -1
+_FIRST_STEPS, _STEPS_BETWEEN = 2, 2048
+
 
 class TraceLoader:
-    """Iterates over one epoch each time. Its state counts the batches that the loop has had,
+    """Iterates over a new epoch each time. Its state counts the batches that the loop has had,
     however far ahead the workers are. Get one from `make_loader`.
 
     Attributes:
@@ -42,9 +49,13 @@ class TraceLoader:
         pin_memory: bool,
         device: torch.device | None,
         transform: Callable[[Batch], Any] | None,
+        seed: int,
     ) -> None:
         self.dataset, self.sampler, self.skipped = dataset, sampler, 0
         self._pin_memory, self._device, self._transform = pin_memory, device, transform
+        self._seeded = SeededCalls((transform,), (_TRANSFORM, seed))
+        self._seeded_at: Position | None = None
+        self._draws = False
         self._fetch = _fetcher(dataset)
         self._requests = _Requests()
         #: Into how many requests a buffer is cut, so that the workers stay one buffer ahead.
@@ -73,14 +84,14 @@ class TraceLoader:
         return self.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iterator continue with the batches that weren't yet consumed."""
+        """Makes the next pass continue with the batches that weren't yet consumed."""
         self.sampler.load_state_dict(state)
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._deliver(follow(self.sampler, self._steps))
+        return self._deliver(follow(self.sampler, self._noted_steps))
 
     def __repr__(self) -> str:
         return f"<TraceLoader over {self.dataset!r}, epoch {self.epoch}>"
@@ -89,7 +100,35 @@ class TraceLoader:
         for batch in steps:
             if batch is not None:
                 self.skipped += batch.skipped
-                yield batch if self._transform is None else self._transform(batch)
+                if self._transform is None:
+                    yield batch
+                elif self._seeded_at is None:
+                    yield self._transform(batch)
+                else:
+                    call = partial(self._transform, batch)
+                    if self._draws:
+                        yield self._seeded(self._seeded_at, call)
+                    else:
+                        result, self._draws = self._seeded.watched(self._seeded_at, call)
+                        yield result
+
+    def _noted_steps(self, start: Position) -> Iterable[Step]:
+        steps, self._seeded_at = self._steps(start), None
+        if self._transform is None or start.world_size == 1:
+            return steps
+        return self._noting(start, steps)
+
+    def _noting(self, start: Position, steps: Iterable[Step]) -> Iterator[Step]:
+        """Notes the position from which each step's transform is seeded. Ranks are usually seeded
+        alike, and would otherwise all draw the same noise.
+
+        Seeding takes longer than loading a batch. So until the transform is seen to draw, it is
+        seeded only in the first steps of a pass and in occasional later ones.
+        """
+        for step, batch in enumerate(steps, start.step):
+            seeds = self._draws or step < start.step + _FIRST_STEPS or not step % _STEPS_BETWEEN
+            self._seeded_at = start._replace(step=step) if seeds else None
+            yield batch
 
     def _steps(self, position: Position) -> Iterable[Step]:
         steps: Iterable[Step]
@@ -159,7 +198,8 @@ def make_loader(
     Args:
         batch_size: For each rank. A stream has its own.
         device: Batches are moved here one step ahead.
-        transform: Applied to each batch in the training process, after the move.
+        transform: Applied to each batch in the training process, after the move. On several
+            ranks its random generators are seeded for each step, so that each has its own noise.
         pin_memory: By default, whether the device is a CUDA one.
         num_workers, persistent_workers, prefetch_factor, multiprocessing_context, timeout: As for
             a DataLoader.
@@ -174,7 +214,7 @@ def make_loader(
             raise ValueError(
                 f"give {', '.join(sampler_options)} to the TraceStream, not the loader"
             )
-        sampler = dataset
+        sampler, seed = dataset, reader_of(dataset).seed
     else:
         batch_size = whole_number("batch_size", batch_size)
         known = list(inspect.signature(DistributedTraceBatchSampler).parameters)[2:]
@@ -184,8 +224,7 @@ def make_loader(
                 f"for the order it takes {', '.join(known)}"
             )
         sampler = DistributedTraceBatchSampler(dataset, batch_size, **sampler_options)
-        if isinstance(dataset, OnlineDataset):
-            sampler.set_epoch(source_of(dataset).epoch.values[0])
+        seed = int(sampler_options.get("seed", 0))
     target = None if device is None else torch.device(device)
     on_cuda = target is not None and target.type == "cuda"
     if on_cuda and not torch.cuda.is_available():
@@ -198,7 +237,7 @@ def make_loader(
         "timeout": timeout,
     }
     pin = (on_cuda if pin_memory is None else pin_memory) and torch.cuda.is_available()
-    return TraceLoader(dataset, sampler, workers, pin, target, transform)
+    return TraceLoader(dataset, sampler, workers, pin, target, transform, seed)
 
 
 class _Requests:

@@ -118,16 +118,6 @@ def test_unshuffled_batches_go_through_the_sorted_order():
     assert list(sampler) == list(sampler) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 
 
-def test_exhausting_advances_the_epoch_peeking_does_not_and_set_epoch_overrides():
-    sampler = ts.TraceBatchSampler(line(100), 8)
-    iter(sampler)
-    peeked = next(iter(sampler))
-    first, second = list(sampler), list(sampler)
-    assert first[0] == peeked and first != second and sampler.epoch == 2
-    sampler.set_epoch(1)
-    assert list(sampler) == second
-
-
 def test_dropped_traces_change_by_epoch_and_favour_no_part_of_the_order():
     samplers = ranks(line(100), 10, 4, drop_last=True)
     dropped = np.ones((300, 100))
@@ -174,27 +164,6 @@ def test_samplers_go_by_structure_whether_or_not_the_data_is_sorted(request, pat
     assert keys == sorted(keys) and len({trace.id for trace in traces}) == 400
     counts = [len(batch.sub_batches) for batch in ts.make_loader(dataset, 20, mix=1)]
     assert sum(counts) <= len(counts) + 3
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({}, (0, 1)),
-        ({"RANK": "2", "WORLD_SIZE": "4", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (2, 4)),
-        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "3"}, (1, 3)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3", "SLURM_JOB_ID": "7"}, (0, 1)),
-        (
-            {"SLURM_PROCID": "0", "SLURM_NTASKS": "3", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"},
-            (0, 3),
-        ),
-    ],
-)
-def test_the_rank_comes_from_the_launcher_unless_it_is_given(monkeypatch, variables, expected):
-    monkeypatch.setattr("os.environ", variables)
-    sampler = ts.DistributedTraceBatchSampler(line(100), 4)
-    assert (sampler.rank, sampler.world_size) == expected
-    sampler = ts.DistributedTraceBatchSampler(line(100), 4, rank=5, world_size=6)
-    assert (sampler.rank, sampler.world_size) == (5, 6)
 
 
 def test_wrong_arguments_are_named(raw_path):

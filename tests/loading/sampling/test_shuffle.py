@@ -208,14 +208,18 @@ def test_dropped_traces_favour_no_part_of_the_dataset(tail):
     assert shares == pytest.approx([dropped.mean()] * 5, abs=0.03) and dropped.mean() > 0.1
 
 
-def test_a_shelf_lost_within_an_epoch_comes_with_a_warning(sorted_path, tmp_path):
+def test_an_epoch_is_not_resumed_after_a_shelf_was_lost_within_it(sorted_path, tmp_path):
     path = copy(sorted_path, tmp_path)
     loader = ts.make_loader(ts.OfflineDataset(path), 32)
     next(iter(loader))
     shelves(path)[1].unlink()
-    resumed = ts.make_loader(ts.OfflineDataset(path, on_damage="warn"), 32)
-    with pytest.warns(UserWarning, match="repeats some traces"):
-        resumed.load_state_dict(loader.state_dict())
+    first, second = (ts.make_loader(ts.OfflineDataset(path, on_damage="warn"), 32) for _ in "12")
+    with pytest.raises(ValueError, match=r"repeat some traces.*set_epoch\(1\)"):
+        first.load_state_dict(loader.state_dict())
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())  # This state was saved after the loss.
+    assert [batch.ids for batch in second] == [batch.ids for batch in batches]
 
 
 @pytest.mark.parametrize("mix", [None, 4])

@@ -54,7 +54,7 @@ def all_ids(*paths):
     batch_size=st.integers(1, 40),
     buffer_size=st.integers(1, 150),
     interleave=st.integers(1, 5),
-    mix=st.integers(1, 5),
+    mix=st.none() | st.integers(1, 5),
     drop_last=st.booleans(),
     epoch=st.integers(0, 3),
     names=st.sampled_from(["run-0", "run-1", "run-2", "run-{0..2}"]),
@@ -157,7 +157,6 @@ def test_seed_and_epoch_decide_the_order(raw_path):
     before = torch.get_rng_state(), np.random.get_state()[1].copy()
     assert len({order(seed, epoch) for seed in range(2) for epoch in range(2)}) == 4
     stream = ts.TraceStream(raw_path, 16, buffer_size=64)
-    next(iter(stream))  # A peek doesn't use up an epoch.
     assert [tuple(ids(stream)) for _ in range(2)] == [order(0, 0), order(0, 1)]
     assert torch.equal(before[0], torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()

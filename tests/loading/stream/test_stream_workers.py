@@ -115,7 +115,7 @@ def test_a_state_is_json_and_the_same_on_every_rank(raw_path):
     state = json.loads(json.dumps(streams[0].state_dict()))
     assert state == streams[1].state_dict()
     with pytest.raises(ValueError, match="only between epochs"):
-        stream(raw_path).load_state_dict(state)
+        stream(raw_path, world_size=1).load_state_dict(state)
     epochs(streams[0], 1)
     resized = stream(raw_path)
     resized.load_state_dict(streams[0].state_dict())

@@ -3,96 +3,124 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from tracestore.arguments import whole_number
 from tracestore.loading.buffer import Fill
-from tracestore.loading.sampling.ranks import refuse_second_sharding
+from tracestore.loading.sampling import callers
+from tracestore.loading.sampling.passes import Pass, Position
+from tracestore.loading.sampling.ranks import Ranks, find_ranks
 
 T = TypeVar("T")
-EPOCH, START, STEP, MIX = range(4)
-#: The `order_version` of a saved state: runs of stored neighbours, and the shuffle in two levels.
-#: An order that has been released never changes; a new one gets a new version.
-_RUNS, _SHUFFLED = 1, 2
-
-
-class Position(NamedTuple):
-    """
-    Attributes:
-        resizes: A (world size, steps) pair for each earlier part of this epoch.
-        mix: That of a loaded state, which holds for the rest of its epoch; otherwise zero.
-    """
-
-    epoch: int
-    step: int
-    resizes: tuple[tuple[int, int], ...] = ()
-    mix: int = 0
+#: The `order_version` of a saved state: runs of stored neighbours, the shuffle in two levels, and
+#: a stream's order in whole cycles. An order that has been released never changes; a new one gets
+#: a new version.
+RUNS, SHUFFLED, CYCLES = 1, 2, 3
+_NO_MORE: Any = object()
 
 
 class Cursor(ABC):
-    """Every iterator begins where the epoch began, or where a loaded state left off."""
+    """Decides where each pass begins. That happens at the pass's first step, so that a state saved
+    after a `break` is still within its epoch, and `set_epoch` may follow `iter()`."""
 
-    world_size: int
+    #: The rank and world size from the arguments.
+    _given: tuple[int | None, int | None]
     #: Zero for the default order.
     _mix: int
-    #: The epoch, the step at which iterators begin, the step that the latest has reached, and the
-    #: position's mix.
-    _counters: Any
-    _resizes: tuple[tuple[int, int], ...] = ()
-    _moves: int = 0
+    #: The pass that last handed over a batch, unless the position was chosen since.
+    _own: Pass
+    _is_endless = False
+    #: How often a position was chosen, and the last epoch that a pass has gone into since.
+    _moves = _highest = 0
 
     @property
     def epoch(self) -> int:
-        """Exhausting an iterator advances it."""
-        return self._counters[EPOCH]
+        """The epoch of the latest pass, or of the next if that pass ran to its end."""
+        return self._latest.position.epoch
+
+    @property
+    def rank(self) -> int:
+        """This process's rank, as a loop that started now would find it."""
+        return self._ranks().require().rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks, as a loop that started now would find it."""
+        return self._ranks().require().world_size
+
+    @property
+    def sampler(self) -> Cursor:
+        """Itself. Lightning looks here for `set_epoch`."""
+        return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch. If it is that of a loaded state, the position within it is kept."""
-        refuse_second_sharding(self.world_size)  # Here too, since only one rank may iterate.
-        if whole_number("epoch", epoch, minimum=0) != self.epoch:
-            self._move_to(Position(int(epoch), 0))
+        """Chooses the next pass's epoch. If it is that of a loaded state, the position is kept."""
+        epoch, world_size = whole_number("epoch", epoch, minimum=0), self._ranks().world_size
+        callers.refuse_second_sharding(world_size)  # Here too, since only one rank may iterate.
+        last = self._latest
+        if not last.taken or last.is_look(world_size):
+            last = Pass.at(last.origin)
+        at = last.position
+        if epoch == at.epoch:
+            # A pass that is under way goes on: Lightning calls this after it has started workers.
+            start = at._replace(step=0, resizes=(), version=0, mix=0) if last.taken else at
+            self._keep(Pass.at(start))
+            self._highest = 0
+        elif epoch == at.epoch + 1 and at.step + last.taken:
+            self._move_to(self._after(last)._replace(epoch=epoch))
+        else:
+            self._move_to(Position(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """A little JSON, the same on every rank, that says which batches have been yielded."""
-        return {
-            **self._order(self._counters[MIX] or self._mix),
-            "world_size": self.world_size,
-            "epoch": self.epoch,
-            "step": self._counters[STEP],
-            "resizes": [list(resize) for resize in self._resizes],
-        }
+        """A little JSON, the same on every rank, that says which batches the loop has had."""
+        last = self._latest
+        if not last.is_exact:
+            raise ValueError(
+                "the DataLoader reads ahead, and it isn't known how many batches of this epoch the "
+                "loop has had. Save the state of make_loader(...) or of torchdata's "
+                "StatefulDataLoader instead, or save after the epoch's end"
+            )
+        return self._state(last.position._replace(step=last.position.step + last.taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iterator continue from a saved state."""
+        """Makes the next pass continue from a saved state."""
         try:
-            adopts = not self._mix and state["order_version"] == _RUNS
-            mix = whole_number("mix", state["mix"]) if adopts else 0
+            version, own = state["order_version"], self._versions(self._mix)
+            adopts = not self._mix and version == RUNS
+            mix = whole_number("mix", state["mix"]) if adopts else self._mix
+            version = version if version in self._versions(mix) else own[0]
             differences = [
                 f"{name} is {state[name]!r} in the state and {value!r} here"
-                for name, value in self._order(mix or self._mix).items()
+                for name, value in self._order(version, mix).items()
                 if state[name] != value
             ]
             epoch, step = (whole_number(n, state[n], minimum=0) for n in ("epoch", "step"))
-            world_size = whole_number("world_size", state["world_size"])
             resizes = tuple(
                 (whole_number("world_size", size), whole_number("step", steps))
                 for size, steps in state["resizes"]
+            )
+            position = Position(
+                epoch,
+                step,
+                resizes,
+                *((0, 0) if (version, mix) == (own[0], self._mix) else (version, mix)),
+                unread=whole_number("unread", state.get("unread", 0), minimum=0),
+                world_size=whole_number("world_size", state["world_size"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"this isn't the state of a {type(self).__name__}: {error}") from None
         if differences:
             raise ValueError(f"the state doesn't fit: {'; '.join(differences)}")
-        if world_size != self.world_size and step:
-            step, resizes = 0, (*resizes, (world_size, step))
-        position = Position(epoch, step, resizes, mix)
-        if step > (steps := self._steps_from(position)):
+        self._check_notes(position, state)
+        if step and step > (steps := self._steps_from(position)):
             raise ValueError(f"the state is at step {step} of an epoch that has {steps}")
-        self._move_to(position)
+        ranks = self._ranks()
+        self._move_to(self._on_ranks(position, ranks) if ranks.settled else position)
 
-    def _order(self, mix: int) -> dict[str, Any]:
-        version = _RUNS if mix else _SHUFFLED
-        return {"order_version": version, **self._identity(mix), "mix": mix or None}
+    @abstractmethod
+    def _versions(self, mix: int) -> tuple[int, ...]:
+        """The version of the order with this mix, and then those that a saved state may have."""
 
     @abstractmethod
     def _identity(self, mix: int) -> dict[str, Any]:
@@ -110,36 +138,199 @@ class Cursor(ABC):
     def _fills(self, position: Position) -> Iterator[Fill] | None:
         """The same steps by whole buffers; None if each must be made from its request."""
 
+    def _notes(self, position: Position) -> dict[str, Any]:
+        """Further JSON for the state at a position."""
+        return {"unread": position.unread} if position.unread else {}
+
+    def _check_notes(self, position: Position, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raises if the notes in a state show that its epoch can't be finished."""
+
+    @property
+    def _latest(self) -> Pass:
+        """The latest pass in this process or, for a stream, in a DataLoader's workers."""
+        return self._own
+
+    def _keep(self, latest: Pass) -> None:
+        self._own = latest
+
+    def _ranks(self) -> Ranks:
+        return find_ranks(*self._given)
+
+    def _order(self, version: int, mix: int) -> dict[str, Any]:
+        return {"order_version": version, **self._identity(mix), "mix": mix or None}
+
+    def _state(self, position: Position) -> dict[str, Any]:
+        mix = position.mix or self._mix
+        counted = position.is_within_epoch or position.unread
+        return {
+            **self._order(position.version or self._versions(mix)[0], mix),
+            "world_size": position.world_size if counted else self._ranks().world_size,
+            "epoch": position.epoch,
+            "step": position.step,
+            "resizes": [list(resize) for resize in position.resizes],
+            **self._notes(position),
+        }
+
     def _move_to(self, position: Position) -> None:
-        counters = self._counters
-        counters[EPOCH], counters[START], counters[STEP] = position.epoch, *[position.step] * 2
-        self._resizes, counters[MIX] = position.resizes, position.mix
-        self._moves += 1
+        self._keep(Pass.at(position))
+        self._moves, self._highest = self._moves + 1, 0
 
-    def _follow(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
-        """Yields the steps, and keeps the position with what has been handed over."""
-        refuse_second_sharding(self.world_size)
-        self._counters[STEP] = self._counters[START]
-        return self._following(steps)
+    def _on_ranks(self, position: Position, ranks: Ranks) -> Position:
+        """The position for these ranks. Raises if they can't share out the rest of its epoch."""
+        moved = position._replace(rank=ranks.rank, world_size=ranks.world_size)
+        if position.world_size != ranks.world_size:
+            resize = [(position.world_size, position.step)] if position.step else []
+            moved = moved._replace(step=0, resizes=(*position.resizes, *resize), unread=0)
+            self._steps_from(moved)
+        return moved
 
-    def _following(self, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
-        # Only now, at the first step: Lightning sets the epoch after it has called iter().
-        position = Position(self.epoch, self._counters[START], self._resizes, self._counters[MIX])
-        moves = self._moves
-        for step, item in enumerate(steps(position), position.step + 1):
-            if self._moves == moves:  # Otherwise set_epoch or a loaded state has left it behind.
-                self._counters[STEP] = step
-            yield item
-        if self.epoch == position.epoch:
-            self._move_to(Position(position.epoch + 1, 0))
+    def _after(self, last: Pass) -> Position:
+        """The start of the epoch that follows a pass. An endless stream goes on where it left."""
+        at, unread = last.position, 0
+        if self._is_endless and not at.version:
+            left = self._steps_from(at) - at.step - last.taken
+            unread = at.unread + (max(left, 0) if last.is_exact else 0)
+        epoch = max(at.epoch, self._highest) + 1
+        return Position(epoch, unread=unread, rank=at.rank, world_size=at.world_size)
+
+    def _next_pass(self) -> Pass:
+        """The pass that would begin now. The cursor stays where it is."""
+        ranks, last = self._ranks().require(), self._latest
+        origin, looks = last.origin, last.looks
+        if last.is_look(ranks.world_size):
+            looks += 1
+        elif last.taken:
+            origin, looks = self._after(last), 0
+        return Pass(origin, self._on_ranks(origin, ranks), looks + last.inner_looks)
+
+    def _follow(self, read: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+        """Yields the steps of a new pass, and keeps the position with what has been handed over."""
+        callers.refuse_second_sharding(self._ranks().world_size)
+        return self._following(read)
+
+    def _follow_for(
+        self, consumer: callers.Consumer | None, read: Callable[[Position], Iterable[T]]
+    ) -> Iterator[T]:
+        """Yields the steps of a new pass to a DataLoader, which may ask ahead of its loop."""
+        if consumer is None:
+            return self._follow(read)
+        callers.refuse_second_sharding(self._ranks().world_size)
+        loader, _, ahead, in_step = consumer
+        direct = any(self is each for each in (loader.batch_sampler, loader.sampler))
+        exact = hasattr(loader, "state_dict") or (in_step and (direct or not ahead))
+        steps = self._following(read, ahead, exact, waits=direct)
+        return _AskedAhead(self, steps) if ahead else steps
+
+    def _following(
+        self,
+        read: Callable[[Position], Iterable[T]],
+        ahead: int = 0,
+        exact: bool = True,
+        waits: bool = False,
+    ) -> Generator[T, None, None]:
+        """Runs a pass.
+
+        Args:
+            ahead: How many steps the caller asks for before its loop has had any. After that, it
+                asks for one more as it hands over each.
+            exact: Whether that gives the loop's position for certain.
+            waits: Whether the caller goes on asking after the last step, and gets _NO_MORE.
+        """
+        this = self._next_pass()
+        outer, moves, asked = self._latest, self._moves, 0
+        this.is_open, this.is_exact = True, exact
+        try:
+            for item in this.items(read, self._steps_from(this.position)):
+                asked += 1
+                if item is None:
+                    this.empty += 1
+                if self._own is this and this.taken > 1:  # The usual case, kept quick.
+                    this.taken += 1
+                else:
+                    self._hand_over(this, asked - ahead, moves)
+                yield item
+            for beyond in range(1, ahead) if waits else ():
+                self._hand_over(this, asked + beyond - ahead, moves)
+                yield _NO_MORE
+            if self._moves == moves:
+                this.taken = asked
+                self._keep(Pass.at(self._after(this)))
+        finally:
+            this.is_open = False
+            if self._latest is this:
+                self._keep(this)  # A stream tells its workers how far the pass came.
+            if outer.is_open and this.taken == 1 and self._own is this:
+                outer.inner_looks += 1
+                self._keep(outer)
+
+    def _hand_over(self, this: Pass, taken: int, moves: int) -> None:
+        this.taken = max(taken, 0)
+        if self._moves == moves:  # Otherwise set_epoch or a loaded state has left the pass behind.
+            self._keep(this)
+            if taken > 1 and this.position.epoch > self._highest:
+                self._highest = this.position.epoch
+
+    def _follow_lightning(self, has_length: bool = True) -> None:
+        """Takes the position from a Lightning loop that is about to start its loader.
+
+        Lightning starts workers before it sets a sampler's epoch, and never sets a dataset's. It
+        keeps no state for a plain DataLoader, and loads none that was saved at an epoch's end.
+        """
+        if (fit := callers.starting_fit()) is None:
+            return
+        loader, last = fit.loader, self._latest
+        restored = not last.taken and last.origin.is_within_epoch
+        if fit.within_epoch:
+            has_state = restored or loader is None or hasattr(loader, "state_dict")
+            told = loader is not None and loader.batch_sampler is self and not loader.num_workers
+            # Without a length, Lightning has read one batch more than it has trained on.
+            if not (has_length and has_state) and not (told and fit.at_last_batch):
+                raise ValueError(
+                    "Lightning is resuming within an epoch, but its checkpoint doesn't say which "
+                    "batches this loader has had. Restart from one that was saved at an epoch's "
+                    "end. To resume anywhere, return make_loader(...) from train_dataloader, not "
+                    "a plain DataLoader, and give steps_per_epoch to a stream that uses select()"
+                )
+        elif fit.epoch and self._is_endless and not restored:
+            start = Position(fit.epoch, world_size=self._ranks().world_size)
+            unread = max(fit.epoch * self._steps_from(start) - fit.steps, 0)
+            self._move_to(start._replace(unread=unread))
+        elif fit.epoch or not self.epoch:  # A fresh run may start at an epoch that the user chose.
+            self.set_epoch(fit.epoch)
+
+
+class _AskedAhead(Iterator[T]):
+    """A sampler's iterator for a DataLoader with workers.
+
+    Its own state counts the steps that were asked for. A StatefulDataLoader saves that with each
+    request, and reports it when the loop gets the answer.
+    """
+
+    def __init__(self, cursor: Cursor, steps: Iterator[T]) -> None:
+        self._cursor, self._steps, self._asked = cursor, steps, 0
+        self._start: Position | None = None
+
+    def __next__(self) -> T:
+        self._start = self._start or self._cursor._next_pass().position
+        if (item := next(self._steps)) is _NO_MORE:
+            raise StopIteration
+        self._asked += 1
+        return item
+
+    def state_dict(self) -> dict[str, Any]:
+        start = self._start or self._cursor._next_pass().position
+        return self._cursor._state(start._replace(step=start.step + self._asked))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor.load_state_dict(state)
 
 
 # A cursor is the base of public classes. What a loader needs of it is no part of their interface.
 
 
-def follow(cursor: Cursor, steps: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+def follow(cursor: Cursor, read: Callable[[Position], Iterable[T]]) -> Iterator[T]:
     """Yields a loader's own steps, and keeps the cursor with what has been handed over."""
-    return cursor._follow(steps)
+    return cursor._follow(read)
 
 
 def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
@@ -148,5 +339,5 @@ def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
 
 
 def fills_from(cursor: Cursor, position: Position) -> Iterator[Fill] | None:
-    """Likewise the buffers, if the order has any that a loader can fill."""
+    """The shuffle buffers from a position on, or None if the order has none to fill."""
     return cursor._fills(position)

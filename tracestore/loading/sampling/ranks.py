@@ -2,92 +2,108 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-import sys
-import warnings
+from typing import NamedTuple
 
 import torch.distributed
 
 from tracestore.arguments import whole_number
 
-_ACCELERATE = "accelerate.data_loader"
-_SHARDING_WRAPPERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDispatcher")
+#: The sizes that Open MPI, MVAPICH, and the PMI of MPICH and Intel MPI give their processes.
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE")
+#: Some launchers number their tasks without saying how many there are.
+_TASK_NUMBERS = ("SLURM_PROCID", "PMIX_RANK", "PMI_RANK", "PMI_ID")
+#: Slurm's step ids from here on, which may be printed as negative, mark a batch script or a shell.
+_SPECIAL_STEPS = 0xFFFFFFF0
 
 
-def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """From the arguments, else torch.distributed, else torchrun's or SLURM's variables."""
+class Ranks(NamedTuple):
+    """This process's place among the ranks, as far as it is known now.
+
+    Attributes:
+        settled: Whether it comes from the arguments, the process group or torchrun. Otherwise a
+            process group may yet be started.
+        doubt: Why no loop may start, if this process seems to be one of several but has no rank.
+            The world size is then the launcher's.
+    """
+
+    rank: int
+    world_size: int
+    settled: bool = True
+    doubt: str = ""
+
+    def require(self) -> Ranks:
+        """Returns these ranks, or raises if they are in doubt."""
+        if self.doubt:
+            raise ValueError(
+                f"{self.doubt}, but this process has no rank. Call torch.distributed."
+                "init_process_group before the loop, start the program with torchrun, or give the "
+                "loader or stream rank= and world_size=. If each process is to read all the traces "
+                "by itself, give world_size=1, or set RANK=0 and WORLD_SIZE=1"
+            )
+        return self
+
+
+def find_ranks(rank: int | None = None, world_size: int | None = None) -> Ranks:
+    """Takes the ranks from the arguments, else from the process group, else from torchrun."""
+    rank = None if rank is None else whole_number("rank", rank, minimum=0)
+    world_size = None if world_size is None else whole_number("world_size", world_size)
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
         found = _discover()
-        if found is None and (rank, world_size) != (None, None):
-            raise ValueError("give both rank and world_size: no launcher's variables are set")
-        found_rank, found_size = found or (0, 1)
-        rank = found_rank if rank is None else rank
-        world_size = found_size if world_size is None else world_size
-    rank, world_size = whole_number("rank", rank, minimum=0), whole_number("world_size", world_size)
+        if not found.settled:
+            if rank is None and world_size is None:
+                return found
+            given = "rank" if world_size is None else "world_size"
+            return Ranks(0, world_size or 1, False, f"only {given} was given")
+        rank = found.rank if rank is None else rank
+        world_size = found.world_size if world_size is None else world_size
     if rank >= world_size:
         raise ValueError(f"rank must be below the world size {world_size}, not {rank}")
-    return rank, world_size
+    return Ranks(rank, world_size)
 
 
-def _discover() -> tuple[int, int] | None:
+def _discover() -> Ranks:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        return _number("RANK"), _number("WORLD_SIZE")
-    if "SLURM_PROCID" in env:
-        # A batch script has these variables too, but it is one process until it calls srun.
-        script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and env["SLURM_PROCID"] == "0"
-        for size in () if script else ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"):
-            if size in env:
-                return _slurm_task(_number("SLURM_PROCID"), _number(size))
-    if env.get("WORLD_SIZE", "1") != "1":
-        raise ValueError(
-            "WORLD_SIZE is set but RANK isn't; give rank and world_size, "
-            "or make the loader after torch.distributed is initialized"
-        )
-    return None
+        return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if rank is not None and size:
+        if "LOCAL_RANK" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+            return Ranks(rank, size)
+        doubt = f"RANK is {rank} and WORLD_SIZE is {size} without torchrun's other variables"
+        return Ranks(0, size, False, doubt if size > 1 else "")
+    for name in _MPI_SIZES:
+        if size := _number(name):
+            return _tasks(name, size)
+    if (slurm := _slurm_size()) and (size := _number(slurm)):
+        return _tasks(slurm, size)
+    for name in _TASK_NUMBERS:
+        if number := _number(name):
+            return Ranks(0, 1, False, f"srun or mpirun started several tasks ({name} is {number})")
+    return Ranks(0, 1, False)
 
 
-def _slurm_task(rank: int, size: int) -> tuple[int, int]:
-    """Of the tasks of `srun --pty bash`, only the first has the terminal and runs what is typed."""
-    started_by_srun = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
-    if rank or size == 1 or "SLURM_PTY_PORT" not in os.environ or started_by_srun:
-        return rank, size
-    warnings.warn(
-        f"SLURM's variables speak of {size} tasks, but this looks like an interactive shell, so "
-        "this process gets all the traces. Give world_size=1 to confirm that, or rank and "
-        "world_size to share them out",
-        stacklevel=5,
-    )
-    return 0, 1
+def _tasks(name: str, size: int) -> Ranks:
+    doubt = f"srun or mpirun started {size} tasks (see {name})"
+    return Ranks(0, size, False, doubt if size > 1 else "")
 
 
-def refuse_second_sharding(world_size: int) -> None:
-    """Raises if Accelerate is about to share out what is already one rank's share.
-
-    It wraps a prepared DataLoader's sampler or dataset without telling them, so the only sign is
-    that the wrapper is among the callers.
-    """
-    if world_size == 1 or _ACCELERATE not in sys.modules:
-        return
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") != _ACCELERATE:
-            continue
-        if type(frame.f_locals.get("self")).__name__ in _SHARDING_WRAPPERS:
-            raise ValueError(
-                f"this DataLoader already gives each of the {world_size} ranks its share, and "
-                "accelerator.prepare() would share that out again and lose traces. Leave it out "
-                "of prepare(), and use make_loader(..., device=accelerator.device)"
-            )
+def _slurm_size() -> str | None:
+    """The variable that counts srun's tasks, or None in a batch script or an interactive shell."""
+    env, step = os.environ, _number("SLURM_STEP_ID")
+    if "SLURM_STEP_ID" in env and (step is None or not 0 <= step < _SPECIAL_STEPS):
+        return None
+    # Of the tasks of `srun --pty bash`, only the first has the terminal and runs what is typed.
+    if "SLURM_PTY_PORT" in env and _number("SLURM_TASK_PID") != os.getpid():
+        return None
+    if "SLURM_STEP_NUM_TASKS" in env:
+        return "SLURM_STEP_NUM_TASKS"
+    return None if step is None else "SLURM_NTASKS"  # Outside a step, it says what was allocated.
 
 
-def _number(name: str) -> int:
+def _number(name: str) -> int | None:
     try:
         return int(os.environ[name])
-    except ValueError:
-        raise ValueError(f"{name} must be an integer, not {os.environ[name]!r}") from None
+    except (KeyError, ValueError):
+        return None

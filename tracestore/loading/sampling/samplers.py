@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -12,13 +12,23 @@ from torch.utils.data import Sampler
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
 from tracestore.loading.buffer import Fill
-from tracestore.loading.sampling import order, ranks
-from tracestore.loading.sampling.cursor import Cursor, Position
+from tracestore.loading.online import SimulatedTraces
+from tracestore.loading.sampling import callers, order
+from tracestore.loading.sampling.cursor import RUNS, SHUFFLED, Cursor
 from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Gaps, Options
+from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.shuffle import BlockLine
-from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, warn_of_lost_blocks
+from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, lost_shelves
 from tracestore.loading.source import TraceDataset, TraceSource, source_of
 from tracestore.loading.stored import StoredTraces
+
+
+class EpochIndices(list[int]):
+    """A batch of an OnlineDataset's indices, which takes its epoch along to a worker."""
+
+    def __init__(self, indices: list[int], epoch: int) -> None:
+        super().__init__(indices)
+        self.epoch = epoch
 
 
 class TraceSampler(Sampler[int]):
@@ -40,8 +50,8 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     Args:
         batch_size: The most traces that a rank gets in a step.
-        rank, world_size: By default from torch.distributed, else from torchrun's or SLURM's
-            variables, else a single process.
+        rank, world_size: By default from the process group, else from torchrun's variables, as
+            they are when a loop starts. Otherwise a single process gets all the traces.
         seed: The same on every rank.
         shuffle_batches: If false, every epoch goes through the sorted order from its start.
         drop_last: Leave out a few traces, other ones each epoch, so that every batch is full.
@@ -68,7 +78,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         shuffle_buckets: bool | None = None,
     ) -> None:
         self._source = _require_source(dataset)
-        self.rank, self.world_size = ranks.resolve(rank, world_size)
+        self._given = rank, world_size
         self._seed = whole_number("seed", seed, minimum=0)
         self._mix = DEFAULT_MIX if mix is None else whole_number("mix", mix)
         self._options = Options(
@@ -79,27 +89,26 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
             None if num_buckets is None else whole_number("num_buckets", num_buckets),
             bool(shuffle_batches if shuffle_buckets is None else shuffle_buckets),
         )
-        self._steps = order.count_epoch_steps(len(dataset), self.world_size, batch_size, drop_last)
         # Simulated traces are independent in any order.
         if mix is None and shuffle_batches and isinstance(self._source, StoredTraces):
             self._mix = 0
-        self._counters = [0, 0, 0, 0]
-
-    @property
-    def sampler(self) -> Cursor:
-        """Itself. Lightning looks here for `set_epoch`."""
-        return self
+        self._own, self._dataset_epoch = Pass.at(Position(0)), 0
+        self._follow_dataset()
+        self._epoch_steps(self._ranks().world_size)  # Raises if the traces can't be dealt out.
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        return self._steps
+        self._follow_lightning()
+        return self._epoch_steps(self._ranks().world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._follow(self._requests)
+        return self._follow_for(callers.starting_loader(), self._requests)
 
     def __repr__(self) -> str:
-        rank = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
-        return f"<{type(self).__name__} of {self._steps:,} steps{rank}, epoch {self.epoch}>"
+        rank, world_size, settled, _ = self._ranks()
+        share = f", rank {rank} of {world_size}" if settled and world_size > 1 else ""
+        steps = self._epoch_steps(world_size)
+        return f"<{type(self).__name__} of {steps:,} steps{share}, epoch {self.epoch}>"
 
     @cached_property
     def _line(self) -> np.ndarray | None:
@@ -118,31 +127,70 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
     def _stored(self) -> StoredTraces:
         return cast(StoredTraces, self._source)
 
+    def _epoch_steps(self, world_size: int) -> int:
+        size, drop_last = self._options.batch_size, self._options.drop_last
+        return order.count_epoch_steps(self._source.count, world_size, size, drop_last)
+
+    def _follow_dataset(self) -> None:
+        """Takes over the epoch that an OnlineDataset's own `set_epoch` has chosen since."""
+        source = self._source
+        if isinstance(source, SimulatedTraces) and source.epoch.values[0] != self._dataset_epoch:
+            self._dataset_epoch = source.epoch.values[0]
+            self.set_epoch(self._dataset_epoch)
+
+    def _next_pass(self) -> Pass:
+        self._follow_dataset()
+        return super()._next_pass()
+
+    def _versions(self, mix: int) -> tuple[int, ...]:
+        return (RUNS,) if mix else (SHUFFLED,)
+
+    def _notes(self, position: Position) -> dict[str, Any]:
+        lost = self._lost_shelves(position)
+        return {"lost_shelves": lost} if lost else {}
+
+    def _check_notes(self, position: Position, state: Mapping[str, Any]) -> None:
+        then, now = list(state.get("lost_shelves", ())), self._lost_shelves(position)
+        if position.is_within_epoch and then != now:
+            raise ValueError(
+                f"the state names shelves {then} as unreadable, and now {now} are, so the rest of "
+                f"epoch {position.epoch} would repeat some traces and leave out others. Restore "
+                f"the shelves, or call set_epoch({position.epoch + 1}) instead of loading the state"
+            )
+
+    def _lost_shelves(self, position: Position) -> list[int]:
+        matters = self._is_shuffled(position) and position.is_within_epoch
+        return lost_shelves(self._stored) if matters else []
+
     def _identity(self, mix: int) -> dict[str, Any]:
         dataset = {"dataset": self._fingerprint, "num_traces": self._source.count}
         buffer = {} if mix else {"memory_limit": self._stored.store.cache.limit}
-        return {**dataset, "seed": self._seed, **asdict(self._options), **buffer}
+        return {**dataset, "seed": self._seed, **vars(self._options), **buffer}
 
     def _steps_from(self, position: Position) -> int:
-        if self._is_shuffled(position) and (position.step or position.resizes):
-            warn_of_lost_blocks(self._stored)
+        if not position.resizes:
+            return self._epoch_steps(position.world_size)
         try:
-            if not position.resizes:
-                return self._steps
             if self._is_shuffled(position):
                 return self._shuffled(position).steps
             return self._plan(position)[0].steps
         except ValueError:
             raise ValueError(
                 f"too few traces are left in epoch {position.epoch} to give each of "
-                f"{self.world_size} ranks the same number of batches; finish it on the earlier "
+                f"{position.world_size} ranks the same number of batches; finish it on the earlier "
                 f"world size, or leave them out with set_epoch({position.epoch + 1})"
             ) from None
 
     def _requests(self, position: Position) -> Iterator[list[int]]:
         if self._is_shuffled(position):
             return self._shuffled(position).index_lists()
+        if isinstance(self._source, SimulatedTraces):
+            return self._simulated(self._source, position)
         return self._runs(position)
+
+    def _simulated(self, source: SimulatedTraces, position: Position) -> Iterator[list[int]]:
+        """Every pass over an OnlineDataset starts here, in the training process."""
+        return (EpochIndices(indices, position.epoch) for indices in self._runs(position))
 
     def _fills(self, position: Position) -> Iterator[Fill] | None:
         return self._shuffled(position).fills() if self._is_shuffled(position) else None
@@ -151,15 +199,12 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         return not (position.mix or self._mix)
 
     def _shuffled(self, position: Position) -> ShuffledEpoch:
-        ranks = self.rank, self.world_size
-        return ShuffledEpoch(
-            self._stored, self._block_line, self._options, self._seed, *ranks, position
-        )
+        return ShuffledEpoch(self._stored, self._block_line, self._options, self._seed, position)
 
     def _runs(self, position: Position) -> Iterator[list[int]]:
         plan, taken = self._plan(position)
         self._source.expect_reads()
-        for places, edges in plan.chunks(self.rank, position.step):
+        for places, edges in plan.chunks(position.rank, position.step):
             for gaps in reversed(taken):
                 places = gaps.widen(places)
             yield from order.split(places if self._line is None else self._line[places], edges)
@@ -175,7 +220,8 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
             plan = EpochPlan(count, world_size, options, (self._seed, epoch, len(taken)))
             taken.append(plan.taken(steps))
             count -= taken[-1].size
-        return EpochPlan(count, self.world_size, options, (self._seed, epoch, len(taken))), taken
+        key = self._seed, epoch, len(taken)
+        return EpochPlan(count, position.world_size, options, key), taken
 
 
 class TraceBatchSampler(DistributedTraceBatchSampler):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,8 +10,8 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.buffer import Buffer, Fill
-from tracestore.loading.sampling.cursor import Position
 from tracestore.loading.sampling.order import Options
+from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.block_cache import BUFFER_SHARE
@@ -35,34 +34,23 @@ def block_line(source: StoredTraces) -> BlockLine:
     return line if positions is None else line.keeping(positions)
 
 
-def warn_of_lost_blocks(source: StoredTraces) -> None:
-    """The order depends on where the blocks lie, which a shelf that is lost no longer tells."""
-    for number in range(len(source.store.shelves)) if source.policy.tolerant else ():
-        if damage := source.store.outline(number, True).damage:
-            warnings.warn(
-                f"{damage}. If that happened after the state was saved, the rest of this epoch "
-                "repeats some traces and leaves out others",
-                stacklevel=2,
-            )
-            return
+def lost_shelves(source: StoredTraces) -> list[int]:
+    """The shelves that no longer tell where their blocks lie, on which the order depends."""
+    if not source.policy.tolerant:
+        return []
+    store = source.store
+    return [number for number in range(len(store.shelves)) if store.outline(number, True).damage]
 
 
 class ShuffledEpoch:
     """The rest of an epoch from a position on. After each resize, what is left is dealt afresh."""
 
     def __init__(
-        self,
-        source: StoredTraces,
-        line: BlockLine,
-        options: Options,
-        seed: int,
-        rank: int,
-        world_size: int,
-        position: Position,
+        self, source: StoredTraces, line: BlockLine, options: Options, seed: int, position: Position
     ) -> None:
-        self._source, self._rank, self._first = source, rank, position.step
+        self._source, self._rank, self._first = source, position.rank, position.step
         room = max(int(source.store.cache.limit * BUFFER_SHARE), 1)
-        for number, (size, steps) in enumerate((*position.resizes, (world_size, 0))):
+        for number, (size, steps) in enumerate((*position.resizes, (position.world_size, 0))):
             self._plan = ShufflePlan(line, size, options, room, (seed, position.epoch, number))
             if steps:
                 line = line.keeping(np.flatnonzero(self._left_after(size, steps)))

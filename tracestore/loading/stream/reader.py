@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import count, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -15,35 +15,25 @@ from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch, batch_of
 from tracestore.loading.buffer import Fill
 from tracestore.loading.damage import DamagePolicy
-from tracestore.loading.portable import Portable
 from tracestore.loading.sampling.order import DEFAULT_MIX, Options, count_epoch_steps, generator
+from tracestore.loading.sampling.passes import Position
 from tracestore.loading.stream.buffer import StreamBuffer
-from tracestore.loading.stream.schedule import ShelfSchedule, ShelfSlice, apportion
+from tracestore.loading.stream.schedule import (
+    FixedShare,
+    LevelShare,
+    ShelfSchedule,
+    ShelfSlice,
+    apportion,
+)
 from tracestore.loading.stream.sizing import default_buffer_size, default_interleave
+from tracestore.loading.stream.transforms import Transforms
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
 _SCHEDULE, _PLAN, _REFILL = range(3)
 _BARREN_TRACES = 100_000
-
-
-@dataclass(frozen=True)
-class Transform(Portable):
-    function: Callable[[Trace], Any]
-    drops: bool
-
-    def __call__(self, trace: Trace) -> Trace | None:
-        result = self.function(trace)
-        if self.drops:
-            return trace if result else None
-        if not isinstance(result, Trace):
-            raise TypeError(
-                f"a function given to map() must return a Trace, not {result!r:.40}; "
-                "use select() to drop traces"
-            )
-        return Trace(
-            result.variables, result.log_importance_weight, id=trace.id, source=trace.source
-        )
+#: An endless stream's buffer holds a small dataset at most so many times, to start quickly.
+_MOST_CYCLES = 32
 
 
 @dataclass(frozen=True)
@@ -51,10 +41,13 @@ class StreamReader:
     """
     Attributes:
         members: For each source, its shelves.
-        weights: For each source, or None to take every trace once a pass.
+        weights: For each source, or None to take every trace once a cycle.
         mix: Zero for the default order.
         buffer_size, chosen_interleave: None for what suits the data.
-        endless_steps: The chosen length of an epoch, in the endless mode.
+        chosen_steps: The length of an epoch, if it was given.
+        epoch_traces: How many traces an epoch has, if only weights were given.
+        whole_cycles: False for the orders before version 3, in which ranks may disagree on a
+            cycle, and an endless stream's buffer mixes one cycle with the next.
     """
 
     store: Store
@@ -65,12 +58,14 @@ class StreamReader:
     mix: int
     drop_last: bool
     seed: int
-    rank: int
-    world_size: int
     buffer_size: int | None
     chosen_interleave: int | None
-    endless_steps: int | None
-    transforms: tuple[Transform, ...] = ()
+    chosen_steps: int | None
+    epoch_traces: int | None
+    transforms: Transforms | None = None
+    rank: int = 0
+    world_size: int = 1
+    whole_cycles: bool = True
     _current: dict[tuple[int, int], StreamBuffer] = field(
         default_factory=dict, init=False, compare=False
     )
@@ -78,6 +73,12 @@ class StreamReader:
     @cached_property
     def count(self) -> int:
         return sum(member.count for source in self.members for member in source)
+
+    @cached_property
+    def endless_steps(self) -> int:
+        """The length of an epoch in the endless mode, and otherwise zero."""
+        each_step = self.batch_size * self.world_size
+        return self.chosen_steps or -(-(self.epoch_traces or 0) // each_step)
 
     @cached_property
     def steps(self) -> int:
@@ -97,56 +98,57 @@ class StreamReader:
 
     @property
     def drops(self) -> bool:
-        return any(transform.drops for transform in self.transforms)
+        return self.transforms is not None and self.transforms.drops
 
-    def fetch(self, request: tuple[int, int]) -> Batch | None:
-        """The batch of an epoch and step; None if the transforms dropped all of it."""
-        epoch, step = request
-        batch = self._plain(epoch, step)
-        if not self.transforms:
+    def fetch(self, position: Position, step: int) -> Batch | None:
+        """A step of a position's epoch; None if the transforms dropped all of it."""
+        number, at = self._locate(position, step)
+        batch = self._batch(self._buffer(0 if self.endless_steps else position.epoch, number), at)
+        if (transforms := self.transforms) is None:
             return batch
-        kept = list(self._transformed(batch))
-        if self.endless_steps and self.drops:
-            kept += islice(self._refill(epoch, step), len(batch) - len(kept))
-        if not kept:
+
+        def transformed() -> list[tuple[Trace, int]]:
+            kept = list(transforms.apply(batch))
+            if self.endless_steps and self.drops:
+                kept += islice(self._refill(transforms, number, at), len(batch) - len(kept))
+            return kept
+
+        position = position._replace(step=step)
+        transforms.check_once(batch, position)
+        if not (kept := transforms.seeded(position, transformed)):
             return None
         traces, indices = zip(*kept)
         return batch_of(traces, indices, batch.skipped, like=self.store.site_table)
 
-    def fills(self, epoch: int, step: int) -> Iterator[Fill]:
+    def fills(self, position: Position) -> Iterator[Fill]:
         """The buffers for the rest of an epoch. Transforms are left out."""
+        step = position.step
         while step < self.steps:
-            number, at = self._locate(epoch, step)
-            buffer = self._buffer(0 if self.endless_steps else epoch, number)
+            number, at = self._locate(position, step)
+            buffer = self._buffer(0 if self.endless_steps else position.epoch, number)
             batches = range(at, min(len(buffer), at + self.steps - step))
             step += len(batches)
             yield Fill(buffer.rows, partial(map, partial(self._batch, buffer), batches))  # type: ignore[arg-type]
+
+    def drop_buffer(self) -> None:
+        self._current.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_schedules"}
         return {**state, "_current": {}}
 
-    def _transformed(self, batch: Batch) -> Iterator[tuple[Trace, int]]:
-        for trace, index in zip(batch.traces, batch.indices.tolist()):
-            result: Trace | None = trace
-            for transform in self.transforms:
-                result = None if result is None else transform(result)
-            if result is not None:
-                yield result, index
-
-    def _refill(self, epoch: int, step: int) -> Iterator[tuple[Trace, int]]:
+    def _refill(self, transforms: Transforms, number: int, at: int) -> Iterator[tuple[Trace, int]]:
         """Traces for the place of dropped ones: from this buffer's other batches, then beyond."""
         barren = 0
-        for batch in self._others(epoch, step):
+        for batch in self._others(number, at):
             barren += len(batch)
-            for kept in self._transformed(batch):
+            for kept in transforms.apply(batch):
                 barren = 0
                 yield kept
             if barren > min(_BARREN_TRACES, 10 * self.count):
                 raise TraceStoreError(f"select() dropped {barren:,} traces in a row")
 
-    def _others(self, epoch: int, step: int) -> Iterator[Batch]:
-        number, at = self._locate(epoch, step)
+    def _others(self, number: int, at: int) -> Iterator[Batch]:
         # At random, or one step after another would be filled with much the same traces.
         random = generator(self.seed, _REFILL, self.rank, number, at)
         for later in count(number):
@@ -154,10 +156,6 @@ class StreamReader:
             for other in random.permutation(len(buffer)).tolist():
                 if (later, other) != (number, at):
                     yield self._batch(buffer, other)
-
-    def _plain(self, epoch: int, step: int) -> Batch:
-        number, at = self._locate(epoch, step)
-        return self._batch(self._buffer(0 if self.endless_steps else epoch, number), at)
 
     def _batch(self, buffer: StreamBuffer, at: int) -> Batch:
         return buffer.batch(at, self._first_indices())
@@ -175,9 +173,16 @@ class StreamReader:
         buffers = -(-self.steps // self.buffer_steps)
         return np.arange(buffers + 1) * self.steps // buffers
 
-    def _locate(self, epoch: int, step: int) -> tuple[int, int]:
+    @cached_property
+    def _endless_buffer_steps(self) -> int:
+        enough = -(-_MOST_CYCLES * self.count // (self.batch_size * self.world_size))
+        return min(self.buffer_steps, enough) if self.whole_cycles else self.buffer_steps
+
+    def _locate(self, position: Position, step: int) -> tuple[int, int]:
+        """The number of a step's buffer, and of its batch there."""
         if self.endless_steps:
-            return divmod(epoch * self.steps + step, self.buffer_steps)
+            done = position.epoch * self.steps + step - position.unread
+            return divmod(done, self._endless_buffer_steps)
         number = int(self._edges.searchsorted(step, side="right")) - 1
         return number, step - int(self._edges[number])
 
@@ -188,39 +193,56 @@ class StreamReader:
         self._current.clear()
         size = self.batch_size
         if self.endless_steps:
-            steps, weights = self.buffer_steps, self.weights or (1,)
+            steps, weights = self._endless_buffer_steps, self.weights or (1,)
             starts, stops = (apportion(n * steps * size, weights) for n in (number, number + 1))
         else:
             first, last = self._edges[number : number + 2].tolist()
-            steps, share = last - first, len(self._schedules[0])
+            steps, share = last - first, len(self._span(self.count))
             starts, stops = ([epoch * share + min(n * size, share)] for n in (first, last))
-        parts = [p for each, a, b in zip(self._schedules, starts, stops) for p in each.take(a, b)]
-        key = (self.seed, _PLAN, self.rank if self.mix else 0, epoch, number)
+        parts, cycles = [], []
+        for source, (schedule, start, stop) in enumerate(zip(self._schedules, starts, stops)):
+            for _, pieces in groupby(schedule.take(start, stop), lambda piece: piece[0]):
+                own = [(shelf, rows) for _, shelf, rows in pieces]
+                parts += own
+                cycles.append((source, sum(len(rows) for _, rows in own)))
+        in_turn = bool(self.endless_steps) and self.whole_cycles
+        key = (self.seed, _PLAN, self.rank if self.mix and not in_turn else 0, epoch, number)
         options = Options(size, self.mix or DEFAULT_MIX, self.drop_last)
-        rank = None if self.mix else self.rank
-        buffer = StreamBuffer(self.store, parts, self.policy, options, key, rank, steps)
+        dealing = options, key, None if self.mix else self.rank, steps, cycles if in_turn else ()
+        buffer = StreamBuffer(self.store, parts, self.policy, *dealing)
         for done in behind - buffer.rows.shelves:
             self.store.release(done)
         return self._current.setdefault((epoch, number), buffer)
 
+    def _dealt(self, total: int) -> int:
+        """How many traces of a cycle the ranks get between them."""
+        if self.drop_last and not self.endless_steps:
+            return self.steps * self.world_size * self.batch_size
+        return total
+
+    def _span(self, total: int) -> range:
+        """The rank's share of a cycle, where that is the same in each."""
+        total = self._dealt(total)
+        if self.endless_steps and total < self.world_size:
+            return range(total)
+        return range(*(total * n // self.world_size for n in (self.rank, self.rank + 1)))
+
     @cached_property
     def _schedules(self) -> list[ShelfSchedule]:
         every = [member for source in self.members for member in source]
-        schedules = []
+        schedules, weights = [], self.weights or (1,)
         for number, members in enumerate(self.members if self.weights else [every]):
             total = sum(member.count for member in members)
-            if self.drop_last and not self.endless_steps:
-                total = self.steps * self.world_size * self.batch_size
-            share = range(*(total * n // self.world_size for n in (self.rank, self.rank + 1)))
-            if self.endless_steps and total < self.world_size:
-                share = range(total)
-            # Another world size would take other stretches of the same passes, and repeat them.
+            share: FixedShare | LevelShare = FixedShare(self._span(total))
+            share_size = len(self._span(total))
+            if self.whole_cycles:
+                share_size = max(self._dealt(total) // self.world_size, 1)
+                if self.endless_steps:
+                    share = LevelShare(total, self.rank, self.world_size)
+            # Another world size would take other stretches of the same cycles, and repeat them.
             key = (self.seed, _SCHEDULE, number, self.world_size if self.endless_steps else 0)
-            weights, buffered = (
-                self.weights or (1,),
-                min(self.buffer_steps * self.batch_size, len(share)),
-            )
+            buffered = min(self.buffer_steps * self.batch_size, share_size)
             size = None if self.mix else buffered * weights[number] // sum(weights)
-            options = self.interleave, self.policy.tolerant, size
-            schedules.append(ShelfSchedule(self.store, list(members), share, key, *options))
+            options = share, share_size, key, self.interleave, self.policy.tolerant, size
+            schedules.append(ShelfSchedule(self.store, list(members), *options))
         return schedules

@@ -1,7 +1,7 @@
 """Which traces fill a stream's buffer, as a pure function of the seed, the epoch and the rank.
 
-In each *pass* over some shelves they are put in random order, end to end, and every rank takes one
-share of that line. It reads a few of its shelves side by side, each by blocks in random order,
+In each *cycle* through some shelves they are put in random order, end to end, and every rank takes
+one share of that line. It reads a few of its shelves side by side, each by blocks in random order,
 because a shelf's own order is by structure. In the default order both are *spread*: any run of
 shelves comes from all over the dataset, and any run of blocks from all over its shelf.
 """
@@ -45,11 +45,47 @@ class ShelfSlice:
     indices: np.ndarray | None
 
 
+@dataclass(frozen=True)
+class FixedShare:
+    """A rank's share that has the same place in every cycle."""
+
+    span: range
+
+    def locate(self, place: int) -> tuple[int, int, range]:
+        """For a place in the rank's sequence: its cycle, its place in the share, and the share."""
+        return *divmod(place, len(self.span)), self.span
+
+
+@dataclass(frozen=True)
+class LevelShare:
+    """A rank's share of cycles of `total` traces, if the ranks take turns at the odd traces.
+
+    All ranks then end each cycle within one trace of each other, however many cycles have passed.
+    """
+
+    total: int
+    rank: int
+    world_size: int
+
+    def locate(self, place: int) -> tuple[int, int, range]:
+        """For a place in the rank's sequence: its cycle, its place in the share, and the share."""
+        cycle = (place * self.world_size + self.rank) // self.total
+        (low, high), (next_low, next_high) = map(self._dealt, (cycle, cycle + 1))
+        return cycle, place - (high - low), range(next_low - low, next_high - high)
+
+    def _dealt(self, cycles: int) -> tuple[int, int]:
+        """The traces that lower ranks have had in so many cycles, without and with this rank's."""
+        each, extra = divmod(cycles * self.total, self.world_size)
+        below = each * self.rank + min(extra, self.rank)
+        return below, below + each + (self.rank < extra)
+
+
 class ShelfSchedule:
-    """One rank's endless sequence of passes over some shelves.
+    """One rank's endless sequence of cycles through some shelves.
 
     Args:
-        share: Where the rank's share lies in each pass.
+        share: Where the rank's share lies in each cycle.
+        share_size: About how many traces a share has. Ranks must agree on it to agree on the line.
         buffer_size: For the default order, how many of these traces a buffer takes.
     """
 
@@ -57,7 +93,8 @@ class ShelfSchedule:
         self,
         store: Store,
         members: list[ShelfSlice],
-        share: range,
+        share: FixedShare | LevelShare,
+        share_size: int,
         key: tuple[int, ...],
         interleave: int,
         tolerant: bool,
@@ -65,19 +102,16 @@ class ShelfSchedule:
     ) -> None:
         self._store, self._members, self._share = store, members, share
         self._key, self._interleave, self._tolerant = key, interleave, tolerant
-        self._buffer_size = buffer_size
-        # Only what the latest pass and group need is kept.
+        self._share_size, self._buffer_size = share_size, buffer_size
+        # Only what the latest cycle and group need is kept.
         self._groups: dict[int, tuple[list[Group], np.ndarray]] = {}
         self._sequences: dict[tuple[int, int], np.ndarray] = {}
 
-    def __len__(self) -> int:
-        return len(self._share)
-
-    def take(self, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-        """A part of the sequence, as shelves and rows on disk."""
+    def take(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
+        """A part of the sequence, as cycles, shelves and rows on disk."""
         while start < stop:
-            number, at = divmod(start, len(self._share))
-            self._groups = {number: self._groups.get(number) or self._find_groups(number)}
+            number, at, share = self._share.locate(start)
+            self._groups = {number: self._groups.get(number) or self._find_groups(number, share)}
             groups, edges = self._groups[number]
             which = int(edges.searchsorted(at, side="right")) - 1
             low = at - int(edges[which])
@@ -93,10 +127,10 @@ class ShelfSchedule:
                     if (number, member) not in self._sequences:
                         self._sequences[number, member] = self._find_sequence(number, member)
                     rows = self._sequences[number, member][span.start + a : span.start + b]
-                    yield self._members[member].shelf, rows
+                    yield number, self._members[member].shelf, rows
             start += high - low
 
-    def _find_groups(self, number: int) -> tuple[list[Group], np.ndarray]:
+    def _find_groups(self, number: int, share: range) -> tuple[list[Group], np.ndarray]:
         counts = np.array([member.count for member in self._members])
         random, rounds = generator(*self._key, _SHELF_ORDER, number), 1
         if self._buffer_size is None:
@@ -104,14 +138,12 @@ class ShelfSchedule:
         else:
             # The line goes round the shelves so often that each share is on enough of them.
             order, fewest = spread(len(counts), random), min(_FEWEST_SHELVES, self._interleave)
-            ranks = max(int(counts.sum()) // len(self._share), 1)
+            ranks = max(int(counts.sum()) // self._share_size, 1)
             rounds = min(-(-fewest * ranks // len(counts)), ranks)
         cuts = counts[order] * np.arange(rounds + 1)[:, None] // rounds
         edges = boundaries(np.diff(cuts, axis=0).reshape(-1))
         firsts = cuts[:-1].reshape(-1) - edges[:-1]
-        lows, highs = (
-            each.clip(self._share.start, self._share.stop) for each in (edges[:-1], edges[1:])
-        )
+        lows, highs = (each.clip(share.start, share.stop) for each in (edges[:-1], edges[1:]))
         pieces = [
             (order.item(at % len(order)), range(firsts[at] + lows[at], firsts[at] + highs[at]))
             for at in np.flatnonzero(highs > lows).tolist()
@@ -122,7 +154,7 @@ class ShelfSchedule:
         return groups, boundaries(np.array([sum(len(span) for _, span in g) for g in groups]))
 
     def _find_sequence(self, number: int, which: int) -> np.ndarray:
-        """A shelf's rows in one pass. Every rank that shares the shelf finds the same."""
+        """A shelf's rows in one cycle. Every rank that shares the shelf finds the same."""
         member = self._members[which]
         shelf = self._store.shelves[member.shelf]
         random = generator(*self._key, _BLOCK_ORDER, number, which)

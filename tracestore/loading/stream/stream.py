@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from tracestore.arguments import whole_number
@@ -17,19 +18,19 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.buffer import Fill
 from tracestore.loading.damage import DamagePolicy, OnDamage
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.sampling import ranks
-from tracestore.loading.sampling.counters import SharedCounters
-from tracestore.loading.sampling.cursor import MIX, START, Cursor, Position
+from tracestore.loading.sampling import callers
+from tracestore.loading.sampling.cursor import CYCLES, RUNS, SHUFFLED, Cursor
+from tracestore.loading.sampling.passes import Pass, Position
+from tracestore.loading.sampling.ranks import Ranks
 from tracestore.loading.source import source_of
 from tracestore.loading.stream import sources as stream_sources
-from tracestore.loading.stream.reader import StreamReader, Transform
+from tracestore.loading.stream.reader import StreamReader
 from tracestore.loading.stream.sources import Source
+from tracestore.loading.stream.transforms import Transform, Transforms
+from tracestore.loading.stream.workers import Reports
 from tracestore.storage import checksummed_json
 from tracestore.storage.block_cache import DEFAULT_MEMORY_LIMIT
 from tracestore.trace.trace import Trace
-
-# After the cursor's own counters comes one for each worker: a mark of the epoch that it finished.
-_FINISHED, _MOST_WORKERS = 4, 1021
 
 
 class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
@@ -43,8 +44,8 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         sources: A dataset's path or URL, a glob, a brace pattern such as `run-{000..015}`, an
             OfflineDataset or a part of one, or a list of any of these.
         weights: For each item of the list, its share of the traces. It implies the endless mode.
-        steps_per_epoch: Turns on the endless mode: the sources are read round and round, and an
-            epoch is this many full batches.
+        steps_per_epoch: Turns on the endless mode: the sources are read round and round, each
+            to its end before any of its traces comes again, and an epoch is this many full batches.
         buffer_size: How many traces are shuffled and grouped by structure together. By default as
             many as take a quarter of `memory_limit` when decoded.
         interleave: How many shelves of a source are read side by side. By default as many as take
@@ -77,7 +78,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
-        self.rank, self.world_size = ranks.resolve(rank, world_size)
+        self._given = rank, world_size
         items = (
             [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else list(sources)
         )
@@ -94,10 +95,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         stream_sources.warn_of_repeats(self._datasets)
         store = stream_sources.join(self._datasets, observations, memory_limit)
         self._mix = _optional("mix", mix) or 0
-        self._chosen_steps = steps_per_epoch = _optional("steps_per_epoch", steps_per_epoch)
-        if steps_per_epoch is None and weights is not None:
-            count = sum(map(len, self._datasets))
-            steps_per_epoch = -(-count // (self.batch_size * self.world_size))
+        self._is_endless = steps_per_epoch is not None or weights is not None
         reader = StreamReader(
             store=store,
             members=stream_sources.members_of(self._datasets),
@@ -107,13 +105,12 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
             mix=self._mix,
             drop_last=bool(drop_last),
             seed=whole_number("seed", seed, minimum=0),
-            rank=self.rank,
-            world_size=self.world_size,
             buffer_size=_optional("buffer_size", buffer_size),
             chosen_interleave=_optional("interleave", interleave),
-            endless_steps=steps_per_epoch,
+            chosen_steps=_optional("steps_per_epoch", steps_per_epoch),
+            epoch_traces=None if weights is None else sum(map(len, self._datasets)),
         )
-        self._begin(reader)
+        self._begin(reader, 0)
 
     @property
     def sources(self) -> list[str]:
@@ -139,121 +136,210 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         return stream
 
     def map(self, function: Callable[[Trace], Trace]) -> TraceStream:
-        """A stream in which each trace is replaced, as by `Trace.with_values`."""
-        return self._with(transforms=(*self._reader.transforms, Transform(function, False)))
+        """A stream in which each trace is replaced, as by `Trace.with_values`.
+
+        The function's random generators are seeded for each step, from the stream's seed.
+        """
+        return self._with_transform(Transform(function, False))
 
     def select(self, test: Callable[[Trace], object]) -> TraceStream:
         """A stream that drops the traces which fail a test. In the endless mode others take their
         place; otherwise batches shrink, and the length isn't known."""
-        if self.world_size > 1 and not self._reader.endless_steps:
-            raise ValueError(
-                "select() would leave ranks with different numbers of steps; across ranks it needs "
-                "the endless mode (steps_per_epoch=...), or use filter()"
-            )
-        return self._with(transforms=(*self._reader.transforms, Transform(test, True)))
+        return self._with_transform(Transform(test, True))
 
     def __len__(self) -> int:
         """The batches that this rank gets in an epoch."""
-        if self._reader.drops and not self._reader.endless_steps:
+        has_length = self._is_endless or not self._reader.drops
+        self._follow_lightning(has_length)
+        if not has_length:
             raise TypeError("a stream with select() has no length, unless it is endless")
-        return self._reader.steps
+        return self._epoch_steps()
 
     def __iter__(self) -> Iterator[Batch]:
         if (worker := torch.utils.data.get_worker_info()) is not None:
-            return _WorkerIterator(self, worker.id, worker.num_workers, worker.seed - worker.id)
-        batches = self._follow(lambda position: map(self._readers.fetch, self._requests(position)))
+            return _WorkerIterator(self, worker.id, worker.num_workers)
+        batches = self._follow_for(
+            callers.starting_loader(),
+            self._readers.batches,
+        )
         return (batch for batch in batches if batch is not None)
 
     def __repr__(self) -> str:
-        reader = self._reader
         return (
-            f"<TraceStream of {reader.count:,} traces from {len(self._datasets)} sources, "
-            f"{reader.steps:,} steps an epoch{', endless' if reader.endless_steps else ''}>"
+            f"<TraceStream of {self._reader.count:,} traces from {len(self._datasets)} sources, "
+            f"{self._epoch_steps():,} steps an epoch{', endless' if self._is_endless else ''}>"
         )
 
-    def _begin(self, reader: StreamReader) -> None:
-        self._reader, self._shared = reader, SharedCounters(_FINISHED + _MOST_WORKERS)
-        self._readers = _Readers(reader)
-        _ = reader.steps  # Raises now, and on every rank, if the traces can't be dealt out.
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy counts on by itself, unless it is on its way to a DataLoader's worker."""
+        for_worker = self._prepare_for(callers.starting_loader())
+        own = replace(self._latest, is_open=False)
+        return {**vars(self), "_own": own, "_reports": self._reports if for_worker else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _STREAMS.add(self)
+
+    def _begin(self, reader: StreamReader, epoch: int) -> None:
+        self._reader, self._readers = reader, _Readers(reader)
+        self._reports: Reports | None = None
+        #: Whether a worker has chosen the position of its own copy, as by loading a state.
+        self._was_chosen = False
+        self._own, self._highest = Pass.at(Position(epoch)), 0
+        _STREAMS.add(self)
+        # Raises now, and on every rank, if the traces can't be dealt out.
+        ranks = self._ranks()
+        self._steps_from(Position(0, world_size=ranks.world_size if ranks.settled else 1))
 
     def _with(self, **changes: Any) -> TraceStream:
         stream = copy.copy(self)
-        stream._begin(replace(self._reader, **changes))
-        stream.set_epoch(self.epoch)
+        stream._begin(replace(self._reader, **changes), self.epoch)
         return stream
 
+    def _with_transform(self, transform: Transform) -> TraceStream:
+        earlier = self._reader.transforms.chain if self._reader.transforms else ()
+        # Two streams with one seed get different noise, unless they have the same traces.
+        key = self._reader.seed, int(self._fingerprint(), 16)
+        return self._with(transforms=Transforms((*earlier, transform), key))
+
+    def _epoch_steps(self) -> int:
+        return self._readers.of(Position(0, world_size=self._ranks().world_size)).steps
+
+    def _fingerprint(self) -> str:
+        return checksummed_json.digest([source_of(each).fingerprint for each in self._datasets])
+
     @property
-    def _counters(self) -> Any:  # type: ignore[override]
-        return self._shared.values
+    def _latest(self) -> Pass:
+        reports = self._own_reports()
+        reported = reports and reports.newer(self._steps_from)
+        return self._ended(*reported) if reported else self._own
+
+    def _keep(self, latest: Pass) -> None:
+        self._own, self._was_chosen = latest, torch.utils.data.get_worker_info() is not None
+        if reports := self._own_reports():
+            reports.tell(latest)
+
+    def _ended(self, last: Pass, finished: bool) -> Pass:
+        """A pass that workers have reported, or the start of the next epoch if they finished it."""
+        return Pass.at(self._after(replace(last, is_exact=False))) if finished else last
+
+    def _own_reports(self) -> Reports | None:
+        """The reports of this process's workers. A rank that was forked has yet to start any."""
+        reports = self._reports
+        if reports is None or reports.owner != os.getpid():
+            return None
+        return reports if torch.utils.data.get_worker_info() is None else None
+
+    def _prepare_for(self, consumer: callers.Consumer | None) -> bool:
+        """Notes where a DataLoader's new workers begin, and says whether they may read a stream."""
+        if consumer is None or not isinstance(
+            consumer.loader.dataset, torch.utils.data.IterableDataset
+        ):
+            return False
+        latest, ranks, loader = self._latest, self._ranks(), consumer.loader
+        self._reports = self._own_reports() or Reports(latest, ranks)
+        every_step = self._is_endless or not self._reader.drops
+        direct = loader.dataset is self and loader.batch_size is None and every_step
+        self._reports.prepare(consumer, latest, ranks, direct)
+        return True
+
+    def _begin_in_worker(self) -> tuple[Pass, Any]:
+        """A worker's next pass, and its report on it. The stream's state stays at the start."""
+        if self._reports is None:  # The stream was made in this worker.
+            self._reports = Reports(self._own, self._ranks())
+        previous, self._highest = self._reports.previous(self._steps_from), 0
+        if not self._was_chosen:
+            self._own = self._ended(*previous)
+        self._own, self._was_chosen = self._next_pass(), False
+        return self._own, self._reports.begin(self._own)
+
+    def _ranks(self) -> Ranks:
+        if self._reports is not None and torch.utils.data.get_worker_info() is not None:
+            return self._reports.ranks()
+        ranks = super()._ranks()
+        if reports := self._own_reports():
+            reports.tell_ranks(ranks)
+        return ranks
+
+    def _versions(self, mix: int) -> tuple[int, ...]:
+        return CYCLES, RUNS if mix else SHUFFLED
 
     def _identity(self, mix: int) -> dict[str, Any]:
-        reader = self._readers.of(mix)
+        reader = self._readers.of(Position(0, mix=mix))
         return {
-            "dataset": checksummed_json.digest(
-                [source_of(dataset).fingerprint for dataset in self._datasets]
-            ),
+            "dataset": self._fingerprint(),
             "num_traces": reader.count,
             "seed": reader.seed,
             "batch_size": self.batch_size,
             "drop_last": reader.drop_last,
             "weights": checksummed_json.digest(reader.weights) if reader.weights else None,
-            "steps_per_epoch": self._chosen_steps,
+            "steps_per_epoch": reader.chosen_steps,
             "buffer_size": reader.buffer_steps * self.batch_size,
             "interleave": reader.interleave,
         }
 
     def _steps_from(self, position: Position) -> int:
-        for world_size, step in position.resizes:
-            self._require_epoch_end(world_size, step)
-        return self._reader.steps
-
-    def _require_epoch_end(self, world_size: int, step: int) -> None:
-        reader = self._reader
-        drop_last = reader.drop_last and not reader.endless_steps
-        each_step = world_size * self.batch_size
-        steps = reader.count // each_step if drop_last else -(-reader.count // each_step)
-        if step < (self._chosen_steps or steps):
+        if position.world_size > 1 and self._reader.drops and not self._is_endless:
             raise ValueError(
-                f"the state is from {world_size} ranks and this stream has {self.world_size}; "
-                "a stream changes its world size only between epochs"
+                "select() would leave ranks with different numbers of steps; across ranks it needs "
+                "the endless mode (steps_per_epoch=...), or use filter()"
             )
+        for world_size, step in position.resizes:
+            if step < self._readers.of(Position(0, world_size=world_size)).steps:
+                raise ValueError(
+                    f"the state is from {world_size} ranks and this stream has "
+                    f"{position.world_size}; a stream changes its world size only between epochs"
+                )
+        return self._readers.of(position).steps
 
-    def _move_to(self, position: Position) -> None:
+    def _on_ranks(self, position: Position, ranks: Ranks) -> Position:
+        moved = super()._on_ranks(position, ranks)
         # After a resize nothing is left of the epoch.
-        ended = position._replace(step=self._reader.steps, resizes=())
-        super()._move_to(ended if position.resizes else position)
+        return moved._replace(step=self._steps_from(moved), resizes=()) if moved.resizes else moved
 
-    def _requests(self, position: Position) -> Iterator[tuple[int, int, int]]:
-        steps = range(position.step, self._reader.steps)
-        return ((position.epoch, step, position.mix) for step in steps)
+    def _requests(self, position: Position) -> Iterator[Position]:
+        epoch, first, *rest = position
+        return (Position(epoch, step, *rest) for step in range(first, self._steps_from(position)))  # type: ignore[arg-type]
 
     def _fills(self, position: Position) -> Iterator[Fill] | None:
         if self._reader.transforms:  # They are slow enough to be worth doing in the workers.
             return None
-        return self._readers.of(position.mix).fills(position.epoch, position.step)
+        return self._readers.reading(position).fills(position)
 
 
-@dataclass(frozen=True)
 class _Readers:
-    """A stream's own reader, and one for the rest of an epoch that was saved with another mix."""
+    """A stream's readers, one for each order and rank that it has been asked about."""
 
-    own: StreamReader
-    _others: dict[int, StreamReader] = field(default_factory=dict)
+    def __init__(self, own: StreamReader) -> None:
+        self._own = self._reading = own
+        self._all: dict[tuple[int, int, int, int], StreamReader] = {}
 
-    def of(self, mix: int) -> StreamReader:
-        if mix in (0, self.own.mix):
-            self._others.clear()
-            return self.own
-        if mix not in self._others:
-            self._others[mix] = replace(self.own, mix=mix)
-        return self._others[mix]
+    def of(self, position: Position) -> StreamReader:
+        key = position.version, position.mix or self._own.mix, position.rank, position.world_size
+        if key not in self._all:
+            version, mix, rank, world_size = key
+            self._all[key] = replace(
+                self._own, whole_cycles=not version, mix=mix, rank=rank, world_size=world_size
+            )
+        return self._all[key]
 
-    def fetch(self, request: tuple[int, int, int]) -> Batch | None:
-        epoch, step, mix = request
-        return self.of(mix).fetch((epoch, step))
+    def reading(self, position: Position) -> StreamReader:
+        """The reader for a position, after freeing the buffer of any other."""
+        if (reader := self.of(position)) is not self._reading:
+            self._reading.drop_buffer()
+            self._reading = reader
+        return reader
+
+    def batches(self, position: Position) -> Iterator[Batch | None]:
+        """The rest of an epoch."""
+        reader = self.reading(position)
+        return map(partial(reader.fetch, position), range(position.step, reader.steps))
+
+    def fetch(self, position: Position) -> Batch | None:
+        return self.reading(position).fetch(position, position.step)
 
 
-def fetcher_of(stream: TraceStream) -> Callable[[tuple[int, int, int]], Batch | None]:
+def fetcher_of(stream: TraceStream) -> Callable[[Position], Batch | None]:
     return stream._readers.fetch
 
 
@@ -266,41 +352,51 @@ def reader_of(stream: TraceStream) -> StreamReader:
 
 
 class _WorkerIterator(Iterator[Batch]):
-    """Every n-th step. The last worker to finish advances the epoch for all."""
+    """Every n-th step of a pass, in one of a DataLoader's n workers."""
 
-    def __init__(self, stream: TraceStream, worker: int, workers: int, run: int) -> None:
-        self._stream, self._worker, self._workers, self._run = stream, worker, workers, run
-        self._epoch, self._step = stream.epoch, stream._counters[START] + worker
-        self._mix = stream._counters[MIX]
-        self._finished = np.asarray(stream._counters)[_FINISHED : _FINISHED + workers]
-        self._finished[worker] = 0
+    def __init__(self, stream: TraceStream, worker: int, workers: int) -> None:
+        self._stream, self._worker, self._workers = stream, worker, workers
+        self._pass, self._report = stream._begin_in_worker()
+        self._step = self._pass.position.step + worker
+        self._steps = stream._steps_from(self._pass.position)
 
     def __next__(self) -> Batch:
-        reader = self._stream._readers.of(self._mix)
-        while self._step < reader.steps:
-            batch = reader.fetch((self._epoch, self._step))
+        self._report["asked"] += 1
+        while self._step < self._steps:
+            batch = self._stream._readers.fetch(self._pass.step(self._step, self._steps))
             self._step += self._workers
             if batch is not None:
                 return batch
-        self._finish()
+        self._report["finished"] = True
         raise StopIteration
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self._epoch, "step": self._step, "world_size": self._stream.world_size}
+        position = self._pass.position
+        return {"epoch": position.epoch, "step": self._step, "world_size": position.world_size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._epoch, self._step = state["epoch"], state["step"]
-        self._mix = self._stream._counters[MIX]
-        if state["world_size"] != self._stream.world_size:
-            self._stream._require_epoch_end(state["world_size"], self._step)
-            self._step = self._stream._reader.steps
-        if self._step >= self._stream._reader.steps:
-            self._finish()  # A StatefulDataLoader doesn't ask a finished worker again.
+        position, self._step = self._pass.position._replace(epoch=state["epoch"]), state["step"]
+        if state["world_size"] != position.world_size:
+            resizes = ((state["world_size"], self._step),)
+            self._step = self._stream._steps_from(position._replace(resizes=resizes))
+            self._step += self._worker
+        self._stream._own = self._pass = Pass.at(position)
+        self._report["epoch"] = position.epoch
+        self._report["restored"] = len(
+            range(position.step + self._worker, self._step, self._workers)
+        )
+        # A StatefulDataLoader doesn't ask a finished worker again.
+        self._report["finished"] = self._step >= self._steps
 
-    def _finish(self) -> None:
-        # The mark of an abandoned run mustn't count for a worker that has yet to start.
-        self._finished[self._worker] = mark = hash((self._run, self._epoch)) | 1
-        if (self._finished == mark).all():
-            self._finished[:] = 0
-            if self._stream.epoch == self._epoch:
-                self._stream.set_epoch(self._epoch + 1)
+
+_STREAMS = weakref.WeakSet[TraceStream]()
+
+
+def _prepare_streams() -> None:
+    consumer = callers.starting_loader() if _STREAMS else None
+    for stream in list(_STREAMS):
+        stream._own = stream._latest  # Only this process can read its workers' reports.
+        stream._prepare_for(consumer)
+
+
+os.register_at_fork(before=_prepare_streams)
