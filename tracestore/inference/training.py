@@ -86,6 +86,7 @@ def train(
     if not isinstance(dataset, ts.TraceStream):
         order = {"batch_size": 256 if batch_size is None else batch_size, "seed": seed}
     loader = ts.make_loader(dataset, device=None if target.type == "cpu" else target, **order)
+    _require_all_ranks(loader.sampler)
     settings = {
         "num_traces": whole_number("num_traces", num_traces),
         "learning_rate": float(learning_rate),
@@ -267,6 +268,19 @@ def _held_out(validation: Traces | None, device: torch.device) -> list[ts.Batch]
     return [batch.to(device) for batch in islice(loader, _MOST_VALIDATION_TRACES // 256)]
 
 
+def _require_all_ranks(sampler: Any) -> None:
+    """Raises unless the loader's shares are those of the processes that average their gradients."""
+    group = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if (sampler.rank, sampler.world_size) != group:
+        found = "is rank {} of {} in its process group".format(*group)
+        raise ValueError(
+            f"the traces are shared out for rank {sampler.rank} of {sampler.world_size}, but this "
+            f"process {found if dist.is_initialized() else 'would train alone on that share'}. "
+            "Leave out a stream's rank and world_size, and to train on several ranks, start the "
+            "program with torchrun or call torch.distributed.init_process_group first"
+        )
+
+
 def _join_ranks(device: Any) -> torch.device:
     """Starts the process group under a launcher, and returns this rank's device."""
     device = torch.device(device)
@@ -277,7 +291,8 @@ def _join_ranks(device: Any) -> torch.device:
             "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         )
         torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    launched = all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    if launched and os.environ["WORLD_SIZE"] != "1" and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return device
