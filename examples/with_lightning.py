@@ -23,8 +23,7 @@ class Inference(lightning.LightningModule):
         self.network = InferenceNetwork(dataset)
 
     def train_dataloader(self):
-        # Made here, once Lightning has started the ranks, so that the loader knows which it serves.
-        # It is no DataLoader, so Lightning leaves its sampler alone; it still sets the epoch.
+        # This is no DataLoader, so Lightning leaves its sampler alone. It saves the loader's state.
         return ts.make_loader(self.dataset, self.batch_size, seed=0)
 
     def training_step(self, batch: ts.Batch) -> torch.Tensor:
