@@ -95,8 +95,19 @@ def no_probe(monkeypatch):
 @pytest.mark.parametrize("model", HIDDEN)
 def test_hidden_state_is_refused_before_processes_share_a_job(model, options, tmp_path):
     with pytest.raises(ts.SimulatorError, match="'x' of .* depends on state that no seed sets"):
-        ts.save_dataset(model(), tmp_path, 10, 5, seed=0, **options)
+        ts.save_dataset(model(), tmp_path, 20, 10, seed=0, **options)
     with pytest.raises(ts.DatasetNotFoundError):
+        ts.OfflineDataset(tmp_path)
+
+
+def test_a_job_of_a_few_traces_is_probed_if_two_are_equal(tmp_path):
+    def task(number):
+        ts.save_dataset(Sobol(), tmp_path, 2, seed=0, task=number, num_tasks=2)
+
+    task(0)
+    with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
+        task(1)
+    with pytest.raises(ts.IncompleteDatasetError):
         ts.OfflineDataset(tmp_path)
 
 

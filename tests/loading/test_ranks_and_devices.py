@@ -18,7 +18,7 @@ from tracestore.inference import InferenceNetwork, train
 
 JOB = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 4}
 SRUN = {**JOB, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4}
-TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1}
+TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2}
 ALONE = {
     "nothing": {},
     "a stray RANK": {"RANK": 3},
@@ -41,7 +41,6 @@ SEVERAL = {
     "MPICH or Intel MPI": {"PMI_SIZE": 4, "PMI_RANK": 0},
     "MVAPICH": {"MV2_COMM_WORLD_SIZE": 4},
     "PMIx": {"PMIX_RANK": 2},
-    "a stray pair": {"RANK": 0, "WORLD_SIZE": 4},
 }
 LOADERS = {
     "dataset": lambda dataset, **ranks: ts.make_loader(dataset, 10, **ranks),
@@ -194,7 +193,10 @@ def test_loading_ignores_the_default_device(dataset):
             assert len(list(ts.make_loader(ts.TraceStream(dataset, 100), num_workers=workers))) == 4
             assert len(list(ts.make_loader(dataset, 100, mix=1, num_workers=workers))) == 4
         k = batches[0].by_address()["k"]
-        tensors = [k.distribution.log_prob(k.values), *batches[0].packed().padded()]
+        tensors = [
+            k.distribution.log_prob(k.values),
+            *batches[0].packed(dataset.addresses).padded(),
+        ]
         tensors += [dataset.stack("y")["y"], dataset[0]["y"], dataset.statistics("y")["y"].std]
         assert {tensor.device.type for tensor in tensors} == {"cpu"}
     finally:

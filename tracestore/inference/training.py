@@ -24,6 +24,7 @@ from tracestore.arguments import whole_number
 from tracestore.inference import files
 from tracestore.inference.network import InferenceNetwork, training_counts, weighted_by
 from tracestore.inference.weights import Weighting, weighting_of
+from tracestore.loading.held_out import require_held_out
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def train(
         dataset: A dataset, a part of one, an online dataset or a stream.
         num_traces: How many to train on, on all ranks together, in as many epochs as that takes.
         validation: The network ends with the weights that did best on these traces. Of more than
-            8,192, a fixed sample is used.
+            8,192, a fixed sample is used. It must share no trace with `dataset`.
         batch_size: For each rank. By default 256, or a stream's own.
         learning_rate: The largest. It falls to zero by the end of the run.
         checkpoint: A file that is written as training goes. If it exists, the run goes on from it.
@@ -93,6 +94,8 @@ def train(
         "seed": whole_number("seed", seed, minimum=0),
     }
     held_out, was_training = _held_out(validation, target), network.training
+    if validation is not None:
+        require_held_out(dataset, validation, num_traces)
     run = _Run(network.to(target), loader, held_out, settings)
     with ExitStack() as stack:
         stack.callback(network.train, was_training)

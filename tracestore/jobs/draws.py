@@ -170,6 +170,12 @@ class Draws:
             found.setdefault(self._addresses[int(names[at]) & ~3], repeat)
         return dict(sorted(found.items()))
 
+    def has_equal_values(self) -> bool:
+        """Says whether two traces agree at an address whose values look drawn at random."""
+        draws = np.concatenate(self._parts)
+        series = np.unique(draws["series"][_sizes(draws["series"], draws["digest"]) > 1])
+        return any(self.drawn_size(self._addresses[each & ~3]) for each in series.tolist())
+
     def constant_choices(self) -> list[str]:
         """The addresses of continuous choices that have one value in all traces of a seed."""
         draws = self._in_order()

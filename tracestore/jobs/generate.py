@@ -23,9 +23,10 @@ from tracestore.errors import (
     SimulatorError,
 )
 from tracestore.jobs import lifecycle
+from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.executors.forking import can_fork
-from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.hidden_state import SMALL_JOB, refuse_hidden_state
 from tracestore.jobs.repeats import refuse_repeats
 from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
@@ -107,32 +108,29 @@ def generate(
             require_same_model(earlier, simulation, engine, code, missing // tasks)
         size = _file_size(request, max(missing, 1), tasks, vectorize)
         may_restart = max_failures and (engine.isolate or timeout)
-        if (missing > size and (engine.is_parallel or tasks > 1)) or (missing and may_restart):
+        is_shared = missing > size and (engine.is_parallel or tasks > 1)
+        if (is_shared or may_restart) and missing >= FEWEST_TRACES:
             # Of a job array, the first task looks as closely as the whole job affords.
             refuse_hidden_state(simulation, engine, missing // tasks if share.start else missing)
         options = {name: value for name, value in recipe.items() if value is not None}
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
         options |= {"seeding": SEEDING, "code": code}
         plans = _chain(path, found, begun, options, request, held, tasks)
-        # Unlike a fork, these processes import the model anew, and it may draw numbers then.
-        imports = (
-            tasks > 1 or engine.executor is not None or (engine.is_parallel and not can_fork())
+        return _Run(path, simulation, engine, tasks, allow_changed_model).complete(
+            found, plans, share
         )
-        run = _Run(path, simulation, engine, imports and not allow_changed_model)
-        return run.complete(found, plans, share)
 
 
 class _Run:
-    """Writes the missing shelves of a chain, and counts its failures.
-
-    Args:
-        compares_processes: Make sure at the end that all the job's processes had the same model.
-    """
+    """Writes the missing shelves of a chain, counts its failures and checks its results."""
 
     def __init__(
-        self, path: Path, simulation: Simulation, engine: Engine, compares_processes: bool
+        self, path: Path, simulation: Simulation, engine: Engine, tasks: int, may_differ: bool
     ) -> None:
-        self._compares_processes = compares_processes
+        self._is_shared = tasks > 1 or engine.is_parallel
+        # Unlike a fork, these processes import the model anew, and it may draw numbers then.
+        imports = tasks > 1 or engine.executor is not None or (self._is_shared and not can_fork())
+        self._compares_processes = imports and not may_differ
         self._path, self._simulation, self._engine = path, simulation, engine
         self._told: set[str] = set()
         self._earlier = self._current = 0
@@ -172,7 +170,12 @@ class _Run:
             return
         try:
             seeds_itself = partial(seeds_a_generator, self._simulation.simulator.roots)
-            refuse_repeats(found, job, written, seeds_itself)
+            has_equal_values = refuse_repeats(found, job, written, seeds_itself)
+            if len(job.shelves or ()) < 2:
+                return
+            if has_equal_values and self._is_shared and job.count < SMALL_JOB:
+                # So few traces prove nothing, but they are reason enough for a thorough probe.
+                refuse_hidden_state(self._simulation, self._engine, SMALL_JOB)
             if self._compares_processes:
                 require_one_model(runs_of(found, job), self._simulation, self._engine, job.count)
         except (RepeatedDrawsError, JobConflictError) as error:

@@ -28,7 +28,7 @@ ADVICE = (
 # if they are quick.
 _JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
 #: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
-_SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
+SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
 _NO_CHANCE = 10  # So many pairs of whole numbers don't all come again by chance.
 _CONFIRMATIONS = 3
 #: A solver that starts from its last solution depends on the run before by less than this share.
@@ -41,7 +41,7 @@ def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int)
 
 
 def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
-    if num_traces < _SMALL_JOB:
+    if num_traces < SMALL_JOB:
         simulation.timeout = _SMALL_JOB_SECONDS
     for quantity in find_hidden_state(simulation, num_traces) if in_child else ():
         raise RepeatedDrawsError(

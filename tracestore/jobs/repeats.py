@@ -30,13 +30,16 @@ _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, 
 
 def refuse_repeats(
     found: FolderScan, job: Job, written: Collection[int], seeds_itself: Callable[[], bool]
-) -> None:
+) -> bool:
     """Raises if a job's traces repeat draws, and warns of values that are merely suspect.
 
     Args:
         found: The folder before the job is recorded as finished, with the job's sites too.
         written: The parts that this process made.
         seeds_itself: Says whether the model's code seeds a generator.
+
+    Returns:
+        Whether two traces have the same value, one that looks drawn at random.
     """
     with suppress(CorruptDatasetError):  # Readers and `verify` report that.
         site_table = SiteTable(sorted(found.sites), found.folder.location())
@@ -53,6 +56,8 @@ def refuse_repeats(
             raise RepeatedDrawsError("; ".join(doubts))
         for doubt in doubts:
             warnings.warn(f"{found.folder.location()}: {doubt}", stacklevel=2)
+        return draws.has_equal_values()
+    return False
 
 
 def judge(

@@ -10,7 +10,6 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -80,9 +79,7 @@ def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> 
     options, handler = stored.options, simulation.simulator.handler
     if not options.get("proposal"):
         handler = handler_for(options.get("prior_inflation") is True)
-    simulator = replace(simulation.simulator, handler=handler)
-    simulator.generators.version = seeding or stored.seeding
-    simulator.call = simulation.simulator.call
+    simulator = simulation.simulator.variant(handler, seeding or stored.seeding)
     size = stored.vectorize or simulation.vectorize
     return Simulation(simulator, options["seed"], 0, simulation.timeout, size)
 
@@ -100,7 +97,7 @@ def _check(
     if not comparison.run(stored, num_traces):
         return False
     change = comparison.change()
-    if oldest and comparison.unsteady and in_child and not change:
+    if oldest and comparison.may_have_state and in_child and not change:
         hidden = find_hidden_state(_as_it_was(simulation, stored, SEEDING), 0)
         _refuse_restart(_as_it_was(simulation, oldest), oldest, hidden)
         change = "" if same_code else comparison.shift(comparison.unsteady - set(hidden))
@@ -133,6 +130,7 @@ class _Comparison:
 
     Attributes:
         unsteady: What differs between two runs that are made now, and so shows no change.
+        may_have_state: Whether any run has given other values when it was made once more.
     """
 
     def __init__(self, simulation: Simulation, same_code: bool) -> None:
@@ -141,9 +139,11 @@ class _Comparison:
         self._new: dict[int, Outcome] = {}
         self._changed: dict[int, list[Quantity]] = {}
         self.unsteady: set[Quantity] = set()
+        self.may_have_state = False
 
     def run(self, stored: StoredRuns, num_traces: int) -> bool:
         """Compares as many traces as a job of this size affords. Says whether a run has ended."""
+        self._simulation.first_try([])  # The time that its process takes to start doesn't count.
         start, made = time.monotonic(), 0
         for old in stored.groups(self._simulation.vectorize):
             if not self._add(old):
@@ -160,7 +160,8 @@ class _Comparison:
     def _add(self, old: Mapping[int, Outcome]) -> bool:
         new = run_again(self._simulation, list(old))
         if not self._new and any(differences(old, new)):  # The first run may set the model up.
-            new = run_again(self._simulation, list(old))
+            first, new = new, run_again(self._simulation, list(old))
+            self.may_have_state = any(differences(first, new))
         self._old |= old
         self._new |= new
         for number, quantity in differences(old, new):
@@ -172,6 +173,7 @@ class _Comparison:
     def _try_again(self, numbers: list[int]) -> None:
         again = run_again(self._simulation, numbers)
         self.unsteady.update(q for _, q in differences({n: self._new[n] for n in numbers}, again))
+        self.may_have_state |= bool(self.unsteady)
         self._drop_unsteady()
 
     def _drop_unsteady(self) -> None:

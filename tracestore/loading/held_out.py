@@ -9,7 +9,7 @@ from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.online import OnlineDataset, SimulatedTraces
 from tracestore.loading.source import source_of
 from tracestore.loading.stored import StoredTraces
-from tracestore.loading.stream.stream import TraceStream
+from tracestore.loading.stream.stream import TraceStream, datasets_of
 
 _FEWEST_COMPARED = 4096
 
@@ -20,7 +20,7 @@ def require_held_out(
     num_traces: int,
 ) -> None:
     """Raises if a run that trains on so many traces would also validate on some of them."""
-    datasets = training._datasets if isinstance(training, TraceStream) else [training]
+    datasets = datasets_of(training) if isinstance(training, TraceStream) else [training]
     # Comparing the values of a trace takes under a twentieth of the time of training on it.
     sample = max(num_traces // (2 * len(datasets)), _FEWEST_COMPARED)
     for dataset in datasets:

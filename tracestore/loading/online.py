@@ -157,7 +157,9 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
         return self.__getitems__([operator.index(index)]).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        return self._source.fetch((self._source.epoch.values[0], indices))
+        # The package's samplers send their epoch along with the indices.
+        epoch = getattr(indices, "epoch", self._source.epoch.values[0])
+        return self._source.fetch((epoch, indices))
 
     def __iter__(self) -> Iterator[Trace]:
         return map(self.__getitem__, range(len(self)))

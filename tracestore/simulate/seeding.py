@@ -174,7 +174,8 @@ def borrowed_streams(private: Mapping[int | str, Any] | None = None) -> Iterator
             torch.set_num_threads(threads)
             random.setstate(python)
             set_bit_generator(bits)
-            np.random.set_state(numpy)
+            if numpy["has_gauss"]:  # The bits are as they were, and setting them is slow.
+                np.random.set_state(numpy)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -98,6 +98,13 @@ class Simulator:
         """The description of the model and its arguments, as they were when it was first asked."""
         inner = (each for wrapped in _hooks("wrapped") for each in wrapped(self.model))
         return describe_call(self.model, (*inner, *self.args), self.kwargs)
+
+    def variant(self, handler: Handler, seeding: int) -> Simulator:
+        """Returns the same model with another handler and version of the seeding."""
+        other = replace(self, handler=handler)
+        other.call, other.in_workers, other.generators.version = self.call, self.in_workers, seeding
+        other._states, other._modules = dict(self._states), 0
+        return other
 
     def check_parallel(self) -> None:
         """Called wherever workers are to run the model. Raises if they can't."""

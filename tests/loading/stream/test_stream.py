@@ -195,9 +195,9 @@ def test_a_buffer_larger_than_the_data_keeps_copies_apart(runs):
 
 
 def test_memory_does_not_grow_with_the_traces_read(tmp_path):
-    for _ in range(10):
+    for seed in range(10):
         with ts.TraceWriter(tmp_path) as writer:
-            values = np.random.default_rng(0).random(10_000, np.float32)
+            values = np.random.default_rng(seed).random(10_000, np.float32)
             writer.add_arrays(latents={"x": values}, observed={"y": values})
     tracemalloc.start()
     try:

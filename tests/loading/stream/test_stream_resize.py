@@ -30,11 +30,6 @@ def test_workers_refuse_another_world_size_within_an_epoch(raw_path):
         list(new)
 
 
-def test_a_source_given_twice_is_pointed_out(raw_path):
-    with pytest.warns(UserWarning, match="source 1 has the same traces"):
-        ts.TraceStream([raw_path, f"{raw_path}/."], 32)
-
-
 def test_a_stream_takes_its_datasets_policy_for_damage(raw_path, tmp_path):
     shutil.copytree(raw_path, tmp_path, dirs_exist_ok=True)
     shelves(tmp_path)[0].unlink()

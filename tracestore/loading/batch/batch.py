@@ -18,7 +18,6 @@ from tracestore.loading.batch.sub_batch import SubBatch
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.trace.devices import to_device
 from tracestore.trace.site import CONTROLLED
 from tracestore.trace.trace import Trace
@@ -194,10 +193,7 @@ def collate(items: Batch | Iterable[Trace]) -> Batch:
     return batch_of(traces, [-1] * len(traces))
 
 
-def batch_of(
-    traces: Sequence[Trace], indices: Sequence[int], skipped: int = 0, like: SiteTable | None = None
-) -> Batch:
-    """Packs traces. With `like`, addresses keep the ids that they have in that site table."""
+def batch_of(traces: Sequence[Trace], indices: Sequence[int], skipped: int = 0) -> Batch:
     packer = Packer()
     for number, trace in enumerate(traces):
         if not isinstance(trace, Trace):

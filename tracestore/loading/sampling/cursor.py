@@ -111,7 +111,11 @@ class Cursor(ABC):
         except (KeyError, TypeError) as error:
             raise ValueError(f"this isn't the state of a {type(self).__name__}: {error}") from None
         if differences:
-            raise ValueError(f"the state doesn't fit: {'; '.join(differences)}")
+            hint = ". A part must come from a split with the same `stable` as when it was saved"
+            is_other_part = any(text.startswith("num_traces") for text in differences)
+            raise ValueError(
+                f"the state doesn't fit: {'; '.join(differences)}{hint * is_other_part}"
+            )
         self._check_notes(position, state)
         if step and step > (steps := self._steps_from(position)):
             raise ValueError(f"the state is at step {step} of an epoch that has {steps}")

@@ -69,10 +69,7 @@ def _discover() -> Ranks:
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     rank, size = _number("RANK"), _number("WORLD_SIZE")
     if rank is not None and size:
-        if "LOCAL_RANK" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
-            return Ranks(rank, size)
-        doubt = f"RANK is {rank} and WORLD_SIZE is {size} without torchrun's other variables"
-        return Ranks(0, size, False, doubt if size > 1 else "")
+        return Ranks(rank, size)
     for name in _MPI_SIZES:
         if size := _number(name):
             return _tasks(name, size)

@@ -190,6 +190,8 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def _simulated(self, source: SimulatedTraces, position: Position) -> Iterator[list[int]]:
         """Every pass over an OnlineDataset starts here, in the training process."""
+        if position.world_size > 1:
+            source.check_shared()
         return (EpochIndices(indices, position.epoch) for indices in self._runs(position))
 
     def _fills(self, position: Position) -> Iterator[Fill] | None:

@@ -118,7 +118,7 @@ class StreamReader:
         if not (kept := transforms.seeded(position, transformed)):
             return None
         traces, indices = zip(*kept)
-        return batch_of(traces, indices, batch.skipped, like=self.store.site_table)
+        return batch_of(traces, indices, batch.skipped)
 
     def fills(self, position: Position) -> Iterator[Fill]:
         """The buffers for the rest of an epoch. Transforms are left out."""

@@ -35,7 +35,7 @@ def open_source(
     return [OfflineDataset(each, storage_options=storage_options, **opening) for each in locations]
 
 
-def warn_of_repeats(datasets: list[OfflineDataset]) -> None:
+def refuse_overlaps(datasets: list[OfflineDataset]) -> None:
     """Raises if two sources share traces, which an epoch would then have twice."""
     sample = _COMPARED_TRACES // len(datasets)
     if pair := overlap.find_shared([source_of(dataset) for dataset in datasets], sample):

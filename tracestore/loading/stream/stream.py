@@ -92,7 +92,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         if not groups:
             raise ValueError("no source was given")
         self._datasets = [dataset for group in groups for dataset in group]
-        stream_sources.warn_of_repeats(self._datasets)
+        stream_sources.refuse_overlaps(self._datasets)
         store = stream_sources.join(self._datasets, observations, memory_limit)
         self._mix = _optional("mix", mix) or 0
         self._is_endless = steps_per_epoch is not None or weights is not None
@@ -345,6 +345,10 @@ def fetcher_of(stream: TraceStream) -> Callable[[Position], Batch | None]:
 
 def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+def datasets_of(stream: TraceStream) -> list[OfflineDataset]:
+    return stream._datasets
 
 
 def reader_of(stream: TraceStream) -> StreamReader:
