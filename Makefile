@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt
+PIP = -W "ignore:Editable installation" -m pip install --quiet
+INSTALL = $(BIN)/python $(PIP) --constraint constraints.txt --build-constraint constraints.txt
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark pins
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -25,9 +26,22 @@ benchmark: $(BENCHMARKS:%=benchmark-%)
 benchmark-%: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.$*
 
+# moto takes the newest boto3, and s3fs a narrow range of botocore. Left to find a pair, pip
+# searches for many minutes, so s3fs goes in first and boto3 gets the version of its botocore.
+pins: NEW = build/pins
+pins:
+	$(PYTHON) -m venv --clear --upgrade-deps $(NEW)
+	$(NEW)/bin/python $(PIP) $$(grep '^torch==' constraints.txt) s3fs
+	$(NEW)/bin/python $(PIP) $$($(NEW)/bin/pip freeze | sed -n 's/^botocore==/boto3==/p')
+	$(NEW)/bin/python $(PIP) --editable ".[dev]"
+	$(NEW)/bin/python tools/pin.py > $(NEW)/constraints.txt
+	mv $(NEW)/constraints.txt constraints.txt
+	rm -r $(NEW)
+
 # torch goes in first and pinned, so that nothing else chooses a build of it.
 $(VENV)/.package: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) --constraint constraints.txt pip
 	$(INSTALL) torch
 	$(INSTALL) --editable .
 	touch $@

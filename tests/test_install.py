@@ -1,9 +1,12 @@
-"""The package as users get it, run away from the checkout."""
+"""The package as users get it, and the environment that developers get."""
 
+import runpy
 import shutil
 import subprocess
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support import ROOT, python
 
@@ -44,3 +47,20 @@ def test_an_installed_copy_does_the_main_job(tmp_path, route):
     assert "50 traces" in python(site / "bin/sort_dataset", "raw", "again", **outside).stdout
     python(site / "bin/tracestore", "report", "again", "-o", "page.html", **outside)
     assert (work / "page.html").stat().st_size and (site / "tracestore/py.typed").exists()
+
+
+def test_everything_that_the_dev_extra_needs_is_pinned_within_its_range():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = {}
+    for pin in (Requirement(line) for line in lines if not line.startswith("#")):
+        [exact] = pin.specifier
+        assert exact.operator == "==" and not {"*", "+"} & set(exact.version), pin
+        pins[pin.name] = exact.version
+
+    needed = runpy.run_path(str(ROOT / "tools/pin.py"))["requirements"]()
+    names = {canonicalize_name(each.name) for each in needed}
+    assert {"numpy", "sbi", "keras", "flask", "setuptools"} <= names  # Direct or not.
+    assert names - pins.keys() == set(), "add these to constraints.txt, or run `make pins`"
+    assert [
+        each for each in needed if pins[canonicalize_name(each.name)] not in each.specifier
+    ] == []
