@@ -121,7 +121,10 @@ def test_training_resumes_on_the_dataset_after_saving():
     loaded = NPE.load("trainer.pt")
     train(loaded, ts.OfflineDataset("d"), resume_training=True, max_num_epochs=2)
     loaded.train(resume_training=True, max_num_epochs=3)
-    assert loaded.epoch == 4
+    # Releases of sbi differ in whether they train for one epoch more than max_num_epochs.
+    assert loaded.epoch == trainer.epoch + 2 == len(loaded.summary["training_loss"])
+    steps = {int(state["step"]) for state in loaded.optimizer.state.values()}
+    assert steps == {4 * loaded.epoch}  # About 900 simulations in batches of 200, not the pilot.
     assert sum(len(side[0]) for side in epoch(loaded, 0, 1)) == 1000
     with pytest.raises(ValueError, match="samples changed"):
         train(loaded, simulate("other", 1000), resume_training=True)
