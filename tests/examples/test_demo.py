@@ -6,11 +6,12 @@ from examples import demo
 
 
 def test_the_printed_posteriors_agree(capsys):
-    demo.show(demo.infer())
+    demo.show(result := demo.infer())
     lines = capsys.readouterr().out.split("exact\n")[-1].splitlines()
     inferred, exact = np.array([re.findall(r"-?\d+\.\d+", line) for line in lines], float).T
     assert len(exact) == 5
-    np.testing.assert_allclose(inferred, exact, atol=0.04)
+    np.testing.assert_allclose(inferred, exact, atol=0.05)
+    assert result.ess > 1000  # Of 2,000 runs. The prior gives 200.
 
 
 def test_the_exact_posterior_is_the_one_that_rejection_finds():

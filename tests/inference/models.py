@@ -108,9 +108,10 @@ def positive_matrix():
 
 @case
 def wide_vector():
-    y = torch.linspace(-2, 2, 40)
-    prior, exact = td.Normal(torch.zeros(40), 1.0), td.Normal(y / 26, math.sqrt(25 / 26))
-    return conjugate(prior, lambda x: td.Normal(x, 5.0), y, exact)
+    y, noise = torch.linspace(-2, 2, 40), tensor([0.5, *[5.0] * 38, 0.5])
+    gain = 1 / (1 + noise**2)
+    prior, exact = td.Normal(torch.zeros(40), 1.0), td.Normal(gain * y, (1 - gain).sqrt())
+    return conjugate(prior, lambda x: td.Normal(x, noise), y, exact)
 
 
 @case

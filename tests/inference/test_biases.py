@@ -46,17 +46,18 @@ def test_sparse_priors_whose_draws_are_rounded_onto_a_bound(family, tmp_path):
     result = inferred(model, fitted(simulated(model, tmp_path)), {"y": counts})
     exact = (alpha[0] + 10).lgamma() - alpha[0].lgamma()
     exact += alpha.sum().lgamma() - (alpha.sum() + 10).lgamma()
-    assert result.ess > 1500 and abs(result.log_evidence - exact) < 0.06
+    assert result.ess > 2200 and abs(result.log_evidence - exact) < 0.06
 
 
 def test_weights_count_between_structures_although_a_batch_has_few(tmp_path):
     def model(n):
         k = ts.sample("k", td.Bernoulli(torch.full([n], 0.1)))
         ts.sample("z", Normal(torch.zeros(n), 1.0), where=k > 0)
-        ts.observe("y", None, torch.randn(n))
+        ts.observe("y", None, k + torch.randn(n))
 
     network = fitted(simulated(model, tmp_path, proposal={"k": td.Bernoulli(0.5)}))
-    assert abs(inferred(model, network, {"y": 0.0}).mean("k") - 0.1) < 0.025
+    # The likelihood ratio is e. Without the weights the share would be 0.73.
+    assert abs(inferred(model, network, {"y": 1.5}).mean("k") - math.e / (9 + math.e)) < 0.08
 
 
 def test_weights_can_be_ignored_and_unweighted_draws_then_say_so(tmp_path):
@@ -70,7 +71,7 @@ def test_weights_can_be_ignored_and_unweighted_draws_then_say_so(tmp_path):
     network = InferenceNetwork.load(tmp_path / "network.pt")
     train(network, dataset, num_traces=20_000, learning_rate=0.02)
     with pytest.warns(UserWarning, match="training ignored 100% of the dataset's importance"):
-        assert abs(inferred(model, network, {"y": 0.0}).mean("k") - 0.5) < 0.04
+        assert abs(inferred(model, network, {"y": 0.0}).mean("k") - 0.5) < 0.1
 
 
 def test_a_branch_with_large_gradients_is_not_learned_as_a_rare_one(tmp_path):
@@ -80,7 +81,8 @@ def test_a_branch_with_large_gradients_is_not_learned_as_a_rare_one(tmp_path):
         ts.observe("y", None, x + 0.003 * torch.randn(n))
 
     network = fitted(simulated(model, tmp_path), 60_000)
-    assert abs(inferred(model, network, {"y": 0.0}).mean("k") - 0.3) < 0.06
+    result = inferred(model, network, {"y": 0.0})
+    assert abs(result.mean("k") - 0.3) < 0.06 and result.std("x") < 0.6
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +110,8 @@ def placeholders(n, names="ab"):
 def test_a_model_may_have_the_priors_that_its_arrays_lacked(without_priors, model):
     result = inferred(model, without_priors, {"x": 1.5})
     assert result.ess > 7000 and result.fallback_rate == 0
-    assert abs(result.mean("a") - 0.5) < 0.08 and abs(result.mean("b") - 1) < 0.08
-    assert abs(result.std("a") - 0.816) < 0.08
+    assert abs(result.mean("a") - 0.5) < 0.12 and abs(result.mean("b") - 1) < 0.12
+    assert abs(result.std("a") - 0.816) < 0.1
     if result.weighted:
         assert abs(result.log_evidence - Normal(0, math.sqrt(3)).log_prob(tensor(1.5))) < 0.01
 

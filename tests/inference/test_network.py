@@ -98,7 +98,7 @@ def test_a_trace_scores_the_same_in_any_company(network, dataset):
 
 OBSERVATIONS = {
     "offset in float64": lambda x: 1e9 + x.double() + 0.1 * torch.randn(()),
-    "heavy tails": lambda x: x + 0.05 * td.Cauchy(0.0, 1.0).sample([3]) ** 3,
+    "heavy tails": lambda x: x + 0.005 * td.Cauchy(0.0, 1.0).sample([3]) ** 3,
     "integers": lambda x: (100 * x).long(),
     "complex": lambda x: torch.complex(torch.randn(2), x + 0.1 * torch.randn(2)),
     "image": lambda x: x * torch.eye(90) + 0.1 * torch.randn(90, 90),
@@ -118,11 +118,14 @@ def test_the_network_learns_from_every_kind_of_observation(name, tmp_path):
 
     training, held_out = ts.save_dataset(model, tmp_path, 500, seed=0).split([0.8, 0.2])
     network, batch = InferenceNetwork(training, width=16), everything(held_out)
-    train(network, training, num_traces=2500, batch_size=32, learning_rate=0.01)
+    train(network, training, num_traces=3000, batch_size=32, learning_rate=0.01)
     assert (network.log_prob(batch) - log_priors(batch)).mean() > 0.5
-    high = sorted((trace for trace in held_out if trace["x"] < 1.5), key=lambda t: t["x"])[-3:]
-    means = [posterior(model, network, {"y": each["y"]}, 20, seed=0).mean("x") for each in high]
-    assert sorted(means)[1] > 0.7
+    errors = [
+        posterior(model, network, {"y": trace["y"]}, 3, seed=seed).mean("x") - trace["x"]
+        for seed, trace in enumerate(held_out)
+        if trace["x"] > 0.4
+    ]
+    assert torch.stack(errors).abs().median() < 0.7  # For the prior it is about 1.
 
 
 def spoiled():

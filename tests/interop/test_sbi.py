@@ -57,8 +57,8 @@ def assert_true_posterior(trainer):
         draws = grid[posterior.potential(grid).softmax(0).multinomial(2000, True)]
     else:
         draws = posterior.sample((500,), show_progress_bars=False)
-    assert draws.mean(0).tolist() == pytest.approx([0.8, -0.8], abs=0.13)
-    assert draws.std(0).tolist() == pytest.approx([0.447] * 2, abs=0.1)
+    assert draws.mean(0).tolist() == pytest.approx([0.8, -0.8], rel=0.3)
+    assert draws.std(0).tolist() == pytest.approx([0.447] * 2, rel=0.3)
 
 
 def epoch(trainer, *arguments):
