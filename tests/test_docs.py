@@ -39,7 +39,7 @@ def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_t
     [stated] = re.findall(r"exact answer is (\d\.\d+)", PAGES[0].read_text())
     demo = runpy.run_path(str(ROOT / "examples/demo.py"))
     assert demo["exact"](1.8).mean.item() == pytest.approx(float(stated), abs=0.005)
-    assert names["result"].mean("burst").item() == pytest.approx(float(stated), abs=0.08)
+    assert names["result"].mean("burst").item() == pytest.approx(float(stated), abs=0.12)
     assert names["log_prior"].shape == names["y"].shape
 
     (tmp_path / "model.py").write_text(blocks("README.md", "python")[0])

@@ -96,9 +96,9 @@ def test_draws_from_a_proposal_give_the_posterior_under_the_prior(bf, tmp_path):
     assert relative_error(fitted, 1) < 0.3  # Without the weights it would be 0.6.
 
 
-def test_very_uneven_weights_are_pointed_out(bf, tmp_path):
+def test_very_uneven_weights_are_refused(bf, tmp_path):
     dataset = write(tmp_path, [1], 1000, torch.distributions.Normal(3.0, 1.0))
-    with pytest.warns(UserWarning, match="1,000 traces count as"):
+    with pytest.raises(ValueError, match="1,000 traces count as"):
         batches(dataset, 64, None)
 
 

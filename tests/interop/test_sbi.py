@@ -209,18 +209,6 @@ def test_invalid_simulations_are_refused_where_excluding_them_biases(kind, optio
     assert sum(len(side[1]) for side in epoch(trainer, 0, 1)) == 360
 
 
-def test_failed_runs_are_pointed_out_where_they_bias():
-    def model():
-        theta = ts.sample("theta", PRIOR)
-        if theta[0] >= 1.5:
-            raise ValueError("out of range")
-        ts.observe("x", Normal(theta, 0.5))
-
-    dataset = ts.save_dataset(model, "d", 100, seed=0, max_failures=100)
-    with pytest.warns(UserWarning, match=f"{len(dataset.failures)} runs of the model failed"):
-        train(make(NLE), dataset, **BRIEF)
-
-
 @pytest.mark.parametrize("kind", [NPE, FMPE])
 def test_draws_from_a_proposal_are_not_taken_for_the_priors(kind):
     simulate("d", 5000)

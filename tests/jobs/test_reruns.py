@@ -73,6 +73,15 @@ def test_another_version_of_the_same_rows_is_refused(tmp_path):
     assert files(tmp_path) == before
 
 
+def test_rows_that_a_sort_holds_are_refused(tmp_path):
+    write(tmp_path / "raw", THETA[:100])
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    with pytest.raises(ts.JobConflictError, match="a sort .* already holds"):
+        write(tmp_path / "sorted", THETA)
+    write(tmp_path / "sorted", THETA[100:])
+    assert stored(tmp_path / "sorted") == THETA.tolist()
+
+
 def test_honest_repeats_are_stored(tmp_path):
     coins = np.random.default_rng(0).integers(2, size=(12, 3))
     for row in coins:

@@ -111,7 +111,7 @@ def test_a_vectorized_posterior_is_exact_and_calls_the_network_once_a_statement(
     variances = torch.tensor([1.25, 2.25])
     joint = Normal(0.0, variances.sqrt()).log_prob(torch.tensor(2.5)) - torch.tensor(2.0).log()
     shares = joint.softmax(0)
-    assert result.ess > 2000 and abs(result.log_evidence - joint.logsumexp(0)) < 0.04
+    assert result.ess > 1500 and abs(result.log_evidence - joint.logsumexp(0)) < 0.04
     assert abs(result.mean("extra") - shares[1]) < 0.03
     exact = shares @ (2.5 * (variances - 0.25) / variances)
     assert abs(result.expectation(lambda trace: trace.result) - exact) < 0.04

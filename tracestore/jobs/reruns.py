@@ -45,6 +45,19 @@ def jobs_beginning_with(found: FolderScan, digest: str) -> list[Job]:
     return [job for job in writes if _first_of(found, job) == digest]
 
 
+def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
+    """Raises if a sort in the folder holds a writer's job that began with the same trace. The sort
+    has lost the order in which the rest would be compared."""
+    sorts = [job.plan for job in found.jobs if job.plan.kind == "sort"]
+    location = found.folder.location()
+    firsts = {each.options.get("first") for plan in sorts for each in plan.sources(location)}
+    if firsts and first_digest(first) in firsts and are_continuous(first.cut(0, 1)):
+        raise JobConflictError(
+            f"a sort in {location} already holds a job that began with the same trace; "
+            "write to the unsorted dataset, and sort it again"
+        )
+
+
 def _first_of(found: FolderScan, job: Job) -> str | None:
     if "first" in job.plan.options:
         return job.plan.options["first"]

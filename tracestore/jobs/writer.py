@@ -6,8 +6,8 @@ import logging
 import multiprocessing.util
 import secrets
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
-from tracestore.jobs.reruns import Rerun, first_digest, jobs_beginning_with
+from tracestore.jobs.reruns import Rerun, first_digest, jobs_beginning_with, refuse_sorted_copies
 from tracestore.simulate.simulator import warn_of_unknown_families
 from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows
@@ -194,6 +194,8 @@ class _WriteJob:
         """Begins the job at its first trace, so that after a crash it is seen to be unfinished."""
         if self._rerun is None:
             found = lifecycle.prepare(self._path)
+            with self._closed_by_conflict():
+                refuse_sorted_copies(found, self._chunks[0])
             if jobs_beginning_with(found, first_digest(self._chunks[0])):
                 self._rerun = Rerun(self._path)
             else:
@@ -202,13 +204,19 @@ class _WriteJob:
     def _leave_out_stored(self, rerun: Rerun) -> None:
         if self._plan is None:
             rows = unite(self._chunks)
-            try:
+            with self._closed_by_conflict():
                 stored = rerun.count_stored(rows)
-            except JobConflictError:
-                self._closed = True
-                raise
             self._chunks = [rows.cut(stored, rows.count)] if stored < rows.count else []
             self._bytes, self._published = 0, self._published + stored
+
+    @contextmanager
+    def _closed_by_conflict(self) -> Iterator[None]:
+        """Closing would only be refused once more."""
+        try:
+            yield
+        except JobConflictError:
+            self._closed = True
+            raise
 
     def _keep(self, rows: Rows) -> None:
         self._chunks.append(rows)
