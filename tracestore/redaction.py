@@ -13,15 +13,12 @@ _FOLDERS = re.compile(r"(?<![\w/.*])(?:file://|~\w*)?/(?:[^\s/'\"]+(?: [^\s/'\"]
 def without_text(description: str) -> str:
     """Replaces each quoted text in the description of a call or a value by a digest.
 
-    The names of attributes and settings stay, so `f({'key': 'secret'})` becomes
-    `f({'key': <text 1a2b...>})`. Applying it twice changes nothing.
+    So `f(3, key='secret')` becomes `f(3, key=<text 1a2b...>)`. Applying it twice changes nothing.
     """
 
     def replacement(literal: re.Match[str]) -> str:
         if literal[2] is None:
             return "<text>"  # The digest that follows a shortened description covers it.
-        if literal[0][1:-1].isidentifier() and description.startswith(": ", literal.end()):
-            return literal[0]
         return f"<text {hashlib.sha256(literal[0].encode(errors='replace')).hexdigest()[:16]}>"
 
     return _LITERAL.sub(replacement, description)

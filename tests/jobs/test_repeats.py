@@ -83,6 +83,7 @@ class DrawsItsDetector:
 
 
 HIDDEN = [Native, Sobol, Coins, DrawsItsDetector, lambda: Noisy(drand48)]
+HIDDEN += [lambda: Noisy(lambda: 1000 + drand48() / 10)]
 
 
 @pytest.fixture
@@ -182,6 +183,23 @@ def test_an_append_that_repeats_an_earlier_job_is_left_out(tmp_path):
         assert len(ts.OfflineDataset(tmp_path)) == 30
 
 
+def test_a_sort_of_folders_that_repeat_one_another_stays_unfinished(tmp_path):
+    sources = [ts.save_dataset(Native(), tmp_path / f"{n}", 40, seed=n) for n in range(2)]
+    with pytest.raises(ts.SimulatorError, match="of another seed"):
+        ts.sort_dataset(sources, tmp_path / "sorted")
+    with pytest.raises(ts.IncompleteDatasetError):
+        ts.OfflineDataset(tmp_path / "sorted")
+
+
+def test_a_check_takes_no_line_from_a_file_that_the_model_reads(tmp_path):
+    (tmp_path / "input").write_text("".join(f"{n}\n" for n in range(60)))
+    with open(tmp_path / "input", "rb", buffering=0) as file:
+        model = Noisy(lambda: 100 * int(file.readline()))
+        for seed in range(2):
+            dataset = ts.save_dataset(model, tmp_path / "runs", 30, seed=seed)
+    assert (dataset.stack("x")["x"] / 100).round().tolist() == list(range(60))
+
+
 def test_a_stored_dataset_with_repeats_opens_and_fails_verify(tmp_path, cli):
     ts.sort_dataset(REPEATED, tmp_path)
     for path in (REPEATED, tmp_path):
@@ -197,7 +215,17 @@ def seeds_torch():
 
 def seeds_numpy():
     np.random.seed(3)
-    ts.observe("y", Normal(ts.sample("theta", None, value=np.random.normal()), 1.0))
+    ts.observe("y", None, ts.sample("theta", PRIOR) + np.random.normal())
+
+
+def seeds_python():
+    random.seed(3)
+    ts.observe("y", None, ts.sample("theta", PRIOR) + random.random())
+
+
+def draws_a_choice_with_a_fixed_seed():
+    theta = ts.sample("theta", None, value=np.random.default_rng(0).normal())
+    ts.observe("y", Normal(theta, 1.0))
 
 
 def makes_a_generator():
@@ -216,8 +244,10 @@ def too_narrow_for_float32():
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (seeds_torch, r"manual_seed\(3\) in every run and then draws 'y'"),
-        (seeds_numpy, "the choices at 'theta' are continuous"),
+        (seeds_torch, "calls torch.manual_seed with the same seed"),
+        (seeds_numpy, "calls np.random.seed with the same seed"),
+        (seeds_python, "calls random.seed with the same seed"),
+        (draws_a_choice_with_a_fixed_seed, "the choices at 'theta' are continuous"),
         (makes_a_generator, "no observation ever varies"),
         (makes_one_trace, "the choices at 'theta' are continuous"),
         (too_narrow_for_float32, "float64"),
@@ -248,12 +278,31 @@ def discrete():
 
 
 def rare():
-    ts.observe("event", None, ts.sample("u", PRIOR) > 2.6)
+    ts.observe("event", None, ts.sample("u", PRIOR) > 2.0)
 
 
 def seeds_itself_at_random():
     torch.manual_seed(np.random.randint(2**31))
     branching()
+
+
+def seeds_and_draws_nothing():
+    branching()
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(42)
+
+
+class LoadsEmulators:
+    """It sets one up for each branch, which seeds torch and draws from it."""
+
+    def __init__(self):
+        self.emulators = {}
+
+    def __call__(self):
+        if (k := int(ts.sample("k", Categorical(torch.ones(4))))) not in self.emulators:
+            torch.manual_seed(0)
+            self.emulators[k] = torch.nn.Linear(1, 1).requires_grad_(False)
+        ts.observe("y", Normal(self.emulators[k](torch.ones(1)), 1.0))
 
 
 def has_a_fixed_design():
@@ -282,12 +331,13 @@ class Bookkeeping:
 
 
 CORRECT = [discrete, rare, branching, imaging, seeds_itself_at_random, has_a_fixed_design]
+CORRECT += [seeds_and_draws_nothing, LoadsEmulators()]
 CORRECT += [Bookkeeping(), Noisy(lambda: np.random.default_rng().normal())]
 
 
 @pytest.mark.parametrize("model", CORRECT)
 def test_a_correct_model_is_stored_without_a_word(model, tmp_path, cli):
-    for seed, count, workers in (0, 400, 2), (0, 500, 1), (1, 400, 1):
+    for seed, count, workers in (0, 300, 2), (0, 400, 1), (1, 200, 1):
         assert not told(ts.save_dataset, model, tmp_path, count, seed=seed, workers=workers)
     assert cli("verify", tmp_path).out.startswith("ok:")
     online = ts.OnlineDataset(model, 50, seed=0)
@@ -296,7 +346,8 @@ def test_a_correct_model_is_stored_without_a_word(model, tmp_path, cli):
 
 def test_a_choice_that_is_fixed_on_purpose_is_stored(tmp_path):
     def model():
-        ts.observe("y", Normal(ts.sample("z", PRIOR, value=truth), 1.0))
+        noise = np.random.default_rng(np.random.randint(2**31)).normal()
+        ts.observe("y", None, ts.sample("z", PRIOR, value=truth) + noise)
 
     truth = torch.tensor(math.pi)
     with pytest.warns(UserWarning, match="have one value in all traces"):

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from tests.format import make_work
 from tests.jobs.rig import files
 from tests.support import ROOT, branching
 from tracestore.inference import InferenceNetwork
-from tracestore.jobs import generate, outcomes, replay
+from tracestore.jobs import comparison, generate, outcomes
+from tracestore.simulate.code import code_digest
+from tracestore.storage.manifest import records
 
 WORK = ROOT / "tests/format/work"
 
@@ -111,6 +114,53 @@ def test_other_arguments_or_a_proposal_ask_for_other_traces(tmp_path):
     assert len(ts.save_dataset(model, tmp_path, 10, args=(0.0,), proposal=proposal)) == 30
 
 
+@pytest.mark.parametrize("options", [{"kwargs": {"noise": 1.0}}, {"args": (1.0,)}])
+def test_the_same_arguments_in_another_spelling_ask_for_nothing(tmp_path, options):
+    def model(noise=1.0):
+        ts.sample("x", Normal(centre, noise))
+
+    centre = 0.0
+    ts.save_dataset(model, tmp_path, 10)
+    centre = 1.0
+    with pytest.raises(ts.JobConflictError):
+        ts.save_dataset(model, tmp_path, 10, **options)
+
+
+def test_a_vectorized_twin_is_compared_by_its_distribution(tmp_path, monkeypatch):
+    def twin(n):
+        ts.sample("x", Normal(centre, 1.0).expand([n]))
+
+    monkeypatch.setattr(comparison, "_DOUBTFUL_SECONDS", 60)
+    ts.save_dataset(lambda: ts.sample("x", Normal(0.0, 1.0)), tmp_path, 200, seed=0)
+    centre = 2.0
+    with pytest.raises(ts.JobConflictError, match="the quartiles of 'x' were"):
+        ts.save_dataset(twin, tmp_path, 100, vectorize=100, seed=1)
+    centre = 0.0
+    assert len(ts.save_dataset(twin, tmp_path, 100, vectorize=100, seed=1)) == 300
+
+
+def test_an_older_sort_of_inflated_traces_takes_the_same_model(tmp_path, monkeypatch):
+    ts.save_dataset(branching, tmp_path / "raw", 30, seed=0, prior_inflation=True)
+    monkeypatch.setattr(records, "_KEPT_BY_A_SORT", ("model", "seed"))
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    assert len(ts.save_dataset(branching, tmp_path / "sorted", 30, seed=1)) == 60
+
+
+def test_the_digest_of_the_code_follows_its_files_and_not_its_cache(tmp_path):
+    def model():
+        ts.tag("size", len(Path(table).read_text()))
+
+    table = str(tmp_path / "table.csv")
+    Path(table).write_text("1")
+    before = code_digest((model,))
+    Path(table).write_text("12")
+    assert code_digest((model,)) != before
+    roots = Model(), (), {}
+    before = code_digest(roots)
+    ts.save_dataset(roots[0], tmp_path / "runs", 3)
+    assert len(roots[0].cache) == 3 and code_digest(roots) == before
+
+
 def rare_branch(edited):
     z = ts.sample("z", Normal(0.0, 1.0))
     ts.observe("y", Normal(z + (edited and z > 1.9), 1.0))
@@ -125,14 +175,25 @@ def prior_alone(edited):
     ts.sample("k", Categorical(torch.tensor([1000.0, 1.0 + edited])))
 
 
+def narrow_prior(edited):
+    ts.sample("mass", Normal(91.1876, 0.002 * (1 + edited)))
+
+
+def small_beside_large(edited):
+    z = ts.sample("z", Normal(0.0, 1.0)).double()
+    ts.observe("y", None, torch.stack([2.46e6 + 100 * z, 0.01 * (1 + edited) * z]))
+
+
 def system_noise(edited):
     ts.observe("y", None, np.random.default_rng().normal(3 * edited))
 
 
-@pytest.mark.parametrize("edit", [rare_branch, rare_failure, prior_alone, system_noise])
+@pytest.mark.parametrize(
+    "edit", [rare_branch, rare_failure, prior_alone, narrow_prior, small_beside_large, system_noise]
+)
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_change_that_few_values_show_is_refused(tmp_path, edit, seed, monkeypatch):
-    monkeypatch.setattr(replay, "_DOUBTFUL_SECONDS", 60)  # However slow this machine is.
+    monkeypatch.setattr(comparison, "_DOUBTFUL_SECONDS", 60)  # However slow this machine is.
     ts.save_dataset(functools.partial(call, edit), tmp_path, 200, seed=0, max_failures=99)
     monkeypatch.setitem(globals(), "EDITED", True)
     with pytest.raises(ts.JobConflictError, match="gives other traces"):

@@ -73,6 +73,33 @@ def test_another_version_of_the_same_rows_is_refused(tmp_path):
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize(
+    "order", [np.r_[100:200, :100], np.r_[200:300, :200], np.random.default_rng(0).permutation(200)]
+)
+def test_the_same_rows_in_another_order_are_refused(tmp_path, order):
+    write(tmp_path, THETA[:200])
+    before = files(tmp_path)
+    with pytest.raises(ts.JobConflictError, match="in another order"):
+        write(tmp_path, THETA[order])
+    assert files(tmp_path) == before
+
+
+def test_noisy_observations_of_one_class_are_stored_once(tmp_path):
+    for _ in range(2):
+        with ts.TraceWriter(tmp_path) as writer:
+            writer.add_arrays({"k": np.ones(4, int)}, {"x": THETA[:4]})
+    assert len(ts.OfflineDataset(tmp_path)) == 4
+
+
+def test_a_common_first_row_is_no_conflict_between_writers_that_flush(tmp_path):
+    for start in (1, 100):
+        with ts.TraceWriter(tmp_path) as writer:
+            for row in np.r_[THETA[:1], THETA[start : start + 3]]:
+                writer.add_arrays({"theta": row[None]})
+                writer.flush()
+    assert stored(tmp_path) == np.r_[THETA[:4], THETA[100:103]].tolist()
+
+
 def test_rows_that_a_sort_holds_are_refused(tmp_path):
     write(tmp_path / "raw", THETA[:100])
     ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")

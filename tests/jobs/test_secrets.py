@@ -52,6 +52,7 @@ def model(argument):
         lambda text: f'it\'s "{text}"',
         lambda text: Path("/home/me") / text,
         lambda text: {"db": [("user", text)], f"https://me:{text}@db.invalid": 1},
+        lambda text: {text: 1},
         lambda text: SimpleNamespace(password=text),
         lambda text: functools.partial(print, text),
         lambda text: [0] * 61 + [text * 20],
@@ -72,13 +73,25 @@ def test_text_arguments_are_told_apart_and_never_stored(tmp_path, holding, cli):
 def test_the_record_of_a_failure_has_no_secret_and_no_folder(tmp_path):
     def failing(table, key):
         if ts.sample("z", Normal(0.0, 1.0)) > 0:
-            raise OSError(f"no {table} as me/hunter2 with {key} in '{tmp_path}/My Runs/x.h5'")
+            raise OSError(f"no {table} as me/hunter2 with {key} in '/data/My Runs/x.h5'")
 
     secrets = {"table": URL, "key": "opensesame"}
     dataset = ts.save_dataset(failing, tmp_path, 9, seed=0, kwargs=secrets, max_failures=99)
     assert dataset.failures[0].error == (
         "OSError: no https://db.invalid/t as me/*** with *** in '.../x.h5'"
     )
+
+
+@pytest.mark.parametrize(
+    "held", ["hunter2", "host=h password=hunter2", Path("hunter2"), np.array(["hunter2"])]
+)
+def test_a_failure_repeats_no_text_that_the_model_holds(tmp_path, held):
+    def failing(login=held):
+        if ts.sample("z", Normal(0.0, 1.0)) > 0:
+            raise OSError("--password hunter2 was refused")
+
+    dataset = ts.save_dataset(failing, tmp_path, 9, seed=0, max_failures=99)
+    assert dataset.failures[0].error == "OSError: --password *** was refused"
 
 
 def test_what_is_made_from_an_older_dataset_drops_its_secret(tmp_path, cli):

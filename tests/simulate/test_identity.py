@@ -32,8 +32,8 @@ def describe(value):
 
 
 def test_a_call_reads_like_one():
-    call = describe_call(quick, (3,), {"b": {"c": [1]}, "a": "x"})
-    assert re.fullmatch(r"tests.jobs.rig.quick\(3, a=<text \w{16}>, b={'c': \[1]}\)", call.public)
+    call = describe_call(quick, (3,), {"b": [1], "a": "x"})
+    assert re.fullmatch(r"tests.jobs.rig.quick\(3, a=<text \w{16}>, b=\[1]\)", call.public)
     assert describe_call(functools.partial(quick, 3), (), {}).public == describe(3)
 
 

@@ -41,11 +41,19 @@ def test_python_floats_that_rounding_would_merge_are_refused(tmp_path, way, offs
     def number():
         return offset + spread * random.random()
 
-    with pytest.raises(ts.UnstorableError, match="floats of 't' lie between.*float64"):
+    with pytest.raises(ts.UnstorableError, match="'t'.* lie between.*float64"):
         WAYS[way](tmp_path / "refused", number)
     if way not in ("list", "vectorized"):
         traces = WAYS[way](tmp_path / "exact", lambda: np.float64(number()))
         assert len({trace["t"].item() for trace in traces}) == 200
+
+
+def test_clock_times_are_refused_within_a_list_and_beside_a_mark():
+    times = [0.0, *(GPS + n / 200 for n in range(200))]
+    with pytest.raises(ts.UnstorableError, match="'t': its Python floats lie between"):
+        ts.record(ts.observe, args=("t", None, times))
+    with pytest.raises(ts.UnstorableError, match="floats of 't' lie between"):
+        list(ts.OnlineDataset(one_by_one(iter(times).__next__), 200))
 
 
 @pytest.mark.parametrize(

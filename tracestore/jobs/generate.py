@@ -19,7 +19,6 @@ from tracestore.arguments import whole_number
 from tracestore.errors import (
     CorruptDatasetError,
     JobConflictError,
-    RepeatedDrawsError,
     SimulatorError,
 )
 from tracestore.jobs import lifecycle
@@ -31,17 +30,15 @@ from tracestore.jobs.repeats import refuse_repeats
 from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
 from tracestore.jobs.stored_runs import comparable_runs, runs_of
-from tracestore.redaction import without_folders
-from tracestore.simulate.code import code_digest, seeds_a_generator
+from tracestore.simulate.code import code_digest, keep_digest, may_draw_with_fixed_seed
 from tracestore.simulate.files import flush_files
 from tracestore.simulate.generators import SEEDING
-from tracestore.simulate.model_identity import Call, describe_value
+from tracestore.simulate.model_identity import Call, arguments_digest, describe_value
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of, refusal_name
+from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
@@ -101,7 +98,9 @@ def generate(
         simulation = Simulation(simulator, seed, max_failures, timeout, vectorize)
         held.enter_context(closing(simulation))
         recipe["seed"], tasks = seed, share.step or 1
-        earlier = [] if allow_changed_model else comparable_runs(found, call, recipe)
+        held.callback(keep_digest, simulator.roots, code)
+        arguments = arguments_digest(*simulator.roots, vectorized=bool(vectorize))
+        earlier = [] if allow_changed_model else comparable_runs(found, call, arguments, recipe)
         begun = _begun(path, found, call, recipe, request, replayed=bool(earlier))
         missing = request["num_traces"] - _count_stored(found, begun)
         if earlier:
@@ -114,7 +113,7 @@ def generate(
             refuse_hidden_state(simulation, engine, missing // tasks if share.start else missing)
         options = {name: value for name, value in recipe.items() if value is not None}
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
-        options |= {"seeding": SEEDING, "code": code}
+        options |= {"seeding": SEEDING, "code": code, "arguments": arguments}
         plans = _chain(path, found, begun, options, request, held, tasks)
         return _Run(path, simulation, engine, tasks, allow_changed_model).complete(
             found, plans, share
@@ -164,13 +163,13 @@ class _Run:
         self._count(self._current + failures)
 
     def _vet(self, written: list[int], job: Job, found: FolderScan) -> None:
-        """Checks a job that has all its shelves. One that is refused gets a file that says why."""
+        """Checks a job that has all its shelves."""
         self._count(len(job.failures))
         if any(each.plan.id == job.plan.id for each in found.finished):
             return
-        try:
-            seeds_itself = partial(seeds_a_generator, self._simulation.simulator.roots)
-            has_equal_values = refuse_repeats(found, job, written, seeds_itself)
+        with lifecycle.refusing(self._path, job.plan):
+            is_drawn = partial(may_draw_with_fixed_seed, self._simulation.simulator.roots)
+            has_equal_values = refuse_repeats(found, job, written, is_drawn)
             if len(job.shelves or ()) < 2:
                 return
             if has_equal_values and self._is_shared and job.count < SMALL_JOB:
@@ -178,13 +177,6 @@ class _Run:
                 refuse_hidden_state(self._simulation, self._engine, SMALL_JOB)
             if self._compares_processes:
                 require_one_model(runs_of(found, job), self._simulation, self._engine, job.count)
-        except (RepeatedDrawsError, JobConflictError) as error:
-            reason = without_folders(str(error)).encode(errors="replace")
-            atomic.publish(self._path / refusal_name(job.plan.id), reason, replace=True)
-            raise type(error)(
-                f"{error}. The job stays unfinished: drop it with `tracestore repair {self._path} "
-                f"--abandon {job.plan.id}`, or if that is meant, keep it with --accept"
-            ) from None
 
     def _count(self, failures: int) -> None:
         self._current, limit = failures, self._simulation.max_failures

@@ -69,7 +69,8 @@ def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]
             suspects += _clearly_different(second, run_again(one, numbers))
     with process() as other:
         run_again(other, [_MOST_RUNS * _QUICK_RUNS])
-        suspects += _clearly_different(second, run_again(other, numbers), _WARM_START)
+        if _clearly_different(second, run_again(other, numbers), _WARM_START):
+            suspects += _clearly_different(second, run_again(other, numbers), _WARM_START)
     for _ in range(_CONFIRMATIONS):
         if suspects:
             with process() as twin:

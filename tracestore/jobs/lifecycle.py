@@ -8,16 +8,17 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tracestore.errors import JobConflictError, MissingFileError
+from tracestore.errors import JobConflictError, MissingFileError, RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.results import report_totals
+from tracestore.redaction import without_folders
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
@@ -29,6 +30,8 @@ from tracestore.storage.manifest.updating import refresh_manifest, rescan
 from tracestore.storage.shelf.writer import write_shelf
 
 _MOST_SHELVES = 10**6
+#: These options don't decide a job's traces, and may differ between the tasks of a job array.
+_HINTS = ("code", "arguments")
 
 
 def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
@@ -108,8 +111,7 @@ def begin(path: Path, plan: Plan) -> Plan:
     target = path / records.plan_name(plan.id)
     atomic.publish(target, checksummed_json.seal(plan.to_json()))
     winner = Plan.from_json(checksummed_json.unseal(target.read_bytes(), str(target)), str(target))
-    # The digest of a model's code is only a hint, and may differ between the tasks of an array.
-    require_same(path, winner, {name: v for name, v in plan.options.items() if name != "code"})
+    require_same(path, winner, {name: v for name, v in plan.options.items() if name not in _HINTS})
     return winner
 
 
@@ -220,6 +222,20 @@ def finish(
     if report is not None:
         report()
     return complete
+
+
+@contextmanager
+def refusing(path: Path, plan: Plan) -> Iterator[None]:
+    """Surrounds the checks of a job's results. If one fails, a file in the folder says why."""
+    try:
+        yield
+    except (RepeatedDrawsError, JobConflictError) as error:
+        reason = without_folders(str(error)).encode(errors="replace")
+        atomic.publish(path / records.refusal_name(plan.id), reason, replace=True)
+        raise type(error)(
+            f"{error}. The job stays unfinished: drop it with `tracestore repair {path} --abandon "
+            f"{plan.id}`, or if that is meant, keep it with --accept"
+        ) from None
 
 
 def sweep(path: Path, plan: Plan) -> None:

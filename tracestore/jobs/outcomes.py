@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +23,10 @@ from tracestore.storage.columnar.unpacking import Variables
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 
-#: Another machine rounds differently, by up to this share of a value.
-ROUNDING = 1e-4
+#: Another machine rounds differently, by up to this share of a number's range, and by so many
+#: times the precision of the largest number in its array.
+ROUNDING, _ULPS = 1e-4, 16
+_EXAMPLES = 32
 #: A model with threads of its own may hang in a fork, so a check's runs end after so many seconds.
 _FORK_SECONDS = 10
 
@@ -93,21 +95,19 @@ def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, Outco
 
 
 def differences(
-    old: Mapping[int, Outcome], new: Mapping[int, Outcome], tolerance: float = ROUNDING
+    old: Mapping[int, Outcome],
+    new: Mapping[int, Outcome],
+    tolerance: float = ROUNDING,
+    usual: Mapping[int, Outcome] | None = None,
 ) -> Iterator[tuple[int, Quantity]]:
     """Yields each run that is on both sides with each quantity in which it differs.
 
-    A value near zero may be a difference of larger ones, so the tolerance is relative to the
-    quantity's usual size too.
+    Args:
+        tolerance: By what share of its range over the runs a number may differ. Its own size would
+            hide a change of a small signal on a large offset.
+        usual: The runs that show the ranges, by default the old ones.
     """
-    usual_sizes: dict[Quantity, float] = {Quantity("weight"): 10.0}
-
-    def usual_size(quantity: Quantity) -> float:
-        if quantity not in usual_sizes:
-            own = (each.numbers[quantity] for each in old.values() if quantity in each.numbers)
-            usual_sizes[quantity] = float(np.median(list(map(_size, own))))
-        return usual_sizes[quantity]
-
+    examples = list(islice((usual or old).values(), _EXAMPLES))
     for number in [n for n in old if n in new and old[n].digest != new[n].digest]:
         before, after = old[number].numbers, new[number].numbers
         for quantity in {**before, **after}:
@@ -115,10 +115,20 @@ def differences(
             if a is None or b is None or a.shape != b.shape:
                 same = quantity.role == "prior"  # A family may have been given a codec since.
             elif not (same := np.array_equal(a, b)) and a.dtype.kind in "fc":
-                margin = tolerance * max(_size(a), usual_size(quantity))
-                same = np.allclose(b, a, rtol=0, atol=margin, equal_nan=True)
+                others = [each.numbers.get(quantity) for each in examples]
+                margins = tolerance * _ranges(a, others, 10 * (quantity.role == "weight"))
+                margins += _ULPS * np.finfo(a.dtype).eps * _sizes(a).max()
+                same = bool(np.isclose(b, a, rtol=0, atol=margins, equal_nan=True).all())
             if not same:
                 yield number, quantity
+
+
+def _ranges(own: np.ndarray, others: list[np.ndarray | None], least: float) -> np.ndarray:
+    """Returns each element's range over some runs, or a tenth of its size if it has none."""
+    alike = [own, *(each for each in others if each is not None and each.shape == own.shape)]
+    with np.errstate(invalid="ignore"):
+        ranges = _sizes(np.array(alike) - own).max(0)
+    return np.maximum(np.where(ranges > 0, ranges, _sizes(own) / 10), least).astype(np.float64)
 
 
 def run_check(
@@ -135,12 +145,16 @@ def run_check(
     if not in_child and can_fork() and simulation.simulator.can_move():
         forked = copy.copy(simulation)
         forked.timeout = _FORK_SECONDS
-        engine.run(partial(_check, check, forked), [True], outcomes.append)
+        engine.run(partial(_run_and_close, check, forked), [True], outcomes.append)
     if not any(outcomes):
-        engine.run(partial(_check, check, copy.copy(simulation)), [in_child], outcomes.append)
+        engine.run(
+            partial(_run_and_close, check, copy.copy(simulation)), [in_child], outcomes.append
+        )
 
 
-def _check(check: Callable[[Simulation, bool], bool], simulation: Simulation, child: bool) -> bool:
+def _run_and_close(
+    check: Callable[[Simulation, bool], bool], simulation: Simulation, child: bool
+) -> bool:
     with closing(simulation):
         return check(simulation, child)
 
@@ -158,5 +172,5 @@ def _parameters(site: Site, data: bytes) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _size(numbers: np.ndarray) -> float:
-    return float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0))
+def _sizes(numbers: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(numbers), abs(numbers), 0)

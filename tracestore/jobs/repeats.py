@@ -19,6 +19,7 @@ from tracestore.storage.manifest.records import Job, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
+from tracestore.storage.store import Store
 
 # A generator that was copied starts again where a shelf does, so the first traces of shelves tell.
 _SHELVES, _OTHER_JOBS = 24, 4
@@ -29,14 +30,14 @@ _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, 
 
 
 def refuse_repeats(
-    found: FolderScan, job: Job, written: Collection[int], seeds_itself: Callable[[], bool]
+    found: FolderScan, job: Job, written: Collection[int], is_drawn: Callable[[float], bool]
 ) -> bool:
     """Raises if a job's traces repeat draws, and warns of values that are merely suspect.
 
     Args:
         found: The folder before the job is recorded as finished, with the job's sites too.
         written: The parts that this process made.
-        seeds_itself: Says whether the model's code seeds a generator.
+        is_drawn: Says whether a number of some size may come from a generator with a fixed seed.
 
     Returns:
         Whether two traces have the same value, one that looks drawn at random.
@@ -45,7 +46,7 @@ def refuse_repeats(
         site_table = SiteTable(sorted(found.sites), found.folder.location())
         own, others = _chosen_shelves(job, written, found.finished)
         draws = _sample(found.folder, own, site_table)
-        doubts, refused = judge(draws, fixed_in(found.folder, job), seeds_itself)
+        doubts, refused = judge(draws, fixed_in(found.folder, job), is_drawn)
         if others and not refused:
             earlier = _sample(found.folder, others, site_table)
             draws.update(earlier)
@@ -60,8 +61,25 @@ def refuse_repeats(
     return False
 
 
+def refuse_repeats_between(store: Store) -> None:
+    """Raises if the sources of a sort have different seeds, and yet repeat one another's draws."""
+    firsts: dict[object, tuple[Folder, Sequence[ShelfEntry]]] = {}
+    for snapshot in store.snapshots if len(store.snapshots) > 1 else ():
+        for job in (job for job in snapshot.jobs if job.plan.kind == "generate" and job.shelves):
+            firsts.setdefault(
+                job.plan.options.get("seed"), (snapshot.folder, (job.shelves or ())[:1])
+            )
+    draws, known = Draws(), set[str]()
+    for folder, entries in list(firsts.values())[:_SHELVES] if len(firsts) > 1 else ():
+        own = _sample(folder, entries, store.site_table)
+        known.update(own.repeats())
+        draws.update(own)
+    if repeats := {a: each for a, each in draws.repeats().items() if a not in known}:
+        raise RepeatedDrawsError(repeats_text(repeats))
+
+
 def judge(
-    draws: Draws, observed: list[str], seeds_itself: Callable[[], bool]
+    draws: Draws, observed: list[str], is_drawn: Callable[[float], bool]
 ) -> tuple[list[str], bool]:
     """Returns what is suspect in some traces, and whether they must be refused for it.
 
@@ -79,7 +97,7 @@ def judge(
     )
     one_trace = choice and (observed or not draws.has_observations)
     too_narrow = choice >= WHOLE_NUMBERS
-    refused = one_trace or too_narrow or ((choice or observation) and seeds_itself())
+    refused = one_trace or too_narrow or any(map(is_drawn, filter(None, (choice, observation))))
     return list(constants_texts(choices, [observed])), bool(refused)
 
 

@@ -2,10 +2,12 @@
 
 A writer's plan has the digest of its first trace. If a later writer begins with the same trace, its
 traces are compared with the stored ones in order, and only those that go beyond them are new.
+If it has that trace further on, and many others of the same job, it is refused.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
@@ -16,11 +18,11 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs import lifecycle
-from tracestore.storage.columnar.digests import CONTENT, are_continuous, row_digests
+from tracestore.storage.columnar.digests import CONTENT, are_continuous, first_words, row_digests
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder
-from tracestore.storage.manifest.records import Job, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import Snapshot, published_part
 from tracestore.storage.manifest.updating import refresh_manifest
@@ -32,17 +34,44 @@ from tracestore.storage.store import Store
 _EVIDENCE = 25
 #: Different runs may begin alike for fewer traces than this, as with a few reference points.
 _COMMON_START = 16
-_READ_BYTES = 4 << 20
+_READ_BYTES, _COMPARED, _MOST_SUSPECTS = 4 << 20, 1024, 64
 
 
 def first_digest(rows: Rows) -> str:
-    return f"{int(row_digests(rows.cut(0, 1))[0]):016x}"
+    """Returns the first trace's first word and its digest, as 24 hex digits."""
+    first = rows.cut(0, 1)
+    return f"{int(first_words(first)[0]):08x}{int(row_digests(first)[0]):016x}"
 
 
 def jobs_beginning_with(found: FolderScan, digest: str) -> list[Job]:
     """Returns the writers' jobs whose first trace has this digest."""
     writes = (job for job in found.jobs if job.plan.kind == "write")
     return [job for job in writes if _first_of(found, job) == digest]
+
+
+def refuse_reordered(found: FolderScan, chunks: list[Rows]) -> None:
+    """Raises if new traces include those of an earlier writer, though not at their start."""
+    jobs = defaultdict[str, list[Job]](list)
+    for job in (job for job in found.jobs if job.plan.kind == "write"):
+        jobs[_first_of(found, job) or ""].append(job)
+    words = np.array([int(first[:8], 16) for first in jobs if first], np.uint32)
+    suspects = set()
+    for rows in chunks if len(words) else ():
+        own = first_words(rows)
+        for at in np.flatnonzero(np.isin(own, words))[:_MOST_SUSPECTS].tolist():
+            suspects.add(first_digest(rows.cut(at, at + 1)))
+    for job in (job for first in suspects for job in jobs.get(first, ())):
+        with closing(store := _StoredTraces(found, job).store):
+            stored = store.read(store.positions(list(range(min(store.count, _COMPARED)))))
+        digests = row_digests(stored)
+        shared = np.isin(digests, np.concatenate([row_digests(rows) for rows in chunks]))
+        enough = len(np.unique(digests[shared])) >= min(_COMMON_START, stored.count) > 0
+        if enough and are_continuous(stored.take(np.flatnonzero(shared))):
+            raise JobConflictError(
+                f"these traces include those that the job {job.plan.id} stored in "
+                f"{store.location}, but in another order. Add only the new ones, give them in the "
+                "earlier order, or write to an empty folder"
+            )
 
 
 def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
@@ -56,6 +85,13 @@ def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
             f"a sort in {location} already holds a job that began with the same trace; "
             "write to the unsorted dataset, and sort it again"
         )
+
+
+def withdraw(path: Path, plan: Plan) -> None:
+    """Removes the plan of a job that has no shelf."""
+    atomic.remove(path / plan_name(plan.id))
+    refresh_manifest(path)
+    lifecycle.sweep(path, plan)
 
 
 def _first_of(found: FolderScan, job: Job) -> str | None:
@@ -94,7 +130,13 @@ class Rerun:
             if (stored := self._stored or self._find(rest)) is None:
                 break
             same = stored.count_same(rest)
-            stored.require_same(rest, same)
+            if same < min(rest.count, stored.store.count - stored.done):
+                if stored.done + same < _COMMON_START:  # Flushes have divided a common start.
+                    self._stored = None
+                    break
+                raise stored.conflict(f"but differ from trace {stored.done + same:,} on")
+            if not stored.has_same_content(rest.cut(0, same)):
+                raise stored.conflict("but have other tags or weights")
             stored.done, self.skipped, count = stored.done + same, self.skipped + same, count + same
             self._stored = stored if stored.done < stored.store.count else None
             self.metadata |= stored.job.plan.metadata
@@ -109,20 +151,14 @@ class Rerun:
         found = lifecycle.prepare(self._path)
         jobs = [_StoredTraces(found, job) for job in jobs_beginning_with(found, first_digest(rows))]
         for empty in (each.job for each in jobs if not each.store.count):
-            self._withdraw(empty)
+            with lifecycle.running(self._path, empty.plan.id) as is_over:
+                if is_over:  # Its writer was killed before it published anything.
+                    withdraw(self._path, empty.plan)
         matches = [(each.count_same(rows), each) for each in jobs if each.store.count]
         same, stored = max(matches, key=lambda match: match[0], default=(0, None))
         if stored is None or same < min(_COMMON_START, rows.count, stored.store.count):
             return None
         return stored if self.skipped or _is_distinctive(rows.cut(0, same)) else None
-
-    def _withdraw(self, job: Job) -> None:
-        """Removes the plan of a writer that was killed before it published anything."""
-        with lifecycle.running(self._path, job.plan.id) as is_over:
-            if is_over:
-                atomic.remove(self._path / plan_name(job.plan.id))
-                lifecycle.sweep(self._path, job.plan)
-                refresh_manifest(self._path)
 
     def _take_over(self, job: Job) -> None:
         """Finishes an interrupted job, since this writer brings the traces that it lacks."""
@@ -150,16 +186,14 @@ class _StoredTraces:
                 return start + int(same.argmin())
         return min(rows.count, self.store.count - self.done)
 
-    def require_same(self, rows: Rows, same: int) -> None:
-        """Raises if the traces are another version of the stored ones."""
-        pairs = self._pairs(rows.cut(0, same))
-        if same < min(rows.count, self.store.count - self.done):
-            how = f"but differ from trace {self.done + same:,} on"
-        elif any((row_digests(a, CONTENT) != row_digests(b, CONTENT)).any() for _, a, b in pairs):
-            how = "but have other tags or weights"
-        else:
-            return
-        raise JobConflictError(
+    def has_same_content(self, rows: Rows) -> bool:
+        pairs = (
+            (row_digests(a, CONTENT), row_digests(b, CONTENT)) for _, a, b in self._pairs(rows)
+        )
+        return all((given == stored).all() for given, stored in pairs)
+
+    def conflict(self, how: str) -> JobConflictError:
+        return JobConflictError(
             f"these traces begin with those that the job {self.job.plan.id} stored in "
             f"{self.store.location}, {how}. To keep two versions apart, write to another folder"
         )

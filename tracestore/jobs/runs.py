@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tracestore.errors import RepeatedDrawsError, SimulatorError, UnstorableError
 from tracestore.jobs.executors.isolation import IDLE
 from tracestore.redaction import without_folders
+from tracestore.simulate.code import texts_in
 from tracestore.simulate.files import close_files_at_exit
 from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.seeding import Streams, borrowed_streams
@@ -86,6 +87,7 @@ class Runs:
         self.origin = origin_of(self.seed, self.simulator.call.private)
         self._first_peak, self._in_child, self._unsearched = 0, False, False
         self._unfinished: tuple[int, Rows] | None = None
+        self._texts: tuple[str, ...] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_unfinished": None}
@@ -230,23 +232,23 @@ class Runs:
             finally:
                 if note is not None:
                     note[0] = IDLE
-            if not self._adopt_generators(streams):
+            run, check = (self.seed, number, attempt), self.simulator.fixed_seeds
+            if not self._adopt_generators(streams) | check.should_repeat(run, streams.torch_seed):
+                check.add(run)
                 return trace
 
     def _adopt_generators(self, streams: Streams) -> bool:
-        """Says whether the last run made a generator, started an accelerator, or seeded torch
-        while it set the model up."""
-        generators = self.simulator.generators
-        seeded = not generators.has_run and self.simulator.fixed_seeds.streak > 0
-        made = generators.search_after_first_run()
-        streams.private = generators.named
-        return streams.adopt_accelerators() or made or seeded
+        """Says whether the last run made a generator or started an accelerator."""
+        made = self.simulator.generators.search_after_first_run()
+        streams.private = self.simulator.generators.named
+        return streams.adopt_accelerators() or made
 
     def _publishable(self, failure: str) -> str:
-        """Returns the text of a failure without credentials, text arguments and folders."""
-        texts = self.simulator.call.texts
-        for url in ("", *(text for text in texts if "://" in text)):
-            failure = scrub(failure, url, {"texts": texts})
+        """Returns the text of a failure without credentials, the model's texts and folders."""
+        if self._texts is None:
+            self._texts = tuple(texts_in(self.simulator.roots))
+        for url in ("", *(text for text in self._texts if "://" in text)):
+            failure = scrub(failure, url, {"texts": self._texts})
         return without_folders(failure)[:_ERROR_LENGTH]
 
     def _has_leaked(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,14 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.duplicates import distinct, require_true_copies
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
+from tracestore.jobs.repeats import refuse_repeats_between
 from tracestore.redaction import without_folders
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.fs.urls import scrub
-from tracestore.storage.manifest.records import Failure, Plan, done_name, shelf_name
+from tracestore.storage.manifest.records import Failure, Job, Plan, done_name, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
@@ -97,10 +99,16 @@ def sort(
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
         task = _Task(path, plan, store, merge, counts, cuts)
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
-    if finished := lifecycle.finish(path, plan, written):
+    if finished := lifecycle.finish(path, plan, written, vet=partial(_vet, path, store)):
         for name in lifecycle.files_of(path, plan.replaces):
             atomic.remove(path / name)
     return finished
+
+
+def _vet(path: Path, sources: Store, job: Job, found: FolderScan) -> None:
+    if not any(each.plan.id == job.plan.id for each in found.finished):
+        with lifecycle.refusing(path, job.plan):
+            refuse_repeats_between(sources)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.draws import picked
-from tracestore.jobs.outcomes import Outcome, outcomes_of
+from tracestore.jobs.outcomes import Outcome, Quantity, outcomes_of
 from tracestore.simulate.model_identity import Call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
@@ -51,6 +51,13 @@ class StoredRuns:
     def vectorize(self) -> int | None:
         return self.options.get("vectorize")
 
+    def is_inflated(self) -> bool:
+        """Says whether the prior was inflated. An older sort doesn't say, but its weights do."""
+        if "prior_inflation" in self.options:
+            return self.options["prior_inflation"] is True
+        runs = islice((each for group in self.groups() for each in group.values()), _LARGEST_GROUP)
+        return any(each.numbers[Quantity("weight")].any() for each in runs)
+
     def first(self) -> dict[int, Outcome]:
         """Returns the job's first trace by its number, or nothing if that isn't at hand."""
         if not self.is_sorted and 0 in self.sizes:
@@ -58,22 +65,22 @@ class StoredRuns:
                 return outcomes_of(shelf.first_written())
         return {}
 
-    def groups(self, vectorize: int | None) -> Iterator[dict[int, Outcome]]:
+    def groups(self) -> Iterator[dict[int, Outcome]]:
         """Yields fair samples of growing size, from one shelf after another."""
-        samples = (self._groups(part, vectorize) for part in reversed(list(self.sizes)))
+        samples = (self._groups(part) for part in reversed(list(self.sizes)))
         return (group for groups in zip_longest(*samples) for group in groups if group)
 
-    def _groups(self, part: int, vectorize: int | None) -> Iterator[dict[int, Outcome]]:
-        origin = int(self.options["origin"], 16)
+    def _groups(self, part: int) -> Iterator[dict[int, Outcome]]:
+        origin, call = int(self.options["origin"], 16), self.vectorize or 1
         # Reporting damage is left to readers and to `verify`.
         with suppress(CorruptDatasetError), closing(self._open(part)) as shelf:
             failed = self.failed | {
                 each.trace for each in shelf.provenance()[1] if each.seed == self.options["seed"]
             }
-            for places in self._places(shelf, vectorize or 1):
+            for places in self._places(shelf, call):
                 rows = _read(shelf, places)
                 ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
-                calls = ids["row"] - ids["row"] % np.uint64(vectorize or 1)
+                calls = ids["row"] - ids["row"] % np.uint64(call)
                 own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
                 if self.is_sorted:
                     own &= ~self._begin_a_shelf(calls)
@@ -106,23 +113,31 @@ class StoredRuns:
         return Shelf.unlisted(self.folder, self.job, part, self.sizes[part])
 
 
-def comparable_runs(found: FolderScan, call: Call, recipe: Mapping[str, Any]) -> list[StoredRuns]:
+def comparable_runs(
+    found: FolderScan, call: Call, arguments: str, recipe: Mapping[str, Any]
+) -> list[StoredRuns]:
     """Returns the stored runs that a call must agree with, oldest first.
 
     Those are the runs of its seed. For a new seed they are the runs that had the same arguments,
     since other arguments or a proposal ask for other traces.
+
+    Args:
+        arguments: The digest of the call's arguments, with their defaults.
     """
     every, seed = [runs for job in found.jobs for runs in runs_of(found, job)], recipe["seed"]
     if own := [runs for runs in every if runs.options["seed"] == seed and not runs.is_sorted]:
         return own
-    arguments = {text.partition("(")[2] for text in call.spellings()}
+    given = {text.partition("(")[2] for text in call.spellings()}
     alike = [
         runs
         for runs in every
-        if runs.options["model"].partition("(")[2] in arguments
-        and not (recipe["proposal"] or runs.options.get("proposal"))
-        and bool(runs.vectorize) == bool(recipe["vectorize"])
+        if not (recipe["proposal"] or runs.options.get("proposal"))
+        and (
+            runs.options["model"].partition("(")[2] in given
+            or runs.options.get("arguments") == arguments
+        )
     ]
+    alike = [runs for runs in alike if bool(runs.vectorize) == bool(recipe["vectorize"])] or alike
     return [runs for runs in alike if runs.options["model"] in call.spellings()] or alike
 
 

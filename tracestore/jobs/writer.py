@@ -15,7 +15,14 @@ from tracestore.arguments import whole_number
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
-from tracestore.jobs.reruns import Rerun, first_digest, jobs_beginning_with, refuse_sorted_copies
+from tracestore.jobs.reruns import (
+    Rerun,
+    first_digest,
+    jobs_beginning_with,
+    refuse_reordered,
+    refuse_sorted_copies,
+    withdraw,
+)
 from tracestore.simulate.simulator import warn_of_unknown_families
 from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows
@@ -34,10 +41,10 @@ class TraceWriter:
     """Appends traces to a dataset, which is made if need be. Use it as a context manager.
 
     Readers see the traces once the writer is closed, which also happens when it is dropped or the
-    program ends. After an exception, what was added is still published, but as an unfinished job.
-    Traces that an earlier writer stored in the same order aren't stored again, so running a script
-    again finishes its job. After an OSError the writer can go on: it still holds the `len(writer)`
-    traces that it has taken.
+    program ends. If the block or the program raises, what was added is still published, but as an
+    unfinished job. Traces that an earlier writer stored in the same order aren't stored again, so
+    running a script again finishes its job. After an OSError the writer can go on: it still holds
+    the `len(writer)` traces that it has taken.
 
     Args:
         num_traces_per_file: A shelf is published at this many traces, or sooner at 64 MB.
@@ -116,7 +123,8 @@ class _WriteJob:
 
     def __init__(self, path: Path, file_size: int, metadata: dict[str, Any]) -> None:
         self._path, self._file_size, self._metadata = path, file_size, metadata
-        lifecycle.prepare(path)
+        #: The folder as it was before the job began.
+        self._before = lifecycle.prepare(path)
         self._origin = secrets.randbits(64)
         self._plan: Plan | None = None
         #: Set for as long as the traces may be those of an earlier writer.
@@ -154,6 +162,8 @@ class _WriteJob:
             self._leave_out_stored(self._rerun)
         if self._chunks:
             plan = self._plan or self._begin(lifecycle.prepare(self._path))
+            with self._closed_by_conflict():
+                refuse_reordered(self._before, self._chunks)
             try:
                 lifecycle.publish_shelf(self._path, plan, self._parts, self._chunks)
             finally:
@@ -211,11 +221,14 @@ class _WriteJob:
 
     @contextmanager
     def _closed_by_conflict(self) -> Iterator[None]:
-        """Closing would only be refused once more."""
+        """Ends the job at a refusal, which closing it would only meet again."""
         try:
             yield
         except JobConflictError:
             self._closed = True
+            if self._plan is not None and not self._parts:
+                withdraw(self._path, self._plan)
+            self._lock.close()
             raise
 
     def _keep(self, rows: Rows) -> None:
@@ -236,5 +249,5 @@ class _WriteJob:
         options = {"first": first_digest(self._chunks[0]) if self._chunks else ""}
         plan = lifecycle.new_plan(found, "write", self._origin, None, options, self._metadata)
         self._lock.enter_context(lifecycle.running(self._path, plan.id))
-        self._plan = lifecycle.begin(self._path, plan)
+        self._plan, self._before = lifecycle.begin(self._path, plan), found
         return self._plan

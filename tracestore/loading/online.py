@@ -21,7 +21,7 @@ from tracestore.loading.portable import Portable
 from tracestore.loading.repeat_check import RepeatCheck
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.source import TraceDataset
-from tracestore.simulate.code import seeds_a_generator
+from tracestore.simulate.code import may_draw_with_fixed_seed
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
@@ -122,7 +122,7 @@ class SimulatedTraces:
 class _Model(Portable):
     def __init__(self, simulator: Simulator) -> None:
         self.simulator, self.name = simulator, simulator.call.public
-        self.repeats = RepeatCheck(partial(seeds_a_generator, simulator.roots))
+        self.repeats = RepeatCheck(partial(may_draw_with_fixed_seed, simulator.roots))
 
 
 class OnlineDataset(TraceDataset[SimulatedTraces]):

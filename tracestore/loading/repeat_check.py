@@ -19,12 +19,12 @@ _FEWEST_TRACES, _MOST_TRACES = 32, 256
 class RepeatCheck:
     """Looks at the first traces that an online dataset makes."""
 
-    def __init__(self, seeds_itself: Callable[[], bool]) -> None:
-        self._seeds_itself, self._fault = seeds_itself, ""
+    def __init__(self, is_drawn: Callable[[float], bool]) -> None:
+        self._is_drawn, self._fault = is_drawn, ""
         self._waiting: dict[bytes, Rows] | None = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RepeatCheck, (self._seeds_itself,)
+        return RepeatCheck, (self._is_drawn,)
 
     def add(self, rows: Rows) -> None:
         """Takes the next traces, and raises from the time that they are seen to repeat draws."""
@@ -35,7 +35,7 @@ class RepeatCheck:
             if len(waiting) >= _FEWEST_TRACES:
                 self._waiting, draws, first = None, Draws(), unite(_merged(waiting.values()))
                 draws.add(first, in_order=True)
-                doubts, refused = judge(draws, fixed_observations([first]), self._seeds_itself)
+                doubts, refused = judge(draws, fixed_observations([first]), self._is_drawn)
                 self._fault = "; ".join(doubts) if refused else ""
         if self._fault:
             raise RepeatedDrawsError(self._fault)

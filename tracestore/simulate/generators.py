@@ -35,7 +35,7 @@ class PrivateGenerators:
 
     def __init__(self, *roots: Any) -> None:
         self.version = SEEDING
-        self._roots, self._searched, self.has_run = roots, 0, False
+        self._roots, self._searched, self._has_run = roots, 0, False
         self._next_search = 0.0
         self._paths: dict[str, Name] = {}
         self.named: dict[Name, Any] = {}
@@ -54,9 +54,9 @@ class PrivateGenerators:
 
     def search_after_first_run(self) -> bool:
         """Says whether the model has just made or imported a generator on its first call."""
-        if self.has_run:
+        if self._has_run:
             return False
-        self.has_run = True
+        self._has_run = True
         new, self._next_search = self._search(), 0.0
         return new
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import hashlib
 import inspect
 import logging
 import sys
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +35,10 @@ class Call:
     Attributes:
         public: The description that is stored and shown. It has a digest in place of each text.
         private: The description with the texts. The ids of traces are made from its digest.
-        texts: The texts among the arguments.
     """
 
     public: str
     private: str = dataclasses.field(repr=False)
-    texts: tuple[str, ...] = dataclasses.field(repr=False)
 
     def spellings(self) -> tuple[str, ...]:
         """The descriptions that a stored job of this call can have, in any release."""
@@ -49,7 +49,21 @@ def describe_call(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     describer = _Describer()
     name, arguments = describer.call(model, args, kwargs)
     public = without_text(_shorten(describer.quote_reprs(arguments)))
-    return Call(f"{name}({public})", f"{name}({_shorten(arguments)})", tuple(describer.texts))
+    return Call(f"{name}({public})", f"{name}({_shorten(arguments)})")
+
+
+def arguments_digest(
+    model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], vectorized: bool
+) -> str:
+    """Returns a digest of a call's arguments, the same whether they are given by position or name
+    or left at their defaults. A vectorized model's number of traces is left out."""
+    model, args, kwargs = _unwrapped(model, args, kwargs)
+    arguments: Any = args, kwargs
+    with suppress(TypeError, ValueError):  # It may not be a function.
+        bound = inspect.signature(model).bind(*[None] * vectorized, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = dict(list(bound.arguments.items())[vectorized:])
+    return hashlib.sha256(ascii(describe_value(arguments)).encode()).hexdigest()[:16]
 
 
 def describe_value(value: Any) -> str:
@@ -57,16 +71,14 @@ def describe_value(value: Any) -> str:
 
 
 class _Describer:
-    """Describes values, and collects the texts that it meets in them."""
+    """Describes values, and collects the reprs of those that it knows nothing about."""
 
     def __init__(self) -> None:
-        self.texts: list[str] = []
         self._reprs: set[str] = set()
 
     def call(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, str]:
         """Returns the model's name and the description of its arguments."""
-        while isinstance(model, functools.partial):
-            model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
+        model, args, kwargs = _unwrapped(model, args, kwargs)
         parts = [self.value(value, 0) for value in args]
         parts += [f"{name}={self.value(kwargs[name], 0)}" for name in sorted(kwargs)]
         return _qualified_name(model), ", ".join(parts)
@@ -85,8 +97,6 @@ class _Describer:
             else:
                 data = value.tobytes()
             return f"<{value.dtype}{list(value.shape)} {xxhash.xxh3_64_hexdigest(data)}>"
-        if isinstance(value, str | bytes):
-            self.texts.append(value if isinstance(value, str) else value.decode(errors="replace"))
         if isinstance(value, np.generic):
             return repr(value.item())
         if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum):
@@ -99,7 +109,7 @@ class _Describer:
             name, arguments = self.call(value, (), {})
             return f"{name}({_shorten(arguments)})"
         if isinstance(value, Mapping):
-            pairs = (f"{self._key(key, depth + 1)}: {inner(item)}" for key, item in value.items())
+            pairs = (f"{inner(key)}: {inner(item)}" for key, item in value.items())
             return "{" + ", ".join(sorted(pairs)) + "}"
         if isinstance(value, Set):
             return "{" + ", ".join(sorted(map(inner, value))) + "}"
@@ -123,9 +133,11 @@ class _Describer:
             self._reprs.add(text)
         return text
 
-    def _key(self, key: Any, depth: int) -> str:
-        """The name of a setting is no secret, so it isn't collected."""
-        return repr(key) if type(key) is str and key.isidentifier() else self.value(key, depth)
+
+def _unwrapped(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    while isinstance(model, functools.partial):
+        model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
+    return model, args, kwargs
 
 
 def _contents(value: Any) -> Any:

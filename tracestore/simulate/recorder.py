@@ -23,7 +23,6 @@ from tracestore.trace.trace import RESULT_ADDRESS, Trace
 from tracestore.trace.variable import Variable, check_rounding
 
 _statement = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
-_torch_seed = torch.default_generator.initial_seed
 
 
 def address_of(name: str, use: int = 1) -> str:
@@ -52,7 +51,6 @@ class Recorder:
     """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it.
 
     Attributes:
-        seeds: For each seed that torch's generator had when a statement drew, such a statement.
         strays: For each other thread that made a statement during the run, that statement's name.
         threads: The threads that existed when the run began.
     """
@@ -65,7 +63,6 @@ class Recorder:
     ) -> None:
         self.handler, self.prune, self.max_length = handler, prune, max_length
         self.rounding, self.threads = rounding, threading.enumerate()
-        self.seeds: dict[int, str] = {}
         self.strays: dict[threading.Thread, str] = {}
         self._choices, self.observed = 0, False
         self._asks = type(handler) is not Handler  # The prior never answers, and asking takes time.
@@ -82,14 +79,6 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         _running.discard(self)
         _active.reset(self._token)
-
-    def note_draw(self, name: str) -> None:
-        """Takes note that a statement is about to draw from torch's generator."""
-        self.seeds[_torch_seed()] = name
-
-    def draw(self, name: str, distribution: Any) -> torch.Tensor:
-        self.note_draw(name)
-        return draw(distribution)
 
     def address(self, name: str) -> tuple[str, str]:
         """The address for one more use of a name, and the name as plain text."""
@@ -118,7 +107,7 @@ class Recorder:
                 self._add(address, name, CONTROLLED, self.accept(answer), prior)
                 return like(value, answer[0])
         if value is None:
-            value = self.draw(name, prior)
+            value = draw(prior)
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
@@ -133,7 +122,7 @@ class Recorder:
                 self._add(address, name, OBSERVED, self.accept(answer), likelihood)
                 return like(value, answer[0])
         if value is None:
-            value = self.draw(name, likelihood)
+            value = draw(likelihood)
         self._add(address, name, OBSERVED, value, likelihood)
         return value
 

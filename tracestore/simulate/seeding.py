@@ -16,8 +16,6 @@ import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from xxhash import xxh3_128_intdigest as _digest
 
-from tracestore.errors import RepeatedDrawsError
-
 _WORDS = 624
 # torch keeps only 32 bits of a seed, which would repeat runs in a large dataset. So the whole
 # Mersenne Twister state is written: 624 words in 64-bit slots, after a 24-byte head.
@@ -40,7 +38,7 @@ class Streams:
     """Points the global generators of `random`, numpy and torch, and a model's own, at a stream."""
 
     def __init__(self, private: Mapping[int | str, Any]) -> None:
-        self.private = private
+        self.private, self.torch_seed = private, -1
         self._accelerators: list[tuple[Any, Any]] = []  # Each with the caller's state.
         backends: Iterator[Any] = (vars(torch).get(name) for name in _ACCELERATORS)
         self._dormant = [each for each in backends if hasattr(each, "get_rng_state_all")]
@@ -60,6 +58,7 @@ class Streams:
         start = self._prepared.pop(key, None) or self._start(key, self._bits)
         text, bits, torch_state, short_seed, python_seed = start
         torch.default_generator.set_state(torch_state)
+        self.torch_seed = short_seed
         set_bit_generator(bits)  # This also forgets a Gaussian that numpy drew in advance.
         random.seed(python_seed)
         for backend, _ in self._accelerators:
@@ -113,35 +112,6 @@ class Streams:
             generator.set_state(self._torch_state(np.random.PCG64(seed), seed >> 66))
         else:
             generator.manual_seed(seed >> 65)
-
-
-class FixedSeedCheck:
-    """Refuses a model that gives torch the same seed in run after run, and then draws from it.
-
-    Attributes:
-        streak: How many runs in a row have drawn under the seed that the model set last.
-    """
-
-    _REFUSED = 3  # Two runs that seed torch at random agree once in a few billion times.
-
-    def __init__(self) -> None:
-        self.streak, self._seed, self._run = 0, -1, -1
-
-    def add(self, run: int, drawn: Mapping[int, str]) -> None:
-        """Takes the seed that a run began with, and its statements by the seed of their draw."""
-        own = [seed for seed in drawn if seed != run]
-        if not own or run == self._run:
-            return
-        if self._seed not in own:
-            self.streak, self._seed = 0, own[0]
-        self.streak, self._run = self.streak + 1, run
-        if self.streak >= self._REFUSED:
-            raise RepeatedDrawsError(
-                f"the model calls torch.manual_seed({self._seed}) in every run and then draws "
-                f"{drawn[self._seed]!r}, so all runs would repeat the same draws. Remove that "
-                "call, since tracestore seeds each run. For numbers that should stay fixed, draw "
-                "them outside the model or within torch.random.fork_rng()"
-            )
 
 
 class _Metal:

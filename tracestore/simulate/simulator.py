@@ -13,18 +13,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import torch
-
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
 from tracestore.simulate.directory import WorkingDirectory
+from tracestore.simulate.fixed_seeds import FixedSeedCheck
 from tracestore.simulate.generators import PrivateGenerators
 from tracestore.simulate.handlers import Handler
 from tracestore.simulate.model_identity import Call, describe_call
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.reach import reachable
 from tracestore.simulate.recorder import Recorder, unrecorded_error
-from tracestore.simulate.seeding import FixedSeedCheck
 from tracestore.simulate.vectorized import VectorizedRecorder
 from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
@@ -132,7 +130,6 @@ class Simulator:
         options = self.handler, self.prune, self._most_choices, self._rounding
         recorder = Recorder(*options) if count is None else VectorizedRecorder(count, *options)
         args = self.args if count is None else (count, *self.args)
-        own_seed = torch.initial_seed()
         try:
             with recorder:
                 if self._runner is None:
@@ -149,7 +146,6 @@ class Simulator:
                 return self.run(reseed, count)
         if recorder.strays:
             self._refuse_strays(recorder)
-        self.fixed_seeds.add(own_seed, recorder.seeds)
         for check in () if recorder.variables or count else _hooks("check_empty"):
             check(self.model)
         return recorder.finish(result, self.tags)

@@ -78,7 +78,7 @@ class VectorizedRecorder(Recorder):
                 else:
                     answer = self.handler.replace(at, own, numeric_tensor(value)[at.rows])
                     value = self._merged(at, answer, value, prior)
-        value = self.draw(name, prior) if value is None else value
+        value = draw(prior) if value is None else value
         self._record(place, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
@@ -92,7 +92,7 @@ class VectorizedRecorder(Recorder):
                 rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
                 answer = self.handler.observe(at, rows, own)
                 value = self._merged(at, answer, value, likelihood)
-        value = self.draw(name, likelihood) if value is None else value
+        value = draw(likelihood) if value is None else value
         self._record(place, OBSERVED, value, likelihood)
         return value
 

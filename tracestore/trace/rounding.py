@@ -1,12 +1,13 @@
 """Refuses Python floats where rounding them to torch's default dtype would lose what matters.
 
 Rounding harms a variable whose values lie close together for their size, such as clock times. One
-value can't show that, so the first values of each name are compared.
+value can't show that, so those of a list are compared, and so are the first values of each name.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -19,22 +20,29 @@ _COMPARED = 32
 _LEVELS = ((16, 1000), (3, 4))
 #: Values that agree this closely, for their size, differ only by float64's own rounding.
 _NOISE = 4e-15
+#: Among values from this size on, far smaller ones are taken to be marks, as for a missing value.
+_LARGE = 1000
 _WAY_ON = "pass it as numpy.float64 or a float64 array, or subtract an offset or rescale it"
 
 
-def check_range(value: Any, tensor: torch.Tensor) -> None:
-    """Raises if Python numbers became infinite or zero when they were made into this tensor."""
+def check_floats(value: Any, tensor: torch.Tensor) -> None:
+    """Raises if Python numbers became infinite, zero or one and the same in this tensor."""
     if isinstance(value, float) and (not value or 1e-4 < abs(value) < 1e4):
         return
-    exact, sizes = torch.as_tensor(value, dtype=torch.complex128), tensor.abs()
-    lost = tensor.isinf() & exact.isfinite()
-    kept = sizes[sizes > 0]
+    exact = torch.as_tensor(value, dtype=torch.complex128, device="cpu").detach().numpy().ravel()
+    sizes, kind = abs(exact), torch.finfo(tensor.dtype)
+    if not len(sizes := sizes[(sizes > 0) & (sizes < math.inf)]):
+        return
+    lost, kept = sizes[sizes > kind.max], sizes[sizes > kind.tiny * kind.eps / 2]
     # The tail of a curve may fade to zero, since it is negligible well before that.
-    if not len(kept) or kept.min() > kept.max() * torch.finfo(sizes.dtype).eps:
-        lost |= (tensor == 0) & (exact != 0)
-    if lost.any():
-        number = exact[lost][0].item().real
-        raise UnstorableError(f"the Python float {number:g} doesn't fit {tensor.dtype}; {_WAY_ON}")
+    if len(kept) < len(sizes) and not (len(kept) and kept.min() < kept.max() * kind.eps):
+        lost = np.append(lost, sizes.min())
+    if len(lost):
+        raise UnstorableError(
+            f"a Python float of {lost[0]:g} doesn't fit {tensor.dtype}; {_WAY_ON}"
+        )
+    if sizes.max() >= _LARGE:
+        _check_range(np.unique(sizes).tolist(), tensor.dtype, "its Python floats")
 
 
 def largest_float(value: Any) -> float | None:
@@ -43,7 +51,7 @@ def largest_float(value: Any) -> float | None:
         return value
     if not isinstance(value, list | tuple):
         return None
-    floats = [each for each in map(largest_float, value) if each is not None]
+    floats = value if set(map(type, value)) == {float} else filter(None, map(largest_float, value))
     return max(floats, key=abs, default=None)
 
 
@@ -56,18 +64,24 @@ class RoundingCheck:
     def add(self, name: str, number: float) -> None:
         """Raises once the values of this name are seen to be too close together."""
         seen = self._seen.setdefault(name, set())
-        if len(seen) == _COMPARED or number in seen or not math.isfinite(number):
-            return
-        numbers = [number, *seen]
-        low, high, dtype = min(numbers), max(numbers), torch.get_default_dtype()
-        size, kind = max(-low, high), torch.finfo(dtype)
-        levels = next((levels for count, levels in _LEVELS if len(numbers) >= count), 0)
-        # The first test is quick, and ordinary values fail it.
-        if _NOISE * size < high - low < levels * kind.eps * max(size, kind.tiny):
-            rounded = torch.tensor(numbers, dtype=dtype, device="cpu").double().numpy()
-            if high - low < levels * (error := np.abs(rounded - numbers).max()):
-                raise UnstorableError(
-                    f"the Python floats of {name!r} lie between {low!r} and {high!r}, and "
-                    f"{dtype} would round them by up to {error:.2g}; {_WAY_ON}"
-                )
-        seen.add(number)
+        if len(seen) < _COMPARED and number not in seen and math.isfinite(number):
+            dtype = torch.get_default_dtype()
+            _check_range([number, *seen], dtype, f"the Python floats of {name!r}")
+            seen.add(number)
+
+
+def _check_range(numbers: Collection[float], dtype: torch.dtype, subject: str) -> None:
+    """Raises if some distinct numbers span too few of the values that a dtype has."""
+    size, kind = max(map(abs, numbers)), torch.finfo(dtype)
+    if size >= _LARGE:
+        numbers = [number for number in numbers if abs(number) > size / _LARGE]
+    low, high = min(numbers), max(numbers)
+    levels = next((levels for count, levels in _LEVELS if len(numbers) >= count), 0)
+    # The first test is quick, and ordinary values fail it.
+    if _NOISE * size < high - low < levels * kind.eps * max(size, kind.tiny):
+        rounded = torch.tensor(list(numbers), dtype=dtype, device="cpu").real.double().numpy()
+        if high - low < levels * (error := np.abs(rounded - list(numbers)).max()):
+            raise UnstorableError(
+                f"{subject} lie between {low!r} and {high!r}, and {dtype} would round them by up "
+                f"to {error:.2g}; {_WAY_ON}"
+            )

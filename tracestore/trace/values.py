@@ -14,7 +14,7 @@ import torch
 from tracestore.errors import CorruptDatasetError, FormatVersionError, UnstorableError
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
-from tracestore.trace.rounding import check_range
+from tracestore.trace.rounding import check_floats
 from tracestore.trace.tensors import capture_array, capture_tensor, restore_array
 
 
@@ -29,7 +29,7 @@ def capture_numeric(value: Any) -> tuple[Form, bytes]:
     except (TypeError, ValueError, RuntimeError):
         raise UnstorableError(f"a {type(value).__name__} isn't a tensor or numbers") from None
     if tensor is not value and (tensor.is_floating_point() or tensor.is_complex()):
-        check_range(value, tensor)
+        check_floats(value, tensor)
     return capture_tensor(tensor)
 
 

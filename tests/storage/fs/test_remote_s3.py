@@ -112,7 +112,7 @@ def test_files_are_globbed_and_read_in_pieces(options, raw_path, monkeypatch):
 
 
 def test_commands_take_a_url(options, cli, tmp_path, sorted_path):
-    source = ("s3://traces/run-0", "--storage-options", json.dumps(options))
+    source = ("s3://traces/run-1", "--storage-options", json.dumps(options))
     assert json.loads(cli("info", *source, "--json").out)["num_traces"] == 400
     assert "400 traces in 4 shelves sound" in cli("verify", *source, "--workers", 2).out
     assert cli("sort", *source, tmp_path / "out", "--num-files", 2, "--workers", 2).status == 0

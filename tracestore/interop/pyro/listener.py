@@ -125,8 +125,6 @@ class Listener(Messenger):
             self._note_given(message, torch.as_tensor(given))
         if role == CONTROLLED:
             self._recorder.count_choice()
-        if role in (CONTROLLED, OBSERVED) and message["value"] is None:
-            self._recorder.note_draw(message["name"])
         if role == sites.PLATE:
             self._note_plate(message)
         if role == sites.FACTOR:

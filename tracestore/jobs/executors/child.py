@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
-from tracestore.jobs.executors.forking import can_fork, die_with
+from tracestore.jobs.executors.forking import can_fork, die_with, reopen_inputs
 from tracestore.simulate.pickling import dumps
 
 #: Sends the parent a message in the middle of a request.
@@ -104,6 +104,7 @@ class Child:
                 if payload is None:
                     self.pid = os.fork()
                     if not self.pid:
+                        reopen_inputs()
                         _serve(lambda: work, theirs, self._parent, group)
                     _runs_native_exit = False  # The child has the native buffers now.
                 else:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import os
 import signal
+import stat
 import sys
 import threading
 import time
@@ -47,6 +49,21 @@ def without_forks() -> Iterator[None]:
         yield
     finally:
         _forbidden.reset(token)
+
+
+def reopen_inputs() -> None:
+    """Gives a fork its own position in each file that is open for reading.
+
+    Otherwise what it reads would be missing when its parent, or another fork, reads on.
+    """
+    for link in list(Path("/proc/self/fd").glob("*")):
+        with suppress(OSError):  # It was closed meanwhile, or can't be opened again.
+            number = int(link.name)
+            is_input = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if is_input and stat.S_ISREG(os.fstat(number).st_mode):
+                with open(link, "rb", buffering=0) as own:
+                    own.seek(os.lseek(number, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), number, os.get_inheritable(number))
 
 
 def die_with(parent: int) -> None:

@@ -32,13 +32,33 @@ def row_digests(rows: Rows, chosen: Iterable[int] = VALUES) -> np.ndarray:
 def are_continuous(rows: Rows) -> bool:
     """Says whether the first few traces have values that wouldn't come again by chance.
 
-    Observations may follow from discrete choices, so they decide only in traces without choices.
+    Observations may follow from discrete choices, so they count only in traces without choices, or
+    if they differ where the choices are the same.
     """
-    variables, found = Variables(rows.cut(0, min(rows.count, _EXAMPLES))), dict[str, bool]()
+    rows = rows.cut(0, min(rows.count, _EXAMPLES))
+    variables, found = Variables(rows), dict[str, bool]()
     for group, site in by_form(variables, np.arange(len(variables.sites))):
         random = float_size(site) and looks_random(as_floats(variables.values(group, site), site))
         found[site.kind] = found.get(site.kind, False) or bool(np.any(random))
-    return found.get(CONTROLLED, found.get(OBSERVED, False))
+    if found.get(CONTROLLED, False) or not found.get(OBSERVED, False):
+        return found.get(CONTROLLED, False)
+    choices = set(_cells(rows, columns.LATENTS))
+    return CONTROLLED not in found or len(choices) < len(set(row_digests(rows).tolist()))
+
+
+def first_words(rows: Rows) -> np.ndarray:
+    """Returns a uint32 for each trace, from the first bytes of its choices and observations.
+
+    Equal traces have equal words, and these are far quicker to get than digests.
+    """
+    words = np.zeros(rows.count, np.uint32)
+    for column in (columns.LATENTS, columns.OBSERVED, columns.LARGE):
+        if len(data := rows.data(column)) >= 4:
+            sizes = rows.sizes(column)
+            windows: np.ndarray = np.ndarray(len(data) - 3, np.uint32, data, 0, (1,))
+            starts = np.minimum(columns.boundaries(sizes)[:-1], len(windows) - 1)
+            words ^= windows[starts] * (sizes >= 4)
+    return words
 
 
 @np.errstate(all="ignore")
@@ -47,7 +67,8 @@ def looks_random(numbers: np.ndarray) -> np.ndarray:
     lies on a grid seldom has."""
     sizes = abs(numbers.astype(np.float64))
     digits = sizes / 10 ** (np.floor(np.log10(sizes)) - 3)
-    return abs(digits - digits.round()) > 2e-7 * digits
+    precision = np.where(sizes == sizes.astype(np.float32), 2e-7, 1e-14)
+    return abs(digits - digits.round()) > precision * digits
 
 
 def _cells(rows: Rows, column: int) -> list[bytes]:

@@ -21,7 +21,7 @@ _FILE = re.compile(rf"({_JOB})(?:\.(plan|done)\.json|-([0-9]{{5,9}})\.sqlite)")
 _MOST_PARTS = 10**7
 _KEPT_BY_A_SORT = (
     *("model", "seed", "tags", "proposal", "prior_inflation", "vectorize"),
-    *("origin", "code", "seeding", "start", "num_traces_per_file", "first"),
+    *("origin", "arguments", "code", "seeding", "start", "num_traces_per_file", "first"),
 )
 
 

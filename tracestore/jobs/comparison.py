@@ -1,0 +1,153 @@
+"""Compares stored traces with runs that are made now, and says how the model has changed."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from tracestore.jobs.outcomes import Outcome, Quantity, differences, run_again
+from tracestore.jobs.simulation import Simulation
+from tracestore.jobs.stored_runs import StoredRuns
+
+#: The traces that are run again: this share of those to come, and more for so many seconds.
+SHARE, _SECONDS = 0.02, 0.02
+#: If the code has changed or a trace differs, they are at least so many, unless the job is smaller.
+_DOUBTFUL_TRACES, _DOUBTFUL_SECONDS = 64, 1.0
+_MOST_TRACES, _ENOUGH_CHANGES, _ROWS_OF_A_CALL = 4096, 16, 512
+_SECOND_TRIES = 12  # A coin that no seed controls may well fall the same way a few times.
+#: With the same code, one trace in so many may differ, as when other rounding flips a branch.
+_RARE = 100
+_FALSE_ALARMS = 1e-6
+#: A sample of a sorted dataset's shelves is only roughly a sample of its traces.
+_SMALLEST_SHIFT = 0.2
+
+
+class Comparison:
+    """Stored traces beside runs that are made now.
+
+    Args:
+        paired: Whether the simulation makes the very runs that were stored. It doesn't if only one
+            of the two is vectorized, and then only their distributions can be compared.
+
+    Attributes:
+        unsteady: What differs between two runs that are made now, and so shows no change.
+        may_have_state: Whether any run has given other values when it was made once more.
+    """
+
+    def __init__(self, simulation: Simulation, same_code: bool, paired: bool) -> None:
+        self._simulation, self._same_code, self._paired = simulation, same_code, paired
+        self._old: dict[int, Outcome] = {}
+        self._new: dict[int, Outcome] = {}
+        self._changed: dict[int, list[Quantity]] = {}
+        self.unsteady: set[Quantity] = set()
+        self.may_have_state = False
+
+    def run(self, stored: StoredRuns, num_traces: int) -> bool:
+        """Compares as many traces as a job of this size affords. Says whether a run has ended."""
+        self._simulation.first_try([])  # The time that its process takes to start doesn't count.
+        start, made = time.monotonic(), 0
+        for old in stored.groups():
+            if not (self._add_pairs(old) if self._paired else self._add_others(old, made)):
+                return bool(self._new)
+            made += self._simulation.vectorize or len(old)
+            fewest, seconds = SHARE * num_traces, _SECONDS
+            if self._changed or not self._same_code:
+                fewest, seconds = max(fewest, min(_DOUBTFUL_TRACES, num_traces)), _DOUBTFUL_SECONDS
+            enough = made >= fewest and time.monotonic() > start + seconds
+            if enough or len(self._old) >= _MOST_TRACES or len(self._changed) >= _ENOUGH_CHANGES:
+                break
+        for _ in range(_SECOND_TRIES):
+            self._try_again(list(self._changed)[:2])
+        return True
+
+    def change(self) -> str:
+        """Says how the model has changed. If it only fails, the job will say more about that."""
+        if not any(each.numbers for each in self._new.values()):
+            return ""
+        if not self._paired:
+            both = (*self._old.values(), *self._new.values())
+            return self.shift({q for each in both for q in each.numbers if q.role != "prior"})
+        compared, changed = len(self._new), len(self._changed)
+        if changed <= (round(compared / _RARE) if self._same_code or self.unsteady else 0):
+            return ""
+        number, [quantity, *_] = next(iter(self._changed.items()))
+        old, new = (_show(side[number], quantity) for side in (self._old, self._new))
+        return (
+            f"{changed:,} of {compared:,} that were run again differ, such as {quantity} in trace "
+            f"{number:,}, which was {old} and is now {new}"
+        )
+
+    def shift(self, quantities: Collection[Quantity]) -> str:
+        """Says which of some quantities has another distribution, by Kolmogorov's test."""
+        for quantity in sorted(quantities):
+            old, new = (_sample(side, quantity) for side in (self._old, self._new))
+            if count := min(len(old), len(new)):
+                both = np.r_[old, new]
+                shares = [each.searchsorted(both, side="right") / len(each) for each in (old, new)]
+                limit = math.sqrt(math.log(2 * len(quantities) / _FALSE_ALARMS) / count)
+                quartiles = [
+                    f"{each[[len(each) * n // 4 for n in (1, 2, 3)]]}" for each in (old, new)
+                ]
+                if abs(shares[0] - shares[1]).max() > max(limit, _SMALLEST_SHIFT):
+                    return "the quartiles of {} were {} and are now {}".format(quantity, *quartiles)
+        return ""
+
+    def _add_pairs(self, old: Mapping[int, Outcome]) -> bool:
+        new = run_again(self._simulation, list(old))
+        self._old |= old
+        if not self._new and self._differences(old, new):  # The first run may set the model up.
+            first, new = new, run_again(self._simulation, list(old))
+            self.may_have_state = bool(self._differences(first, new))
+        self._new |= new
+        for number, quantity in self._differences(old, new):
+            self._changed.setdefault(number, []).append(quantity)
+        self._drop_unsteady()
+        self._try_again([number for number in new if number in self._changed][:_ENOUGH_CHANGES])
+        return bool(new)
+
+    def _add_others(self, old: Mapping[int, Outcome], first: int) -> bool:
+        count = min(self._simulation.vectorize or len(old), _ROWS_OF_A_CALL)
+        new = run_again(self._simulation, range(first, first + count))
+        self._old |= old
+        self._new |= new
+        return bool(new)
+
+    def _differences(
+        self, old: Mapping[int, Outcome], new: Mapping[int, Outcome]
+    ) -> list[tuple[int, Quantity]]:
+        return list(differences(old, new, usual=self._old))
+
+    def _try_again(self, numbers: list[int]) -> None:
+        before, again = {n: self._new[n] for n in numbers}, run_again(self._simulation, numbers)
+        self.unsteady.update(quantity for _, quantity in self._differences(before, again))
+        self.may_have_state |= bool(self.unsteady)
+        self._drop_unsteady()
+
+    def _drop_unsteady(self) -> None:
+        """Unsteady values may also decide which statements a run has."""
+        for number in list(self._changed) if self.unsteady else ():
+            both = self._old[number].numbers.keys() & self._new[number].numbers.keys()
+            self._changed[number] = [
+                each for each in self._changed[number] if each in both and each not in self.unsteady
+            ]
+            if not self._changed[number]:
+                del self._changed[number]
+
+
+def _sample(outcomes: Mapping[int, Outcome], quantity: Quantity) -> np.ndarray:
+    """Returns the first element of a quantity in each run, ascending, with NaN where it is absent.
+
+    They are rounded to five digits, so that a constant stays one and the same.
+    """
+    runs = (each.numbers for each in outcomes.values() if each.numbers)
+    firsts = [np.append(numbers.get(quantity, ()), np.nan)[0].real for numbers in runs]
+    return np.sort([float(f"{number:.5g}") for number in firsts])
+
+
+def _show(outcome: Outcome, quantity: Quantity) -> str:
+    if quantity not in outcome.numbers:
+        return "absent" if outcome.numbers else "lost, since the run fails"
+    return np.array2string(outcome.numbers[quantity].squeeze(), threshold=4, edgeitems=2)

@@ -1,0 +1,83 @@
+"""Refuses a model that gives a global generator the same seed in run after run, and draws from it.
+
+Such runs repeat one another's draws, even if the draws are added to fresh ones and no stored value
+shows it. They leave the generator in the same state, so the next draw from it gives them away.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.random.mtrand import get_bit_generator
+
+from tracestore.errors import RepeatedDrawsError
+
+_CHECKED_RUNS = 256
+_REFUSED_RUNS = 3  # Two runs that each choose a seed at random agree now and then.
+_COMMON_SEEDS = range(2048)
+
+
+class _Global(NamedTuple):
+    """A global generator: the call that seeds it, a draw, and whether it was only just seeded."""
+
+    seeding: str
+    draw: Callable[[], int]
+    is_unused: Callable[[int], bool]
+
+
+def _torch_draw(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+_GLOBALS = (
+    _Global(
+        "torch.manual_seed",
+        _torch_draw,
+        lambda drawn: drawn == _torch_draw(torch.Generator().manual_seed(torch.initial_seed())),
+    ),
+    _Global(
+        "np.random.seed",
+        lambda: get_bit_generator().random_raw(),
+        lambda drawn: any(np.random.PCG64(seed).random_raw() == drawn for seed in _COMMON_SEEDS),
+    ),
+    # Our own draw has taken two words, the first since the seeding.
+    _Global("random.seed", lambda: random.getrandbits(64), lambda _: random.getstate()[1][-1] == 2),
+)
+
+
+class FixedSeedCheck:
+    """Watches the first runs that a process makes of one model."""
+
+    def __init__(self) -> None:
+        self._runs: defaultdict[tuple[str, int], set[Hashable]] = defaultdict(set)
+        self._count, self._fault, self._always_seeds = 0, "", False
+        self._repeated: Hashable = None
+
+    def should_repeat(self, run: Hashable, seed: int) -> bool:
+        """Says whether a run that began under this seed of torch's must be made again, because it
+        set the model up and seeded torch for that."""
+        if self._always_seeds or torch.initial_seed() == seed:
+            return False
+        self._always_seeds, self._repeated = run == self._repeated, run
+        return not self._always_seeds
+
+    def add(self, run: Hashable) -> None:
+        """Takes a run that has just ended. Raises from the time that several have ended alike."""
+        self._count += 1
+        for generator in _GLOBALS if self._count <= _CHECKED_RUNS else ():
+            runs = self._runs[generator.seeding, drawn := generator.draw()]
+            runs.add(run)
+            if len(runs) == _REFUSED_RUNS and not generator.is_unused(drawn):
+                self._fault = (
+                    f"the model calls {generator.seeding} with the same seed in several runs, so "
+                    "they repeat one another's draws. Remove that call, since tracestore seeds "
+                    "each run. Draw numbers that should stay fixed outside the model, or from a "
+                    "generator of their own"
+                )
+        if self._fault:
+            raise RepeatedDrawsError(self._fault)
