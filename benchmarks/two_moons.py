@@ -97,7 +97,7 @@ def with_our_network(folder, observations):
 
     figures = {}
     with measured(figures):
-        training, validation = ts.OfflineDataset(folder / "store").split([0.9, 0.1], stable=True)
+        training, validation = ts.OfflineDataset(folder / "store").split([0.9, 0.1])
         network = InferenceNetwork(training)
         train(network, training, validation=validation, seed=torch.initial_seed())
 

@@ -39,7 +39,7 @@ def infer():
     with tempfile.TemporaryDirectory() as folder:
         print("Simulating")
         dataset = ts.save_dataset(model, folder, 10_000, seed=0)
-        training, validation = dataset.split([0.95, 0.05], stable=True)
+        training, validation = dataset.split([0.95, 0.05])
         print("Training")
         network = InferenceNetwork(training)
         train(network, training, validation=validation, num_traces=100_000)

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=256, help="for each rank")
     options = parser.parse_args()
 
-    training, validation = ts.OfflineDataset(options.dataset).split([0.95, 0.05], stable=True)
+    training, validation = ts.OfflineDataset(options.dataset).split([0.95, 0.05])
     network = InferenceNetwork(training)
     history = train(
         network,

@@ -139,12 +139,13 @@ def test_one_process_may_go_on_with_hidden_state_and_loses_none_of_it_to_a_check
     assert torch.equal(dataset.stack("x")["x"], Sobol().engine.draw(90))
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 60), (1, 30)])
-def test_a_new_process_may_not_start_hidden_state_again(seed, count, tmp_path):
-    ts.save_dataset(Noisy(Native().draw), tmp_path, 30, seed=0)
-    with pytest.raises(ts.SimulatorError, match="has started again"):
-        ts.save_dataset(Noisy(Native().draw), tmp_path, count, seed=seed)
-    assert len(ts.OfflineDataset(tmp_path)) == 30
+@pytest.mark.parametrize(("where", "seed"), [("raw", 0), ("raw", 1), ("sorted", 1)])
+def test_a_new_process_may_not_start_hidden_state_again(where, seed, tmp_path):
+    ts.save_dataset(Noisy(Native().draw), tmp_path / "raw", 30, seed=0)
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "sorted")
+    with pytest.raises(ts.SimulatorError, match="starts again in a new process"):
+        ts.save_dataset(Noisy(Native().draw), tmp_path / where, 60, seed=seed)
+    assert len(ts.OfflineDataset(tmp_path / where)) == 30
 
 
 def test_a_job_with_repeats_stays_unfinished_until_it_is_accepted(tmp_path, cli, no_probe):

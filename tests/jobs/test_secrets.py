@@ -40,6 +40,11 @@ class Connection:
         return f"Connection(password={self.password})"
 
 
+def log_in(login):
+    if ts.sample("z", Normal(0.0, 1.0)) > 0:
+        raise OSError("--password hunter2 was refused")
+
+
 def model(argument):
     ts.sample("z", Normal(0.0, 1.0))
 
@@ -86,11 +91,14 @@ def test_the_record_of_a_failure_has_no_secret_and_no_folder(tmp_path):
     "held", ["hunter2", "host=h password=hunter2", Path("hunter2"), np.array(["hunter2"])]
 )
 def test_a_failure_repeats_no_text_that_the_model_holds(tmp_path, held):
-    def failing(login=held):
-        if ts.sample("z", Normal(0.0, 1.0)) > 0:
-            raise OSError("--password hunter2 was refused")
+    dataset = ts.save_dataset(
+        lambda login=held: log_in(login), tmp_path, 9, seed=0, max_failures=99
+    )
+    assert dataset.failures[0].error == "OSError: --password *** was refused"
 
-    dataset = ts.save_dataset(failing, tmp_path, 9, seed=0, max_failures=99)
+
+def test_a_failure_repeats_no_text_that_a_lambda_passes(tmp_path):
+    dataset = ts.save_dataset(lambda: log_in("hunter2"), tmp_path, 9, seed=0, max_failures=99)
     assert dataset.failures[0].error == "OSError: --password *** was refused"
 
 

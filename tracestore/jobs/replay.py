@@ -101,16 +101,17 @@ def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> 
 
 
 def _refuse_restart(simulation: Simulation, stored: StoredRuns, hidden: list[Quantity]) -> None:
-    """Raises if hidden state is where it was when the stored runs began."""
-    if not hidden or not (first := stored.first()):
-        return
-    with closing(simulation):
-        again = run_again(simulation, list(first))
-    moved = {quantity for _, quantity in differences(first, again, tolerance=0)}
-    for number in again:
-        for quantity in (q for q in hidden if q in first[number].numbers and q not in moved):
-            raise RepeatedDrawsError(
-                f"{quantity} of {simulation.model} depends on state that no seed sets and that has "
-                f"started again, so new traces would repeat the draws of those in "
-                f"{stored.folder.location()}. {ADVICE}, and write to another folder"
-            )
+    """Raises if hidden state is where it was when the stored runs began, or if a sort has lost the
+    first of those runs, which would show that."""
+    if hidden and not stored.is_sorted:
+        with closing(simulation):
+            again = run_again(simulation, list(first := stored.first()))
+        moved = {quantity for _, quantity in differences(first, again, tolerance=0)}
+        kept = {quantity for number in again for quantity in first[number].numbers} - moved
+        hidden = [quantity for quantity in hidden if quantity in kept]
+    for quantity in hidden:
+        raise RepeatedDrawsError(
+            f"{quantity} of {simulation.model} depends on state that no seed sets and that starts "
+            "again in a new process, so new traces would repeat the draws of those in "
+            f"{stored.folder.location()}. {ADVICE}, and write to another folder"
+        )

@@ -59,8 +59,8 @@ class StoredRuns:
         return any(each.numbers[Quantity("weight")].any() for each in runs)
 
     def first(self) -> dict[int, Outcome]:
-        """Returns the job's first trace by its number, or nothing if that isn't at hand."""
-        if not self.is_sorted and 0 in self.sizes:
+        """Returns an unsorted job's first trace by its number, or nothing if that is lost."""
+        if 0 in self.sizes:
             with suppress(CorruptDatasetError), closing(self._open(0)) as shelf:
                 return outcomes_of(shelf.first_written())
         return {}

@@ -81,6 +81,8 @@ def texts_in(roots: tuple[Any, ...]) -> set[str]:
             texts.update(value.flat[:_MOST_NUMBERS].tolist())
         elif issubclass(type(value), str | bytes | PurePath):
             texts.add(os.fsdecode(value))
+        elif type(value) is FunctionType and value.__name__ == "<lambda>":  # It passes arguments.
+            texts.update(each for each in _literals(value.__code__) if isinstance(each, str))
     settings = {word for text in texts for word in re.findall(r"=([^\s;,&]+)", text)}
     return texts | settings
 
