@@ -52,6 +52,7 @@ class TraceLoader:
         seed: int,
     ) -> None:
         self.dataset, self.sampler, self.skipped = dataset, sampler, 0
+        self.batch_sampler = None  # Lightning reads this of a validation loader with a `sampler`.
         self._pin_memory, self._device, self._transform = pin_memory, device, transform
         self._seeded = SeededCalls((transform,), (_TRANSFORM, seed))
         self._seeded_at: Position | None = None

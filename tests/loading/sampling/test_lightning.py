@@ -103,3 +103,17 @@ def test_short_epochs_of_an_endless_stream_skip_nothing_also_after_a_restart(raw
     seen = fit(make, tmp_path, limit_train_batches=2)
     assert seen == [batch.ids for batch in make()][:6]
     assert fit(make, resume=tmp_path / "epoch=1.ckpt", limit_train_batches=2) == seen[4:]
+
+
+def test_a_loader_serves_for_validation_too(raw_path):
+    class Validated(Module):
+        def val_dataloader(self):
+            return ts.make_loader(dataset[300:], 25)
+
+        def validation_step(self, batch):
+            validated.extend(batch.ids)
+
+    dataset, validated = ts.OfflineDataset(raw_path), []
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+    trainer.fit(Validated(lambda: ts.make_loader(dataset[:300], 100)))
+    assert len(validated) == len(set(validated)) == 100
