@@ -137,6 +137,16 @@ def test_looks_within_a_loop_change_neither_its_state_nor_the_next_epoch(dataset
     assert len(looks) >= 8 and take(loader) == epochs(dataset, "loader", 2, world_size)[1]
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("order", ["sampler", "endless"])
+def test_looks_within_a_loop_that_is_left_early_change_nothing(dataset, order, world_size):
+    looking, other = (build(dataset, order, world_size=world_size)[0] for _ in range(2))
+    for _ in islice(looking, 6):
+        next(iter(looking))
+    take(other, 6)
+    assert take(looking) == take(other)
+
+
 def test_passes_side_by_side_are_all_new(dataset):
     loader = ts.make_loader(dataset, 40)
     pairs = [pair for _ in range(2) for pair in zip(loader, loader)]

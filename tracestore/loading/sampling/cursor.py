@@ -205,7 +205,9 @@ class Cursor(ABC):
             looks += 1
         elif last.taken:
             origin, looks = self._after(last), 0
-        return Pass(origin, self._on_ranks(origin, ranks), looks + last.inner_looks)
+        if last.is_open:  # Looks within a loop vary, and mustn't reorder the pass after it.
+            looks += last.inner_looks
+        return Pass(origin, self._on_ranks(origin, ranks), looks)
 
     def _follow(self, read: Callable[[Position], Iterable[T]]) -> Iterator[T]:
         """Yields the steps of a new pass, and keeps the position with what has been handed over."""
