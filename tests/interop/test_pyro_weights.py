@@ -103,6 +103,30 @@ def test_a_scaled_latent_weighs_as_in_pyro():
     assert trace.log_importance_weight == pytest.approx(2 * float(UNIT.log_prob(trace["x"])))
 
 
+@pytest.mark.parametrize("has_factor", [False, True])
+def test_a_scale_on_the_whole_model_stays_out_of_the_stored_weights(has_factor, tmp_path):
+    @poutine.scale(scale=1 / 3)
+    def model():
+        x = pyro.sample("x", UNIT)
+        if has_factor:
+            pyro.factor("pull", -x * x)
+        with pyro.plate("data", 3, subsample_size=2) as rows:
+            pyro.sample("y", dist.Normal(x, 1.0), obs=DATA[rows])
+
+    for trace in ts.save_dataset(model, tmp_path, 4, seed=0):
+        expected = -(trace["x"].item() ** 2) if has_factor else 0
+        assert trace.log_importance_weight == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_posterior_applies_a_scale_on_the_whole_model_as_pyro_does():
+    @poutine.scale(scale=4.0)
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("x", UNIT), 1.0), obs=torch.zeros(()))
+
+    result = posterior(model, None, {"y": 1.0}, 1000, seed=0)
+    assert float(result.mean("x")) == pytest.approx(0.5, abs=0.07)
+
+
 def test_a_flow_weighs_a_run_by_the_models_density_over_its_own():
     def model():
         pyro.sample("x", UNIT)

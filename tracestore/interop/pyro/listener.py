@@ -48,14 +48,38 @@ class Listener(Messenger):
         #: The choices drawn from a `.mask(False)`, and whether a factor gives their density.
         self._masked_choices: list[Any] = []
         self._has_factor = False
+        #: The messages of the run's choices and observations.
+        self._sampled: list[Any] = []
+        #: What the factors add to the log weight, and what the scales of the choices add.
+        self._of_factors = self._of_scales = 0.0
         #: The observation that a reparameterizer is working on.
         self._reparameterizing: Any = None
 
     def end_run(self) -> None:
         """Completes the weight of a run that has succeeded."""
-        # Such a choice has no prior of its own, and its distribution only serves to draw it.
-        for message in self._masked_choices if self._has_factor else ():
-            self._weigh(message, -sites.unmask(message)[0].log_prob(message["value"]))
+        if self._of_scales and (scale := self._common_scale()) is not None:
+            self._recorder.log_weight += self._of_factors / scale
+        else:
+            self._recorder.log_weight += self._of_factors + self._of_scales
+        if self._has_factor:
+            # Such a choice has no prior of its own, and its distribution only serves to draw it.
+            for message in self._masked_choices:
+                density = sites.unmask(message)[0].log_prob(message["value"])
+                self._recorder.log_weight += _total(message, -density)
+
+    def _common_scale(self) -> float | None:
+        """Returns the scale that all choices and observations have, as when it normalizes a loss.
+
+        Observations are drawn without their scale, so weighing the choices by it would give neither
+        the scaled model nor the plain one. A run with given observations has no such scale.
+        """
+        roles = set(map(sites.role_of, self._sampled))
+        if self._recorder.handler.observed or OBSERVED not in roles:
+            return None
+        scales = torch.cat(
+            [torch.as_tensor(_own_scale(m)).double().flatten() for m in self._sampled]
+        )
+        return float(scales[0]) if torch.allclose(scales, scales[0], _ROUNDING, 0) else None
 
     def _is_mine(self) -> bool:
         """False for a site of another thread, or of a recording within this one."""
@@ -125,8 +149,10 @@ class Listener(Messenger):
             self._note_given(message, torch.as_tensor(given))
         if role == CONTROLLED:
             self._recorder.count_choice()
-        if role in (CONTROLLED, OBSERVED) and message["value"] is None:
-            self._recorder.note_draw(message["name"])
+        if role in (CONTROLLED, OBSERVED):
+            self._sampled.append(message)
+            if message["value"] is None:
+                self._recorder.note_draw(message["name"])
         if role == sites.PLATE:
             self._note_plate(message)
         if role == sites.FACTOR:
@@ -168,12 +194,8 @@ class Listener(Messenger):
                     "random subsample, so it would give the traces wrong weights; run the model "
                     "without subsample_size"
                 )
-        self._weigh(message, scale_and_mask(fn.log_prob(message["value"]), message["scale"], mask))
-
-    def _weigh(self, message: Any, terms: torch.Tensor) -> None:
-        if not (total := float(terms.detach().double().sum())) < math.inf:
-            raise ValueError(f"{message['name']!r} adds {total} to the log weight")
-        self._recorder.log_weight += total
+        terms = scale_and_mask(fn.log_prob(message["value"]), message["scale"], mask)
+        self._of_factors += _total(message, terms)
 
     def _ask_handler(self, message: Any, role: str) -> None:
         recorder, answer = self._recorder, None
@@ -202,11 +224,26 @@ class Listener(Messenger):
             self._masked_choices.append(message)
         elif isinstance(scale, torch.Tensor) or scale != 1:
             if not self._recorder.handler.observed:  # A subsample's rows are drawn as they are.
-                for plate in message["cond_indep_stack"]:
-                    if plate.full_size not in (None, plate.size):
-                        scale = scale * plate.size / plate.full_size
+                scale = _own_scale(message)
             if (abs(torch.as_tensor(scale) - 1) > _ROUNDING).any():
-                self._weigh(message, scale_and_mask(fn.log_prob(message["value"]), scale - 1, mask))
+                terms = scale_and_mask(fn.log_prob(message["value"]), scale - 1, mask)
+                self._of_scales += _total(message, terms)
+
+
+def _own_scale(message: Any) -> Any:
+    """Returns a site's scale without the part that makes up for subsampling."""
+    scale = message["scale"]
+    for plate in message["cond_indep_stack"]:
+        if plate.full_size not in (None, plate.size):
+            scale = scale * plate.size / plate.full_size
+    return scale
+
+
+def _total(message: Any, terms: torch.Tensor) -> float:
+    """Returns what a site adds to the log weight, and raises if that is no weight."""
+    if not (total := float(terms.detach().double().sum())) < math.inf:
+        raise ValueError(f"{message['name']!r} adds {total} to the log weight")
+    return total
 
 
 class _Likelihood:
