@@ -136,3 +136,11 @@ def test_bad_input_is_named(bf, raw_path):
         batches(ts.OfflineDataset(raw_path), 0, None)
     with pytest.raises(ValueError, match="empty"):
         batches(ts.OfflineDataset(raw_path).filter(length=99), 8, None)
+
+
+def test_fit_refuses_to_validate_on_traces_that_it_trains_on(bf, tmp_path):
+    adapter = bf.Adapter().rename("x", "inference_conditions").rename("mu", "inference_variables")
+    dataset = write(tmp_path, [1], 40)
+    training, validation = (batches(part, 8, adapter) for part in (dataset[:30], dataset[29:]))
+    with pytest.raises(ValueError, match="validation set .* shares traces"):
+        approximator(bf, adapter).fit(dataset=training, validation_data=validation, verbose=0)

@@ -28,8 +28,23 @@ def twins(tmp_path_factory):
     return folder / "old", folder / "new"
 
 
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    """Other traces than those of `twins`, in the same two forms."""
+    folder = tmp_path_factory.mktemp("held_out")
+    raw = write_files(Branching(), folder / "raw", 16, 16)
+    ts.import_dataset(sort_files(raw, folder / "old", 40), folder / "new")
+    return folder / "old", folder / "new"
+
+
+def test_a_validation_set_that_shares_traces_is_refused(twins):
+    for validation in twins[1], ts.OfflineDataset(twins[1])[:8]:
+        with pytest.raises(ValueError, match="validation set .* shares traces"):
+            learn_inference_network(Branching(), twins[1], 8, dataset_valid=validation, **SMALL)
+
+
 @NETWORKS
-def test_losses_and_weights_equal_those_from_pyprobs_files(twins, network):
+def test_losses_and_weights_equal_those_from_pyprobs_files(twins, held_out, network):
     old, new = twins
     theirs, ours = Branching(), Branching()
     options = {**SMALL, "inference_network": network, "valid_every": 40}
@@ -37,10 +52,10 @@ def test_losses_and_weights_equal_those_from_pyprobs_files(twins, network):
     pyprob.seed(0)
     with closing_files():
         theirs.learn_inference_network(
-            48, dataset_dir=str(old), dataset_valid_dir=str(old), **options
+            48, dataset_dir=str(old), dataset_valid_dir=str(held_out[0]), **options
         )
     pyprob.seed(0)
-    learn_inference_network(ours, new, 48, dataset_valid=ts.OfflineDataset(new), **options)
+    learn_inference_network(ours, new, 48, dataset_valid=held_out[1], **options)
     theirs, ours = theirs._inference_network, ours._inference_network
     assert len(ours._history_train_loss) == 6
     assert ours._history_train_loss == theirs._history_train_loss

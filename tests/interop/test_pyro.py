@@ -395,6 +395,13 @@ def test_csis_validates_resumes_and_streams(tmp_path):
         OfflineCSIS(regression, guide, adam(), str(tmp_path))
 
 
+def test_csis_refuses_to_validate_on_traces_that_it_trains_on(tmp_path):
+    training, validation = (ts.save_dataset(regression, tmp_path / n, 6, seed=0) for n in "ab")
+    for each in training, ts.TraceStream(training, 3):
+        with pytest.raises(ValueError, match="validation set .* shares traces"):
+            OfflineCSIS(regression, guide, adam(), each, validation_dataset=validation)
+
+
 def test_the_example_finds_the_posterior(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples" / "from_pyro.py"))["main"](tmp_path)
     found, exact = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))

@@ -17,6 +17,8 @@ from tracestore.arguments import whole_number
 from tracestore.errors import NotStackableError
 from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.held_out import require_held_out
+from tracestore.loading.sampling.callers import keras_validation_data
 from tracestore.loading.source import source_of
 
 __all__ = ["Dataset"]
@@ -56,6 +58,7 @@ class Dataset(keras.utils.PyDataset):
         self.batch_size, self.adapter = whole_number("batch_size", batch_size), adapter
         self._generator = np.random.default_rng(whole_number("seed", seed, minimum=0))
         self._dataset, self._groups = dataset, _groups(dataset)
+        self._held_out: OfflineDataset | None = None
         if not self._groups:
             raise ValueError("the dataset is empty, or all its importance weights are zero")
         effective = sum(group.effective_size() for group in self._groups)
@@ -82,6 +85,13 @@ class Dataset(keras.utils.PyDataset):
                     values = values.float() if values.dtype is torch.bfloat16 else values
                     arrays[address] = (values[:, None] if values.ndim == 1 else values).numpy()
         return arrays if self.adapter is None else self.adapter(arrays)
+
+    def on_epoch_begin(self) -> None:
+        """Raises if the `fit` that trains on these traces also validates on some of them."""
+        validation = keras_validation_data(self)
+        if isinstance(validation, Dataset) and validation._dataset is not self._held_out:
+            require_held_out(self._dataset, validation._dataset)
+            self._held_out = validation._dataset
 
     def on_epoch_end(self) -> None:
         batches = []

@@ -17,9 +17,13 @@ _FEWEST_COMPARED = 4096
 def require_held_out(
     training: OfflineDataset | OnlineDataset | TraceStream,
     validation: OfflineDataset | OnlineDataset,
-    num_traces: int,
+    num_traces: int = 0,
 ) -> None:
-    """Raises if a run that trains on so many traces would also validate on some of them."""
+    """Raises if a run would validate on some of the traces that it trains on.
+
+    Args:
+        num_traces: How many traces the run trains on, if that is known.
+    """
     datasets = datasets_of(training) if isinstance(training, TraceStream) else [training]
     # Comparing the values of a trace takes under a twentieth of the time of training on it.
     sample = max(num_traces // (2 * len(datasets)), _FEWEST_COMPARED)

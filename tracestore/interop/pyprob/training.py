@@ -15,6 +15,7 @@ import pyprob.nn
 from tracestore.errors import TraceStoreError
 from tracestore.loading.addresses import Address
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.held_out import require_held_out
 from tracestore.loading.online import OnlineDataset
 from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import Location
@@ -46,7 +47,8 @@ def learn_inference_network(
     """Does what `model.learn_inference_network` does, on tracestore datasets or parts of them.
 
     Args:
-        dataset, dataset_valid: In place of `dataset_dir` and `dataset_valid_dir`.
+        dataset, dataset_valid: In place of `dataset_dir` and `dataset_valid_dir`. They must share
+            no trace.
         options: pyprob's other arguments, such as `observe_embeddings` and `batch_size`.
     """
     if not isinstance(model, pyprob.Model):
@@ -56,7 +58,9 @@ def learn_inference_network(
             raise TypeError(f"pass {name.removesuffix('_dir')} in place of {name}")
     training = _Adapter(dataset)
     validation = None if dataset_valid is None else _Adapter(dataset_valid)
-    _require_own_traces(model, training.addresses)
+    if validation is not None:
+        require_held_out(training.dataset, validation.dataset, num_traces)
+    _require_own_traces(model, training.dataset.addresses)
     # pyprob's method takes only folders, and opens them through this name.
     original = pyprob.model.OfflineDataset
     pyprob.model.OfflineDataset = lambda dataset_dir: (
@@ -98,7 +102,7 @@ class _Adapter(pyprob.nn.OfflineDataset):
     def __init__(self, dataset: OfflineDataset | Location) -> None:
         if not isinstance(dataset, OfflineDataset):
             dataset = OfflineDataset(dataset)
-        self._dataset, self.addresses = dataset, dataset.addresses
+        self.dataset = dataset
         order = source_of(dataset).structure_order()
         order = np.arange(len(dataset)) if order is None else order
         # pyprob's batches refuse a trace without controlled choices. Such traces sort first.
@@ -117,7 +121,7 @@ class _Adapter(pyprob.nn.OfflineDataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        batch = self._dataset.__getitems__(self._order[np.asarray(indices)].tolist())
+        batch = self.dataset.__getitems__(self._order[np.asarray(indices)].tolist())
         return [_pyprob_trace(trace) for trace in batch.traces]
 
 

@@ -12,6 +12,7 @@ from tracestore.errors import TraceStoreError
 from tracestore.interop.pyro.traces import to_pyro_trace
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.held_out import require_held_out
 from tracestore.loading.loader import make_loader
 from tracestore.loading.stream.stream import TraceStream
 
@@ -23,6 +24,7 @@ class OfflineCSIS(CSIS):
         dataset: Is gone through epoch after epoch.
         training_batch_size: By default 10, or a stream's own.
         validation_dataset: Gives the validation batch, which is otherwise drawn from the model.
+            It must share no trace with `dataset`.
         loader_options: `seed`, `mix`, `num_workers`, ... as for `make_loader`. By default the
             traces of a batch are independent: CSIS takes them one by one, whatever their structure.
 
@@ -56,6 +58,7 @@ class OfflineCSIS(CSIS):
         if validation_dataset is not None:
             size = validation_batch_size
             self._validation = make_loader(validation_dataset, size, mix=size, rank=0, world_size=1)
+            require_held_out(dataset, validation_dataset)
 
     def set_validation_batch(self, *args: Any, **kwargs: Any) -> None:
         if self._validation is None:

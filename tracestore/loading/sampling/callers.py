@@ -1,7 +1,7 @@
-"""Finds the DataLoader, Lightning loop or Accelerate wrapper that is calling a sampler or stream.
+"""Finds the DataLoader, training loop or Accelerate wrapper that is asking for batches.
 
-None of them tells what it iterates over that it reads ahead, has restarted or divides the batches.
-The only sign is that it is among the callers. Nothing of theirs is changed here.
+None of them tells what it iterates over that it reads ahead, has restarted, divides the batches or
+has a validation set. The only sign is that it is among the callers. Nothing of theirs is changed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ _SHARDING_WRAPPERS = ("BatchSamplerShard", "IterableDatasetShard", "DataLoaderDi
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _LENGTH_CHECKS = ("lightning.pytorch.utilities.data", "pytorch_lightning.utilities.data")
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_KERAS = tuple(f"keras.src.backend.{name}.trainer" for name in ("torch", "jax", "tensorflow"))
 
 
 class Consumer(NamedTuple):
@@ -80,6 +81,14 @@ def starting_fit() -> Fit | None:
         within = loop.restarting and epochs.started > epochs.processed and batches.current.ready
         steps = batches.total.ready
         return Fit(loader, epochs.processed, steps, bool(within), batches.is_last_batch)
+    return None
+
+
+def keras_validation_data(training: object) -> Any:
+    """The `validation_data` of the Keras `fit` that is training on this dataset, if any."""
+    for variables in _callers(_KERAS, "fit"):
+        if variables.get("x") is training:
+            return variables.get("validation_data")
     return None
 
 
