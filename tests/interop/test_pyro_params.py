@@ -91,6 +91,33 @@ def test_a_new_process_arrives_at_the_same_params(tmp_path):
     assert values(ours) == values(theirs) and ours[0]["network"] == theirs[0]["network"]
 
 
+HELD = {name: torch.nn.Linear(1, 1) for name in ("object", "method", "handled")}
+
+
+class Holder:
+    def __call__(self):
+        ts.tag("bias", pyro.module("held", HELD["object"]).bias)
+
+    def method(self):
+        ts.tag("bias", self.network().bias)
+
+    def network(self):
+        return pyro.module("held", HELD["method"])
+
+
+def handled():
+    ts.tag("bias", pyro.module("held", HELD["handled"]).bias)
+
+
+def test_a_new_process_gets_the_global_networks_however_the_model_reaches_them(tmp_path):
+    models = Holder(), Holder().method, pyro.poutine.scale(handled, 2.0)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for number, each in enumerate(models):
+            pyro.clear_param_store()
+            theirs = ts.save_dataset(each, tmp_path / str(number), 1, seed=0, executor=pool)
+            assert theirs[0]["bias"] == ts.record(each)["bias"]
+
+
 def test_a_param_that_exists_is_kept_and_a_constant_one_repeats_no_run():
     finished = []
 

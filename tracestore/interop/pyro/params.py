@@ -7,11 +7,12 @@ trial run instead, which depends on the model alone.
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from inspect import getattr_static
+from types import FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
@@ -21,7 +22,8 @@ from pyro.nn import PyroModule
 
 from tracestore.errors import UnstorableError
 from tracestore.interop.pyro.trials import RunTrial, Trial, differ, select, values_of
-from tracestore.simulate.numbering import is_users, names_in
+from tracestore.simulate.numbering import closure, is_users, names_in
+from tracestore.simulate.reach import reachable
 from tracestore.simulate.seeding import borrowed_streams
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
@@ -35,7 +37,7 @@ _adopted: set[str] = set()
 def export_state(model: Any) -> bytes:
     """Returns the param store, without which a worker's model would run on its initial values, and
     the weights of the networks that a worker would initialize anew when it imports the model."""
-    weights = {place: network.state_dict() for place, network in _global_networks(model, set())}
+    weights = {place: network.state_dict() for place, network in _global_networks(model).items()}
     return cloudpickle.dumps((pyro.get_param_store().get_state(), weights))
 
 
@@ -43,9 +45,10 @@ def adopt_state(state: bytes, override: bool) -> None:
     """`state` came with the model, from the program that started the job, and never from a file."""
     store, (sent, weights) = pyro.get_param_store(), pickle.loads(state)
     if override:
-        for (module, name), own in weights.items():
-            if isinstance(network := getattr(sys.modules.get(module), name, None), torch.nn.Module):
-                network.load_state_dict(own)
+        for (module, name, path), own in weights.items():
+            networks = _networks_in(getattr(sys.modules.get(module), name, None))
+            if path in networks:
+                networks[path].load_state_dict(own)
         for name in (_adopted | sent["params"].keys()) & store.keys():
             del store[name]
         _adopted.clear()
@@ -55,23 +58,48 @@ def adopt_state(state: bytes, override: bool) -> None:
     store.set_state(sent)
 
 
-def _global_networks(model: Any, seen: set[Any]) -> Iterator[tuple[tuple[str, str], Any]]:
-    """Yields the global networks with Pyro params that a function and those it calls refer to."""
-    while isinstance(model, partial):
-        model = model.func
-    model = getattr(model, "__func__", model)
-    if not inspect.isfunction(model) or model in seen or not is_users(model.__module__):
-        return
-    seen.add(model)
-    names = names_in(model.__code__)
-    for name in names:
-        value = model.__globals__.get(name)
-        if not isinstance(value, torch.nn.Module):
-            yield from _global_networks(value, seen)
-        elif model.__module__ != "__main__" and (
-            "module" in names or isinstance(value, PyroModule)
-        ):
-            yield (model.__module__, name), value
+def _global_networks(model: Any) -> dict[tuple[str, str, str], torch.nn.Module]:
+    """Returns the networks with Pyro params that a model's functions reach through their globals,
+    each by its module, the global's name and the path from there."""
+    found = {}
+    for function in _functions(model):
+        module, names = function.__globals__.get("__name__", ""), names_in(function.__code__)
+        if module == "__main__":  # The globals of a script's functions are pickled with them.
+            continue
+        for name in names:
+            value = function.__globals__.get(name)
+            if "module" in names or isinstance(value, PyroModule):
+                for path, network in _networks_in(value).items():
+                    found[id(network)] = (module, name, path), network
+    return dict(found.values())
+
+
+def _functions(model: Any) -> Iterator[FunctionType]:
+    """Yields the user's functions and methods that a model is, wraps or calls by name."""
+    waiting: list[tuple[Any, type | None]] = [(model, None)]
+    seen = {}
+    while waiting:
+        each, owner = waiting.pop()
+        if not callable(each) or id(each) in seen:
+            continue
+        seen[id(each)], kind = each, type(each)
+        if issubclass(kind, partial):
+            waiting += ((part, None) for part in (each.func, *each.args))
+        elif kind is MethodType:
+            waiting.append((each.__func__, type(each.__self__)))
+        elif kind is not FunctionType:
+            waiting += ((getattr_static(kind, n, None), kind) for n in ("__call__", "forward"))
+        else:
+            waiting += ((held, owner) for held in closure(each))
+            if is_users(each.__globals__.get("__name__")):
+                yield each
+                for name in names_in(each.__code__):
+                    waiting.append((each.__globals__.get(name), None))
+                    waiting.append((getattr_static(owner, name, None), owner))
+
+
+def _networks_in(value: Any) -> dict[str, Any]:
+    return reachable((value,), (torch.nn.Module,))[0]
 
 
 def initial_value(name: str, initializer: Callable[[], torch.Tensor]) -> torch.Tensor:
