@@ -17,6 +17,7 @@ import tracestore as ts
 from tests.format.make_sample import SAMPLE
 from tests.jobs.rig import table, told
 from tests.support import branching, imaging
+from tracestore.inference import posterior
 from tracestore.jobs import generate
 from tracestore.jobs.draws import Ruler, draws_of, picked
 from tracestore.storage.columnar.rows import Rows
@@ -130,6 +131,21 @@ def test_hidden_state_is_refused_in_the_workers_of_an_online_dataset(model):
     with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
         next(batches)
     batches._shutdown_workers()  # The garbage collector would wait ten seconds for them.
+
+
+def test_hidden_state_is_refused_in_the_workers_of_a_posterior():
+    def model():
+        ts.observe("y", Normal(ts.sample("z", PRIOR) + native.draw(), 1.0))
+
+    native = Native()
+    with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
+        posterior(model, None, {"y": 0.0}, 40, workers=2)
+
+
+def test_hidden_state_is_refused_on_ranks():
+    loader = ts.make_loader(ts.OnlineDataset(Sobol(), 40), 4, rank=1, world_size=2)
+    with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
+        list(loader)
 
 
 def test_one_process_may_go_on_with_hidden_state_and_loses_none_of_it_to_a_check(tmp_path):

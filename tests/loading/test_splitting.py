@@ -3,6 +3,7 @@ import pytest
 
 import tracestore as ts
 from tests.support import shelves
+from tracestore.loading.dataset import sample_of
 
 
 def write(path, count, seed=0, **options):
@@ -70,6 +71,7 @@ def test_copies_that_would_land_on_both_sides_are_refused(tmp_path, count):
     merged = ts.sort_dataset([tmp_path / "a", tmp_path / "b"], tmp_path / "merged")
     with pytest.raises(ts.TraceStoreError, match="identical traces with continuous values"):
         merged.split([0.9, 0.1])
+    assert len(sample_of(merged, 0.5)) == pytest.approx(count, rel=0.5)
 
 
 @pytest.mark.parametrize("levels", [np.arange(5), np.linspace(0, 1, 7)])

@@ -16,6 +16,7 @@ from torch import Tensor
 
 import tracestore as ts
 from tracestore.inference.priors import HeadKey, Prior, as_prior, stand_in
+from tracestore.loading.dataset import sample_of
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +175,7 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
     size = sum(max(math.prod(form.shape) for form in forms) for forms in observed.values())
     wanted = max(_NUMBERS // max(size, 1), _FEWEST_TRACES)
     share = min(wanted / len(dataset), 1)
-    part = dataset if share == 1 else dataset.split([share, 1 - share], stable=True)[0]
+    part = dataset if share == 1 else sample_of(dataset, share)
     statistics = part.statistics(list(observed))
     sample = next(_batches(part, min(_FEWEST_TRACES, _NUMBERS // 10 // max(size, 1) + 16)))
     groups, described = sample.by_address("observed"), []

@@ -105,19 +105,15 @@ def generate(
         missing = request["num_traces"] - _count_stored(found, begun)
         if earlier:
             require_same_model(earlier, simulation, engine, code, missing // tasks)
-        size = _file_size(request, max(missing, 1), tasks, vectorize)
-        may_restart = max_failures and (engine.isolate or timeout)
-        is_shared = missing > size and (engine.is_parallel or tasks > 1)
-        if (is_shared or may_restart) and missing >= FEWEST_TRACES:
+        if _starts_several_processes(simulation, engine, request, missing, tasks):
             # Of a job array, the first task looks as closely as the whole job affords.
             refuse_hidden_state(simulation, engine, missing // tasks if share.start else missing)
         options = {name: value for name, value in recipe.items() if value is not None}
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
         options |= {"seeding": SEEDING, "code": code, "arguments": arguments}
         plans = _chain(path, found, begun, options, request, held, tasks)
-        return _Run(path, simulation, engine, tasks, allow_changed_model).complete(
-            found, plans, share
-        )
+        run = _Run(path, simulation, engine, tasks, allow_changed_model)
+        return run.complete(found, plans, share)
 
 
 class _Run:
@@ -250,6 +246,19 @@ def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:
     if task >= num_tasks:
         raise ValueError(f"task counts from 0, so it must be below {num_tasks}, not {task}")
     return slice(task, None, num_tasks)
+
+
+def _starts_several_processes(
+    simulation: Simulation, engine: Engine, request: dict[str, Any], missing: int, tasks: int
+) -> bool:
+    """Says whether several processes make the missing traces, or may do so after a crash. A
+    handful of traces isn't worth the runs of a probe, and doesn't count."""
+    if missing < FEWEST_TRACES:
+        return False
+    if simulation.max_failures and (engine.isolate or simulation.timeout):
+        return True
+    has_shelves = missing > _file_size(request, missing, tasks, simulation.vectorize)
+    return has_shelves and (engine.is_parallel or tasks > 1)
 
 
 def _count_stored(found: FolderScan, begun: dict[int, Plan]) -> int:

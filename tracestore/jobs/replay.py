@@ -49,8 +49,8 @@ def require_one_model(
         "numbers as it is imported. Draw those from a generator with a fixed seed"
     )
     for stored in own:
-        count = min(num_traces, round(len(stored.sizes) / SHARE))  # A run from each shelf.
-        replay = _Replay(stored, True, count, way_on)
+        runs = min(len(stored.sizes), max(num_traces // 8, 2))  # One from each shelf.
+        replay = _Replay(stored, True, round(runs / SHARE), way_on)
         run_check(replay.check, _as_it_was(simulation, stored), engine)
 
 

@@ -119,7 +119,9 @@ class OfflineDataset(TraceDataset[StoredTraces]):
                 traces are added or lost, and the sizes are approximate. If false, the sizes are
                 exact, and an append moves traces from one part to another.
         """
-        return list(map(self._part, splitting.split(self._source, fractions, seed, stable)))
+        parts = splitting.split(self._source, fractions, seed, stable)
+        splitting.refuse_copies(self._source)
+        return list(map(self._part, parts))
 
     def filter(
         self,
@@ -224,6 +226,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
                 "choose traces that agree with filter(structure=...) or filter(where=...)"
             )
         return values
+
+
+def sample_of(dataset: OfflineDataset, share: float) -> OfflineDataset:
+    """Returns the first part of a stable split. As nothing is held out, copies do no harm."""
+    return dataset._part(splitting.split(dataset._source, [share, 1 - share], 0, True)[0])
 
 
 def open_snapshot(snapshot: Snapshot) -> OfflineDataset:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from tracestore.arguments import whole_number
+from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.hidden_state import refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch, decoder_of
 from tracestore.simulate.simulator import Simulator
@@ -28,6 +30,8 @@ def simulate_batch(
     step = -(-count // (engine.workers * (call or 1))) * (call or 1)
     shares = [range(start, min(start + step, count)) for start in range(0, count, step)]
     with closing(Simulation(simulator, seed, vectorize=call)) as simulation:
+        if len(shares) > 1 and count >= FEWEST_TRACES:
+            refuse_hidden_state(simulation, engine, count)
         engine.run(partial(_run, simulation), shares, results.append)
     results.sort(key=lambda result: result[0])
     rows = unite([decoder_of(batch).rows for _, batch, _ in results])

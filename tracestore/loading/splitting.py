@@ -40,6 +40,12 @@ def split(
     else:
         labels[known] = _exact_labels(lots, ends, source.count)
     _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
+    source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
+    return [source.part(members[labels == part]) for part in range(len(fractions))]
+
+
+def refuse_copies(source: StoredTraces) -> None:
+    """Raises if a split would put copies of many traces on both sides."""
     if (found := count_copies(source)) is not None:
         raise TraceStoreError(
             f"{source.store.location} holds identical traces with continuous values: {found[0]:,} "
@@ -47,8 +53,6 @@ def split(
             "different parts, and validation would look better than it is. Write the dataset "
             "again without them, or choose the parts yourself with slices or filter"
         )
-    source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
-    return [source.part(members[labels == part]) for part in range(len(fractions))]
 
 
 def _lots(source: StoredTraces, seed: int, repeat: int) -> tuple[np.ndarray, np.ndarray]:

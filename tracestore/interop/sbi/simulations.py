@@ -78,7 +78,7 @@ class Simulations:
     def split(self, validation_fraction: float) -> list[Simulations]:
         """For training and for validation. A trace has the same side in every round."""
         fractions = [1 - validation_fraction, validation_fraction]
-        parts = self.dataset.split(fractions, _SPLIT_SEED, stable=True)
+        parts = self.dataset.split(fractions, _SPLIT_SEED)
         return [replace(self, dataset=part) for part in parts]
 
     def moments(self) -> list[Moments]:
