@@ -6,11 +6,13 @@ import os
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
+
+import xxhash
 
 from tracestore.errors import DatasetNotFoundError
 from tracestore.storage.fs import patterns
@@ -140,6 +142,17 @@ class Input:
     def _split(self) -> tuple[str, str]:
         """The query of a URL, which may hold a signature, isn't part of its path."""
         return split_query(self.location) if self.is_remote else (self.location, "")
+
+
+def digest_of(files: Iterable[tuple[str, Input]]) -> str:
+    """Returns a digest of every byte of some files, each of which comes with a name."""
+    digest = xxhash.xxh3_64()
+    for name, file in files:
+        digest.update(name.encode(errors="replace") + b"\0")
+        with file.open() as stream:
+            while data := stream.read(1 << 20):
+                digest.update(data)
+    return digest.hexdigest()
 
 
 def read_up_to(file: IO[bytes], size: int) -> bytes:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
 
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
-from tracestore.jobs import lifecycle
+from tracestore.jobs import lifecycle, reimports
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
@@ -21,6 +24,7 @@ from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
 from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.shelf.writer import CHUNK_BYTES
@@ -67,6 +71,47 @@ class Importer(Protocol):
         """The part's traces. If it raises, even after the last of them, nothing is published."""
 
 
+@runtime_checkable
+class FileImporter(Importer, Protocol):
+    """An importer of files that may have grown or changed since they were last imported."""
+
+    def name(self, part: int) -> str:
+        """The name of the part's file, without its folder."""
+
+    def checksum(self, part: int) -> str:
+        """A digest of all the file's bytes; empty if the ids of its traces are all there is."""
+
+    def head(self, part: int, count: int) -> Rows:
+        """Up to `count` of the part's first traces."""
+
+
+class _Rest:
+    """A source without the traces that came from earlier versions of its files.
+
+    Args:
+        skipped: For each part that remains, how many of its first traces are left out.
+    """
+
+    def __init__(self, whole: Importer, skipped: dict[int, int]) -> None:
+        self._whole, self._parts = whole, list(skipped.items())
+        self.source = checksummed_json.digest([whole.source, self._parts])
+        self.options, self.metadata = whole.options, whole.metadata
+        counts = [(whole.counts[part], count) for part, count in self._parts]
+        self.counts = [None if own is None else own - count for own, count in counts]
+
+    def start(self, part: int) -> Start | None:
+        part, count = self._parts[part]
+        start = self._whole.start(part)
+        return start and start._replace(row=start.row + count)
+
+    def read(self, part: int) -> Iterator[Rows]:
+        part, count = self._parts[part]
+        for rows in self._whole.read(part):
+            if count < rows.count:
+                yield rows.cut(count, rows.count)
+            count = max(count - rows.count, 0)
+
+
 class Total(NamedTuple):
     """How many traces a source claims to have in all. The job finishes only if that is so."""
 
@@ -77,10 +122,18 @@ class Total(NamedTuple):
 def run_import(
     importer: Importer, destination: Location, engine: Engine, total: Total | None = None
 ) -> None:
-    """Converts a source, or the rest of it. Another source appends the parts that are new."""
+    """Converts a source, or the rest of it. Another source appends the traces that are new."""
     path = local_path(destination)
     found = lifecycle.prepare(path)
     starts = [importer.start(part) for part in range(len(importer.counts))]
+    files: list[str] = []
+    if isinstance(importer, FileImporter):
+        files = [f"{_name(importer, n)} {importer.checksum(n)}".strip() for n in range(len(starts))]
+        _require_unchanged(found, importer, starts)
+    skipped, earlier = _compare(found, importer, starts)
+    if earlier:
+        importer, files = _Rest(importer, skipped), [files[part] for part in skipped]
+        starts = [importer.start(part) for part in range(len(skipped))]
     if _catch_up(path, found, importer, starts, engine):
         found = lifecycle.prepare(path)
     held = _held_parts(found, importer, starts)
@@ -88,15 +141,19 @@ def run_import(
     identity = [importer.source, new] if held else importer.source
     marks = [_mark(starts[part]) for part in new]
     options = {"source": importer.source, **importer.options, "starts": marks}
+    begun = found.job(lifecycle.job_id("import", identity))
+    if files := begun.plan.listed("files") if begun else files and [files[part] for part in new]:
+        options["files"] = files
     plan = lifecycle.new_plan(found, "import", identity, len(new), options, importer.metadata)
-    _warn_of_others(path, found, plan, sum(held.values()))
+    earlier += sum(held.values())
+    _warn_of_others(path, found, plan, earlier)
     if not new:
         return
     plan, counts = lifecycle.begin(path, plan), [importer.counts[part] for part in new]
     parts = found.missing_parts(plan)
     known = None if None in counts else sum(count or 0 for count in counts)
     done = 0 if known is None else known - sum(counts[part] or 0 for part in parts)
-    engine.expect(total.traces if total and len(parts) == len(importer.counts) else known, done)
+    engine.expect(total.traces if total and not earlier and len(parts) == len(new) else known, done)
     try:
         write = partial(_convert, path, plan, importer, dict(enumerate(new)))
         lifecycle.write_parts(path, plan, parts, write, engine)
@@ -104,7 +161,7 @@ def run_import(
         if engine.executor is None:  # On an executor, other tasks may still publish.
             _withdraw(path, plan)
         raise
-    lifecycle.finish(path, plan, parts, vet=partial(_vet, total, sum(held.values())))
+    lifecycle.finish(path, plan, parts, vet=partial(_vet, total, earlier))
 
 
 def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> Iterator[Rows]:
@@ -132,6 +189,91 @@ def _warn_of_others(path: Path, found: FolderScan, plan: Plan, held: int) -> Non
 
 def _mark(start: Start | None) -> str:
     return checksummed_json.digest(start[1:]) if start else ""
+
+
+def _name(importer: FileImporter, part: int) -> str:
+    return checksummed_json.digest(importer.name(part))[:8]
+
+
+def _file(plan: Plan, part: int) -> tuple[str, str]:
+    """The digests of the name and of the bytes of a part's file, each empty if it isn't known."""
+    files = plan.options.get("files")
+    text = str(files[part]) if isinstance(files, list) and part < len(files) else ""
+    name, _, checksum = text.partition(" ")
+    return name, checksum
+
+
+def _require_unchanged(
+    found: FolderScan, importer: FileImporter, starts: list[Start | None]
+) -> None:
+    """Refuses a file that has the ids of a stored shelf and other traces."""
+    ours = {_mark(start): n for n, start in enumerate(starts) if start and importer.checksum(n)}
+    for job in found.jobs:
+        if ours.keys().isdisjoint(marks := job.plan.starts):
+            continue
+        if job.shelves is None and "files" not in job.plan.options:
+            continue  # An earlier release may have decoded the same bytes in another way.
+        for entry in job.shelves or published_part(found, job)[0].shelves or ():
+            part = ours.get(marks[entry.part])
+            if part is None or entry.name in found.damage or not (start := starts[part]):
+                continue
+            if _file(job.plan, entry.part)[1] != importer.checksum(part):
+                old = reimports.Imported(found, entry, "").digests
+                if not np.array_equal(old, reimports.Digests.of(importer.read(part))):
+                    raise reimports.changed(found.folder.location(), start.file)
+
+
+def _compare(
+    found: FolderScan, importer: Importer, every: list[Start | None]
+) -> tuple[dict[int, int], int]:
+    """Finds the traces that the destination has from earlier versions of the source's files.
+
+    Returns how many there are at the start of each part that has others too, and how many in all.
+    """
+    skipped = dict.fromkeys(range(len(every)), 0)
+    if not found.finished or found.job(lifecycle.job_id("import", importer.source)):
+        return skipped, 0
+    known = {mark for job in found.jobs for mark in job.plan.starts}
+    starts = {part: start for part, start in enumerate(every) if start}
+    parts = defaultdict[int, list[int]](list)
+    for part, start in starts.items():
+        if start.check is None:
+            parts[start.origin].append(part)
+
+    def files() -> Iterator[reimports.Incoming]:
+        for origin, own in parts.items():
+            if isinstance(importer, FileImporter) and _mark(starts[own[0]]) not in known:
+                name, head = _name(importer, own[0]), importer.head(own[0], reimports.HEAD)
+                read = partial(_read_parts, importer, own)
+                yield reimports.Incoming(starts[own[0]].file, name, origin, head, read)
+
+    if ids := {start[1:]: start.file for start in starts.values() if _mark(start) not in known}:
+        reimports.refuse_sorted(found, ids, files())
+    total, earlier = 0, None
+    for file in files():
+        earlier = earlier or reimports.Earlier(found.folder.location(), _imported(found))
+        held, whole = earlier.count_held(file)
+        first = starts[parts[file.origin][0]]._replace(row=held)
+        if not whole and file.origin in earlier.first_rows and _mark(first) not in known:
+            # Its last rows are stored, and some of those before them have been lost.
+            raise reimports.changed(found.folder.location(), file.where)
+        total += held
+        for part in parts[file.origin]:
+            skipped[part], count = max(held - starts[part].row, 0), importer.counts[part]
+            if whole or (count is not None and skipped[part] >= count):
+                del skipped[part]
+    return skipped, total
+
+
+def _read_parts(importer: Importer, parts: list[int]) -> Iterator[Rows]:
+    return (rows for part in parts for rows in importer.read(part))
+
+
+def _imported(found: FolderScan) -> Iterator[reimports.Imported]:
+    for job in (job for job in found.finished if job.plan.kind == "import"):
+        for entry in job.shelves or ():
+            if entry.count and entry.name not in found.damage:
+                yield reimports.Imported(found, entry, _file(job.plan, entry.part)[0])
 
 
 def _catch_up(

@@ -77,8 +77,20 @@ class ArrayImporter:
         table, rows = self._parts[part]
         return table.start(rows.start) if rows else None
 
-    def read(self, part: int) -> Iterator[Rows]:
+    def name(self, part: int) -> str:
+        return " ".join(sorted(file.input.name for file in self._parts[part][0].source.files))
+
+    def checksum(self, part: int) -> str:
+        return ""
+
+    def head(self, part: int, count: int) -> Rows:
         table, rows = self._parts[part]
+        return next(self._read(table, rows[:count]))
+
+    def read(self, part: int) -> Iterator[Rows]:
+        return self._read(*self._parts[part])
+
+    def _read(self, table: _Table, rows: range) -> Iterator[Rows]:
         size = max(row_bytes(table.headers), 1)
         chunk = max(header.chunk for header in table.headers)
         step = max(min(_PIECE_BYTES // size, _PIECE_ROWS), min(chunk, _CHUNK_BYTES // size), 1)

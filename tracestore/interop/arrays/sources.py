@@ -10,17 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import xxhash
-
 from tracestore.interop.arrays import formats
-from tracestore.interop.arrays.contents import UNNAMED, Contents, Header, Read
+from tracestore.interop.arrays.contents import UNNAMED, Header, Read
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import numbered_alike
 from tracestore.interop.field_selection import listed
-from tracestore.interop.inputs import Input
+from tracestore.interop.inputs import Input, digest_of
 from tracestore.storage import checksummed_json
-
-_HASH_BYTES = 1 << 20
 
 
 class Label(NamedTuple):
@@ -65,7 +61,7 @@ class File:
     def inspect(cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...]) -> File:
         stamp = _stamp(file)
         with formats.blaming(file), format.open(file, *arguments) as found:
-            digest = _digest(file, found)
+            digest = found.digest or digest_of(_members(file))
         headers = {name or label.name: header for name, header in found.headers.items()}
         if UNNAMED in found.headers:  # The same values under another name are another source.
             digest = checksummed_json.digest([digest, label.name])
@@ -188,19 +184,6 @@ def _require_named_columns(files: Sequence[File]) -> None:
             "the same traces, name the columns; if they hold different traces, import them one "
             "by one, and they append"
         )
-
-
-def _digest(file: Input, contents: Contents) -> str:
-    """Of every byte, since files of one size often start and end alike."""
-    if contents.digest:
-        return contents.digest
-    digest = xxhash.xxh3_64()
-    for name, member in _members(file):
-        digest.update(name.encode(errors="replace") + b"\0")
-        with member.open() as stream:
-            while data := stream.read(_HASH_BYTES):
-                digest.update(data)
-    return digest.hexdigest()
 
 
 def _stamp(file: Input) -> str:

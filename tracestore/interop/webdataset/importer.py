@@ -11,6 +11,7 @@ from typing import Any
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
+from tracestore.interop.inputs import digest_of
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
@@ -41,6 +42,7 @@ class WebDatasetImporter:
             raise ValueError(f"{file} is listed {times} times")
         with ThreadPoolExecutor(_OPENING_THREADS) as pool:
             self._digests = list(pool.map(_digest, self._shards))
+            self._checksums = list(pool.map(_checksum, self._shards))
         firsts: dict[str, Shard] = {}
         for digest, shard in zip(self._digests, self._shards):
             if (first := firsts.setdefault(digest, shard)) is not shard:
@@ -55,6 +57,15 @@ class WebDatasetImporter:
         for _, identity in self._identified(part):
             return Start(_where(self._shards[part]), *identity)
         return None
+
+    def name(self, part: int) -> str:
+        return " ".join(file.name for file in self._shards[part].archives.values())
+
+    def checksum(self, part: int) -> str:
+        return self._checksums[part]
+
+    def head(self, part: int, count: int) -> Rows:
+        return next(pack_runs(itertools.islice(self._identified(part), count)))
 
     def read(self, part: int) -> Iterator[Rows]:
         return pack_runs(self._identified(part))
@@ -109,6 +120,13 @@ def _digest(shard: Shard) -> str:
     return checksummed_json.digest(
         {k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()}
     )
+
+
+def _checksum(shard: Shard) -> str:
+    """A digest of every byte. A remote shard has none, since it would be downloaded twice."""
+    if any(file.is_remote for file in shard.archives.values()):
+        return ""
+    return digest_of(shard.archives.items())
 
 
 def _samples(shard: Shard, decoder: foreign.Decoder) -> Iterator[Sample]:

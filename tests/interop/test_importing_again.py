@@ -1,0 +1,163 @@
+"""Importing files of which the destination holds an earlier version."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import tracestore as ts
+from tests.interop.test_webdataset_import import classes, encoded, pack, values
+from tests.support import shelves
+from tracestore.interop.arrays import importer
+from tracestore.jobs import lifecycle
+
+TABLE = np.random.default_rng(0).normal(size=(120, 2))
+
+
+def save(path, table):
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".csv":
+        np.savetxt(path, table, delimiter=",", header="z,y", comments="")
+    elif path.suffix == ".npz":
+        np.savez(path, z=table[:, 0], y=table[:, 1])
+    else:
+        cells = ((n, name, value) for n, row in enumerate(table) for name, value in zip("zy", row))
+        pack(path, {f"{n}.{name}.npy": encoded(np.save, value) for n, name, value in cells})
+    return path
+
+
+def rows(dataset):
+    return np.stack(list(dataset.stack(["z", "y"]).values()), axis=1).tolist()
+
+
+def as_released(patch):
+    """Makes plans as the last release did, which said nothing of their files."""
+    new_plan = lifecycle.new_plan
+
+    def plain(found, kind, identity, parts, options, metadata):
+        options = {name: value for name, value in options.items() if name != "files"}
+        return new_plan(found, kind, identity, parts, options, metadata)
+
+    patch.setattr(lifecycle, "new_plan", plain)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz", ".tar"])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_grown_file_adds_only_its_new_rows(tmp_path, monkeypatch, suffix, renamed):
+    monkeypatch.setattr(importer, "_PART_ROWS", 40)
+    for count in (50, 51, 51, 120, 120, 51, 50):
+        path = save(tmp_path / f"runs{count if renamed else ''}{suffix}", TABLE[:count])
+        dataset = ts.import_dataset(path, tmp_path / "out", latents="z")
+        assert rows(dataset) == TABLE[: max(count, len(dataset))].tolist()
+    assert len({trace.id for trace in dataset}) == 120
+
+
+def test_files_of_a_folder_grow_side_by_side(tmp_path):
+    for count in (1, 20, 30):
+        save(tmp_path / "in/a.csv", TABLE[:count]), save(tmp_path / "in/b.csv", TABLE[60:][:count])
+        dataset = ts.import_dataset(tmp_path / "in", tmp_path / "out")
+    assert sorted(rows(dataset)) == sorted([*TABLE[:30].tolist(), *TABLE[60:90].tolist()])
+
+
+def test_a_few_whole_numbers_grow_too(tmp_path):
+    for count in (2, 3):
+        path = save(tmp_path / "runs.csv", np.arange(6).reshape(3, 2)[:count])
+        assert len(ts.import_dataset(path, tmp_path / "out")) == count
+
+
+def test_the_new_rows_are_resumed_and_restored(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "_PART_ROWS", 40)
+    path, out = save(tmp_path / "runs.csv", TABLE[:50]), tmp_path / "out"
+    ts.import_dataset(path, out)
+    old = shelves(out)
+
+    def stop(done, total):
+        if len(shelves(out)) > len(old):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ts.import_dataset(save(path, TABLE), out, progress=stop)
+    assert rows(ts.import_dataset(path, out)) == TABLE.tolist()
+    min({*shelves(out)} - {*old}).unlink()
+    assert rows(ts.import_dataset(path, out)) == TABLE.tolist()
+
+
+def test_the_same_rows_in_other_bytes_add_nothing(tmp_path):
+    path = save(tmp_path / "runs.csv", TABLE)
+    ts.import_dataset(path, tmp_path / "out")
+    (tmp_path / "runs.csv.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert len(ts.import_dataset(tmp_path / "runs.csv.gz", tmp_path / "out")) == 120
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz", ".tar"])
+@pytest.mark.parametrize("row", [0, 60, 119, None])
+def test_a_corrected_file_is_refused(tmp_path, monkeypatch, suffix, row):
+    monkeypatch.setattr(importer, "_PART_ROWS", 40)
+    path, corrected = save(tmp_path / f"runs{suffix}", TABLE), TABLE.copy()
+    ts.import_dataset(path, tmp_path / "out")
+    if row is None:
+        corrected = np.delete(corrected, 3, axis=0)
+    else:
+        corrected[row, 1] = 7
+    with pytest.raises(ts.JobConflictError, match=f"another version of .*runs{suffix}"):
+        ts.import_dataset(save(path, corrected), tmp_path / "out")
+    assert rows(ts.OfflineDataset(tmp_path / "out")) == TABLE.tolist()
+
+
+def test_a_shard_that_the_last_release_imported_is_compared(tmp_path, monkeypatch):
+    path, corrected = save(tmp_path / "runs.tar", TABLE), TABLE.copy()
+    with monkeypatch.context() as patch:
+        as_released(patch)
+        ts.import_dataset(path, tmp_path / "out")
+    assert len(ts.import_dataset(path, tmp_path / "out")) == 120
+    corrected[60] = 7
+    with pytest.raises(ts.JobConflictError, match="another version"):
+        ts.import_dataset(save(path, corrected), tmp_path / "out")
+
+
+def test_an_import_that_stopped_at_a_bad_sample_goes_on_once_it_is_corrected(tmp_path):
+    pack(tmp_path / "in/a.tar", classes(range(3)))
+    pack(tmp_path / "in/b.tar", classes(range(3, 200)) | {"100.cls": b"1x0"})
+    with pytest.raises(ts.CorruptDatasetError, match="100.cls"):
+        ts.import_dataset(tmp_path / "in", tmp_path / "out")
+    pack(tmp_path / "in/b.tar", classes(range(3, 200)))
+    for _ in range(2):
+        assert values(ts.import_dataset(tmp_path / "in", tmp_path / "out")) == list(range(200))
+
+
+def test_other_traces_are_appended_however_alike_they_begin(tmp_path):
+    random, count = np.random.default_rng(0), 0
+    for _ in range(3):  # One name, and a reference point first.
+        table = np.r_[TABLE[:1], random.normal(size=(9, 2))]
+        dataset = ts.import_dataset(save(tmp_path / "runs.csv", table), tmp_path / "out")
+    assert len(dataset) == 30
+    for size in range(20, 28):
+        rare = random.random((size, 2)) < 0.02
+        dataset = ts.import_dataset(save(tmp_path / f"{size}.csv", rare), tmp_path / "discrete")
+        assert len(dataset) == (count := count + size)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tar"])
+def test_a_sorted_dataset_takes_only_new_files(tmp_path, suffix):
+    old, new = save(tmp_path / f"a{suffix}", TABLE[:50]), save(tmp_path / f"b{suffix}", TABLE[60:])
+    ts.import_dataset(old, tmp_path / "raw")
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "out")
+    for count in (50, 60):
+        with pytest.raises(ts.JobConflictError, match=f"a sort in .* already holds .*a{suffix}"):
+            ts.import_dataset([new, save(old, TABLE[:count])], tmp_path / "out")
+    for _ in range(2):
+        assert len(ts.import_dataset(new, tmp_path / "out")) == 110
+
+
+def test_exported_traces_do_not_join_their_sorted_originals(raw_path, tmp_path):
+    shards = ts.export_dataset(raw_path, tmp_path / "shards")
+    ts.sort_dataset(raw_path, tmp_path / "out")
+    with pytest.raises(ts.JobConflictError, match="a sort in .* already holds"):
+        ts.import_dataset(shards, tmp_path / "out")
+
+
+def test_a_plan_does_not_name_its_files(tmp_path):
+    ts.import_dataset(save(tmp_path / "secret.csv", TABLE), tmp_path / "out")
+    [plan] = (tmp_path / "out").glob("*.plan.json")
+    assert "secret" not in json.dumps(json.loads(plan.read_text()))

@@ -1,0 +1,226 @@
+"""Compares the files of an import with the traces that its destination holds.
+
+The id of an imported trace comes from its file's bytes, so a file that has grown or was corrected
+has new ids. It is recognized by its first traces, and only then compared in full.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tracestore.errors import JobConflictError
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import CONTENT, VALUES, are_continuous, row_digests
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.manifest.records import ShelfEntry
+from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.shelf.connections import Connections
+from tracestore.storage.shelf.reader import Shelf
+
+#: By how many of its first traces a file is recognized.
+HEAD = 16
+#: Minus the log of the chance below which equal traces of discrete values are no coincidence.
+_EVIDENCE = 25
+
+
+class Digests(NamedTuple):
+    """For each of some traces, a digest of its choices and observations, and one of all it has."""
+
+    values: np.ndarray
+    content: np.ndarray
+
+    @classmethod
+    def of(cls, chunks: Iterable[Rows]) -> Digests:
+        pairs = [(row_digests(rows, VALUES), row_digests(rows, CONTENT)) for rows in chunks]
+        return cls(*map(np.concatenate, zip(*pairs)))
+
+    def both(self) -> set[int]:
+        """A correction may be in a trace's tags, and a trace may have nothing but tags."""
+        return {*self.values.tolist(), *self.content.tolist()}
+
+
+class Incoming(NamedTuple):
+    """A file to import.
+
+    Attributes:
+        name: A digest of its name.
+        origin: The number with which the ids of its traces begin.
+        head: Its first traces.
+        read: Yields all its traces.
+    """
+
+    where: str
+    name: str
+    origin: int
+    head: Rows
+    read: Callable[[], Iterable[Rows]]
+
+
+class Imported:
+    """A shelf of an earlier import.
+
+    Attributes:
+        name: A digest of the name of its file; empty if the plan doesn't say.
+        origin, row: Where its first trace came from.
+        head: The digests of its first traces.
+        sites: The sites of its first trace.
+    """
+
+    def __init__(self, found: FolderScan, entry: ShelfEntry, name: str) -> None:
+        self._folder, self.entry, self.name = found.folder, entry, name
+        with closing(Shelf(self._folder, entry, Connections(1))) as shelf:
+            places = np.arange(min(HEAD, entry.count))
+            if shelf.order is not None:
+                places = shelf.order[places].astype(np.int64)
+            numbers = np.searchsorted(shelf.index.ends, places, side="right")
+            blocks = list(dict.fromkeys(numbers.tolist()))
+            groups = [np.flatnonzero(numbers == block) for block in blocks]
+            chunks = [
+                shelf.rows(block).take(places[group] - shelf.span(block)[0])
+                for block, group in zip(blocks, groups)
+            ]
+        first = chunks[0].cut(0, 1)
+        self.origin, self.row, _ = columns.IDENTITY_STRUCT.unpack(first.data(columns.IDENTITY))
+        back = np.argsort(np.concatenate(groups))
+        self.head = Digests(*(each[back] for each in Digests.of(chunks)))
+        self.sites = _sites(first)
+
+    @cached_property
+    def digests(self) -> Digests:
+        """The digests of all the shelf's traces, in the order of writing."""
+        with closing(Shelf(self._folder, self.entry, Connections(1))) as shelf:
+            digests, order = Digests.of(shelf.scan()), shelf.order
+        return digests if order is None else Digests(*(each[order] for each in digests))
+
+
+class Earlier:
+    """The shelves of a destination's finished imports.
+
+    Attributes:
+        first_rows: For each origin, the row at which its first shelf starts.
+    """
+
+    def __init__(self, location: str, shelves: Iterable[Imported]) -> None:
+        self._location = location
+        self._by_row = defaultdict[int, list[Imported]](list)
+        self._by_digest = defaultdict[int, list[Imported]](list)
+        self.first_rows: dict[int, int] = {}
+        for shelf in shelves:
+            self._by_row[shelf.row].append(shelf)
+            self.first_rows.setdefault(shelf.origin, shelf.row)
+            for digest in () if shelf.row else shelf.head.both():
+                self._by_digest[digest].append(shelf)
+
+    def count_held(self, file: Incoming) -> tuple[int, bool]:
+        """Returns how many of a file's first traces came from its earlier versions, and whether
+        those are all. Raises JobConflictError if the file has changed in another way."""
+        head, continuous = Digests.of([file.head]), are_continuous(file.head)
+        common = Counter(shelf for each in head.both() for shelf in self._by_digest.get(each, ()))
+        suspects = [
+            shelf
+            for shelf, count in common.items()
+            if np.array_equal(shelf.head.content, head.content[: shelf.entry.count])
+            or (
+                (continuous or shelf.name == file.name)
+                and count >= min(shelf.entry.count, file.head.count)
+            )
+        ]
+        held, total, origin = 0, None, None
+        if suspects:
+            new, sites = Digests.of(file.read()), _sites(file.head.cut(0, 1))
+            total = len(new.content)
+        while suspects and held != total:
+            rest = Digests(*(each[held:] for each in new))
+            equal = [
+                shelf
+                for shelf in suspects
+                if np.array_equal(shelf.digests.content, rest.content[: shelf.entry.count])
+                and (held or shelf.sites == sites)
+                and (
+                    continuous
+                    or shelf.name == file.name
+                    or shelf.origin == origin
+                    or _surprise(shelf.digests.content) >= _EVIDENCE
+                )
+            ]
+            if not equal:
+                for shelf in suspects:
+                    signs = continuous + (shelf.name == file.name)
+                    if shelf.origin == origin or _mostly_equal(shelf.digests, rest, signs):
+                        raise changed(self._location, file.where)
+                break
+            longest = max(equal, key=lambda shelf: shelf.entry.count)
+            held, origin = held + longest.entry.count, longest.origin
+            suspects = [shelf for shelf in self._by_row[held] if shelf.origin != file.origin]
+            suspects = [shelf for shelf in suspects if shelf.origin == origin] or [
+                shelf for shelf in suspects if self.first_rows[shelf.origin] == held
+            ]
+        return held, held == total
+
+
+def changed(location: str, file: str) -> JobConflictError:
+    return JobConflictError(
+        f"{location} holds another version of {file}, in which some traces differ; import all "
+        "the files into a new folder, or leave that one out. If they are different runs, import "
+        "it into a folder of its own, and join the two with `tracestore sort`"
+    )
+
+
+def refuse_sorted(
+    found: FolderScan,
+    ids: Mapping[tuple[int, int, int | None], str],
+    files: Iterable[Incoming],
+) -> None:
+    """Raises if a sort in the folder holds a trace with one of these ids, or the first traces of
+    one of these files. The sort has lost the order in which the rest would be compared."""
+
+    def refusal(file: str) -> JobConflictError:
+        return JobConflictError(
+            f"a sort in {found.folder.location()} already holds traces of {file}; leave that "
+            "file out, or import into the unsorted dataset and sort it again"
+        )
+
+    sorts = (job for job in found.finished if job.plan.kind == "sort")
+    entries = [e for job in sorts for e in job.shelves or () if e.name not in found.damage]
+    wanted, heads = np.array([row for _, row, _ in ids] + [*range(HEAD)], np.uint64), set[int]()
+    for entry in entries:
+        with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
+            for number, keys in enumerate(shelf.scan(keys_only=True)):
+                own = keys.array(columns.IDENTITY, columns.IDENTITY_FIELDS, keys.count)
+                for origin, row, check in own[np.isin(own["row"], wanted)].tolist():
+                    if where := ids.get((origin, row, check)) or ids.get((origin, row, None)):
+                        raise refusal(where)
+                if len(first := np.flatnonzero(own["row"] < HEAD)):
+                    heads.update(row_digests(shelf.rows(number).take(first)).tolist())
+    for file in files if entries else ():
+        count = len(heads.intersection(row_digests(file.head).tolist()))
+        if 2 * count > file.head.count and are_continuous(file.head):
+            raise refusal(file.where)
+
+
+def _sites(rows: Rows) -> list[bytes]:
+    return [rows.site_table.texts[number] for number in rows.site_ids()]
+
+
+def _surprise(digests: np.ndarray) -> float:
+    """Minus the log of the chance that other runs of the model give this very sequence."""
+    counts = np.unique(digests, return_counts=True)[1]
+    return float(-(counts * np.log(counts / len(digests))).sum())
+
+
+def _mostly_equal(old: Digests, new: Digests, signs: int) -> bool:
+    """Says whether two files share too many distinct traces to be different runs.
+
+    Args:
+        signs: How many of these hold: the files have one name, and their values are continuous.
+    """
+    count = min(len(old.values), len(new.values))
+    common = max(len(np.intersect1d(first, second)) for first, second in zip(old, new))
+    allowed = (count - 1) // 2 if signs == 2 else max(count // 10, count > 2)
+    return bool(signs) and count - common <= allowed
