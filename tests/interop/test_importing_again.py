@@ -1,5 +1,6 @@
 """Importing files of which the destination holds an earlier version."""
 
+import contextlib
 import gzip
 import json
 
@@ -161,3 +162,14 @@ def test_a_plan_does_not_name_its_files(tmp_path):
     ts.import_dataset(save(tmp_path / "secret.csv", TABLE), tmp_path / "out")
     [plan] = (tmp_path / "out").glob("*.plan.json")
     assert "secret" not in json.dumps(json.loads(plan.read_text()))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_and_the_export_of_its_traces_are_not_both_stored(tmp_path, order):
+    path = save(tmp_path / "runs.csv", TABLE)
+    [exported] = ts.export_dataset(ts.import_dataset(path, tmp_path / "raw"), tmp_path / "shards")
+    first, second = [path, exported][::order]
+    ts.import_dataset(first, tmp_path / "out")
+    with contextlib.suppress(ts.JobConflictError):
+        ts.import_dataset(second, tmp_path / "out")
+    assert rows(ts.OfflineDataset(tmp_path / "out")) == TABLE.tolist()

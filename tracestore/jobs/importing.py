@@ -309,14 +309,21 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
     own = lifecycle.job_id("import", importer.source)
     if all(job.plan.id == own for job in found.finished):
         return {}
-    entries = (entry for job in found.finished for entry in job.shelves or ())
-    shelves: dict[tuple[int, int, int | None], ShelfEntry] = {}
-    for entry in entries:
-        if entry.count and entry.name not in found.damage:
-            origin, row, check = _first_id(found, entry)
-            shelves[origin, row, check] = shelves[origin, row, None] = entry
+    shelves: dict[str, ShelfEntry] = {}
+    compared = isinstance(importer, FileImporter) and all(s.check is None for s in every if s)
+    for job in found.finished:
+        # Files have been compared by their traces, so a plan's word spares opening its shelves.
+        marks = job.plan.starts if compared else []
+        for entry in job.shelves or ():
+            if not entry.count or entry.name in found.damage:
+                continue
+            if marks:
+                shelves[marks[entry.part]] = entry
+            else:
+                first = Start("", *_first_id(found, entry))
+                shelves[_mark(first)] = shelves[_mark(first._replace(check=None))] = entry
     starts = {part: start for part, start in enumerate(every) if start}
-    held = {part: shelves[start[1:]] for part, start in starts.items() if start[1:] in shelves}
+    held = {part: shelves[_mark(each)] for part, each in starts.items() if _mark(each) in shelves}
     if all(entry.job == own for entry in held.values()):
         return {}
     for part, entry in held.items():

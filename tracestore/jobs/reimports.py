@@ -120,8 +120,9 @@ class Earlier:
     def count_held(self, file: Incoming) -> tuple[int, bool]:
         """Returns how many of a file's first traces came from its earlier versions, and whether
         those are all. Raises JobConflictError if the file has changed in another way."""
-        head, continuous = Digests.of([file.head]), are_continuous(file.head)
+        head = Digests.of([file.head])
         common = Counter(shelf for each in head.both() for shelf in self._by_digest.get(each, ()))
+        continuous = bool(common) and are_continuous(file.head)
         suspects = [
             shelf
             for shelf, count in common.items()
