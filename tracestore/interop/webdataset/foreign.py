@@ -17,6 +17,7 @@ from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import read_up_to
 from tracestore.interop.optional import require
+from tracestore.interop.webdataset import native
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
 from tracestore.simulate.recorder import address_of
@@ -49,18 +50,23 @@ class Decoder:
         self.kept: set[str] = set()
 
     def wants(self, suffix: str) -> bool:
-        """Whether a member has to be read. An .npz may hold a chosen array."""
+        """Whether a member has to be read. An .npz may hold a chosen array, and the record of
+        an exported sample has its weight."""
         name, extension = _split(suffix)
-        return extension == "npz" or self._choice.keeps(suffix, name)
+        return extension == "npz" or suffix == native.RECORD or self._choice.keeps(suffix, name)
 
     def decode(self, sample: Sample) -> Trace:
         self._room = limits.TRACE_BYTES
-        variables = {KEY: Variable(KEY, sample.key, kind=TAG)}
+        variables, weight = {KEY: Variable(KEY, sample.key, kind=TAG)}, 0.0
         for suffix, data in sample.members.items():
             self.present.add(suffix)
             if data is None:
                 continue
             with npy.blaming(f"{sample.key}.{suffix}"):
+                if suffix == native.RECORD:
+                    weight = native.weight_of(data)
+                    if not self._choice.keeps(suffix, _split(suffix)[0]):
+                        continue
                 all_latent = self._choice.is_latent(suffix, _split(suffix)[0])
                 for spellings, value in self._values(suffix, data):
                     variable = self._variable(spellings, value, all_latent, _split(suffix)[1])
@@ -70,7 +76,7 @@ class Decoder:
                             f"give one a new name, as with --rename {spellings[0]}=NAME"
                         )
         # By address, so that the structure doesn't depend on the order of packing.
-        return Trace(variables[address] for address in sorted(variables))
+        return Trace((variables[address] for address in sorted(variables)), weight)
 
     def _values(self, suffix: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
         name, extension = _split(suffix)

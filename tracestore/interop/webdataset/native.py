@@ -39,6 +39,8 @@ from tracestore.trace.variable import Variable, from_bytes, to_bytes
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
 _CHOICES = (CONTROLLED, UNCONTROLLED)
+#: In a name that numpy would shorten, or that would lead out of the folder it is unpacked in.
+_UNFIT = re.compile(r"\.npy$|^/|^[A-Za-z]:|\\|(^|/)\.\./")
 _AS_FOREIGN = "to import its members as plain data, name them with select (--select)"
 
 
@@ -134,6 +136,14 @@ def decode(members: Mapping[str, Any]) -> Trace:
     return trace
 
 
+def weight_of(record: bytes) -> float:
+    """Returns the log importance weight in a sample's record."""
+    match decode_json(record):
+        case {"log_importance_weight": float() | str() as weight}:
+            return float(weight)
+    raise ValueError("it is malformed")
+
+
 def _is_entry(entry: Any) -> bool:
     return isinstance(entry, dict) and isinstance(entry.get("member"), str) and "site" in entry
 
@@ -217,7 +227,7 @@ def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
     buffer, taken = io.BytesIO(), set()
     with zipfile.ZipFile(buffer, "w") as archive:
         for position, (name, data) in enumerate(arrays):
-            if not name.isprintable() or len(name) > 4096 or name.endswith(".npy"):
+            if not name.isprintable() or len(name) > 4096 or _UNFIT.search(name):
                 name = f"#{position}"
             while name in taken:
                 name += "#"
