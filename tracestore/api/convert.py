@@ -27,7 +27,7 @@ def import_dataset(
     tags: str | Iterable[str] = (),
     shared: str | Iterable[str] = (),
     separator: str | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     encoding: str | None = None,
     skip_rows: int = 0,
     header: bool = True,
@@ -58,7 +58,7 @@ def import_dataset(
         tags: The arrays that become tags. A text table's columns of text must be named here.
         shared: The arrays that all traces share, where their lengths don't show it.
         separator: What is between the cells of a text table; by default, as its first line shows.
-        decimal: Its decimal mark, "." or ",".
+        decimal: Its decimal mark, "." or ","; by default a point, unless that may mark thousands.
         encoding: Its encoding, if that isn't UTF-8 or UTF-16.
         skip_rows: How many lines come before it.
         header: False if it has no line of names. It is then one array, named after its file.

@@ -50,7 +50,7 @@ def _repeatable(*names: str, text: str, metavar: str = "NAME", **more: Any) -> A
 )
 @_repeatable("--shared", text="An array that all traces share, to keep in the metadata.")
 @click.option("--separator", metavar="CHAR", callback=_separator, help="Between a table's cells.")
-@click.option("--decimal", metavar="CHAR", default=".", help="A text table's decimal mark (.).")
+@click.option("--decimal", metavar="CHAR", help="A text table's decimal mark (.).")
 @click.option("--encoding", metavar="NAME", help="A text table's encoding, such as cp1252.")
 @click.option("--skip-rows", metavar="N", default=0, help="Lines above a text table.")
 @click.option("--no-header", is_flag=True, help="Read a text table as one array.")

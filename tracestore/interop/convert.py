@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tracestore.errors import DatasetNotFoundError
-from tracestore.interop.arrays import formats
+from tracestore.interop.arrays import formats, zarr_stores
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
 from tracestore.interop.arrays.layout import Roles
@@ -25,6 +26,7 @@ from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.manifest import records
+from tracestore.storage.manifest.records import Job
 from tracestore.storage.manifest.scan import scan_folder
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.trace.site import CONTROLLED, parse_site
@@ -45,6 +47,8 @@ _SOURCES = (
     ".txt, .dat; also with .gz, .bz2, .xz or .zst), WebDataset shards (.tar, .tar.gz, .tgz), "
     "their _info.json or wdinfo.json, or a pyprob dataset"
 )
+#: Files of data that no importer reads.
+_UNREADABLE = (".mat", ".nc", ".fits", ".feather", ".arrow", ".xlsx", ".pkl", ".pickle", ".rds")
 _Files = list[tuple[Input, Format]]
 
 
@@ -97,13 +101,22 @@ def convert(
             *(text.to_json() if formats.TABLE in kinds else ()),
         ]
         _allow_only(given, f"{found[0][1].suffixes[0]} files", *allowed)
-        importer = ArrayImporter(found, roles, text, _metadata_in(local_path(destination)))
+        path = local_path(destination)
+        jobs = scan_folder(LocalFolder(path)).jobs if path.is_dir() else []
+        importer = ArrayImporter(found, roles, text, _metadata_of(jobs), _earlier_sources(jobs))
         run_import(importer, destination, engine)
 
 
-def _metadata_in(path: Path) -> dict[str, Any]:
-    jobs = scan_folder(LocalFolder(path)).finished if path.is_dir() else ()
-    return {key: value for job in jobs for key, value in job.plan.metadata.items()}
+def _metadata_of(jobs: list[Job]) -> dict[str, Any]:
+    finished = (job for job in jobs if job.shelves is not None)
+    return {key: value for job in finished for key, value in job.plan.metadata.items()}
+
+
+def _earlier_sources(jobs: list[Job]) -> set[str]:
+    """The sources of the imports that an earlier release began, whose plans list no files."""
+    imports = (job.plan.options for job in jobs if job.plan.kind == "import")
+    arrays = (each for each in imports if each.get("format") not in ("pyprob", "webdataset"))
+    return {str(each.get("source")) for each in arrays if "files" not in each}
 
 
 def _integer_latents_in(path: Path) -> set[str]:
@@ -180,9 +193,41 @@ def _arrays_in(folder: Input, files: list[Input]) -> _Files:
     if len(kinds) > 1:
         suffixes = " and ".join(sorted(format.suffixes[0] for format in kinds))
         raise ValueError(f"{folder} holds {suffixes} files; name those to import")
-    if others := [file.name for file, format in every if format not in kinds]:
+    chosen = [(file, format) for file, format in every if format in kinds]
+    if chosen:
+        _require_all_taken(folder, files, [file for file, _ in chosen])
+    return chosen
+
+
+def _require_all_taken(folder: Input, files: list[Input], taken: list[Input]) -> None:
+    """Refuses a folder that holds other data than the files taken from it, and names its notes."""
+    others = [file.name for file in {*files} - {*taken} if file.name != shards.METADATA]
+    below = [] if folder.is_remote else [name for name in folder.walk() if "/" in name]
+    data = [name for name in others if _holds_data(folder / name)]
+    for name in below:
+        parent, _, last = name.rpartition("/")
+        if not re.search(r"(^|/)\.", parent):
+            if last in zarr_stores.MARKERS:
+                data.append(parent)
+            elif not last.startswith(".") and _holds_data(folder / name):
+                data.append(name)
+    if data:
+        raise ValueError(
+            f"{folder} also holds {listed(data)}; name the files to import, as in "
+            f"'{folder / ('*' + Path(taken[0].name).suffix)}', and any others that belong to them"
+        )
+    if others:
         logger.warning("%s also holds %s, which this import leaves out", folder, listed(others))
-    return [(file, format) for file, format in every if format in kinds]
+
+
+def _holds_data(file: Input) -> bool:
+    """A .txt file is taken for notes, unless most of its first words are numbers."""
+    if not file.name.lower().endswith(".txt"):
+        return _kind(file) in ("arrays", "shard") or file.name.lower().endswith(_UNREADABLE)
+    with file.open() as stream:
+        words = re.findall(rb"[^\s,;|]+", stream.read(1 << 16))
+    numbers = sum(bool(re.fullmatch(rb"[-+.0-9]+([eE][-+0-9]+)?", word)) for word in words)
+    return 2 * numbers > len(words)
 
 
 def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
@@ -204,6 +249,8 @@ def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
     if listing is not None:
         if listing.info is None and formats.NPZ in map(formats.format_of, files):
             raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
+        if listing.info is None:
+            _require_all_taken(source, files, [shard.archives[""] for shard in listing.shards])
         return listing
     if arrays := _arrays_in(source, files):
         return arrays

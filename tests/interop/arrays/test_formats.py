@@ -235,9 +235,10 @@ def test_an_array_that_a_killed_job_left_half_written(tmp_path, caplog):
     zarr.create_array(tmp_path / "whole.zarr", data=np.ones(10), chunks=(2,), shards=(4,))
     ts.import_dataset(tmp_path / "whole.zarr", tmp_path / "whole")
     assert "chunks" not in caplog.text
-    zarr.create_array(tmp_path / "x.zarr", shape=(8,), dtype="f4", chunks=(2,))[:3] = 1
-    ts.import_dataset(tmp_path / "x.zarr", tmp_path / "zarr")
-    assert "2 of the 4 chunks of 'x.zarr' aren't stored" in caplog.text
+    array = zarr.create_array(tmp_path / "x.zarr", shape=8, dtype="i4", chunks=(2,), fill_value=-1)
+    array[:3] = 1
+    assert ts.import_dataset(tmp_path / "x.zarr", tmp_path / "zarr")[7]["x"] == -1
+    assert "2 of its chunks aren't stored, and read as -1" in caplog.text
 
 
 def test_a_group_for_each_simulation_is_not_read_across(tmp_path):
@@ -256,23 +257,16 @@ def test_a_transposed_array_is_not_taken_for_a_shared_one(tmp_path):
         ts.import_dataset(tmp_path / "a.npz", tmp_path / "out", latents="theta")
 
 
-def test_numbered_files_that_are_not_read_as_batches_are_reported(tmp_path, caplog):
-    for name in ("theta_1", "theta_2", "x_1"):
-        np.save(tmp_path / f"{name}.npy", np.arange(3))
-    assert len(ts.import_dataset(tmp_path, tmp_path / "out")) == 3
-    assert "'theta_1', 'theta_2' are read as different arrays of the same traces" in caplog.text
-
-
 def test_strings_of_any_length_in_a_compound_array(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["run"] = np.array([(1, "é")], [("n", "i4"), ("note", h5py.string_dtype())])
     assert ts.import_dataset(tmp_path / "a.h5", tmp_path / "out")[0]["run.note"] == "é"
 
 
-def test_partitioned_parquet(tmp_path, caplog):
+def test_partitioned_parquet(tmp_path):
     table = pd.DataFrame({"x": [1.0, 2.0], "round": [1, 2]})
     table.to_parquet(tmp_path / "a.parquet", partition_cols=["round"])
     with pytest.raises(ts.DatasetNotFoundError, match=r"a.parquet/\*/\*.parquet'"):
         ts.import_dataset(tmp_path / "a.parquet", tmp_path / "out")
-    assert len(ts.import_dataset(tmp_path / "a.parquet/*/*.parquet", tmp_path / "out")) == 2
-    assert "the column 'round' is only in folder names" in caplog.text
+    dataset = ts.import_dataset(tmp_path / "a.parquet/*/*.parquet", tmp_path / "out")
+    assert dataset.stack("round")["round"].tolist() == [1, 2]

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from tracestore.trace import forms
 
@@ -31,12 +32,52 @@ class Header(NamedTuple):
         dtype: The name of one that tracestore stores, or TEXT.
         problem: Why the array can't be imported. That is an error only if the array is selected.
         chunk: How many rows the file compresses together.
+        doubt: Why its values may be misread. That too is an error only if the array is selected.
+        target: For an array that has several names in its file, the first of them.
     """
 
     shape: tuple[int, ...] = ()
     dtype: str = TEXT
     problem: str | None = None
     chunk: int = 1
+    doubt: str | None = None
+    target: str | None = None
+
+
+class RowLabels:
+    """Sums up a table's index, which is given in pieces, to compare it with that of another."""
+
+    def __init__(self) -> None:
+        self._count, self._rises = 0, True
+        self._hash = xxhash.xxh3_64()
+        self._ends: list[int] = []  # The least and the greatest number so far.
+
+    def add(self, labels: np.ndarray) -> None:
+        if labels.dtype.kind in "OU":
+            with suppress(ValueError, TypeError, OverflowError):
+                labels = labels.astype(np.int64)
+        if labels.dtype.kind in "iu" and len(labels):
+            labels = labels.astype(np.int64)
+            self._rises &= bool((np.diff(labels, prepend=self._ends[1:] or labels[:1]) >= 0).all())
+            ends = [*self._ends, int(labels.min()), int(labels.max())]
+            self._ends = [min(ends), max(ends)]
+        text = labels.dtype.kind in "OU"
+        self._hash.update("".join(f"{x}\0" for x in labels).encode() if text else labels.tobytes())
+        self._count += len(labels)
+
+    def summary(self) -> TableIndex:
+        shuffled = not self._rises and self._ends[1] - self._ends[0] + 1 == self._count
+        return TableIndex(self._hash.hexdigest(), shuffled)
+
+
+class TableIndex(NamedTuple):
+    """
+    Attributes:
+        shuffled: The index has the numbers of the rows in another order.
+    """
+
+    digest: str
+    shuffled: bool
 
 
 @dataclass
@@ -48,6 +89,11 @@ class Contents:
         remarks: What the user should know about how the file was read.
         digest: Set where the format's own checksums identify the file, so it needn't be hashed.
         hints: More arguments for opening the file again, which spare work that has been done.
+        index: Reads the labels of a table's rows, where it has any.
+        gaps: For each row of empty cells that was left out, how many rows come before it.
+        keys: The arrays that come from the index or the folder, which paired files may all have.
+        partitions: The columns that are only in the names of the file's folders, with their values.
+        implied: The arrays that the file holds as links, metadata or the names of folders.
     """
 
     headers: dict[str, Header] = field(default_factory=dict)
@@ -56,6 +102,11 @@ class Contents:
     remarks: list[str] = field(default_factory=list)
     digest: str | None = None
     hints: tuple[Any, ...] = ()
+    index: Callable[[], TableIndex | None] = lambda: None
+    gaps: tuple[int, ...] = ()
+    keys: set[str] = field(default_factory=set)
+    partitions: dict[str, str] = field(default_factory=dict)
+    implied: set[str] = field(default_factory=set)
 
     def add(
         self, name: str, shape: tuple[int, ...], dtype: Any, read: Read, chunk: int = 1
@@ -79,6 +130,15 @@ class Contents:
 
     def refuse(self, name: str, problem: str) -> None:
         self._list(name, Header(problem=problem))
+
+    def amend(self, name: str, **changes: Any) -> None:
+        """Changes the header of an array, or those of its fields if it is a record array."""
+        own = (
+            [name]
+            if name in self.headers
+            else [n for n in self.headers if n.startswith(name and f"{name}.")]
+        )
+        self.headers.update({each: self.headers[each]._replace(**changes) for each in own})
 
     def add_attributes(self, owner: str, attributes: Mapping[str, Any]) -> None:
         """Those that aren't JSON, such as references within the file, are passed over."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,24 @@ _CHUNK_BYTES = 256 << 10
 
 @contextmanager
 def open_hdf5(file: Input) -> Iterator[Contents]:
-    """An array within groups is named by its path, as in `train/x`."""
+    """An array within groups is named by its path, as in `train/x`, and also by its links."""
     h5py, contents = _h5py(), Contents()
+    names: dict[Any, str] = {}  # h5py visits each object once, under one of its names.
+    links: list[tuple[str, Any]] = []
+
+    def visit(name: str, node: Any) -> None:
+        names[node.id] = name
+        contents.add_attributes(name, node.attrs)
+        add(name, node)
 
     def add(name: str, node: Any) -> None:
-        contents.add_attributes(name, node.attrs)
         if isinstance(node, h5py.Group):
             for own in node:
+                path = f"{name}/{own}".lstrip("/")
                 if isinstance(link := node.get(own, getlink=True), h5py.ExternalLink):
-                    path = f"{name}/{own}".lstrip("/")
                     contents.refuse(path, f"it is a link to {link.filename}; import that file")
+                else:
+                    links.append((path, partial(node.get, own)))
         elif not isinstance(node, h5py.Dataset) or node.shape is None:
             pass
         elif node.is_virtual or node.external:  # HDF5 reads zeros where such a file is missing.
@@ -43,9 +52,27 @@ def open_hdf5(file: Input) -> Iterator[Contents]:
         else:
             contents.add(name, node.shape, node.dtype, node.__getitem__, (node.chunks or [1])[0])
 
+    def add_alias(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            add(name, node)
+            for each in (name, names[node.id]):
+                contents.amend(each, target=names[node.id])
+
     with file.local_copy() as path, h5py.File(path, "r", locking=False) as root:
-        add("", root)
-        root.visititems(add)
+        visit("", root["/"])
+        root.visititems(visit)
+        plain, visited = set(contents.headers), set(names.values())
+        for name, follow in (link for link in links if link[0] not in visited):
+            node = None
+            with suppress(RuntimeError):  # The link leads back to itself.
+                node = follow()
+            if node is None or node.id not in names:
+                contents.remarks.append(f"the link {name!r} leads to nothing in the file")
+            elif not isinstance(node, h5py.Group):
+                add_alias(name, node)
+            elif names[node.id] and not name.startswith(f"{names[node.id]}/"):
+                node.visititems(lambda own, member, at=name: add_alias(f"{at}/{own}", member))
+        contents.implied = contents.headers.keys() - plain
         yield contents
 
 

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tracestore.errors import TraceStoreError, UnstorableError
+from tracestore.errors import NotStackableError, TraceStoreError, UnstorableError
 from tracestore.interop.arrays import exported, formats
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
+from tracestore.interop.arrays.exported import WEIGHT
 from tracestore.interop.arrays.formats import Format
-from tracestore.interop.arrays.layout import LEAVE_OUT, Column, Roles, lay_out, row_bytes
+from tracestore.interop.arrays.layout import (
+    LEAVE_OUT,
+    Column,
+    Roles,
+    lay_out,
+    numbered_alike,
+    row_bytes,
+)
 from tracestore.interop.arrays.sources import File, Source, join, labels
 from tracestore.interop.arrays.text_tables import TextOptions
 from tracestore.interop.field_selection import listed
@@ -45,6 +55,8 @@ class ArrayImporter:
 
     Args:
         held: The metadata of the destination, which this import mustn't contradict.
+        earlier: The sources that an earlier release imported there. Those imports go on as they
+            began, and later ones take the same kinds of arrays.
     """
 
     def __init__(
@@ -53,9 +65,12 @@ class ArrayImporter:
         roles: Roles,
         text: TextOptions,
         held: Mapping[str, Any],
+        earlier: Collection[str],
     ) -> None:
         files = [
-            File.inspect(file, format, label, (text, roles.is_tag) * (format is formats.TABLE))
+            File.inspect(
+                file, format, label, (text, roles.is_tag) * (format is formats.TABLE), not earlier
+            )
             for (file, format), label in zip(inputs, labels([file for file, _ in inputs]))
         ]
         self.options: dict[str, Any] = {
@@ -68,6 +83,11 @@ class ArrayImporter:
         self.source = checksummed_json.digest([source.digest for source in sources])
         tables = [_table(source, roles, self.options) for source in sources]
         _require_distinct([table for table in tables if table.length], sources[0])
+        if self.source not in earlier:
+            _require_alike(tables)
+            for table in tables:
+                if isinstance(table, _Foreign):
+                    table.require_clear(roles)
         self.metadata = _share(tables, held)
         self._parts = [(table, rows) for table in tables for rows in _cut(table)]
         self.counts: list[int | None] = [len(rows) for _, rows in self._parts]
@@ -113,7 +133,13 @@ class _Foreign:
         layout = lay_out(headers, roles, str(source))
         self.source, self.length, self._columns = source, layout.length, layout.columns
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
-        self.names, self.remarks = [column.name for column in layout.columns], layout.remarks
+        self.names, self._layout = [column.name for column in layout.columns], layout
+        self.remarks: list[str] = []
+        described = any(DESCRIPTION in file.attributes for file in source.files)
+        self._weighted = described and headers.get(WEIGHT, Header())[:2] == (
+            (self.length,),
+            "float64",
+        )
         self._origin = int(checksummed_json.digest([source.digest, options]), 16)
         self.shared = {
             name: value
@@ -126,21 +152,53 @@ class _Foreign:
                 for name, column in layout.shared.items():
                     self.shared[name] = self._whole(readers, column, headers[column.sources[0]])
 
+    def require_clear(self, roles: Roles) -> None:
+        """Raises where only the user can tell how the arrays are to be read."""
+        source, headers, layout = self.source, self.source.headers, self._layout
+        for problem in source.misalignments({n for c in layout.columns for n in c.sources}):
+            raise NotStackableError(problem)
+        for name in (n for c in (*layout.columns, *layout.shared.values()) for n in c.sources):
+            if headers[name].doubt:
+                raise UnstorableError(f"{source}: {name!r}: {headers[name].doubt}")
+        _refuse_numbered(source, [c.sources[0] for c in layout.columns if not c.grouped], roles)
+        for name, column in layout.shared.items():
+            count = (*headers[column.sources[0]].shape, 0)[0]
+            short = 0.9 * self.length <= count < self.length
+            if short and not roles.is_shared(column.sources[0]) and not _is_axis(self.shared[name]):
+                raise NotStackableError(
+                    f"{source}: {name!r} has {count:,} rows for {self.length:,} traces; pass "
+                    f"--shared {name!r} if all traces share it, or {LEAVE_OUT}"
+                )
+        if squares := layout.squares:
+            with source.open() as readers:
+                values = [_values(readers, column, slice(0, self.length)) for column in squares]
+            for column, own in zip(squares, values):
+                share = f"if all traces share it, pass --shared {column.name!r}"
+                if _is_axis(own.tolist()) and not roles.fields.select:
+                    raise NotStackableError(
+                        f"{source}: {column.name!r} looks like an axis, and is as long as the "
+                        f"dataset; {share}, and otherwise name it with --select, --tag or --latent"
+                    )
+                self.remarks.append(f"{column.name!r} is read as one value for each trace; {share}")
+
     def start(self, row: int) -> Start:
         return Start(str(self.source), self._origin, row)
 
     def pack(self, readers: Mapping[str, Read], rows: slice) -> Iterator[Rows]:
         arrays: dict[str, dict[str, Any]] = {CONTROLLED: {}, OBSERVED: {}, TAG: {}}
+        weights = readers[WEIGHT](rows) if self._weighted else np.zeros(rows.stop - rows.start)
+        if self._weighted:  # They may be a column too, and a reader can't go back.
+            readers = {**readers, WEIGHT: lambda rows: weights}
         for column in self._columns:
             arrays[column.kind][column.name] = _values(readers, column, rows)
         if self.tags or any(header.dtype == TEXT for header in self.headers):
-            traces = self._traces(arrays, rows.stop - rows.start)
+            traces = self._traces(arrays, weights)
             ids = ((self._origin, row, 0) for row in range(rows.start, rows.stop))
             return pack_runs(zip(traces, ids))
         latents, observed, tags = arrays.values()
-        return Arrays(latents, observed, tags, {}).chunks(self._origin, rows.start)
+        return Arrays(latents, observed, tags, {}, weights).chunks(self._origin, rows.start)
 
-    def _traces(self, arrays: Mapping[str, Mapping[str, Any]], count: int) -> Iterator[Trace]:
+    def _traces(self, arrays: Mapping[str, Mapping[str, Any]], weights: Any) -> Iterator[Trace]:
         """One by one, which is slower, since only arrays of numbers can be packed whole."""
         constant = [
             Variable(address_of(n), value, kind=TAG, name=n) for n, value in self.tags.items()
@@ -150,9 +208,9 @@ class _Foreign:
             for kind, named in arrays.items()
             for name, values in named.items()
         ]
-        for row in range(count):
+        for row, weight in enumerate(weights.tolist()):
             own = [Variable(a, values[row], kind=k, name=n) for a, values, k, n in variables]
-            yield Trace(own + constant)
+            yield Trace(own + constant, weight)
 
     def _rows_of(self, name: str, values: Any) -> Any:
         if isinstance(values, np.ndarray) and values.dtype.kind in "OSUT":
@@ -184,6 +242,50 @@ def _table(source: Source, roles: Roles, options: Mapping[str, Any]) -> _Table:
 def _values(readers: Mapping[str, Read], column: Column, rows: Any) -> Any:
     values = [readers[source](rows) for source in column.sources]
     return np.stack(values, axis=1) if column.grouped else values[0]
+
+
+def _is_axis(values: Any) -> bool:
+    """Says whether values only rise or only fall, as those of a time axis do."""
+    array = np.array(values).squeeze()
+    if array.ndim != 1 or array.dtype.kind not in "iuf":
+        return array.dtype.kind == "U"
+    return len(array) > 3 and bool((array[1:] > array[:-1]).all() or (array[1:] < array[:-1]).all())
+
+
+def _refuse_numbered(source: Source, arrays: list[str], roles: Roles) -> None:
+    """Arrays that differ only in a number may follow one another, and not lie side by side."""
+    files = [name for name in arrays if any(name == file.label.name for file in source.files)]
+    twins = numbered_alike(files)
+    stems = {re.sub(r"[0-9]+", "", name) for name in files if re.search(r"[0-9]", name)}
+    if twins and len(stems) > 1 and not any(map(roles.mentions, twins)):
+        raise NotStackableError(
+            f"{source}: {listed(twins)} may be batches that follow one another. If so, give the "
+            "same names with every number, and no other file; if they are different arrays of the "
+            "same traces, name them with --select or --latent"
+        )
+    if all(file.format not in (formats.TABLE, formats.PARQUET) for file in source.files):
+        items = numbered_alike(name for name in arrays if name.rpartition("/")[2].isdigit())
+        alike = len({source.headers[name][:2] for name in items}) == 1
+        if len(items) > 2 and alike and not any(map(roles.mentions, items)):
+            raise NotStackableError(
+                f"{source}: {listed(items)} may be rows or batches. If so, join them into one "
+                "array; if they are different arrays of the same traces, name them with --select"
+            )
+
+
+def _require_alike(tables: Sequence[_Table]) -> None:
+    """Files that follow one another may lack arrays. If two each have some that the other lacks,
+    they are more likely the halves of the same traces."""
+    kinds = {frozenset(table.names): table for table in tables if isinstance(table, _Foreign)}
+    for (first, one), (second, other) in itertools.combinations(kinds.items(), 2):
+        if first - second and second - first:
+            common = one.source.headers.keys() & other.source.headers.keys()
+            why = f"both have {listed(common)}" if common else "others have the same arrays"
+            raise NotStackableError(
+                f"{one.source} and {other.source} differ in {listed(first ^ second)}, but can't "
+                f"be paired, since {why}. If they describe the same traces, join them into one "
+                "file; if not, import them one by one, and they append"
+            )
 
 
 def _cut(table: _Table) -> list[range]:

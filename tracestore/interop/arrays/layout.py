@@ -57,6 +57,12 @@ class Roles:
     def is_shared(self, name: str) -> bool:
         return not self.shared.isdisjoint((name, self.fields.name(name)))
 
+    def mentions(self, name: str) -> bool:
+        """Says whether an option names the array, so that the user has seen what it is."""
+        fields = self.fields
+        given = {*fields.select, *fields.rename, *fields.latents, *self.tags, *self.shared}
+        return name in given
+
 
 class Column(NamedTuple):
     """What becomes one variable of every trace.
@@ -75,12 +81,13 @@ class Layout(NamedTuple):
     """
     Attributes:
         shared: The arrays that belong to all traces, under their new names.
+        squares: The arrays with a value for each trace that are also as long as a row of another.
     """
 
     length: int
     columns: list[Column]
     shared: dict[str, Column]
-    remarks: list[str]
+    squares: list[Column]
 
 
 def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
@@ -90,6 +97,11 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
     present: dict[str, tuple[str, ...]] = {name: (name,) for name in headers if name not in grouped}
     if clash := sorted(present.keys() & groups.keys()):
         raise ValueError(f"groups names {clash[0]!r}, but {where} has an array of that name")
+    # An array with several names goes by those that were asked for, or a latent would be observed.
+    asked = {headers[name].target for name in headers if name in grouped or roles.mentions(name)}
+    for name in list(present):
+        if headers[name].target and headers[name].target in asked and not roles.mentions(name):
+            del present[name]
     present |= groups
     # By name, so that the structure doesn't depend on the order in which they were saved.
     kept = sorted(filter(fields.keeps, present), key=fields.name)
@@ -106,14 +118,14 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
         columns[name] = Column(fields.name(name), kind, present[name], name in groups)
     if not fields.select and not fields.latents:
         _refuse_numbered_groups([name for name in kept if shapes[name]], where)
-    length, shared, remarks = _divide(shapes, columns, roles, where)
+    length, shared, squares = _divide(shapes, columns, roles, where)
     own = [column for name, column in columns.items() if name not in shared]
     size = row_bytes(headers[source] for column in own for source in column.sources)
     limits.check(f"the size in bytes of a row of {where}", size, limits.TRACE_BYTES)
     limits.check(f"the number of rows in {where}", length, limits.SHELF_TRACES)
     if length and not size:
         raise UnstorableError(f"{where}: the rows of its arrays are all empty")
-    return Layout(length, own, {columns[name].name: columns[name] for name in shared}, remarks)
+    return Layout(length, own, {columns[name].name: columns[name] for name in shared}, squares)
 
 
 def row_bytes(headers: Iterable[Header]) -> int:
@@ -196,8 +208,8 @@ def _shape(
 
 def _divide(
     shapes: Mapping[str, tuple[int, ...]], columns: Mapping[str, Column], roles: Roles, where: str
-) -> tuple[int, list[str], list[str]]:
-    """The number of traces, the arrays that they share, and remarks.
+) -> tuple[int, list[str], list[Column]]:
+    """The number of traces, the arrays that they share, and those that they may share.
 
     A latent tells the number, or else the largest array. An array of another length is shared,
     unless it might as well be one whose rows are missing, which only the user can tell.
@@ -237,10 +249,9 @@ def _divide(
                 f"{where}: {name!r} has over {_MOST_SHARED:,} values, too many to keep with the "
                 f"dataset; {LEAVE_OUT}"
             )
-    remarks = [
-        f"{name!r} is read as one value for each of the {length:,} traces; if it is an axis that "
-        f"they share, pass --shared {name!r}"
+    squares = [
+        columns[name]
         for name in own
         if 1 < length == math.prod(rows[name]) and length in axes and columns[name].kind == OBSERVED
     ]
-    return length, shared, remarks
+    return length, shared, squares

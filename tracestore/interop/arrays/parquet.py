@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from tracestore.errors import UnstorableError
-from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Contents
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Contents, RowLabels, TableIndex
 from tracestore.interop.inputs import Input
 from tracestore.interop.optional import require
 
 _BUFFER_BYTES = 256 << 10
 #: Where pandas keeps an index that has no name.
 _INDEX = "__index_level_"
+_INDEX_ROWS = 1 << 16
 
 
 def arrow() -> Any:
@@ -36,13 +40,75 @@ def open_parquet(file: Input) -> Iterator[Contents]:
     ):
         if description := (table.schema_arrow.metadata or {}).get(DESCRIPTION.encode()):
             contents.attributes[DESCRIPTION] = description.decode()
-        if "=" in file.parent.name:
-            key = file.parent.name.partition("=")[0]
-            contents.remarks.append(f"the column {key!r} is only in folder names, and is left out")
         for name, kind in _leaves("", table.schema_arrow):
             if not name.startswith(_INDEX):
                 _Column(table, name).add_to(contents, kind)
+        stored, count = set(contents.headers), table.metadata.num_rows
+        levels = _index_levels(table)
+        for name, numbers in levels:
+            if name.startswith(_INDEX):
+                if numbers != range(count):
+                    contents.remarks.append("the index has no name, and is left out")
+            elif numbers is None or name not in stored:
+                contents.keys.add(name)
+                if numbers is not None:
+                    contents.add(name, (count,), "int64", partial(_numbers, numbers))
+        contents.index = partial(_index, table, levels)
+        for name, text in _partitions(file).items():
+            if name not in contents.headers and not description:
+                contents.partitions[name], values = text, _constant(text, count)
+                contents.add(name, (count,), values.dtype, values.__getitem__)
+                contents.keys.add(name)
+        contents.implied = contents.headers.keys() - stored
         yield contents
+
+
+def _index_levels(table: Any) -> list[tuple[str, range | None]]:
+    """The levels of pandas' index. One that is evenly spaced has no column, and only a range."""
+    levels: list[tuple[str, range | None]] = []
+    for level in (table.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+        match level:
+            case str() if level in table.schema_arrow.names:
+                levels.append((level, None))
+            case {"name": name, "start": int(start), "stop": int(stop), "step": int(step)}:
+                # Other programs copy the metadata along with only some of the rows.
+                if len(numbers := range(start, stop, step)) == table.metadata.num_rows:
+                    levels.append((_INDEX if name is None else str(name), numbers))
+    return levels
+
+
+def _index(table: Any, levels: list[tuple[str, range | None]]) -> TableIndex | None:
+    labels = RowLabels()
+    for name, numbers in levels:
+        if numbers is None:
+            for batch in table.iter_batches(_INDEX_ROWS, columns=[name], use_threads=False):
+                labels.add(batch.column(0).to_numpy(zero_copy_only=False))
+        else:
+            for start in range(0, len(numbers), _INDEX_ROWS):
+                labels.add(_numbers(numbers, slice(start, start + _INDEX_ROWS)))
+    return labels.summary() if levels else None
+
+
+def _numbers(numbers: range, rows: slice) -> np.ndarray:
+    return np.arange(numbers[rows].start, numbers[rows].stop, numbers.step, dtype=np.int64)
+
+
+def _partitions(file: Input) -> dict[str, str]:
+    """The columns that the folders right above a file name, as `heat=1` does."""
+    columns: dict[str, str] = {}
+    while match := re.fullmatch(r"([^=]+)=(.*)", (file := file.parent).name):
+        columns.setdefault(unquote(match[1]), unquote(match[2]))
+    return columns
+
+
+def _constant(text: str, count: int) -> np.ndarray:
+    """A partition column. Numbers are float64, since another folder may have a fraction."""
+    value: str | float = text
+    if text == "__HIVE_DEFAULT_PARTITION__":
+        value = math.nan
+    elif re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
+        value = float(text)
+    return np.broadcast_to(np.array(value), count)
 
 
 def write_parquet(path: Path, pieces: Iterable[dict[str, Any]], attributes: dict[str, str]) -> None:

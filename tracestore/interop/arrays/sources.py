@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from tracestore.interop.arrays import formats
-from tracestore.interop.arrays.contents import UNNAMED, Header, Read
+from tracestore.interop.arrays.contents import UNNAMED, Header, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
-from tracestore.interop.arrays.layout import numbered_alike
 from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input, digest_of
 from tracestore.storage import checksummed_json
@@ -45,6 +45,8 @@ class File:
         label: Its name, which an array that has none takes, and the number of its batch.
         arguments: What the format's `open` takes besides the file.
         stamp: Changes when a local file does.
+        omitted: The arrays of the file that aren't imported.
+        index, gaps, keys, partitions, implied: As in `Contents`.
     """
 
     input: Input
@@ -56,18 +58,33 @@ class File:
     headers: dict[str, Header]
     attributes: dict[str, Any]
     remarks: list[str]
+    omitted: set[str]
+    index: TableIndex | None
+    gaps: tuple[int, ...]
+    keys: set[str]
+    partitions: dict[str, str]
+    implied: set[str]
 
     @classmethod
-    def inspect(cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...]) -> File:
+    def inspect(
+        cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...], implied: bool
+    ) -> File:
+        """Opens a file. `implied` says whether to take the arrays that it only implies."""
         stamp = _stamp(file)
         with formats.blaming(file), format.open(file, *arguments) as found:
-            digest = found.digest or digest_of(_members(file))
-        headers = {name or label.name: header for name, header in found.headers.items()}
+            digest, index = found.digest or digest_of(_members(file)), found.index()
+        omitted = set() if implied else found.implied
+        headers = {n or label.name: h for n, h in found.headers.items() if n not in omitted}
         if UNNAMED in found.headers:  # The same values under another name are another source.
             digest = checksummed_json.digest([digest, label.name])
-        arguments += found.hints
+        if found.partitions and implied:
+            digest = checksummed_json.digest([digest, found.partitions])
+        if omitted:
+            found.remarks.append(f"{listed(omitted)} left out, as in the dataset's first import")
         return cls(
-            file, format, label, arguments, digest, stamp, headers, found.attributes, found.remarks
+            *(file, format, label, arguments + found.hints, digest, stamp, headers),
+            *(found.attributes, found.remarks, omitted, index, found.gaps),
+            *(found.keys, found.partitions, found.implied),
         )
 
     @contextmanager
@@ -75,10 +92,11 @@ class File:
         with ExitStack() as stack:
             with formats.blaming(self.input):
                 found = stack.enter_context(self.format.open(self.input, *self.arguments))
-                same = list(found.headers.values()) == list(self.headers.values())
+                kept = [h for name, h in found.headers.items() if name not in self.omitted]
+                same = kept == list(self.headers.values())
                 if not same or found.digest not in (None, self.digest):
                     raise ValueError("it changed during the import")
-            readers = found.readers.items()
+            readers = (each for each in found.readers.items() if each[0] not in self.omitted)
             yield {name or self.label.name: partial(self._read, read) for name, read in readers}
             with formats.blaming(self.input):
                 if _stamp(self.input) != self.stamp:
@@ -101,14 +119,30 @@ class Source:
 
     @property
     def remarks(self) -> list[str]:
-        remarks = [remark for file in self.files for remark in file.remarks]
-        names = [file.label.name for file in self.files if file.label.name in file.headers]
-        if twins := numbered_alike(names):
-            remarks.append(
-                f"{listed(twins)} are read as different arrays of the same traces; for batches "
-                "that follow one another, give the same names with every number, and no other file"
-            )
-        return remarks
+        return [remark for file in self.files for remark in file.remarks]
+
+    def misalignments(self, arrays: Collection[str]) -> Iterator[str]:
+        """Says why row i of one of these arrays may not belong with row i of another."""
+        files = [file for file in self.files if not file.headers.keys().isdisjoint(arrays)]
+        indexed = [file for file in files if file.index]
+        for first, second in itertools.pairwise(indexed):
+            if first.index != second.index:
+                yield (
+                    f"the index of {first.input} and that of {second.input} differ; join the "
+                    "tables by their index, or drop it if their rows are in one order"
+                )
+        for file in indexed if len(indexed) < len(files) else ():
+            if file.index and file.index.shuffled:
+                yield (
+                    f"{file.input} is shuffled, as its index shows, and another file has no index; "
+                    "sort the table by its index, or drop that if their rows are in one order"
+                )
+        for first, second in itertools.pairwise(files):
+            if first.gaps != second.gaps:
+                yield (
+                    f"{first.input} and {second.input} don't have the same rows of empty cells, "
+                    "which are left out; write NA in those cells"
+                )
 
     @property
     def digest(self) -> str:
@@ -145,15 +179,14 @@ class Source:
 
 
 def join(files: Sequence[File]) -> list[Source]:
-    """Files that have no name in common are one source; or else, those of a batch or a folder.
-
-    An .npz file is always a source by itself.
-    """
+    """Files that have no name in common are one source; or else, those of a batch or a folder."""
     _require_named_columns(files)
 
     def complement(some: Sequence[File]) -> bool:
-        names = [name for file in some for name in file.headers]
-        return len(set(names)) == len(names) and all(f.format != formats.NPZ for f in some)
+        names = [name for file in some for name in file.headers if name not in file.keys]
+        names += {name for file in some for name in file.keys}
+        partitions = {str(file.partitions) for file in some if file.partitions}
+        return len(set(names)) == len(names) and len(partitions) < 2
 
     keys: list[Callable[[File], Any]] = [
         lambda file: file.label.batch,
@@ -174,7 +207,7 @@ def _require_named_columns(files: Sequence[File]) -> None:
         re.sub(r"[0-9]+", "", file.label.name): file.input
         for file in files
         if file.format in (formats.TABLE, formats.PARQUET)
-        and all(re.fullmatch(r"[VX]?[0-9]+", name) for name in file.headers)
+        and all(re.fullmatch(r"[VX]?[0-9]+", name) for name in file.headers.keys() - file.implied)
         and file.label.name not in file.headers
     }
     if len(numbered) > 1:

@@ -6,6 +6,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import zstandard
 
 from tracestore.arguments import whole_number
-from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents
+from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents, RowLabels, TableIndex
 from tracestore.interop.inputs import Input
 
 TABLES = (".csv", ".tsv", ".txt", ".dat")
@@ -28,8 +30,10 @@ SUFFIXES = tuple(table + packed for table in TABLES for packed in ("", *COMPRESS
 _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(("", "na", "n/a", "#n/a", "null"), np.nan)}
 _EXACT = 2**53
 _STRIDE = 1024
+_POINT_ROWS = 1000
 _TITLE_LINES = 10  # Further down, a line that doesn't fit is no sign of a title.
 _ABOVE = "if there are lines above the table, pass their number, as in --skip-rows {}"
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 #: The number of a line, and its cells.
 _Record = tuple[int, list[str]]
@@ -40,7 +44,7 @@ class TextOptions:
     """See `tracestore.import_dataset`."""
 
     separator: str | None = None
-    decimal: str = "."
+    decimal: str | None = None
     encoding: str | None = None
     skip_rows: int = 0
     header: bool = True
@@ -49,7 +53,7 @@ class TextOptions:
         whole_number("skip_rows", self.skip_rows, minimum=0)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise ValueError(f"separator must be one character, not {self.separator!r}")
-        if self.decimal not in (".", ","):
+        if self.decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
         try:
             "".encode(self.encoding or "utf-8")
@@ -57,16 +61,62 @@ class TextOptions:
             raise ValueError(f"encoding must be one like cp1252, not {self.encoding!r}") from None
 
     def to_json(self) -> dict[str, Any]:
-        """The options that were given."""
-        defaults = asdict(TextOptions())
-        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+        """The options that were given. A decimal point changes no value, and so isn't one."""
+        given, defaults = asdict(self), asdict(TextOptions())
+        if self.decimal == ".":
+            del given["decimal"]
+        return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 class _Index(NamedTuple):
-    """How many rows a table has, and how many lines come before every _STRIDE-th of them."""
+    """How many rows a table has, and how many lines come before every _STRIDE-th of them.
+
+    Attributes:
+        labels, gaps: The `index` and the `gaps` of `Contents`.
+        doubts: By column, why its numbers may be misread.
+    """
 
     rows: int
     lines: list[int]
+    labels: TableIndex | None
+    gaps: tuple[int, ...]
+    doubts: dict[int, str]
+
+
+class _Points:
+    """Finds the columns in which a point may mark thousands, as in 12.000.
+
+    That takes a table with no other use of a point, and with semicolons between its cells or with
+    bare whole numbers in the same column.
+
+    Attributes:
+        left: How many more rows with a point are worth a look.
+    """
+
+    def __init__(self, separator: str, decimal: str | None) -> None:
+        self._separator = separator
+        self.left = 0 if separator == "," or decimal else _POINT_ROWS
+        self._found: dict[int, tuple[int, str]] = {}
+        self._bare: set[int] = set()
+
+    def add(self, line: int, cells: list[str]) -> None:
+        self.left -= 1
+        for column, cell in enumerate(map(str.strip, cells)):
+            if _THOUSANDS.fullmatch(cell):
+                self._found.setdefault(column, (line, cell))
+            elif cell.isdigit():
+                self._bare.add(column)
+            elif "." in cell and _float(cell, False) is not None:
+                self.left, self._found = 0, {}
+                return
+
+    def doubts(self) -> dict[int, str]:
+        return {
+            column: f"line {line} has {cell!r}. If the point is the decimal mark, pass "
+            "--decimal . to say so; if it marks thousands, remove it"
+            for column, (line, cell) in self._found.items()
+            if self._separator == ";" or column in self._bare
+        }
 
 
 @contextmanager
@@ -86,6 +136,9 @@ def open_table(
             if name:
                 dtype, read = (TEXT, table.text) if is_text(name) else ("float64", table.numbers)
                 contents.add(name, (count,), dtype, partial(read, column))
+            if column in table.index.doubts and (not is_text(name) if name else not options.header):
+                contents.amend(name, doubt=table.index.doubts[column])
+        contents.index, contents.gaps = lambda: table.index.labels, table.index.gaps
         yield contents
 
 
@@ -95,6 +148,8 @@ class _Table:
     def __init__(self, path: Path, name: str, options: TextOptions, index: _Index | None) -> None:
         self._path, self._name, self._options = path, name, options
         self.remarks: list[str] = []
+        if index is None and name.endswith(".zst"):
+            _require_whole_frames(path)
         first = next((line for _, line in self._lines(options.skip_rows) if line.strip()), "")
         self._separator = options.separator or self._sniff(first)
         self._first, cells = next(self._records(options.skip_rows, []), (0, []))
@@ -118,7 +173,7 @@ class _Table:
 
     def numbers(self, column: int, rows: slice) -> np.ndarray:
         cells = self._cells(column, rows)
-        if self._options.decimal == "." and "_" not in "".join(cells):  # float() reads 1_2 as 12.
+        if self._options.decimal != "," and "_" not in "".join(cells):  # float() reads 1_2 as 12.
             with suppress(ValueError):
                 values = np.fromiter(map(float, cells), np.float64, len(cells))
                 if not (np.abs(values) >= _EXACT).any():
@@ -131,10 +186,28 @@ class _Table:
 
     def _count(self) -> _Index:
         count, lines = 0, [self._first if self._options.header else self._options.skip_rows]
-        for count, (line, _) in enumerate(self._rows(lines[0], self.remarks), 1):
+        blank: list[int] = []
+        gaps: list[int] = []
+        points, labels, held = _Points(self._separator, self._options.decimal), RowLabels(), []
+        labelled = self._options.header and not self.names[0]
+        for count, (line, cells) in enumerate(self._rows(lines[0], blank), 1):
+            if len(blank) > len(gaps):
+                gaps += [count - 1] * (len(blank) - len(gaps))
+            if points.left and (count <= _TITLE_LINES or "." in "".join(cells)):
+                points.add(line, cells)
+            if labelled:
+                held.append(cells[0])
             if not count % _STRIDE:
                 lines.append(line)
-        return _Index(count, lines)
+                labels.add(np.array(held, object))
+                held.clear()
+        labels.add(np.array(held, object))
+        if blank:
+            self.remarks.append(
+                f"{len(blank):,} rows of empty cells, from line {blank[0]}, are left out"
+            )
+        index = labels.summary() if labelled else None
+        return _Index(count, lines, index, tuple(gaps), points.doubts())
 
     def _cells(self, column: int, rows: slice) -> tuple[str, ...]:
         if rows != self._slice:
@@ -193,10 +266,10 @@ class _Table:
             self.remarks.append("the first column has no name, like an index, and is left out")
         return names
 
-    def _rows(self, after: int, remarks: list[str]) -> Generator[_Record, None, None]:
+    def _rows(self, after: int, blank: list[int]) -> Generator[_Record, None, None]:
         width, header = len(self.names), self._options.header
         unnamed = [n for n, name in enumerate(self.names) if header and n and not name]
-        for number, (line, cells) in enumerate(self._records(after, remarks)):
+        for number, (line, cells) in enumerate(self._records(after, blank)):
             if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 problem = f"{len(cells)} cells ({cells!r:.60}), but line {self._first} has {width}"
             elif stray := [n for n in unnamed if cells[n].strip()]:
@@ -214,8 +287,11 @@ class _Table:
                 fixes.append("if R wrote the names of its rows, save it with row.names=FALSE")
             raise ValueError(f"line {line} has {problem}; {'; '.join(fixes)}")
 
-    def _records(self, after: int, remarks: list[str]) -> Iterator[_Record]:
-        """The later lines that hold anything. numpy marks a header, or a comment, with "#"."""
+    def _records(self, after: int, blank: list[int]) -> Iterator[_Record]:
+        """The later lines that hold anything. numpy marks a header, or a comment, with "#".
+
+        The numbers of the lines whose cells are all empty are added to `blank`.
+        """
         options, separator, lines = self._options, self._separator, self._lines(after)
         start, first = next((pair for pair in lines if pair[1].strip()), (0, ""))
         if options.header and after == options.skip_rows:
@@ -224,7 +300,6 @@ class _Table:
         if separator == " ":
             texts = (text.replace("\t", " ").strip() for text in texts)
         reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
-        blank = []
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
@@ -236,13 +311,9 @@ class _Table:
         except csv.Error as error:
             line = start + reader.line_num - 1
             raise ValueError(f"line {line} can't be read ({error}); check its quotes") from None
-        if blank:
-            remarks.append(
-                f"{len(blank):,} rows of empty cells, from line {blank[0]}, are left out"
-            )
 
     def _sniff(self, line: str) -> str:
-        candidates = "\t;|,".replace(self._options.decimal, "")
+        candidates = "\t;|,".replace(self._options.decimal or ".", "")
         sniffer = csv.Sniffer()
         sniffer.preferred = list(candidates)  # A comma comes last, since it may be within a cell.
         try:
@@ -268,6 +339,19 @@ class _Table:
                     )
                 comment = not options.header and line.split(maxsplit=1)[:1] == ["#"]
                 yield number, "\n" if comment else line.removeprefix("\ufeff")
+
+
+def _require_whole_frames(path: Path) -> None:
+    """zstandard's reader takes the end of a cut file for the end of its data."""
+    frame, decompressor = None, zstandard.ZstdDecompressor()
+    with path.open("rb") as file:
+        while data := file.read(2048):  # So little that it can't expand to much.
+            while data:
+                frame = frame or decompressor.decompressobj()
+                frame.decompress(data)
+                frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
+    if frame is not None:
+        raise ValueError("it is truncated")
 
 
 def _float(text: str, decimal_comma: bool) -> float | None:

@@ -1,0 +1,238 @@
+"""Imports that would leave out, misread or mix up data are right or refused."""
+
+import io
+import tarfile
+import zipfile
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import zarr
+import zstandard
+
+import tracestore as ts
+from tests.interop.test_importing_again import as_released
+from tests.support import shelves
+from tracestore.interop.arrays import importer, parquet
+
+FRAME = pd.DataFrame({"z": np.arange(20.0), "y": np.arange(20.0)})
+NOISE = np.random.default_rng(0).normal(size=(20, 20))
+
+
+def column(dataset, name):
+    return dataset.stack([name])[name].tolist()
+
+
+def write(frame, path):
+    frame.to_csv(path) if path.suffix == ".csv" else frame.to_parquet(path)
+    return path
+
+
+@pytest.mark.parametrize("suffixes", [("csv", "csv"), ("parquet", "parquet"), ("csv", "parquet")])
+def test_files_are_paired_only_where_their_indexes_agree(tmp_path, suffixes):
+    z, y = tmp_path / f"z.{suffixes[0]}", tmp_path / f"y.{suffixes[1]}"
+    mixed = FRAME.sample(frac=1, random_state=0)
+    for first, second in ((FRAME, mixed), (FRAME[1:], FRAME[:-1])):
+        with pytest.raises(ts.NotStackableError, match="the index of .*z.* differ"):
+            ts.import_dataset([write(first[["z"]], z), write(second[["y"]], y)], tmp_path / "out")
+    files = [write(mixed[["z"]], z), write(mixed[["y"]], y)]
+    dataset = ts.import_dataset(files, tmp_path / "out")
+    assert column(dataset, "z") == column(dataset, "y") == mixed["z"].tolist()
+    np.save(tmp_path / "z.npy", FRAME["z"])
+    with pytest.raises(ts.NotStackableError, match="shuffled"):
+        ts.import_dataset([tmp_path / "z.npy", y], tmp_path / "other")
+
+
+@pytest.mark.parametrize("heat", [range(10, 40, 10), [10, 25, 30]])
+def test_a_named_index_is_a_column_that_paired_files_share(tmp_path, heat):
+    frame = FRAME[:3].set_axis(pd.Index(heat, name="heat"))
+    files = [write(frame[[name]], tmp_path / f"{name}.parquet") for name in "zy"]
+    dataset = ts.import_dataset(files, tmp_path / "out", latents="heat")
+    assert column(dataset, "heat") == list(heat) and column(dataset, "y") == [0, 1, 2]
+
+
+def test_the_index_of_a_shared_table_is_not_compared(tmp_path):
+    files = [
+        write(FRAME, tmp_path / "a.csv"),
+        write(pd.DataFrame({"t": [1, 2]}), tmp_path / "t.csv"),
+    ]
+    assert ts.import_dataset(files, tmp_path / "out").metadata == {"t": [1, 2]}
+
+
+def test_rows_of_empty_cells_do_not_shift_one_file_against_another(tmp_path):
+    (tmp_path / "theta.csv").write_text("a,b\n1,1\n,\n3,3\n")
+    (tmp_path / "x.csv").write_text("u,v\n,\n2,2\n3,3\n")
+    with pytest.raises(ts.NotStackableError, match="rows of empty cells"):
+        ts.import_dataset(tmp_path / "*.csv", tmp_path / "out")
+    (tmp_path / "x.csv").write_text("u,v\n1,1\n,\n3,3\n,\n")
+    assert column(ts.import_dataset(tmp_path / "*.csv", tmp_path / "out"), "u") == [1, 3]
+
+
+def test_files_with_different_arrays_do_not_become_half_traces(tmp_path):
+    np.savez(tmp_path / "params.npz", z=FRAME["z"]), np.savez(tmp_path / "curves.npz", y=FRAME["y"])
+    dataset = ts.import_dataset(tmp_path / "*.npz", tmp_path / "out", latents="z")
+    assert column(dataset, "z") == column(dataset, "y") == list(range(20))
+    (tmp_path / "z.csv").write_text("run,z\n1,1\n2,2\n")
+    (tmp_path / "y.csv").write_text("run,y\n2,2\n1,1\n")
+    with pytest.raises(ts.NotStackableError, match="both have 'run'"):
+        ts.import_dataset(tmp_path / "*.csv", tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["x.csv", "x.txt", "x.mat", "more/theta.npy", "x.zarr/.zarray"])
+def test_a_folder_with_other_data_is_refused(tmp_path, name):
+    (tmp_path / "in" / name).parent.mkdir(parents=True)
+    np.save(tmp_path / "in/theta.npy", np.arange(3.0))
+    (tmp_path / "in/README.txt").write_text("Runs of March\n2024\n")
+    (tmp_path / "in/run.py").touch()
+    assert len(ts.import_dataset(tmp_path / "in", tmp_path / "in/out")) == 3
+    (tmp_path / "in" / name).write_text("x\n1\n2\n3\n")
+    with pytest.raises(ValueError, match=f"also holds '{name.removesuffix('/.zarray')}"):
+        ts.import_dataset(tmp_path / "in", tmp_path / "out")
+
+
+def partitioned(folder):
+    frame = pd.DataFrame({"y": 0.5, "heat": [1, 1, 2.5, 2.5], "kind": ["a/b", "c"] * 2})
+    frame.to_parquet(folder / "a", partition_cols=["heat", "kind"], index=False)
+    return folder / "a/*/*/*.parquet"
+
+
+def test_partition_columns_are_imported(tmp_path):
+    dataset = ts.import_dataset(partitioned(tmp_path), tmp_path / "out", latents="heat")
+    found = [(trace["heat"], trace["kind"]) for trace in dataset]
+    assert found == [(1, "a/b"), (1, "c"), (2.5, "a/b"), (2.5, "c")]
+
+
+def test_an_import_of_the_last_release_goes_on_as_it_began(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "_PART_ROWS", 10)
+    (tmp_path / "heat=1").mkdir()
+    path = write(FRAME, tmp_path / "heat=1/a.parquet")
+
+    def stop(done, total):
+        if shelves(tmp_path / "out"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        as_released(patch)
+        patch.setattr(parquet, "_partitions", lambda file: {})
+        ts.import_dataset(path, tmp_path / "out", progress=stop)
+    dataset = ts.import_dataset(path, tmp_path / "out")
+    assert sorted(dataset.addresses) == ["y", "z"] and column(dataset, "z") == list(range(20))
+
+
+def test_links_within_an_hdf5_file_are_followed(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["raw/sim"] = np.ones((5, 3)), np.arange(5)
+        file["a/alias"], file["z"] = file["x"], h5py.SoftLink("/raw/sim")
+        file["raw/loop"], file["gone"] = h5py.SoftLink("/"), h5py.SoftLink("/nothing")
+    dataset = ts.import_dataset(tmp_path / "a.h5", tmp_path / "one", select=["x", "z"])
+    assert sorted(dataset.addresses) == ["x", "z"] and column(dataset, "z") == list(range(5))
+    # Under its other name, the latent would be an observation too.
+    dataset = ts.import_dataset(tmp_path / "a.h5", tmp_path / "two", latents="z")
+    assert sorted(dataset.addresses) == ["a/alias", "x", "z"]
+
+
+def test_an_array_a_few_rows_short_is_not_taken_for_an_axis(tmp_path):
+    np.savez(tmp_path / "a.npz", x=NOISE[:, :19], y=NOISE[0, :19])
+    with pytest.raises(ts.NotStackableError, match="'y' has 19 rows.*--shared 'y'"):
+        ts.import_dataset(tmp_path / "a.npz", tmp_path / "out")
+    np.savez(tmp_path / "a.npz", x=NOISE[:, :19], t=np.arange(19))
+    assert ts.import_dataset(tmp_path / "a.npz", tmp_path / "out").metadata["t"] == [*range(19)]
+
+
+def test_an_axis_as_long_as_the_dataset_is_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=NOISE, y=NOISE[0], t=np.arange(20))
+    with pytest.raises(ts.NotStackableError, match="--shared 't'"):
+        ts.import_dataset(tmp_path / "a.npz", tmp_path / "out")
+    dataset = ts.import_dataset(tmp_path / "a.npz", tmp_path / "one", shared="t")
+    assert dataset.metadata == {"t": [*range(20)]} and column(dataset, "y") == NOISE[0].tolist()
+    dataset = ts.import_dataset(tmp_path / "a.npz", tmp_path / "two", select=["x", "t"])
+    assert column(dataset, "t") == [*range(20)]
+
+
+def test_batches_and_rows_are_not_read_side_by_side(tmp_path):
+    for name in ("theta_1", "theta_2", "x_1"):
+        np.save(tmp_path / f"{name}.npy", np.arange(3))
+    with pytest.raises(ts.NotStackableError, match="'theta_1', 'theta_2' may be batches"):
+        ts.import_dataset(tmp_path / "*.npy", tmp_path / "out")
+    assert len(ts.import_dataset(tmp_path / "*.npy", tmp_path / "out", latents="theta_1")) == 3
+    torch.save({"z": list(torch.ones(5, 3))}, tmp_path / "a.pt")
+    with pytest.raises(ts.NotStackableError, match="'z/0', .* may be rows"):
+        ts.import_dataset(tmp_path / "a.pt", tmp_path / "other")
+
+
+@pytest.mark.parametrize("format", ["parquet", "hdf5", "webdataset"])
+@pytest.mark.parametrize("select", [["y"], ["y", "n"]])
+def test_a_selection_keeps_the_weights(tmp_path, format, select):
+    weights = [0.5, -1.0, -np.inf]
+    with ts.TraceWriter(tmp_path / "raw") as writer:
+        for weight in weights:
+            variables = [ts.Variable(n, torch.ones(()), kind="observed") for n in "xy"]
+            writer.add(ts.Trace([*variables, ts.Variable("n", "a", kind="tag")], weight))
+    files = ts.export_dataset(tmp_path / "raw", tmp_path / "seed=1", format=format)
+    assert len(ts.import_dataset(files, tmp_path / "whole")) == 3
+    dataset = ts.import_dataset(files, tmp_path / "out", select=select)
+    assert [trace.log_importance_weight for trace in dataset] == weights
+    assert {*dataset.addresses} - {"__key__"} == {*select}
+
+
+def test_a_cut_zst_file_is_refused(tmp_path):
+    rows = [b"%d,%r\n" % pair for pair in enumerate(NOISE.ravel().tolist())]
+    first, second = zstandard.compress(b"z,y\n" + rows[0]), zstandard.compress(b"".join(rows[1:]))
+    for size in (3, len(second) // 2, len(second) - 1):
+        (tmp_path / "a.csv.zst").write_bytes(first + second[:size])
+        with pytest.raises(ts.CorruptDatasetError, match="a.csv.zst: it is truncated"):
+            ts.import_dataset(tmp_path / "a.csv.zst", tmp_path / "out")
+    (tmp_path / "a.csv.zst").write_bytes(first + second)
+    assert len(ts.import_dataset(tmp_path / "a.csv.zst", tmp_path / "out")) == 400
+
+
+@pytest.mark.parametrize("layout", [{}, {"zarr_format": 2}, {"shards": (4,)}, {"shards": (16,)}])
+def test_missing_chunks_of_a_zarr_array_are_refused(tmp_path, layout):
+    array = zarr.create_array(tmp_path / "x.zarr", shape=(9,), dtype="f4", chunks=(2,), **layout)
+    array[:8] = 1
+    with pytest.raises(ts.UnstorableError, match="1 of its chunks aren't stored"):
+        ts.import_dataset(tmp_path / "x.zarr", tmp_path / "out")
+    array.with_config({"write_empty_chunks": True})[:] = array[:]
+    assert column(ts.import_dataset(tmp_path / "x.zarr", tmp_path / "out"), "x") == [1] * 8 + [0]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("version", [2, 3])
+def test_stale_consolidated_metadata_hides_no_rows(tmp_path, version):
+    group = zarr.open_group(tmp_path / "a.zarr", zarr_format=version)
+    array = group.create_array("x", data=np.ones(4), chunks=(2,))
+    zarr.consolidate_metadata(tmp_path / "a.zarr")
+    array.append(np.ones(2))
+    assert len(ts.import_dataset(tmp_path / "a.zarr", tmp_path / "out")) == 6
+
+
+@pytest.mark.parametrize("text", ["a;b\n1;12.000\n2;3.500\n", "a\tb\n1\t12.000\n2\t950\n"])
+def test_a_point_that_may_mark_thousands_is_refused(tmp_path, cli, text):
+    (tmp_path / "a.csv").write_text(text)
+    done = cli("import", tmp_path / "a.csv", tmp_path / "out")
+    assert "line 2 has '12.000'" in done.err and "--decimal ." in done.err
+    assert cli("import", tmp_path / "a.csv", tmp_path / "out", "--decimal", ".").status == 0
+    assert ts.OfflineDataset(tmp_path / "out")[0]["b"] == 12
+
+
+@pytest.mark.parametrize("text", ["a,b\n1,12.000\n2,9\n", "a;b\n1;12.000\n0.125;9\n", "b\n12.000"])
+def test_a_point_that_is_the_decimal_mark_needs_no_flag(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert ts.import_dataset(tmp_path / "a.csv", tmp_path / "out")[0]["b"] == 12
+
+
+def test_an_address_never_becomes_a_path_in_an_export(tmp_path):
+    prior, names = torch.distributions.Normal(0.0, 1.0), ["../../x", "/x", "..\\x", "C:x", ".."]
+    with ts.TraceWriter(tmp_path / "raw") as writer:
+        writer.add(ts.Trace([ts.Variable(name, torch.ones(()), prior) for name in [*names, "a/b"]]))
+    [shard] = ts.export_dataset(tmp_path / "raw", tmp_path / "shards")
+    with tarfile.open(shard) as archive:
+        files = [archive.extractfile(m).read() for m in archive if m.name.endswith(".npz")]
+    members = [name for data in files for name in zipfile.ZipFile(io.BytesIO(data)).namelist()]
+    plain = {name for name in members if not name.startswith("#")}
+    assert plain - {"...npy"} == {"a/b.npy", "a/b/loc.npy", "a/b/scale.npy"}
+    assert list(ts.import_dataset(shard, tmp_path / "out")) == [
+        *ts.OfflineDataset(tmp_path / "raw")
+    ]
