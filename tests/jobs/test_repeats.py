@@ -273,7 +273,7 @@ def too_narrow_for_float32():
 def test_a_model_that_draws_the_same_in_every_run_is_refused(model, cause, tmp_path):
     with pytest.raises(ts.SimulatorError, match=cause):
         ts.save_dataset(model, tmp_path, 50, seed=0, max_failures=100)
-    with pytest.raises(ts.IncompleteDatasetError):
+    with pytest.raises(ts.IncompleteDatasetError, match="repeat one another's draws"):
         ts.OfflineDataset(tmp_path)
     for read in (list, lambda online: list(ts.make_loader(online, 10))):
         with pytest.raises(ts.SimulatorError, match=cause):

@@ -19,6 +19,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import (
     CorruptDatasetError,
     JobConflictError,
+    RepeatedDrawsError,
     SimulatorError,
 )
 from tracestore.jobs import lifecycle
@@ -37,8 +38,9 @@ from tracestore.simulate.model_identity import Call, arguments_digest, describe_
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of
+from tracestore.storage.manifest.records import Failure, Job, Plan, origin_of, refusal_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
@@ -142,8 +144,7 @@ class _Run:
         finished = True
         for plan in plans:
             self._current = 0
-            write = partial(_write_shelf, self._path, plan, self._simulation)
-            lifecycle.write_parts(self._path, plan, todo[plan.id], write, self._engine, self._note)
+            self._write(plan, todo[plan.id])
             vet = partial(self._vet, todo[plan.id])
             finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=vet)
             before = found.job(plan.id)
@@ -151,6 +152,16 @@ class _Run:
         for doubt in self._simulation.simulator.handler.doubts(self._counts) if left else ():
             warnings.warn(doubt, stacklevel=4)
         return finished
+
+    def _write(self, plan: Plan, parts: list[int]) -> None:
+        if parts:  # The model may have been mended since it was refused.
+            atomic.remove(self._path / refusal_name(plan.id))
+        write = partial(_write_shelf, self._path, plan, self._simulation)
+        try:
+            lifecycle.write_parts(self._path, plan, parts, write, self._engine, self._note)
+        except RepeatedDrawsError as error:
+            lifecycle.note_refusal(self._path, plan, error)
+            raise
 
     def _note(self, result: tuple[int, list[Site], Counter[str]]) -> None:
         failures, sites, counts = result

@@ -226,16 +226,21 @@ def finish(
 
 @contextmanager
 def refusing(path: Path, plan: Plan) -> Iterator[None]:
-    """Surrounds the checks of a job's results. If one fails, a file in the folder says why."""
+    """Surrounds the checks of a job that has all its shelves, and adds the way on to an error."""
     try:
         yield
     except (RepeatedDrawsError, JobConflictError) as error:
-        reason = without_folders(str(error)).encode(errors="replace")
-        atomic.publish(path / records.refusal_name(plan.id), reason, replace=True)
+        note_refusal(path, plan, error)
         raise type(error)(
             f"{error}. The job stays unfinished: drop it with `tracestore repair {path} --abandon "
             f"{plan.id}`, or if that is meant, keep it with --accept"
         ) from None
+
+
+def note_refusal(path: Path, plan: Plan, error: Exception) -> None:
+    """Leaves a file that tells readers and `repair` why a job is unfinished."""
+    reason = without_folders(str(error)).encode(errors="replace")
+    atomic.publish(path / records.refusal_name(plan.id), reason, replace=True)
 
 
 def sweep(path: Path, plan: Plan) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import logging
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -25,6 +25,8 @@ from tracestore.simulate.numbering import closure, is_users, names_in
 _Step = tuple[Any, Any]
 
 PLAIN = {type(None), bool, int, float, complex, str, bytes}
+# Every torch module has a dozen empty ones, which would take most of a search's time.
+_CONTAINERS = {dict, OrderedDict, set}
 # A logger or a frame leads to the whole process.
 _DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
 
@@ -41,6 +43,8 @@ def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[dict[str
         if not issubclass(type(thing), kinds):
             for label, value in references(thing):
                 count += 1
+                if type(value) in _CONTAINERS and not value:
+                    continue
                 if type(value) is np.random.Generator:
                     value = value.bit_generator
                 if type(value) not in PLAIN and id(value) not in seen:

@@ -34,7 +34,7 @@ def done_name(job: str) -> str:
 
 
 def refusal_name(job: str) -> str:
-    """The file that says why a job with all its shelves wasn't finished."""
+    """The file that says why a job was refused."""
     return f".{job}.refused"
 
 
