@@ -173,3 +173,43 @@ def test_a_file_and_the_export_of_its_traces_are_not_both_stored(tmp_path, order
     with contextlib.suppress(ts.JobConflictError):
         ts.import_dataset(second, tmp_path / "out")
     assert rows(ts.OfflineDataset(tmp_path / "out")) == TABLE.tolist()
+
+
+@pytest.mark.parametrize("name", ["{}/runs.npz", "runs{}.npz"])
+def test_replicates_of_one_design_with_discrete_outcomes_are_appended(tmp_path, name):
+    random, design, tables = np.random.default_rng(0), np.linspace(-9, 9, 400), []
+    for number in range(3):
+        tables.append(np.c_[design, random.random(400) < 1 / (1 + np.exp(-design))])
+        path = save(tmp_path / name.format(number), tables[-1])
+        dataset = ts.import_dataset(path, tmp_path / "out", latents="z")
+    assert rows(dataset) == np.concatenate(tables).tolist()
+    tables[-1][200, 1] = 7
+    with pytest.raises(ts.JobConflictError, match="another version"):
+        ts.import_dataset(save(path, tables[-1]), tmp_path / "out", latents="z")
+
+
+def test_a_replicate_of_a_sorted_design_is_appended(tmp_path):
+    table = np.c_[TABLE[:, 0], np.zeros(120)]
+    ts.import_dataset(save(tmp_path / "a.npz", table), tmp_path / "raw", latents="z")
+    ts.sort_dataset(tmp_path / "raw", tmp_path / "out")
+    grown = save(tmp_path / "a.npz", np.r_[table, TABLE[:1]])
+    with pytest.raises(ts.JobConflictError, match="a sort in"):
+        ts.import_dataset(grown, tmp_path / "out", latents="z")
+    table[::5, 1] = 1
+    dataset = ts.import_dataset(save(tmp_path / "b.npz", table), tmp_path / "out", latents="z")
+    assert len(dataset) == 240
+
+
+def test_runs_that_begin_alike_by_chance_lose_no_rows(tmp_path):
+    rare = np.zeros((50, 2))
+    rare[40] = 1
+    ts.import_dataset(save(tmp_path / "a/runs.csv", rare[:30]), tmp_path / "out")
+    with pytest.raises(ts.JobConflictError, match="If they are different runs"):
+        ts.import_dataset(save(tmp_path / "b/runs.csv", rare), tmp_path / "out")
+
+
+def test_a_short_run_of_a_model_with_few_outcomes_is_appended(tmp_path):
+    table = np.random.default_rng(0).integers(0, 3, (40, 2)).astype(float)
+    ts.import_dataset(save(tmp_path / "a/runs.csv", table), tmp_path / "out")
+    dataset = ts.import_dataset(save(tmp_path / "b/runs.csv", table[5:6]), tmp_path / "out")
+    assert rows(dataset) == [*table.tolist(), *table[5:6].tolist()]

@@ -16,12 +16,22 @@ import numpy as np
 
 from tracestore.errors import JobConflictError
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.digests import CONTENT, VALUES, are_continuous, row_digests
+from tracestore.storage.columnar.digests import (
+    CONTENT,
+    VALUES,
+    are_continuous,
+    looks_random,
+    row_digests,
+)
+from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.tally import as_floats
+from tracestore.storage.columnar.unpacking import Variables
 from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
+from tracestore.trace.site import OBSERVED
 
 #: By how many of its first traces a file is recognized.
 HEAD = 16
@@ -98,6 +108,11 @@ class Imported:
             digests, order = Digests.of(shelf.scan()), shelf.order
         return digests if order is None else Digests(*(each[order] for each in digests))
 
+    @cached_property
+    def is_varied(self) -> bool:
+        """Whether its traces seldom repeat one another, so that other runs would seldom do so."""
+        return len(np.unique(self.digests.content)) >= 0.9 * self.entry.count
+
 
 class Earlier:
     """The shelves of a destination's finished imports.
@@ -138,22 +153,30 @@ class Earlier:
             total = len(new.content)
         while suspects and held != total:
             rest = Digests(*(each[held:] for each in new))
-            equal = [
+            alike = [
                 shelf
                 for shelf in suspects
                 if np.array_equal(shelf.digests.content, rest.content[: shelf.entry.count])
                 and (held or shelf.sites == sites)
-                and (
-                    continuous
-                    or shelf.name == file.name
-                    or shelf.origin == origin
-                    or _surprise(shelf.digests.content) >= _EVIDENCE
-                )
+            ]
+            equal = [
+                shelf
+                for shelf in alike
+                if continuous
+                or shelf.origin == origin
+                or _surprise(shelf.digests.content) >= _EVIDENCE
+                or (shelf.name == file.name and (held or shelf.is_varied))
             ]
             if not equal:
                 for shelf in suspects:
-                    signs = continuous + (shelf.name == file.name)
-                    if shelf.origin == origin or _mostly_equal(shelf.digests, rest, signs):
+                    named = shelf.name == file.name
+                    telling = continuous or (named and shelf.is_varied)
+                    surely = named and continuous and not _has_discrete_outcomes(file.head)
+                    if (
+                        shelf.origin == origin
+                        or (named and shelf in alike)  # It has grown, or begins alike by chance.
+                        or (telling and _mostly_equal(shelf.digests, rest, surely))
+                    ):
                         raise changed(self._location, file.where)
                 break
             longest = max(equal, key=lambda shelf: shelf.entry.count)
@@ -167,9 +190,9 @@ class Earlier:
 
 def changed(location: str, file: str) -> JobConflictError:
     return JobConflictError(
-        f"{location} holds another version of {file}, in which some traces differ; import all "
-        "the files into a new folder, or leave that one out. If they are different runs, import "
-        "it into a folder of its own, and join the two with `tracestore sort`"
+        f"{location} seems to hold another version of {file}; import all the files into a new "
+        "folder, or leave that one out. If they are different runs, import it into a folder of "
+        "its own, and join the two with `tracestore sort`"
     )
 
 
@@ -200,8 +223,9 @@ def refuse_sorted(
                 if len(first := np.flatnonzero(own["row"] < HEAD)):
                     heads.update(row_digests(shelf.rows(number).take(first)).tolist())
     for file in files if entries else ():
-        count = len(heads.intersection(row_digests(file.head).tolist()))
-        if 2 * count > file.head.count and are_continuous(file.head):
+        held = [digest in heads for digest in row_digests(file.head).tolist()]
+        most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
+        if (all(held) or most) and are_continuous(file.head):
             raise refusal(file.where)
 
 
@@ -215,13 +239,21 @@ def _surprise(digests: np.ndarray) -> float:
     return float(-(counts * np.log(counts / len(digests))).sum())
 
 
-def _mostly_equal(old: Digests, new: Digests, signs: int) -> bool:
-    """Says whether two files share too many distinct traces to be different runs.
+def _has_discrete_outcomes(rows: Rows) -> bool:
+    """Says whether traces have observations, and only discrete ones. Other runs at the same
+    parameters then repeat many of the traces by chance."""
+    variables = Variables(rows)
+    continuous = [
+        float_size(site) and looks_random(as_floats(variables.values(group, site), site)).any()
+        for group, site in by_form(variables, np.arange(len(variables.sites)))
+        if site.kind == OBSERVED
+    ]
+    return bool(continuous) and not any(continuous)
 
-    Args:
-        signs: How many of these hold: the files have one name, and their values are continuous.
-    """
+
+def _mostly_equal(old: Digests, new: Digests, half_is_enough: bool) -> bool:
+    """Says whether two files share too many distinct traces to be different runs."""
     count = min(len(old.values), len(new.values))
     common = max(len(np.intersect1d(first, second)) for first, second in zip(old, new))
-    allowed = (count - 1) // 2 if signs == 2 else max(count // 10, count > 2)
-    return bool(signs) and count - common <= allowed
+    allowed = (count - 1) // 2 if half_is_enough else max(count // 20, count > 2)
+    return count - common <= allowed
