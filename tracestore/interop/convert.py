@@ -49,6 +49,8 @@ _SOURCES = (
 )
 #: Files of data that no importer reads.
 _UNREADABLE = (".mat", ".nc", ".fits", ".feather", ".arrow", ".xlsx", ".pkl", ".pickle", ".rds")
+#: In a subfolder, such files are taken for logs and checkpoints, unless others are imported.
+_LOGS = (".csv", ".tsv", ".txt", ".dat", ".pt", ".pth", ".pkl", ".pickle")
 _Files = list[tuple[Input, Format]]
 
 
@@ -204,13 +206,17 @@ def _require_all_taken(folder: Input, files: list[Input], taken: list[Input]) ->
     others = [file.name for file in {*files} - {*taken} if file.name != shards.METADATA]
     below = [] if folder.is_remote else [name for name in folder.walk() if "/" in name]
     data = [name for name in others if _holds_data(folder / name)]
+    logs = {*_LOGS} - {Path(file.name).suffix.lower() for file in taken}
     for name in below:
         parent, _, last = name.rpartition("/")
-        if not re.search(r"(^|/)\.", parent):
-            if last in zarr_stores.MARKERS:
-                data.append(parent)
-            elif not last.startswith(".") and _holds_data(folder / name):
-                data.append(name)
+        if re.search(r"(^|/)\.", parent):
+            continue
+        if last in zarr_stores.MARKERS:
+            data.append(parent)
+        elif Path(last).suffix.lower() in logs:
+            others.append(name)
+        elif not last.startswith(".") and _holds_data(folder / name):
+            data.append(name)
     if data:
         raise ValueError(
             f"{folder} also holds {listed(data)}; name the files to import, as in "
@@ -221,13 +227,13 @@ def _require_all_taken(folder: Input, files: list[Input], taken: list[Input]) ->
 
 
 def _holds_data(file: Input) -> bool:
-    """A .txt file is taken for notes, unless most of its first words are numbers."""
+    """A .txt file is taken for notes, unless it begins with several words, most of them numbers."""
     if not file.name.lower().endswith(".txt"):
         return _kind(file) in ("arrays", "shard") or file.name.lower().endswith(_UNREADABLE)
     with file.open() as stream:
         words = re.findall(rb"[^\s,;|]+", stream.read(1 << 16))
     numbers = sum(bool(re.fullmatch(rb"[-+.0-9]+([eE][-+0-9]+)?", word)) for word in words)
-    return 2 * numbers > len(words)
+    return numbers > 1 and 2 * numbers > len(words)
 
 
 def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:

@@ -236,3 +236,54 @@ def test_an_address_never_becomes_a_path_in_an_export(tmp_path):
     assert list(ts.import_dataset(shard, tmp_path / "out")) == [
         *ts.OfflineDataset(tmp_path / "raw")
     ]
+
+
+@pytest.mark.parametrize("name", ["seed.txt", "logs/loss.txt", "logs/0/metrics.csv", "nets/a.pt"])
+def test_logs_and_checkpoints_in_a_folder_are_left_out(tmp_path, caplog, name):
+    (tmp_path / "in" / name).parent.mkdir(parents=True)
+    np.save(tmp_path / "in/theta.npy", np.arange(3.0))
+    (tmp_path / "in" / name).write_text("42\n" if name == "seed.txt" else "1,0.5\n2,0.25\n")
+    assert column(ts.import_dataset(tmp_path / "in", tmp_path / "out"), "theta") == [0, 1, 2]
+    assert f"also holds {name!r}" in caplog.text
+
+
+def test_more_tables_in_a_subfolder_are_refused(tmp_path):
+    (tmp_path / "in/more").mkdir(parents=True)
+    write(FRAME, tmp_path / "in/a.csv"), write(FRAME + 1, tmp_path / "in/more/b.csv")
+    with pytest.raises(ValueError, match="also holds 'more/b.csv'"):
+        ts.import_dataset(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_folder_named_after_several_settings_is_no_partition(tmp_path):
+    (tmp_path / "lr=0.1,n=5").mkdir()
+    dataset = ts.import_dataset(write(FRAME, tmp_path / "lr=0.1,n=5/a.parquet"), tmp_path / "out")
+    assert sorted(dataset.addresses) == ["y", "z"]
+
+
+def test_numbered_arrays_as_long_as_the_latent_lie_side_by_side(tmp_path):
+    for number, name in enumerate(("theta", "x1", "x2", "chi2")):
+        np.save(tmp_path / f"{name}.npy", NOISE[number])
+    dataset = ts.import_dataset(tmp_path / "*.npy", tmp_path / "one", latents="theta")
+    assert column(dataset, "x2") == NOISE[2].tolist()
+    torch.save({"z": torch.ones(20), "x": list(torch.tensor(NOISE[:3]))}, tmp_path / "a.pt")
+    dataset = ts.import_dataset(tmp_path / "a.pt", tmp_path / "two", latents="z")
+    assert column(dataset, "x/2") == NOISE[2].tolist()
+    torch.save({"z": torch.ones(5), "x": list(torch.ones(5, 5))}, tmp_path / "a.pt")
+    with pytest.raises(ts.NotStackableError, match="may be rows"):
+        ts.import_dataset(tmp_path / "a.pt", tmp_path / "three", latents="z")
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": (4, 4)}])
+def test_a_sparse_zarr_array_is_told_from_an_unfinished_one(tmp_path, layout):
+    group, images = zarr.open_group(tmp_path / "a.zarr"), np.eye(6, dtype="f4")
+    group.create_array("failed", data=np.zeros(6, bool))
+    group.create_array("seed", shape=(), dtype="i8")[()] = 0
+    array = group.create_array("x", shape=(6, 6), dtype="f4", chunks=(2, 2), **layout)
+    for written in (images[:4], np.ones((6, 6)) - np.pad(np.ones((2, 2)), (4, 0))):
+        array[: len(written)] = written
+        with pytest.raises(ts.UnstorableError, match="'x': . of its chunks aren't stored"):
+            ts.import_dataset(tmp_path / "a.zarr", tmp_path / "out")
+    array[:] = images
+    dataset = ts.import_dataset(tmp_path / "a.zarr", tmp_path / "out")
+    assert column(dataset, "x") == images.tolist() and column(dataset, "failed") == [False] * 6
+    assert dataset.metadata == {"seed": 0}

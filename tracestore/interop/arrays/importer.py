@@ -20,6 +20,7 @@ from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import (
     LEAVE_OUT,
     Column,
+    Layout,
     Roles,
     lay_out,
     numbered_alike,
@@ -160,7 +161,7 @@ class _Foreign:
         for name in (n for c in (*layout.columns, *layout.shared.values()) for n in c.sources):
             if headers[name].doubt:
                 raise UnstorableError(f"{source}: {name!r}: {headers[name].doubt}")
-        _refuse_numbered(source, [c.sources[0] for c in layout.columns if not c.grouped], roles)
+        _refuse_numbered(source, layout, roles)
         for name, column in layout.shared.items():
             count = (*headers[column.sources[0]].shape, 0)[0]
             short = 0.9 * self.length <= count < self.length
@@ -252,12 +253,19 @@ def _is_axis(values: Any) -> bool:
     return len(array) > 3 and bool((array[1:] > array[:-1]).all() or (array[1:] < array[:-1]).all())
 
 
-def _refuse_numbered(source: Source, arrays: list[str], roles: Roles) -> None:
-    """Arrays that differ only in a number may follow one another, and not lie side by side."""
+def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
+    """Arrays that differ only in a number may follow one another, and not lie side by side.
+
+    A latent without a number shows that each of them has all the rows, unless they are as many as
+    the traces.
+    """
+    arrays = [column.sources[0] for column in layout.columns if not column.grouped]
+    latents = [column.sources[0] for column in layout.columns if column.kind == CONTROLLED]
+    whole = any(not re.search(r"[0-9]", name) for name in latents)
     files = [name for name in arrays if any(name == file.label.name for file in source.files)]
     twins = numbered_alike(files)
     stems = {re.sub(r"[0-9]+", "", name) for name in files if re.search(r"[0-9]", name)}
-    if twins and len(stems) > 1 and not any(map(roles.mentions, twins)):
+    if twins and len(stems) > 1 and not whole and not any(map(roles.mentions, twins)):
         raise NotStackableError(
             f"{source}: {listed(twins)} may be batches that follow one another. If so, give the "
             "same names with every number, and no other file; if they are different arrays of the "
@@ -266,7 +274,8 @@ def _refuse_numbered(source: Source, arrays: list[str], roles: Roles) -> None:
     if all(file.format not in (formats.TABLE, formats.PARQUET) for file in source.files):
         items = numbered_alike(name for name in arrays if name.rpartition("/")[2].isdigit())
         alike = len({source.headers[name][:2] for name in items}) == 1
-        if len(items) > 2 and alike and not any(map(roles.mentions, items)):
+        doubtful = not whole or len(items) == layout.length
+        if len(items) > 2 and alike and doubtful and not any(map(roles.mentions, items)):
             raise NotStackableError(
                 f"{source}: {listed(items)} may be rows or batches. If so, join them into one "
                 "array; if they are different arrays of the same traces, name them with --select"

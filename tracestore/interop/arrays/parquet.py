@@ -59,6 +59,7 @@ def open_parquet(file: Input) -> Iterator[Contents]:
                 contents.partitions[name], values = text, _constant(text, count)
                 contents.add(name, (count,), values.dtype, values.__getitem__)
                 contents.keys.add(name)
+                contents.remarks.append(f"the column {name!r} is read from the names of folders")
         contents.implied = contents.headers.keys() - stored
         yield contents
 
@@ -96,7 +97,7 @@ def _numbers(numbers: range, rows: slice) -> np.ndarray:
 def _partitions(file: Input) -> dict[str, str]:
     """The columns that the folders right above a file name, as `heat=1` does."""
     columns: dict[str, str] = {}
-    while match := re.fullmatch(r"([^=]+)=(.*)", (file := file.parent).name):
+    while match := re.fullmatch(r"([^=]+)=([^=]*)", (file := file.parent).name):
         columns.setdefault(unquote(match[1]), unquote(match[2]))
     return columns
 

@@ -40,33 +40,44 @@ def open_zarr(folder: Input) -> Iterator[Contents]:
             contents.refuse(name, "it holds pickled objects, which tracestore never loads")
         else:
             contents.add(name, node.shape, node.dtype, node.__getitem__, (node.chunks or [1])[0])
-            if node.size and (missing := _missing_chunks(node, folder / name)) > 0:
-                lack = f"{missing:,} of its chunks aren't stored, and read as {node.fill_value}"
-                if node.fill_value:  # It is the user's own, and shows where values are missing.
+            if node.size > 1 and (missing := ~_stored_chunks(node, folder / name)).any():
+                lack = (
+                    f"{missing.sum():,} of its chunks aren't stored, and read as {node.fill_value}"
+                )
+                # A fill value other than 0 is the user's own, and shows where values are missing.
+                if node.fill_value or node.dtype == bool or _is_sparse(missing):
                     contents.remarks.append(f"{name or folder.name!r}: {lack}")
                 else:
                     contents.amend(name, doubt=f"{lack}. {_UNWRITTEN}")
     yield contents
 
 
-def _missing_chunks(node: Any, folder: Input) -> int:
-    """A shard's index has an offset and a size for each chunk, with all bits set if it has none."""
+def _is_sparse(missing: np.ndarray) -> bool:
+    """Says whether every row has a stored chunk, and not only the rows of one write lack some."""
+    by_row = missing.reshape(len(missing), -1)
+    return not by_row.all(axis=1).any() and by_row.any(axis=1).sum() > 1
+
+
+def _stored_chunks(node: Any, folder: Input) -> np.ndarray:
+    """Says of each chunk whether it is stored. At a URL, a shard counts as one chunk."""
+    grid = [math.ceil(size / each) for size, each in zip(node.shape, node.shards or node.chunks)]
+    files = set(folder.walk())
+    keys = {place: node.metadata.encode_chunk_key(place) for place in np.ndindex(*grid)}
     if not node.shards or folder.is_remote:
-        return node.nchunks - node.nchunks_initialized
-    chunks = [math.ceil(size / chunk) for size, chunk in zip(node.shape, node.chunks)]
+        return np.array([key in files for key in keys.values()]).reshape(grid)
+    # A shard's index has an offset and a size for each chunk, with all bits set if it has none.
     within = [shard // chunk for shard, chunk in zip(node.shards, node.chunks)]
-    codec, missing = node.metadata.codecs[-1], 0
+    codec, stored = node.metadata.codecs[-1], np.zeros(np.multiply(grid, within), bool)
     size, checksum = 16 * math.prod(within), 4 * (len(codec.index_codecs) - 1)
-    for place in np.ndindex(*(math.ceil(count / each) for count, each in zip(chunks, within))):
-        stored = np.zeros(within, bool)
-        if (shard := folder / node.metadata.encode_chunk_key(place)).is_file():
-            with shard.open() as file:
+    for place, key in keys.items():
+        if key in files:
+            with (folder / key).open() as file:
                 if codec.to_dict()["configuration"]["index_location"] == "end":
-                    file.seek(max((shard.size() or 0) - size - checksum, 0))
-                stored = np.frombuffer(file.read(size), "<i8")[::2].reshape(within) != -1
-        used = tuple(slice(count - at * each) for count, at, each in zip(chunks, place, within))
-        missing += int((~stored[used]).sum())
-    return missing
+                    file.seek(max(((folder / key).size() or 0) - size - checksum, 0))
+                offsets = np.frombuffer(file.read(size), "<i8")[::2].reshape(within)
+            own = tuple(slice(at * each, (at + 1) * each) for at, each in zip(place, within))
+            stored[own] = offsets != -1
+    return stored[tuple(slice(math.ceil(n / each)) for n, each in zip(node.shape, node.chunks))]
 
 
 def _uses_pickle(metadata: dict[str, Any]) -> bool:
