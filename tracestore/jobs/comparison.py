@@ -13,7 +13,7 @@ from tracestore.jobs.simulation import Simulation
 from tracestore.jobs.stored_runs import StoredRuns
 
 #: The traces that are run again: this share of those to come, and more for so many seconds.
-SHARE, _SECONDS = 0.02, 0.02
+SHARE, _SECONDS = 0.01, 0.02
 #: If the code has changed or a trace differs, they are at least so many, unless the job is smaller.
 _DOUBTFUL_TRACES, _DOUBTFUL_SECONDS = 64, 1.0
 _MOST_TRACES, _ENOUGH_CHANGES, _ROWS_OF_A_CALL = 4096, 16, 512

@@ -161,7 +161,8 @@ class _WriteJob:
         if self._chunks and self._rerun is not None:
             self._leave_out_stored(self._rerun)
         if self._chunks:
-            plan = self._plan or self._begin(lifecycle.prepare(self._path))
+            if (plan := self._plan) is None:
+                plan = self._begin(lifecycle.prepare(self._path), first_digest(self._chunks[0]))
             with self._closed_by_conflict():
                 refuse_reordered(self._before, self._chunks)
             try:
@@ -180,7 +181,7 @@ class _WriteJob:
         if finished and (rerun := self._rerun) is not None and rerun.skipped:
             logger.warning("%s already holds %s of these traces", self._path, f"{rerun.skipped:,}")
             if self._plan is None and rerun.metadata | self._metadata != rerun.metadata:
-                self._begin(lifecycle.prepare(self._path))
+                self._begin(lifecycle.prepare(self._path), "")
         if finished and self._plan is not None:
             lifecycle.finish(self._path, self._plan, vet=self._require_all)
         self._closed = True
@@ -206,10 +207,10 @@ class _WriteJob:
             found = lifecycle.prepare(self._path)
             with self._closed_by_conflict():
                 refuse_sorted_copies(found, self._chunks[0])
-            if jobs_beginning_with(found, first_digest(self._chunks[0])):
+            if jobs_beginning_with(found, first := first_digest(self._chunks[0])):
                 self._rerun = Rerun(self._path)
             else:
-                self._begin(found)
+                self._begin(found, first)
 
     def _leave_out_stored(self, rerun: Rerun) -> None:
         if self._plan is None:
@@ -245,8 +246,8 @@ class _WriteJob:
             lost = self._path / shelf_name(job.plan.id, part)
             raise MissingFileError(f"{lost} was removed while its writer was still at work")
 
-    def _begin(self, found: FolderScan) -> Plan:
-        options = {"first": first_digest(self._chunks[0]) if self._chunks else ""}
+    def _begin(self, found: FolderScan, first: str) -> Plan:
+        options = {"first": first}
         plan = lifecycle.new_plan(found, "write", self._origin, None, options, self._metadata)
         self._lock.enter_context(lifecycle.running(self._path, plan.id))
         self._plan, self._before = lifecycle.begin(self._path, plan), found
