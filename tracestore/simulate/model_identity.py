@@ -59,10 +59,11 @@ def arguments_digest(
     or left at their defaults. A vectorized model's number of traces is left out."""
     model, args, kwargs = _unwrapped(model, args, kwargs)
     arguments: Any = args, kwargs
-    with suppress(TypeError, ValueError):  # It may not be a function.
-        bound = inspect.signature(model).bind(*[None] * vectorized, *args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(list(bound.arguments.items())[vectorized:])
+    if callable(model):  # A pyprob model isn't.
+        with suppress(TypeError, ValueError):  # Native code may have no signature.
+            bound = inspect.signature(model).bind(*[None] * vectorized, *args, **kwargs)
+            bound.apply_defaults()
+            arguments = dict(list(bound.arguments.items())[vectorized:])
     return hashlib.sha256(ascii(describe_value(arguments)).encode()).hexdigest()[:16]
 
 
