@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import faulthandler
 import gzip
+import mmap
 import os
 import random
 import signal
@@ -132,7 +133,9 @@ def test_limits_must_be_positive_numbers(tmp_path, name):
 
 
 def leaking():
-    LEAKED.append(b"x" * (1 << 20))
+    # New pages, since the heap of a long test run has freed ones that the process already holds.
+    LEAKED.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
+    LEAKED[-1].write(b"x" * (1 << 20))
     ts.tag("leaked", len(LEAKED))
 
 
