@@ -74,7 +74,7 @@ class SeededCalls:
 def _state(generator: Any) -> Any:
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, np.random.BitGenerator | np.random.SeedSequence):
         return generator.state
     if isinstance(generator, torch.Generator):
         return generator.get_state()
@@ -84,6 +84,8 @@ def _state(generator: Any) -> Any:
 def _restore(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, np.random.SeedSequence):
+        type(generator).__init__(generator, **state)
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = state
     else:

@@ -112,3 +112,16 @@ def test_a_loaders_transform_draws_other_noise_on_each_rank(raw_path):
         return torch.cat([*loader, *loader]).tolist()
 
     assert run(0) == run(0) and len(set(run(0) + run(1))) == 2 * 8 * 8
+
+
+def test_a_seed_sequence_that_a_function_spawns_from_is_seeded(raw_path):
+    def noisy(trace):
+        return trace.with_values(
+            {"y": np.float64(np.random.default_rng(seeds.spawn(1)[0]).random())}
+        )
+
+    seeds, drawn = np.random.SeedSequence(0), set()
+    for rank in range(2):
+        stream = ts.TraceStream(raw_path, 50, rank=rank, world_size=2).map(noisy)
+        drawn.update(y for batch in stream for y in batch["y"].tolist())
+    assert len(drawn) == 400
