@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     )
     from tracestore.loading.stream.stream import TraceStream
     from tracestore.simulate.simulator import record
-    from tracestore.simulate.statements import observe, sample, tag
+    from tracestore.simulate.statements import covariate, observe, sample, tag
     from tracestore.trace.distributions.codecs import register_codec
     from tracestore.trace.trace import Trace
     from tracestore.trace.variable import Variable
@@ -56,7 +56,7 @@ _MODULES = {
     "loading.stream.stream": "TraceStream",
     "loading.batch.sub_batch": "SubBatch",
     "trace.distributions.codecs": "register_codec",
-    "simulate.statements": "observe sample tag",
+    "simulate.statements": "covariate observe sample tag",
     "simulate.simulator": "record",
     "trace.trace": "Trace",
     "trace.variable": "Variable",
@@ -85,6 +85,7 @@ __all__ = [
     "UnstorableError",
     "Variable",
     "collate",
+    "covariate",
     "export_dataset",
     "import_dataset",
     "make_loader",

@@ -160,7 +160,7 @@ def test_train_in_a_batch_script_sees_every_trace(dataset, launch):
     launch(ALONE["a new batch script"] | ALONE["a stray WORLD_SIZE"])
     network, seen = InferenceNetwork(dataset, width=8), set()
     network.register_forward_pre_hook(lambda _, inputs: seen.update(inputs[0].ids))
-    train(network, dataset, num_traces=400, batch_size=200)
+    train(network, dataset, num_traces=400, validation=False, batch_size=200)
     assert len(seen) == 400
 
 

@@ -5,17 +5,15 @@ from __future__ import annotations
 
 import inspect
 import json
-import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from tracestore.arguments import whole_number
+from tracestore.arguments import timeout_seconds, whole_number
 from tracestore.errors import (
     CorruptDatasetError,
     JobConflictError,
@@ -72,7 +70,7 @@ def generate(
     share = _share(task, num_tasks, seed)
     vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
     _check_call(simulator, vectorize)
-    timeout = _seconds(timeout)
+    timeout = timeout_seconds(timeout)
     if engine.is_parallel or timeout is not None:
         simulator.check_parallel()
     recipe = {
@@ -236,16 +234,6 @@ def _plain(tag: Any) -> Any:
         return json.loads(json.dumps(tag, allow_nan=False))
     except (TypeError, ValueError):
         return describe_value(tag)
-
-
-def _seconds(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    if not 0 < (seconds := float(timeout)) < math.inf:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return seconds
 
 
 def _share(task: int | None, num_tasks: int | None, seed: int | None) -> slice:

@@ -233,6 +233,11 @@ def sample_of(dataset: OfflineDataset, share: float) -> OfflineDataset:
     return dataset._part(splitting.split(dataset._source, [share, 1 - share], 0, True)[0])
 
 
+def part_of(dataset: OfflineDataset, mask: np.ndarray) -> OfflineDataset:
+    """Returns the part of a dataset that a boolean for each trace chooses."""
+    return dataset._part(dataset._source.part(dataset._source.indices()[mask]))
+
+
 def open_snapshot(snapshot: Snapshot) -> OfflineDataset:
     """The dataset of a folder that was already looked at."""
     dataset = OfflineDataset.__new__(OfflineDataset)

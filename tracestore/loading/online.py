@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -67,6 +68,11 @@ class SimulatedTraces:
     def id_of(self, number: int) -> bytes:
         """Makes one trace of the seed, and returns its id as it is stored."""
         return bytes(self._simulate([number], self._vectorize).data(columns.IDENTITY))
+
+    def reseeded(self, count: int, seed: int) -> SimulatedTraces:
+        """Returns the first `count` runs of the same model under another seed."""
+        vectorize = self._vectorize and min(self._vectorize, count)
+        return SimulatedTraces(self.model.simulator, count, seed, vectorize)
 
     def structure_order(self) -> None:
         return None
@@ -170,3 +176,10 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
 
     def __repr__(self) -> str:
         return f"<OnlineDataset of {len(self):,} traces from {self._source.model.name}>"
+
+
+def reseeded(dataset: OnlineDataset, length: int, seed: int) -> OnlineDataset:
+    """Returns an online dataset of the same model and options, with another length and seed."""
+    other = copy.copy(dataset)
+    other._source = dataset._source.reseeded(length, seed)
+    return other

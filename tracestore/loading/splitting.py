@@ -17,8 +17,11 @@ from tracestore.errors import TraceStoreError
 from tracestore.loading.duplicates import count_copies
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import row_digests
+from tracestore.storage.store import ignoring_damage
 
 _NO_PART = -1
+_ROWS_AT_ONCE = 256
 #: Minus the log of the chance that damage moves a trace to another part: one in a billion.
 _SURPRISE = 9 * math.log(10)
 
@@ -36,12 +39,31 @@ def split(
     lots, known = _lots(source, seed, source.split_seeds.count(seed) if stable else 0)
     labels = np.full(source.count, _NO_PART, np.int32)
     if stable:
-        labels[known] = ends.searchsorted((lots >> np.uint64(11)) / 2**53, side="right")
+        labels[known] = ends.searchsorted(_fractions(lots), side="right")
     else:
         labels[known] = _exact_labels(lots, ends, source.count)
     _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
     source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
     return [source.part(members[labels == part]) for part in range(len(fractions))]
+
+
+def places(source: StoredTraces, seed: int) -> np.ndarray:
+    """Returns each trace's lot as a number from 0 to 1. A damaged trace gets 1.
+
+    If many traces are copies of others, the lots are hashes of the values and not of the ids, so
+    that copies share their place. That takes a scan.
+    """
+    found = np.ones(source.count)
+    if not source.count or count_copies(source) is None:
+        lots, known = _lots(source, seed, 0)
+        found[known] = _fractions(lots)
+        return found
+    for start in range(0, source.count, _ROWS_AT_ONCE):
+        own = list(range(start, min(start + _ROWS_AT_ONCE, source.count)))
+        with ignoring_damage(source.policy.tolerant):
+            digests = row_digests(source.read(own, source.store.cache)).astype(np.uint64)
+            found[own] = _fractions(_mix(digests ^ np.uint64(seed)))
+    return found
 
 
 def refuse_copies(source: StoredTraces) -> None:
@@ -101,6 +123,10 @@ def _warn_of_losses(source: StoredTraces, known: int, left_out: int, stable: boo
             + advice,
             stacklevel=4,
         )
+
+
+def _fractions(lots: np.ndarray) -> np.ndarray:
+    return (lots >> np.uint64(11)) / 2**53
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

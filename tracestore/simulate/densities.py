@@ -8,15 +8,38 @@ from typing import Any
 import torch
 from torch.distributions import (
     Categorical,
+    Distribution,
     Independent,
+    MixtureSameFamily,
     TransformedDistribution,
     VonMises,
     constraints,
 )
 
+from tracestore.trace.distributions.equivalents import map_parts, recast
+
+#: The parameters that torch passes to `lgamma`, and the size from which float32 loses the result.
+_COUNTED, _LARGE = ("total_count", "rate", "concentration", "concentration1", "df"), 1000
+
 
 def log_density(distribution: Any, value: torch.Tensor) -> torch.Tensor:
-    """`log_prob`, but minus infinity outside the support, where torch raises or extrapolates."""
+    """Returns `log_prob`, but minus infinity outside the support, where torch raises or
+    extrapolates. Large counts are scored in float64."""
+    if type(distribution) is Independent:
+        scores = log_density(distribution.base_dist, value)
+        dimensions = distribution.reinterpreted_batch_ndims
+        return scores.flatten(-dimensions).sum(-1) if dimensions else scores
+    if isinstance(distribution, MixtureSameFamily):
+        each = value.unsqueeze(-1 - len(distribution.event_shape))
+        scores = log_density(distribution.component_distribution, each)
+        return (scores + distribution.mixture_distribution.logits).logsumexp(-1)
+    if _has_large_counts(distribution, value):
+        scores = _masked_log_prob(in_float64(distribution), value.double())
+        return scores.to(torch.result_type(value, 1.0))
+    return _masked_log_prob(distribution, value)
+
+
+def _masked_log_prob(distribution: Any, value: torch.Tensor) -> torch.Tensor:
     inside = in_support(distribution, value)
     if inside.all():
         return distribution.log_prob(value)
@@ -25,8 +48,21 @@ def log_density(distribution: Any, value: torch.Tensor) -> torch.Tensor:
     return torch.where(inside, scores, -math.inf)
 
 
+def _has_large_counts(distribution: Any, value: torch.Tensor) -> bool:
+    """A density is then a small difference of huge terms."""
+    if not isinstance(distribution, Distribution):
+        return False
+    parameters = [getattr(distribution, name, None) for name in _COUNTED]
+    sizes = [each for each in parameters if isinstance(each, torch.Tensor | int | float)]
+    return bool(sizes) and any((torch.as_tensor(each) > _LARGE).any() for each in (*sizes, value))
+
+
 def in_support(distribution: Any, value: torch.Tensor) -> torch.Tensor:
     """For each event, whether the distribution can draw it, as far as the distribution says."""
+    if isinstance(distribution, MixtureSameFamily):  # It declares what all its components share.
+        each = value.unsqueeze(-1 - len(distribution.event_shape))
+        inside = in_support(distribution.component_distribution, each)
+        return inside.any(-1) if inside.ndim else inside
     if isinstance(distribution, Independent):
         inside = in_support(distribution.base_dist, value)
         dimensions = distribution.reinterpreted_batch_ndims
@@ -46,6 +82,18 @@ def in_support(distribution: Any, value: torch.Tensor) -> torch.Tensor:
         base = in_support(distribution.base_dist, value)
         return inside & (base.flatten(inside.ndim).all(-1) if base.ndim > inside.ndim else base)
     return inside
+
+
+def in_float64(distribution: Any) -> Any:
+    """Returns a copy of a distribution whose parameters are in float64."""
+    if type(distribution).__name__ == "GeneralizedPareto":  # Its log_prob would raise.
+        return distribution
+    fields = {
+        name: field.double()
+        for name, field in vars(distribution).items()
+        if isinstance(field, torch.Tensor) and field.is_floating_point()
+    }
+    return map_parts(recast(distribution, type(distribution), **fields), in_float64)
 
 
 def row_sums(scores: torch.Tensor) -> torch.Tensor:

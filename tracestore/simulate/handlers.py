@@ -114,6 +114,22 @@ class Handler:
         """The value of an observation. The model may have passed None for either argument."""
         return None
 
+    def covariate(self, at: Statement, value: Any) -> Weighted | None:
+        """The value of an input, which is stored as an observation without a likelihood."""
+        return self.observe(at, None, value)
+
+    def computed(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
+        """An observation's own value with its weight, if that value must stay. It is asked before
+        `observe` in a framework that would otherwise draw the observation afresh."""
+        return None
+
+    def may_compute(self, address: str) -> bool:
+        """Whether a framework may let pass that an observation's value depends on the choices."""
+        return False
+
+    def pass_observation(self, at: Statement) -> None:
+        """The run goes past an observation, in a framework that calls `observe` only later."""
+
     def end(self) -> Any:
         """The run is over. Returns a last term of the log weight: a number, or one for each row."""
         return 0.0

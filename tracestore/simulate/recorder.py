@@ -111,20 +111,29 @@ class Recorder:
         self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
-    def observe(self, name: str, likelihood: Any, value: Any, where: Any) -> Any:
+    def observe(
+        self, name: str, likelihood: Any, value: Any, where: Any, is_covariate: bool = False
+    ) -> Any:
         if where is not None and not _is_true(name, where):
             return draw(likelihood) if value is None else value
         address, name = self.address(name)
         self.observed = True
         if self._asks:
             at = _statement(Statement, ((address,), name, None, None))
-            if (answer := self.handler.observe(at, likelihood, value)) is not None:
+            if (answer := self._ask(at, likelihood, value, is_covariate)) is not None:
                 self._add(address, name, OBSERVED, self.accept(answer), likelihood)
                 return like(value, answer[0])
         if value is None:
             value = draw(likelihood)
         self._add(address, name, OBSERVED, value, likelihood)
         return value
+
+    def _ask(
+        self, at: Statement, likelihood: Any, value: Any, is_covariate: bool
+    ) -> Weighted | None:
+        if is_covariate:
+            return self.handler.covariate(at, value)
+        return self.handler.observe(at, likelihood, value)
 
     def tag(self, name: str, value: Any, where: Any) -> None:
         if where is None or _is_true(name, where):

@@ -39,6 +39,20 @@ def observe(name: str, distribution: Any, value: Any = None, *, where: Any = Non
     return recorder.observe(name, distribution, value, where)
 
 
+def covariate(name: str, value: T, *, where: Any = None) -> T:
+    """Records an input that doesn't depend on the choices, such as a design matrix, and returns it.
+
+    It is stored as an observation without a likelihood, so a network sees it. In `posterior` it
+    returns the value that was given for it, and the runs keep their weights.
+    """
+    if value is None:
+        raise TypeError(f"covariate({name!r}, ...) needs a value")
+    if (recorder := active_recorder()) is None:
+        note_unrecorded(name)
+        return value
+    return recorder.observe(name, None, value, where, is_covariate=True)
+
+
 def tag(name: str, value: T, *, where: Any = None) -> T:
     """Keeps a tensor, array, number, text, or lists and dicts of these, and returns it."""
     if (recorder := active_recorder()) is None:

@@ -82,15 +82,18 @@ class VectorizedRecorder(Recorder):
         self._record(place, CONTROLLED if control else UNCONTROLLED, value, prior)
         return value
 
-    def observe(self, name: str, likelihood: Any, value: Any, where: Any) -> Any:
-        self._check(f"observe({name!r})", likelihood, value, where)
+    def observe(
+        self, name: str, likelihood: Any, value: Any, where: Any, is_covariate: bool = False
+    ) -> Any:
+        statement = "covariate" if is_covariate else "observe"
+        self._check(f"{statement}({name!r})", likelihood, value, where)
         place, given = self._place(name, where), value
         if place is not None and type(self.handler) is not Handler:
             for at in self._statements(place, False):
                 own = None if given is None else numeric_tensor(given)[at.rows]
                 assert at.rows is not None
                 rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
-                answer = self.handler.observe(at, rows, own)
+                answer = self._ask(at, rows, own, is_covariate)
                 value = self._merged(at, answer, value, likelihood)
         value = draw(likelihood) if value is None else value
         self._record(place, OBSERVED, value, likelihood)

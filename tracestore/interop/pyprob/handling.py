@@ -69,16 +69,22 @@ class _Network:
     """The methods that pyprob calls on an inference network."""
 
     recorder: Recorder
+    #: How many of the run's variables the handler has heard of.
+    passed: int = 0
 
     def eval(self) -> None:
         """There is no training mode to leave."""
 
     def _infer_init(self, observed: Any) -> None:
         """A run starts. A conditioned model may have rejected earlier ones, which don't count."""
-        self.recorder.log_weight = 0.0
+        self.recorder.log_weight, self.passed = 0.0, 0
         self.recorder.handler.begin(1)
 
     def _infer_step(self, variable: Any, **unused: Any) -> _Chosen:
+        for earlier in pyprob.state._current_trace.variables[self.passed :]:
+            self.passed += 1
+            if earlier.observable and not earlier.tagged:
+                self.recorder.handler.pass_observation(Statement((earlier.address,), earlier.name))
         prior = variable.distribution
         at = Statement((variable.address,), variable.name)
         answer = self.recorder.handler.choose(at, to_torch(prior))

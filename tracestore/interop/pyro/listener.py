@@ -156,7 +156,7 @@ class Listener(Messenger):
         if role == sites.FACTOR:
             self._factor(message)
         elif type(self._recorder.handler) is not Handler:  # Converting the prior takes time.
-            self._ask_handler(message, role)
+            self._ask_handler(message, role, given)
 
     def _note_given(self, message: Any, given: torch.Tensor) -> None:
         fn = message["fn"]
@@ -166,7 +166,7 @@ class Listener(Messenger):
             return  # This only records what the model computed, and a draw gives the same.
         if self._trial is not None:
             self._trial.given[message[_ADDRESS]] = given.detach().clone()
-        else:
+        elif not self._recorder.handler.may_compute(message[_ADDRESS]):
             self._observations.note(message[_ADDRESS], given, self._recorder.variables)
 
     def _note_plate(self, plate: Any) -> None:
@@ -195,12 +195,14 @@ class Listener(Messenger):
         terms = scale_and_mask(fn.log_prob(message["value"]), message["scale"], mask)
         self._of_factors += _total(message, terms)
 
-    def _ask_handler(self, message: Any, role: str) -> None:
+    def _ask_handler(self, message: Any, role: str, given: Any) -> None:
         recorder, answer = self._recorder, None
         at = Statement((message[_ADDRESS],), message["name"])
         free = message["value"] is None and not (message["args"] or message["kwargs"])
         if role == OBSERVED:
-            answer = recorder.handler.observe(at, _Likelihood(message), None)
+            likelihood = _Likelihood(message)
+            answer = None if given is None else recorder.handler.computed(at, likelihood, given)
+            answer = answer or recorder.handler.observe(at, likelihood, None)
         elif role == CONTROLLED and free:
             answer = recorder.handler.choose(at, to_stored(sites.unmask(message)[0]))
         if answer is not None:

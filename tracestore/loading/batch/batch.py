@@ -16,7 +16,7 @@ from tracestore.loading.batch.grouping import Grouping
 from tracestore.loading.batch.packed import Addresses, Packed, pack
 from tracestore.loading.batch.sub_batch import SubBatch
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.devices import to_device
 from tracestore.trace.site import CONTROLLED
@@ -91,13 +91,16 @@ class Batch:
         grouping = self._grouping()
         return [SubBatch(grouping, number) for number in range(len(grouping.counts))]
 
-    def by_family(self, addresses: Addresses | None = None) -> list[FamilyBatch]:
-        """The controlled choices in one group for each family, dtype and shape.
+    def by_family(
+        self, addresses: Addresses | None = None, *, kind: str = CONTROLLED
+    ) -> list[FamilyBatch]:
+        """The controlled choices, or with `kind="observed"` the observations, in one group for
+        each family, dtype and shape.
 
         There are few groups however many addresses there are, so this is the quickest view to train
         on. `addresses` decides their `address_ids`, as for `packed`.
         """
-        return by_family(self._decoder, addresses)
+        return by_family(self._decoder, addresses, kind)
 
     def padded(self, key: str, fill: Any = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """Values of differing lengths as one tensor with a row for each trace, and a mask of the
@@ -167,11 +170,18 @@ class Batch:
         )
 
 
-def unweighted_rows(batch: Batch, rows: np.ndarray) -> Batch:
-    """A batch of some rows of another, with their importance weights set to zero."""
+def reweighted_rows(batch: Batch, rows: np.ndarray, log_weights: Any = 0.0) -> Batch:
+    """Returns a batch of some rows of another, with other importance weights."""
     taken = batch._decoder.rows.take(rows)
-    taken.pieces[0][0][columns.WEIGHT] = columns.make_column(np.zeros(len(rows)), [8])
+    weights = np.zeros(len(rows)) + np.asarray(log_weights)
+    taken.pieces[0][0][columns.WEIGHT] = columns.make_column(weights, [8])
     return Batch(taken, batch.indices[rows])
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    """Returns the traces of some batches as one batch, numbered from zero."""
+    rows = unite([batch._decoder.rows for batch in batches])
+    return Batch(rows, np.arange(rows.count))
 
 
 def decoder_of(batch: Batch) -> Decoder:

@@ -11,6 +11,7 @@ from tracestore.loading.batch.decoder import Decoder
 from tracestore.loading.batch.masks import mask_of
 from tracestore.loading.batch.numbering import Addresses, address_ids, no_addresses_error
 from tracestore.trace import forms
+from tracestore.trace.site import CONTROLLED, OBSERVED
 from tracestore.trace.tensors import stack_rows
 
 #: Up to so many, a pass for each form is quicker than sorting the choices.
@@ -18,7 +19,7 @@ _FEW_FORMS = 8
 
 
 class FamilyBatch:
-    """The controlled choices of a batch that have one family, dtype and shape.
+    """The choices or the observations of a batch that have one family, dtype and shape.
 
     Every tensor has one row for each choice, trace after trace and in execution order.
     """
@@ -50,8 +51,14 @@ class FamilyBatch:
 
     @property
     def positions(self) -> torch.Tensor:
-        """How many controlled choices its trace made before it."""
+        """How many variables of the same kind come before each one in its trace."""
         return self._decoder.tensor(self._decoder.variables.positions[self._chosen])
+
+    @property
+    def order(self) -> torch.Tensor:
+        """Each one's place among all variables of the batch, trace after trace. It tells which
+        observations a trace made before a choice."""
+        return self._decoder.tensor(self._chosen.copy())
 
     @property
     def address_ids(self) -> torch.Tensor:
@@ -81,9 +88,12 @@ class FamilyBatch:
         return f"<FamilyBatch of {len(self)} {self.family} choices, {dtype}{list(shape)}>"
 
 
-def by_family(decoder: Decoder, addresses: Addresses | None) -> list[FamilyBatch]:
+def by_family(decoder: Decoder, addresses: Addresses | None, kind: str) -> list[FamilyBatch]:
+    if kind not in (CONTROLLED, OBSERVED):
+        raise ValueError(f"kind must be {CONTROLLED!r} or {OBSERVED!r}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
-    chosen = site_table.controlled.take(sites).nonzero()[0]
+    wanted = site_table.controlled if kind == CONTROLLED else site_table.observed
+    chosen = wanted.take(sites).nonzero()[0]
     sites = sites.take(chosen)
     ids = None if addresses is None else address_ids(site_table, addresses, sites)
     labels = site_table.form_ids.take(sites)

@@ -254,6 +254,12 @@ class TraceBatchSampler(DistributedTraceBatchSampler):
         )
 
 
+def mix_freely(sampler: DistributedTraceBatchSampler) -> None:
+    """Makes a new sampler take each trace of a batch from anywhere in its shuffle buffer, where it
+    would take a few stretches of like structure."""
+    sampler._options = replace(sampler._options, mix=sampler._options.batch_size)
+
+
 def _require_source(dataset: Any) -> TraceSource:
     if not isinstance(dataset, TraceDataset):
         raise TypeError(

@@ -48,6 +48,8 @@ class StreamReader:
         epoch_traces: How many traces an epoch has, if only weights were given.
         whole_cycles: False for the orders before version 3, in which ranks may disagree on a
             cycle, and an endless stream's buffer mixes one cycle with the next.
+        stretches: How many stretches of like structure a batch takes in the default order.
+        refills: Whether other traces take the place of dropped ones in the endless mode.
     """
 
     store: Store
@@ -66,6 +68,8 @@ class StreamReader:
     rank: int = 0
     world_size: int = 1
     whole_cycles: bool = True
+    stretches: int = DEFAULT_MIX
+    refills: bool = True
     _current: dict[tuple[int, int], StreamBuffer] = field(
         default_factory=dict, init=False, compare=False
     )
@@ -109,7 +113,7 @@ class StreamReader:
 
         def transformed() -> list[tuple[Trace, int]]:
             kept = list(transforms.apply(batch))
-            if self.endless_steps and self.drops:
+            if self.endless_steps and self.drops and self.refills:
                 kept += islice(self._refill(transforms, number, at), len(batch) - len(kept))
             return kept
 
@@ -207,7 +211,7 @@ class StreamReader:
                 cycles.append((source, sum(len(rows) for _, rows in own)))
         in_turn = bool(self.endless_steps) and self.whole_cycles
         key = (self.seed, _PLAN, self.rank if self.mix and not in_turn else 0, epoch, number)
-        options = Options(size, self.mix or DEFAULT_MIX, self.drop_last)
+        options = Options(size, self.mix or self.stretches, self.drop_last)
         dealing = options, key, None if self.mix else self.rank, steps, cycles if in_turn else ()
         buffer = StreamBuffer(self.store, parts, self.policy, *dealing)
         for done in behind - buffer.rows.shelves:

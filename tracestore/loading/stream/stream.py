@@ -32,6 +32,9 @@ from tracestore.storage import checksummed_json
 from tracestore.storage.block_cache import DEFAULT_MEMORY_LIMIT
 from tracestore.trace.trace import Trace
 
+#: The shuffle buffer of `read_alone`, in traces.
+_SAMPLE_BUFFER = 8192
+
 
 class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     """Yields batches from a few shelves at a time, in an order decided by the seed and the epoch.
@@ -353,6 +356,49 @@ def datasets_of(stream: TraceStream) -> list[OfflineDataset]:
 
 def reader_of(stream: TraceStream) -> StreamReader:
     return stream._reader
+
+
+def stream_of_parts(stream: TraceStream, parts: list[OfflineDataset]) -> TraceStream:
+    """Returns a copy of a stream that reads a part of each source, from the start of the epoch.
+
+    Unless the stream has a `mix`, each trace of a batch comes from anywhere in the buffer.
+    """
+    fills_a_step = sum(map(len, parts)) >= stream.batch_size * stream._ranks().world_size
+    other = stream._with(
+        members=stream_sources.members_of(parts),
+        drop_last=stream._reader.drop_last and fills_a_step,
+        stretches=stream.batch_size,
+    )
+    other._datasets = parts
+    return other
+
+
+def read_alone(
+    stream: TraceStream, parts: list[OfflineDataset], batch_size: int
+) -> Iterator[Batch]:
+    """Yields an epoch of well-mixed batches from a part of each of a stream's sources.
+
+    They have the stream's weights and functions, and are the same on every rank.
+    """
+    own, count = stream._reader, sum(map(len, parts))
+    weights = own.weights and tuple(w if len(part) else 0 for w, part in zip(own.weights, parts))
+    if not count or (weights and not any(weights)):
+        return
+    reader = replace(
+        own,
+        members=stream_sources.members_of(parts),
+        weights=weights,
+        batch_size=batch_size,
+        mix=0,
+        stretches=batch_size,
+        drop_last=False,
+        refills=False,
+        buffer_size=min(own.buffer_steps * own.batch_size, _SAMPLE_BUFFER, count),
+        chosen_steps=None,
+        epoch_traces=count if weights else None,
+    )
+    batches = _Readers(reader).batches(Position(0))
+    yield from (batch for batch in batches if batch is not None)
 
 
 class _WorkerIterator(Iterator[Batch]):

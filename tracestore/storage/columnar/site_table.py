@@ -99,6 +99,10 @@ class SiteTable:
         return self.kinds == KINDS.index(CONTROLLED)
 
     @cached_property
+    def observed(self) -> np.ndarray:
+        return (self.kinds == KINDS.index(OBSERVED)) & self.visible
+
+    @cached_property
     def visible(self) -> np.ndarray:
         return self._each(self.shows).astype(bool)
 
