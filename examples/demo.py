@@ -39,10 +39,9 @@ def infer():
     with tempfile.TemporaryDirectory() as folder:
         print("Simulating")
         dataset = ts.save_dataset(model, folder, 10_000, seed=0)
-        training, validation = dataset.split([0.95, 0.05])
         print("Training")
-        network = InferenceNetwork(training)
-        train(network, training, validation=validation, num_traces=100_000)
+        network = InferenceNetwork(dataset)
+        train(network, dataset)
     print(f"Inferring, for y = {MEASURED}")
     return posterior(model, network, {"y": MEASURED}, 2000, seed=0)
 

@@ -47,8 +47,8 @@ def compare(folder, observations=(6.0, -8.0, 15.0)):
         own, observed, tags = folder / f"two-{x}", {"x": x}, {"round": 1}
         first = ts.save_dataset(model, own, SIMULATIONS // 2, vectorize=500, seed=0, tags=tags)
         two_rounds = second_round(own, trained(first, TRAINING // 2), observed)
-        results = [
-            posterior(model, network, observed, RUNS, vectorize=RUNS, seed=0)
+        results = [  # Refining would hide the difference between the networks.
+            posterior(model, network, observed, RUNS, vectorize=RUNS, seed=0, refine=0, check=False)
             for network in (one_round, two_rounds)
         ]
         one, two = (result.ess for result in results)

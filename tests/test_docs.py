@@ -35,7 +35,7 @@ def run_page(tmp_path, monkeypatch):
 def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_traces(
     run_page, tmp_path, cli
 ):
-    names = run_page("README.md", ("10_000", "2000"), ("100_000", "20_000"))
+    names = run_page("README.md", ("10_000", "2000"))
     [stated] = re.findall(r"exact answer is (\d\.\d+)", PAGES[0].read_text())
     demo = runpy.run_path(str(ROOT / "examples/demo.py"))
     assert demo["exact"](1.8).mean.item() == pytest.approx(float(stated), abs=0.005)

@@ -11,8 +11,8 @@ import tracestore as ts
 from tests.support import ROOT
 from tracestore import inference
 from tracestore.cli.main import commands
-from tracestore.inference.result import Posterior
-from tracestore.inference.training import Losses
+from tracestore.inference.results.posterior import Posterior
+from tracestore.inference.training.run import Losses
 from tracestore.loading.addresses import Address
 from tracestore.loading.batch.by_address import AddressBatch
 from tracestore.loading.batch.by_family import FamilyBatch

@@ -5,15 +5,19 @@ Each function gives a Case: a model, what was observed, and the exact answers.
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
+import pytest
 import torch
 import torch.distributions as td
 from torch import tensor
 
 import tracestore as ts
-from tracestore.inference import InferenceNetwork, train
+from tracestore.inference import InferenceNetwork, posterior, train
 
 CASES = {}
+#: Returns what a proposal gives by itself, however poor that is.
+unrefined = partial(posterior, refine=0, check=False)
 
 
 @dataclass
@@ -35,6 +39,21 @@ def trained(model, path, count=2000, num_traces=15_000, **options):
     network = InferenceNetwork(dataset, width=32, **options)
     train(network, dataset, num_traces=num_traces, batch_size=128, learning_rate=0.01)
     return network
+
+
+def log_densities(model, trace):
+    """Returns the log prior and the log likelihood, from a run of the model on a trace's values."""
+    values, priors, likelihoods = iter(v.value for v in trace.variables if v.kind != "tag"), [], []
+
+    def statement(terms, name, distribution, where=None):
+        terms.append(distribution.log_prob(value := next(values)).sum())
+        return value
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ts, "sample", partial(statement, priors))
+        patch.setattr(ts, "observe", partial(statement, likelihoods))
+        model()
+    return float(sum(priors)), float(sum(likelihoods))
 
 
 def conjugate(prior, likelihood, y, exact):
@@ -108,7 +127,8 @@ def positive_matrix():
 
 @case
 def wide_vector():
-    y, noise = torch.linspace(-2, 2, 40), tensor([0.5, *[5.0] * 38, 0.5])
+    y = 5 * torch.randn(40, generator=torch.Generator().manual_seed(0))
+    y[0], y[-1], noise = -2.0, 2.0, tensor([0.5, *[5.0] * 38, 0.5])
     gain = 1 / (1 + noise**2)
     prior, exact = td.Normal(torch.zeros(40), 1.0), td.Normal(gain * y, (1 - gain).sqrt())
     return conjugate(prior, lambda x: td.Normal(x, noise), y, exact)

@@ -11,9 +11,8 @@ from torch import nn, tensor
 from torch.distributions import Normal
 
 import tracestore as ts
-from tracestore.inference import InferenceNetwork, posterior, train
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*effective sample size")
+from tests.inference.models import unrefined
+from tracestore.inference import InferenceNetwork, train
 
 
 def fitted(dataset, num_traces=25_000):
@@ -27,7 +26,7 @@ def simulated(model, path, **options):
 
 
 def inferred(model, network, observed, count=8000):
-    return posterior(model, network, observed, count, vectorize=count, seed=0)
+    return unrefined(model, network, observed, count, vectorize=count, seed=0)
 
 
 @pytest.mark.parametrize("family", ["Beta", "Dirichlet"])
@@ -60,7 +59,7 @@ def test_weights_count_between_structures_although_a_batch_has_few(tmp_path):
     assert abs(inferred(model, network, {"y": 1.5}).mean("k") - math.e / (9 + math.e)) < 0.08
 
 
-def test_weights_can_be_ignored_and_unweighted_draws_then_say_so(tmp_path):
+def test_weights_that_training_ignored_are_put_back(tmp_path):
     def model(n):
         ts.sample("k", td.Bernoulli(torch.full([n], 0.1)))
         ts.observe("y", None, torch.randn(n))
@@ -70,8 +69,9 @@ def test_weights_can_be_ignored_and_unweighted_draws_then_say_so(tmp_path):
     network.save(tmp_path / "network.pt")
     network = InferenceNetwork.load(tmp_path / "network.pt")
     train(network, dataset, num_traces=20_000, learning_rate=0.02)
-    with pytest.warns(UserWarning, match="training ignored 100% of the dataset's importance"):
-        assert abs(inferred(model, network, {"y": 0.0}).mean("k") - 0.5) < 0.1
+    result = inferred(model, network, {"y": 0.0})
+    assert abs(torch.stack([trace["k"] for trace in result.traces[:400]]).mean() - 0.5) < 0.12
+    assert result.reliable and abs(result.mean("k") - 0.1) < 0.03
 
 
 def test_a_branch_with_large_gradients_is_not_learned_as_a_rare_one(tmp_path):
@@ -121,7 +121,7 @@ def test_a_placeholder_need_not_have_the_dtype_of_the_arrays(without_priors):
         ts.sample("a", None, value=0)
         ts.observe("x", None, 0)
 
-    draws = posterior(model, without_priors, {"x": 1.5}, 20, seed=0).resample(20)
+    draws = unrefined(model, without_priors, {"x": 1.5}, 20, seed=0).resample(20)
     assert draws["a"].frac().all() and (draws["x"] == 1.5).all()
 
 
@@ -159,12 +159,12 @@ def test_unweighted_draws_in_another_order_are_refused(without_priors, names):
         inferred(lambda n: placeholders(n, names), without_priors, {"x": 1.5}, 4)
 
 
-def test_unweighted_draws_that_the_prior_rules_out_are_reported(without_priors):
+def test_unweighted_draws_that_the_prior_rules_out_have_no_weight(without_priors):
     def narrower(n):
         ts.observe("x", None, ts.sample("a", td.Uniform(torch.zeros(n), 0.1)))
 
-    with pytest.warns(UserWarning, match="priors ruled out"):
-        inferred(narrower, without_priors, {"x": 1.5}, 100)
+    result = inferred(narrower, without_priors, {"x": 1.5}, 1000)
+    assert 15 < result.ess < 90 and not result.reliable
 
 
 @pytest.mark.filterwarnings("ignore:.*has no codec")
@@ -176,7 +176,7 @@ def test_a_family_that_training_could_not_read_is_not_proposed(tmp_path):
         ts.observe("y", Normal(ts.sample("a", Own(0.0, 1.0)) + ts.sample("b", Normal(0, 1)), 1.0))
 
     network = InferenceNetwork(ts.save_dataset(model, tmp_path, 20, seed=0), width=8)
-    assert posterior(model, network, {"y": 0.0}, 10).fallback_rate == 0.5
+    assert unrefined(model, network, {"y": 0.0}, 10).fallback_rate == 0.5
 
 
 def test_one_prior_for_all_the_elements_of_a_value(tmp_path):
@@ -184,7 +184,7 @@ def test_one_prior_for_all_the_elements_of_a_value(tmp_path):
         ts.observe("y", None, ts.sample("x", Normal(0.0, 1.0), value=torch.randn(3)))
 
     network = InferenceNetwork(ts.save_dataset(model, tmp_path, 20, seed=0), width=8)
-    draws = posterior(model, network, {"y": [0, 0, 0]}, 60, seed=0).resample(60)["x"]
+    draws = unrefined(model, network, {"y": [0, 0, 0]}, 60, seed=0).resample(60)["x"]
     assert (draws.T.corrcoef() - torch.eye(3)).abs().max() < 0.45
 
 
@@ -203,7 +203,7 @@ def test_float64_as_the_default_dtype(tmp_path):
         network = InferenceNetwork(dataset, width=8, encoders={"own": nn.Linear(2, 3)})
         train(network, dataset, num_traces=60)
         observed = {key: dataset[0][key] for key in ("y", "own", "ragged", "image")}
-        result = posterior(model, network, observed, 20, seed=0)
+        result = unrefined(model, network, observed, 20, seed=0)
         assert result.mean("x").dtype == torch.float64 == torch.get_default_dtype()
     finally:
         torch.set_default_dtype(torch.float32)

@@ -7,12 +7,12 @@ from torch import nn
 from torch.distributions import Normal
 
 import tracestore as ts
+from tests.inference.models import unrefined
 from tests.support import branching, python
-from tracestore.inference import InferenceNetwork, posterior, train
-from tracestore.inference.weights import CAP, Weighting
+from tracestore.inference import InferenceNetwork, train
+from tracestore.inference.network.weights import CAP, Weighting
 from tracestore.trace.distributions.extra_families import Mixture, TruncatedNormal
 
-pytestmark = pytest.mark.filterwarnings("ignore:the effective sample size")
 ONES = torch.ones(3)
 
 
@@ -36,9 +36,17 @@ PRIORS = [
     td.HalfCauchy(5.0),
     td.LogNormal(ONES.double(), 2.0),
     td.Pareto(2.0, 0.5),
+    td.GeneralizedPareto(0.0, 1.0, 0.7),
+    td.GeneralizedPareto(1.0, 2.0, -0.3),
+    td.InverseGamma(0.5, 2.0),
+    td.FisherSnedecor(3.0, 2.0),
+    td.Kumaraswamy(2.0, 3.0),
+    td.ContinuousBernoulli(0.3),
+    td.LogisticNormal(ONES[:2], 1.0),
+    td.VonMises(3.0, 2.0),
     td.Weibull(2.0, 0.7),
     td.Independent(td.Uniform(-ONES, 5 * ONES), 1),
-    td.Exponential(torch.ones(5, 8)),
+    td.Exponential(torch.ones(2, 2)),
     td.Dirichlet(torch.ones(2, 3)),
     td.LKJCholesky(3, 2.0),
     td.LowRankMultivariateNormal(torch.zeros(40), torch.ones(40, 1), torch.ones(40)),
@@ -54,22 +62,21 @@ PRIORS = [
 
 
 @pytest.mark.parametrize("prior", PRIORS, ids=lambda prior: type(prior).__name__)
-def test_a_new_network_proposes_about_the_prior_and_its_density_is_normalized(prior, tmp_path):
-    def model():
-        ts.sample("x", prior)
-        ts.observe("y", Normal(0.0, 1.0))
+def test_a_network_learns_to_propose_the_prior_and_its_density_is_normalized(prior, tmp_path):
+    def model(n=None):
+        rows = torch.Size([] if n is None else [n])
+        ts.sample("x", prior.expand(rows + prior.batch_shape))
+        ts.observe("y", Normal(torch.zeros(rows), 1.0))
 
-    dataset = ts.save_dataset(model, tmp_path, 30, seed=0)
-    network, batch = InferenceNetwork(dataset, width=8), everything(dataset)
-    size = max(prior.sample().numel() / 4, 1)
-    assert abs((network.log_prob(batch) - log_priors(batch)).mean()) < max(0.15 * size, 0.35)
-    network(batch).backward()
-    assert all(each.grad is None or each.grad.isfinite().all() for each in network.parameters())
-
-    result = posterior(model, network, {"y": 0.0}, 60, seed=0)
-    values = result.resample(20)["x"]
-    assert values.dtype == prior.sample().dtype and prior.support.check(values).all()
-    assert result.fallback_rate == 0 and abs(result.log_evidence + 0.919) < 0.1 * size
+    dataset = ts.save_dataset(model, tmp_path, 2000, seed=0, vectorize=2000)
+    network = InferenceNetwork(dataset, width=8)
+    train(network, dataset, num_traces=4000, batch_size=100)
+    result = unrefined(model, network, {"y": 0.0}, 3000, seed=0, vectorize=3000)
+    assert result.fallback_rate == 0 and result.ess > 1200
+    assert abs(result.log_evidence + 0.919) < 0.07
+    for each in (result, unrefined(model, network, {"y": 0.0}, 20, seed=0)):
+        values = each.resample(20)["x"]
+        assert values.dtype == prior.sample().dtype and prior.support.check(values).all()
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,7 @@ def test_the_network_learns_from_every_kind_of_observation(name, tmp_path):
     train(network, training, num_traces=3000, batch_size=32, learning_rate=0.01)
     assert (network.log_prob(batch) - log_priors(batch)).mean() > 0.5
     errors = [
-        posterior(model, network, {"y": trace["y"]}, 3, seed=seed).mean("x") - trace["x"]
+        unrefined(model, network, {"y": trace["y"]}, 3, seed=seed).mean("x") - trace["x"]
         for seed, trace in enumerate(held_out)
         if trace["x"] > 0.4
     ]
@@ -187,7 +194,7 @@ def test_a_saved_network_gives_the_same_posterior_and_bad_files_are_named(networ
     path = tmp_path / "network.pt"
     network.save(path)
     first, second = (
-        posterior(branching, each, {"y": 1.0}, 10, seed=0)
+        unrefined(branching, each, {"y": 1.0}, 10, seed=0)
         for each in (network, InferenceNetwork.load(path))
     )
     assert first.traces == second.traces
@@ -217,7 +224,7 @@ def test_with_its_weights_an_inflated_dataset_teaches_the_models_own_posterior(t
     network = InferenceNetwork(dataset, width=16)
     train(network, dataset, num_traces=25_000, learning_rate=0.01)
     # Under the inflated prior the mean would be 1.35.
-    assert abs(posterior(model, network, {"y": 1.5}, 400, seed=0).mean("x") - 0.75) < 0.15
+    assert abs(unrefined(model, network, {"y": 1.5}, 400, seed=0).mean("x") - 0.75) < 0.15
 
 
 def test_wrong_arguments_are_named(dataset, tmp_path):

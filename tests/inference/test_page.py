@@ -5,6 +5,12 @@ import torch
 from tests.test_docs import blocks
 
 
+def test_the_page_on_posteriors_runs_and_its_answers_are_right():
+    exec("\n".join(blocks("docs/posteriors.md", "python")), names := {})
+    result = names["result"]
+    assert abs(result.mean("slope") - 2.5) < 0.03 and abs(result.std("slope") - 0.167) < 0.02
+
+
 def test_the_page_on_inference_runs_and_its_answers_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

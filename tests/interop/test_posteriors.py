@@ -119,9 +119,10 @@ def test_a_second_round_is_drawn_from_a_mapping_or_a_network(name, tmp_path):
             values = {key: torch.as_tensor(value) for key, value in observed.items()}
             density = network.log_prob(ts.collate(t.with_values(values) for t in batch.traces))
         expected = group.distribution.log_prob(group.values) - density
-        torch.testing.assert_close(
-            batch.log_importance_weights.float(), expected, atol=1e-3, rtol=0
-        )
+        if number:  # A hundredth of a network's draws are the prior's.
+            expected = -(0.99 * (-expected).exp() + 0.01).log()
+        weights = batch.log_importance_weights.float()
+        torch.testing.assert_close(weights, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["Pyro", "pyprob"])

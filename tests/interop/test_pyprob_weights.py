@@ -47,7 +47,7 @@ def test_a_factor_is_in_the_weight(tmp_path, name, prune):
 
 
 def test_the_posterior_counts_a_factor_once():
-    result = posterior(Pulled(), None, {"y": 1.0}, 400, seed=0)
+    result = posterior(Pulled(), None, {"y": 1.0}, 400, seed=0, refine=0)
     z = torch.stack([trace["z"] for trace in result.traces])
     expected = -0.5 * (z - 2) ** 2 + torch.distributions.Normal(z, 1.0).log_prob(torch.ones(()))
     torch.testing.assert_close(result.log_weights.float(), expected)

@@ -91,9 +91,15 @@ def test_a_single_run_with_a_computed_obs_is_refused(model):
             ts.record(model)
 
 
-def test_a_posterior_with_a_computed_obs_is_refused():
-    with pytest.raises(ts.UnstorableError, match="the obs= of 'y' is computed"):
-        posterior(doubled, None, {"y": 4.0}, 5, seed=0)
+def test_in_a_posterior_a_computed_obs_conditions_the_run():
+    for observed in ({"y": 4.0}, {}):
+        result = posterior(doubled, None, observed, 300, seed=0)
+        assert abs(result.mean("x") - 1.995) < 0.015 and abs(result.std("x") - 0.05) < 0.012
+
+
+def test_a_computed_obs_with_noise_conditions_the_run_too():
+    result = posterior(through_numbers, None, {"y": 1.0}, 400, seed=0, refine=0)
+    assert abs(result.mean("x")) < 0.2 and abs(result.std("x") - (2 / 3) ** 0.5) < 0.1
 
 
 @pytest.mark.filterwarnings("ignore:.*has no codec")

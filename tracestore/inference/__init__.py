@@ -1,7 +1,8 @@
 """From a dataset to a posterior: make a network, train it, and run the model with it."""
 
-from tracestore.inference.network import InferenceNetwork
-from tracestore.inference.sampling import posterior
-from tracestore.inference.training import train
+from tracestore.inference.network.network import InferenceNetwork
+from tracestore.inference.results.posterior import Posterior, UnreliableError
+from tracestore.inference.sampling.posterior import posterior
+from tracestore.inference.training.loop import train
 
-__all__ = ["InferenceNetwork", "posterior", "train"]
+__all__ = ["InferenceNetwork", "Posterior", "UnreliableError", "posterior", "train"]

@@ -1,0 +1,1 @@
+"""The inference network: what it is made from, its layers, and its saved file."""

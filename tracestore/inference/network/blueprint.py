@@ -1,0 +1,138 @@
+"""What a network is made for: its observations and choices, and how they line up.
+
+Repeats are treated as an *axis*, whether they are written as a loop or as one long value. Each
+*place* on an axis holds one row of observations, such as one step of a series. A choice that lies
+on an axis sees the observations near its own place.
+
+These records are plain data. Their fields are the schema of a saved network, so they keep their
+names.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+#: The names of the built-in encoders, and the name that stands for a user's own module.
+SERIES, SET, IMAGE, VECTOR, OWN = "series", "set", "image", "vector", "own"
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One observation, or all the repeats of one in a loop.
+
+    Attributes:
+        address: Its address, or that of its first repeat.
+        label: What a user calls it.
+        counters: For each number in the address, whether it counts the repeats. It is empty if the
+            observation isn't repeated.
+        shape: That of one value, with None for each side that may differ between traces. A complex
+            number adds a side of two.
+        along: For a series or a set, the dimension of a value that holds its places. With None,
+            each value is one place. With -1, each number is one.
+        required: Whether every trace has it, with values that vary.
+        integer: Whether its dtype is one of whole numbers.
+        order: The addresses of its repeats in the order in which runs make them. It is empty if
+            that is the order of their numbers.
+        places: For a loop that skips some repeats, how many it can have. Each then keeps the place
+            that its number gives it. With 0, the repeats that a run makes follow one another.
+    """
+
+    address: str
+    label: str
+    counters: tuple[bool, ...]
+    shape: Shape
+    encoder: str
+    along: int | None
+    required: bool
+    integer: bool
+    order: tuple[str, ...] = ()
+    places: int = 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Observations that have the same number of places, and are encoded side by side.
+
+    Attributes:
+        observations: Their numbers in the blueprint.
+        ordered: Whether the order of the places matters, as in a series.
+        shortest, longest: The numbers of places that were seen, apart from zero.
+    """
+
+    observations: tuple[int, ...]
+    ordered: bool
+    shortest: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One controlled choice, or all the repeats of one that share their weights.
+
+    Attributes:
+        address, counters: As for an observation.
+        kinds: The kinds of prior that it has: "real", "count" or "category". It is empty if the
+            network doesn't propose it.
+        slots: How many sets of weights its elements have. Element `i` uses set `i % slots`.
+        size: The number of elements in a value, or None if any multiple of `slots` will do.
+        shared: Whether one set of weights serves many elements of a trace.
+        repeats: How many that typically is.
+        stand_in: "real" or "count" if it was stored without a prior, and otherwise None.
+        axis: The number of the axis that it lies on, if any.
+        offset, stride: Its elements in a trace lie evenly along the axis: element `i` is at the
+            place `offset + i * stride / slots`. With a stride of None, each lies at the place of
+            the next observation that the run makes.
+        parallel: Whether the rows of one value are drawn at once, without seeing one another.
+    """
+
+    address: str
+    counters: tuple[bool, ...]
+    kinds: tuple[str, ...]
+    slots: int
+    size: int | None
+    shared: bool
+    repeats: int
+    stand_in: str | None
+    axis: int | None
+    offset: float
+    stride: float | None
+    parallel: bool
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that decides the layers of a network and how it reads traces.
+
+    Attributes:
+        categories: The most categories that a choice has.
+        batch_size: How many traces a training step should take.
+        length: About how many elements the choices of a trace have.
+        names: The addresses of observations, by those names that differ from their address.
+        masks: By address, the elements of an observation that a Pyro model always masks.
+        order: The choices' addresses as every trace has them; empty if traces differ in that.
+        priors: By address, the stored form and bytes of priors that are the same in every trace.
+    """
+
+    width: int
+    observations: tuple[Observation, ...]
+    axes: tuple[Axis, ...]
+    choices: tuple[Choice, ...]
+    categories: int
+    batch_size: int
+    length: int
+    names: dict[str, str]
+    masks: dict[str, list[bool]]
+    order: list[str]
+    priors: dict[str, tuple[Any, list[int]]]
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_plain(cls, fields: dict[str, Any]) -> Blueprint:
+        records = {"observations": Observation, "axes": Axis, "choices": Choice}
+        parsed = {key: tuple(kind(**each) for each in fields[key]) for key, kind in records.items()}
+        return cls(**{**fields, **parsed})

@@ -1,0 +1,95 @@
+"""What a network remembers of its training, so that draws without weights can be checked."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import tracestore as ts
+from tracestore.inference.network import typicality
+from tracestore.inference.network.choices import log_priors
+from tracestore.inference.network.core import Core
+from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.typicality import Reference
+from tracestore.inference.network.weights import CAP, Weighting
+
+#: The observations of so many of the latest datasets count as ordinary.
+_DATASETS = 4
+#: The weights are regressed on so many slots, the products of so many, and so many categories.
+_SLOTS, _PAIRED_SLOTS, _CATEGORIES = 32, 10, 8
+#: The regression of the log weights must be this exact on other traces.
+_MOST_ERROR = 0.15
+
+
+@dataclass
+class TrainingRecord:
+    """Its fields are a part of the saved file.
+
+    Attributes:
+        references: The observations of the latest datasets.
+        datasets: How many it has taken note of.
+        recent_gain: By how much the validation loss fell in the last third of the latest run.
+        weight_model: The coefficients that give the latest dataset's log importance weights from
+            the choices, if it has weights and a quadratic function describes them.
+        log_cap: The log weight above which training counted less than the full weight.
+    """
+
+    references: list[Reference] = field(default_factory=list)
+    datasets: int = 0
+    recent_gain: float = 0.0
+    weight_model: Tensor | None = None
+    log_cap: float = -math.inf
+
+    @torch.no_grad()
+    def add(self, core: Core, sample: ts.Batch, weighting: Weighting | None) -> None:
+        """Takes note of a dataset. `weighting` is None if its weights are ignored."""
+        observed, logs = core.read_observations(sample), sample.log_importance_weights
+        if observed.finite.sum() >= typicality.FEWEST:
+            self.references = [*self.references, Reference.fit(observed)][-_DATASETS:]
+        self.log_cap = -math.inf if weighting is None else weighting.log_mean + math.log(CAP)
+        self.weight_model, self.datasets = None, self.datasets + 1
+        if logs.any():
+            terms = _terms(core, sample)[logs.isfinite()]
+            logs = logs[logs.isfinite()]
+            model = torch.linalg.lstsq(terms[::2], logs[::2, None], driver="gelsd").solution[:, 0]
+            if (terms[1::2] @ model - logs[1::2]).square().mean().sqrt() < _MOST_ERROR:
+                self.weight_model = model
+
+    def unusualness(self, observed: Observed) -> Tensor:
+        """Returns each trace's unusualness for the dataset that it is most like."""
+        scores = [each.unusualness(observed) for each in self.references]
+        return torch.stack(scores).amin(0) if scores else torch.zeros(len(observed.finite))
+
+    @torch.no_grad()
+    def lost_log_weights(self, core: Core, batch: ts.Batch) -> Tensor:
+        """Returns the part of some runs' log importance weights that training left out, but for a
+        constant. The network draws from its posterior divided by those weights."""
+        assert self.weight_model is not None
+        return (_terms(core, batch) @ self.weight_model).clamp(min=self.log_cap)
+
+    def to_plain(self) -> dict[str, Any]:
+        return {**vars(self), "references": [each._asdict() for each in self.references]}
+
+    @classmethod
+    def from_plain(cls, fields: dict[str, Any]) -> TrainingRecord:
+        return cls(**{**fields, "references": [Reference(**e) for e in fields["references"]]})
+
+
+def _terms(core: Core, batch: ts.Batch) -> Tensor:
+    """Returns each trace's log prior and the terms of a quadratic function of its choices."""
+    elements, slots = core.read(batch)[1], min(len(core.slots), _SLOTS)
+    sums = torch.zeros(len(batch) * slots, 4 + _CATEGORIES, dtype=torch.float64)
+    if not isinstance(elements, Tensor):
+        value, score = elements.told[:, :2].double().unbind(1)
+        categories = F.one_hot(elements.categories.clamp(max=_CATEGORIES - 1), _CATEGORIES)
+        own = torch.cat([torch.stack([value, value**2, score, score**2], 1), categories], 1)
+        sums.index_add_(0, elements.rows * slots + elements.slots.clamp(max=slots - 1), own)
+    values = sums.view(len(batch), slots, -1)[:, :_PAIRED_SLOTS, 0]
+    first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
+    priors, products = log_priors(batch)[:, None], values[:, first] * values[:, second]
+    return torch.cat([torch.ones_like(priors), priors, sums.view(len(batch), -1), products], 1)

@@ -1,0 +1,244 @@
+"""Lays the observations on one axis out place by place, and describes each place and each trace.
+
+The places of all traces are packed into one tensor, trace after trace, so nothing is padded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tracestore.inference.network.blueprint import Axis, Blueprint, Observation
+from tracestore.inference.network.statistics import Statistics
+
+#: A summary has the correlations of so many channels, with one another and at these lags.
+_CORRELATED, _LAGS = 6, (1, 2, 3, 5, 8)
+#: A profile is a series averaged into about so many numbers.
+_PROFILE = 128
+#: So many places are described by how they differ from the others in the dataset.
+_DESCRIBED = 4096
+_FARTHEST_PLACE = 1_000_000
+#: How many scaled numbers a choice's window holds, and over how many places at most.
+WINDOW, _WINDOW_PLACES = 48, 24
+
+
+class Values(NamedTuple):
+    """Some values of one shape.
+
+    Attributes:
+        rows: The trace of each.
+        order: Its place among all variables of the batch.
+        repeats: A number that orders the repeats of one observation.
+    """
+
+    rows: np.ndarray
+    order: np.ndarray
+    repeats: np.ndarray
+    values: Tensor
+
+
+class Places(NamedTuple):
+    """The places on one axis, in n traces.
+
+    Attributes:
+        values: [places, channels], scaled.
+        features: [places, features]: the values, and what else is known of each place.
+        rows, numbers: For each place, its trace and its number within that trace.
+        lengths: For each trace, its number of places.
+        summary: [n, numbers]: fixed statistics of each trace, not yet scaled.
+        made_at, made_rows: The `order` of each value of the axis's first observation, ascending,
+            and its trace.
+        made: How many places all traces have made before each of those values, and in all.
+    """
+
+    values: Tensor
+    features: Tensor
+    rows: Tensor
+    numbers: Tensor
+    lengths: np.ndarray
+    summary: Tensor
+    made_at: np.ndarray
+    made_rows: np.ndarray
+    made: np.ndarray
+
+    def packed_index(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Returns where some places of some traces are. One past its trace's end gets the number
+        of all places."""
+        starts = self.lengths.cumsum() - self.lengths
+        return np.where(places < self.lengths[rows], starts[rows] + places, len(self.values))
+
+    def made_before(self, made: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns how many places some traces had observed after so many entries of `made_at`."""
+        return self.made[made] - self.made[self.made_rows.searchsorted(rows)]
+
+    def windows(self, places: np.ndarray, ordered: bool) -> Tensor:
+        """Returns [n, WINDOW]: the values around some results of `packed_index`. Most lie ahead,
+        since a run makes its choices in order, and later observations have the most to add."""
+        values = self.values[:, :WINDOW]
+        count = min(WINDOW // values.shape[1], _WINDOW_PLACES) if ordered else 1
+        # With zeros between the traces, each window is one stretch of memory.
+        spaced = torch.arange(len(values)) + (self.rows + 1) * count
+        padded = values.new_zeros(len(values) + (len(self.lengths) + 1) * count, values.shape[1])
+        padded = padded.index_copy(0, spaced, values)
+        starts = F.pad(spaced - count // 6, (0, 1))[places]
+        size = count * values.shape[1]
+        windows = padded.flatten().unfold(0, size, values.shape[1]).index_select(0, starts)
+        return F.pad(windows, (0, WINDOW - size)) if size < WINDOW else windows
+
+
+def channels_of(observation: Observation) -> int:
+    """Returns how many numbers an observation has at each place."""
+    if observation.along == -1:
+        return 1
+    return math.prod(s or 0 for d, s in enumerate(observation.shape) if d != observation.along)
+
+
+def as_places(values: Tensor, along: int | None) -> Tensor:
+    """Returns values, [n, ...], as [n, places, channels]."""
+    if along is None or along == -1:
+        flat = values.reshape(len(values), math.prod(values.shape[1:]))
+        return flat[:, None] if along is None else flat[..., None]
+    values = values.movedim(along + 1, 1)
+    return values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
+
+
+def read_axis(
+    blueprint: Blueprint,
+    number: int,
+    found: Mapping[int, list[Values]],
+    count: int,
+    statistics: Statistics,
+) -> Places:
+    """Reads one axis of `count` traces, from the values that were found for each observation."""
+    axis, name = blueprint.axes[number], f"axis {number}"
+    observations = [blueprint.observations[each] for each in axis.observations]
+    runs = [Run(o, found.get(n, []), count) for n, o in zip(axis.observations, observations)]
+    lengths = np.max([run.lengths for run in runs], 0)
+    starts = lengths.cumsum() - lengths
+    raw = torch.cat([run.packed(starts, int(lengths.sum())) for run in runs], 1)
+    values = statistics.scaled(name, raw)
+    rows = torch.from_numpy(np.arange(count).repeat(lengths))
+    index = torch.arange(len(rows)) - torch.from_numpy(starts)[rows]
+    sizes = torch.from_numpy(lengths).float()[:, None]
+
+    def mean(numbers: Tensor) -> Tensor:
+        sums = numbers.new_zeros(count, numbers.shape[1]).index_add(0, rows, numbers)
+        return sums / sizes.clamp(min=1)
+
+    centre = mean(values)
+    centred = values - centre[rows]
+    spread = (mean(centred.square()) + 1e-8).sqrt()
+    standard = centred / spread[rows]
+    few = standard[:, :_CORRELATED]
+    first, second = torch.triu_indices(few.shape[1], few.shape[1], 1)
+    summary = [sizes.log1p(), centre, spread.log(), mean(few[:, first] * few[:, second])]
+    features = [values, standard]
+    if axis.ordered:
+        lagged = [few * few.roll(lag, 0) * (index >= lag)[:, None] for lag in _LAGS]
+        summary += [mean(torch.cat(lagged, 1)), _profile(axis, values, rows, index, count)]
+        ends = torch.stack([index, sizes[rows, 0] - 1 - index], 1)
+        features += [(-ends).exp(), (-ends / 6).exp()]
+        features.append(_peculiarities(axis, centred, index, statistics, name))
+    for number, (run, observation) in enumerate(zip(runs, observations)):
+        if observation.places or (observation.counters and not number):
+            features.append(run.statements(values, starts))
+    lead, order = runs[0], np.argsort(runs[0].order)
+    made = lead.order[order], lead.rows[order], np.concatenate([[0], lead.sizes[order].cumsum()])
+    described, summarized = torch.cat(features, 1), torch.cat(summary, 1)
+    return Places(values, described, rows, index, lengths, summarized, *made)
+
+
+class Run:
+    """The values of one observation, as a run of places in each trace.
+
+    Attributes:
+        rows, order, sizes, firsts: For each value, its trace, its order among the batch's
+            variables, its number of places, and the first of those within its trace.
+        gaps: For each value, by how much its repeat's number has risen since the one before.
+    """
+
+    def __init__(self, observation: Observation, parts: list[Values], count: int) -> None:
+        self._observation, self.channels = observation, channels_of(observation)
+        self.by_number = bool(observation.places)
+        self._parts = [as_places(part.values, observation.along) for part in parts]
+        none = np.arange(0)
+        self.rows = np.concatenate([none, *(part.rows for part in parts)])
+        self.order = np.concatenate([none, *(part.order for part in parts)])
+        self.sizes = np.concatenate([none, *([p.shape[1]] * len(p) for p in self._parts)])
+        repeats = np.concatenate([none, *(part.repeats for part in parts)])
+        self.lengths = np.bincount(self.rows, self.sizes, count).astype(np.int64)
+        ranked = np.lexsort([repeats, self.rows])
+        self.firsts = np.empty_like(self.sizes)
+        self.gaps = repeats.astype(float)
+        self.firsts[ranked] = self.sizes[ranked].cumsum() - self.sizes[ranked]
+        self.firsts -= (self.lengths.cumsum() - self.lengths)[self.rows]
+        if self.by_number:
+            self.firsts = (repeats - 1).clip(0, _FARTHEST_PLACE).astype(np.int64)
+            self.lengths[:] = observation.places
+            np.maximum.at(self.lengths, self.rows, self.firsts + 1)
+        self.gaps[ranked[1:]] -= repeats[ranked[:-1]] * (np.diff(self.rows[ranked]) == 0)
+
+    def packed(self, starts: np.ndarray, total: int) -> Tensor:
+        """Returns [total, channels], with NaN where another observation has more places."""
+        packed = torch.full([total, self.channels], math.nan, dtype=torch.float64)
+        if self._parts:
+            rows = [part.flatten(0, 1).double() for part in self._parts]
+            packed[self._places(starts)] = torch.cat(rows)
+        return packed
+
+    def statements(self, values: Tensor, starts: np.ndarray) -> Tensor:
+        """Describes the statement of a loop that made each place: that there is one, how many
+        numbers its address skipped, and if it has several places, their number and their mean."""
+        places, sizes = self._places(starts), torch.from_numpy(self.sizes)
+        gaps = torch.from_numpy(self.gaps.clip(1, 1000)).float()
+        described = torch.stack([torch.ones_like(gaps), gaps.log(), (1 - gaps).exp()], 1)
+        owners = torch.arange(len(sizes)).repeat_interleave(sizes)
+        if self._observation.along is not None:
+            sums = values.new_zeros(len(sizes), values.shape[1])
+            sums = sums.index_add(0, owners, values[places])
+            counts = sizes.float().clamp(min=1)[:, None]
+            described = torch.cat([described, counts.rsqrt(), sums / counts], 1)
+        zeros = values.new_zeros(len(values), described.shape[1])
+        return zeros.index_copy(0, places, described[owners])
+
+    def _places(self, starts: np.ndarray) -> Tensor:
+        """Returns where the places of all values are among the packed ones."""
+        shifts = starts[self.rows] + self.firsts - (self.sizes.cumsum() - self.sizes)
+        return torch.from_numpy(shifts.repeat(self.sizes) + np.arange(self.sizes.sum()))
+
+
+def _profile(axis: Axis, values: Tensor, rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """Averages a series into a fixed number of cells, which cover the lengths seen in training."""
+    cells = max(_PROFILE // min(values.shape[1], 4), 1)
+    values = values[:, : 4 * _PROFILE // cells]
+    span = max(axis.longest, cells)
+    cell = rows * (cells + 1) + (index * cells // span).clamp(max=cells)
+    sums = values.new_zeros(count * (cells + 1), values.shape[1]).index_add(0, cell, values)
+    return sums.view(count, cells + 1, -1)[:, :cells].flatten(1) * (cells / span)
+
+
+def _peculiarities(
+    axis: Axis, centred: Tensor, index: Tensor, statistics: Statistics, name: str
+) -> Tensor:
+    """Returns how each place's mean and spread over the dataset differ from those of all places.
+    That tells shared weights of, say, a group that is always measured less precisely."""
+    described = min(axis.longest, _DESCRIBED)
+    index = index.clamp(max=described)
+
+    def fit() -> Tensor:
+        counts = torch.bincount(index, minlength=described + 1)[:, None]
+        moments = torch.stack([centred.mean(1), centred.square().mean(1)], 1)
+        overall = moments[:, 1].mean().nan_to_num() + 1e-12
+        sums = moments.new_zeros(described + 1, 2).index_add(0, index, moments)
+        mean, square = (sums / counts.clamp(min=1)).unbind(1)
+        table = torch.stack([mean / overall.sqrt(), (square / overall + 1e-4).log()], 1)
+        table[-1] = 0
+        return table * (counts / (counts + 100))
+
+    return statistics.get(f"{name} places", fit)[index]

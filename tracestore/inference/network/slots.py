@@ -1,0 +1,248 @@
+"""What a network knows of each *slot*: one element of a choice, with all the repeats that share its
+weights. Training and proposing both describe an element to the layers through this module.
+
+Each slot has a scaling for its values, and a *first guess* of them from two linear regressions. The
+first one gives an *estimate* from the summary of the observations. The second corrects that by the
+prior's centre, the observations near the element's place and the earlier elements. The layers only
+have to learn what the guess misses, in units of its typical error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tracestore.inference.network.addresses import split_address
+from tracestore.inference.network.blueprint import Blueprint
+from tracestore.inference.network.priors import StandIn
+from tracestore.inference.network.regression import forward_selection, ridge
+from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
+from tracestore.inference.network.statistics import Statistics
+
+#: The first guess sees so many earlier elements, and the layers see the latest few of them.
+LAGS, SHOWN_LAGS = 32, 8
+#: The number of columns that describe a prior, and that the layers get in all.
+PRIOR_COLUMNS = 8
+FEATURES = PRIOR_COLUMNS + 6 + SHOWN_LAGS
+#: So many slots get an estimate, and the encoders are shown so many of those.
+_ESTIMATED, _SHOWN_ESTIMATES = 256, 32
+#: A slot with fewer elements in the sample gets no first guess. No more than so many are used.
+_FEWEST, _MOST = 40, 100_000
+_LEAST_GAIN, _LEAST_ERROR = 0.2, 1e-5
+#: Standard scores and their bounds are kept within this distance from zero.
+FAR = 1e6
+
+
+class Situation(NamedTuple):
+    """All that is known when each of n elements is about to be drawn.
+
+    Attributes:
+        slots: The slot of each element, or one for all of them.
+        prior: [n, PRIOR_COLUMNS], from `describe_numbers` or `describe_categories`.
+        estimate: Its slot's estimate for its trace.
+        ordinal, total: The number and the sum of its slot's earlier scaled values in its trace.
+        gap: How many elements were drawn since the last observation on its axis.
+        lags: [n, LAGS]: the residuals of the latest elements, oldest first.
+        window: [n, WINDOW]: the observations near its place. It is empty if no choice has an axis.
+    """
+
+    slots: Tensor
+    prior: Tensor
+    estimate: Tensor
+    ordinal: Tensor
+    total: Tensor
+    gap: Tensor
+    lags: Tensor
+    window: Tensor
+
+
+class Slots:
+    """The slots of a network, with the tables that were fitted to each.
+
+    Attributes:
+        first: For each choice, the number of its first slot.
+        choices, stems: For each slot, the number of its choice and of that one's stem.
+        offsets: For each slot, the place of its first element on its choice's axis.
+        columns: For each slot, its column of `estimates`. Column 0 holds zeros.
+        traits: For each slot, whether its repeats share it, one over the typical number of repeats
+            that lie on no axis, and whether it follows the observations on an axis.
+    """
+
+    def __init__(self, blueprint: Blueprint, statistics: Statistics) -> None:
+        self._statistics, choices = statistics, blueprint.choices
+        counts = [choice.slots for choice in choices]
+        self.first, self.choices = np.cumsum([0, *counts]), np.arange(len(counts)).repeat(counts)
+        spans = [c.offset + np.arange(c.slots) * (c.stride or 0) / c.slots for c in choices]
+        self.offsets = np.floor(np.concatenate(spans) + 1e-6)
+        stems = [split_address(choice.address)[0] for choice in choices]
+        self.stems = torch.from_numpy(np.unique(stems, return_inverse=True)[1][self.choices])
+        traits = [
+            (c.shared, (c.axis is None) / c.repeats, c.axis is not None and c.stride is None)
+            for c in choices
+        ]
+        self.traits = torch.tensor(traits, dtype=torch.float32)[self.choices]
+        own = self.traits[:, 0] == 0
+        self.columns = own.cumsum(0) * own * (own.cumsum(0) <= _ESTIMATED)
+        self.shown_estimates = min(int(self.columns.max()), _SHOWN_ESTIMATES) + 1
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Returns one of the fitted tables, which have a row for each slot."""
+        return self._statistics.tensors[name]
+
+    def scaling(self, slots: Tensor) -> Scaling:
+        return Scaling.from_table(F.embedding(slots, self["slot scaling"]))
+
+    def stand_in(self, kind: str, shape: torch.Size, slots: Tensor) -> StandIn:
+        """Returns the prior of choices that were stored without one. `slots` is [n, size]."""
+        lowest, highest = self["lowest"][slots], self["highest"][slots]
+        known = lowest <= highest
+        ends = lowest.where(known, -math.inf), highest.where(known, math.inf)
+        return StandIn(kind, shape, self.scaling(slots), *ends)
+
+    def widen(self, slots: Tensor, values: Tensor) -> None:
+        """Makes the ranges of some slots include these values."""
+        self["lowest"].scatter_reduce_(0, slots, values.detach(), "amin")
+        self["highest"].scatter_reduce_(0, slots, values.detach(), "amax")
+
+    def estimates(self, summary: Tensor) -> Tensor:
+        """Returns the estimates of n traces, [n, columns]."""
+        weights = self["estimate weights"]
+        return torch.addmm(weights[-1], summary, weights[:-1])
+
+    def residuals(self, slots: Tensor, scaled: Tensor, estimate: Tensor) -> Tensor:
+        return squash((scaled - estimate) / self["estimate errors"][slots])
+
+    def features(self, at: Situation) -> tuple[Tensor, Tensor]:
+        """Returns the layers' inputs, [n, FEATURES], and the `start` of the head, [n, 4]."""
+        weights = F.embedding(at.slots, self["guess weights"])
+        regressors = _regressors(at)
+        parts = zip(regressors, weights.split([each.shape[1] for each in regressors], 1))
+        deviation = sum(
+            each @ own[0] if len(own) == 1 else torch.linalg.vecdot(each, own)
+            for each, own in parts
+        )
+        typical, error, fitted, gain, unit, log_spread = self["guess"].T.index_select(1, at.slots)
+        shared, rate, follows = self.traits.T.index_select(1, at.slots)
+        centre, wider = at.prior[:, 0], (fitted * (at.prior[:, 1] - typical)).clamp(-30, 30)
+        start = [gain + 2 * wider, deviation / error, unit * (-wider).exp()]
+        start.append(log_spread.expand_as(wider))
+        ordinal, gap = shared * at.ordinal, follows * at.gap
+        numbers = [centre, wider, centre + deviation, at.total * rate.sqrt()]
+        counters = [(-ordinal).exp(), (ordinal * rate).clamp(max=1), (-gap).exp(), (-gap / 6).exp()]
+        features = [squash(torch.stack(numbers, 1)), torch.stack(counters, 1), at.prior[:, 2:]]
+        return torch.cat([*features, at.lags[:, -SHOWN_LAGS:]], 1), torch.stack(start, 1)
+
+    # Each of the following fits its tables if they aren't there yet, and otherwise does nothing.
+
+    def fit_scalings(self, slots: Tensor, values: Tensor) -> None:
+        def fit() -> Tensor:
+            members, tables = _members(slots, len(self), 20_000), []
+            for start in range(0, len(self), 64):
+                columns = [values[each] for each in members[start : start + 64]]
+                padded = torch.nn.utils.rnn.pad_sequence(columns, padding_value=math.nan)
+                tables.append(fit_scaling(padded))
+            table = torch.cat(tables)
+            few = torch.tensor([len(each) < 3 for each in members])  # Too few to show a spread.
+            table[few, 1] = torch.maximum(table[few, 1], table[few, 0].abs())
+            return table
+
+        def extremes(reduce: str, none: float) -> Tensor:
+            return values.new_full([len(self)], none).scatter_reduce(0, slots, values, reduce)
+
+        self._statistics.get("slot scaling", fit)
+        self._statistics.get("lowest", lambda: extremes("amin", math.inf))
+        self._statistics.get("highest", lambda: extremes("amax", -math.inf))
+
+    def fit_estimates(self, slots: Tensor, rows: Tensor, scaled: Tensor, summary: Tensor) -> None:
+        def fit() -> Tensor:
+            weights = summary.new_zeros(summary.shape[1] + 1, int(self.columns.max()) + 1)
+            members, alike = _members(slots, len(self), _MOST), defaultdict(list)
+            for slot in self.columns.nonzero()[:, 0].tolist():
+                if len(members[slot]) >= _FEWEST and summary.shape[1]:
+                    alike[rows[members[slot]].numpy().tobytes()].append(slot)
+            for own in list(alike.values())[:64]:  # Slots of the same traces share a regression.
+                targets = torch.stack([scaled[members[slot]] for slot in own], 1)
+                weights[:, self.columns[own]] = ridge(summary[rows[members[own[0]]]], targets)
+            return weights
+
+        def errors() -> Tensor:
+            missed = scaled - self.estimates(summary)[rows, self.columns[slots]]
+            counts = torch.bincount(slots, minlength=len(self))
+            squares = scaled.new_zeros(len(self)).index_add(0, slots, missed.square()) / counts
+            return squares.sqrt().clamp(min=_LEAST_ERROR).where(counts >= _FEWEST, 1)
+
+        def moments() -> Tensor:
+            counts, sums, squares = (slots.bincount(scaled**k, len(self)) for k in range(3))
+            mean = sums / counts
+            return torch.stack([mean, (squares / counts - mean.square()).sqrt()], 1).nan_to_num()
+
+        self._statistics.get("moments", moments)
+        self._statistics.get("estimate weights", fit)
+        self._statistics.get("estimate errors", errors)
+
+    def fit_guesses(self, at: Situation, scaled: Tensor, numeric: Tensor) -> None:
+        """`numeric` says which of the elements are numbers and not categories."""
+        if "guess" in self._statistics.tensors:
+            return
+        regressors, target = torch.cat(_regressors(at), 1), scaled - at.prior[:, 0]
+        weights = torch.zeros(len(self), regressors.shape[1], dtype=torch.float32)
+        typical, fitted = torch.zeros(2, len(self))
+        errors = torch.ones(len(self))
+        for slot, own in enumerate(_members(at.slots, len(self), _MOST)):
+            if len(own := own[numeric[own]]) >= _FEWEST:
+                weights[slot] = forward_selection(regressors[own], target[own])
+                missed = target[own] - regressors[own] @ weights[slot]
+                typical[slot] = (2 * at.prior[own, 1]).exp().mean().log() / 2
+                errors[slot], fitted[slot] = missed.square().mean().sqrt(), 1
+        # With the typical prior, the head's Gaussian starts as the guess and its error.
+        share = (errors / typical.exp()).nan_to_num(1.0).clamp(_LEAST_ERROR, 3)
+        rest = share.square().clamp(max=1 - _LEAST_GAIN)
+        start = [-rest.logit(), share / (1 - rest), share.log() - rest.log() / 2]
+        table = torch.stack([typical, share * typical.exp(), fitted, *start], 1)
+        self._statistics.tensors.update({"guess weights": weights, "guess": table.float()})
+
+
+def describe_numbers(
+    standard: Scaling, bounds: tuple[Tensor, Tensor] | None, scaling: Scaling
+) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """Describes the priors of n numbers: their centres and the logs of their spreads in the units
+    of `scaling`, and their bounds. Returns that, and the bounds as standard scores, each [n, 1]."""
+    centre = standard.inverse(torch.zeros_like(standard.origin))
+    log_spread = (scaling.log_slope(centre) - standard.log_slope(centre)).clamp(-30, 30)
+    columns, scores = [scaling(centre).clamp(-FAR, FAR), log_spread], None
+    if bounds is not None:
+        low, high = (standard(end).clamp(-FAR, FAR) for end in bounds)
+        columns += [(low / 2).exp().clamp(max=2), (-high / 2).exp().clamp(max=2)]
+        scores = low.float()[:, None], high.float()[:, None]
+    described = torch.stack(columns, 1).float().nan_to_num()
+    return F.pad(described, (0, PRIOR_COLUMNS - len(columns))), scores
+
+
+def describe_categories(probs: Tensor) -> Tensor:
+    """Describes the priors of n categories by their first few probabilities."""
+    shown = probs[:, : PRIOR_COLUMNS - 4].float()
+    return F.pad(shown, (4, PRIOR_COLUMNS - 4 - shown.shape[1]))
+
+
+def _regressors(at: Situation) -> list[Tensor]:
+    numbers = [torch.ones_like(at.total), at.prior[:, 0], at.estimate, at.total]
+    return [torch.stack(numbers, 1), at.lags, at.window]
+
+
+def _members(slots: Tensor, count: int, most: int) -> list[Tensor]:
+    """Returns the places of each slot's elements. Of more than `most`, it takes a random sample."""
+    members = slots.argsort(stable=True).split(torch.bincount(slots, minlength=count).tolist())
+    generator = torch.Generator().manual_seed(0)
+    return [
+        each if len(each) <= most else each[torch.randperm(len(each), generator=generator)[:most]]
+        for each in members
+    ]

@@ -1,0 +1,43 @@
+"""The numbers that a network takes from its dataset before training, such as its scalings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
+
+
+class Statistics(nn.Module):
+    """Tensors by name. Each is fitted when it is first asked for, and so to the first batch that
+    the network reads, which is a sample of its dataset.
+
+    They stay on the CPU and keep their precision wherever the network goes. In a `state_dict`
+    they are one flat tensor.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self.tensors = dict(tensors or {})
+
+    def get(self, name: str, fit: Callable[[], Tensor]) -> Tensor:
+        if name not in self.tensors:
+            with torch.no_grad():
+                self.tensors[name] = fit().contiguous().clone()
+        return self.tensors[name]
+
+    def scaled(self, name: str, values: Tensor) -> Tensor:
+        """Scales each channel of `values`, [..., channels], and returns float32."""
+        table = self.get(name, lambda: fit_scaling(values.flatten(0, -2)))
+        return squash(Scaling.from_table(table.to(values.dtype))(values))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.cat([each.double().flatten() for _, each in sorted(self.tensors.items())])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        names = sorted(self.tensors)
+        parts = state.cpu().split([self.tensors[name].numel() for name in names])
+        for name, part in zip(names, parts):
+            self.tensors[name] = part.view_as(self.tensors[name]).to(self.tensors[name], copy=True)

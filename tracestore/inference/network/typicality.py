@@ -1,0 +1,95 @@
+"""Measures how unusual some observations are, against a sample of those that a network learned.
+
+Three scores are taken from the scaled observations and their summary statistics: the most extreme
+of them, the Mahalanobis distance, and the distance from the nearest example. The last two find
+ordinary numbers in an impossible combination. Each score's limit comes from other traces than those
+that define the score.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.scaling import squash
+
+#: The features are averaged down to at most so many, and a user's encoder's input to so many.
+_FEATURES, _OWN_FEATURES = 256, 16
+#: So many examples are kept, in so many principal components. Half are the most isolated ones.
+_EXAMPLES, _COMPONENTS = 1000, 16
+#: For each score: the quantile of the other traces, the margin on it, and the lowest limit.
+_LEVELS, _MARGINS, _LOWEST = (0.9997, 0.9997, 0.999), (1.1, 1.15, 1.5), (3.5, 3.5, 0.5)
+_FEW = 4
+#: With fewer traces than this, the limits would be guesses.
+FEWEST = 40
+
+
+class Reference(NamedTuple):
+    """What ordinary observations look like.
+
+    Attributes:
+        whitening, components: Take centred features to uncorrelated ones, and to the first
+            principal components.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+    components: Tensor
+    examples: Tensor
+    limits: Tensor
+
+    @classmethod
+    def fit(cls, observed: Observed) -> Reference:
+        features = _features(observed)[torch.from_numpy(observed.finite)]
+        order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
+        first, second = features[order[::2]], features[order[1::2]]
+        mean = (pooled := _pooled(first)).mean(0)
+        centred, (count, size) = (pooled - mean).double(), pooled.shape
+        variances, axes = torch.linalg.eigh(centred.T @ centred / count)
+        ridge = 1e-6 + (variances.mean() * size / count if count < 5 * size else 0)
+        whitening = axes / (variances.clamp(min=0) + ridge).sqrt()
+        components = axes[:, -_COMPONENTS:]
+        points = (centred @ components).float()
+        common = points[: _EXAMPLES // 2]
+        isolated = torch.cdist(points, common).amin(1).argsort(descending=True)[: _EXAMPLES // 2]
+        examples = torch.cat([common, points[isolated]])
+        found = cls(mean, whitening.float(), components.float().clone(), examples, torch.ones(3))
+        scores = found._scores(second)
+        quantiles = torch.stack([each.quantile(level) for each, level in zip(scores, _LEVELS)])
+        # A rare kind of observation counts as known if either half has a few of it.
+        quantiles[:2] = quantiles[:2].maximum(found._scores(features)[:2].topk(_FEW).values[:, -1])
+        limits = (quantiles * torch.tensor(_MARGINS)).maximum(torch.tensor(_LOWEST))
+        return found._replace(limits=limits * (1 + 20 / count))
+
+    def unusualness(self, observed: Observed) -> Tensor:
+        """Returns each trace's highest score, as a multiple of that score's limit."""
+        return (self._scores(_features(observed)) / self.limits[:, None]).amax(0)
+
+    def _scores(self, features: Tensor) -> Tensor:
+        centred = _pooled(features) - self.mean
+        nearest = torch.cdist(centred @ self.components, self.examples).amin(1)
+        return torch.stack(
+            [features.abs().amax(1), (centred @ self.whitening).norm(dim=1), nearest]
+        )
+
+
+def _features(observed: Observed) -> Tensor:
+    """The summary lacks what goes to a user's encoder, so a few averages of that are added."""
+    count, parts = len(observed.summary), [observed.summary]
+    for rows, (values, *mask) in observed.separate:
+        cells = torch.zeros(count, _OWN_FEATURES, dtype=torch.float32)
+        if values.numel():
+            values = squash(values.flatten(1).float())
+            if mask:
+                values = values.sum(1, keepdim=True) / mask[0].flatten(1).sum(1, True).clamp(min=1)
+            cells[rows] = F.adaptive_avg_pool1d(values, _OWN_FEATURES)
+        parts.append(cells)
+    return torch.cat(parts, 1)
+
+
+def _pooled(features: Tensor) -> Tensor:
+    return F.adaptive_avg_pool1d(features, _FEATURES) if features.shape[1] > _FEATURES else features

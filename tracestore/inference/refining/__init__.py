@@ -1,0 +1,1 @@
+"""Fits a proposal to one observation, from weighted runs of the model."""

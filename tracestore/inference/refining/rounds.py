@@ -1,0 +1,218 @@
+"""Refining in rounds: fit a mixture to the weighted runs so far, draw more from it, and repeat.
+
+While the weights are too uneven to fit anything to, they are *tempered*: raised to a power below
+one, so that enough runs count. Each round then moves part of the way to the posterior. Once they
+are even enough, the latest rounds are pooled, until another round no longer helps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+import tracestore as ts
+from tracestore.inference.refining.mixture import RunMixture, common_structures, fit_mixture
+from tracestore.inference.refining.table import read_table
+from tracestore.inference.results.checks import effective_size
+from tracestore.loading.batch.batch import joined, reweighted_rows
+
+#: A round has so many runs for each element, or for each component of the mixture.
+_RUNS_PER_ELEMENT, _RUNS_PER_COMPONENT = 50, 400
+#: Its size lies within these limits, and leaves room for so many rounds in the budget.
+_SMALLEST_ROUND, _LARGEST_ROUND, _FEWEST_ROUNDS = 1000, 6000, 10
+#: A fit takes at most about so many runs.
+_MOST_FITTED = 10_000
+#: A group with less than this share of the typical number of runs has only stray ones.
+_STRAY = 0.15
+#: Weights are tempered until this share of a round's runs counts.
+_TEMPERED_SHARE = 0.15
+#: A round joins the pool if this share of its runs counts. The pool holds so many rounds.
+_POOLED_SHARE, _POOLED_ROUNDS = 0.05, 4
+#: Refining is over once this share of the runs counts, or after so many rounds without progress.
+_GOOD_SHARE, _PATIENCE, _PATIENCE_WHILE_TEMPERED = 0.8, 3, 8
+_MOST_ROUNDS = 50
+
+
+class Unrefined(NamedTuple):
+    """The runs of the proposal that is being refined.
+
+    Attributes:
+        log_ratio: Returns about the log of that proposal's density over the prior's, for any runs.
+    """
+
+    batch: ts.Batch
+    log_ratio: Callable[[ts.Batch], Tensor]
+
+
+class Refiner:
+    """Fits mixtures to the posterior of one observation.
+
+    Args:
+        draw: Returns so many runs from a mixture, weighted as if they were from the prior. It
+            returns None if the model fails on too many.
+        addresses: The choices that a proposal can decide.
+    """
+
+    def __init__(
+        self, draw: Callable[[RunMixture, int], ts.Batch | None], addresses: Collection[str]
+    ) -> None:
+        self._draw, self._addresses, self._is_tempered = draw, addresses, False
+
+    def log_ratio(self, mixture: RunMixture, batch: ts.Batch) -> Tensor:
+        """Returns the log of a mixture's density over the prior's, for each run."""
+        ratios = mixture.log_ratio(read_table(batch, self._addresses, mixture.columns))
+        return ratios.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def refine(self, start: ts.Batch, unrefined: Unrefined, budget: int) -> RunMixture | None:
+        """Returns a mixture near the posterior, or None if there is no choice to fit.
+
+        Args:
+            start: The weighted runs for the first fit.
+            budget: How many more runs it may make.
+        """
+        if (mixture := self._fit(start, None, len(start))) is None:
+            return None
+        pool, old_ratios, progress, left = [start], None, _Progress(), budget
+        with tqdm(desc="refining", total=budget, unit="run", disable=None, delay=1) as bar:
+            while (size := _round_size(mixture, budget)) <= left:
+                left -= size
+                if (batch := self._draw(mixture, size)) is None:
+                    return None
+                logs = batch.log_importance_weights - self.log_ratio(mixture, batch)
+                batch = _with_weights(batch, logs.nan_to_num(-math.inf, -math.inf, -math.inf))
+                pool = [*filter(_is_even, pool[-_POOLED_ROUNDS:]), batch]
+                runs = _pooled(pool)
+                if _is_even(batch):  # The unrefined runs bring back any mode that has been lost.
+                    if old_ratios is None:
+                        old_ratios = unrefined.log_ratio(unrefined.batch)
+                    runs = self._with_lost(runs, mixture, unrefined.batch, old_ratios)
+                mixture = self._fit(runs, mixture, size) or mixture
+                bar.update(size)
+                bar.set_postfix(effective=f"{_even_share(batch):.0%}", refresh=False)
+                if progress.is_over(batch, self._is_tempered):
+                    break
+        return mixture
+
+    def _with_lost(
+        self, runs: ts.Batch, mixture: RunMixture, unrefined: ts.Batch, old_ratios: Tensor
+    ) -> ts.Batch:
+        """Adds those unrefined runs that matter, and that the mixture would hardly ever make."""
+        logs = unrefined.log_importance_weights - math.log(len(unrefined))
+        is_lost = self.log_ratio(mixture, unrefined) < old_ratios - math.log(30)
+        matters = logs > runs.log_importance_weights.logsumexp(0) - math.log(_MOST_FITTED)
+        return joined([runs, _with_weights(unrefined, logs.where(is_lost & matters, -math.inf))])
+
+    def _fit(self, runs: ts.Batch, earlier: RunMixture | None, size: int) -> RunMixture | None:
+        """Fits a mixture to runs that were made in rounds of `size`."""
+        logs = runs.log_importance_weights
+        if not len(rows := logs.isfinite().nonzero()[:, 0]):
+            return None
+        runs, logs = reweighted_rows(runs, rows.numpy()), logs[rows]
+        table = read_table(runs, self._addresses, None if earlier is None else earlier.columns)
+        if not table.columns:
+            return None
+        memberships = torch.ones(1, len(rows), dtype=torch.float64)
+        if earlier is not None and len(earlier.shares) > 1:
+            memberships = earlier.by_component(table).nan_to_num(-1e30, -1e30, -1e30).softmax(0)
+        structures = common_structures(table, torch.ones_like(logs)).argmax(0)
+        groups = memberships.argmax(0) + len(memberships) * structures
+        share = _TEMPERED_SHARE * min(size / len(rows), 1)
+        weights, self._is_tempered = _tempered_apart(logs, groups, share)
+        weights = _thinned(weights)
+        rows = weights.nonzero()[:, 0]
+        table = read_table(reweighted_rows(runs, rows.numpy()), self._addresses)
+        if not table.columns:
+            return None
+        return fit_mixture(table, weights[rows], memberships[:, rows])
+
+
+class _Progress:
+    """Tempered rounds make progress if their runs fit better, and others if more runs count."""
+
+    def __init__(self) -> None:
+        self._best_share, self._best_fit, self._waited = 0.0, -math.inf, 0
+        self._rounds = 0
+
+    def is_over(self, batch: ts.Batch, is_tempered: bool) -> bool:
+        logs, self._rounds = batch.log_importance_weights, self._rounds + 1
+        share, fit = _even_share(batch), float(logs[logs.isfinite()].median())
+        improved = share > max(1.05 * self._best_share, _POOLED_SHARE) or fit > self._best_fit + 0.1
+        self._best_share, self._best_fit = max(self._best_share, share), max(self._best_fit, fit)
+        self._waited = 0 if improved else self._waited + 1
+        patience = _PATIENCE_WHILE_TEMPERED if is_tempered and share < 0.5 else _PATIENCE
+        is_good = share > _GOOD_SHARE and not is_tempered
+        return is_good or self._waited >= patience or self._rounds >= _MOST_ROUNDS
+
+
+def _round_size(mixture: RunMixture, budget: int) -> int:
+    wanted = max(_RUNS_PER_ELEMENT * len(mixture.fitted), _RUNS_PER_COMPONENT * len(mixture.shares))
+    size = min(max(wanted, _SMALLEST_ROUND), _LARGEST_ROUND, budget // _FEWEST_ROUNDS)
+    return max(size, min(budget, 100), 1)
+
+
+def _pooled(rounds: list[ts.Batch]) -> ts.Batch:
+    """Joins some rounds, each weighted by its effective size. The weights sum to the evidence."""
+    logs = [each.log_importance_weights for each in rounds]
+    sizes = [effective_size(each) + 1e-9 for each in logs]
+    logs = [each + math.log(size / sum(sizes) / len(each)) for each, size in zip(logs, sizes)]
+    return _with_weights(joined(rounds), torch.cat(logs))
+
+
+def _tempered_apart(log_weights: Tensor, groups: Tensor, share: float) -> tuple[Tensor, bool]:
+    """Tempers the runs of each group until a share of them counts. Returns normalized weights, and
+    whether any were tempered.
+
+    A group whose weights are still uneven keeps a fair part of the whole, unless it has only stray
+    runs. Otherwise the first to find its mode would starve those that are still on their way.
+    """
+    weights, overall, any_tempered = torch.zeros_like(log_weights), log_weights.softmax(0), False
+    counts = groups.bincount()
+    fair = float((counts / len(groups)).square().sum())
+    for group in counts.nonzero()[:, 0].tolist():
+        own, count = groups == group, int(counts[group])
+        if effective_size(log_weights[own]) >= share * count:
+            weights[own] = overall[own]
+            continue
+        mass = float(overall[own].sum())
+        if count >= _STRAY * fair * len(groups):
+            mass, any_tempered = max(mass, fair), True
+        weights[own] = _tempered(log_weights[own], max(share * count, min(count / 2, 12))) * mass
+    return weights / weights.sum(), any_tempered
+
+
+def _tempered(log_weights: Tensor, size: float) -> Tensor:
+    """Returns normalized weights, raised to the highest power that has this effective size."""
+    log_weights, low, high = log_weights - log_weights.max(), -100.0, 0.0
+    for _ in range(20):
+        middle = (low + high) / 2
+        enough = effective_size(log_weights * math.exp(middle)) >= size
+        low, high = (middle, high) if enough else (low, middle)
+    return (log_weights * math.exp(low)).softmax(0)
+
+
+def _thinned(weights: Tensor) -> Tensor:
+    """Sets most of the small weights to zero, and gives their sum to evenly spaced ones of them."""
+    unit = max(float(weights.square().sum()) / 10, 1 / _MOST_FITTED)
+    is_small = weights < unit
+    kept = ((weights * is_small).cumsum(0) / unit).floor().diff(prepend=weights.new_zeros(1))
+    weights = (unit * kept).where(is_small, weights)
+    return weights / weights.sum()
+
+
+def _even_share(batch: ts.Batch) -> float:
+    return effective_size(batch.log_importance_weights) / len(batch)
+
+
+def _is_even(batch: ts.Batch) -> bool:
+    logs = batch.log_importance_weights
+    return effective_size(logs) >= _POOLED_SHARE * max(int(logs.isfinite().sum()), 1)
+
+
+def _with_weights(batch: ts.Batch, log_weights: Tensor) -> ts.Batch:
+    return reweighted_rows(batch, np.arange(len(batch)), log_weights.numpy())

@@ -1,0 +1,144 @@
+"""The choices of some runs as a table, with one column for each element of each address.
+
+A number is held in a *coordinate* in which a Gaussian can describe it: bounds are stretched to
+infinity, and heavy tails are pulled in. A category is held as its index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference.network.choices import fixed_noise, stored_prior
+from tracestore.inference.network.heads import LOG_ROOT_TWO_PI
+from tracestore.inference.network.priors import COUNT, REAL, Categories, Numbers, Prior
+
+
+class Key(NamedTuple):
+    """Tells which choices share columns. An address may have several kinds of prior and sizes."""
+
+    address: str
+    kind: str
+    size: int
+    categories: int
+
+    @classmethod
+    def of(cls, address: str, prior: Prior) -> Key:
+        categories = prior.probs.shape[-1] if isinstance(prior, Categories) else 0
+        return cls(address, prior.kind, prior.size, categories)
+
+
+class Table(NamedTuple):
+    """The tensors are [columns, runs] and in float64.
+
+    Attributes:
+        columns: The columns of each key, in about the order in which runs make the choices.
+        centre, log_spread: Those of the prior, in the coordinate.
+        position: Orders the elements of a run. It is infinite for those that the run lacks.
+        log_prior: The prior's density of the coordinates, in the first column of each choice.
+        end: For a count, -1 or 1 if it is the least or the greatest possible one.
+        log_probs: For the columns of categories, the prior's, [runs, categories].
+    """
+
+    columns: dict[Key, range]
+    values: Tensor
+    centre: Tensor
+    log_spread: Tensor
+    position: Tensor
+    log_prior: Tensor
+    end: Tensor
+    log_probs: dict[int, Tensor]
+
+    def of_kind(self, kind: str) -> Tensor:
+        """Returns for each column whether its choice has this kind of prior."""
+        kinds = [key.kind == kind for key in self.columns for _ in range(key.size)]
+        return torch.tensor(kinds, dtype=torch.bool)
+
+
+class _Found(NamedTuple):
+    """The choices of one key: their runs, and the table's fields as [choices, size, ...]."""
+
+    rows: Tensor
+    fields: list[Tensor]
+
+
+def read_table(
+    batch: ts.Batch, addresses: Container[str], columns: dict[Key, range] | None = None
+) -> Table:
+    """Reads the choices at some addresses, into given columns or else into new ones."""
+    found: dict[Key, list[_Found]] = {}
+    known = list(batch.by_address())
+    for family in batch.by_family(known):
+        if family.family is None or not (prior := stored_prior(family, family.values.shape[1:])):
+            continue
+        ids, rows, fields = family.address_ids, family.rows, _fields(family, prior)
+        numbers, counts = ids.unique(return_counts=True)
+        for number, own in zip(numbers.tolist(), ids.argsort(stable=True).split(counts.tolist())):
+            if known[number] in addresses:
+                part = _Found(rows[own], [field[own] for field in fields])
+                found.setdefault(Key.of(known[number], prior), []).append(part)
+    if columns is None:
+        keys = sorted(found, key=lambda key: found[key][0].fields[3][:, 0].mean())
+        ends = np.cumsum([key.size for key in keys]).tolist()
+        columns = {key: range(end - key.size, end) for key, end in zip(keys, ends)}
+
+    tensors = torch.zeros(6, sum(map(len, columns.values())), len(batch), dtype=torch.float64)
+    tensors[3], log_probs = torch.inf, dict[int, Tensor]()
+    for key, own in columns.items():
+        logs = tensors.new_zeros(key.size, len(batch), key.categories)
+        for rows, fields in found.get(key, ()):
+            tensors[:, own.start : own.stop, rows] = torch.stack(fields[:6]).mT
+            if key.categories:
+                logs[:, rows] = fields[6].transpose(0, 1)
+        if key.categories:
+            log_probs.update(zip(own, logs))
+    values, centre, log_spread, position, log_prior, end = tensors
+    return Table(columns, values, centre, log_spread, position, log_prior, end, log_probs)
+
+
+def describe(prior: Numbers) -> tuple[Tensor, Tensor]:
+    """Returns a prior's centre and the log of its spread in the coordinate, each [n, size]."""
+    origin, unit, _ = prior.standard
+    if _is_bounded(prior) or prior.standard.curve is not None:
+        return torch.zeros_like(origin), torch.zeros_like(origin)
+    return origin, unit.log()
+
+
+def to_elements(prior: Numbers, coordinates: Tensor) -> Tensor:
+    """Returns the elements that some coordinates stand for."""
+    if _is_bounded(prior):
+        assert prior.bounds is not None
+        return torch.lerp(*prior.bounds, torch.special.ndtr(coordinates))
+    return coordinates if prior.standard.curve is None else prior.standard.inverse(coordinates)
+
+
+def _fields(family: Any, prior: Prior) -> list[Tensor]:
+    """Returns the fields of `Table` for a group from `by_family`, each [n, size, ...]."""
+    elements = prior.to_elements(family.values, fixed_noise)
+    zeros = torch.zeros_like(elements)
+    position = family.positions[:, None] + (torch.arange(prior.size) / prior.size).double()
+    values, log_prior, log_slope, end = elements, zeros.clone(), zeros, zeros
+    log_prior[:, 0] = prior.log_prob(elements)
+    if isinstance(prior, Categories):
+        return [values, zeros, zeros, position, log_prior, end, prior.probs.log()]
+    assert isinstance(prior, Numbers)
+    if prior.bounds is not None:
+        low, high = prior.bounds
+        if prior.kind == COUNT:
+            end = (elements + 1 > high).double() - (elements - 1 < low).double()
+        else:
+            values = torch.special.ndtri(((elements - low) / (high - low)).clamp(1e-9, 1 - 1e-9))
+            log_slope = 0.5 * values.square() + LOG_ROOT_TWO_PI - (high - low).log()
+    elif prior.standard.curve is not None:
+        values, log_slope = prior.standard(elements), prior.standard.log_slope(elements)
+    centre, log_spread = describe(prior)
+    return [values, centre.double(), log_spread.double(), position, log_prior - log_slope, end]
+
+
+def _is_bounded(prior: Numbers) -> bool:
+    return prior.kind == REAL and prior.bounds is not None

@@ -1,0 +1,1 @@
+"""Running a model with a network: proposals, conditioning and importance sampling."""

@@ -1,0 +1,109 @@
+"""Checks a network against fresh simulations of the model, whose true choices are known.
+
+If the network is right, each true value is a draw from it, whatever the observation. So its normal
+score under the network is a standard normal, and its density there is hardly ever tiny.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference.network.core import Core
+from tracestore.inference.network.record import TrainingRecord
+from tracestore.inference.results.checks import Check
+from tracestore.inference.sampling.runner import Runner
+from tracestore.simulate.handlers import Handler, Statement, Weighted
+
+#: Fewer runs or elements than this show nothing.
+_FEWEST = 30
+#: A true value is overlooked if its log density, in the prior's units, is below this.
+_OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
+#: A mean may be off by so many standard deviations, and a log spread by so much. In a small sample
+#: they may be off by so many standard errors.
+_MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
+
+
+class _Drawing(Handler):
+    """Draws each observation from its distribution, since the model's own value may be data."""
+
+    def may_compute(self, address: str) -> bool:
+        return True
+
+    def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
+        return None if likelihood is None or value is None else (likelihood.sample(), 0.0)
+
+
+def simulate_afresh(runner: Runner, runs: int) -> ts.Batch | None:
+    """Returns runs from the prior, or None if they would say nothing about a network."""
+    made = runner.explore(_Drawing(), runs) if runs >= _FEWEST else None
+    return None if made is None or made.batch.log_importance_weights.any() else made.batch
+
+
+def check_coverage(core: Core, fresh: ts.Batch) -> list[Check]:
+    """Looks for parts of the prior that the network never proposes. Weights can't show those."""
+    if (ranked := core.rank(fresh)) is None:
+        return []
+    counts = torch.bincount(ranked.slots).double()
+    missed = torch.bincount(ranked.slots, (ranked.log_density < _OVERLOOKED).double())
+    shares = (missed / counts).where(missed >= 4, 0)
+    cause = (
+        f"In fresh simulations, the network gives the true value of {_name(core, shares)!r} almost "
+        "no probability that often, as if it were trained on a cut of the data or another model"
+    )
+    advice = "Allow refining, or train on the whole of a dataset of this model"
+    return [
+        Check.at_most("share of overlooked values", shares.max(), _MOST_OVERLOOKED, cause, advice)
+    ]
+
+
+def check_calibration(core: Core, record: TrainingRecord, fresh: ts.Batch) -> list[Check]:
+    """Compares the network's centres and spreads with the true values, for those observations
+    that are like its training data."""
+    if (ranked := core.rank(fresh)) is None:
+        return []
+    usual = record.unusualness(core.read_observations(fresh))[ranked.rows] <= 1
+    errors = _errors(ranked.slots[usual], ranked.normal_score[usual].double().clamp(-4, 4))
+    cause = (
+        f"In fresh simulations of this model, the network's draws of {_name(core, errors)!r} are "
+        "shifted, too narrow or too wide. It may be for another simulator or prior, or for a cut "
+        "of the data"
+    )
+    advice = "Train it on enough simulations of this very model"
+    return [Check.at_most("miscalibration", errors.max(), 1, cause, advice)]
+
+
+def check_stand_ins(core: Core, fresh: ts.Batch) -> list[Check]:
+    """Compares the model's priors with the values that the network learned without a prior."""
+    elements, choices = core.read(fresh)[1], core.blueprint.choices
+    book: Any = core.addresses
+    families = [each for each in fresh.by_family(book) if each.family is not None]
+    numbers = {n for f in families for n in core.addresses.look_up(f.address_ids.numpy())[0]}
+    tested = torch.tensor([n in numbers and c.stand_in == "real" for n, c in enumerate(choices)])
+    if isinstance(elements, Tensor) or not tested.any():
+        return []
+    own = tested[core.slots.choices][elements.slots]
+    moments = core.slots["moments"][elements.slots[own]]
+    scores = (elements.told[own, 0].double() - moments[:, 0]) / moments[:, 1].clamp(min=1e-3)
+    errors = _errors(elements.slots[own], scores)
+    cause = f"The model's prior of {_name(core, errors)!r} isn't that of the network's dataset"
+    advice = "Use the prior that made the dataset, or None as the distribution"
+    return [Check.at_most("change of the prior", errors.max(), 1, cause, advice)]
+
+
+def _errors(slots: Tensor, scores: Tensor) -> Tensor:
+    """Returns how far each slot's scores are from a standard normal, as multiples of the limits."""
+    counts, sums, squares = (torch.bincount(slots, scores**power, 1) for power in range(3))
+    mean, error = sums / counts, _ERRORS / counts.sqrt()
+    widening = 0.5 * (squares / counts - mean.square()).clamp(min=1e-12).log().abs()
+    shift = mean.abs() / error.clamp(min=_MOST_SHIFT)
+    widening = widening / (error * math.sqrt(0.5)).clamp(min=_MOST_WIDENING)
+    return shift.maximum(widening).where(counts >= _FEWEST, 0)
+
+
+def _name(core: Core, by_slot: Tensor) -> str:
+    return core.blueprint.choices[core.slots.choices[int(by_slot.argmax())]].address

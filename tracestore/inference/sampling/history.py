@@ -1,0 +1,46 @@
+"""What a network remembers of some runs that are under way."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracestore.inference.network.slots import LAGS
+
+Rows = slice | np.ndarray
+
+
+class History:
+    """Each array has one row for each run. Training computes the same with running sums.
+
+    Attributes:
+        sums, counts: The sum and the number of the messages from slots that occur once, and from
+            those that repeat: [runs, 2, message] and [runs, 2].
+        last, lags: The latest message, and the latest residuals, oldest first.
+        made, marks: For each axis, how many places the run has observed, and how many elements it
+            had drawn at the last of them.
+    """
+
+    def __init__(self, runs: int, message_size: int, axes: int) -> None:
+        self.sums = np.zeros((runs, 2, message_size), np.float32)
+        self.counts = np.zeros((runs, 2), np.float32)
+        self.last = np.zeros((runs, message_size), np.float32)
+        self.lags = np.zeros((runs, LAGS), np.float32)
+        self.made, self.marks = np.zeros((2, runs, axes), np.int64)
+        self._repeats: dict[int, np.ndarray] = {}
+
+    def repeats(self, slot: int) -> np.ndarray:
+        """Returns [runs, 2]: the number and the sum of the scaled values of a slot so far."""
+        if slot not in self._repeats:
+            self._repeats[slot] = np.zeros((len(self.last), 2))
+        return self._repeats[slot]
+
+    def observe(self, rows: Rows, axis: int, places: int) -> None:
+        self.made[rows, axis] += places
+        self.marks[rows, axis] = self.counts[rows].sum(1)
+
+    def add(self, rows: Rows, shared: bool, messages: np.ndarray, residuals: np.ndarray) -> None:
+        """Takes in k elements of each of some runs: [runs, k, message] and [runs, k]."""
+        self.sums[rows, int(shared)] += messages.sum(1)
+        self.counts[rows, int(shared)] += residuals.shape[1]
+        self.last[rows] = messages[:, -1]
+        self.lags[rows] = np.concatenate([self.lags[rows], residuals], 1)[:, -LAGS:]

@@ -1,0 +1,157 @@
+"""Posteriors without a likelihood. The runs are the network's draws, and no weight would show its
+errors. So the network, the observation and the model are checked in other ways."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+import tracestore as ts
+from tracestore.inference import v1
+from tracestore.inference.network.core import Core
+from tracestore.inference.network.network import InferenceNetwork, record_of, training_counts
+from tracestore.inference.results.checks import Check, effective_size
+from tracestore.inference.results.posterior import Outcome
+from tracestore.inference.sampling import conditioning as facts
+from tracestore.inference.sampling import fresh_runs
+from tracestore.inference.sampling.conditioning import Conditioning, noted
+from tracestore.inference.sampling.proposals import NetworkProposal
+from tracestore.inference.sampling.roles import RoleFinder
+from tracestore.inference.sampling.runner import Runner
+from tracestore.inference.sampling.training_priors import UNCOVERED, TrainingPriors
+from tracestore.inference.survey.sample import some_of
+from tracestore.loading.batch.batch import reweighted_rows
+from tracestore.loading.simulating import Simulated
+
+#: A network needs so many steps of training. Old files count only traces, of so many in a step.
+_FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
+#: The loss may have fallen by so much in the last third of training, and so much more per element.
+_MOST_GAIN, _MOST_GAIN_PER_ELEMENT = 0.25, 0.02
+#: Training may leave out this share of the importance weight without a correction.
+_MOST_LOST_WEIGHT = 0.02
+#: The model is checked on at most so many fresh runs, if corrections leave this share of the runs.
+_FRESH_RUNS, _NEARLY_EVEN = 500, 0.9
+_TRAIN = "Call train(network, dataset) without num_traces, so that it goes on until it is done"
+
+
+def draw_plainly(
+    runner: Runner,
+    network: InferenceNetwork,
+    proposal: NetworkProposal | v1.NetworkProposal,
+    observed: Mapping[str, Any],
+    finder: RoleFinder,
+    runs: int,
+    least_fresh: int,
+) -> Outcome:
+    """Returns runs whose choices are the network's draws, with their checks, which make at least
+    `least_fresh` further runs."""
+    core, proposal.weighted = proposal.core, False
+    followed = set[str]()
+    if isinstance(proposal, NetworkProposal):
+        followed = set(proposal.followed)
+        proposal.require_trained_gaps()
+        proposal.require_trained_lengths()
+    priors = core.blueprint.priors if isinstance(core, Core) else {}
+    handler = Conditioning(observed, TrainingPriors(proposal, priors), finder.roles, weighted=False)
+    made = runner.run(handler, runs, runner.seed)
+    _require_order(made.batch, core.blueprint.order)
+    logs, lost_weight = _with_lost_weights(made, network)
+    checks = [*_check_training(network), proposal.check_observation(record_of(network))]
+    checks += [*_check_choices(made, priors), lost_weight]
+    if isinstance(core, Core) and effective_size(logs) > _NEARLY_EVEN * runs:
+        fresh = max(min(runs, _FRESH_RUNS), least_fresh)
+        checks += _check_model(runner, core, network, finder, fresh)
+
+    logs = logs.where(_can_observe(made, finder, followed), -math.inf)
+    batch = reweighted_rows(made.batch, np.arange(runs), logs.numpy())
+    uncontrolled = list(batch.by_address("uncontrolled"))
+    unproposed = [*noted(made.counts, facts.FROM_PRIOR), *uncontrolled]
+    return Outcome(made._replace(batch=batch), False, checks, unproposed)
+
+
+def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torch.Tensor, Check]:
+    """Returns the runs' log weights with what training left out of the dataset's weights, where
+    that can be worked out, and the check of what is still left out."""
+    counts, record = training_counts(network), record_of(network)
+    logs = made.batch.log_importance_weights
+    lost = counts["capped"] / max(counts["traces"], 1)
+    same_prior = not logs[logs.isfinite()].any() and not noted(made.counts, UNCOVERED)
+    if lost > _MOST_LOST_WEIGHT and same_prior and record.weight_model is not None:
+        assert isinstance(network.core, Core)
+        logs, lost = logs + record.lost_log_weights(network.core, made.batch), 0
+    cause = (
+        f"Training {'capped' if network.weighted else 'ignored'} that share of the dataset's "
+        "importance weights, which can't be worked out for new draws, so the draws lean towards "
+        "the dataset's proposal"
+    )
+    advice = "Train with the weights, on a dataset whose proposal is closer to the prior"
+    return logs, Check.at_most("weight left out", lost, _MOST_LOST_WEIGHT, cause, advice)
+
+
+def _check_training(network: InferenceNetwork) -> list[Check]:
+    counts, core = training_counts(network), network.core
+    steps = counts["steps"] or counts["traces"] / _OLD_BATCH_SIZE
+    cause = "The network is untrained, or nearly so"
+    checks = [Check.at_least("steps of training", steps, _FEWEST_STEPS, cause, _TRAIN)]
+    if isinstance(core, Core):
+        gain = record_of(network).recent_gain
+        limit = _MOST_GAIN + _MOST_GAIN_PER_ELEMENT * core.blueprint.length
+        cause = "The network was still learning when its training ended"
+        checks.append(Check.at_most("late fall of the loss", gain, limit, cause, _TRAIN))
+    return checks
+
+
+def _check_choices(made: Simulated, fixed_priors: Mapping[str, Any]) -> list[Check]:
+    uncovered = noted(made.counts, UNCOVERED)
+    cause = f"The prior of {some_of(uncovered)} now allows values that it didn't in training"
+    advice = "Train on simulations from this prior or a wider one"
+    checks = [Check.at_most("priors that have widened", len(uncovered), 0, cause, advice)]
+
+    # A choice with a fixed prior is right whatever the others are, and a result refuses those.
+    unproposed = noted(made.counts, facts.FROM_PRIOR)
+    asked = {*noted(made.counts, facts.ASKED), *noted(made.counts, facts.SELF_DRAWN)}
+    harmless = asked.difference(unproposed) <= fixed_priors.keys()
+    cause = f"The network can't propose {some_of(unproposed)}, on which other choices may depend"
+    advice = "Make a network that proposes them, or pass control=False if nothing depends on them"
+    count = 0 if harmless else len(unproposed)
+    return [*checks, Check.at_most("choices from the prior", count, 0, cause, advice)]
+
+
+def _check_model(
+    runner: Runner, core: Core, network: InferenceNetwork, finder: RoleFinder, runs: int
+) -> list[Check]:
+    """A model that only names some arrays has placeholders, which say nothing of the network."""
+    if (fresh := fresh_runs.simulate_afresh(runner, runs)) is None:
+        return []
+    checks = fresh_runs.check_stand_ins(core, fresh)
+    if finder.is_simulator():
+        checks += fresh_runs.check_calibration(core, record_of(network), fresh)
+    return checks
+
+
+def _can_observe(made: Simulated, finder: RoleFinder, followed: set[str]) -> torch.Tensor:
+    """Returns False for the runs whose choices keep them from making a given observation.
+
+    One that goes missing by chance rules nothing out, since the network has allowed for that,
+    unless the network needs it to keep track of how far the run has come.
+    """
+    groups, count = made.batch.by_address("observed"), len(made.batch)
+    given = [a for a in noted(made.counts, facts.GIVEN) if a in groups and len(groups[a]) < count]
+    needed = set(given) - (finder.trials.dependence(given).by_chance - followed) if given else set()
+    rows = torch.cat([torch.arange(0), *(groups[address].rows for address in needed)])
+    return torch.bincount(rows, minlength=count) == len(needed)
+
+
+def _require_order(batch: ts.Batch, order: list[str]) -> None:
+    """Each choice is proposed given the earlier ones, and no weight would show a mistake."""
+    [first] = reweighted_rows(batch, np.arange(1)).traces
+    made = [each.address for each in first.variables_controlled if each.address in order]
+    if made != order[: len(made)]:
+        raise ValueError(
+            f"the model makes its choices in the order {made}, and the network's dataset has "
+            f"them in the order {order}; the model must keep to that"
+        )

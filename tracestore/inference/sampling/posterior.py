@@ -1,0 +1,135 @@
+"""`posterior`, which runs a model with its observations given, and checks the result."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tracestore.arguments import timeout_seconds, whole_number
+from tracestore.inference import v1
+from tracestore.inference.network.network import InferenceNetwork
+from tracestore.inference.results.posterior import Outcome, Posterior, require
+from tracestore.inference.sampling.conditioning import Conditioning, Roles
+from tracestore.inference.sampling.plain import draw_plainly
+from tracestore.inference.sampling.proposals import NetworkProposal
+from tracestore.inference.sampling.roles import RoleFinder
+from tracestore.inference.sampling.runner import Runner
+from tracestore.inference.sampling.trials import Trials
+from tracestore.inference.sampling.weighted import ImportanceSampler
+from tracestore.inference.survey.sample import some_of
+from tracestore.loading.batch.batch import reweighted_rows
+from tracestore.loading.simulating import Simulated
+from tracestore.simulate.handlers import Handler
+from tracestore.simulate.proposals import handler_for
+from tracestore.simulate.seeding import fresh_seed
+
+#: Fewer runs than this can't fail a check, so this many are made, and the first few returned.
+_FEWEST_CHECKED = 40
+
+
+def posterior(
+    model: Any,
+    network: InferenceNetwork | Handler | Mapping[str, Any] | None,
+    observed: Mapping[str, Any],
+    num_traces: int = 1000,
+    *,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    workers: int = 1,
+    vectorize: int | None = None,
+    refine: int | None = None,
+    check: bool = True,
+    max_failures: int = 0,
+    timeout: float | None = None,
+    max_length: int | None = None,
+) -> Posterior:
+    """Returns `num_traces` weighted runs of a model, with its observations given.
+
+    The result is checked. If it is weak, a proposal is fitted to this observation, and fresh runs
+    are made with that. If it still fails a check, an `UnreliableError` is raised. If the model has
+    no likelihood, the runs are the network's plain draws, and nothing can be refined.
+
+    Args:
+        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        network: Proposes the choices. It may also be anything that `save_dataset` takes as a
+            `proposal`, or None for the prior.
+        observed: The value of each observation, by address or name, or None if it is missing.
+        seed: Decides the result, whatever the number of workers.
+        vectorize: As for `save_dataset`. The network is then called once for each statement.
+        refine: Always refines, with at most this many further runs, or never with 0. By default
+            only a weak result is refined, with up to 100 times `num_traces`.
+        check: If false, a result that fails its checks is returned too.
+        max_failures, timeout, max_length: As for `save_dataset`. A failed run has no weight.
+    """
+    if not isinstance(observed, Mapping):
+        raise TypeError("observed must be a dict of values by name, such as {'y': 1.5}")
+    wanted, least = whole_number("num_traces", num_traces), _FEWEST_CHECKED if check else 0
+    runs = max(wanted, least)
+    seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
+    refine = None if refine is None else whole_number("refine", refine, minimum=0)
+    limits = whole_number("max_failures", max_failures, minimum=0), timeout_seconds(timeout)
+    runner = Runner(model, args, kwargs or {}, seed, workers, vectorize, *limits, max_length)
+    proposal = _proposal_for(network, observed)
+
+    # Two runs from the prior usually show what the observations are, and save making all twice.
+    finder = RoleFinder(Trials(runner, observed, proposal))
+    if pilot := runner.explore(Conditioning(observed, Handler(), Roles()), min(runs, 2)):
+        finder.update(pilot.counts)
+    while not finder.unscored:
+        first = runner.run(Conditioning(observed, proposal, finder.roles), runs, seed)
+        if not finder.update(first.counts) and not finder.unscored:
+            _require_known(first, proposal)
+            sampler = ImportanceSampler(runner, observed, proposal, finder.roles)
+            return _result(sampler.complete(first, refine, least), wanted, seed, check)
+
+    lacking = f"{some_of(finder.unscored)} is observed without a distribution"
+    if not isinstance(network, InferenceNetwork):
+        raise ValueError(
+            f"{lacking}, so the runs can't be weighted. Pass a trained network, whose draws need "
+            "no weights; or if it is an input that no choice affects, record it with covariate()"
+        )
+    if refine:
+        raise ValueError(f"refining needs a likelihood, and {lacking}")
+    assert isinstance(proposal, NetworkProposal | v1.NetworkProposal)
+    outcome = draw_plainly(runner, network, proposal, observed, finder, runs, least)
+    _require_known(outcome.runs, proposal)
+    return _result(outcome, wanted, seed, check)
+
+
+def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
+    if isinstance(network, InferenceNetwork):
+        return network.proposal(observed)
+    if not isinstance(network, Handler | Mapping | None):
+        raise TypeError(
+            "network must be an InferenceNetwork, a dict of distributions by address or None, "
+            f"not a {type(network).__name__}"
+        )
+    return handler_for(False, network)
+
+
+def _require_known(made: Simulated, proposal: Handler) -> None:
+    """Raises if a proposal has nothing to do with the model."""
+    if isinstance(proposal, NetworkProposal | v1.NetworkProposal) and not made.counts["known"]:
+        raise ValueError(
+            "the network proposed none of the model's choices, so it seems to be from another "
+            f"model: it knows addresses such as {proposal.core.known_addresses()[:4]}, and the "
+            f"model has {list(made.batch.by_address())[:4]}. Their supports and shapes must "
+            "agree too"
+        )
+    for doubt in proposal.doubts(made.counts):
+        warnings.warn(doubt, stacklevel=3)
+
+
+def _result(outcome: Outcome, wanted: int, seed: int, check: bool) -> Posterior:
+    result = Posterior(outcome, seed, check)
+    if check:
+        require(result, result.checks)
+    if wanted == len(result):
+        return result
+    logs = result.log_weights[:wanted].numpy()
+    runs = outcome.runs._replace(batch=reweighted_rows(outcome.runs.batch, np.arange(wanted), logs))
+    return Posterior(outcome._replace(runs=runs), seed, check)

@@ -1,0 +1,61 @@
+"""Runs the model of one call of `posterior`, as often as that call needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+import tracestore as ts
+from tracestore.loading.simulating import Simulated, simulate_batch
+from tracestore.simulate.handlers import Handler
+from tracestore.simulate.simulator import Simulator
+
+
+@dataclass
+class Runner:
+    """The fields are the arguments of `posterior`. Each call of a method has a seed of its own,
+    which follows from `seed` and from the number of calls before it."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    seed: int
+    workers: int
+    vectorize: int | None
+    max_failures: int
+    timeout: float | None
+    max_length: int | None
+
+    def __post_init__(self) -> None:
+        self._calls = count(1)
+        # Making one searches the model for generators, which can take seconds.
+        self._simulator = Simulator(self.model, self.args, self.kwargs, max_length=self.max_length)
+
+    def next_seed(self) -> int:
+        words = np.random.SeedSequence([self.seed, next(self._calls)]).generate_state(1, np.uint64)
+        return int(words[0] >> 1)
+
+    def run(self, handler: Handler, runs: int, seed: int | None = None) -> Simulated:
+        """Makes runs for a result. Raises if more than `max_failures` of them fail."""
+        return self._run(handler, runs, seed, self.max_failures)
+
+    def explore(self, handler: Handler, runs: int, seed: int | None = None) -> Simulated | None:
+        """Makes runs that only serve to look at the model or to fit a proposal. They go where the
+        result's runs may not, so half of them may fail. Returns None if more do."""
+        try:
+            return self._run(handler, runs, seed, self.max_failures + runs // (self.vectorize or 1))
+        except (ts.SimulatorError, ts.UnstorableError):
+            return None
+
+    def _run(self, handler: Handler, runs: int, seed: int | None, failures: int) -> Simulated:
+        handler.counts.clear()
+        simulator = self._simulator
+        simulator.handler = handler
+        seed, workers = self.next_seed() if seed is None else seed, self.workers if runs > 2 else 1
+        return simulate_batch(
+            simulator, runs, seed, workers, self.vectorize, failures, self.timeout
+        )

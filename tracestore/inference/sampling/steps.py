@@ -1,0 +1,204 @@
+"""Draws one choice for many runs at once, element by element, with the network's own layers."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tracestore.inference.network.choices import interval_of
+from tracestore.inference.network.core import Core
+from tracestore.inference.network.heads import draw_index
+from tracestore.inference.network.layers import memory_scales
+from tracestore.inference.network.priors import COUNT, Categories, Numbers, Prior
+from tracestore.inference.network.scaling import Scaling, squash
+from tracestore.inference.network.series import WINDOW
+from tracestore.inference.network.slots import (
+    FAR,
+    Situation,
+    describe_categories,
+    describe_numbers,
+)
+from tracestore.inference.sampling.given import Given
+from tracestore.inference.sampling.history import History, Rows
+
+
+class Fixed(NamedTuple):
+    """Elements that are scored and remembered in place of draws: [n, size], and in which rows."""
+
+    elements: Tensor
+    rows: Tensor
+
+
+class _Drawn(NamedTuple):
+    """One element for each of n rows, with its log density, standard score and category."""
+
+    element: Tensor
+    log_prob: Tensor
+    score: Tensor
+    category: Tensor
+
+
+class Step:
+    """The drawing of one choice in some runs.
+
+    If the choice is `parallel`, each row of each value is treated as a run of its own.
+
+    Args:
+        rows, among: Where those runs are in the history, and among the rows of the prior.
+        even_share: The probability with which a category is drawn evenly from the possible ones.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        given: Given,
+        history: History,
+        rows: Rows,
+        among: Rows,
+        number: int,
+        even_share: float,
+    ) -> None:
+        self._core, self._given, self._history, self._rows = core, given, history, rows
+        self._choice, self._first = core.blueprint.choices[number], int(core.slots.first[number])
+        self._among, self._even_share, self._runs = among, even_share, len(history.counts[rows])
+
+    @torch.no_grad()
+    def draw(self, prior: Prior, fixed: Fixed | None) -> tuple[Tensor, Tensor]:
+        """Returns the elements, [runs, size], and their log density, [runs]."""
+        choice, history, rows = self._choice, self._history, self._rows
+        width = choice.slots if choice.parallel else prior.size
+        self._copies, count = prior.size // width, self._runs * (prior.size // width)
+        self._scores = torch.zeros(count, width, dtype=torch.float64)
+        if choice.parallel:  # Its rows see the earlier choices only through the sums.
+            self._last = np.zeros((count, history.last.shape[1]), np.float32)
+            self._lags = np.zeros((count, history.lags.shape[1]), np.float32)
+        elements, messages, residuals = [], [], []
+        total = torch.zeros(count, dtype=torch.float64)
+        for column in range(width):
+            self._column, self._slot = column, self._first + column % choice.slots
+            own = None
+            if fixed is not None:
+                mask = fixed.rows[self._among].repeat_interleave(self._copies)
+                own = Fixed(self._of_column(fixed.elements), mask)
+            if isinstance(prior, Numbers):
+                drawn = self._number(prior, own)
+            else:
+                drawn = self._category(cast(Categories, prior), own)
+            message, residual = self._tell(drawn)
+            if choice.parallel:
+                messages.append(message)
+                residuals.append(residual)
+                self._last, self._lags = message, np.column_stack([self._lags[:, 1:], residual])
+            else:
+                history.add(rows, choice.shared, message[:, None], residual[:, None])
+            elements.append(drawn.element)
+            total += drawn.log_prob
+        if choice.parallel:
+            message = np.stack(messages, 1).reshape(self._runs, prior.size, -1)
+            history.add(rows, True, message, np.stack(residuals, 1).reshape(self._runs, -1))
+        return torch.stack(elements, 1).view(self._runs, -1), total.view(self._runs, -1).sum(1)
+
+    def _number(self, prior: Numbers, fixed: Fixed | None) -> _Drawn:
+        standard = prior.standard.select(self._of_column)
+        if prior.coupling is not None:
+            side = prior.coupling.shape[-1]
+            start = self._column // side * side
+            weights = self._of_column(prior.coupling.flatten(1, 2))
+            moved = (weights * self._scores[:, start : start + side]).sum(1)
+            standard = standard._replace(origin=standard.origin + moved)
+        ends = prior.bounds and (self._of_column(prior.bounds[0]), self._of_column(prior.bounds[1]))
+        described, bounds = describe_numbers(standard, ends, self._scaling())
+        mixture = self._core.layers.number_head.mixture(*self._state(described), bounds)
+        free = standard.inverse(mixture.sample().cpu())
+        if prior.kind == COUNT and ends is not None:
+            free = free.round().clamp(ends[0] + 0.5, ends[1] - 0.5)
+        if fixed is not None:
+            free = fixed.elements.where(fixed.rows, free)
+        inside = free if ends is None else free.clamp(*ends)
+        self._scores[:, self._column] = score = standard(inside).clamp(-FAR, FAR)
+        if prior.kind == COUNT:
+            below, width = interval_of(free, standard).to(mixture.loc).unbind(1)
+            log_prob = mixture.log_mass(below, width).cpu()
+        else:
+            log_prob = mixture.log_prob(score.to(mixture.loc)).cpu() + standard.log_slope(free)
+        if fixed is not None and ends is not None:
+            log_prob = log_prob.masked_fill(fixed.rows & (inside != free), -math.inf)
+        return _Drawn(free, log_prob.double(), score, torch.zeros(len(free), dtype=torch.int64))
+
+    def _category(self, prior: Categories, fixed: Fixed | None) -> _Drawn:
+        probs = self._of_column(prior.probs)
+        state, _ = self._state(describe_categories(probs))
+        learned = self._core.layers.category_head.log_probs(state, probs.log().to(state))
+        possible = (probs > 0).double()
+        even = possible / possible.sum(1, keepdim=True)
+        proposed = torch.lerp(learned.cpu().double().exp(), even, self._even_share)
+        index = draw_index(proposed)[:, 0]
+        if fixed is not None:
+            index = fixed.elements.long().where(fixed.rows, index)
+        log_prob = proposed.gather(1, index[:, None])[:, 0].log()
+        return _Drawn(index.double(), log_prob, torch.zeros_like(log_prob), index + 1)
+
+    def _state(self, described: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the state for the current element, and the `start` of its head."""
+        choice, given, history, layers = self._choice, self._given, self._history, self._core.layers
+        count = len(described)
+        slots = torch.tensor([self._slot])
+        ordinal = total = gap = torch.zeros(count, dtype=torch.float32)
+        if choice.shared:
+            ordinal, total = self._of_runs(history.repeats(self._slot)).float().unbind(1)
+        if choice.parallel:
+            ordinal = ordinal + torch.arange(self._copies).repeat(self._runs)
+            total, last, lags = gap, torch.from_numpy(self._last), torch.from_numpy(self._lags)
+        else:
+            last, lags = self._of_runs(history.last), self._of_runs(history.lags)
+        counts, state = self._of_runs(history.counts), given.by_slot[self._slot]
+        window = torch.zeros(1, WINDOW * bool(given.windows), dtype=torch.float32)
+        if choice.axis is not None:
+            if choice.stride is None:
+                place = self._of_runs(history.made)[:, choice.axis]
+                gap = counts.sum(1) - self._of_runs(history.marks)[:, choice.axis]
+            else:
+                offset = self._core.slots.offsets[self._slot]
+                place = (ordinal.double() * choice.stride + offset + 1e-6).long()
+            place = place.clamp(max=len(given.windows[choice.axis]) - 1)
+            place = place[:1] if (place == place[0]).all() else place
+            window = given.windows[choice.axis].index_select(0, place)
+            state = state + given.local[choice.axis].index_select(0, place.to(layers.device))
+        estimate = given.estimates[self._slot].expand(count)
+        at = Situation(slots, described, estimate, ordinal, total, gap, lags, window)
+        features, start = self._core.slots.features(at)
+        scales = torch.stack(memory_scales(*counts.unbind(1)), 1)
+        sums, device = self._of_runs(history.sums) * scales[..., None], layers.device
+        memory = [sums.flatten(1).to(device), last.to(device)]
+        shared = self._core.slots.traits[slots, 0].expand(count)
+        return layers.state(state, features.to(device), memory, shared), start.to(device)
+
+    def _tell(self, drawn: _Drawn) -> tuple[np.ndarray, np.ndarray]:
+        """Counts the current element as a repeat, and returns its message and its residual."""
+        layers, slot = self._core.layers, self._slot
+        scaled = squash(self._scaling()(drawn.element).clamp(-FAR, FAR))
+        estimate = self._given.estimates[slot]
+        residual = self._core.slots.residuals(torch.tensor([slot]), scaled, estimate)
+        told = torch.stack([scaled, squash(drawn.score), residual], 1).to(layers.device)
+        message = layers.message(self._given.keys[slot], told, drawn.category.to(layers.device))
+        if self._choice.shared:
+            repeats = self._history.repeats(slot)
+            repeats[self._rows, 0] += self._copies
+            repeats[self._rows, 1] += scaled.view(self._runs, -1).sum(1).numpy()
+        return message.cpu().numpy(), residual.numpy()
+
+    def _scaling(self) -> Scaling:
+        return self._core.slots.scaling(torch.tensor([self._slot]))
+
+    def _of_column(self, array: Tensor) -> Tensor:
+        """Takes [runs, size, ...] to the current element of each row."""
+        return array[self._among].reshape(len(self._scores), -1, *array.shape[2:])[:, self._column]
+
+    def _of_runs(self, array: np.ndarray) -> Tensor:
+        """Takes an array of the history to one entry for each row."""
+        own = array[self._rows]
+        return torch.from_numpy(own.repeat(self._copies, 0) if self._copies > 1 else own)

@@ -1,0 +1,213 @@
+"""Importance sampling: runs with proposed choices and given observations, and their weights.
+
+    weight = prior(choices) * likelihood(observed | choices) / proposal(choices | observed)
+
+If the result is weak, a proposal is fitted to this observation. The final runs then come from a
+mixture of that one and the first, so that no mode of the first is lost.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference import v1
+from tracestore.inference.network.choices import log_priors
+from tracestore.inference.network.core import Core
+from tracestore.inference.refining.mixture import RunMixture
+from tracestore.inference.refining.proposal import FittedProposal
+from tracestore.inference.refining.rounds import Refiner, Unrefined
+from tracestore.inference.results.checks import Check, check_weights, effective_size
+from tracestore.inference.results.posterior import Outcome
+from tracestore.inference.sampling import conditioning as facts
+from tracestore.inference.sampling import fresh_runs
+from tracestore.inference.sampling.conditioning import Conditioning, Roles, noted
+from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE, NetworkProposal
+from tracestore.inference.sampling.runner import Runner
+from tracestore.loading.batch.batch import joined, reweighted_rows
+from tracestore.loading.simulating import Simulated
+from tracestore.simulate.densities import log_density, row_sums
+from tracestore.simulate.handlers import Handler
+from tracestore.simulate.proposals import Proposals
+
+#: A result is weak if less than this share of its runs counts. With up to so many elements in a
+#: run, refining is quick and nearly always helps, so the second share applies.
+_WEAK_SHARE, _FEW_ELEMENTS, _WEAK_SHARE_OF_FEW = 0.3, 30, 0.75
+#: Refining may make so many times the runs of the result, or the second number of times if the
+#: result passes its checks as it is. It needs at least the third number of runs.
+_BUDGET, _OPTIONAL_BUDGET, _LEAST_BUDGET = 100, 10, 3000
+#: This share of the final runs comes from the unrefined proposal.
+_UNREFINED_SHARE = 0.08
+#: A network is checked on at most so many fresh runs. A dict may miss this share of the mass.
+_FRESH_RUNS, _MOST_MISSED = 100, 0.03
+#: The first fit should have so many runs with any weight.
+_FEWEST_POSSIBLE = 12
+
+
+class ImportanceSampler:
+    """Checks and improves the runs that a proposal gave."""
+
+    def __init__(
+        self, runner: Runner, observed: Mapping[str, Any], proposal: Handler, roles: Roles
+    ) -> None:
+        self._runner, self._observed, self._proposal = runner, observed, proposal
+        self._roles = roles
+
+    def complete(self, first: Simulated, refine: int | None, least_fresh: int) -> Outcome:
+        """Returns the first runs if they are good enough, and otherwise runs after refining.
+
+        Args:
+            least_fresh: The checks make at least so many further runs.
+        """
+        logs, runs = first.batch.log_importance_weights, len(first.batch)
+        misfits = sum(first.counts[facts.MISFIT + why] for why in noted(first.counts, facts.MISFIT))
+        if logs.isnan().any() or (misfits >= runs and not effective_size(logs)):
+            return Outcome(first, True, [])
+        coverage = self._check_coverage(first.batch, least_fresh) if effective_size(logs) else []
+        overlooks = not all(each.passed for each in coverage)
+        passes = effective_size(logs) > 0 and not overlooks
+        passes = passes and all(each.passed for each in check_weights(logs, True))
+        budget = _budget(first.batch, passes) if refine is None else refine
+        if not budget or (refined := self._refined(first, budget, overlooks)) is None:
+            return Outcome(first, True, coverage)
+        if refine is None and passes and _is_no_better(refined.batch, first.batch):
+            return Outcome(first, True, coverage)
+        return Outcome(refined, True, [] if overlooks else coverage)
+
+    def _check_coverage(self, first: ts.Batch, least: int) -> list[Check]:
+        """Looks for mass where the proposal hardly goes."""
+        if isinstance(self._proposal, Proposals):
+            made = self._runner.explore(
+                self._conditioned(Handler()), max(len(first) // 2, least, 1)
+            )
+            return [] if made is None else [self._check_missed_mass(first, made.batch)]
+        core = getattr(self._proposal, "core", None)
+        if not isinstance(core, Core) or self._roles.computed:
+            return []
+        runs = max(min(len(first) // 5, _FRESH_RUNS), least)
+        fresh = fresh_runs.simulate_afresh(self._runner, runs)
+        return [] if fresh is None else fresh_runs.check_coverage(core, fresh)
+
+    def _check_missed_mass(self, first: ts.Batch, from_prior: ts.Batch) -> Check:
+        is_missed = self._log_ratio(from_prior) < math.log(2 * DEFENSIVE_SHARE)
+        missed = from_prior.log_importance_weights.where(is_missed, -math.inf)
+        odds = (missed - math.log(len(missed))).logsumexp(0)
+        odds -= (first.log_importance_weights - math.log(len(first))).logsumexp(0)
+        cause = (
+            "Runs from the prior find that share of the posterior where the proposal hardly goes"
+        )
+        advice = "Allow refining, or pass a wider proposal"
+        return Check.at_most(
+            "share of overlooked mass", odds.sigmoid(), _MOST_MISSED, cause, advice
+        )
+
+    def _start(self, first: Simulated, budget: int, from_prior: bool) -> tuple[Simulated, int]:
+        """Returns runs for the first fit, of which enough have any weight if the budget allows it,
+        and what is left of the budget."""
+        parts, runs, spent = [] if from_prior else [first], len(first.batch), 0
+        proposal = Handler() if from_prior else self._proposal
+        while (possible := _possible(parts)) < _FEWEST_POSSIBLE and spent < budget / 2:
+            if not possible and spent >= max(_OPTIONAL_BUDGET * runs, budget / 5):
+                break
+            spent += (count := max(min(runs, budget // 2), 1))
+            if (made := self._runner.explore(self._conditioned(proposal), count)) is None:
+                break
+            parts.append(made)
+        return _together(parts or [first]), budget - spent
+
+    def _refined(self, first: Simulated, budget: int, from_prior: bool) -> Simulated | None:
+        """With `from_prior`, the fit starts from the prior, which overlooks nothing."""
+        (start, counts, _), budget = self._start(first, budget, from_prior)
+        runs = len(first.batch)
+        addresses = set(noted(counts, facts.ASKED)) - set(noted(counts, facts.SELF_DRAWN))
+        refiner = Refiner(self._draw, addresses)
+        mixture = refiner.refine(start, Unrefined(first.batch, self._log_ratio), budget)
+        if mixture is None:
+            return None
+
+        unrefined = int(_UNREFINED_SHARE * runs)
+        parts = [self._runner.run(self._conditioned(FittedProposal(mixture)), runs - unrefined)]
+        if unrefined:
+            parts.append(self._runner.run(self._conditioned(self._proposal), unrefined))
+        batch = (made := _together(parts)).batch
+        # Each run's weight is shared out among the proposals by their densities. The shares sum to
+        # one, so the result is unbiased even where the unrefined density is only approximate.
+        ratios = torch.stack([refiner.log_ratio(mixture, batch), self._log_ratio(batch)])
+        tries = [len(part.batch) + len(part.failures) for part in parts]
+        shares = torch.tensor([*tries, 0][:2], dtype=torch.float64) / sum(tries)
+        logs = batch.log_importance_weights - (ratios + shares.log()[:, None]).logsumexp(0)
+        logs[runs - unrefined :] += ratios[1, runs - unrefined :]
+        return made._replace(batch=reweighted_rows(batch, np.arange(runs), logs.numpy()))
+
+    def _draw(self, mixture: RunMixture, runs: int) -> ts.Batch | None:
+        made = self._runner.explore(self._conditioned(FittedProposal(mixture)), runs)
+        return None if made is None else made.batch
+
+    def _conditioned(self, proposal: Handler) -> Conditioning:
+        return Conditioning(self._observed, proposal, self._roles)
+
+    @torch.no_grad()
+    def _log_ratio(self, batch: ts.Batch) -> Tensor:
+        """Returns about the log of the unrefined proposal's density over the prior's."""
+        ratios = torch.zeros(len(batch), dtype=torch.float64)
+        # A network can score only runs that hold the observations which it was given.
+        as_given = not self._roles.computed and all(v is not None for v in self._observed.values())
+        if isinstance(self._proposal, Proposals):
+            ratios = _mapping_log_ratio(self._proposal, batch)
+        elif isinstance(self._proposal, NetworkProposal | v1.NetworkProposal) and as_given:
+            ratios = _log_densities(self._proposal.core, batch) - log_priors(batch)
+        ratios = ratios.nan_to_num(0.0, 0.0, -math.inf)
+        return ratios.logaddexp(ratios.new_tensor(DEFENSIVE_SHARE).log())
+
+
+def _log_densities(core: Core | v1.Core, batch: ts.Batch) -> Tensor:
+    parts = np.array_split(np.arange(len(batch)), -(-len(batch) // (4 * core.batch_size)))
+    return torch.cat([core(reweighted_rows(batch, part))[0] for part in parts]).double()
+
+
+def _mapping_log_ratio(proposals: Proposals, batch: ts.Batch) -> Tensor:
+    """Returns the log of the user's distributions' density over the prior's, for each run."""
+    ratios, groups = torch.zeros(len(batch), dtype=torch.float64), batch.by_address()
+    for address in groups.keys() & proposals.proposed.keys():
+        for part in groups[address].parts:
+            with suppress(ts.UnknownFamilyError, ts.NotStackableError):
+                both = proposals.proposed[address], part.distribution
+                own, prior = (row_sums(log_density(each, part.values)) for each in both)
+                ratios.index_add_(0, part.rows, (own - prior).double())
+    return ratios
+
+
+def _together(parts: list[Simulated]) -> Simulated:
+    counts = sum((part.counts for part in parts), Counter[str]())
+    failures = [failure for part in parts for failure in part.failures]
+    return Simulated(joined([part.batch for part in parts]), counts, failures)
+
+
+def _possible(parts: list[Simulated]) -> int:
+    return sum(int(part.batch.log_importance_weights.isfinite().sum()) for part in parts)
+
+
+def _budget(batch: ts.Batch, passes: bool) -> int:
+    """Returns how many runs refining may make by default."""
+    if not passes:
+        return _BUDGET * len(batch)
+    few = len(batch.packed().values) <= _FEW_ELEMENTS * len(batch)
+    share = effective_size(batch.log_importance_weights) / len(batch)
+    is_weak = share < (_WEAK_SHARE_OF_FEW if few else _WEAK_SHARE)
+    budget = _OPTIONAL_BUDGET * len(batch)
+    return budget if is_weak and budget >= _LEAST_BUDGET else 0
+
+
+def _is_no_better(refined: ts.Batch, first: ts.Batch) -> bool:
+    """Returns whether refined runs are worth fewer draws, without having found more of the mass."""
+    new, old = refined.log_importance_weights, first.log_importance_weights
+    found_more = new.logsumexp(0) - old.logsumexp(0) > 4 / math.sqrt(effective_size(old))
+    return effective_size(new) < effective_size(old) and not found_more

@@ -1,0 +1,169 @@
+"""Draws up a blueprint from the surveys of a dataset's observations and choices."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import tracestore as ts
+from tracestore.inference.network.addresses import split_address
+from tracestore.inference.network.blueprint import SERIES, VECTOR, Blueprint, Choice
+from tracestore.inference.network.observations import as_real
+from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
+from tracestore.inference.survey import dependence
+from tracestore.inference.survey.choices import ChoiceSurvey
+from tracestore.inference.survey.observations import FEW_REPEATS, Lengths, ObservationSurvey, dense
+from tracestore.inference.survey.sample import Variables, counters_of, grouped
+from tracestore.trace.distributions.codecs import capture_distribution
+
+#: A training step takes about so many elements and places, and between so many traces. It takes
+#: fewer traces where they would have more than the last number.
+_STEP, _FEWEST_TRACES, _MOST_TRACES, _LARGEST_STEP = 13_000, 16, 256, 50_000
+#: The tests of dependence look at about so many elements of the choices.
+_LATENTS = 32
+#: So many choices that go with single places get a vector of up to so many numbers.
+_MANY_CHOICES, _LONGEST_VECTOR = 12, 1024
+#: The priors of at most so many addresses are saved, each of at most so many bytes.
+_SAVED_PRIORS, _PRIOR_BYTES = 256, 1 << 16
+
+
+def draw_up(
+    dataset: ts.OfflineDataset,
+    sample: ts.Batch,
+    width: int,
+    infer: Collection[str] | None,
+    encoders: Mapping[str, nn.Module | str],
+) -> tuple[Blueprint, dict[int, nn.Module]]:
+    """Returns the blueprint, and the user's modules by the numbers of their observations."""
+    choices, observed = (Variables(dataset, sample, kind) for kind in ("controlled", "observed"))
+    if not choices.forms or not observed.forms:
+        lack = "observations" if choices.forms else "controlled choices"
+        raise ValueError(f"{dataset!r} has no {lack}, so there is nothing to learn")
+    small = [a for own in choices.stems.values() if len(own) <= FEW_REPEATS for a in own]
+    lengths, latents = _lengths(choices), _latents(choices, small, FEW_REPEATS)
+    seen = ObservationSurvey(observed, encoders, lengths, latents)
+    made = ChoiceSurvey(choices, seen.axes, infer)
+    records = made.choices()
+    if better := _better_encoders(seen, records, choices, encoders):
+        seen = ObservationSurvey(observed, {**better, **encoders}, lengths, latents)
+        made = ChoiceSurvey(choices, seen.axes, infer)
+        records = made.choices()
+    made.warn_of_refused()
+    length = len(sample.packed().values) / len(sample)
+    work = length + sum(each.lengths.mean() for each in seen.axes)
+    blueprint = Blueprint(
+        width=width,
+        observations=tuple(seen.observations),
+        axes=tuple(each.axis for each in seen.axes),
+        choices=records,
+        categories=made.categories,
+        batch_size=_batch_size(max(work, 1)),
+        length=math.ceil(length),
+        names=seen.names,
+        masks=seen.masks(),
+        order=_fixed_order(choices, sample),
+        priors=_fixed_priors(choices, sample, dataset),
+    )
+    return blueprint, seen.modules
+
+
+def _better_encoders(
+    seen: ObservationSurvey, records: tuple[Choice, ...], choices: Variables, named: Collection[str]
+) -> dict[str, str]:
+    """Returns the encoders, by address, that the choices show to be better than the first ones.
+
+    A set forgets which place is which. So it can't serve a loop, whose choices may belong to the
+    place before or after. Nor can it serve many choices that each go with certain places, but
+    line up with none. Those are best served by a vector, where that isn't too long.
+    """
+    unaligned = {split_address(c.address)[0] for c in records if c.axis is None and c.kinds}
+    addresses = [address for stem in sorted(unaligned) for address in choices.stems[stem]]
+    latents, better = _latents(choices, addresses, sys.maxsize), dict[str, str]()
+    for number, sampled in enumerate(seen.axes):
+        members = [seen.observations[each] for each in sampled.axis.observations]
+        if any(each.address in named or each.label in named for each in members):
+            continue
+        aligned = [each for each in records if each.axis == number]
+        rows, data = dense(sampled.runs)
+        by_place = dependence.depends_on_place(data, latents[rows] - latents[rows].mean(0))
+        skips = any((run.gaps > 1).any() for run in sampled.runs)
+        has_holes = skips and (np.ptp(sampled.lengths) or any(each.places for each in members))
+        is_fixed = all(seen.has_fixed_shapes(each) for each in members)
+        is_small = is_fixed and data[0].numel() <= _LONGEST_VECTOR and not aligned
+        if is_small and (has_holes or (by_place and latents.shape[1] >= _MANY_CHOICES)):
+            better |= {each.address: VECTOR for each in members}
+        elif not sampled.axis.ordered and (by_place or any(c.stride is None for c in aligned)):
+            better |= {each.address: SERIES for each in members}
+    return better
+
+
+def _batch_size(work: float) -> int:
+    size = np.clip(2 ** math.floor(math.log2(_STEP / work)), _FEWEST_TRACES, _MOST_TRACES)
+    return max(int(min(size, _LARGEST_STEP / work)), 1)
+
+
+def _lengths(choices: Variables) -> Lengths:
+    """Counts the rows of the wide choices, and the repeats of those in loops."""
+    found = Lengths(set(), set())
+    for addresses in choices.stems.values():
+        groups = grouped(addresses, counters_of(addresses, FEW_REPEATS))
+        for group in groups:
+            rows = {form.shape[0] for a in group for form in choices.forms[a] if form.shape}
+            lengths = {length for length in (len(group), *rows) if length > FEW_REPEATS}
+            found.all.update(lengths)
+            if len(rows) <= 1 and choices.occurrences(group) == len(group) * choices.count:
+                found.fixed.update(lengths)
+    return found
+
+
+def _latents(choices: Variables, addresses: list[str], largest: int) -> Tensor:
+    """Returns the scaled values of some elements of some choices, [traces, k]. Choices with more
+    elements than `largest` are left out."""
+    columns = [torch.zeros(choices.count, 0, dtype=torch.float64)]
+    for address in addresses[:: len(addresses) // _LATENTS + 1]:
+        for part in choices.values([address])[:4]:
+            values = as_real(part.values).reshape(len(part.rows), -1)
+            if 0 < values.shape[1] <= largest:
+                values = values[:, :: values.shape[1] // _LATENTS + 1]
+                columns.append(values.new_full([choices.count, values.shape[1]], math.nan).double())
+                columns[-1][part.rows] = values.double()
+    values = torch.cat(columns, 1)
+    values = values[:, :: values.shape[1] // _LATENTS + 1]
+    if not values.numel():
+        return values.float()
+    return squash(Scaling.from_table(fit_scaling(values))(values))
+
+
+def _fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
+    first, *others = sample.sub_batches
+    same = all(each.structure_hash == first.structure_hash for each in others)
+    return list(first.addresses) if same and len(first.addresses) == len(choices.forms) else []
+
+
+def _fixed_priors(
+    choices: Variables, sample: ts.Batch, dataset: ts.OfflineDataset
+) -> dict[str, tuple[Any, list[int]]]:
+    """Returns the priors that are the same in every trace, for data that were stored without."""
+    if len(choices.forms) > _SAVED_PRIORS:
+        return {}
+    priors, groups = {}, sample.by_address()
+    first = {each.address: each for each in dataset[int(sample.indices[0])].variables_controlled}
+    for address in choices.forms:
+        group = groups.get(address)
+        if group is None or len(group) < len(sample) or len(choices.forms[address]) > 1:
+            continue
+        # A prior that differs between traces scores one value differently, or rules it out.
+        with suppress(ts.UnknownFamilyError, ts.NotStackableError, ValueError, NotImplementedError):
+            scores = group.distribution.log_prob(group.values[:1].expand(group.values.shape))
+            if torch.allclose(scores, scores[0]):
+                form, data = capture_distribution(first[address].distribution)
+                if len(data) <= _PRIOR_BYTES:
+                    priors[address] = form, list(data)
+    return priors

@@ -1,0 +1,237 @@
+"""Looks at a dataset, and says which layers a network for it needs and how its inputs are scaled.
+
+The answer is plain data and tensors, so it is saved with the weights.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference.v1.priors import HeadKey, Prior, as_prior, stand_in
+from tracestore.loading.dataset import sample_of
+
+logger = logging.getLogger(__name__)
+
+#: Observations are scaled from about this many numbers, but at least so many traces.
+_NUMBERS, _FEWEST_TRACES = 50_000_000, 1000
+#: An observation of two or more dimensions and more elements than this is an image or a volume.
+_LARGEST_VECTOR = 256
+
+
+@dataclass(frozen=True)
+class Observation:
+    """
+    Attributes:
+        shape: With None for each side that differs between traces.
+        required: Whether every trace has it, with values that vary.
+        integer: Whether its dtype is one of whole numbers.
+        centre, scale: It is scaled to (value - centre) / scale. The centre is NaN at elements that
+            a Pyro model always masks.
+    """
+
+    address: str
+    name: str | None
+    shape: tuple[int | None, ...]
+    required: bool
+    integer: bool
+    centre: Tensor
+    scale: Tensor
+
+    @property
+    def layout(self) -> str:
+        return _layout(self.shape)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values of a choice: for each element, or for all if the shape differs between traces."""
+
+    low: Tensor
+    high: Tensor
+    integer: bool
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """
+    Attributes:
+        addresses, proposed: The controlled choices, and whether each is to be inferred.
+        order: The addresses as every trace has them; empty if the traces differ in that.
+        ranges: For the choices that were stored without a prior.
+    """
+
+    width: int
+    addresses: list[str]
+    proposed: list[bool]
+    order: list[str]
+    heads: list[HeadKey]
+    ranges: dict[str, Range]
+    observations: list[Observation]
+
+
+def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None) -> Blueprint:
+    choices, observed = _variants(dataset, "controlled"), _variants(dataset, "observed")
+    if not len(dataset) or not choices or not observed:
+        lack = "traces" if not len(dataset) else "observations" if choices else "controlled choices"
+        raise ValueError(f"{dataset!r} has no {lack}, so there is nothing to learn")
+    keys = {address: {address, forms[0].name} for address, forms in choices.items()}
+    for key in sorted(set(infer or ()).difference(*keys.values())):
+        raise ValueError(f"infer names {key!r}, which isn't among the choices {_some(choices)}")
+    proposed = {a: forms for a, forms in choices.items() if infer is None or keys[a] & set(infer)}
+    bare = [
+        address
+        for address, forms in proposed.items()
+        if any(not form.family for form in forms) and not any(f.dtype.is_complex for f in forms)
+    ]
+    ranges = {
+        address: Range(found.min.nan_to_num(), found.max.nan_to_num(), _whole(choices[address]))
+        for address, found in (dataset.statistics(bare) if bare else {}).items()
+    }
+    heads, refused = _head_keys(dataset, {a: f for a, f in proposed.items() if a not in ranges})
+    for address, found in ranges.items():
+        zeros = (torch.zeros(1, *form.shape) for form in choices[address])
+        heads.update(prior.key for each in zeros if (prior := stand_in(each, each, found.integer)))
+    if not heads:
+        raise ValueError(f"the network can propose none of the choices {_some(proposed)}")
+    if refused:
+        shown = _some(f"{address} ({family})" for address, family in refused.items())
+        logger.warning("the network can't propose %s, which come from the prior", shown)
+    chosen = [address in proposed and address not in refused for address in choices]
+    order, observations = _fixed_order(dataset, len(choices)), _describe(dataset, observed)
+    return Blueprint(width, list(choices), chosen, order, sorted(heads), ranges, observations)
+
+
+def stored_prior(group: Any, shape: torch.Size) -> Prior | None:
+    """That of a group from `by_family`; None if it can't be rebuilt or proposed for."""
+    try:
+        return as_prior(group.distribution, shape)
+    except (ts.UnknownFamilyError, ts.NotStackableError):
+        return None
+
+
+def as_real(values: Tensor) -> Tensor:
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _variants(dataset: ts.OfflineDataset, kind: str) -> dict[str, list[Any]]:
+    """By address, the forms in which it is a variable of this kind."""
+    found = {
+        address: [form for form in entry.variants or [entry] if form.kind == kind]
+        for address, entry in dataset.addresses.items()
+    }
+    return {address: forms for address, forms in found.items() if forms}
+
+
+def _whole(forms: list[Any]) -> bool:
+    return not any(form.dtype.is_floating_point or form.dtype.is_complex for form in forms)
+
+
+def _fixed_order(dataset: ts.OfflineDataset, addresses: int) -> list[str]:
+    first = dataset[0]
+    order = [variable.address for variable in first.variables_controlled]
+    if len(order) < addresses or len(dataset.filter(structure=first.structure_hash)) < len(dataset):
+        return []
+    return order
+
+
+def _head_keys(
+    dataset: ts.OfflineDataset, choices: dict[str, list[Any]]
+) -> tuple[set[HeadKey], dict[str, str | None]]:
+    """Those that the choices need, and the families of the addresses that no head can serve.
+
+    Only a distribution itself tells its support, so this reads until it has met each form.
+    """
+    waiting: dict[tuple[Any, ...], list[str]] = {}
+    for address, forms in choices.items():
+        for form in forms:
+            if math.prod(form.shape):
+                key = form.family, form.dtype, form.shape, *form.parameters.items()
+                waiting.setdefault(key, []).append(address)
+    keys, refused = set(), dict[str, str | None]()
+    for batch in _batches(dataset, 256) if waiting else ():
+        for group in batch.by_family():
+            dtype, shape = group.values.dtype, group.values.shape[1:]
+            if addresses := waiting.pop(
+                (group.family, dtype, shape, *group.parameters.items()), []
+            ):
+                if prior := stored_prior(group, shape):
+                    keys.add(prior.key)
+                else:
+                    refused.update(dict.fromkeys(addresses, group.family))
+        if not waiting:
+            break
+    return keys, refused
+
+
+def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> list[Observation]:
+    size = sum(max(math.prod(form.shape) for form in forms) for forms in observed.values())
+    wanted = max(_NUMBERS // max(size, 1), _FEWEST_TRACES)
+    share = min(wanted / len(dataset), 1)
+    part = dataset if share == 1 else sample_of(dataset, share)
+    statistics = part.statistics(list(observed))
+    sample = next(_batches(part, min(_FEWEST_TRACES, _NUMBERS // 10 // max(size, 1) + 16)))
+    groups, described = sample.by_address("observed"), []
+    for address, forms in observed.items():
+        if len({len(form.shape) for form in forms}) > 1:
+            raise ValueError(f"the observation {address!r} differs in its number of dimensions")
+        sides = zip(*(form.shape for form in forms))
+        shape = tuple(each[0] if len(set(each)) == 1 else None for each in sides)
+        found = statistics[address]
+        centre, scale = _scaling(found, shape, groups.get(address))
+        if forms[0].dtype.is_complex:  # The statistics are those of its magnitude.
+            shape, centre, scale = (*shape, 2), torch.zeros(()), found.max.nan_to_num().max()
+        dtype = torch.float64 if any(form.dtype.itemsize > 4 for form in forms) else torch.float32
+        scale = scale.to(dtype).where(scale > 0, 1)
+        required = found.count == len(part) and bool((found.std > 0).any())
+        about = address, forms[0].name, shape, required, _whole(forms)
+        described.append(Observation(*about, centre.to(dtype), scale))
+    return described
+
+
+def _scaling(found: Any, shape: tuple[int | None, ...], group: Any) -> tuple[Tensor, Tensor]:
+    """For each element of a vector, and for all of anything else: a rarely lit pixel has no spread
+    of its own to go by."""
+    centre, scale = found.mean.nan_to_num(), found.std.nan_to_num()
+    pooled = _layout(shape) != "vector"
+    if pooled:
+        centre, scale = centre.mean(), (scale.square().mean() + centre.var(correction=0)).sqrt()
+    if group is None:
+        return centre, scale
+    if not any(each.is_complex() for each in group.values[:1]):
+        values = group.values
+        values = torch.cat([v.flatten() for v in values]) if pooled else torch.stack(list(values))
+        values = values[:: len(values) // 100_000 + 1].double().nan_to_num()
+        if len(values) >= 20:
+            # The moments of heavy tails speak of their outliers, and their quartiles don't.
+            low, median, high = values.quantile(values.new_tensor([0.25, 0.5, 0.75]), 0)
+            heavy = (high > low) & (scale > 2 * (high - low))
+            centre, scale = median.where(heavy, centre), (high - low).where(heavy, scale)
+    if None not in shape and not (counted := group.parts[0].mask.any(0)).all():
+        counted = counted.reshape(counted.shape + (1,) * (len(shape) - counted.ndim))
+        centre = centre.where(counted, math.nan)
+    return centre, scale
+
+
+def _layout(shape: tuple[int | None, ...]) -> str:
+    sides = [side for side in shape if side is not None]
+    if len(sides) < len(shape):
+        return "sequence"
+    return "grid" if len(sides) > 1 and math.prod(sides) > _LARGEST_VECTOR else "vector"
+
+
+def _batches(dataset: ts.OfflineDataset, size: int) -> Iterator[ts.Batch]:
+    """The same on every rank, which must all build the same network."""
+    return iter(ts.make_loader(dataset, size, rank=0, world_size=1))
+
+
+def _some(names: Iterable[str]) -> str:
+    shown = list(names)
+    return ", ".join(map(repr, shown[:6])) + (", ..." if len(shown) > 6 else "")
