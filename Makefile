@@ -18,7 +18,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 BENCHMARKS = stores shuffling growth scale generating appending files pyprob_import \
-	training inference vectorized two_moons
+	training inference vectorized two_moons large_models likelihood_free network_costs \
+	refining reliability
 
 benchmark: $(BENCHMARKS:%=benchmark-%)
 	$(BIN)/python -m benchmarks.chart

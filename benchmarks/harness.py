@@ -21,15 +21,19 @@ OBSERVATIONS = {"gauss": ("obs0", "obs1"), "decay": ("calorimeter",), "grammar":
 TABLES = ("table", "dense")
 BATCH_SIZE, TABLE_BATCH_SIZE = 64, 256
 RESULTS = Path(__file__).parent / "results"
+#: The arguments of `posterior` that give a proposal's own runs, however few of them count.
+AS_IT_IS = {"refine": 0, "check": False}
 
 
-def arguments(description, workloads=tuple(OBSERVATIONS), repeats=5, **sizes):
-    """The shared flags, and an integer flag for each size."""
+def arguments(description, workloads=tuple(OBSERVATIONS), repeats=5, paths=(), **sizes):
+    """The shared flags, an optional flag for each path, and an integer flag for each size."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--workloads", nargs="+", default=list(workloads))
     parser.add_argument("--repeats", type=int, default=repeats)
+    for name in paths:
+        parser.add_argument("--" + name, type=Path)
     for name, default in sizes.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, default=default)
     torch.set_num_threads(1)

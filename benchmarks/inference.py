@@ -16,6 +16,7 @@ import torch
 
 import tracestore as ts
 from benchmarks import harness, with_pyprob
+from benchmarks.harness import AS_IT_IS
 from benchmarks.training import WIDTH, race
 from tracestore.inference import InferenceNetwork, posterior, train
 
@@ -68,8 +69,12 @@ def against_pyprob(name, options):
     observed = {key: validation[0][key] for key in keys}
     plain = with_pyprob.Workload(name)  # Without pyprob's network, which we have no use for.
     turns = {
-        "tracestore": lambda: len(posterior(harness.model(name), native, observed, runs)),
-        "tracestore, pyprob's model": lambda: len(posterior(plain, network, observed, runs)),
+        "tracestore": lambda: len(
+            posterior(harness.model(name), native, observed, runs, **AS_IT_IS)
+        ),
+        "tracestore, pyprob's model": lambda: len(
+            posterior(plain, network, observed, runs, **AS_IT_IS)
+        ),
         "pyprob": lambda: with_pyprob.posterior(model, observed, runs).length,
     }
     rates = race(turns, options.repeats)
@@ -107,7 +112,7 @@ def far_observation(options):
 def main():
     options = harness.arguments(__doc__, seconds=120)
     options.data.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", "the effective sample size|Converting a tensor")
+    warnings.filterwarnings("ignore", "Converting a tensor")
     results = {name: against_pyprob(name, options) for name in SIZES if name in options.workloads}
     results["far"] = far_observation(options)
     harness.save(options, "inference", results, ["pyprob", "zuko"])

@@ -64,9 +64,10 @@ def loading_share(dataset, steps):
     copies, batches = endless(dataset), endless(dataset)
     for _ in range(steps):
         start, batch = process_time(), next(copies)
-        made = [(each.rows, each.values) for each in batch.by_address("observed").values()]
+        observed = batch.by_family(network.core.addresses, kind="observed")
+        made = [(each.rows, each.order, each.address_ids, each.values) for each in observed]
         for group in batch.by_family(network.core.addresses):
-            made += group.rows, group.positions, group.address_ids, group.values, group.distribution
+            made += group.rows, group.order, group.address_ids, group.values, group.distribution
         made.append(batch.log_importance_weights)
         middle = process_time()
         del made, batch

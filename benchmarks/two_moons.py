@@ -97,9 +97,8 @@ def with_our_network(folder, observations):
 
     figures = {}
     with measured(figures):
-        training, validation = ts.OfflineDataset(folder / "store").split([0.9, 0.1])
-        network = InferenceNetwork(training)
-        train(network, training, validation=validation, seed=torch.initial_seed())
+        network = InferenceNetwork(dataset := ts.OfflineDataset(folder / "store"))
+        train(network, dataset, seed=torch.initial_seed())
 
     import sbibm
 
@@ -131,9 +130,18 @@ def show(name, figures):
     print(f"  {name:<24}{', '.join(shown)}", flush=True)
 
 
+def c2st_scores(task, draws):
+    """The C2ST of the draws for observations 1, 2 and so on, against as many reference draws."""
+    from sbibm.metrics import c2st
+
+    return [
+        float(c2st(task.get_reference_posterior_samples(number)[: len(own)], torch.as_tensor(own)))
+        for number, own in enumerate(draws, 1)
+    ]
+
+
 def two_moons(folder, options):
     import sbibm
-    from sbibm.metrics import c2st
 
     task, numbers = sbibm.get_task("two_moons"), range(1, options.observations + 1)
     write(folder, task.get_simulator(), options.simulations)
@@ -150,11 +158,7 @@ def two_moons(folder, options):
         range(options.repeats), contenders.items()
     ):
         figures, draws = in_fresh_process(contender, folder, observations, *arguments, seed=seed)
-        scores = [
-            float(c2st(task.get_reference_posterior_samples(number), torch.from_numpy(own)))
-            for number, own in zip(numbers, draws)
-        ]
-        results[name].append({"c2st": statistics.mean(scores), **figures})
+        results[name].append({"c2st": statistics.mean(c2st_scores(task, draws)), **figures})
         show(name, results[name][-1])
     return {name: harness.spreads(runs) for name, runs in results.items()}
 

@@ -21,6 +21,7 @@ from torch.distributions import Categorical, Normal, Uniform
 
 import tracestore as ts
 from benchmarks import harness
+from benchmarks.harness import AS_IT_IS
 from benchmarks.training import race
 from tracestore.inference import InferenceNetwork, posterior, train
 
@@ -99,7 +100,7 @@ def ours_to_posterior(folder, seed):
     start, log_weights = process_time(), []
     dataset = ts.save_dataset(gauss, folder, 100_000, vectorize=ROWS, seed=seed)
     network = InferenceNetwork(dataset)
-    train(network, dataset, num_traces=100_000, seed=seed)
+    train(network, dataset, seed=seed)
     while ess(log_weights) < WANTED_ESS:
         result = posterior(gauss, network, OBSERVED, ROWS, vectorize=ROWS, seed=len(log_weights))
         log_weights.append(result.log_weights)
@@ -139,7 +140,7 @@ def main():
     options = harness.arguments(__doc__, calls=64, pyprob_seconds=45)
     data, many, results = options.data, options.calls * ROWS, {}
     data.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", "the effective sample size|Converting a tensor")
+    warnings.filterwarnings("ignore", "Converting a tensor")
     dataset = ts.save_dataset(gauss, data / "gauss-vectorized", 100_000, vectorize=ROWS, seed=0)
     network, twin = InferenceNetwork(dataset), harness.model("gauss")
     train(network, dataset, num_traces=30_000)
@@ -151,8 +152,8 @@ def main():
             turn(data, with_h5py, 2 * many),
         ),
         "posterior": (
-            lambda: len(posterior(gauss, network, OBSERVED, 2 * ROWS, vectorize=ROWS)),
-            lambda: len(posterior(twin, network, OBSERVED, 200)),
+            lambda: len(posterior(gauss, network, OBSERVED, 2 * ROWS, vectorize=ROWS, **AS_IT_IS)),
+            lambda: len(posterior(twin, network, OBSERVED, 200, **AS_IT_IS)),
         ),
     }
     for name, turns in contests.items():
