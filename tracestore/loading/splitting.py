@@ -77,16 +77,22 @@ def refuse_copies(source: StoredTraces) -> None:
         )
 
 
+def hash_ids(ids: np.ndarray, salt: np.ndarray) -> np.ndarray:
+    """Returns a uint64 for each of some stored ids. The salt is an array of one uint64."""
+    for field in ("origin", "row", "check"):
+        salt = _mix(salt ^ ids[field].astype(np.uint64))
+    return salt
+
+
 def _lots(source: StoredTraces, seed: int, repeat: int) -> tuple[np.ndarray, np.ndarray]:
     """The lots of the traces whose ids can be read, and a mask of those traces."""
     salt = np.random.SeedSequence(seed).generate_state(repeat + 1, np.uint64)[-1:]
     lots, known = np.empty(source.store.count, np.uint64), np.empty(source.store.count, bool)
     shelves = source.store.key_column(columns.IDENTITY, source.policy.tolerant)
     for start, ids in zip(source.store.starts, shelves):
-        mixed, own = salt, slice(start, start + len(ids))
-        for field in ("origin", "row", "check"):
-            mixed = _mix(mixed ^ ids[field].astype(np.uint64))
-        lots[own], known[own] = mixed, (ids["origin"] | ids["row"] | ids["check"]) != 0
+        own = slice(start, start + len(ids))
+        lots[own] = hash_ids(ids, salt)
+        known[own] = (ids["origin"] | ids["row"] | ids["check"]) != 0
     if source.members is not None:
         lots, known = lots[source.members], known[source.members]
     return lots[known], known

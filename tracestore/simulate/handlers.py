@@ -81,12 +81,13 @@ class Handler:
         observed: The observations that the handler will give, for frameworks that want them before
             the run.
         keeps_outputs: Whether pruning spares the uncontrolled choices and the model's result.
+        decides_uncontrolled: Whether `choose` and `replace` are asked for uncontrolled choices too.
         mixes_addresses: Whether one call can draw choices at several addresses.
         counts: Whatever it counts. They are collected from every process that runs the model.
     """
 
     observed: Mapping[str, torch.Tensor] = MappingProxyType({})
-    keeps_outputs = mixes_addresses = False
+    keeps_outputs = decides_uncontrolled = mixes_addresses = False
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()

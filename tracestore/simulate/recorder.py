@@ -98,17 +98,18 @@ class Recorder:
         address, name = self.address(name)
         if self.max_length is not None:
             self.count_choice()
-        if control and self._asks:
+        kind = CONTROLLED if control else UNCONTROLLED
+        if self._asks and (control or self.handler.decides_uncontrolled):
             at = _statement(Statement, ((address,), name, None, None))
             if value is None:
                 if (answer := self.handler.choose(at, prior)) is not None:
                     value = self.accept(answer)
             elif answer := self.handler.replace(at, prior, value):
-                self._add(address, name, CONTROLLED, self.accept(answer), prior)
+                self._add(address, name, kind, self.accept(answer), prior)
                 return like(value, answer[0])
         if value is None:
             value = draw(prior)
-        self._add(address, name, CONTROLLED if control else UNCONTROLLED, value, prior)
+        self._add(address, name, kind, value, prior)
         return value
 
     def observe(

@@ -21,8 +21,9 @@ class SomeRows:
         self.batch_shape = torch.Size([len(rows), *getattr(distribution, "batch_shape", ())[1:]])
         self.event_shape = getattr(distribution, "event_shape", ())
 
-    def sample(self) -> Tensor:
-        return self.base_dist.sample().cpu()[self.rows]
+    def sample(self, *shape: tuple[int, ...]) -> Tensor:
+        """Takes an optional `sample_shape`, which a simulator's own family may not know."""
+        return self.base_dist.sample(*shape).cpu().index_select(sum(map(len, shape)), self.rows)
 
     def log_prob(self, value: Tensor) -> Tensor:
         whole = self.base_dist

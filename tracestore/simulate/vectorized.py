@@ -69,7 +69,8 @@ class VectorizedRecorder(Recorder):
             self._lengths[slice(None) if place.rows is None else place.rows] += 1
             if self._lengths.max() > self.max_length:
                 raise TooLongError(self.max_length)
-        if place is not None and control and type(self.handler) is not Handler:
+        asks = type(self.handler) is not Handler and (control or self.handler.decides_uncontrolled)
+        if place is not None and asks:
             for at in self._statements(place, self.handler.mixes_addresses):
                 with _naming(CONTROLLED, place):
                     own = self._prior_at(at, prior)

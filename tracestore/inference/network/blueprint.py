@@ -15,6 +15,8 @@ from typing import Any
 
 #: The names of the built-in encoders, and the name that stands for a user's own module.
 SERIES, SET, IMAGE, VECTOR, OWN = "series", "set", "image", "vector", "own"
+#: The vector encoder, given the numbers of a value in ascending order.
+SORTED = "sorted vector"
 
 Shape = tuple[int | None, ...]
 
@@ -103,6 +105,24 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class FixedChoice:
+    """A choice that every trace makes, in the same form and at the same point.
+
+    Attributes:
+        key: What a user calls it: its name if no other choice has that, and otherwise its address.
+        dtype: The name of a torch dtype, such as "float32".
+        follows: The addresses of the observations between the choice before and this one.
+    """
+
+    address: str
+    name: str | None
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    follows: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Blueprint:
     """All that decides the layers of a network and how it reads traces.
 
@@ -114,6 +134,8 @@ class Blueprint:
         masks: By address, the elements of an observation that a Pyro model always masks.
         order: The choices' addresses as every trace has them; empty if traces differ in that.
         priors: By address, the stored form and bytes of priors that are the same in every trace.
+        script: The choices in their order, if they can be drawn without the model. That needs the
+            same choices in every trace, and no prior that depends on an earlier value.
     """
 
     width: int
@@ -127,12 +149,21 @@ class Blueprint:
     masks: dict[str, list[bool]]
     order: list[str]
     priors: dict[str, tuple[Any, list[int]]]
+    script: tuple[FixedChoice, ...] = ()
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_plain(cls, fields: dict[str, Any]) -> Blueprint:
-        records = {"observations": Observation, "axes": Axis, "choices": Choice}
-        parsed = {key: tuple(kind(**each) for each in fields[key]) for key, kind in records.items()}
+        records = {
+            "observations": Observation,
+            "axes": Axis,
+            "choices": Choice,
+            "script": FixedChoice,
+        }
+        parsed = {
+            key: tuple(kind(**each) for each in fields.get(key, ()))
+            for key, kind in records.items()
+        }
         return cls(**{**fields, **parsed})

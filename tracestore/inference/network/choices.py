@@ -6,7 +6,7 @@ may know of the earlier ones comes from running sums, so there is no loop over a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from tracestore.inference.network.priors import (
     as_prior,
 )
 from tracestore.inference.network.scaling import Scaling, squash
+from tracestore.inference.network.script import saved_prior
 from tracestore.inference.network.series import WINDOW
 from tracestore.inference.network.slots import (
     FAR,
@@ -40,10 +41,11 @@ from tracestore.inference.network.slots import (
     describe_numbers,
 )
 from tracestore.simulate.densities import log_density, row_sums
-from tracestore.trace.distributions.codecs import restore_distribution
 
 #: Row `k` keeps the latest `k` lags.
 _LATEST = torch.ones(LAGS + 1, LAGS, dtype=torch.float32).tril(-1).flip(1)
+#: The log density falls by so much for each scaled unit beyond the range of a stand-in.
+_STEEPNESS = 100
 
 
 class Target(NamedTuple):
@@ -153,16 +155,23 @@ class ChoiceReader:
         """Returns the slots of the elements of some choices, [n, size]."""
         return self._slots.first[choices, None] + np.arange(size) % self._counts[choices, None]
 
-    def __call__(self, batch: ts.Batch, observed: Observed, widen: bool) -> Elements | Tensor:
+    def __call__(
+        self, batch: ts.Batch, observed: Observed, widen: bool, live: Mapping[str, Tensor] | None
+    ) -> Elements | Tensor:
         """Returns the elements, or if there are none, only their `log_density`. It clears
         `observed.finite` for the traces whose choices have a NaN or an infinity.
 
         Args:
             widen: Whether the ranges of choices without a prior grow to include these values.
+            live: By address, the tensors that the batch was made from. They are read in place of
+                its own values, so that gradients reach them.
         """
         log_density, groups = torch.zeros(len(batch), dtype=torch.float64), []
         for family in batch.by_family(self._book):  # type: ignore[arg-type]
             rows, values = family.rows, family.values
+            if live is not None:
+                addresses = map(self._book.address_of, family.address_ids[rows == 0].tolist())
+                values = torch.stack([live[each] for each in addresses], 1).flatten(0, 1)
             if values.is_floating_point() and not values.sum().isfinite():
                 observed.finite[rows[~row_sums(values * 0).isfinite()]] = False
             groups += (own := list(self._groups(family, values)))
@@ -170,6 +179,25 @@ class ChoiceReader:
                 scores = _log_prior(family, values) * torch.from_numpy(~served)
                 log_density = log_density.index_add(0, rows, scores)
         return self._elements(groups, observed, log_density, widen) if groups else log_density
+
+    def beyond_ranges(self, batch: ts.Batch) -> Tensor:
+        """Returns what each trace's log density loses by values outside the range of a stand-in.
+
+        The heads score such a value as if it were at the end of the range. The loss grows steeply
+        but is finite, since values just beyond those of a dataset are ordinary.
+        """
+        losses = torch.zeros(len(batch), dtype=torch.float64)
+        if not any(self.stand_ins):
+            return losses
+        for family in batch.by_family(self._book):  # type: ignore[arg-type]
+            for group in self._groups(family, family.values):
+                if group.prior is None:
+                    slots = torch.from_numpy(group.slots)
+                    stand_in = self._slots.stand_in(group.kind, torch.Size(), slots)
+                    values, scaled = group.elements[group.chosen], stand_in.standard
+                    beyond = (scaled(values) - scaled(values.clamp(*stand_in.bounds))).abs()
+                    losses.index_add_(0, torch.from_numpy(group.rows), _STEEPNESS * beyond.sum(1))
+        return losses
 
     def _groups(self, family: Any, values: Tensor) -> Iterator[_Group]:
         ids, shape = family.address_ids.numpy(), values.shape[1:]
@@ -207,8 +235,7 @@ class ChoiceReader:
                 "relative to a prior that differs from trace to trace. Use traces of the model "
                 "itself, or make the network from these"
             )
-        form, data = self._blueprint.priors[address]
-        return as_prior(restore_distribution(form, np.array([data], np.uint8), None), count, shape)
+        return as_prior(saved_prior(self._blueprint, address), count, shape)
 
     def _elements(
         self, groups: list[_Group], observed: Observed, log_density: Tensor, widen: bool
@@ -262,7 +289,8 @@ class ChoiceReader:
             return target, describe_categories(probs), zeros.float(), index + 1, changes
         if prior is None:
             stand_in = self._slots.stand_in(group.kind, torch.Size(), slots)
-            standard, ends = stand_in.standard, stand_in.bounds
+            standard = stand_in.standard
+            ends: tuple[Tensor, Tensor] | None = stand_in.bounds
         else:
             assert isinstance(prior, Numbers)
             chosen = partial(_chosen, group)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -62,9 +63,12 @@ class Core(nn.Module):
         encoders = Encoders(blueprint, example, separate, estimates, modules)
         self.layers = Layers(blueprint, self.slots, encoders)
 
-    def forward(self, batch: ts.Batch) -> tuple[Tensor, Tensor]:
-        """Returns each trace's log density, and on the CPU, whether its values are all finite."""
-        observed, elements = self.read(batch, widen=self.training and torch.is_grad_enabled())
+    def forward(
+        self, batch: ts.Batch, widen: bool = False, live: Mapping[str, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each trace's log density, and on the CPU, whether its values are all finite. The
+        options are those of `ChoiceReader`."""
+        observed, elements = self.read(batch, widen, live)
         finite, device = torch.from_numpy(observed.finite), self.layers.device
         if isinstance(elements, Tensor):
             return elements.float().to(device), finite
@@ -72,10 +76,12 @@ class Core(nn.Module):
         total = elements.log_density.to(scores).index_add(0, elements.rows.to(device), scores)
         return total, finite
 
-    def read(self, batch: ts.Batch, widen: bool = False) -> tuple[Observed, Elements | Tensor]:
+    def read(
+        self, batch: ts.Batch, widen: bool = False, live: Mapping[str, Tensor] | None = None
+    ) -> tuple[Observed, Elements | Tensor]:
         """Returns what the two readers make of a batch."""
         observed = self.read_observations(batch := batch.to("cpu"))
-        return observed, self.read_choices(batch, observed, widen)
+        return observed, self.read_choices(batch, observed, widen, live)
 
     @torch.no_grad()
     def rank(self, batch: ts.Batch) -> Ranked | None:
@@ -96,6 +102,11 @@ class Core(nn.Module):
         scores = scores.where(is_real | (normal_scores.abs() > 3), 0)
         fields = elements.rows, elements.slots, scores, normal_scores
         return Ranked(*(each[torch.from_numpy(observed.finite)[elements.rows]] for each in fields))
+
+    def frozen(self) -> Core:
+        """Returns a copy on the CPU to draw from, which further training doesn't change."""
+        shared = {id(self.blueprint): self.blueprint}
+        return copy.deepcopy(self, shared).cpu().float().eval().requires_grad_(False)
 
     @property
     def is_untrained(self) -> bool:

@@ -26,11 +26,17 @@ from tracestore.inference.network import files, stored
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.description import describe
 from tracestore.inference.network.record import TrainingRecord
+from tracestore.inference.network.script import require_script
 from tracestore.inference.network.weights import Weighting, weighting_of
+from tracestore.inference.results import network_checks
+from tracestore.inference.results.checks import Check
+from tracestore.inference.results.errors import require
+from tracestore.inference.sampling import model_free
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.survey.blueprint import draw_up
 from tracestore.inference.survey.sample import draw_sample
 from tracestore.loading.held_out import never_held_out
+from tracestore.simulate.seeding import fresh_seed
 
 
 class Arguments(NamedTuple):
@@ -98,29 +104,84 @@ class InferenceNetwork(nn.Module):
         No trace counts for more than eight times the mean of the dataset that the network was made
         from, and one that isn't finite counts for nothing.
         """
-        log_prob, usable = self.core(batch)
+        if isinstance(self.core, Core) and self.training and torch.is_grad_enabled():
+            log_prob, usable = self.core(batch, widen=True)
+            self._record.seen.add(batch)
+            self._counts["steps"] += 1
+        else:
+            log_prob, usable = self.core(batch)
         logs, count = batch.log_importance_weights.to(usable.device), int(usable.sum())
         weights = self._weighting(logs) * usable if self.weighted else usable.float()
         weights = weights.to(log_prob.device)
         if self.training:
             capped = len(batch) * (self._weighting.capped if self.weighted else bool(logs.any()))
             self._counts.update(traces=len(batch), left_out=len(batch) - count, capped=capped)
-            self._counts["steps"] += isinstance(self.core, Core) and torch.is_grad_enabled()
         return (weights * log_prob.where(weights > 0, 0)).sum() / -max(count, 1)
 
-    def log_prob(self, batch: ts.Batch) -> Tensor:
-        """For each trace, the log density with which the network draws its controlled choices.
+    def log_prob(self, values: ts.Batch | Mapping[str, Any]) -> Tensor:
+        """Returns the log density with which the network draws each of n traces' choices, [n].
 
-        Those that come from the prior count with the prior's density. It is NaN for a trace whose
-        values aren't finite.
+        Choices that come from the prior count with the prior's density. The result is NaN for a
+        trace whose values aren't finite.
+
+        Args:
+            values: A batch, or a dict of choices and observations with one row for each trace. The
+                result is differentiable in such a dict's choices, and is minus infinity outside
+                the support of their priors.
         """
-        log_prob, usable = self.core(batch)
+        if isinstance(values, ts.Batch):
+            batch, (log_prob, usable) = values, self.core(values)
+        else:
+            require_script((core := current_core(self, "log_prob of a dict")).blueprint)
+            batch, log_prob, usable = model_free.score(core, values)
+        if isinstance(self.core, Core):
+            log_prob = log_prob - self.core.read_choices.beyond_ranges(batch.to("cpu")).to(log_prob)
         return log_prob.where(usable.to(log_prob.device), math.nan)
+
+    def sample(
+        self,
+        observed: Mapping[str, Any],
+        n: int,
+        *,
+        batched: bool = False,
+        seed: int | None = None,
+        check: bool = True,
+    ) -> dict[str, Tensor]:
+        """Returns `n` plain draws of each choice that the network proposes, without the model.
+
+        This needs traces that all make the same choices, with priors that depend on nothing. The
+        tensors are on the CPU, and have the shape [n, ...].
+
+        Args:
+            observed: The value of each observation, by address or name.
+            batched: Each observation then has a first dimension of m, and the tensors have the
+                shape [m, n, ...].
+            check: Raises an `UnreliableError` if the network is badly trained, or an observation is
+                unlike those of training. The error's `result` has the draws, and its `rows` the
+                numbers of the observations that failed.
+        """
+        require_script((core := current_core(self, "sample")).blueprint)
+        seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
+        given, count = model_free.as_rows(observed, batched), whole_number("n", n)
+        values, unusualness = model_free.draw(core.frozen(), *given, count, seed, self._record)
+        keys = {choice.address: choice.key for choice in core.blueprint.script}
+        draws = {keys[address]: each if batched else each[0] for address, each in values.items()}
+        if check:
+            lost, correctable = (
+                network_checks.lost_weight(self._counts),
+                self._record.weight_model is not None,
+            )
+            of_observations, rows = network_checks.check_observations(unusualness)
+            checks = [*check_training(self), network_checks.check_lost_weight(lost, correctable)]
+            if not all(each.passed for each in checks):
+                rows = list(range(len(unusualness)))
+            require([*checks, of_observations], lambda: draws, rows)
+        return draws
 
     def proposal(self, observed: Mapping[str, Any]) -> NetworkProposal | v1.NetworkProposal:
         """For `save_dataset(proposal=...)`, to simulate near the posterior of an observation."""
         if isinstance(self.core, Core):
-            return NetworkProposal(self.core, observed)
+            return NetworkProposal(self.core.frozen(), observed)
         return v1.NetworkProposal(self.core, observed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -178,6 +239,25 @@ class InferenceNetwork(nn.Module):
         self._arguments = None
         self._counts: Any = Counter()
         self._record = TrainingRecord()
+
+
+def current_core(network: InferenceNetwork, purpose: str) -> Core:
+    """Returns a network's core, or raises if it is of the first format version."""
+    if not isinstance(network.core, Core):
+        raise ValueError(
+            f"{purpose} needs more than a network of format version 1 knows; use posterior with "
+            "the model, or train a new network"
+        )
+    return network.core
+
+
+def check_training(network: InferenceNetwork) -> list[Check]:
+    """Returns the checks of whether a network was trained enough for plain draws."""
+    checks = [network_checks.check_steps(network._counts)]
+    if isinstance(network.core, Core):
+        gain, elements = network._record.recent_gain, network.core.blueprint.length
+        checks.append(network_checks.check_convergence(gain, elements))
+    return checks
 
 
 def arguments_of(network: InferenceNetwork) -> Arguments | None:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import tracestore as ts
 from tracestore.inference.network import images, series
 from tracestore.inference.network.addresses import UNKNOWN, AddressBook
-from tracestore.inference.network.blueprint import IMAGE, OWN, VECTOR, Blueprint, Shape
+from tracestore.inference.network.blueprint import IMAGE, OWN, SORTED, VECTOR, Blueprint, Shape
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash, varies
 from tracestore.inference.network.series import Places, Values
 from tracestore.inference.network.statistics import Statistics
@@ -56,9 +56,10 @@ class ObservationReader:
         self._blueprint, self._book, self._statistics = blueprint, book, statistics
         self._observations = known = blueprint.observations
         self.separate = [n for n, each in enumerate(known) if each.encoder in (IMAGE, OWN)]
-        self._is_vector = np.array([each.encoder == VECTOR for each in known])
-        sizes = [_size(each.shape) if each.encoder == VECTOR else 0 for each in known]
-        self._starts = np.cumsum([0, *sizes])
+        self._is_vector = np.array([each.encoder in (VECTOR, SORTED) for each in known])
+        self._starts = np.cumsum([0, *[_size(each.shape) for each in known] * self._is_vector])
+        spans = zip(known, map(slice, self._starts, self._starts[1:]))
+        self._sorted = [span for each, span in spans if each.encoder == SORTED]
         self._optional = np.flatnonzero(self._is_vector & [not each.required for each in known])
         self._masks = {book[a].id: torch.tensor(mask) for a, mask in blueprint.masks.items()}
         self._fitting: dict[tuple[int, ...], np.ndarray] = {}
@@ -78,6 +79,8 @@ class ObservationReader:
                 same = numbers == number
                 found[number].append(Values(*(_rows(each, same) for each in group)))
 
+        for span in self._sorted:
+            vectors[:, span] = vectors[:, span].sort(1).values
         scaled = self._statistics.scaled("vectors", vectors) if vectors.numel() else vectors.float()
         flags = torch.from_numpy(absent[:, self._optional])
         axes = [
@@ -134,7 +137,7 @@ class ObservationReader:
                 f"the observation {observation.label!r} has the shape {list(shape)}, but the "
                 f"network was made for {shape_text(observation.shape)}"
             )
-            if observation.encoder == VECTOR and len(shape) == len(observation.shape):
+            if observation.encoder in (VECTOR, SORTED) and len(shape) == len(observation.shape):
                 message += "; for other lengths, make it with "
                 message += f"encoders={{{observation.label!r}: 'series'}}"
             raise ValueError(message)

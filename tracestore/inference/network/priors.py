@@ -165,6 +165,8 @@ class StandIn(Numbers):
         lowest, highest: The range of those values, [n, size].
     """
 
+    bounds: tuple[Tensor, Tensor]
+
     def __init__(
         self, kind: str, shape: torch.Size, scaling: Scaling, lowest: Tensor, highest: Tensor
     ) -> None:

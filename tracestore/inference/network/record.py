@@ -17,6 +17,7 @@ from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import Observed
 from tracestore.inference.network.typicality import Reference
 from tracestore.inference.network.weights import CAP, Weighting
+from tracestore.loading.sketch import TraceSketch
 
 #: The observations of so many of the latest datasets count as ordinary.
 _DATASETS = 4
@@ -37,6 +38,7 @@ class TrainingRecord:
         weight_model: The coefficients that give the latest dataset's log importance weights from
             the choices, if it has weights and a quadratic function describes them.
         log_cap: The log weight above which training counted less than the full weight.
+        seen: The traces that it has learned from, on this rank.
     """
 
     references: list[Reference] = field(default_factory=list)
@@ -44,6 +46,7 @@ class TrainingRecord:
     recent_gain: float = 0.0
     weight_model: Tensor | None = None
     log_cap: float = -math.inf
+    seen: TraceSketch = field(default_factory=TraceSketch)
 
     @torch.no_grad()
     def add(self, core: Core, sample: ts.Batch, weighting: Weighting | None) -> None:
@@ -73,11 +76,14 @@ class TrainingRecord:
         return (_terms(core, batch) @ self.weight_model).clamp(min=self.log_cap)
 
     def to_plain(self) -> dict[str, Any]:
-        return {**vars(self), "references": [each._asdict() for each in self.references]}
+        references = [each._asdict() for each in self.references]
+        return {**vars(self), "references": references, "seen": vars(self.seen)}
 
     @classmethod
     def from_plain(cls, fields: dict[str, Any]) -> TrainingRecord:
-        return cls(**{**fields, "references": [Reference(**e) for e in fields["references"]]})
+        references = [Reference(**each) for each in fields["references"]]
+        seen = TraceSketch(**fields.get("seen", {}))
+        return cls(**{**fields, "references": references, "seen": seen})
 
 
 def _terms(core: Core, batch: ts.Batch) -> Tensor:

@@ -44,7 +44,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def fit(cls, observed: Observed) -> Reference:
-        features = _features(observed)[torch.from_numpy(observed.finite)]
+        features = features_of(observed)[torch.from_numpy(observed.finite)]
         order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
         first, second = features[order[::2]], features[order[1::2]]
         mean = (pooled := _pooled(first)).mean(0)
@@ -67,7 +67,7 @@ class Reference(NamedTuple):
 
     def unusualness(self, observed: Observed) -> Tensor:
         """Returns each trace's highest score, as a multiple of that score's limit."""
-        return (self._scores(_features(observed)) / self.limits[:, None]).amax(0)
+        return (self._scores(features_of(observed)) / self.limits[:, None]).amax(0)
 
     def _scores(self, features: Tensor) -> Tensor:
         centred = _pooled(features) - self.mean
@@ -77,8 +77,9 @@ class Reference(NamedTuple):
         )
 
 
-def _features(observed: Observed) -> Tensor:
-    """The summary lacks what goes to a user's encoder, so a few averages of that are added."""
+def features_of(observed: Observed) -> Tensor:
+    """Returns fixed statistics of some observations, [n, features]. The summary lacks what goes to
+    a user's encoder, so a few averages of that are added."""
     count, parts = len(observed.summary), [observed.summary]
     for rows, (values, *mask) in observed.separate:
         cells = torch.zeros(count, _OWN_FEATURES, dtype=torch.float32)

@@ -106,17 +106,15 @@ def check_weights(log_weights: Tensor, has_evidence: bool) -> list[Check]:
     return checks
 
 
-def check_unusualness(unusualness: float) -> Check:
-    """Returns the check of an observation. The figure is a multiple of what is still ordinary."""
-    cause = "The observation is unlike those that the network was trained on"
-    advice = "Check its units and the simulator, or train on simulations that resemble it"
-    return Check.at_most("unusualness of the observation", unusualness, 1, cause, advice)
+def least_size_of_choice(runs: int) -> float:
+    """Returns the effective size that a choice needs if only some of so many runs make it."""
+    return min(_LEAST_SIZE_OF_CHOICE, _LEAST_SHARE_OF_CHOICE * runs)
 
 
 def check_choice(key: str, log_weights: Tensor, has_key: Tensor) -> Check:
     """Returns the check of a choice or tag that only some of the runs have."""
     size = effective_size(log_weights.where(has_key, -math.inf))
-    least = min(_LEAST_SIZE_OF_CHOICE, _LEAST_SHARE_OF_CHOICE * len(log_weights))
+    least = least_size_of_choice(len(log_weights))
     cause = f"Only {int(has_key.sum()):,} of the {len(has_key):,} runs have {key!r}"
     advice = "Ask for more runs, or pass a proposal that takes its branch more often"
     return Check.at_least(f"effective sample size of {key!r}", size, least, cause, advice)

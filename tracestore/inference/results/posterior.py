@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +16,21 @@ from torch import Tensor
 
 import tracestore as ts
 from tracestore.arguments import whole_number
-from tracestore.inference.results import checks
+from tracestore.inference.results import checks, errors
 from tracestore.inference.results.checks import Check
+from tracestore.inference.results.marginal import Marginal, with_repeats
+from tracestore.inference.results.plots import plot_posterior
+from tracestore.inference.results.summary import Summary
+from tracestore.inference.results.variables import Variables
 from tracestore.inference.sampling.conditioning import CHOICES, FALLBACKS, MISFIT, noted
+from tracestore.inference.sampling.predictive import Predictor
+from tracestore.interop.optional import require
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
+
+#: `save` makes objects of so many traces at a time.
+_SAVED_AT_ONCE = 1000
 
 
 class Outcome(NamedTuple):
@@ -36,23 +48,11 @@ class Outcome(NamedTuple):
     unproposed: Collection[str] = ()
 
 
-class UnreliableError(ts.TraceStoreError):
-    """A posterior, or one of its figures, has failed a check.
-
-    Attributes:
-        result: The posterior, whose methods no longer raise this error.
-    """
-
-    def __init__(self, message: str, result: Posterior) -> None:
-        super().__init__(message, result)
-        self.result = result
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
 class Posterior:
     """Weighted runs of a model, as `posterior` returns them.
+
+    A *key* is the address or the name of a choice or tag. Its figures are taken over the runs that
+    have it, and asking for them raises an `UnreliableError` if too few do.
 
     Attributes:
         weighted: False for a model without a likelihood. The traces are then the network's draws,
@@ -68,21 +68,14 @@ class Posterior:
         fallback_rate: The share of the controlled choices that came from the prior.
     """
 
-    def __init__(self, outcome: Outcome, seed: int, check: bool) -> None:
+    def __init__(self, outcome: Outcome, predictor: Predictor, seed: int, check: bool) -> None:
         (self._batch, counts, self.failures), self.weighted = outcome.runs, outcome.weighted
         self.log_weights = logs = self._batch.log_importance_weights
         self._random, self._check = np.random.default_rng(seed), check
-        self._unproposed = set(outcome.unproposed)
+        self._variables, self._predictor = Variables(self._batch), predictor
+        self._unproposed = {*outcome.unproposed, *map(self._variables.key_of, outcome.unproposed)}
         self.fallback_rate = counts[FALLBACKS] / counts[CHOICES] if counts[CHOICES] else 1.0
-        if broken := int((logs.isnan() | logs.isposinf()).sum()):
-            raise ValueError(f"the likelihood is NaN or infinite in {broken:,} of the runs")
-        if logs.isneginf().all():
-            reasons = "; ".join(noted(counts, MISFIT)[:3])
-            raise ValueError(
-                f"none of the {len(logs):,} runs can have led to the observations: "
-                + (reasons or "they are outside the support of their distributions, or not finite")
-                + ("" if reasons else ". If they are possible, ask for more runs")
-            )
+        _require_weight(logs, counts)
         self._weights, self.ess = logs.softmax(0), checks.effective_size(logs)
         self.pareto_k = checks.pareto_k(logs)
         self.log_evidence: float | None = None
@@ -98,49 +91,143 @@ class Posterior:
 
     @cached_property
     def traces(self) -> list[ts.Trace]:
-        """They also keep their uncontrolled choices, and the model's `result` if it is data."""
+        """The runs, with their uncontrolled choices, and the model's `result` if it is data."""
         return self._batch.traces
 
-    def mean(self, key: str) -> Tensor:
-        """Returns the weighted mean of a choice or tag, over the runs that contain it.
+    def values(self, key: str) -> tuple[Tensor, Tensor]:
+        """Returns a key's values in the k runs that have it, [k, ...], and their weights, [k],
+        which sum to one."""
+        marginal = self._marginal(key)
+        has_key = marginal.mask.reshape(len(self), -1).all(1)
+        return marginal.values[has_key], self.log_weights[has_key].softmax(0)
 
-        Raises an `UnreliableError` if too few runs do.
-        """
-        return self._moments(key)[0]
+    def mean(self, key: str) -> Tensor:
+        """Returns the weighted mean of each element of a choice or tag."""
+        marginal = self._marginal(key)
+        return marginal.moments()[0].to(torch.result_type(marginal.values, 1.0))
 
     def std(self, key: str) -> Tensor:
-        """Returns the weighted standard deviation of a choice or tag, as `mean` does its mean."""
-        return self._moments(key)[1]
+        """Returns the weighted standard deviation of each element of a choice or tag."""
+        marginal = self._marginal(key)
+        return marginal.moments()[1].to(torch.result_type(marginal.values, 1.0))
+
+    def quantile(self, key: str, q: float | Sequence[float] | Tensor) -> Tensor:
+        """Returns weighted quantiles of each element of a choice or tag.
+
+        `q` is a level from 0 to 1, or a list of levels, which adds a first dimension. Nothing is
+        interpolated, so the quantiles of a discrete choice are among its values.
+        """
+        levels, marginal = torch.as_tensor(q, dtype=torch.float64), self._marginal(key)
+        if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
+            raise ValueError(f"q must be a level from 0 to 1, or a list of such, not {q!r}")
+        quantiles = marginal.quantiles(levels.view(-1)).to(marginal.values.dtype)
+        return quantiles if levels.ndim else quantiles[0]
 
     def expectation(self, function: Callable[[ts.Trace], Any]) -> Tensor:
-        """The mean of a function of a trace, such as `lambda trace: trace["k"] == 2`."""
+        """Returns the mean of a function of a trace, such as `lambda trace: trace["k"] == 2`."""
         rows = self._weights.nonzero()[:, 0]
-        values = [torch.as_tensor(function(self.traces[row])) for row in rows.tolist()]
-        return _moments(torch.stack(values), self._weights[rows])[0]
+        values = torch.stack([torch.as_tensor(function(self.traces[r])) for r in rows.tolist()])
+        marginal = Marginal(
+            "", values, torch.ones_like(values, dtype=torch.bool), self.log_weights[rows]
+        )
+        return marginal.moments()[0].to(torch.result_type(values, 1.0))
+
+    def summary(self, keys: str | Iterable[str] | None = None) -> Summary:
+        """Returns a table with the mean, standard deviation, 90% interval, Monte Carlo error and
+        effective size of each number, and the probability that a run has it at all.
+
+        Args:
+            keys: The choices and tags to show, each with its repeats. By default all are shown.
+                The printed table shortens long variables, and `summary["w[3]"]` gives any row.
+        """
+        least = checks.least_size_of_choice(len(self)) if self._check else 0
+        return Summary(
+            self._variables.select(keys), least, self._unproposed if self._check else set()
+        )
+
+    def plot(self, keys: str | Iterable[str] | None = None) -> Any:
+        """Returns a matplotlib figure of some choices and tags, each with its repeats.
+
+        Up to ten numbers get a corner plot, with contours around 50% and 90% of each pair and with
+        bars for whole numbers. A longer variable gets a band along its index. By default all are
+        shown whose figures are reliable.
+        """
+        marginals = self._variables.select(keys)
+        shown = [m for m in marginals if all(each.passed for each in self._checks_of(m))]
+        if not self._check:
+            shown = [each for each in marginals if each.probability().any()]
+        if not shown:
+            require_reliable(self, (each for m in marginals for each in self._checks_of(m)))
+            raise ValueError("no run that can have led to the observations has a number to plot")
+        return plot_posterior(shown, len(marginals) - len(shown))
+
+    def to_arviz(self) -> Any:
+        """Returns the choices and tags as one chain of equally weighted draws, for ArviZ.
+
+        There are as many draws as the runs are worth, so that ArviZ doesn't overstate their
+        precision. More than ten repeats are stacked along a new dimension, and what a draw lacks
+        is NaN.
+        """
+        arviz = require("arviz", "arviz", "results for ArviZ")
+        rows, draws = self._resampled_rows(max(round(self.ess), 1)), {}
+        marginals = [m for m in self._variables.select(None) if m.key not in self._unproposed]
+        for each in with_repeats(marginals):
+            values, mask = each.values[rows], each.mask[rows]
+            draws[each.key] = (values if mask.all() else values.double().where(mask, math.nan))[
+                None
+            ].numpy()
+        if arviz.__version__.startswith("0."):
+            return arviz.from_dict(posterior=draws)
+        return arviz.from_dict({"posterior": draws})
 
     def resample(self, num_traces: int) -> ts.Batch:
-        """Equally weighted traces, drawn from these with replacement."""
-        count, weights = whole_number("num_traces", num_traces), self._weights.numpy()
+        """Returns equally weighted traces, drawn from these with replacement."""
+        rows = self._resampled_rows(whole_number("num_traces", num_traces))
+        return reweighted_rows(self._batch, rows)
+
+    def predictive(self, num_traces: int) -> ts.Batch:
+        """Returns new runs of the model, whose choices come from the posterior and whose
+        observations are drawn afresh. Covariates keep their given values."""
+        seed = int(self._random.integers(2**63))
+        return self._predictor.run(self._batch, whole_number("num_traces", num_traces), seed)
+
+    def save(self, path: str | os.PathLike[str]) -> ts.OfflineDataset:
+        """Stores the runs in a new folder, and returns that dataset. Its log importance weights
+        are `log_weights`, and its metadata has the log evidence and the checks."""
+        if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+            raise FileExistsError(
+                f"{path} exists; the weights of a posterior compare with no others"
+            )
+        failed = [each.name for each in self.checks if not each.passed]
+        about = {"log_evidence": self.log_evidence, "ess": self.ess, "failed_checks": failed}
+        with ts.TraceWriter(os.fspath(path), metadata={"posterior": about}) as writer:
+            for rows in np.array_split(np.arange(len(self)), -(-len(self) // _SAVED_AT_ONCE)):
+                for trace in reweighted_rows(self._batch, rows, self.log_weights[rows]).traces:
+                    writer.add(trace)
+        return ts.OfflineDataset(os.fspath(path))
+
+    def _resampled_rows(self, count: int) -> np.ndarray:
         # Evenly spaced points add the least noise, and repeat no trace if the weights are equal.
-        points = (self._random.random() + np.arange(count)) / count
+        weights, points = self._weights.numpy(), (self._random.random() + np.arange(count)) / count
         rows = weights.cumsum().searchsorted(points * weights.sum(), side="right")
-        rows = np.minimum(rows, np.flatnonzero(weights)[-1])
-        return reweighted_rows(self._batch, self._random.permutation(rows))
+        return self._random.permutation(np.minimum(rows, np.flatnonzero(weights)[-1]))
 
-    def _moments(self, key: str) -> tuple[Tensor, Tensor]:
-        values, mask = self._batch.padded(key)
-        mask = mask.reshape(len(mask), -1)
+    def _marginal(self, key: str) -> Marginal:
+        """Returns a variable of one shape, or raises if its figures can't be trusted."""
+        marginal = self._variables[key]
+        mask = marginal.mask.reshape(len(self), -1)
         if (mask.any(1) != mask.all(1)).any():
-            raise ts.NotStackableError(f"{key!r} differs in shape between runs; use expectation()")
-        weights = self.log_weights.where(mask.any(1), -math.inf).softmax(0)
-        if weights.isnan().any():
+            raise ts.NotStackableError(
+                f"{key!r} differs in shape between runs; use summary() or expectation()"
+            )
+        if not self.log_weights[mask.all(1)].isfinite().any():
             raise KeyError(f"no run that can have led to the observations has {key!r}")
-        if self._check:
-            require(self, self._checks_of(key, mask.any(1)))
-        return _moments(values[weights > 0], weights[weights > 0])
+        require_reliable(self, self._checks_of(marginal))
+        return marginal
 
-    def _checks_of(self, key: str, has_key: Tensor) -> Iterator[Check]:
-        if not has_key.all():
+    def _checks_of(self, marginal: Marginal) -> Iterator[Check]:
+        key, has_key = marginal.key, marginal.mask.reshape(len(self), -1).any(1)
+        if marginal.shape.numel() and not has_key.all():
             yield checks.check_choice(key, self.log_weights, has_key)
         cause = "The network doesn't propose it, and without a likelihood nothing corrects that"
         advice = "Make it a controlled choice of a network"
@@ -153,19 +240,25 @@ class Posterior:
         return f"<Posterior of {len(self):,} runs, effective size {self.ess:,.0f}, {fallbacks}>"
 
 
-def require(result: Posterior, records: Iterable[Check]) -> None:
-    """Raises an `UnreliableError` if any of a result's checks has failed."""
-    if failed := [str(each) for each in records if not each.passed]:
-        unchecked = copy.copy(result)
-        unchecked._check = False
-        lines = ["the posterior is unreliable.", *failed, "With check=False it is returned anyway."]
-        raise UnreliableError("\n".join(lines), unchecked)
+def require_reliable(result: Posterior, records: Iterable[Check]) -> None:
+    """Raises an `UnreliableError` if any of some checks has failed, unless checks are off."""
+
+    def unchecked() -> Posterior:
+        same = copy.copy(result)
+        same._check = False
+        return same
+
+    if result._check:
+        errors.require(records, unchecked)
 
 
-def _moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation, in the values' dtype or else the default one."""
-    dtype = torch.result_type(values, 1.0)
-    precise = values.to(torch.promote_types(dtype, torch.float64))
-    mean = torch.tensordot(weights.to(precise.dtype), precise, 1)
-    variance = torch.tensordot(weights, (precise - mean).abs().square(), 1)
-    return mean.to(dtype), variance.sqrt().to(dtype)
+def _require_weight(log_weights: Tensor, counts: Counter[str]) -> None:
+    if broken := int((log_weights.isnan() | log_weights.isposinf()).sum()):
+        raise ValueError(f"the likelihood is NaN or infinite in {broken:,} of the runs")
+    if log_weights.isneginf().all():
+        reasons = "; ".join(noted(counts, MISFIT)[:3])
+        raise ValueError(
+            f"none of the {len(log_weights):,} runs can have led to the observations: "
+            + (reasons or "they are outside the support of their distributions, or not finite")
+            + ("" if reasons else ". If they are possible, ask for more runs")
+        )

@@ -18,6 +18,7 @@ from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.results.checks import Check
 from tracestore.inference.sampling.runner import Runner
 from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.trace.values import numeric_tensor
 
 #: Fewer runs or elements than this show nothing.
 _FEWEST = 30
@@ -28,19 +29,35 @@ _OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
 _MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
 
 
-class _Drawing(Handler):
+class DrawingObservations(Handler):
     """Draws each observation from its distribution, since the model's own value may be data."""
 
     def may_compute(self, address: str) -> bool:
         return True
 
+    def computed(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
+        return self.observe(at, likelihood, value)
+
     def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
-        return None if likelihood is None or value is None else (likelihood.sample(), 0.0)
+        if likelihood is None or value is None:
+            return None
+        return _draw_like(likelihood, numeric_tensor(value).shape), 0.0
+
+
+def _draw_like(distribution: Any, shape: torch.Size) -> Tensor:
+    """Draws a value of a shape. Its elements are independent where they are broadcast."""
+    first: Tensor = distribution.sample()
+    if first.numel() >= shape.numel() or first.ndim > len(shape):
+        return first
+    own = (1,) * (len(shape) - first.ndim) + first.shape
+    copies = torch.Size(side if one == 1 else 1 for side, one in zip(shape, own))
+    draws = distribution.sample((copies.numel(),)).view(-1, *own).expand(-1, *shape)
+    return draws.gather(0, torch.arange(copies.numel()).view(1, *copies).expand(1, *shape))[0]
 
 
 def simulate_afresh(runner: Runner, runs: int) -> ts.Batch | None:
     """Returns runs from the prior, or None if they would say nothing about a network."""
-    made = runner.explore(_Drawing(), runs) if runs >= _FEWEST else None
+    made = runner.explore(DrawingObservations(), runs) if runs >= _FEWEST else None
     return None if made is None or made.batch.log_importance_weights.any() else made.batch
 
 

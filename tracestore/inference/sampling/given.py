@@ -1,4 +1,4 @@
-"""One set of observations, as a network has encoded them for all the runs of a posterior."""
+"""Observations as a network has encoded them, once for all the runs that are given them."""
 
 from __future__ import annotations
 
@@ -9,35 +9,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import tracestore as ts
 from tracestore.errors import UnstorableError
 from tracestore.inference.network.addresses import UNKNOWN
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import Observed, as_real
 from tracestore.inference.network.series import as_places
 from tracestore.inference.survey.sample import some_of
+from tracestore.loading.batch.stacked import Stacked, batch_from
 from tracestore.trace.values import numeric_tensor
 
 
 class Given:
-    """Checks the observations of a posterior against a network, and encodes them once.
+    """Checks some sets of observations against a network, and encodes them.
+
+    Args:
+        batched: Whether each value has a first dimension that counts the sets. Otherwise there is
+            one set.
 
     Attributes:
-        values: The observations by address.
+        count: The number of sets.
+        values: The observations by address, with a row for each set.
         untrained_gaps: The keys of the missing observations that training always had.
-        by_slot: What each slot's state gets from the slot itself and from all the observations.
-        keys, estimates: Each slot's factors for its message, and its estimate.
-        local, windows: For each axis with choices, its places' encodings and windows. Each has a
-            last row for the places past the end.
+        keys: Each slot's factors for its message.
+        local, windows: For each axis with choices, the encodings and windows of its places, set
+            after set. Each has a last row for the places past the end.
         steps: For each address that leads an axis, that axis and the number of its places.
     """
 
     @torch.no_grad()
-    def __init__(self, core: Core, observed: Mapping[str, Any]) -> None:
-        keys = _keys_by_address(core, observed)
+    def __init__(self, core: Core, observed: Mapping[str, Any], batched: bool = False) -> None:
+        keys = keys_by_address(core, observed)
         given = {address: key for address, key in keys.items() if observed[key] is not None}
-        self.values = {address: exactly(key, observed[key]) for address, key in given.items()}
-        self.observed = read = _read(core, self.values)
+        values = {address: exactly(key, observed[key]) for address, key in given.items()}
+        self.values = values if batched else {a: value[None] for a, value in values.items()}
+        self.count = max(map(len, self.values.values()), default=1)
+        self.observed = read = self._read(core)
         if not read.finite.all():
             spoiled = [a for a, value in self.values.items() if not value.isfinite().all()]
             address = min(spoiled, key=core.blueprint.masks.__contains__)
@@ -52,14 +58,14 @@ class Given:
                 # A NaN keeps the later repeats in their places.
                 self.untrained_gaps.append(keys[address])
                 if None not in known.shape:
-                    self.values[address] = torch.full([s or 0 for s in known.shape], torch.nan)
+                    shape = [self.count, *(side or 0 for side in known.shape)]
+                    self.values[address] = torch.full(shape, torch.nan)
         if self.untrained_gaps:
-            self.observed = read = _read(core, self.values)
+            self.observed = read = self._read(core)
 
-        estimates = core.slots.estimates(read.summary)
-        context, local = core.layers.encode(read, estimates)
-        query, focus, self.keys = core.layers.slot_vectors()
-        self.by_slot, self.estimates = query + focus * context, estimates[0, core.slots.columns]
+        self._estimates, self._columns = core.slots.estimates(read.summary), core.slots.columns
+        self._context, local = core.layers.encode(read, self._estimates)
+        self._query, self._focus, self.keys = core.layers.slot_vectors()
         axes = core.read_choices.axes
         sizes = [len(read.axes[number].values) + 1 for number in axes]
         self.local = {} if local is None else dict(zip(axes, local.split(sizes)))
@@ -72,12 +78,24 @@ class Given:
         for address, value in self.values.items():
             if (number := core.addresses[address].observation) in leads:
                 along = core.blueprint.observations[number].along
-                self.steps[address] = leads[number], as_places(as_real(value[None]), along).shape[1]
+                self.steps[address] = leads[number], as_places(as_real(value), along).shape[1]
 
+    def state(self, slot: int, sets: Tensor | int) -> Tensor:
+        """Returns what a slot's state gets from the slot itself and from whole sets."""
+        return torch.addcmul(self._query[slot], self._focus[slot], self._context)[sets]
 
-def _read(core: Core, values: Mapping[str, Tensor]) -> Observed:
-    variables = [ts.Variable(address, value, kind="observed") for address, value in values.items()]
-    return core.read_observations(ts.collate([ts.Trace(variables)]))
+    def estimate(self, slot: int, sets: Tensor | int) -> Tensor:
+        """Returns a slot's linear estimate from some of the sets."""
+        return self._estimates[:, self._columns[slot]][sets]
+
+    def place_index(self, axis: int, sets: Tensor, places: Tensor) -> Tensor:
+        """Returns where some places of some sets are in `local` and `windows`."""
+        return torch.from_numpy(self.observed.axes[axis].packed_index(sets.numpy(), places.numpy()))
+
+    def _read(self, core: Core) -> Observed:
+        variables = [Stacked(a, None, "observed", values) for a, values in self.values.items()]
+        nothing = Stacked("", None, "tag", torch.zeros(self.count))  # A batch needs a variable.
+        return core.read_observations(batch_from(variables or [nothing], self.count))
 
 
 def exactly(key: str, value: Any) -> Tensor:
@@ -88,7 +106,7 @@ def exactly(key: str, value: Any) -> Tensor:
         raise TypeError(f"the observation {key!r} must be numbers: {error}") from None
 
 
-def _keys_by_address(core: Core, observed: Mapping[str, Any]) -> dict[str, str]:
+def keys_by_address(core: Core, observed: Mapping[str, Any]) -> dict[str, str]:
     """Raises if a key names no observation, or if one that every trace had is missing."""
     known, keys, numbers = core.blueprint.observations, {}, set()
     for key in observed:

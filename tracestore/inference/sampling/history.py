@@ -13,6 +13,7 @@ class History:
     """Each array has one row for each run. Training computes the same with running sums.
 
     Attributes:
+        sets: Which set of observations each run is given. Each set has equally many runs in a row.
         sums, counts: The sum and the number of the messages from slots that occur once, and from
             those that repeat: [runs, 2, message] and [runs, 2].
         last, lags: The latest message, and the latest residuals, oldest first.
@@ -20,7 +21,8 @@ class History:
             had drawn at the last of them.
     """
 
-    def __init__(self, runs: int, message_size: int, axes: int) -> None:
+    def __init__(self, runs: int, message_size: int, axes: int, sets: int) -> None:
+        self.sets = np.arange(runs) // (runs // sets)
         self.sums = np.zeros((runs, 2, message_size), np.float32)
         self.counts = np.zeros((runs, 2), np.float32)
         self.last = np.zeros((runs, message_size), np.float32)

@@ -4,6 +4,7 @@ errors. So the network, the observation and the model are checked in other ways.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +14,21 @@ import torch
 import tracestore as ts
 from tracestore.inference import v1
 from tracestore.inference.network.core import Core
-from tracestore.inference.network.network import InferenceNetwork, record_of, training_counts
+from tracestore.inference.network.network import (
+    InferenceNetwork,
+    check_training,
+    current_core,
+    record_of,
+    training_counts,
+)
+from tracestore.inference.network.script import require_script, saved_prior, traces_of
+from tracestore.inference.results import network_checks
 from tracestore.inference.results.checks import Check, effective_size
 from tracestore.inference.results.posterior import Outcome
 from tracestore.inference.sampling import conditioning as facts
-from tracestore.inference.sampling import fresh_runs
+from tracestore.inference.sampling import fresh_runs, model_free
 from tracestore.inference.sampling.conditioning import Conditioning, noted
+from tracestore.inference.sampling.given import keys_by_address
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.sampling.runner import Runner
@@ -27,15 +37,8 @@ from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
 
-#: A network needs so many steps of training. Old files count only traces, of so many in a step.
-_FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
-#: The loss may have fallen by so much in the last third of training, and so much more per element.
-_MOST_GAIN, _MOST_GAIN_PER_ELEMENT = 0.25, 0.02
-#: Training may leave out this share of the importance weight without a correction.
-_MOST_LOST_WEIGHT = 0.02
 #: The model is checked on at most so many fresh runs, if corrections leave this share of the runs.
 _FRESH_RUNS, _NEARLY_EVEN = 500, 0.9
-_TRAIN = "Call train(network, dataset) without num_traces, so that it goes on until it is done"
 
 
 def draw_plainly(
@@ -55,13 +58,17 @@ def draw_plainly(
         followed = set(proposal.followed)
         proposal.require_trained_gaps()
         proposal.require_trained_lengths()
-    priors = core.blueprint.priors if isinstance(core, Core) else {}
+    priors = {}
+    if isinstance(core, Core):
+        priors = {
+            address: saved_prior(core.blueprint, address) for address in core.blueprint.priors
+        }
     handler = Conditioning(observed, TrainingPriors(proposal, priors), finder.roles, weighted=False)
     made = runner.run(handler, runs, runner.seed)
     _require_order(made.batch, core.blueprint.order)
     logs, lost_weight = _with_lost_weights(made, network)
-    checks = [*_check_training(network), proposal.check_observation(record_of(network))]
-    checks += [*_check_choices(made, priors), lost_weight]
+    of_observation, _ = network_checks.check_observations(proposal.unusualness(record_of(network)))
+    checks = [*check_training(network), of_observation, *_check_choices(made, priors), lost_weight]
     if isinstance(core, Core) and effective_size(logs) > _NEARLY_EVEN * runs:
         fresh = max(min(runs, _FRESH_RUNS), least_fresh)
         checks += _check_model(runner, core, network, finder, fresh)
@@ -73,36 +80,40 @@ def draw_plainly(
     return Outcome(made._replace(batch=batch), False, checks, unproposed)
 
 
+def draw_without_model(
+    network: InferenceNetwork, observed: Mapping[str, Any], runs: int, seed: int
+) -> Outcome:
+    """Returns traces of the network's draws and the given observations, with their checks."""
+    require_script((core := current_core(network, "a posterior without a model")).blueprint)
+    given, _ = model_free.as_rows(observed, batched=False)
+    values, unusualness = model_free.draw(core.frozen(), given, 1, runs, seed, record_of(network))
+    observations = {
+        address: value.expand(runs, *value.shape[1:])
+        for address, key in keys_by_address(core, given).items()
+        if (value := given[key]) is not None
+    }
+    batch = traces_of(core.blueprint, {a: each[0] for a, each in values.items()}, observations)
+    made = Simulated(batch, Counter({facts.CHOICES: runs * len(values)}), [])
+    logs, lost_weight = _with_lost_weights(made, network)
+    checks = [
+        *check_training(network),
+        network_checks.check_observations(unusualness)[0],
+        lost_weight,
+    ]
+    batch = reweighted_rows(batch, np.arange(runs), logs.numpy())
+    return Outcome(made._replace(batch=batch), False, checks)
+
+
 def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torch.Tensor, Check]:
     """Returns the runs' log weights with what training left out of the dataset's weights, where
     that can be worked out, and the check of what is still left out."""
-    counts, record = training_counts(network), record_of(network)
-    logs = made.batch.log_importance_weights
-    lost = counts["capped"] / max(counts["traces"], 1)
+    record, logs = record_of(network), made.batch.log_importance_weights
+    lost = network_checks.lost_weight(training_counts(network))
     same_prior = not logs[logs.isfinite()].any() and not noted(made.counts, UNCOVERED)
-    if lost > _MOST_LOST_WEIGHT and same_prior and record.weight_model is not None:
+    if lost > network_checks.MOST_LOST_WEIGHT and same_prior and record.weight_model is not None:
         assert isinstance(network.core, Core)
         logs, lost = logs + record.lost_log_weights(network.core, made.batch), 0
-    cause = (
-        f"Training {'capped' if network.weighted else 'ignored'} that share of the dataset's "
-        "importance weights, which can't be worked out for new draws, so the draws lean towards "
-        "the dataset's proposal"
-    )
-    advice = "Train with the weights, on a dataset whose proposal is closer to the prior"
-    return logs, Check.at_most("weight left out", lost, _MOST_LOST_WEIGHT, cause, advice)
-
-
-def _check_training(network: InferenceNetwork) -> list[Check]:
-    counts, core = training_counts(network), network.core
-    steps = counts["steps"] or counts["traces"] / _OLD_BATCH_SIZE
-    cause = "The network is untrained, or nearly so"
-    checks = [Check.at_least("steps of training", steps, _FEWEST_STEPS, cause, _TRAIN)]
-    if isinstance(core, Core):
-        gain = record_of(network).recent_gain
-        limit = _MOST_GAIN + _MOST_GAIN_PER_ELEMENT * core.blueprint.length
-        cause = "The network was still learning when its training ended"
-        checks.append(Check.at_most("late fall of the loss", gain, limit, cause, _TRAIN))
-    return checks
+    return logs, network_checks.check_lost_weight(lost, correctable=False)
 
 
 def _check_choices(made: Simulated, fixed_priors: Mapping[str, Any]) -> list[Check]:

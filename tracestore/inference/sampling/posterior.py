@@ -11,9 +11,10 @@ import numpy as np
 from tracestore.arguments import timeout_seconds, whole_number
 from tracestore.inference import v1
 from tracestore.inference.network.network import InferenceNetwork
-from tracestore.inference.results.posterior import Outcome, Posterior, require
+from tracestore.inference.results.posterior import Outcome, Posterior, require_reliable
 from tracestore.inference.sampling.conditioning import Conditioning, Roles
-from tracestore.inference.sampling.plain import draw_plainly
+from tracestore.inference.sampling.plain import draw_plainly, draw_without_model
+from tracestore.inference.sampling.predictive import Predictor
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.sampling.runner import Runner
@@ -54,7 +55,8 @@ def posterior(
     no likelihood, the runs are the network's plain draws, and nothing can be refined.
 
     Args:
-        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model. With
+            None, the runs are the draws of `network.sample`.
         network: Proposes the choices. It may also be anything that `save_dataset` takes as a
             `proposal`, or None for the prior.
         observed: The value of each observation, by address or name, or None if it is missing.
@@ -72,6 +74,10 @@ def posterior(
     seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
     refine = None if refine is None else whole_number("refine", refine, minimum=0)
     limits = whole_number("max_failures", max_failures, minimum=0), timeout_seconds(timeout)
+    if model is None:
+        if not isinstance(network, InferenceNetwork) or refine:
+            raise ValueError("without a model there must be a network, and nothing can be refined")
+        return _result(draw_without_model(network, observed, runs, seed), None, wanted, seed, check)
     runner = Runner(model, args, kwargs or {}, seed, workers, vectorize, *limits, max_length)
     proposal = _proposal_for(network, observed)
 
@@ -84,7 +90,7 @@ def posterior(
         if not finder.update(first.counts) and not finder.unscored:
             _require_known(first, proposal)
             sampler = ImportanceSampler(runner, observed, proposal, finder.roles)
-            return _result(sampler.complete(first, refine, least), wanted, seed, check)
+            return _result(sampler.complete(first, refine, least), finder, wanted, seed, check)
 
     lacking = f"{some_of(finder.unscored)} is observed without a distribution"
     if not isinstance(network, InferenceNetwork):
@@ -97,7 +103,7 @@ def posterior(
     assert isinstance(proposal, NetworkProposal | v1.NetworkProposal)
     outcome = draw_plainly(runner, network, proposal, observed, finder, runs, least)
     _require_known(outcome.runs, proposal)
-    return _result(outcome, wanted, seed, check)
+    return _result(outcome, finder, wanted, seed, check)
 
 
 def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
@@ -124,12 +130,13 @@ def _require_known(made: Simulated, proposal: Handler) -> None:
         warnings.warn(doubt, stacklevel=3)
 
 
-def _result(outcome: Outcome, wanted: int, seed: int, check: bool) -> Posterior:
-    result = Posterior(outcome, seed, check)
-    if check:
-        require(result, result.checks)
+def _result(
+    outcome: Outcome, finder: RoleFinder | None, wanted: int, seed: int, check: bool
+) -> Posterior:
+    result = Posterior(outcome, Predictor(finder), seed, check)
+    require_reliable(result, result.checks)
     if wanted == len(result):
         return result
     logs = result.log_weights[:wanted].numpy()
     runs = outcome.runs._replace(batch=reweighted_rows(outcome.runs.batch, np.arange(wanted), logs))
-    return Posterior(outcome._replace(runs=runs), seed, check)
+    return Posterior(outcome._replace(runs=runs), Predictor(finder), seed, check)

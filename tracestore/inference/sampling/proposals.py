@@ -7,7 +7,6 @@ share is that of a whole run, so long traces lose no more to it than short ones.
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -28,7 +27,6 @@ from tracestore.inference.network.priors import (
     as_prior,
 )
 from tracestore.inference.network.record import TrainingRecord
-from tracestore.inference.results.checks import Check, check_unusualness
 from tracestore.inference.sampling.given import Given
 from tracestore.inference.sampling.history import History, Rows
 from tracestore.inference.sampling.plain_priors import PLAIN_KINDS, draw_plainly, plain_base
@@ -55,10 +53,13 @@ class _Plan(NamedTuple):
 
 
 class NetworkProposal(Handler):
-    """A network as it was when this was made, together with the observations that it is given.
+    """A network together with the observations that it is given.
+
+    Args:
+        core: From `Core.frozen`.
+        batched: As for `Given`. Each set of observations then gets an equal share of the rows.
 
     Attributes:
-        core: A copy of the network's, on the CPU.
         followed: Those of `Given.steps` that tell some choices their places.
         weighted: If false, nothing will use the weights. All draws are then the network's, and
             values that the model drew itself are replaced too.
@@ -67,10 +68,9 @@ class NetworkProposal(Handler):
 
     mixes_addresses = weighted = True
 
-    def __init__(self, core: Core, observed: Mapping[str, Any]) -> None:
+    def __init__(self, core: Core, observed: Mapping[str, Any], batched: bool = False) -> None:
         super().__init__()
-        self.core = copy.deepcopy(core).cpu().float().eval().requires_grad_(False)
-        self._given = Given(self.core, observed)
+        self.core, self._given = core, Given(core, observed, batched)
         self._scalars = ScalarSteps(self.core, self._given)
         axes = {each.axis for each in core.blueprint.choices if each.stride is None}
         self.followed = {a: step for a, step in self._given.steps.items() if step[0] in axes}
@@ -112,10 +112,9 @@ class NetworkProposal(Handler):
                 "leave it out at random"
             )
 
-    def check_observation(self, record: TrainingRecord) -> Check:
-        """Compares the observations with those of training. Other lengths don't compare."""
-        comparable = not self._untrained_lengths()
-        return check_unusualness(record.unusualness(self._given.observed).item() * comparable)
+    def unusualness(self, record: TrainingRecord) -> Tensor:
+        """Compares each set of observations with those of training. Other lengths don't compare."""
+        return record.unusualness(self._given.observed) * (not self._untrained_lengths())
 
     def _untrained_lengths(self) -> list[str]:
         """Describes each axis whose length is outside the range of training."""
@@ -133,8 +132,8 @@ class NetworkProposal(Handler):
         return differences
 
     def begin(self, count: int) -> None:
-        core = self.core
-        self._history = History(count, core.layers.message_size, len(core.blueprint.axes))
+        sizes = self.core.layers.message_size, len(self.core.blueprint.axes), self._given.count
+        self._history = History(count, *sizes)
         self._scalars.begin(self._history)
         self._elements = 0
 

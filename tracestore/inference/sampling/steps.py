@@ -25,6 +25,9 @@ from tracestore.inference.network.slots import (
 from tracestore.inference.sampling.given import Given
 from tracestore.inference.sampling.history import History, Rows
 
+#: The set of observations of every row, if there is only one.
+_ONLY_SET = torch.zeros(1, dtype=torch.int64)
+
 
 class Fixed(NamedTuple):
     """Elements that are scored and remembered in place of draws: [n, size], and in which rows."""
@@ -73,6 +76,7 @@ class Step:
         width = choice.slots if choice.parallel else prior.size
         self._copies, count = prior.size // width, self._runs * (prior.size // width)
         self._scores = torch.zeros(count, width, dtype=torch.float64)
+        self._sets = self._of_runs(history.sets) if self._given.count > 1 else _ONLY_SET
         if choice.parallel:  # Its rows see the earlier choices only through the sums.
             self._last = np.zeros((count, history.last.shape[1]), np.float32)
             self._lags = np.zeros((count, history.lags.shape[1]), np.float32)
@@ -155,7 +159,7 @@ class Step:
             total, last, lags = gap, torch.from_numpy(self._last), torch.from_numpy(self._lags)
         else:
             last, lags = self._of_runs(history.last), self._of_runs(history.lags)
-        counts, state = self._of_runs(history.counts), given.by_slot[self._slot]
+        counts, state = self._of_runs(history.counts), given.state(self._slot, self._sets)
         window = torch.zeros(1, WINDOW * bool(given.windows), dtype=torch.float32)
         if choice.axis is not None:
             if choice.stride is None:
@@ -164,24 +168,33 @@ class Step:
             else:
                 offset = self._core.slots.offsets[self._slot]
                 place = (ordinal.double() * choice.stride + offset + 1e-6).long()
-            place = place.clamp(max=len(given.windows[choice.axis]) - 1)
+            place = given.place_index(choice.axis, self._sets, place)
             place = place[:1] if (place == place[0]).all() else place
             window = given.windows[choice.axis].index_select(0, place)
             state = state + given.local[choice.axis].index_select(0, place.to(layers.device))
-        estimate = given.estimates[self._slot].expand(count)
+        estimate = given.estimate(self._slot, self._sets).expand(count)
         at = Situation(slots, described, estimate, ordinal, total, gap, lags, window)
         features, start = self._core.slots.features(at)
         scales = torch.stack(memory_scales(*counts.unbind(1)), 1)
         sums, device = self._of_runs(history.sums) * scales[..., None], layers.device
         memory = [sums.flatten(1).to(device), last.to(device)]
         shared = self._core.slots.traits[slots, 0].expand(count)
-        return layers.state(state, features.to(device), memory, shared), start.to(device)
+        state, features = state.expand(count, -1), features.to(device)
+        if not counts.any() and not choice.parallel and not self._column:
+            # Before their first element, the runs of a set of observations are nearly always alike.
+            _, which, sizes = self._sets.expand(count).unique_consecutive(True, True)
+            first = sizes.cumsum(0) - sizes
+            if all(torch.equal(each[first][which], each) for each in (state, features)):
+                memory = [each[first] for each in memory]
+                state = layers.state(state[first], features[first], memory, shared[first])
+                return state[which], start.to(device)
+        return layers.state(state, features, memory, shared), start.to(device)
 
     def _tell(self, drawn: _Drawn) -> tuple[np.ndarray, np.ndarray]:
         """Counts the current element as a repeat, and returns its message and its residual."""
         layers, slot = self._core.layers, self._slot
         scaled = squash(self._scaling()(drawn.element).clamp(-FAR, FAR))
-        estimate = self._given.estimates[slot]
+        estimate = self._given.estimate(slot, self._sets)
         residual = self._core.slots.residuals(torch.tensor([slot]), scaled, estimate)
         told = torch.stack([scaled, squash(drawn.score), residual], 1).to(layers.device)
         message = layers.message(self._given.keys[slot], told, drawn.category.to(layers.device))

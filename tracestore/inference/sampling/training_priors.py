@@ -6,14 +6,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from tracestore.inference.network.priors import as_prior
 from tracestore.inference.sampling.proposals import prior_draws, where_rows
 from tracestore.simulate.densities import log_density, row_sums
 from tracestore.simulate.handlers import Handler, Statement, Weighted
-from tracestore.trace.distributions.codecs import restore_distribution
 from tracestore.trace.distributions.equivalents import to_stored
 
 #: Counted with the address of a choice whose prior reaches beyond that of training.
@@ -25,16 +23,12 @@ class TrainingPriors(Handler):
     model's prior over that one. A draw that the model's prior rules out gets no weight.
 
     Args:
-        priors: As in `Blueprint`.
+        priors: By address, those that were the same in every trace of training.
     """
 
-    def __init__(self, proposal: Handler, priors: Mapping[str, tuple[Any, list[int]]]) -> None:
-        self._proposal, self.counts = proposal, proposal.counts
+    def __init__(self, proposal: Handler, priors: Mapping[str, Any]) -> None:
+        self._proposal, self.counts, self._priors = proposal, proposal.counts, priors
         self.mixes_addresses = proposal.mixes_addresses and not priors
-        self._priors = {
-            address: restore_distribution(form, np.array([data], np.uint8), None)
-            for address, (form, data) in priors.items()
-        }
 
     def begin(self, count: int) -> None:
         self._proposal.begin(count)

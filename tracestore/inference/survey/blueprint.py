@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,9 +18,10 @@ from tracestore.inference.network.observations import as_real
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
 from tracestore.inference.survey import dependence
 from tracestore.inference.survey.choices import ChoiceSurvey
+from tracestore.inference.survey.fixed import fixed_order, fixed_priors, script_of
 from tracestore.inference.survey.observations import FEW_REPEATS, Lengths, ObservationSurvey, dense
 from tracestore.inference.survey.sample import Variables, counters_of, grouped
-from tracestore.trace.distributions.codecs import capture_distribution
+from tracestore.inference.survey.sorting import with_sorting
 
 #: A training step takes about so many elements and places, and between so many traces. It takes
 #: fewer traces where they would have more than the last number.
@@ -30,8 +30,6 @@ _STEP, _FEWEST_TRACES, _MOST_TRACES, _LARGEST_STEP = 13_000, 16, 256, 50_000
 _LATENTS = 32
 #: So many choices that go with single places get a vector of up to so many numbers.
 _MANY_CHOICES, _LONGEST_VECTOR = 12, 1024
-#: The priors of at most so many addresses are saved, each of at most so many bytes.
-_SAVED_PRIORS, _PRIOR_BYTES = 256, 1 << 16
 
 
 def draw_up(
@@ -60,7 +58,7 @@ def draw_up(
     work = length + sum(each.lengths.mean() for each in seen.axes)
     blueprint = Blueprint(
         width=width,
-        observations=tuple(seen.observations),
+        observations=with_sorting(seen, choices, observed, encoders),
         axes=tuple(each.axis for each in seen.axes),
         choices=records,
         categories=made.categories,
@@ -68,10 +66,10 @@ def draw_up(
         length=math.ceil(length),
         names=seen.names,
         masks=seen.masks(),
-        order=_fixed_order(choices, sample),
-        priors=_fixed_priors(choices, sample, dataset),
+        order=fixed_order(choices, sample),
+        priors=fixed_priors(choices, sample, dataset),
     )
-    return blueprint, seen.modules
+    return replace(blueprint, script=script_of(blueprint, choices, observed)), seen.modules
 
 
 def _better_encoders(
@@ -139,31 +137,3 @@ def _latents(choices: Variables, addresses: list[str], largest: int) -> Tensor:
     if not values.numel():
         return values.float()
     return squash(Scaling.from_table(fit_scaling(values))(values))
-
-
-def _fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
-    first, *others = sample.sub_batches
-    same = all(each.structure_hash == first.structure_hash for each in others)
-    return list(first.addresses) if same and len(first.addresses) == len(choices.forms) else []
-
-
-def _fixed_priors(
-    choices: Variables, sample: ts.Batch, dataset: ts.OfflineDataset
-) -> dict[str, tuple[Any, list[int]]]:
-    """Returns the priors that are the same in every trace, for data that were stored without."""
-    if len(choices.forms) > _SAVED_PRIORS:
-        return {}
-    priors, groups = {}, sample.by_address()
-    first = {each.address: each for each in dataset[int(sample.indices[0])].variables_controlled}
-    for address in choices.forms:
-        group = groups.get(address)
-        if group is None or len(group) < len(sample) or len(choices.forms[address]) > 1:
-            continue
-        # A prior that differs between traces scores one value differently, or rules it out.
-        with suppress(ts.UnknownFamilyError, ts.NotStackableError, ValueError, NotImplementedError):
-            scores = group.distribution.log_prob(group.values[:1].expand(group.values.shape))
-            if torch.allclose(scores, scores[0]):
-                form, data = capture_distribution(first[address].distribution)
-                if len(data) <= _PRIOR_BYTES:
-                    priors[address] = form, list(data)
-    return priors

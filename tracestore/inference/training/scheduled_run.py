@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 import tracestore as ts
-from tracestore.inference.network.network import InferenceNetwork, identity_of
+from tracestore.inference.network.network import InferenceNetwork, identity_of, record_of
 from tracestore.inference.training import ranks
 from tracestore.inference.training.averaging import AveragedWeights
 from tracestore.inference.training.run import Run, Settings, require_same
 from tracestore.inference.training.schedule import BETAS, WEIGHT_DECAY, Schedule
 from tracestore.inference.training.validation import Validation
 from tracestore.loading.loader import TraceLoader
+from tracestore.loading.sketch import TraceSketch
 
 
 class ScheduledRun(Run):
@@ -68,6 +69,7 @@ class ScheduledRun(Run):
             "identity": identity_of(self.network),
             "schedule": vars(self._schedule),
             "average": self._average.tensors,
+            "seen": vars(record_of(self.network).seen),
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -77,6 +79,7 @@ class ScheduledRun(Run):
         super()._restore(saved)
         self._schedule = Schedule(**saved["schedule"])
         self._average.load(saved["average"])
+        record_of(self.network).seen = TraceSketch(**saved.get("seen", {}))
         self._score_best_again()
 
     def _score_best_again(self) -> None:

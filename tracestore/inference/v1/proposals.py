@@ -13,7 +13,6 @@ import xxhash
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.results.checks import Check, check_unusualness
 from tracestore.inference.v1.core import Core
 from tracestore.inference.v1.encoders import find, label
 from tracestore.inference.v1.heads import Head, prior_where
@@ -55,9 +54,9 @@ class NetworkProposal(Handler):
         foreign = "the network knows none of the model's choices; is it from another model?"
         return [] if counts["known"] else [foreign]
 
-    def check_observation(self, record: Any) -> Check:
+    def unusualness(self, record: Any) -> Tensor:
         """The file has only the means and spreads of training, so only single numbers compare."""
-        return check_unusualness(self._extremeness / _FARTHEST)
+        return torch.tensor([self._extremeness / _FARTHEST])
 
     def begin(self, count: int) -> None:
         self._history = self._context.new_zeros(count, self._context.shape[1])

@@ -255,8 +255,8 @@ class _Likelihood:
         self.batch_shape = getattr(self._fn, "batch_shape", ())
         self.event_shape = getattr(self._fn, "event_shape", ())
 
-    def sample(self) -> torch.Tensor:
-        return self._fn.sample()
+    def sample(self, shape: tuple[int, ...] = ()) -> torch.Tensor:
+        return self._fn.sample(torch.Size(shape))
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
         if isinstance(self._mask, torch.Tensor):  # Data that is masked out may hold anything.

@@ -1,0 +1,94 @@
+"""A table of a posterior's figures, with a row for each number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from tracestore.inference.results import tables
+from tracestore.inference.results.marginal import Marginal, by_stem
+
+#: A table of more rows than this shows only the first and last few of each variable.
+_MOST_ROWS, _FIRST_ROWS, _MOST_VARIABLES = 40, 3, 10
+_HEADER = "", "mean", "std", "5%", "95%", "MC error", "ESS", "P(made)"
+
+
+class Row(NamedTuple):
+    """The figures of one number, over the runs that have it.
+
+    Attributes:
+        low, high: The 5% and 95% quantiles.
+        error: The Monte Carlo error of the mean.
+        ess: The effective size of those runs.
+        probability: The probability that a run has it at all.
+    """
+
+    mean: float
+    std: float
+    low: float
+    high: float
+    error: float
+    ess: float
+    probability: float
+
+
+class Summary(Mapping[str, Row]):
+    """Prints as a table, and maps labels such as "z" or "w[3]" to their rows.
+
+    Args:
+        least_size: An element that only some runs have needs this effective size. Its figures are
+            NaN otherwise.
+        from_prior: The keys whose values are only draws of the prior. Their figures are NaN too.
+    """
+
+    def __init__(self, marginals: list[Marginal], least_size: float, from_prior: set[str]) -> None:
+        self._rows: dict[str, Row] = {}
+        for each in marginals:
+            mean, std, error = each.moments()
+            low, high = each.quantiles(torch.tensor([0.05, 0.95], dtype=torch.float64))
+            size, figures = each.effective_size(), torch.stack([mean, std, low, high, error])
+            is_known = (each.mask.all(0) | (size >= least_size)) & (each.key not in from_prior)
+            figures = torch.cat([figures.where(is_known, math.nan), size[None]])
+            figures = torch.cat([figures, each.probability()[None]]).reshape(len(Row._fields), -1)
+            self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
+
+    def __getitem__(self, label: str) -> Row:
+        return self._rows[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        lines: list[list[str] | str] = [list(_HEADER)]
+        groups = by_stem(self) if len(self) > _MOST_ROWS else [list(self)]
+        shown = (
+            _MOST_VARIABLES
+            if sum(min(len(g), _FIRST_ROWS + 2) for g in groups) > _MOST_ROWS
+            else len(groups)
+        )
+        for labels in groups[:shown]:
+            if len(self) <= _MOST_ROWS or len(labels) <= _FIRST_ROWS + 2:
+                lines += map(self._cells, labels)
+            else:
+                lines += map(self._cells, labels[:_FIRST_ROWS])
+                lines += [self._left_out(labels[_FIRST_ROWS:-1]), self._cells(labels[-1])]
+        if rest := [label for labels in groups[shown:] for label in labels]:
+            lines.append(self._left_out(rest))
+        if any(math.isnan(row.mean) for row in self.values()):
+            lines.append("-: too few runs make this choice, or the network doesn't propose it")
+        return tables.layout(lines)
+
+    def _cells(self, label: str) -> list[str]:
+        row = self[label]
+        figures = [tables.number(each, row.std) for each in row[:5]]
+        return [label, *figures, f"{row.ess:,.0f}", f"{row.probability:.3g}"]
+
+    def _left_out(self, labels: list[str]) -> str:
+        least = min(self[label].ess for label in labels)
+        return f"... {len(labels):,} more, with an ESS of at least {least:,.0f}"

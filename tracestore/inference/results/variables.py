@@ -1,0 +1,73 @@
+"""Finds the variables of some weighted runs by their keys."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference.network.addresses import split_address
+from tracestore.inference.results.marginal import Marginal
+from tracestore.inference.survey.sample import some_of
+from tracestore.lazy import cached_property
+from tracestore.loading.batch.batch import decoder_of
+from tracestore.loading.batch.by_address import AddressBatch
+
+
+class Variables:
+    """The variables of a batch, each as a `Marginal` under the batch's importance weights."""
+
+    def __init__(self, batch: ts.Batch) -> None:
+        self._batch, self._log_weights = batch, batch.log_importance_weights
+
+    def __getitem__(self, key: str) -> Marginal:
+        """Returns the variable with an address or a name."""
+        group = self._groups.get(key) if isinstance(key, str) else None
+        if group is None or not isinstance(found := group.values, Tensor):
+            return Marginal(key, *self._batch.padded(key), self._log_weights)
+        # This is far quicker than `padded`, which searches all variables for each key.
+        values = found.new_zeros(len(self._batch), *found.shape[1:])
+        mask = torch.zeros_like(values, dtype=torch.bool)
+        values[group.rows], mask[group.rows] = found, True
+        return Marginal(key, values, mask, self._log_weights)
+
+    def key_of(self, address: str) -> str:
+        """Returns the name of an address if no other address has it, and otherwise the address."""
+        return self._unique_names.get(address, address)
+
+    def select(self, keys: str | Iterable[str] | None) -> list[Marginal]:
+        """Returns the variables with some keys, each followed by its repeats. Without keys, it
+        returns all controlled choices and tags that are real numbers."""
+        if keys is not None:
+            keys = [keys] if isinstance(keys, str) else keys
+            found = [self[key] for key in dict.fromkeys(r for k in keys for r in self._repeats(k))]
+            if others := [each.key for each in found if each.values.is_complex()]:
+                raise TypeError(f"{some_of(others)} is complex; tag its real and imaginary parts")
+            return found
+        found = []
+        for key in self._groups:
+            with suppress(ts.NotStackableError):  # Such as text.
+                found.append(self[key])
+        return [each for each in found if each.shape.numel() and not each.values.is_complex()]
+
+    def _repeats(self, key: str) -> list[str]:
+        repeats = (each for each in self._groups if each.removeprefix(f"{key}#").isdigit())
+        return [key, *sorted((each for each in repeats if "#" in each), key=split_address)]
+
+    @cached_property
+    def _groups(self) -> dict[str, AddressBatch]:
+        groups = self._batch.by_address() | self._batch.by_address("tag")
+        return {self.key_of(address): group for address, group in groups.items()}
+
+    @cached_property
+    def _unique_names(self) -> dict[str, str]:
+        names = {site.address: site.name for site in decoder_of(self._batch).rows.site_table.sites}
+        uses = Counter(names.values())
+        return {address: name for address, name in names.items() if name and uses[name] == 1}
+
+    def __reduce__(self) -> tuple[type, tuple[ts.Batch]]:
+        return Variables, (self._batch,)

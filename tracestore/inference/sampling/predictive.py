@@ -1,0 +1,116 @@
+"""Posterior predictive runs: the model runs again with a posterior's choices, and draws its
+observations afresh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tracestore as ts
+from tracestore.inference.sampling.conditioning import ASKED, noted
+from tracestore.inference.sampling.fresh_runs import DrawingObservations
+from tracestore.inference.sampling.roles import RoleFinder
+from tracestore.inference.survey.sample import some_of
+from tracestore.loading.batch.batch import reweighted_rows
+from tracestore.simulate.handlers import Statement, Weighted
+
+_DIVERGED = "diverged: "
+
+
+@dataclass
+class Predictor:
+    """Makes the predictive runs of one posterior. A pickled copy has no model.
+
+    Attributes:
+        finder: Has the model's runner, and knows what its observations are.
+    """
+
+    finder: RoleFinder | None = field(repr=False, default=None)
+
+    def run(self, posterior: ts.Batch, count: int, seed: int) -> ts.Batch:
+        """Returns `count` equally weighted runs, given the weighted runs of the posterior."""
+        finder = self.finder
+        if finder is None or (finder.unscored and not finder.is_simulator()):
+            raise ValueError(
+                "predictive runs need a model that simulates its observations, and this result "
+                "has none; pass that model to posterior()"
+            )
+        # Without a likelihood the uncontrolled choices are noise, which the runs say nothing about.
+        handler = _Replay(posterior, finder.roles.inputs, not finder.unscored)
+        made = finder.trials.runner.run(handler, count, seed)
+        uncontrolled = made.batch.by_address("uncontrolled") if not finder.unscored else {}
+        drawn = {a for a, each in uncontrolled.items() if _is_real(each.parts[0].values)}
+        if lost := [*noted(made.counts, _DIVERGED), *drawn.difference(noted(made.counts, ASKED))]:
+            raise ValueError(
+                f"the posterior's runs can't be repeated at {some_of(lost)}. Make every random "
+                "value that decides the model's course a controlled choice"
+            )
+        return reweighted_rows(made.batch, np.arange(count))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Predictor, ()
+
+
+def _is_real(values: Any) -> bool:
+    """Pyro's plates are uncontrolled choices too, but their values are only indices."""
+    return isinstance(values, Tensor) and values.is_floating_point()
+
+
+class _Replay(DrawingObservations):
+    """Each run takes its choices and inputs from one of some weighted runs, picked at random.
+
+    Args:
+        inputs: The observations that the model treats as covariates.
+    """
+
+    keeps_outputs = True
+
+    def __init__(self, runs: ts.Batch, inputs: frozenset[str], with_uncontrolled: bool) -> None:
+        super().__init__()
+        self._runs, self._inputs, self.decides_uncontrolled = runs, inputs, with_uncontrolled
+        self._weights = runs.log_importance_weights.softmax(0)
+        self._stored: dict[str, tuple[Tensor, Any]] = {}
+
+    def begin(self, count: int) -> None:
+        self._sources = torch.multinomial(self._weights, count, replacement=True)
+
+    def choose(self, at: Statement, prior: Any) -> Weighted | None:
+        self.counts[ASKED + at.address] += 1
+        if (answer := self._repeat(at)) is None:
+            self.counts[_DIVERGED + at.address] += 1
+        return answer
+
+    def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
+        return self.choose(at, prior)
+
+    def covariate(self, at: Statement, value: Any) -> Weighted | None:
+        return self._repeat(at)
+
+    def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
+        if at.address in self._inputs:
+            return self._repeat(at)
+        return super().observe(at, likelihood, value)
+
+    def _repeat(self, at: Statement) -> Weighted | None:
+        """Returns the stored values of a statement, unless a picked run didn't make it."""
+        if not self._stored:
+            for kind in ("controlled", "uncontrolled", "observed"):
+                groups = self._runs.by_address(kind).items()
+                self._stored |= {address: (each.rows, each.values) for address, each in groups}
+        if at.address not in self._stored:
+            return None
+        rows, values = self._stored[at.address]
+        sources = self._sources if at.rows is None else self._sources[at.rows]
+        places = torch.searchsorted(rows, sources).clamp(max=len(rows) - 1)
+        if not torch.equal(rows[places], sources):
+            return None
+        picked = (
+            values[places]
+            if isinstance(values, Tensor)
+            else torch.stack([values[p] for p in places])
+        )
+        return picked if at.rank else picked[0], 0.0

@@ -1,0 +1,96 @@
+"""Finds what all traces of a dataset have in common: the order of their choices, and priors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+import tracestore as ts
+from tracestore.inference.network.addresses import AddressBook
+from tracestore.inference.network.blueprint import Blueprint, FixedChoice
+from tracestore.inference.survey.sample import Variables
+from tracestore.trace.distributions.codecs import capture_distribution
+
+#: The priors of at most so many addresses are saved, each of at most so many bytes.
+_SAVED_PRIORS, _PRIOR_BYTES = 4096, 1 << 20
+
+
+def fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
+    first, *others = sample.sub_batches
+    same = all(each.structure_hash == first.structure_hash for each in others)
+    return list(first.addresses) if same and len(first.addresses) == len(choices.forms) else []
+
+
+def fixed_priors(
+    choices: Variables, sample: ts.Batch, dataset: ts.OfflineDataset
+) -> dict[str, tuple[Any, list[int]]]:
+    """Returns the priors that are the same in every trace, for data that were stored without."""
+    if len(choices.forms) > _SAVED_PRIORS:
+        return {}
+    priors, groups = {}, sample.by_address()
+    first = {each.address: each for each in dataset[int(sample.indices[0])].variables_controlled}
+    for address in choices.forms:
+        group = groups.get(address)
+        if group is None or len(group) < len(sample) or len(choices.forms[address]) > 1:
+            continue
+        # A prior that differs between traces scores one value differently, or rules it out.
+        with suppress(ts.UnknownFamilyError, ts.NotStackableError, ValueError, NotImplementedError):
+            scores = group.distribution.log_prob(group.values[:1].expand(group.values.shape))
+            if torch.allclose(scores, scores[0]):
+                form, data = capture_distribution(first[address].distribution)
+                if len(data) <= _PRIOR_BYTES:
+                    priors[address] = form, list(data)
+    return priors
+
+
+def script_of(
+    blueprint: Blueprint, choices: Variables, observed: Variables
+) -> tuple[FixedChoice, ...]:
+    """Returns the choices in their order, or none if drawing them needs the model."""
+    book = AddressBook(blueprint.observations, blueprint.choices)
+    for address in blueprint.order:
+        learned = blueprint.choices[book[address].choice]
+        if learned.kinds and not learned.stand_in and address not in blueprint.priors:
+            return ()
+        if len(choices.forms[address]) > 1:
+            return ()
+    if not blueprint.order or (follows := _follows(blueprint, choices, observed)) is None:
+        return ()
+    forms = [choices.forms[address][0] for address in blueprint.order]
+    uses = Counter(form.name for form in forms)
+    return tuple(
+        FixedChoice(
+            address,
+            form.name,
+            form.name if form.name and uses[form.name] == 1 else address,
+            tuple(form.shape),
+            str(form.dtype).removeprefix("torch."),
+            tuple(before),
+        )
+        for address, form, before in zip(blueprint.order, forms, follows)
+    )
+
+
+def _follows(
+    blueprint: Blueprint, choices: Variables, observed: Variables
+) -> list[list[str]] | None:
+    """Returns the observations just before each choice, where the network goes by them to find a
+    choice's place. The result is None if they differ between traces."""
+    follows: list[list[str]] = [[] for _ in range(len(blueprint.order) + 1)]
+    if any(each.axis is not None and each.stride is None for each in blueprint.choices):
+        made = np.sort(np.concatenate([family.order for family in choices.families]))
+        for address in (each for own in observed.stems.values() for each in own):
+            parts = observed.values([address])
+            before = {
+                count
+                for part in parts
+                for count in made.searchsorted(part.order) - part.rows * len(blueprint.order)
+            }
+            if len(before) > 1:
+                return None
+            follows[before.pop() if before else -1].append(address)
+    return follows[:-1]
