@@ -189,7 +189,7 @@ def test_weights_that_training_ignored_are_put_back_or_refused(tmp_path):
     network = trained(gaussian, tmp_path / "a", False, proposal={"z": Normal(2.0, 0.7)})
     assert_near(inferred(gaussian, network, 2.0, 8000), 1.6, 0.447)
     network = trained(gaussian, tmp_path / "b", False, proposal={"z": td.StudentT(2.0, 2.0, 0.3)})
-    with refusal("Training ignored that share of the dataset's importance weights"):
+    with refusal("Training capped or ignored that share of the dataset's importance weights"):
         inferred(gaussian, network, 2.0)
 
 

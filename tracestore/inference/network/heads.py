@@ -105,7 +105,9 @@ class NumberHead(nn.Linear):
         columns are the logit of the gain, a pull, a unit and a log scale. Its mean is the product
         of the gain, the pull and the unit."""
         sizes = [1, 1, COMPONENTS, COMPONENTS, COMPONENTS]
-        more_gain, more_pull, logits, shift, log_scale = self(state).split(sizes, 1)
+        # With each column contiguous, the arithmetic on these narrow tensors is vectorized.
+        outputs = torch.addmm(self.bias[:, None], self.weight, state.T).T
+        more_gain, more_pull, logits, shift, log_scale = outputs.split(sizes, 1)
         gain, pull, unit, log_spread = start.split(1, 1)
         bounds = bounds and (bounds[0].to(state), bounds[1].to(state))
         gain = (gain + more_gain).clamp(-MOST_GAIN, MOST_GAIN)
@@ -133,8 +135,8 @@ class CategoryHead(nn.Linear):
 
 def draw_index(probs: Tensor) -> Tensor:
     """Draws an index into the last dimension, which is kept."""
-    sums = probs.double().cumsum(-1)
-    return (sums < sums[..., -1:] * (1 - torch.rand_like(sums[..., -1:]))).sum(-1, keepdim=True)
+    sums = probs.movedim(-1, 0).double().cumsum(0)
+    return (sums < sums[-1] * (1 - torch.rand_like(sums[-1]))).sum(0)[..., None]
 
 
 def _mass(low: Tensor, high: Tensor) -> Tensor:

@@ -92,7 +92,10 @@ class Layers(nn.Module):
         self, given: Tensor, features: Tensor, memory: list[Tensor], shared: Tensor
     ) -> Tensor:
         """Repeats are many, so they skip the second block."""
-        state = self.block(given + self.inputs(torch.cat([features, *memory], 1)))
+        state, parts = given.expand(len(features), -1) + self.inputs.bias, [features, *memory]
+        for part, weight in zip(parts, self.inputs.weight.split([p.shape[1] for p in parts], 1)):
+            state.addmm_(part, weight.T)
+        state = self.block(state)
         own = (shared == 0).nonzero()[:, 0].to(self.device)
         if len(own) == len(state):
             return self.extra_block(state)

@@ -138,8 +138,8 @@ class Slots:
         ordinal, gap = shared * at.ordinal, follows * at.gap
         numbers = [centre, wider, centre + deviation, at.total * rate.sqrt()]
         counters = [(-ordinal).exp(), (ordinal * rate).clamp(max=1), (-gap).exp(), (-gap / 6).exp()]
-        features = [squash(torch.stack(numbers, 1)), torch.stack(counters, 1), at.prior[:, 2:]]
-        return torch.cat([*features, at.lags[:, -SHOWN_LAGS:]], 1), torch.stack(start, 1)
+        features = [squash(torch.stack(numbers)), torch.stack(counters), at.prior.T[2:]]
+        return torch.cat([*features, at.lags.T[-SHOWN_LAGS:]]).T, torch.stack(start).T
 
     # Each of the following fits its tables if they aren't there yet, and otherwise does nothing.
 

@@ -52,7 +52,7 @@ class Summary(Mapping[str, Row]):
             size, figures = each.effective_size(), torch.stack([mean, std, low, high, error])
             is_known = (each.mask.all(0) | (size >= least_size)) & (each.key not in from_prior)
             figures = torch.cat([figures.where(is_known, math.nan), size[None]])
-            figures = torch.cat([figures, each.probability()[None]]).reshape(len(Row._fields), -1)
+            figures = torch.cat([figures, each.probability()[None]]).reshape(len(figures) + 1, -1)
             self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
 
     def __getitem__(self, label: str) -> Row:

@@ -18,6 +18,9 @@ from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.stacked import Stacked, batch_from
 from tracestore.trace.values import numeric_tensor
 
+#: Stands for the set of observations of every run, if there is only one.
+ONLY_SET = torch.zeros(1, dtype=torch.int64)
+
 
 class Given:
     """Checks some sets of observations against a network, and encodes them.
@@ -80,13 +83,14 @@ class Given:
                 along = core.blueprint.observations[number].along
                 self.steps[address] = leads[number], as_places(as_real(value), along).shape[1]
 
-    def state(self, slot: int, sets: Tensor | int) -> Tensor:
-        """Returns what a slot's state gets from the slot itself and from whole sets."""
-        return torch.addcmul(self._query[slot], self._focus[slot], self._context)[sets]
+    def state(self, slot: int, sets: Tensor) -> Tensor:
+        """Returns what a slot's state gets from the slot itself and from each of some sets."""
+        states = torch.addcmul(self._query[slot], self._focus[slot], self._context)
+        return states.index_select(0, sets.to(states.device))
 
-    def estimate(self, slot: int, sets: Tensor | int) -> Tensor:
+    def estimate(self, slot: int, sets: Tensor) -> Tensor:
         """Returns a slot's linear estimate from some of the sets."""
-        return self._estimates[:, self._columns[slot]][sets]
+        return self._estimates[:, self._columns[slot]].index_select(0, sets)
 
     def place_index(self, axis: int, sets: Tensor, places: Tensor) -> Tensor:
         """Returns where some places of some sets are in `local` and `windows`."""

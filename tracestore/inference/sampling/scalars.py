@@ -30,7 +30,7 @@ from tracestore.inference.network.heads import (
 from tracestore.inference.network.priors import Categories, Numbers, Prior
 from tracestore.inference.network.scaling import LINEAR_RANGE
 from tracestore.inference.network.slots import FAR, FEATURES, LAGS, PRIOR_COLUMNS, SHOWN_LAGS
-from tracestore.inference.sampling.given import Given
+from tracestore.inference.sampling.given import ONLY_SET, Given
 from tracestore.inference.sampling.history import History
 
 _normal_quantile = NormalDist().inv_cdf
@@ -69,7 +69,7 @@ class _Slot:
         self.number, self.choice = number, core.blueprint.choices[slots.choices[number]]
         self.scaling = Standard(*slots["slot scaling"][number].tolist())
         self.guess = slots["guess"][number].tolist()
-        self.estimate = given.estimate(number, 0).item()
+        self.estimate = given.estimate(number, ONLY_SET).item()
         self.error = slots["estimate errors"][number].item()
         self.rate, self.offset = slots.traits[number, 1].item(), slots.offsets.item(number)
         weights = slots["guess weights"][number]
@@ -78,7 +78,7 @@ class _Slot:
         near = torch.zeros(1) if axis is None else given.windows[axis] @ weights[4 + LAGS :]
         #: For each place, the part of the guess that doesn't depend on the run.
         self.deviations = (near + constant + estimate_weight * self.estimate).tolist()
-        self.state = (given.state(number, 0) + layers.inputs.bias).numpy()
+        self.state = (given.state(number, ONLY_SET)[0] + layers.inputs.bias).numpy()
         self.local = None if axis is None else given.local[axis].numpy()
         key = given.keys[number]
         self.told = (key[:, None] * layers.numbers.weight).numpy()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tracestore.inference.network.choices import interval_of
 from tracestore.inference.network.core import Core
@@ -22,11 +24,8 @@ from tracestore.inference.network.slots import (
     describe_categories,
     describe_numbers,
 )
-from tracestore.inference.sampling.given import Given
+from tracestore.inference.sampling.given import ONLY_SET, Given
 from tracestore.inference.sampling.history import History, Rows
-
-#: The set of observations of every row, if there is only one.
-_ONLY_SET = torch.zeros(1, dtype=torch.int64)
 
 
 class Fixed(NamedTuple):
@@ -69,14 +68,14 @@ class Step:
         self._choice, self._first = core.blueprint.choices[number], int(core.slots.first[number])
         self._among, self._even_share, self._runs = among, even_share, len(history.counts[rows])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def draw(self, prior: Prior, fixed: Fixed | None) -> tuple[Tensor, Tensor]:
         """Returns the elements, [runs, size], and their log density, [runs]."""
         choice, history, rows = self._choice, self._history, self._rows
         width = choice.slots if choice.parallel else prior.size
         self._copies, count = prior.size // width, self._runs * (prior.size // width)
         self._scores = torch.zeros(count, width, dtype=torch.float64)
-        self._sets = self._of_runs(history.sets) if self._given.count > 1 else _ONLY_SET
+        self._sets = self._of_runs(rows, history.sets) if self._given.count > 1 else ONLY_SET
         if choice.parallel:  # Its rows see the earlier choices only through the sums.
             self._last = np.zeros((count, history.last.shape[1]), np.float32)
             self._lags = np.zeros((count, history.lags.shape[1]), np.float32)
@@ -148,47 +147,51 @@ class Step:
 
     def _state(self, described: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the state for the current element, and the `start` of its head."""
+        history, rows = self._history, self._rows
+        is_first = not (
+            self._choice.parallel or history.counts[rows].any() or history.made[rows].any()
+        )
+        if not is_first or not torch.equal(described, described[:1].expand_as(described)):
+            return self._state_of(described, rows, self._sets)
+        # Before their first element, all runs with one set of observations have the same state.
+        sets, first, which = np.unique(history.sets[rows], return_index=True, return_inverse=True)
+        some = np.arange(len(history.sets))[rows][first]
+        state, start = self._state_of(described[first], some, torch.from_numpy(sets))
+        return F.embedding(index := torch.from_numpy(which).to(state.device), state), start[index]
+
+    def _state_of(self, described: Tensor, rows: Rows, sets: Tensor) -> tuple[Tensor, Tensor]:
         choice, given, history, layers = self._choice, self._given, self._history, self._core.layers
-        count = len(described)
+        count, of_runs = len(described), partial(self._of_runs, rows)
         slots = torch.tensor([self._slot])
         ordinal = total = gap = torch.zeros(count, dtype=torch.float32)
         if choice.shared:
-            ordinal, total = self._of_runs(history.repeats(self._slot)).float().unbind(1)
+            ordinal, total = of_runs(history.repeats(self._slot)).float().unbind(1)
         if choice.parallel:
             ordinal = ordinal + torch.arange(self._copies).repeat(self._runs)
             total, last, lags = gap, torch.from_numpy(self._last), torch.from_numpy(self._lags)
         else:
-            last, lags = self._of_runs(history.last), self._of_runs(history.lags)
-        counts, state = self._of_runs(history.counts), given.state(self._slot, self._sets)
+            last, lags = of_runs(history.last), of_runs(history.lags)
+        counts, state = of_runs(history.counts), given.state(self._slot, sets)
         window = torch.zeros(1, WINDOW * bool(given.windows), dtype=torch.float32)
         if choice.axis is not None:
             if choice.stride is None:
-                place = self._of_runs(history.made)[:, choice.axis]
-                gap = counts.sum(1) - self._of_runs(history.marks)[:, choice.axis]
+                place = of_runs(history.made)[:, choice.axis]
+                gap = counts.sum(1) - of_runs(history.marks)[:, choice.axis]
             else:
                 offset = self._core.slots.offsets[self._slot]
                 place = (ordinal.double() * choice.stride + offset + 1e-6).long()
-            place = given.place_index(choice.axis, self._sets, place)
+            place = given.place_index(choice.axis, sets, place)
             place = place[:1] if (place == place[0]).all() else place
             window = given.windows[choice.axis].index_select(0, place)
             state = state + given.local[choice.axis].index_select(0, place.to(layers.device))
-        estimate = given.estimate(self._slot, self._sets).expand(count)
+        estimate = given.estimate(self._slot, sets).expand(count)
         at = Situation(slots, described, estimate, ordinal, total, gap, lags, window)
         features, start = self._core.slots.features(at)
         scales = torch.stack(memory_scales(*counts.unbind(1)), 1)
-        sums, device = self._of_runs(history.sums) * scales[..., None], layers.device
+        sums, device = of_runs(history.sums) * scales[..., None], layers.device
         memory = [sums.flatten(1).to(device), last.to(device)]
         shared = self._core.slots.traits[slots, 0].expand(count)
-        state, features = state.expand(count, -1), features.to(device)
-        if not counts.any() and not choice.parallel and not self._column:
-            # Before their first element, the runs of a set of observations are nearly always alike.
-            _, which, sizes = self._sets.expand(count).unique_consecutive(True, True)
-            first = sizes.cumsum(0) - sizes
-            if all(torch.equal(each[first][which], each) for each in (state, features)):
-                memory = [each[first] for each in memory]
-                state = layers.state(state[first], features[first], memory, shared[first])
-                return state[which], start.to(device)
-        return layers.state(state, features, memory, shared), start.to(device)
+        return layers.state(state, features.to(device), memory, shared), start.to(device)
 
     def _tell(self, drawn: _Drawn) -> tuple[np.ndarray, np.ndarray]:
         """Counts the current element as a repeat, and returns its message and its residual."""
@@ -211,7 +214,7 @@ class Step:
         """Takes [runs, size, ...] to the current element of each row."""
         return array[self._among].reshape(len(self._scores), -1, *array.shape[2:])[:, self._column]
 
-    def _of_runs(self, array: np.ndarray) -> Tensor:
-        """Takes an array of the history to one entry for each row."""
-        own = array[self._rows]
+    def _of_runs(self, rows: Rows, array: np.ndarray) -> Tensor:
+        """Takes an array of the history to one entry for each row of some runs."""
+        own = array[rows]
         return torch.from_numpy(own.repeat(self._copies, 0) if self._copies > 1 else own)
