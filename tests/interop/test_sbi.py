@@ -4,8 +4,10 @@ import pytest
 import torch
 from sbi.inference import FMPE, MNLE, NLE, NPE, NPE_B, NRE, Simformer
 from sbi.neural_nets import MAFConfig, MDNConfig
+from sbi.neural_nets.embedding_nets import PermutationInvariantEmbedding
 from sbi.utils import BoxUniform
 from torch.distributions import Independent, MultivariateNormal, Normal
+from torch.utils.data import default_collate
 
 import tracestore as ts
 from tracestore.interop.sbi import simulations, train
@@ -151,6 +153,42 @@ def test_workers_read_the_same_batches_and_slurm_shards_nothing(monkeypatch):
     assert torch.equal(epoch(trainer, 0, 50, 0.1, False, {"num_workers": 1})[0][0], alone)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_fn_gets_what_sbi_would_give_it(workers):
+    def given(run):
+        calls = set()
+
+        def collate(rows):
+            columns = tuple((each.shape, each.dtype) for each in rows[0])
+            calls.add((type(rows), len(rows), type(rows[0]), columns))
+            return default_collate(rows)
+
+        run({"collate_fn": collate}, training_batch_size=20, validation_fraction=0.5, **BRIEF)
+        return calls
+
+    def in_memory(loading, **options):
+        trainer = make().append_simulations(*dataset.stack(["theta", "x"]).values())
+        trainer.train(dataloader_kwargs=loading, **options)
+
+    def stored(loading, **options):
+        train(make(), dataset, dataloader_kwargs={**loading, "num_workers": workers}, **options)
+
+    dataset = simulate("d", 100)
+    assert given(stored) == given(in_memory) != set()
+
+
+def test_a_trainer_learns_and_validates_on_what_its_collate_fn_returns():
+    def add_noise(rows):
+        theta, x, mask = default_collate(rows)
+        return theta, x + 0.5 * torch.randn_like(x), mask
+
+    trainer, theta = make(), PRIOR.sample((4000,))
+    train(trainer, write("d", theta, theta), dataloader_kwargs={"collate_fn": add_noise}, **QUICK)
+    assert_true_posterior(trainer)
+    # The true posterior's entropy is 1.23. Validation without the noise would give about 0.45.
+    assert trainer.summary["validation_loss"][-1] == pytest.approx(1.23, abs=0.3)
+
+
 def test_z_scores_are_those_of_all_the_training_data():
     theta = PRIOR.sample((2000,))
     x = torch.stack([theta[:, 0].exp() ** 2, torch.zeros(2000), torch.full([2000], 7.0)], 1)
@@ -207,6 +245,41 @@ def test_invalid_simulations_are_refused_where_excluding_them_biases(kind, optio
         train(trainer, with_invalid, **options)
     train(trainer, with_invalid, exclude_invalid_x=True, **options, **BRIEF)
     assert sum(len(side[1]) for side in epoch(trainer, 0, 1)) == 360
+
+
+def padded(path, proposal, padding=torch.nan, every=2):
+    """Three trials in each simulation, of which some have padding in place of the last."""
+    theta = proposal.sample((200,))
+    x = theta[:, None] + 0.5 * torch.randn(200, 3, 2)
+    x[::every, 2] = padding
+    return write(path, theta, x)
+
+
+def trainer_for_trials():
+    embedding = PermutationInvariantEmbedding(torch.nn.Linear(2, 4), 4, num_hiddens=8, output_dim=4)
+    return make(estimator=MAFConfig(num_transforms=1, embedding_net=embedding))
+
+
+@pytest.mark.parametrize("every", [1, 2, 200])  # With 200 the pilot has no padding.
+def test_nan_padding_is_kept_in_every_round_if_the_embedding_accepts_it(every, caplog):
+    trainer = trainer_for_trials()
+    with caplog.at_level(logging.WARNING):
+        train(trainer, padded("first", PRIOR, every=every), exclude_invalid_x=False, **BRIEF)
+        train(trainer, padded("second", NARROW, every=every), proposal=NARROW, **BRIEF)
+    assert "NaN" not in caplog.text
+    x = torch.cat([side[1] for side in epoch(trainer, 0, 1)])
+    assert (len(x), x.isnan().any((1, 2)).sum()) == (400, 400 // every)
+    assert torch.tensor(trainer.summary["validation_loss"]).isfinite().all()
+
+
+def test_only_nan_is_padding_and_only_for_a_posteriors_embedding():
+    with pytest.raises(ValueError, match="100 Inf .* does not allow invalid"):
+        train(trainer_for_trials(), padded("inf", NARROW, torch.inf), proposal=NARROW)
+    embedding = PermutationInvariantEmbedding(torch.nn.Linear(2, 4), 4)  # NLE gives it theta.
+    with pytest.raises(ValueError, match="100 NaN .* does not allow invalid"):
+        train(make(NLE, MAFConfig(embedding_net=embedding)), padded("nan", PRIOR))
+    with pytest.raises(ValueError, match="no simulation is valid.*exclude_invalid_x=False"):
+        train(trainer_for_trials(), padded("all", PRIOR, every=1))
 
 
 @pytest.mark.parametrize("kind", [NPE, FMPE])

@@ -27,12 +27,14 @@ class Method:
     Attributes:
         learns_posterior: True for NPE and FMPE. NLE and NRE don't care where theta came from.
         from_prior: Whether sbi takes the simulations for draws from the prior.
+        accepts_nan: Whether the embedding of x takes NaN as padding, such as for missing trials.
         prior: None if the trainer was made without one.
     """
 
     name: str
     learns_posterior: bool
     from_prior: bool
+    accepts_nan: bool
     prior: Any
     proposal: Any
 
@@ -61,9 +63,13 @@ def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> 
     if not weighted or method.proposal is None:  # Otherwise the weights have explained theta.
         _check_prior(simulations, method, weighted)
     if exclude_invalid_x and not valid:
-        raise ValueError("no simulation is valid: every x has a NaN or an infinity")
-    report = npe_msg_on_invalid_x if method.tolerates_exclusion else nle_nre_apt_msg_on_invalid_x
-    report(nans, infinities, exclude_invalid_x, method.name)
+        advice = "; pass exclude_invalid_x=False if NaN is padding" if method.accepts_nan else ""
+        raise ValueError(f"no simulation is valid: every x has a NaN or an infinity{advice}")
+    keeps_padding = method.accepts_nan and not (infinities or exclude_invalid_x)
+    if method.tolerates_exclusion or keeps_padding:
+        npe_msg_on_invalid_x(nans, infinities, exclude_invalid_x, method.name, method.accepts_nan)
+    else:
+        nle_nre_apt_msg_on_invalid_x(nans, infinities, exclude_invalid_x, method.name)
     failures = len(simulations.dataset.failures)
     if failures and not (method.tolerates_exclusion or exclude_invalid_x):
         raise ValueError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +78,11 @@ class Part(NamedTuple):
 
 
 class Loader:
-    """Full batches of `(theta, x, prior_mask)`, in which the rounds are shuffled together."""
+    """Full batches of `(theta, x, prior_mask)`, in which the rounds are shuffled together.
+
+    A `collate_fn` among the options makes each batch from a list of such rows, as in sbi. The other
+    options go to `make_loader`.
+    """
 
     def __init__(
         self, purpose: str, parts: Iterable[Part], batch_size: int, options: Mapping[str, Any]
@@ -90,19 +94,22 @@ class Loader:
             )
         self._sizes = [part.size for part in parts]
         self.batch_size = min(batch_size, sum(self._sizes))
+        options = dict(options)
+        self._collate = options.pop("collate_fn", None)
         self._queues = [_Queue(part, self.batch_size, options) for part in parts]
 
     def __len__(self) -> int:
         return sum(self._sizes) // self.batch_size
 
-    def __iter__(self) -> Iterator[list[torch.Tensor]]:
+    def __iter__(self) -> Iterator[Sequence[torch.Tensor]]:
         generator = np.random.default_rng(int(torch.randint(1 << 62, ())))
         left = np.array(self._sizes)
         for _ in range(len(self)):
             counts = generator.multivariate_hypergeometric(left, self.batch_size)
             left -= counts
             taken = [queue.take(count) for queue, count in zip(self._queues, counts) if count]
-            yield [torch.cat(column) for column in zip(*taken)]
+            batch = [torch.cat(column) for column in zip(*taken)]
+            yield batch if self._collate is None else self._collate(list(zip(*batch)))
 
 
 class _Queue:

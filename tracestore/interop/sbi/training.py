@@ -48,7 +48,8 @@ def train(
         trainer: An NPE, NLE, NRE, FMPE or NPSE, or one of their variants.
         theta, x: An address or name, or several, whose values are flattened and joined.
         options: Those of `trainer.train`, and `proposal`, `exclude_invalid_x` and `from_round` of
-            `trainer.append_simulations`. `dataloader_kwargs` go to `make_loader`.
+            `trainer.append_simulations`. `dataloader_kwargs` may hold a `collate_fn`, which works
+            as in sbi, and options of `make_loader`.
 
     Returns:
         The trained estimator. `trainer.build_posterior()` then works as usual.
@@ -105,7 +106,9 @@ def _method(trainer: Any, proposal: Any) -> Method:
             "NPE_B weights its rounds by the simulations that it holds in memory; "
             "for several stored rounds use NPE"
         )
-    return Method(name, isinstance(trainer, _OF_POSTERIORS), from_prior, prior, proposal)
+    learns_posterior = isinstance(trainer, _OF_POSTERIORS)
+    accepts_nan = learns_posterior and trainer._nan_tolerant_x_embedding() is not None
+    return Method(name, learns_posterior, from_prior, accepts_nan, prior, proposal)
 
 
 @contextmanager
