@@ -3,10 +3,12 @@
 import runpy
 import shutil
 import subprocess
+from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.support import ROOT, python
 
@@ -47,6 +49,14 @@ def test_an_installed_copy_does_the_main_job(tmp_path, route):
     assert "50 traces" in python(site / "bin/sort_dataset", "raw", "again", **outside).stdout
     python(site / "bin/tracestore", "report", "again", "-o", "page.html", **outside)
     assert (work / "page.html").stat().st_size and (site / "tracestore/py.typed").exists()
+    [installed] = metadata.distributions(name="tracestore", path=[str(site)])
+    assert "tables" in installed.metadata.get_all("Provides-Extra")  # Although it is empty.
+
+
+def test_every_package_that_users_install_has_a_lower_bound_to_test():
+    bounds = dict(line.split("==") for line in python(ROOT / "tools/oldest.py").stdout.split())
+    assert {"numpy", "fsspec", "pillow", "pypng", "sbi"} <= bounds.keys()
+    assert "pytest" not in bounds and all(map(Version, bounds.values()))
 
 
 def test_everything_that_the_dev_extra_needs_is_pinned_within_its_range():
