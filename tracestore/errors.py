@@ -10,7 +10,7 @@ class DatasetNotFoundError(TraceStoreError):
 
 
 class CorruptDatasetError(TraceStoreError):
-    """A file doesn't hold what was written to it."""
+    """A file doesn't hold what was written to it. One that can't be read raises OSError."""
 
 
 class IncompleteDatasetError(TraceStoreError):

@@ -51,4 +51,5 @@ def decompress(frame: Buffer, limit: int) -> bytes:
             raise ValueError(f"a frame declares {size:,} bytes, where the limit is {limit:,}")
         return _contexts.decompress(frame)
     except zstandard.ZstdError as error:
-        raise ValueError(str(error)) from None
+        kind = MemoryError if "not enough memory" in str(error) else ValueError
+        raise kind(str(error)) from None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sqlite3
+import stat
 import threading
 import weakref
 from collections import OrderedDict
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from tracestore.errors import CorruptDatasetError, FormatVersionError, MissingFi
 from tracestore.storage.checksummed_json import FORMAT_VERSION
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import ShelfEntry
+from tracestore.storage.shelf.failures import is_damage, read_through, require_short_path
 
 APPLICATION_ID = int.from_bytes(b"TrSt", "big")
 #: As sqlitedict creates it.
@@ -35,6 +39,8 @@ class ShelfFile:
         self.folder, self.entry = folder, entry
         self.location = folder.location(entry.name)
         self.vetted = False
+        #: Whether SQLite has found wrong bytes in the file, while the disk could read all of it.
+        self.malformed = False
 
 
 class Connections:
@@ -48,21 +54,25 @@ class Connections:
         return Connections, (self.capacity,)
 
     def query(self, source: ShelfFile, statement: str, parameters: tuple[Any, ...]) -> Any:
-        """The first row of the result."""
+        """Returns the first row of the result.
+
+        Raises CorruptDatasetError if the file's bytes are wrong, and OSError if it can't be read.
+        """
         try:
-            with _lock:
-                if (found := self._open.get(source)) is not None:
-                    self._open.move_to_end(source)
-                    return found[0].execute(statement, parameters).fetchone()
-            self._make_room(source)
-            opened = _connect(source)  # It may download, so other threads go on meanwhile.
-            with _lock:
-                if self._open.setdefault(source, opened) is not opened:
-                    opened[1].close()
-                while len(self._open) > self.capacity:
-                    self._open.popitem(last=False)[1][1].close()
-                return self._open[source][0].execute(statement, parameters).fetchone()
+            return self._execute(source, statement, parameters)
+        except (sqlite3.Error, UnicodeDecodeError):
+            self._forget(source)
+        # SQLite calls a file malformed when the disk fails too. So a plain read has to succeed,
+        # and a new connection has to fail again.
+        if not source.malformed:
+            with _lease(source) as path:
+                read_through(path)
+        try:
+            return self._execute(source, statement, parameters)
         except (sqlite3.Error, UnicodeDecodeError) as error:
+            if not is_damage(error):
+                raise OSError(errno.EIO, f"can't read {source.location}: {error}") from None
+            source.malformed = True
             raise CorruptDatasetError(f"{source.location} is damaged: {error}") from None
 
     def close(self) -> None:
@@ -73,11 +83,28 @@ class Connections:
         """After damage: True if the shelf is a copy that can be replaced, and is worth a reread."""
         if not source.folder.renew(source.entry):
             return False
+        self._forget(source)
+        return True
+
+    def _execute(self, source: ShelfFile, statement: str, parameters: tuple[Any, ...]) -> Any:
+        with _lock:
+            if (found := self._open.get(source)) is not None:
+                self._open.move_to_end(source)
+                return found[0].execute(statement, parameters).fetchone()
+        self._make_room(source)
+        opened = _connect(source)  # It may download, so other threads go on meanwhile.
+        with _lock:
+            if self._open.setdefault(source, opened) is not opened:
+                opened[1].close()
+            while len(self._open) > self.capacity:
+                self._open.popitem(last=False)[1][1].close()
+            return self._open[source][0].execute(statement, parameters).fetchone()
+
+    def _forget(self, source: ShelfFile) -> None:
         with _lock:
             if (opened := self._open.pop(source, None)) is not None:
                 opened[1].close()
         source.vetted = False
-        return True
 
     def _make_room(self, source: ShelfFile) -> None:
         """An open shelf can't be evicted from the cache, so only a share of that is kept open."""
@@ -96,32 +123,38 @@ def no_fork() -> AbstractContextManager[Any]:
     return _lock
 
 
+@contextmanager
+def _lease(source: ShelfFile) -> Iterator[Path]:
+    try:
+        with source.folder.lease(source.entry) as path:
+            if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would wait for ever.
+                raise FileNotFoundError(path)
+            yield path
+    except FileNotFoundError:
+        raise MissingFileError(f"{source.location} is missing") from None
+
+
 def _connect(source: ShelfFile) -> tuple[sqlite3.Cursor, ExitStack]:
     with ExitStack() as stack:
-        try:
-            path = stack.enter_context(source.folder.lease(source.entry))
-            with _lock:
-                connection = _open_read_only(path)
-                stack.callback(connection.close)
-                cursor = connection.cursor()
-                # Blocks are read once, so a larger page cache would only grow the process.
-                cursor.execute("PRAGMA cache_size = 16")
-                if not source.vetted:
-                    _vet(cursor, source.location)
-                    source.vetted = True
-        except FileNotFoundError:
-            raise MissingFileError(f"{source.location} is missing") from None
+        path = stack.enter_context(_lease(source))
+        with _lock:
+            connection = _open_read_only(path)
+            stack.callback(connection.close)
+            cursor = connection.cursor()
+            # Blocks are read once, so a larger page cache would only grow the process.
+            cursor.execute("PRAGMA cache_size = 16")
+            if not source.vetted:
+                _vet(cursor, source.location)
+                source.vetted = True
         return cursor, stack.pop_all()
 
 
 def _open_read_only(path: Path) -> sqlite3.Connection:
-    if not path.is_file():  # Opening a named pipe would wait for ever.
-        raise FileNotFoundError(path)
     try:
         uri = f"{path.as_uri()}?mode=ro&immutable=1"
         return sqlite3.connect(uri, uri=True, check_same_thread=False)
     except sqlite3.OperationalError:
-        path.open("rb").close()  # Says why: a lack of permission or descriptors isn't damage.
+        require_short_path(path)
         raise
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tracestore.storage.checksummed_json import FORMAT_VERSION
 from tracestore.storage.shelf.connections import APPLICATION_ID, TABLE, no_fork
+from tracestore.storage.shelf.failures import require_short_path
 
 _PAGE_BYTES = 8192
 _PROBE_BYTES = 1 << 20  # More than SQLite holds back, so it reaches past the write that failed.
@@ -58,6 +59,7 @@ def _in_sqlite(path: Path) -> Iterator[None]:
         with no_fork():
             yield
     except sqlite3.Error as error:
+        require_short_path(path)
         # SQLite has one message for a quota, a limit on file size and a failing disk. A write
         # without SQLite tells them apart.
         try:
