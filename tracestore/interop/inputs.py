@@ -7,7 +7,7 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +15,7 @@ from typing import IO, Any
 import xxhash
 
 from tracestore.errors import DatasetNotFoundError
-from tracestore.storage.fs import patterns
+from tracestore.storage.fs import listing, patterns
 from tracestore.storage.fs.folder import is_url, local_path, refuse_pipe
 from tracestore.storage.fs.urls import is_http, redact, split_query
 
@@ -66,31 +66,27 @@ class Input:
         return [Input(match, self.storage_options) for match in matches]
 
     def files(self) -> list[Input]:
-        """What a folder holds, apart from hidden files; nothing if it can't be listed."""
-        if self.is_remote:
-            try:
-                found = [] if is_http(self.location) else (self / "*").expand()
-            except DatasetNotFoundError:
-                return []
-        else:
-            names = sorted(os.listdir(self.location)) if os.path.isdir(self.location) else []
-            found = [self / name for name in names if not os.path.isdir((self / name).location)]
-        return [each for each in found if not each.name.startswith(".")]
+        """What a folder holds, apart from hidden files. Over HTTP, which can't list, nothing."""
+        found = [] if is_http(self.location) else listing.entries(self._lister())
+        names = sorted(name for name, is_folder in found if not is_folder)
+        return [self / name for name in names if not name.startswith(".")]
 
     def is_file(self) -> bool:
-        if not self.is_remote:
-            return os.path.isfile(self.location)
+        if not self.is_remote:  # Opening a named pipe would wait for ever.
+            return Path(self.location).is_file()
         try:
-            with self.open() as file:
-                file.read(1)
+            with self.open():
+                return True
         except (DatasetNotFoundError, IsADirectoryError, NotADirectoryError):
             return False
-        except PermissionError:  # What S3 says of a missing file to one who may not list.
+        except PermissionError:
+            # Stores say this of a missing file too, to one who may not list its folder.
+            if self._is_listed():
+                raise
             return False
-        return True
 
     def size(self) -> int | None:
-        """None where a server doesn't say."""
+        """The size as stored, before any Content-Encoding is undone; None if it isn't told."""
         if not self.is_remote:
             return os.path.getsize(self.location)
         from tracestore.storage.fs.transfer import Remote
@@ -102,15 +98,7 @@ class Input:
 
     def walk(self) -> list[str]:
         """The relative paths of all the files below a folder, hidden ones too."""
-        if not self.is_remote:
-            root = Path(self.location)
-            return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
-        from tracestore.storage.fs.transfer import Remote
-
-        def find(system: Any, path: str) -> list[str]:
-            return sorted(posixpath.relpath(found, path) for found in system.find(path))
-
-        return Remote(self.location, self.storage_options).call(find)
+        return listing.walk(self._lister())
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -138,6 +126,16 @@ class Input:
                 shutil.copyfileobj(file, copy)
             copy.flush()
             yield Path(copy.name)
+
+    def _lister(self) -> listing.Lister:
+        return listing.lister(self.location, self.storage_options)
+
+    def _is_listed(self) -> bool:
+        with suppress(PermissionError):
+            return not is_http(self.location) and any(
+                name == self.name for name, _ in listing.entries(self.parent._lister())
+            )
+        return False
 
     def _split(self) -> tuple[str, str]:
         """The query of a URL, which may hold a signature, isn't part of its path."""

@@ -21,14 +21,6 @@ from tracestore.storage.fs.remote import open_url, redact
 from tracestore.storage.manifest.snapshot import take_snapshot
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRACESTORE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("TRACESTORE_RETRIES", "3")
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
-    return tmp_path / "cache"
-
-
 @pytest.fixture
 def server(tmp_path, sorted_path):
     shutil.copytree(sorted_path, tmp_path / "www" / "data")

@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 import re
@@ -5,18 +6,23 @@ import subprocess
 import sys
 import time
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import s3fs
 
 import tracestore as ts
 from tests.flaky_server import serving
+from tests.storage.fs.proxy import proxying
 from tests.support import branching, ids, python, shelves
-from tracestore.storage.fs import retry, transfer
+from tracestore.interop.inputs import Input
+from tracestore.storage.fs import replies, retry
 from tracestore.storage.fs.patterns import expand
 from tracestore.storage.fs.remote import open_url
 
 CREDENTIALS = {"key": "dummy-key", "secret": "dummy-secret"}
+
+pytestmark = pytest.mark.usefixtures("s3")
 
 
 @pytest.fixture(scope="module")
@@ -53,13 +59,6 @@ def s3(options, raw_path, sorted_path):
     upload(s3, sorted_path, "run-1")
     s3.pipe("traces/run-notes", b"text")
     return s3
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch, s3):
-    monkeypatch.setenv("TRACESTORE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
-    return tmp_path / "cache"
 
 
 def upload(s3, path, name, leave_out=()):
@@ -102,7 +101,7 @@ def test_a_stream_takes_patterns(options, raw_path, sorted_path, pattern):
 
 
 def test_files_are_globbed_and_read_in_pieces(options, raw_path, monkeypatch):
-    monkeypatch.setattr(transfer, "_RANGE_BYTES", 20_000)
+    monkeypatch.setattr(replies, "_RANGE_BYTES", 20_000)
     urls = expand("s3://traces/run-0/*.sqlite", options)
     assert urls == [f"s3://traces/run-0/{path.name}" for path in shelves(raw_path)]
     with open_url(urls[0], options) as file:
@@ -173,3 +172,64 @@ def test_other_file_systems_work_too(raw_path, tmp_path):
     assert ids(stream) == ids(ts.TraceStream(raw_path, 50))
     with pytest.raises(ValueError, match="nonesuch"):
         ts.OfflineDataset("nonesuch://run")
+
+
+@pytest.fixture
+def proxy(options, monkeypatch):
+    with proxying(options["endpoint_url"]) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        # A client reads the environment once, and each set of options has its own.
+        proxy.options = {**options, "config_kwargs": {"user_agent_extra": proxy.url}}
+        yield proxy
+
+
+def listing_of(folder):
+    return f"prefix={folder.replace('/', '%2F')}%2F&delimiter=%2F&encoding-type=url"
+
+
+@pytest.mark.parametrize("status, kind", [(503, ConnectionError), (403, PermissionError)])
+def test_a_listing_that_fails_in_part_is_an_error(s3, proxy, tmp_path, status, kind):
+    s3.pipe({f"traces/parts/{n}/x.csv": b"z\n%d.5\n%d.25\n" % (n, n) for n in range(4)})
+    pattern = "s3://traces/parts/*/x.csv"
+    proxy.faults = {listing_of("parts/2"): [status] * 100}
+    with pytest.raises(kind, match=str(status)):
+        ts.import_dataset(pattern, tmp_path / "out", storage_options=proxy.options)
+    proxy.faults = {listing_of(f"parts/{n}"): [503, 503] for n in range(4)}
+    assert len(ts.import_dataset(pattern, tmp_path / "out", storage_options=proxy.options)) == 8
+    assert not any(proxy.faults.values())
+
+
+def test_a_file_that_is_listed_but_refused_is_not_taken_for_absent(proxy):
+    proxy.faults = {"run-notes": [403] * 100}
+    with pytest.raises(PermissionError):
+        Input("s3://traces/run-notes", proxy.options).is_file()
+    proxy.head, proxy.faults = False, {"": [403] * 100}  # As for one who may not list the bucket.
+    assert not Input("s3://traces/absent", proxy.options).is_file()
+
+
+def test_retry_after_is_obeyed(proxy, monkeypatch):
+    delays = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=delays.append))
+    proxy.faults = {listing_of("run-0"): [(503, {"Retry-After": "40"})]}
+    assert len(ts.OfflineDataset("s3://traces/run-0", storage_options=proxy.options)) == 400
+    assert list(map(int, delays)) == [40]
+
+
+def test_two_versions_are_never_joined(s3, options, monkeypatch):
+    monkeypatch.setattr(replies, "_RANGE_BYTES", 2 << 20)
+    s3.pipe("traces/changing", b"a" * (3 << 20))
+    with open_url("s3://traces/changing", options) as file:
+        s3.pipe("traces/changing", b"b" * (3 << 20))
+        with pytest.raises(OSError, match="changed while it was being read"):
+            file.read()
+
+
+@pytest.mark.parametrize("leave_out", [(), ("manifest.json", "done.json")])
+def test_objects_may_be_stored_compressed(s3, options, raw_path, leave_out):
+    folder = f"traces/compressed-{len(leave_out)}"
+    for file in raw_path.iterdir():
+        if not file.name.endswith(leave_out):
+            data = gzip.compress(file.read_bytes())
+            s3.pipe_file(f"{folder}/{file.name}", data, ContentEncoding="gzip")
+    dataset = ts.OfflineDataset(f"s3://{folder}", storage_options=options, allow_incomplete=True)
+    assert list(dataset) == list(ts.OfflineDataset(raw_path))

@@ -33,6 +33,10 @@ class Folder(ABC):
         Raises DatasetNotFoundError if there is no such folder.
         """
 
+    def is_encoded(self, name: str) -> bool:
+        """Says whether a store keeps a file compressed, so that the listing lacks its true size."""
+        return False
+
     @abstractmethod
     def read(self, name: str) -> bytes:
         """A record, of at most `limits.RECORD_BYTES`. Raises FileNotFoundError."""

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import glob
 import os
+import re
 from collections.abc import Mapping
+from glob import has_magic
 from typing import Any
 
 from braceexpand import braceexpand
 
 from tracestore.errors import DatasetNotFoundError
+from tracestore.storage.fs import listing
 from tracestore.storage.fs.folder import Location, is_url, local_path, refuse_pipe
+from tracestore.storage.fs.urls import is_http, redact, split_query
+
+#: From the first segment of a path that has a wildcard, to the end of the path.
+_WILD_IN_PATH = re.compile(r"(?:^|(?<=/))[^/]*[*?\[].*", re.S)
+#: The same in a URL, where it ends with its link of a chain, and is neither a host nor a password.
+_WILD_IN_URL = re.compile(r"(?<=/)(?!\[[\da-f:]+\])[^/:@]*[*?\[](?:(?!::)[^@])*(?=::|$)")
 
 
 def expand(
@@ -25,17 +33,34 @@ def expand(
         alternatives = list(braceexpand(text, escape=False))
     except ValueError:  # The braces are unbalanced, and so part of a name.
         alternatives = [text]
-    return [match for each in alternatives for match in _glob(each, storage_options, folders)]
+    return [match for each in alternatives for match in _glob(each, storage_options or {}, folders)]
 
 
-def _glob(text: str, storage_options: Mapping[str, Any] | None, folders: bool) -> list[str]:
-    if is_url(text):
-        from tracestore.storage.fs.remote import glob_url  # fsspec is slow to import.
+def _glob(pattern: str, storage_options: Mapping[str, Any], folders: bool) -> list[str]:
+    """Returns what matches a glob. Each URL has the pattern's credentials."""
+    if is_url(pattern):
+        base, query = split_query(pattern)
+        if is_http(pattern) and "*" in base:
+            raise ValueError(
+                f"HTTP can't list what matches {redact(pattern)}; "
+                "use a brace pattern such as run-{000..015}"
+            )
+        wild = None if is_http(pattern) else _WILD_IN_URL.search(base)
+    else:
+        base, query = os.path.expanduser(pattern.removeprefix("file://")), ""
+        wild = _WILD_IN_PATH.search(base)
+    if wild is None or _is_literal(pattern, storage_options):
+        return [pattern]
+    before, after = base[: wild.start()], base[wild.end() :] + query
+    if names := listing.glob(listing.lister(before + after, storage_options), wild[0], folders):
+        return [before + name + after for name in names]
+    raise DatasetNotFoundError(f"no {'folder' if folders else 'file'} matches {redact(pattern)}")
 
-        return glob_url(text, dict(storage_options or {}), folders)
-    if not glob.has_magic(text) or os.path.lexists(local_path(text)):
-        return [text]
-    matches = glob.glob(os.path.expanduser(text.removeprefix("file://")), recursive=True)
-    if matches := sorted(match for match in matches if os.path.isdir(match) == folders):
-        return matches
-    raise DatasetNotFoundError(f"no {'folder' if folders else 'file'} matches {text}")
+
+def _is_literal(pattern: str, storage_options: Mapping[str, Any]) -> bool:
+    if not is_url(pattern):
+        return os.path.lexists(local_path(pattern))
+    from tracestore.storage.fs.transfer import Remote  # fsspec is slow to import.
+
+    remote = Remote(pattern, storage_options)
+    return remote.call(lambda system, path: not has_magic(path) or system.exists(path))

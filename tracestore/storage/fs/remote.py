@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import glob
 import io
 import logging
 import os
-import posixpath
-import re
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,15 +19,18 @@ from xxhash import xxh3_128_hexdigest
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, FormatVersionError
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs.cache import Cache, Item
+from tracestore.storage.fs.download import download
 from tracestore.storage.fs.folder import Folder, LocalFolder
-from tracestore.storage.fs.transfer import Download, Remote
-from tracestore.storage.fs.urls import is_http, redact, split_query
+from tracestore.storage.fs.replies import version_of
+from tracestore.storage.fs.retry import FileChangedError
+from tracestore.storage.fs.transfer import Remote
+from tracestore.storage.fs.urls import is_http, redact
 from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.trace import limits
 
-__all__ = ["RemoteFolder", "glob_url", "open_url", "redact"]
+__all__ = ["RemoteFolder", "open_url", "redact"]
 
 logger = logging.getLogger(__name__)
 
@@ -82,13 +82,17 @@ class RemoteFolder(Folder):
         if is_http(self._remote.url):
             return None
         try:
-            return self._remote.call(_list)
+            found = self._remote.ls()
         except FileNotFoundError:
             raise DatasetNotFoundError(f"{self._location} doesn't exist") from None
         except NotADirectoryError:
             raise DatasetNotFoundError(
                 f"{self._location} is a file; a dataset is a folder"
             ) from None
+        return {name: each["size"] for name, each in found if each["type"] != "directory"}
+
+    def is_encoded(self, name: str) -> bool:
+        return bool(self._remote.call(version_of, name).encoding)
 
     def read(self, name: str) -> bytes:
         record = io.BytesIO()
@@ -138,10 +142,19 @@ class RemoteFolder(Folder):
 
     def _item(self, entry: ShelfEntry) -> Item:
         if not entry.checksum and entry.name not in self._unlisted:
-            self._unlisted[entry.name] = self._remote.call(_identify, entry.name)
+            self._unlisted[entry.name] = self._identify(entry.name)
         version, size = self._unlisted.get(entry.name, (entry.checksum, entry.size))
         key = xxh3_128_hexdigest(checksummed_json.canonical([self.location(entry.name), version]))
         return Item(key, size, partial(self._fill, entry, size))
+
+    def _identify(self, name: str) -> tuple[str, int]:
+        """Returns the store's word for the content of a file, and its size after decoding."""
+        version = self._remote.call(version_of, name)
+        word = self._remote.call(lambda system, path: system.ukey(path), name)
+        if version.size is not None and not version.encoding:
+            return str(word), version.size
+        with download(self._remote, name) as source:
+            return str(word), sum(map(len, iter(partial(source.read, _COPY_BYTES), b"")))
 
     def _trusts(self, entry: ShelfEntry, path: Path) -> bool:
         if entry.name in self._suspects:
@@ -163,7 +176,7 @@ class RemoteFolder(Folder):
         try:
             try:
                 self._download(entry, size, path)
-            except CorruptDatasetError:  # It may have been harmed on the way.
+            except (CorruptDatasetError, FileChangedError):  # It may have been harmed on the way.
                 self._download(entry, size, path)
         except (CorruptDatasetError, FileNotFoundError) as error:
             until = time.monotonic() + _VERDICT_SECONDS
@@ -188,7 +201,7 @@ class RemoteFolder(Folder):
     def _copy(self, name: str, target: BinaryIO, most: int, exact: bool = False) -> int:
         """Returns the size of the file, or some number past `most`."""
         count = 0
-        with Download(self._remote, name, most if exact else 0) as source:
+        with download(self._remote, name, most if exact else 0) as source:
             while (piece := source.read(_COPY_BYTES)) and (count := count + len(piece)) <= most:
                 while piece:
                     piece = piece[target.write(piece) :]
@@ -230,47 +243,8 @@ def _check(path: Path, entry: ShelfEntry, origin: str) -> None:
             shelf.block(number)
 
 
-def _list(system: Any, path: str) -> dict[str, int]:
-    files = [each for each in system.ls(path, detail=True) if each["type"] != "directory"]
-    if [each["name"].lstrip("/") for each in files] == [path.lstrip("/")] and path[-1] != "/":
-        raise NotADirectoryError
-    return {name: each["size"] for each in files if (name := posixpath.basename(each["name"]))}
-
-
-def _identify(system: Any, path: str) -> tuple[str, int]:
-    return str(system.ukey(path)), system.size(path)
-
-
-@contextmanager
-def open_url(url: str, storage_options: Mapping[str, Any] | None = None) -> Iterator[BinaryIO]:
+def open_url(
+    url: str, storage_options: Mapping[str, Any] | None = None
+) -> AbstractContextManager[BinaryIO]:
     """A remote file for reading in sequence. It bypasses the cache."""
-    with io.BufferedReader(Download(Remote(url, storage_options or {})), _COPY_BYTES) as file:
-        yield file
-
-
-def glob_url(pattern: str, storage_options: Mapping[str, Any], folders: bool) -> list[str]:
-    """The URLs that match, each with the pattern's credentials."""
-    base, query = split_query(pattern)
-    if is_http(pattern):
-        if "*" in base:
-            raise ValueError(
-                f"HTTP can't list what matches {redact(pattern)}; "
-                "use a brace pattern such as run-{000..015}"
-            )
-        return [pattern]
-    # From the first segment of the path that has a wildcard, to the end of that link of a chain.
-    wild = re.search(r"(?<=/)(?!\[[\da-f:]+\])[^/:@]*[*?\[](?:(?!::)[^@])*(?=::|$)", base)
-    if wild is None:
-        return [pattern]
-
-    def find(system: Any, path: str) -> list[str]:
-        if not glob.has_magic(path) or system.exists(path):
-            return [wild[0]]
-        start = len(path.rstrip("/")) - len(wild[0].rstrip("/"))
-        found = system.glob(path.rstrip("/"), detail=True).items()
-        return [name[start:] for name, each in found if (each["type"] == "directory") == folders]
-
-    with suppress(FileNotFoundError):
-        if names := sorted(Remote(pattern, storage_options).call(find)):
-            return [f"{base[: wild.start()]}{name}{base[wild.end() :]}{query}" for name in names]
-    raise DatasetNotFoundError(f"no {'folder' if folders else 'file'} matches {redact(pattern)}")
+    return download(Remote(url, storage_options or {}))

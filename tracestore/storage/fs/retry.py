@@ -9,14 +9,29 @@ import os
 import random
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 from tracestore.storage.fs.urls import redact, scrub
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+E = TypeVar("E", bound=OSError)
+
+
+class RefusedReplyError(OSError):
+    """A server's reply can't be used, and asking again would give the same."""
+
+
+class FileChangedError(OSError):
+    """A file was replaced during its download, so what was read of it is out of date."""
+
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
+#: A server that asks for a longer wait than this many seconds is given up on.
+_LONGEST_WAIT = 600
 _LASTING = (
     FileNotFoundError,
     PermissionError,
@@ -26,10 +41,12 @@ _LASTING = (
     TypeError,
     ValueError,
 )
-# botocore's own, by name, since it may not be installed.
+# Those of botocore and google-auth, by name, since neither need be installed.
 _LASTING_BY_NAME = {
     "NoCredentialsError": PermissionError,
     "PartialCredentialsError": PermissionError,
+    "DefaultCredentialsError": PermissionError,
+    "RefreshError": PermissionError,
     "ParamValidationError": ValueError,
     "ProfileNotFound": ValueError,
 }
@@ -40,6 +57,10 @@ _BY_STATUS = {
     408: ConnectionError,
     410: FileNotFoundError,
     429: ConnectionError,
+}
+_ERRNOS: dict[type[OSError], int] = {
+    FileNotFoundError: errno.ENOENT,
+    PermissionError: errno.EACCES,
 }
 
 
@@ -55,36 +76,90 @@ def retrying(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> 
     while True:
         try:
             return attempt()
+        except MemoryError:
+            raise
         except Exception as error:
             kind, why = _classify(error)
+            wait = _retry_after(error)
         # Outside the handler: a chained error would carry the whole URL into the traceback.
         message = f"can't read {redact(url)}: {scrub(why, url, options)}"
-        if kind is not ConnectionError:
-            raise kind(message)
-        if (failures := failures + 1) > retries:
-            raise ConnectionError(f"{message}; gave up after try {failures} (TRACESTORE_RETRIES)")
-        logger.warning("%s; trying again", message)
-        # Jitter keeps ranks from returning together, and leaves the global generator alone.
-        delay = min(_FIRST_DELAY * 2 ** min(failures - 1, 16), _LONGEST_DELAY)
-        time.sleep(delay * random.SystemRandom().uniform(0.5, 1))
+        if kind is ConnectionError:
+            if (failures := failures + 1) > retries:
+                message += f"; gave up after try {failures} (TRACESTORE_RETRIES)"
+            elif wait > _LONGEST_WAIT:
+                message += f", and asks to try again in {wait:,.0f} seconds"
+            else:
+                logger.warning("%s; trying again%s", message, f" in {wait:.0f} s" if wait else "")
+                # Jitter keeps ranks from returning together, and leaves the global generator alone.
+                delay = min(_FIRST_DELAY * 2 ** min(failures - 1, 16), _LONGEST_DELAY)
+                time.sleep(wait + delay * random.SystemRandom().uniform(0.5, 1))
+                continue
+        failure = kind(message)
+        raise with_errno(failure) if isinstance(failure, OSError) else failure
 
 
-def _classify(error: Exception) -> tuple[type[Exception], str]:
-    name, status = type(error).__name__, getattr(error, "status", None)
-    if isinstance(status, int) and status >= 400:
-        otherwise = ConnectionError if status >= 500 else OSError
-        return _BY_STATUS.get(status, otherwise), f"the server answered {status}"
+def with_errno(error: E) -> E:
+    """Gives an error a number, which tells it from the OSError of a decoder about wrong bytes."""
+    error.errno = _ERRNOS.get(type(error), errno.EIO)
+    return error
+
+
+def _classify(error: BaseException) -> tuple[type[Exception], str]:
+    """Returns the kind of error to raise, which is ConnectionError if another try may help."""
+    if isinstance(error, RefusedReplyError | FileChangedError):
+        return type(error), str(error)
+    cause, (status, _) = error.__cause__, _response(error)
+    # fsspec reports any failure to learn about a file over HTTP as a missing file.
+    if isinstance(error, FileNotFoundError) and cause and _is_from_the_network(cause):
+        return _classify(cause)
+    name = type(error).__name__
+    why = f"{name}: {error}"
+    if name == "ClientHttpProxyError" or status == 407:  # It says nothing about the file.
+        refused = status in (401, 403, 407)
+        return PermissionError if refused else ConnectionError, f"the proxy answered {status}"
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError, "it doesn't exist"
     if isinstance(error, ImportError):
-        return ImportError, f"{error} (tracestore's s3 and http extras cover those schemes)"
+        return ImportError, f"{error} (tracestore's s3, gcs and http extras cover those schemes)"
     if "Timeout" in name:
         return ConnectionError, "the server was silent for too long (TRACESTORE_TIMEOUT)"
-    why = f"{name}: {error}"
-    if getattr(error, "errno", None) == errno.EINVAL:  # How s3fs reports a bad request.
-        return OSError, why
+    if status >= 400:
+        otherwise = ConnectionError if status >= 500 else OSError
+        kind = PermissionError if isinstance(error, PermissionError) else otherwise
+        detail = "" if _is_from_the_network(error) else f" ({error})"
+        return _BY_STATUS.get(status, kind), f"the server answered {status}{detail}"
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # How gcsfs reports a 403.
+        return PermissionError, " ".join(str(error).split())
     lasting = (kind for kind in _LASTING if isinstance(error, kind))
     return next(lasting, _LASTING_BY_NAME.get(name, ConnectionError)), why
+
+
+def _is_from_the_network(error: BaseException) -> bool:
+    return type(error).__module__.startswith("aiohttp") or "Timeout" in type(error).__name__
+
+
+def _response(error: BaseException | None) -> tuple[int, Mapping[str, str]]:
+    """Returns the HTTP status and headers behind an error or its causes, or else 0 and none."""
+    while error is not None:
+        match vars(error):
+            case {"status": int(status), "headers": headers}:  # aiohttp
+                return status, headers or {}
+            case {"response": {"ResponseMetadata": {"HTTPStatusCode": int(status)} as metadata}}:
+                return status, metadata.get("HTTPHeaders", {})  # botocore
+            case {"code": int(status), "message": _}:  # gcsfs
+                return status, {}
+        error = error.__cause__
+    return 0, {}
+
+
+def _retry_after(error: BaseException) -> float:
+    """Returns the seconds that a server asks to wait, which it gives as a number or as a date."""
+    text = _response(error)[1].get("retry-after", "").strip()
+    if text.isdecimal():
+        return float(text)
+    with suppress(ValueError, TypeError):
+        return max((parsedate_to_datetime(text) - datetime.now(timezone.utc)).total_seconds(), 0)
+    return 0
 
 
 def _setting(name: str, default: float, minimum: float) -> float:

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what is shown of URLs."""
+"""Taking URLs apart, and keeping credentials out of what is shown of them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
+
+GZIP_SUFFIXES = (".gz", ".tgz", ".gzip")
 
 _LINK = re.compile(r"::(?=[a-z][\w+.-]*://)", re.I)
 # A password may hold a slash, as AWS secrets do. Digits and a slash after the colon are a port.
@@ -16,6 +18,22 @@ _SHORTEST_SECRET = 4
 
 def is_http(url: str) -> bool:
     return re.match(r"(\w+::)*https?://", url, re.I) is not None
+
+
+def last_scheme(url: str) -> str:
+    """Returns the scheme of a URL, or that of the last link of a chain, which reaches the store."""
+    return _LINK.split(url)[-1].partition("://")[0].lower()
+
+
+def escape(url: str) -> str:
+    """Escapes what an HTTP URL can't hold, such as a space, and keeps the escapes that it has."""
+    *outer, link = _LINK.split(url)
+    if not (parts := re.fullmatch(r"(https?://[^/?#]*)(.*)", link, re.I | re.S)):
+        return url
+    import yarl
+
+    rest = quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", parts[2]), safe="%/?#[]@:!$&'()*+,;=")
+    return "::".join([*outer, str(yarl.URL(parts[1])) + rest])
 
 
 def redact(url: str) -> str:

@@ -11,7 +11,7 @@ from tracestore.storage import checksummed_json
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.overlaps import overlaps
-from tracestore.storage.manifest.records import MANIFEST, Job, Plan
+from tracestore.storage.manifest.records import MANIFEST, Job, Plan, ShelfEntry
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 
@@ -228,11 +228,17 @@ def _support(result: FolderScan, job: Job) -> int:
     """How many shelves are what this account of a job says that they are."""
     count = 0
     for entry in job.shelves or ():
-        if (result.listing or {}).get(entry.name) == entry.size:
+        if entry.name in (result.listing or ()) and _has_its_size(result, entry):
             shelf = Shelf(result.folder, entry, Connections(1))
             with suppress(CorruptDatasetError), closing(shelf):
                 count += shelf.provenance()[0] == job.plan
     return count
+
+
+def _has_its_size(result: FolderScan, entry: ShelfEntry) -> bool:
+    """The size of a shelf that a store keeps compressed is checked only when it is downloaded."""
+    listed = (result.listing or {})[entry.name]
+    return listed == entry.size or result.folder.is_encoded(entry.name)
 
 
 def _contradicted(result: FolderScan, name: str) -> None:
@@ -258,7 +264,7 @@ def _account_for_files(
                 result.damage[entry.name] = MissingFileError(
                     f"{location(entry.name)} is missing, with its {entry.count:,} traces{alone}"
                 )
-            elif listing[entry.name] != entry.size:
+            elif not _has_its_size(result, entry):
                 result.damage[entry.name] = CorruptDatasetError(
                     f"{location(entry.name)} has {listing[entry.name]:,} bytes, "
                     f"but was written with {entry.size:,}"

@@ -1,0 +1,156 @@
+"""Reading one version of a remote file from its start to its end, whatever the connection does."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+import xxhash
+
+from tracestore.storage.fs.replies import Version, request
+from tracestore.storage.fs.retry import FileChangedError, RefusedReplyError, with_errno
+from tracestore.storage.fs.transfer import Remote
+from tracestore.storage.fs.urls import GZIP_SUFFIXES, redact
+
+_BUFFER_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+#: The encodings that aren't undone, each with the suffix of files that are meant to stay so.
+_OTHER_ENCODINGS = {"zstd": ".zst", "br": ".br", "deflate": ".zz", "compress": ".z"}
+
+
+@contextmanager
+def download(remote: Remote, name: str = "", expected: int = 0) -> Iterator[BinaryIO]:
+    """Opens a remote file for reading in sequence, and undoes its Content-Encoding.
+
+    Args:
+        expected: The file's size, by which to notice a cut in a reply that declares no length.
+    """
+    url, transfer = redact(remote.url_of(name)), _Transfer(remote, name, expected)
+    with io.BufferedReader(transfer, _BUFFER_BYTES) as sent:
+        if _needs_gunzip(url, transfer.encoding, sent):
+            with io.BufferedReader(_Gunzipped(sent, url), _BUFFER_BYTES) as decoded:
+                yield decoded
+        else:
+            yield sent
+
+
+def _needs_gunzip(url: str, encoding: str, sent: io.BufferedReader[Any]) -> bool:
+    """Like a browser, this ignores a label that names no compression, such as UTF-8."""
+    labels = {label.strip().removeprefix("x-") for label in encoding.lower().split(",")}
+    for label in labels & _OTHER_ENCODINGS.keys():
+        if not url.lower().endswith(_OTHER_ENCODINGS[label]):
+            why = f"it is stored with Content-Encoding: {label}; store it plain, or with gzip"
+            raise with_errno(RefusedReplyError(f"can't read {url}: {why}"))
+    if "gzip" not in labels:
+        return False
+    if not url.lower().endswith(GZIP_SUFFIXES):
+        return True
+    # On a .gz file, the label usually describes the file itself, and not a second compression.
+    with suppress(zlib.error):
+        return zlib.decompressobj(wbits=31).decompress(sent.peek(), 2) == _GZIP_MAGIC
+    return False
+
+
+class _Transfer(io.RawIOBase):
+    """The bytes of a file as the server sends them, over as many requests as that takes.
+
+    After a failure, it asks for the rest of the same version. If the server can't vouch for that,
+    it reads the file from its start, and goes on only if that begins with what was given out.
+    """
+
+    def __init__(self, remote: Remote, name: str, expected: int) -> None:
+        self._remote, self._name, self._expected = remote, name, expected
+        self._pieces: Generator[bytes, None, None] | None = None
+        self._version: Version | None = None
+        self._received, self._digest = 0, xxhash.xxh3_128()
+        self._rest = self._fetch()  # So that a missing file is an error on opening.
+
+    @property
+    def encoding(self) -> str:
+        return self._version.encoding if self._version else ""
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._received - len(self._rest)
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or self._fetch()
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
+
+    def close(self) -> None:
+        if self._pieces is not None:
+            self._pieces.close()
+        super().close()
+
+    def _fetch(self) -> memoryview:
+        piece = self._remote.retrying(self._next_piece, self._name)
+        self._received += len(piece)
+        self._digest.update(piece)
+        return memoryview(piece)
+
+    def _next_piece(self) -> bytes:
+        pieces, self._pieces = self._pieces or self._remainder(), None
+        piece = next(pieces, b"")
+        self._pieces = pieces
+        return piece
+
+    def _remainder(self) -> Generator[bytes, None, None]:
+        """Where a server gives no size, the file ends where two replies in a row end."""
+        last_end = None
+        while True:
+            asked = self._remote, self._name, self._received, self._version, self._expected
+            with request(*asked) as reply:
+                first = b"" if reply.start else self._skip_received(reply.pieces, reply.least)
+                self._version = reply.version
+                if first:
+                    yield first
+                yield from reply.pieces
+            if self._received < (reply.least or 0):
+                raise ConnectionError(f"the reply ended at byte {self._received:,}")
+            if reply.least is not None or self._received == last_end:
+                return
+            last_end = self._received
+
+    def _skip_received(self, pieces: Iterator[bytes], least: int | None) -> bytes:
+        """Reads past the bytes that were given out, and returns the rest of the last piece."""
+        digest, left, rest = xxhash.xxh3_128(), self._received, b""
+        while left and (piece := next(pieces, b"")):
+            digest.update(piece[:left])
+            rest, left = piece[left:], max(left - len(piece), 0)
+        end = self._received - left
+        if left and (least is None or end < least):
+            raise ConnectionError(f"the reply ended at byte {end:,}")
+        if digest.digest() != self._digest.digest():
+            raise FileChangedError("it changed while it was being read; try again")
+        return rest
+
+
+class _Gunzipped(io.RawIOBase):
+    """A gzip-encoded reply, decoded. Its errors are the transfer's, and so never damage."""
+
+    def __init__(self, sent: BinaryIO, url: str) -> None:
+        self._file, self._url = gzip.GzipFile(fileobj=sent, mode="rb"), url
+        self._count = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._count
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._file.readinto(buffer)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            message = f"can't read {self._url}: its Content-Encoding is gzip, but: {error}"
+            raise with_errno(ConnectionError(message)) from None
+        self._count += count
+        return count

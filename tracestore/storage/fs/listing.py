@@ -1,0 +1,112 @@
+"""Finding files below a path or a URL. A folder that can't be listed is an error.
+
+The `glob` and `walk` of Python and of fsspec leave such a folder out without a word.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracestore.storage.fs.folder import is_url
+
+
+class Entry(NamedTuple):
+    name: str
+    #: None for a link whose target can't be reached, which may be a file or a folder.
+    is_folder: bool | None
+
+
+#: Lists a folder, given its path relative to some root, which is itself "".
+Lister = Callable[[str], list[Entry]]
+
+
+def lister(root: str, storage_options: Mapping[str, Any]) -> Lister:
+    """Returns the function that lists the folders below a path or a URL."""
+    if not is_url(root):
+        return partial(_list_local, root)
+    from tracestore.storage.fs.transfer import Remote  # fsspec is slow to import.
+
+    remote = Remote(root, storage_options)
+    return lambda folder: [
+        Entry(name, details["type"] == "directory") for name, details in remote.ls(folder)
+    ]
+
+
+def entries(ls: Lister) -> list[Entry]:
+    """Returns what the root holds, which is nothing if it isn't a folder."""
+    try:
+        return ls("")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def walk(ls: Lister) -> list[str]:
+    """Returns the relative paths of all the files below the root, hidden ones too."""
+
+    def files(folder: str, held: list[Entry]) -> Iterator[str]:
+        for name, is_folder in held:
+            path = posixpath.join(folder, name)
+            if not is_folder:
+                yield path
+            elif name.startswith("."):
+                with suppress(PermissionError):  # Such as another user's trash.
+                    yield from files(path, ls(path))
+            else:
+                yield from files(path, ls(path))
+
+    return sorted(files("", entries(ls)))
+
+
+def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
+    """Returns the relative paths of the files, or the folders, that match a pattern.
+
+    As in a shell, `**` stands for any number of folders, and no wildcard matches a leading dot.
+    """
+    ls = cache(ls)
+
+    def matches(folder: str, steps: list[str]) -> Iterator[str]:
+        step, *rest = steps
+        if step == "**":
+            yield from matches(folder, rest or ["*"])
+        for name, is_folder in [Entry(step, True)] if step in (".", "..") else ls(folder):
+            hidden = name.startswith(".") and not step.startswith(".")
+            if hidden or not fnmatch.fnmatchcase(name, step):
+                continue
+            path = posixpath.join(folder, name)
+            if step == "**":
+                if is_folder:
+                    yield from matches(path, steps)
+            elif rest:
+                if is_folder in (True, None):
+                    yield from matches(path, rest)
+            elif is_folder in (folders, None):
+                yield path
+
+    steps = [step for step in pattern.split("/") if step]
+    return sorted(set(matches("", steps))) if entries(ls) else []
+
+
+def _list_local(root: str, folder: str) -> list[Entry]:
+    """Follows links, except to a folder on the way here."""
+    path = Path(root, folder)
+    way_here = {
+        os.path.realpath(Path(root, each)) for each in [Path(folder), *Path(folder).parents]
+    }
+    with os.scandir(path) as found:
+        return [
+            Entry(each.name, None if _is_broken_link(each) else each.is_dir())
+            for each in found
+            if each.name != "lost+found"  # A disk's own folder, which only root may list.
+            and not (each.is_symlink() and os.path.realpath(each) in way_here)
+        ]
+
+
+def _is_broken_link(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() and not os.path.exists(entry)
