@@ -31,7 +31,7 @@ class _Proxy(Handler):
             selectors.DefaultSelector() as selector,
             suppress(ConnectionError),
         ):
-            self.answer(200)
+            self.wfile.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             selector.register(upstream, selectors.EVENT_READ, self.connection)
             selector.register(self.connection, selectors.EVENT_READ, upstream)
             while data := (ready := selector.select()[0][0]).fileobj.recv(1 << 16):

@@ -34,18 +34,16 @@ def connect(url: str, options: Options) -> tuple[Any, str]:
     """Returns the file system of a URL and the path in it."""
     options = {**client_options(url, options), "skip_instance_cache": True}
     system, path = fsspec.core.url_to_fs(escape(url), **options)
-    if is_s3(system):
+    if speaks(system, "s3"):
         system.retries = 1
     key = tokenize(os.getpid(), type(system), system.storage_args, system.storage_options)
     return _clients.setdefault(key, system), path
 
 
-def is_s3(system: Any) -> bool:
-    return "s3a" in system.protocol
-
-
-def is_gcs(system: Any) -> bool:
-    return "gcs" in system.protocol
+def speaks(system: Any, protocol: str) -> bool:
+    """Says whether a file system is of some kind itself, and not a cache in front of one."""
+    own = type(system).protocol
+    return protocol in ([own] if isinstance(own, str) else own)
 
 
 def _http(options: Options) -> Options:

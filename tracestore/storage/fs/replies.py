@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from tracestore.storage.fs.clients import is_gcs, is_s3
+from tracestore.storage.fs.clients import speaks
 from tracestore.storage.fs.retry import RefusedReplyError
 from tracestore.storage.fs.transfer import Remote
 from tracestore.storage.fs.urls import GZIP_SUFFIXES, split_query
@@ -52,12 +52,12 @@ def request(
         expected: The file's size after decoding, or 0 if that isn't known.
     """
     system, path = remote.resolve(name)
-    if "http" in system.protocol:
+    if speaks(system, "http"):
         return _request_http(system, path, start, known, expected)
     version = version_of(system, path)
     start = start if version == known and version.validator and version.size else 0
     reader = system
-    if version.encoding and is_gcs(system):  # gcsfs would try to decompress each range by itself.
+    if version.encoding and speaks(system, "gcs"):  # gcsfs would try to decompress each range.
         session = {**remote.options.get("session_kwargs", {}), "auto_decompress": False}
         reader, _ = Remote(remote.url, {**remote.options, "session_kwargs": session}).resolve(name)
     read, look = partial(reader.cat_file, path), partial(version_of, system, path)
@@ -67,7 +67,7 @@ def request(
 def version_of(system: Any, path: str) -> Version:
     """Asks an object store about a file."""
     system.invalidate_cache()
-    details = _head_object(system, path) if is_s3(system) else None
+    details = _head_object(system, path) if speaks(system, "s3") else None
     details = details or system.info(path)
     if details["type"] == "directory":
         raise IsADirectoryError("it is a folder")

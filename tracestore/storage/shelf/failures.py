@@ -27,9 +27,7 @@ def is_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.OperationalError):
         return not str(error).startswith(_ABOUT_THE_MACHINE)
     # A plain DatabaseError is SQLITE_CORRUPT or SQLITE_NOTADB. Its subclasses are limits or misuse.
-    return type(error) is sqlite3.DatabaseError or not isinstance(
-        error, sqlite3.Error | OSError | MemoryError
-    )
+    return type(error) in (sqlite3.DatabaseError, UnicodeDecodeError)
 
 
 def read_through(path: Path) -> None:
