@@ -19,7 +19,8 @@ from tracestore.errors import CorruptDatasetError, UnstorableError
 from tracestore.interop.inputs import read_up_to
 from tracestore.trace import limits
 
-_HEADER_BYTES = 10_000  # numpy's own limit.
+#: Enough for a record array with a few thousand fields.
+HEADER_BYTES = 1 << 16
 
 
 class NpyHeader(NamedTuple):
@@ -56,8 +57,9 @@ def read_header(file: IO[bytes], size: int) -> NpyHeader:
     if magic[:6] != npy_format.MAGIC_PREFIX or magic[6:7] not in (b"\1", b"\2", b"\3"):
         raise ValueError("it isn't an .npy array")
     length = file.read(2 if magic[6] == 1 else 4)
-    text = file.read(min(int.from_bytes(length, "little"), _HEADER_BYTES))
-    header = _parse_header(length + text, magic[6])
+    limits.check("the size of the array's header", int.from_bytes(length, "little"), HEADER_BYTES)
+    text = file.read(int.from_bytes(length, "little"))
+    header = _parse_header(text, magic[6])
     if header.nbytes != (held := size - len(magic + length + text)):
         raise ValueError(
             f"it holds {held:,} bytes, where {header.dtype}{list(header.shape)} "
@@ -110,9 +112,11 @@ def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
 
 @lru_cache(maxsize=4096)  # Parsing takes longer than all else that is done with a small array.
 def _parse_header(text: bytes, version: int) -> NpyHeader:
-    read = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
     try:
-        header = NpyHeader(*read(io.BytesIO(text)))
+        if version == 3:  # It is version 2 in UTF-8, for which numpy has no public reader.
+            text = text.decode().encode("ascii", "backslashreplace")
+        file = io.BytesIO(len(text).to_bytes(4, "little") + text)
+        header = NpyHeader(*npy_format.read_array_header_2_0(file, len(text)))
     except (ValueError, TypeError, IndexError, SyntaxError, MemoryError, tokenize.TokenError):
         raise ValueError("the header of the array is malformed") from None
     if header.dtype.hasobject:

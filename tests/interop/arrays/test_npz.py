@@ -214,3 +214,15 @@ def test_a_shared_value_that_differs_between_files_goes_with_their_traces(tmp_pa
     dataset = ts.import_dataset(tmp_path / "2.npz", tmp_path / "out")
     assert dataset.metadata["t"] == [0, 1] and dataset[10]["t"] == [0, 2]
     assert [dataset[n]["seed"] for n in (0, 5)] == [0, 1] and dataset.metadata["seed"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+@pytest.mark.parametrize("suffix", [".npy", ".npz"])
+@pytest.mark.parametrize("count", [1, 900])
+def test_version_3_has_names_in_any_script(tmp_path, suffix, count):
+    names = ["é", "温度\\", "\U0001d70e", *(f"θ{n}" for n in range(count))]
+    table = np.rec.fromarrays([np.arange(3.0) + n for n in range(len(names))], names=names)
+    (np.save if suffix == ".npy" else np.savez)(tmp_path / f"a{suffix}", table)
+    trace = ts.import_dataset(tmp_path / f"a{suffix}", tmp_path / "out")[2]
+    found = {v.name.removeprefix("arr_0."): v.value.item() for v in trace.variables}
+    assert found == {name: n + 2 for n, name in enumerate(names)}

@@ -63,7 +63,7 @@ def _header(contents: Contents, name: str, stream: IO[bytes], size: int) -> npy.
 
 def _mapped(path: Callable[[], str], rows: Any) -> np.ndarray:
     """The file is mapped afresh each time, so that the pages already read don't stay resident."""
-    return np.array(np.load(path(), mmap_mode="r")[rows])
+    return np.array(np.load(path(), mmap_mode="r", max_header_size=npy.HEADER_BYTES)[rows])
 
 
 def _next_rows(stream: IO[bytes], header: npy.NpyHeader, rows: Any) -> np.ndarray:
