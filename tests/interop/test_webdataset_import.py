@@ -4,6 +4,7 @@ import http.server
 import io
 import json
 import pickle
+import subprocess
 import sys
 import tarfile
 import threading
@@ -18,7 +19,7 @@ from PIL import Image
 import tracestore as ts
 from tests.support import shelves
 from tracestore.interop import npy
-from tracestore.interop.webdataset import foreign
+from tracestore.interop.webdataset import foreign, tar
 from tracestore.trace import limits
 
 
@@ -374,3 +375,25 @@ def test_an_import_that_began_with_integer_latents_goes_on_with_them(tmp_path, m
     assert z.dtype is torch.int64 and z.tolist() == [[0, 1], [2**53 + 1, 2], [3, 4]]
     half = pack(tmp_path / "half.tar", {"h.z.json": b"[0.5, 1]"})
     assert ts.import_dataset(half, tmp_path / "out", latents="z")[3]["z"].tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize("version", [None, "0.0", "0.1", "1.0"])
+def test_sparse_members_of_gnu_tar(tmp_path, monkeypatch, version):
+    array, keys = np.zeros((40, 3 * 4096), np.uint8), ["a", "b" * 120]
+    array[:-1, 0] = range(1, 40)
+    for key in keys:
+        np.save(tmp_path / "dense.npy", array)
+        subprocess.run(["cp", "--sparse=always", "dense.npy", f"{key}.x.npy"], cwd=tmp_path)
+        (tmp_path / f"{key}.cls").write_text("7")
+    flags = ["--format=posix", f"--sparse-version={version}"] if version else ["--format=gnu"]
+    members = [f"{key}.{suffix}" for key in keys for suffix in ("x.npy", "cls")]
+    subprocess.run(["tar", "-S", *flags, "-cf", "a.tar", *members], cwd=tmp_path, check=True)
+    with tarfile.open(shard := tmp_path / "a.tar") as archive:
+        assert archive.next().issparse()
+    dataset = ts.import_dataset(shard, tmp_path / "all")
+    assert values(dataset, "__key__") == keys
+    assert all(np.array_equal(trace["x"], array) for trace in dataset)
+    assert values(ts.import_dataset(shard, tmp_path / "some", select="cls")) == [7, 7]
+    monkeypatch.setattr(tar, "SAMPLE_BYTES", array.nbytes)
+    with pytest.raises(ts.UnstorableError, match="past the limit"):
+        ts.import_dataset(shard, tmp_path / "other")

@@ -1,19 +1,22 @@
 """Shards as sequences of samples.
 
 tarfile's own reader takes a cut or a damaged header for the end of the archive, and allocates
-whatever an extended header asks for, so only its codec for single headers is used.
+whatever an extended header asks for, so it is given only single headers, and single sparse
+members whose sizes have been checked.
 """
 
 from __future__ import annotations
 
 import gzip
+import io
 import re
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from tracestore.errors import CorruptDatasetError
@@ -32,6 +35,9 @@ _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _RESERVED = re.compile(r"__[^/]*__($|/)|__MACOSX/")
 _PAX_RECORD = re.compile(rb"([0-9]{1,7}) ([^=]+)=")
 _TRUNCATED = "it is truncated"
+_PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)
+#: The byte that says that a sparse member's map goes on, in its header and in a block of the map.
+_MORE_AFTER_HEADER, _MORE_AFTER_MAP = 482, 504
 
 
 class Sample(NamedTuple):
@@ -39,6 +45,20 @@ class Sample(NamedTuple):
 
     key: str
     members: dict[str, bytes | None]
+
+
+class _Member(NamedTuple):
+    """A file in an archive.
+
+    Attributes:
+        size: How many bytes the archive has for it.
+        sparse_headers: All its headers as they are stored, if it is stored without its holes.
+    """
+
+    name: str
+    size: int
+    is_plain: bool
+    sparse_headers: bytes | None
 
 
 def fingerprint(shard: Input) -> str:
@@ -107,11 +127,11 @@ class _Peeked:
 def _group(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Sample]:
     sample, held = None, 0
     first_members: dict[int, str] = {}
-    for name, header in _files(stream):
-        name = name.removeprefix("./")
+    for member in _files(stream):
+        name = member.name.removeprefix("./")
         parts = None if _RESERVED.match(name) else _NAME.fullmatch(name)
         if parts is None:
-            _skip(stream, header.size)
+            _skip(stream, member.size)
             continue
         key, suffix = parts[1], parts[2].lower()
         if sample is None or key != sample.key:
@@ -122,17 +142,25 @@ def _group(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Sample]
             raise ValueError(f"it has {name!r} twice")
         sample.members[suffix] = None
         keep = wanted(suffix)
-        held += _BLOCK + len(suffix) + keep * header.size
-        limits.check(f"the size in bytes of the sample {key!r}", held, SAMPLE_BYTES)
+        what = f"the size in bytes of the sample {key!r}"
+        held += _BLOCK + len(suffix)
+        limits.check(what, held + keep * member.size, SAMPLE_BYTES)
         if not keep:
-            _skip(stream, header.size)
-        elif header.type in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE):
-            sample.members[suffix] = _body(stream, header.size)
+            _skip(stream, member.size)
+            continue
+        if member.sparse_headers is not None:
+            stored = member.sparse_headers + _body(stream, member.size)
+            with _opened_sparse(name, stored) as (file, size):
+                limits.check(what, held + size, SAMPLE_BYTES)
+                data = file.read()
+        elif member.is_plain:
+            data = _body(stream, member.size)
         else:
             raise ValueError(
-                f"{name!r} is a link, a device or a sparse file; pack plain files, "
+                f"{name!r} is a link or a device; pack plain files, "
                 "as with `tar --dereference --hard-dereference`"
             )
+        sample.members[suffix], held = data, held + len(data)
     if sample is not None:
         yield _whole(sample, first_members)
 
@@ -147,28 +175,49 @@ def _whole(sample: Sample, first_members: dict[int, str]) -> Sample:
     return sample
 
 
-def _files(stream: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo]]:
+@contextmanager
+def _opened_sparse(name: str, stored: bytes) -> Iterator[tuple[Any, int]]:
+    """Takes a sparse member's headers and body, and yields it as a whole file, with its size."""
+    try:
+        with tarfile.TarFile(fileobj=io.BytesIO(stored)) as archive:
+            header: Any = archive.next()
+            starts, sizes = np.array(header.sparse, np.int64).reshape(-1, 2).T
+            starts, sizes = starts[sizes != 0], sizes[sizes != 0]  # GNU's map has unused entries.
+            edges = [0, *np.c_[starts, starts + sizes].flat, header.size]
+            if edges != sorted(edges) or sizes.sum() != len(stored) - header.offset_data:
+                raise tarfile.ReadError
+            yield archive.extractfile(header), header.size
+    except (tarfile.TarError, TypeError, ValueError, OverflowError):
+        raise ValueError(f"the map of the sparse member {name!r} is damaged") from None
+
+
+def _files(stream: IO[bytes]) -> Iterator[_Member]:
     """The caller reads or skips each one's body."""
     extended: dict[bytes, bytes] = {}
-    offset = 0
-    while (header := _header(read_up_to(stream, _BLOCK), offset)) is not None:
+    offset, headers = 0, b""
+    while (header := _header(block := read_up_to(stream, _BLOCK), offset)) is not None:
         if header.type in (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME):
             limits.check("the size of an extended header", header.size, _EXTENSION_BYTES)
             data = _body(stream, header.size)
-            is_pax = header.type == tarfile.XHDTYPE
-            extended.update(_pax(data) if is_pax else {b"path": data.rstrip(b"\0")})
+            if header.type == tarfile.XHDTYPE:
+                headers = block + data + bytes(-len(data) % _BLOCK)
+                extended.update(_pax(data))
+            else:
+                extended[b"path"] = data.rstrip(b"\0")
         elif header.type in (tarfile.XGLTYPE, tarfile.GNUTYPE_LONGLINK):
             _skip(stream, header.size)
         else:
-            name = extended.get(b"GNU.sparse.name", extended.get(b"path"))
-            header.size = int(extended.get(b"size", header.size))
-            if b"GNU.sparse.name" in extended:
-                header.type = tarfile.GNUTYPE_SPARSE
-            if header.isdir():
-                header.size = 0
-            else:
-                yield name.decode("utf-8", "surrogateescape") if name else header.name, header
-            extended = {}
+            is_sparse = any(key.startswith(b"GNU.sparse.") for key in extended)
+            if header.type == tarfile.GNUTYPE_SPARSE:
+                rest = _rest_of_map(stream) if block[_MORE_AFTER_HEADER] else b""
+                is_sparse, block, offset = True, block + rest, offset + len(rest)
+            path = extended.get(b"GNU.sparse.name", extended.get(b"path"))
+            name = path.decode("utf-8", "surrogateescape") if path else header.name
+            header.size = 0 if header.isdir() else int(extended.get(b"size", header.size))
+            if not header.isdir():
+                sparse_headers = headers + block if is_sparse else None
+                yield _Member(name, header.size, header.type in _PLAIN, sparse_headers)
+            extended, headers = {}, b""
         offset += _BLOCK + header.size + -header.size % _BLOCK
     # Reading on also makes gzip check its CRC.
     while rest := stream.read(1 << 20):
@@ -177,6 +226,15 @@ def _files(stream: IO[bytes]) -> Iterator[tuple[str, tarfile.TarInfo]]:
                 f"it has data after the end marker at byte {offset:,}, so it is damaged, "
                 "or was joined with `cat` and not `tar --concatenate`"
             )
+
+
+def _rest_of_map(stream: IO[bytes]) -> bytes:
+    """Reads the blocks in which the map of a sparse member goes on after its header."""
+    blocks = [_body(stream, _BLOCK)]
+    while blocks[-1][_MORE_AFTER_MAP]:
+        limits.check("the size of a sparse member's map", len(blocks) * _BLOCK, _EXTENSION_BYTES)
+        blocks.append(_body(stream, _BLOCK))
+    return b"".join(blocks)
 
 
 def _header(block: bytes, offset: int) -> tarfile.TarInfo | None:
@@ -202,7 +260,7 @@ def _pax(data: bytes) -> dict[bytes, bytes]:
         record = _PAX_RECORD.match(data, start)
         if record is None or (stop := start + int(record[1])) <= record.end():
             raise ValueError("an extended header is malformed")
-        if record[2] in (b"path", b"size", b"GNU.sparse.name"):
+        if record[2] in (b"path", b"size") or record[2].startswith(b"GNU.sparse."):
             fields[record[2]] = data[record.end() : stop - 1]
         start = stop
     if not fields.get(b"size", b"0").isdigit():
