@@ -2,6 +2,7 @@ import base64
 import hashlib
 import json
 import re
+import resource
 import shutil
 from collections import Counter
 from html.parser import HTMLParser
@@ -294,3 +295,19 @@ def test_the_page_is_the_same_in_a_process_without_torch(report, sorted_path, tm
     )
     python("-c", code, "report", sorted_path, "-o", tmp_path / "other.html")
     assert (tmp_path / "other.html").read_text(encoding="utf-8") == report(sorted_path).source
+
+
+def test_a_report_is_written_whole_or_not_at_all(raw_path, tmp_path, cli):
+    page, link = tmp_path / "a.html", tmp_path / "latest.html"
+    page.write_text("the earlier report")
+    link.symlink_to(page)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))  # As a full disk would.
+    try:
+        done = cli("report", raw_path, "-o", link)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert done.status and "a.html" in done.err
+    assert page.read_text() == "the earlier report" and {*tmp_path.iterdir()} == {page, link}
+    assert cli("report", raw_path, "-o", link).status == 0
+    assert link.is_symlink() and "</html>" in page.read_text()

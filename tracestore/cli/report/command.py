@@ -13,6 +13,7 @@ from tracestore.cli.report.census import take_census
 from tracestore.cli.report.forecast import Setting, forecast
 from tracestore.cli.report.inspection import inspect
 from tracestore.cli.report.page import render
+from tracestore.storage.fs import atomic
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import MANIFEST, parse_name
 from tracestore.storage.manifest.snapshot import take_snapshot
@@ -59,5 +60,9 @@ def report(
             setting = Setting(batch_size, mix and min(mix, batch_size), world_size)
             batches = forecast(store, census, setting)
             findings = census, batches, inspect(store, census.mean_length)
-    size = output.write_bytes(render(store, findings).encode())
-    console.say(f"{output}, {console.size_text(size)}", "wrote")
+    page = render(store, findings).encode()
+    if output.exists() and not output.is_file():  # A pipe or a device can't be replaced.
+        output.write_bytes(page)
+    else:
+        atomic.publish(output.resolve(), page, replace=True)
+    console.say(f"{output}, {console.size_text(len(page))}", "wrote")
