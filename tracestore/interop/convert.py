@@ -15,7 +15,7 @@ from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
 from tracestore.interop.arrays.layout import Roles
 from tracestore.interop.arrays.text_tables import TextOptions
-from tracestore.interop.field_selection import FieldSelection, listed, names
+from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.interop.inputs import Input
 from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
@@ -24,6 +24,7 @@ from tracestore.interop.webdataset.listing import Listing
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
+from tracestore.jobs.results import quoted
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job
@@ -219,11 +220,11 @@ def _require_all_taken(folder: Input, files: list[Input], taken: list[Input]) ->
             data.append(name)
     if data:
         raise ValueError(
-            f"{folder} also holds {listed(data)}; name the files to import, as in "
+            f"{folder} also holds {quoted(data)}; name the files to import, as in "
             f"'{folder / ('*' + Path(taken[0].name).suffix)}', and any others that belong to them"
         )
     if others:
-        logger.warning("%s also holds %s, which this import leaves out", folder, listed(others))
+        logger.warning("%s also holds %s, which this import leaves out", folder, quoted(others))
 
 
 def _holds_data(file: Input) -> bool:
@@ -265,4 +266,4 @@ def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
     if not files and not source.is_remote and (nested := source.walk()):
         pattern = source / ("*/" * nested[-1].count("/") + "*" + Path(nested[-1]).suffix)
         raise DatasetNotFoundError(f"{source} holds only folders; name files, as in '{pattern}'")
-    raise DatasetNotFoundError(f"{source} holds {listed([f.name for f in files])}; {_SOURCES}")
+    raise DatasetNotFoundError(f"{source} holds {quoted([f.name for f in files])}; {_SOURCES}")

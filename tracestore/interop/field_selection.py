@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tracestore.jobs.results import quoted
+
 
 @dataclass(frozen=True)
 class FieldSelection:
@@ -55,7 +57,7 @@ class FieldSelection:
         for option, name in self.unmatched(kept):
             if name in present:
                 raise ValueError(f"{option} names {name!r}, which select leaves out")
-            raise ValueError(f"{option} names {name!r}, but {where} only {listed(present)}")
+            raise ValueError(f"{option} names {name!r}, but {where} only {quoted(present)}")
 
     def _among(self, given: frozenset[str], spellings: tuple[str, ...]) -> bool:
         return not given.isdisjoint(spellings) or self.name(*spellings) in given
@@ -69,8 +71,3 @@ def names(option: str, given: str | Iterable[str]) -> frozenset[str]:
         if not name:
             raise ValueError(f"{option} has an empty name")
     return frozenset(every)
-
-
-def listed(every: Collection[str]) -> str:
-    shown = ", ".join(map(repr, sorted(every)[:12])) or "nothing"
-    return shown + (", ..." if len(every) > 12 else "")

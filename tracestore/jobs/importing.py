@@ -16,13 +16,13 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle, reimports
 from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.jobs.reruns import withdraw
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import Job, Plan, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.shelf.connections import Connections
@@ -159,7 +159,7 @@ def run_import(
         lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
-            _withdraw(path, plan)
+            withdraw(path, plan)
         raise
     lifecycle.finish(path, plan, parts, vet=partial(_vet, total, earlier))
 
@@ -354,12 +354,6 @@ def _convert(
             advance(rows.count)
 
     lifecycle.publish_shelf(path, plan, part, chunks())
-
-
-def _withdraw(path: Path, plan: Plan) -> None:
-    """A job that published nothing leaves no plan to stand in the way of a corrected command."""
-    if [entry.name for entry in path.glob(f"{plan.id}*")] == [plan_name(plan.id)]:
-        atomic.remove(path / plan_name(plan.id))
 
 
 def _vet(total: Total | None, held: int, job: Job, _: FolderScan) -> None:

@@ -22,7 +22,7 @@ from tracestore.storage.columnar.digests import CONTENT, are_continuous, first_w
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder
-from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import MANIFEST, Job, Plan, ShelfEntry, plan_name
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import Snapshot, published_part
 from tracestore.storage.manifest.updating import refresh_manifest
@@ -88,9 +88,12 @@ def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
 
 
 def withdraw(path: Path, plan: Plan) -> None:
-    """Removes the plan of a job that has no shelf."""
+    """Removes the plan of a job that has published nothing, so that it stands in no one's way."""
+    if lifecycle.files_of(path, [plan.id]) != [plan_name(plan.id)]:
+        return
     atomic.remove(path / plan_name(plan.id))
-    refresh_manifest(path)
+    if (path / MANIFEST).exists():
+        refresh_manifest(path)
     lifecycle.sweep(path, plan)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 from tracestore.storage.manifest.records import Job
@@ -11,7 +12,6 @@ from tracestore.storage.manifest.records import Job
 logger = logging.getLogger(__name__)
 
 _FEW_EFFECTIVE = 0.1
-_NAMED = 5
 
 
 def report_totals(path: Path, job: Job) -> None:
@@ -36,6 +36,12 @@ def weights_text(size: float, count: int) -> str:
     return f"an effective sample size of {size:,.1f} in {count:,} traces"
 
 
-def listed(items: list[str]) -> str:
-    more = f" and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
-    return ", ".join(items[:_NAMED]) + more
+def listed(items: list[str], most: int = 5) -> str:
+    """Joins the first few items for a message, and says how many more there are."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "nothing"
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Lists names for a message, in order and in quotes."""
+    return listed([repr(name) for name in sorted(names)], 12)

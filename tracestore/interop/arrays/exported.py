@@ -21,8 +21,8 @@ from tracestore.interop import npy, stored_forms
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
 from tracestore.interop.arrays.layout import Roles
 from tracestore.interop.arrays.sources import Source
-from tracestore.interop.field_selection import listed
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.jobs.results import quoted
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace import forms
@@ -97,7 +97,7 @@ class Exported:
                     zip(parameters, (form for _, form, _ in stored_forms.parameters(site)))
                 )
             if odd := expected.keys() ^ headers.keys():
-                raise ValueError(f"it has gained or lost {listed(odd)}; {_AS_FOREIGN}")
+                raise ValueError(f"it has gained or lost {quoted(odd)}; {_AS_FOREIGN}")
             self.length = (*headers[ID].shape, 0)[0]
             for name, form in expected.items():
                 if not _fits(headers[name], form, self.length):

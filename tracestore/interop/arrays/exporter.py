@@ -25,9 +25,9 @@ from tracestore.interop.arrays.contents import DESCRIPTION
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.hdf5 import write_hdf5
 from tracestore.interop.arrays.parquet import write_parquet
-from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
 from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch, decoder_of
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.source import source_of
@@ -125,7 +125,7 @@ def _one_shape(dataset: OfflineDataset) -> list[exported.Stored]:
             if [site.text for site in other] != [site.text for site in first]:
                 pairs = itertools.zip_longest(first, other)
                 odd = {s.address for a, b in pairs if a is not b for s in (a, b) if s}
-                raise NotStackableError(f"the traces differ at {listed(odd)}")
+                raise NotStackableError(f"the traces differ at {quoted(odd)}")
         for site, own in zip(first, places.T):
             if site in strings and not all(_is_string(variables.contents(v)[1]) for v in own):
                 strings.remove(site)

@@ -28,10 +28,10 @@ from tracestore.interop.arrays.layout import (
 )
 from tracestore.interop.arrays.sources import File, Source, join, labels
 from tracestore.interop.arrays.text_tables import TextOptions
-from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.jobs.results import quoted
 from tracestore.simulate.recorder import address_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
@@ -267,7 +267,7 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
     stems = {re.sub(r"[0-9]+", "", name) for name in files if re.search(r"[0-9]", name)}
     if twins and len(stems) > 1 and not whole and not any(map(roles.mentions, twins)):
         raise NotStackableError(
-            f"{source}: {listed(twins)} may be batches that follow one another. If so, give the "
+            f"{source}: {quoted(twins)} may be batches that follow one another. If so, give the "
             "same names with every number, and no other file; if they are different arrays of the "
             "same traces, name them with --select or --latent"
         )
@@ -277,7 +277,7 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
         doubtful = not whole or len(items) == layout.length
         if len(items) > 2 and alike and doubtful and not any(map(roles.mentions, items)):
             raise NotStackableError(
-                f"{source}: {listed(items)} may be rows or batches. If so, join them into one "
+                f"{source}: {quoted(items)} may be rows or batches. If so, join them into one "
                 "array; if they are different arrays of the same traces, name them with --select"
             )
 
@@ -289,9 +289,9 @@ def _require_alike(tables: Sequence[_Table]) -> None:
     for (first, one), (second, other) in itertools.combinations(kinds.items(), 2):
         if first - second and second - first:
             common = one.source.headers.keys() & other.source.headers.keys()
-            why = f"both have {listed(common)}" if common else "others have the same arrays"
+            why = f"both have {quoted(common)}" if common else "others have the same arrays"
             raise NotStackableError(
-                f"{one.source} and {other.source} differ in {listed(first ^ second)}, but can't "
+                f"{one.source} and {other.source} differ in {quoted(first ^ second)}, but can't "
                 f"be paired, since {why}. If they describe the same traces, join them into one "
                 "file; if not, import them one by one, and they append"
             )
@@ -332,11 +332,11 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
             elif name in table.shared:  # Exported traces stay as they were; a later job's keys win.
                 metadata[name] = table.shared[name]
     if metadata and any(isinstance(table, _Foreign) for table in tables):
-        logger.warning("shared by all traces, and kept in dataset.metadata: %s", listed(metadata))
+        logger.warning("shared by all traces, and kept in dataset.metadata: %s", quoted(metadata))
     if differing:
         logger.warning(
             "shared within a file but not by the whole dataset, and kept as tags: %s",
-            listed(differing),
+            quoted(differing),
         )
     return metadata
 
@@ -351,5 +351,5 @@ def _report(tables: Sequence[_Table]) -> None:
     first = tables[0]
     for other in tables:
         if odd := {*first.names} ^ {*other.names}:
-            logger.warning("only one of %s and %s has %s", first.source, other.source, listed(odd))
+            logger.warning("only one of %s and %s has %s", first.source, other.source, quoted(odd))
             break

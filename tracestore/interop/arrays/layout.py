@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from tracestore.errors import NotStackableError, UnstorableError
 from tracestore.interop.arrays.contents import TEXT, Header
-from tracestore.interop.field_selection import FieldSelection, listed, names
+from tracestore.interop.field_selection import FieldSelection, names
+from tracestore.jobs.results import quoted
 from tracestore.trace import forms, limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 
@@ -149,7 +150,7 @@ def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
     groups = {name.rpartition("/")[0] for name in arrays} - {""}
     if groups and len(numbered_alike(groups)) == len(groups):
         raise NotStackableError(
-            f"{where} has the groups {listed(groups)}. If each is a simulation or a batch, join "
+            f"{where} has the groups {quoted(groups)}. If each is a simulation or a batch, join "
             "them into arrays with a row for each simulation; if their arrays have such rows "
             "already, name the latents (--latent) or the arrays to keep (--select)"
         )
@@ -162,7 +163,7 @@ def _members(
     for pattern in patterns:
         matches = [pattern] if pattern in headers else fnmatch.filter(headers, pattern)
         if not matches:
-            raise ValueError(f"groups names {pattern!r}, but {where} has only {listed(headers)}")
+            raise ValueError(f"groups names {pattern!r}, but {where} has only {quoted(headers)}")
         members += sorted(matches, key=_numbers_by_value)
     if not members or len(set(members)) < len(members):
         raise ValueError(f"the group {group!r} must name each of its columns once, not {members}")
@@ -180,7 +181,7 @@ def _check_names(roles: Roles, kept: list[str], present: Iterable[str], where: s
     for option, given in (("tags", roles.tags), ("shared", roles.shared)):
         for name in sorted(given - {*kept, *map(fields.name, kept)}):
             but = (
-                "select leaves it out" if name in present else f"{where} has only {listed(present)}"
+                "select leaves it out" if name in present else f"{where} has only {quoted(present)}"
             )
             raise ValueError(f"{option} names {name!r}, but {but}")
     for first, second in itertools.pairwise(kept):
@@ -219,7 +220,7 @@ def _divide(
     if single := [name for name in latents if name not in rows]:
         raise UnstorableError(f"{where}: the latent {single[0]!r} is one value, not one per trace")
     if not rows:
-        raise UnstorableError(f"{where} has no array with a row for each trace: {listed(shapes)}")
+        raise UnstorableError(f"{where} has no array with a row for each trace: {quoted(shapes)}")
     length = rows[max(latents or rows, key=lambda name: math.prod(rows[name]))][0]
     own = [name for name in rows if rows[name][0] == length]
     axes = {size for name in own for size in rows[name][1:]}

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.contents import UNNAMED, Header, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
-from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input, digest_of
+from tracestore.jobs.results import quoted
 from tracestore.storage import checksummed_json
 
 
@@ -80,7 +80,7 @@ class File:
         if found.partitions and implied:
             digest = checksummed_json.digest([digest, found.partitions])
         if omitted:
-            found.remarks.append(f"{listed(omitted)} left out, as in the dataset's first import")
+            found.remarks.append(f"{quoted(omitted)} left out, as in the dataset's first import")
         return cls(
             *(file, format, label, arguments + found.hints, digest, stamp, headers),
             *(found.attributes, found.remarks, omitted, index, found.gaps),

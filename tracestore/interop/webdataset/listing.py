@@ -9,11 +9,11 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, IncompleteDatasetError
 from tracestore.interop import npy
-from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
 from tracestore.jobs.importing import Total
+from tracestore.jobs.results import quoted
 from tracestore.storage.fs.folder import is_url
 from tracestore.storage.fs.urls import redact
 
@@ -68,7 +68,7 @@ def of_info(info: Input, split: str | None) -> Listing:
     else:
         raise CorruptDatasetError(
             f"{info} needs 'splits' or 'data_list' to say where the shards are, "
-            f"but has {listed(fields)}"
+            f"but has {quoted(fields)}"
         )
     if not listing.shards:
         raise CorruptDatasetError(f"{info} lists no shards")
@@ -100,9 +100,9 @@ def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listin
             f"{info}: 'splits' must be an object with an entry for each split"
         )
     if split is None and len(splits) > 1:
-        raise ValueError(f"{info} has the splits {listed(splits)}; choose one with split (--split)")
+        raise ValueError(f"{info} has the splits {quoted(splits)}; choose one with split (--split)")
     if split is not None and split not in splits:
-        raise ValueError(f"{info} has no split {split!r}, only {listed(splits)}")
+        raise ValueError(f"{info} has no split {split!r}, only {quoted(splits)}")
     split = next(iter(splits)) if split is None else split
     with npy.blaming(f"{info}, split {split!r}"):
         if not isinstance(entry := splits[split], dict):

@@ -25,9 +25,9 @@ import xxhash
 
 from tracestore.errors import FormatVersionError
 from tracestore.interop import npy, stored_forms
-from tracestore.interop.field_selection import listed
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
+from tracestore.jobs.results import quoted
 from tracestore.storage import checksummed_json
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
@@ -130,7 +130,7 @@ def decode(members: Mapping[str, Any]) -> Trace:
         case _:
             raise ValueError(f"{RECORD} is malformed")
     if added := members.keys() - {RECORD, PARAMETERS, *used}:
-        raise ValueError(f"it has gained {listed(added)} since it was exported; {_AS_FOREIGN}")
+        raise ValueError(f"it has gained {quoted(added)} since it was exported; {_AS_FOREIGN}")
     if checksum != _checksum(trace) or next(latents, None) or next(parameters, None):
         raise ValueError(f"it was damaged or changed since it was exported; {_AS_FOREIGN}")
     return trace
