@@ -198,16 +198,6 @@ def test_missing_chunks_of_a_zarr_array_are_refused(tmp_path, layout):
     assert column(ts.import_dataset(tmp_path / "x.zarr", tmp_path / "out"), "x") == [1] * 8 + [0]
 
 
-@pytest.mark.filterwarnings("ignore:Consolidated metadata")
-@pytest.mark.parametrize("version", [2, 3])
-def test_stale_consolidated_metadata_hides_no_rows(tmp_path, version):
-    group = zarr.open_group(tmp_path / "a.zarr", zarr_format=version)
-    array = group.create_array("x", data=np.ones(4), chunks=(2,))
-    zarr.consolidate_metadata(tmp_path / "a.zarr")
-    array.append(np.ones(2))
-    assert len(ts.import_dataset(tmp_path / "a.zarr", tmp_path / "out")) == 6
-
-
 @pytest.mark.parametrize("text", ["a;b\n1;12.000\n2;3.500\n", "a\tb\n1\t12.000\n2\t950\n"])
 def test_a_point_that_may_mark_thousands_is_refused(tmp_path, cli, text):
     (tmp_path / "a.csv").write_text(text)

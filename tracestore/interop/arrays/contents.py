@@ -87,7 +87,7 @@ class Contents:
     Attributes:
         attributes: The JSON values that the file keeps beside its arrays.
         remarks: What the user should know about how the file was read.
-        digest: Set where the format's own checksums identify the file, so it needn't be hashed.
+        digest: Identifies the file, where that isn't simply a digest of its bytes.
         hints: More arguments for opening the file again, which spare work that has been done.
         index: Reads the labels of a table's rows, where it has any.
         gaps: For each row of empty cells that was left out, how many rows come before it.

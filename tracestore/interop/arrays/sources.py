@@ -72,7 +72,7 @@ class File:
         """Opens a file. `implied` says whether to take the arrays that it only implies."""
         stamp = _stamp(file)
         with formats.blaming(file), format.open(file, *arguments) as found:
-            digest, index = found.digest or digest_of(_members(file)), found.index()
+            digest, index = found.digest or digest_of([("", file)]), found.index()
         omitted = set() if implied else found.implied
         headers = {n or label.name: h for n, h in found.headers.items() if n not in omitted}
         if UNNAMED in found.headers:  # The same values under another name are another source.
@@ -220,12 +220,9 @@ def _require_named_columns(files: Sequence[File]) -> None:
 
 
 def _stamp(file: Input) -> str:
-    stats = () if file.is_remote else (os.stat(member.location) for _, member in _members(file))
+    """A digest of the sizes and times of a local file, or of the files in a zarr store."""
+    if file.is_remote:
+        return ""
+    members = [file] if file.is_file() else [file / path for path in file.walk()]
+    stats = (os.stat(member.location) for member in members)
     return checksummed_json.digest([[stat.st_size, stat.st_mtime_ns] for stat in stats])
-
-
-def _members(file: Input) -> list[tuple[str, Input]]:
-    """The files of a zarr store, each with its path in the store; any other file by itself."""
-    if formats.format_of(file) is not formats.ZARR:
-        return [("", file)]
-    return [(path, file / path) for path in file.walk()]

@@ -1,0 +1,108 @@
+"""Tells whether the chunks that a zarr array lacks were lost, or hold only its fill value.
+
+zarr leaves out both kinds, and reads both as the fill value.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import posixpath
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracestore.interop.inputs import Input
+
+ADVICE = (
+    "zarr stores no chunk that holds only that value, nor one that was never written. If the "
+    "array is whole, store them with `a.with_config({'write_empty_chunks': True})[:] = a[:]`"
+)
+#: How many stored chunks are read to see whether the fill value is common in them.
+_SAMPLED = 16
+_FEW_VALUES = 16
+
+
+class Gaps(NamedTuple):
+    """The chunks that an array lacks.
+
+    Attributes:
+        text: Describes them in a message.
+        are_meant: Reading them as the fill value hides no loss.
+    """
+
+    text: str
+    are_meant: bool
+
+
+def paths(array: Any) -> dict[tuple[int, ...], str]:
+    """Returns the path in the store of each chunk, or of each shard, by its place in the grid."""
+    keys = array.metadata.encode_chunk_key
+    places = np.ndindex(*_grid(array.shape, array.shards or array.chunks))
+    return {place: posixpath.join(array.path, keys(place)) for place in places}
+
+
+def find_gaps(array: Any, store: Input, files: Collection[str]) -> Gaps | None:
+    """Returns the chunks that an array lacks, given the paths of its store's files."""
+    if array.size < 2 or not (missing := ~_stored(array, store, files)).any():
+        return None
+    fill = array.fill_value
+    text = f"{missing.sum():,} of its chunks aren't stored, and read as {fill}"
+    # Any other fill value, such as NaN or -1, is the user's own mark for what is missing.
+    if fill and np.asarray(fill).tolist() != 1:
+        return Gaps(text, True)
+    scattered = array.dtype == bool or _are_scattered(missing)
+    return Gaps(text, scattered and _is_sparse(array, missing))
+
+
+def _are_scattered(missing: np.ndarray) -> bool:
+    """Says whether every row has a stored chunk, and not only the rows of one write lack some."""
+    by_row = missing.reshape(len(missing), -1)
+    return not by_row.all(axis=1).any() and by_row.any(axis=1).sum() > 1
+
+
+def _is_sparse(array: Any, missing: np.ndarray) -> bool:
+    """Says whether the fill value is common in the stored chunks that adjoin missing ones."""
+    adjoining = np.zeros_like(missing)
+    for axis in range(missing.ndim):
+        near, lacking = np.moveaxis(adjoining, axis, 0), np.moveaxis(missing, axis, 0)
+        near[1:] |= lacking[:-1]
+        near[:-1] |= lacking[1:]
+    places = np.argwhere(adjoining & ~missing)
+    shares, varied = [], array.dtype.kind in "fc"
+    for place in places[:: len(places) // _SAMPLED + 1].tolist():
+        chunk = array[_span(place, array.chunks)]
+        shares.append(np.mean(chunk == np.full((), array.fill_value or 0).astype(chunk.dtype)))
+        varied = varied or len(np.unique(chunk)) > _FEW_VALUES
+    # Flags and small counts often equal the fill value in a dense array too.
+    return not shares or bool(np.mean(shares) >= (0.1 if varied else 0.6))
+
+
+def _stored(array: Any, store: Input, files: Collection[str]) -> np.ndarray:
+    """Says of each chunk whether it is stored."""
+    outer = array.shards or array.chunks
+    within = _grid(outer, array.chunks)
+    stored = np.zeros(np.multiply(_grid(array.shape, outer), within), bool)
+    for place, path in paths(array).items():
+        if path in files:
+            stored[_span(place, within)] = not array.shards or _in_shard(array, store / path)
+    return stored[tuple(map(slice, _grid(array.shape, array.chunks)))]
+
+
+def _in_shard(array: Any, shard: Input) -> np.ndarray:
+    """A shard's index has an offset and a size for each chunk, with all bits set if it has none."""
+    codec, within = array.metadata.codecs[-1], _grid(array.shards, array.chunks)
+    size, checksum = 16 * math.prod(within), 4 * (len(codec.index_codecs) - 1)
+    with shard.local_copy() as path, path.open("rb") as file:
+        if codec.to_dict()["configuration"]["index_location"] == "end":
+            file.seek(max(os.path.getsize(path) - size - checksum, 0))
+        return np.frombuffer(file.read(size), "<i8")[::2].reshape(within) != -1
+
+
+def _grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.ceil(size / each) for size, each in zip(shape, chunk))
+
+
+def _span(place: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(at * each, (at + 1) * each) for at, each in zip(place, chunk))
