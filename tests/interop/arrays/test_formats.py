@@ -171,14 +171,11 @@ def test_no_pickle_is_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_pairs_and_lists_of_tensors(tmp_path):
+def test_a_pair_of_tensors(tmp_path):
     torch.save((torch.ones(3).bfloat16(), torch.eye(3)), tmp_path / "a.pt")
     rename = {"0": "theta", "1": "x"}
     dataset = ts.import_dataset(tmp_path / "a.pt", tmp_path / "out", rename=rename, latents="theta")
     assert dataset[2]["theta"].dtype is torch.bfloat16 and dataset[2]["x"].tolist() == [0, 0, 1]
-    torch.save(list(torch.eye(20)), tmp_path / "b.pt")
-    with pytest.raises(ts.UnstorableError, match="a list of 20 items"):
-        ts.import_dataset(tmp_path / "b.pt", tmp_path / "other")
 
 
 def test_a_parquet_file_from_pandas(tmp_path, cli):
@@ -245,7 +242,7 @@ def test_a_group_for_each_simulation_is_not_read_across(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for n in range(3):
             file[f"sim{n}/theta"], file[f"sim{n}/x"] = np.ones(2), np.ones(25)
-    torch.save([(torch.ones(2), torch.ones(25))] * 3, tmp_path / "a.pt")
+    torch.save({n: (torch.ones(2), torch.ones(25)) for n in range(3)}, tmp_path / "a.pt")
     for name in ("a.h5", "a.pt"):
         with pytest.raises(ts.NotStackableError, match="If each is a simulation"):
             ts.import_dataset(tmp_path / name, tmp_path / "out")

@@ -157,7 +157,7 @@ def test_batches_and_rows_are_not_read_side_by_side(tmp_path):
     with pytest.raises(ts.NotStackableError, match="'theta_1', 'theta_2' may be batches"):
         ts.import_dataset(tmp_path / "*.npy", tmp_path / "out")
     assert len(ts.import_dataset(tmp_path / "*.npy", tmp_path / "out", latents="theta_1")) == 3
-    torch.save({"z": list(torch.ones(5, 3))}, tmp_path / "a.pt")
+    torch.save({"z": list(torch.ones(5, 30))}, tmp_path / "a.pt")
     with pytest.raises(ts.NotStackableError, match="'z/0', .* may be rows"):
         ts.import_dataset(tmp_path / "a.pt", tmp_path / "other")
 

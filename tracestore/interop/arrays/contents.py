@@ -34,6 +34,7 @@ class Header(NamedTuple):
         chunk: How many rows the file compresses together.
         doubt: Why its values may be misread. That too is an error only if the array is selected.
         target: For an array that has several names in its file, the first of them.
+        stacked: The file has it as a list, whose items are read as its rows.
     """
 
     shape: tuple[int, ...] = ()
@@ -42,6 +43,7 @@ class Header(NamedTuple):
     chunk: int = 1
     doubt: str | None = None
     target: str | None = None
+    stacked: bool = False
 
 
 class RowLabels:

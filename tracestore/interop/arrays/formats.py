@@ -34,13 +34,14 @@ NPZ = Format("npz", (".npz",), numpy_files.open_npz, seekable=False)
 ZARR = Format("zarr", (".zarr",), zarr_stores.open_zarr)
 TABLE = Format("text", text_tables.SUFFIXES, text_tables.open_table)
 HDF5 = Format("hdf5", (".h5", ".hdf5", ".hdf", ".he5"), hdf5.open_hdf5)
+TORCH = Format("pt", (".pt", ".pth"), open_torch)
 PARQUET = Format("parquet", (".parquet", ".pq"), parquet.open_parquet)
 _FORMATS = (
     NPZ,
     Format("npy", (".npy",), numpy_files.open_npy),
     HDF5,
     ZARR,
-    Format("pt", (".pt", ".pth"), open_torch),
+    TORCH,
     PARQUET,
     TABLE,
 )

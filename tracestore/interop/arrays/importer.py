@@ -49,6 +49,8 @@ _PIECE_BYTES, _PIECE_ROWS, _CHUNK_BYTES = 4 << 20, 1 << 16, 64 << 20
 _PART_BYTES, _PART_ROWS = 256 << 20, 1_000_000
 #: The most parts of a text table, since each has to pass over the lines of those before it.
 _TEXT_PARTS = 16
+#: Vectors up to this length are taken for the values of one trace, and not for a batch.
+_FEW_ROWS = 16
 
 
 class ArrayImporter:
@@ -68,10 +70,9 @@ class ArrayImporter:
         held: Mapping[str, Any],
         earlier: Collection[str],
     ) -> None:
+        arguments = {formats.TABLE: (text, roles.is_tag), formats.TORCH: (roles.mentions,)}
         files = [
-            File.inspect(
-                file, format, label, (text, roles.is_tag) * (format is formats.TABLE), not earlier
-            )
+            File.inspect(file, format, label, arguments.get(format, ()), not earlier)
             for (file, format), label in zip(inputs, labels([file for file, _ in inputs]))
         ]
         self.options: dict[str, Any] = {
@@ -162,6 +163,7 @@ class _Foreign:
             if headers[name].doubt:
                 raise UnstorableError(f"{source}: {name!r}: {headers[name].doubt}")
         _refuse_numbered(source, layout, roles)
+        _refuse_listed_batches(source, layout, roles)
         for name, column in layout.shared.items():
             count = (*headers[column.sources[0]].shape, 0)[0]
             short = 0.9 * self.length <= count < self.length
@@ -280,6 +282,26 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
                 f"{source}: {quoted(items)} may be rows or batches. If so, join them into one "
                 "array; if they are different arrays of the same traces, name them with --select"
             )
+
+
+def _refuse_listed_batches(source: Source, layout: Layout, roles: Roles) -> None:
+    """The items of lists may be batches if those of the latents and the data are equally long."""
+    headers = {column.name: source.headers[column.sources[0]] for column in layout.columns}
+    if roles.fields.select or not all(header.stacked for header in headers.values()):
+        return
+    items = {name: header.shape[1:] for name, header in headers.items()}
+    if latents := [column.name for column in layout.columns if column.kind == CONTROLLED]:
+        largest = max(items.keys() - latents or items, key=lambda name: math.prod(items[name]))
+        items = {name: items[name] for name in (*latents, largest)}
+    elif sum(map(bool, items.values())) > 1:  # A batch may come with single values, such as a seed.
+        items = {name: shape for name, shape in items.items() if shape}
+    size, *others = {(*shape, 1)[0] for shape in items.values()}
+    nested = any(len(shape) > 1 for shape in items.values())
+    if not others and size > 1 and (nested or (len(items) > 1 and size > _FEW_ROWS)):
+        raise NotStackableError(
+            f"{source}: each item of {quoted(items)} may be a batch of {size:,} traces. If so, "
+            "join the items with torch.cat; if each is one trace, name the arrays with --select"
+        )
 
 
 def _require_alike(tables: Sequence[_Table]) -> None:

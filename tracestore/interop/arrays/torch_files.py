@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,20 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.interop.arrays.contents import UNNAMED, Contents
+from tracestore.interop.arrays.contents import Contents
+from tracestore.interop.arrays.torch_lists import RowList, form_of, is_plain_list, leaves
 from tracestore.interop.inputs import Input
 
-#: A list of more tensors than this isn't a pair such as (theta, x), but has one for each trace.
-_MOST_LISTED = 8
 _SAVE_AGAIN = "load it in your own program, and save a dict of tensors with torch.save"
 
 
 @contextmanager
-def open_torch(file: Input) -> Iterator[Contents]:
-    """A tensor is named by its keys and positions, as in `train/x`, or `0` and `1` for a pair."""
+def open_torch(file: Input, is_named: Callable[[str], bool]) -> Iterator[Contents]:
+    """A tensor is named by its keys and positions, as in `train/x`, or `0` and `1` for a pair.
+
+    Args:
+        is_named: Says whether an option names an array.
+    """
     if torch.__version__ < "2.6":  # Before that, a file could get around weights_only.
         raise ImportError(".pt files need torch 2.6; install it with `pip install 'torch>=2.6'`")
     contents = Contents()
@@ -34,19 +37,22 @@ def open_torch(file: Input) -> Iterator[Contents]:
             raise ValueError(
                 f"it is truncated, or from before torch 1.6; if it is old, {_SAVE_AGAIN}"
             )
-        mapped = _Mapped(path)
+        mapped = _Mapped(path, lambda name: is_named(name or Path(file.name).stem))
         for name, value in mapped.leaves.items():
             if isinstance(value, torch.Tensor):
-                dtype = str(value.dtype).removeprefix("torch.")
-                if value.layout is not torch.strided or value.is_nested:
-                    contents.refuse(name, "only dense tensors can be stored")
+                if form := form_of(value):
+                    contents.add(name, form[1], form[0], partial(mapped.read, name))
                 else:
-                    contents.add(name, tuple(value.shape), dtype, partial(mapped.read, name))
-            elif _is_plain_list(value):
+                    contents.refuse(name, "only dense tensors can be stored")
+            elif is_plain_list(value):
                 array = np.array(value)
                 contents.add(name, array.shape, array.dtype, array.__getitem__)
-            elif isinstance(value, list | tuple):
-                contents.refuse(name, f"it is a list of {len(value):,} items; make it one tensor")
+            elif isinstance(value, RowList):
+                if value.form and not value.problem:
+                    contents.add(name, (len(value.rows), *value.form[1]), value.form[0], value.read)
+                    contents.amend(name, stacked=True)
+                else:
+                    contents.refuse(name, str(value.problem))
             else:  # A setting, which may be a dtype or a device.
                 plain = isinstance(value, str | int | float | None)
                 contents.attributes[name] = value if plain else str(value)
@@ -54,14 +60,18 @@ def open_torch(file: Input) -> Iterator[Contents]:
 
 
 class _Mapped:
-    """Maps the file afresh for each piece, so that the pages already read don't stay resident."""
+    """Maps the file afresh for each piece, so that the pages already read don't stay resident.
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._rows = path, None
+    A file with a list of rows is mapped only once, since each row takes time to load.
+    """
+
+    def __init__(self, path: Path, is_named: Callable[[str], bool]) -> None:
+        self._path, self._is_named, self._rows = path, is_named, None
         self.leaves = self._load()
+        self._is_kept = any(isinstance(leaf, RowList) for leaf in self.leaves.values())
 
     def read(self, name: str, rows: Any) -> torch.Tensor:
-        if rows != self._rows:
+        if rows != self._rows and not self._is_kept:
             self.leaves, self._rows = self._load(), rows
         return self.leaves[name].detach()[rows].clone()
 
@@ -74,24 +84,4 @@ class _Mapped:
                 f"it holds pickled objects{f' ({culprit[1]})' if culprit else ''}, which "
                 f"tracestore never loads; {_SAVE_AGAIN}"
             ) from None
-        return dict(_leaves(UNNAMED, saved))
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif (
-        isinstance(value, list | tuple) and len(value) <= _MOST_LISTED and not _is_plain_list(value)
-    ):
-        items = list(enumerate(value))
-    else:
-        yield name, value
-        return
-    for key, item in items:
-        yield from _leaves(f"{name}/{key}" if name else str(key), item)
-
-
-def _is_plain_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(
-        all(isinstance(item, kind) for item in value) for kind in (str, int | float)
-    )
+        return leaves(saved, self._is_named)
