@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tracestore as ts
+from tests.flaky_server import serving
 from tests.interop.test_webdataset_import import classes, encoded, pack, values
 from tests.support import shelves
 from tracestore.interop.arrays import importer
@@ -213,3 +214,135 @@ def test_a_short_run_of_a_model_with_few_outcomes_is_appended(tmp_path):
     ts.import_dataset(save(tmp_path / "a/runs.csv", table), tmp_path / "out")
     dataset = ts.import_dataset(save(tmp_path / "b/runs.csv", table[5:6]), tmp_path / "out")
     assert rows(dataset) == [*table.tolist(), *table[5:6].tolist()]
+
+
+RUNS = np.random.default_rng(1).normal(size=(600, 2))
+FRESH = np.random.default_rng(2).normal(size=(600, 2))
+LATE, MOST = np.arange(600)[:, None] >= 400, np.arange(600)[:, None] % 5 > 0
+#: What a file may become under any name.
+COPIES = {
+    "other units": RUNS * [1, 1000] + [0, 273.15],
+    "fewer digits": RUNS.round(3),
+    "single precision": RUNS.astype("f4"),
+    "most outcomes made again": np.where(MOST & [False, True], FRESH, RUNS),
+    "the last third made again": np.where(LATE, FRESH, RUNS),
+    "rounded, corrected and grown": np.r_[RUNS[:9], FRESH[:1], RUNS[10:], FRESH].round(4),
+}
+#: What only its place gives away.
+REWRITES = {
+    "all outcomes made again": np.c_[RUNS[:, 0], FRESH[:, 1]],
+    "all parameters corrected": np.c_[np.exp(RUNS[:, 0]), RUNS[:, 1]],
+    "all in other units": RUNS * 1000,
+    "shuffled": np.random.default_rng(0).permutation(RUNS),
+    "without its start": RUNS[450:],
+    "filtered and corrected": np.c_[RUNS[:, 0], FRESH[:, 1]][RUNS[:, 0] > 0],
+    "new rows first": np.r_[FRESH, RUNS],
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [*((c, "fixed") for c in COPIES), *((c, "runs") for c in COPIES | REWRITES)]
+)
+def test_a_heavily_corrected_file_is_refused(tmp_path, change, name):
+    for number, latents in enumerate([["z"], []]):
+        out = tmp_path / str(number)
+        ts.import_dataset(save(tmp_path / "runs.npz", RUNS), out, latents=latents)
+        path = save(tmp_path / f"{name}.npz", (COPIES | REWRITES)[change])
+        with pytest.raises(ts.JobConflictError, match=f"another version of .*{name}.npz"):
+            ts.import_dataset(path, out, latents=latents)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tar"])
+def test_a_correction_of_the_rows_that_a_file_had_gained_is_refused(tmp_path, suffix):
+    for count in (50, 120):
+        ts.import_dataset(save(tmp_path / f"runs{suffix}", TABLE[:count]), tmp_path / "out")
+    path = save(tmp_path / f"runs{suffix}", np.r_[TABLE[:50], FRESH[:70]])
+    with pytest.raises(ts.JobConflictError, match="another version"):
+        ts.import_dataset(path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("share", [0.01, 0.4])
+def test_a_corrected_file_of_discrete_values_is_refused(tmp_path, share):
+    table = (RUNS > 0.5).astype(float)
+    ts.import_dataset(save(tmp_path / "runs.csv", table), tmp_path / "out")
+    table[: int(share * 600), 1] = FRESH[: int(share * 600), 1] > 0
+    with pytest.raises(ts.JobConflictError, match="another version"):
+        ts.import_dataset(save(tmp_path / "runs.csv", table), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "simulate",
+    [
+        lambda random: random.normal(size=(300, 2)),
+        lambda random: random.normal(size=(300, 2)).round(1),
+        lambda random: np.sort(random.normal(size=(300, 2)), axis=0),
+        lambda random: random.integers(0, 3, (300, 2)),
+        lambda random: random.random((300, 2)) < 0.03,
+        lambda random: np.c_[np.arange(300), random.normal(size=300)],
+        lambda random: np.c_[np.arange(300), random.integers(0, 2, 300)],
+        lambda random: np.c_[np.arange(300) % 10 / 9, random.normal(size=300)],
+        lambda random: random.standard_cauchy((300, 2)) ** 5,
+        lambda random: np.c_[np.full(300, np.pi), random.normal(size=300)],
+        lambda random: np.r_[RUNS[:5], random.normal(size=(295, 2))],
+    ],
+)
+def test_a_file_that_each_run_overwrites_is_appended(tmp_path, simulate):
+    for seed in range(4):
+        path = save(tmp_path / "runs.npz", simulate(np.random.default_rng(seed + 9)))
+        assert len(ts.import_dataset(path, tmp_path / "out")) == 300 * (seed + 1)
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda noise: RUNS[:, 0] + noise / 1000,
+        lambda noise: (RUNS[:, 0] + noise / 50).round(2),
+        lambda noise: np.maximum(RUNS[:, 0] + noise, 0),
+        lambda noise: np.where(RUNS[:, 0] > 0, np.nan, noise),
+        lambda noise: (100 * RUNS[:, 0] + noise).round(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*values are NaN")
+def test_replicates_of_one_design_are_appended_under_their_own_names(tmp_path, outcome):
+    for seed in range(3):
+        table = np.c_[RUNS[:, 0], outcome(np.random.default_rng(seed).normal(size=600))]
+        path = save(tmp_path / f"{seed}/runs.npz", table)
+        assert len(ts.import_dataset(path, tmp_path / "out", latents="z")) == 600 * (seed + 1)
+
+
+def test_the_next_stretch_of_a_grid_is_appended(tmp_path):
+    for number in range(3):
+        z = np.linspace(number, number + 1, 99, endpoint=False)
+        path = save(tmp_path / "runs.npz", np.c_[z, 2 * z])
+        assert len(ts.import_dataset(path, tmp_path / "out", latents="z")) == 99 * (number + 1)
+
+
+def test_a_shard_at_a_url_is_recognized_by_all_its_bytes(tmp_path):
+    corrected = TABLE.copy()
+    corrected[60, 1] = 7
+    with serving(tmp_path) as server:
+        save(tmp_path / "runs.tar", TABLE)
+        for _ in range(2):
+            assert len(ts.import_dataset(f"{server.url}/runs.tar", tmp_path / "out")) == 120
+        save(tmp_path / "runs.tar", corrected)
+        with pytest.raises(ts.JobConflictError, match="another version"):
+            ts.import_dataset(f"{server.url}/runs.tar", tmp_path / "out")
+
+
+def test_shards_that_begin_and_end_alike_are_no_copies(tmp_path):
+    edge = b"-" * 70_000
+    for n in range(2):
+        pack(tmp_path / f"{n}/a.tar", {"0.a.txt": edge, "0.cls": b"%d" % n, "0.z.txt": edge})
+    for _ in range(2):
+        dataset = ts.import_dataset(tmp_path / "[01]/a.tar", tmp_path / "out")
+        assert values(dataset) == [0, 1] and dataset[0].id != dataset[1].id
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz", ".tar"])
+@pytest.mark.parametrize("count", [50, 119])
+def test_snapshots_of_one_job_are_not_imported_together(tmp_path, suffix, count):
+    save(tmp_path / f"in/a{suffix}", TABLE), save(tmp_path / f"in/b{suffix}", TABLE[:count])
+    with pytest.raises(ts.JobConflictError, match=f"a{suffix} begins with all .*b{suffix}; leave"):
+        ts.import_dataset(tmp_path / "in", tmp_path / "out")
+    save(tmp_path / f"in/b{suffix}", np.r_[TABLE[:20], FRESH[:30]])
+    assert len(ts.import_dataset(tmp_path / "in", tmp_path / "out")) == 170

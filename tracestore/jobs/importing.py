@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -16,9 +16,11 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle, reimports
 from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.jobs.reimports import FileMarks
 from tracestore.jobs.reruns import withdraw
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import row_digests
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Location, local_path
@@ -128,7 +130,7 @@ def run_import(
     starts = [importer.start(part) for part in range(len(importer.counts))]
     files: list[str] = []
     if isinstance(importer, FileImporter):
-        files = [f"{_name(importer, n)} {importer.checksum(n)}".strip() for n in range(len(starts))]
+        files = [str(_marks(importer, part, start)) for part, start in enumerate(starts)]
         _require_unchanged(found, importer, starts)
     skipped, earlier = _compare(found, importer, starts)
     if earlier:
@@ -191,16 +193,16 @@ def _mark(start: Start | None) -> str:
     return checksummed_json.digest(start[1:]) if start else ""
 
 
-def _name(importer: FileImporter, part: int) -> str:
-    return checksummed_json.digest(importer.name(part))[:8]
+def _marks(importer: FileImporter, part: int, start: Start | None) -> FileMarks:
+    name, location = map(checksummed_json.digest, (importer.name(part), start and start.file))
+    return FileMarks(name[:8], location[:12], importer.checksum(part))
 
 
-def _file(plan: Plan, part: int) -> tuple[str, str]:
-    """The digests of the name and of the bytes of a part's file, each empty if it isn't known."""
+def _stored_marks(plan: Plan, part: int) -> FileMarks:
     files = plan.options.get("files")
-    text = str(files[part]) if isinstance(files, list) and part < len(files) else ""
-    name, _, checksum = text.partition(" ")
-    return name, checksum
+    return FileMarks.parse(
+        str(files[part]) if isinstance(files, list) and part < len(files) else ""
+    )
 
 
 def _require_unchanged(
@@ -217,8 +219,8 @@ def _require_unchanged(
             part = ours.get(marks[entry.part])
             if part is None or entry.name in found.damage or not (start := starts[part]):
                 continue
-            if _file(job.plan, entry.part)[1] != importer.checksum(part):
-                old = reimports.Imported(found, entry, "").digests
+            if _stored_marks(job.plan, entry.part).checksum != importer.checksum(part):
+                old = reimports.Imported(found, entry, FileMarks()).digests
                 if not np.array_equal(old, reimports.Digests.of(importer.read(part))):
                     raise reimports.changed(found.folder.location(), start.file)
 
@@ -231,7 +233,7 @@ def _compare(
     Returns how many there are at the start of each part that has others too, and how many in all.
     """
     skipped = dict.fromkeys(range(len(every)), 0)
-    if not found.finished or found.job(lifecycle.job_id("import", importer.source)):
+    if found.job(lifecycle.job_id("import", importer.source)):
         return skipped, 0
     known = {mark for job in found.jobs for mark in job.plan.starts}
     starts = {part: start for part, start in enumerate(every) if start}
@@ -240,13 +242,11 @@ def _compare(
         if start.check is None:
             parts[start.origin].append(part)
 
-    def files() -> Iterator[reimports.Incoming]:
-        for origin, own in parts.items():
-            if isinstance(importer, FileImporter) and _mark(starts[own[0]]) not in known:
-                name, head = _name(importer, own[0]), importer.head(own[0], reimports.HEAD)
-                read = partial(_read_parts, importer, own)
-                yield reimports.Incoming(starts[own[0]].file, name, origin, head, read)
-
+    new = [own for own in parts.values() if _mark(starts[own[0]]) not in known]
+    files = partial(_incoming, importer, starts, new)
+    reimports.refuse_snapshots(_incoming(importer, starts, _beginning_alike(importer, new)))
+    if not found.finished:
+        return skipped, 0
     if ids := {start[1:]: start.file for start in starts.values() if _mark(start) not in known}:
         reimports.refuse_sorted(found, ids, files())
     total, earlier = 0, None
@@ -265,6 +265,26 @@ def _compare(
     return skipped, total
 
 
+def _incoming(
+    importer: Importer, starts: dict[int, Start], files: list[list[int]]
+) -> Iterator[reimports.Incoming]:
+    """Opens files, each of which is given as the numbers of its parts."""
+    if isinstance(importer, FileImporter):
+        for parts in files:
+            start, head = starts[parts[0]], importer.head(parts[0], reimports.HEAD)
+            marks, read = _marks(importer, parts[0], start), partial(_read_parts, importer, parts)
+            yield reimports.Incoming(start.file, marks, start.origin, head, read)
+
+
+def _beginning_alike(importer: Importer, files: list[list[int]]) -> list[list[int]]:
+    """Returns those of some files whose first trace is also that of another."""
+    if len(files) < 2 or not isinstance(importer, FileImporter):
+        return []
+    firsts = [row_digests(importer.head(parts[0], 1)).item() for parts in files]
+    counts = Counter(firsts)
+    return [parts for parts, first in zip(files, firsts) if counts[first] > 1]
+
+
 def _read_parts(importer: Importer, parts: list[int]) -> Iterator[Rows]:
     return (rows for part in parts for rows in importer.read(part))
 
@@ -273,7 +293,7 @@ def _imported(found: FolderScan) -> Iterator[reimports.Imported]:
     for job in (job for job in found.finished if job.plan.kind == "import"):
         for entry in job.shelves or ():
             if entry.count and entry.name not in found.damage:
-                yield reimports.Imported(found, entry, _file(job.plan, entry.part)[0])
+                yield reimports.Imported(found, entry, _stored_marks(job.plan, entry.part))
 
 
 def _catch_up(

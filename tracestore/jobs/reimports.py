@@ -1,13 +1,15 @@
 """Compares the files of an import with the traces that its destination holds.
 
 The id of an imported trace comes from its file's bytes, so a file that has grown or was corrected
-has new ids. It is recognized by its first traces, and only then compared in full.
+has new ids. It is recognized by its first traces or by its location, and only then compared in
+full.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tracestore.errors import JobConflictError
+from tracestore.jobs import resemblance
+from tracestore.jobs.resemblance import COMMON_ROWS, EVIDENCE, Sample
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import (
     CONTENT,
@@ -35,8 +39,9 @@ from tracestore.trace.site import OBSERVED
 
 #: By how many of its first traces a file is recognized.
 HEAD = 16
-#: Minus the log of the chance below which equal traces of discrete values are no coincidence.
-_EVIDENCE = 25
+#: With how many of the files that begin with one of its columns a file is compared, at most.
+_MOST_COMPARED = 8
+_APART = "import it into a folder of its own, and join the two with `tracestore sort`"
 
 
 class Digests(NamedTuple):
@@ -55,18 +60,35 @@ class Digests(NamedTuple):
         return {*self.values.tolist(), *self.content.tolist()}
 
 
+class FileMarks(NamedTuple):
+    """What a plan says of a part's file: digests of its name, its location and all its bytes.
+    Each is empty if it isn't known."""
+
+    name: str = ""
+    location: str = ""
+    checksum: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> FileMarks:
+        names, _, checksum = text.partition(" ")
+        name, _, location = names.partition("/")
+        return cls(name, location, checksum)
+
+    def __str__(self) -> str:
+        return f"{self.name}/{self.location} {self.checksum}".strip()
+
+
 class Incoming(NamedTuple):
     """A file to import.
 
     Attributes:
-        name: A digest of its name.
         origin: The number with which the ids of its traces begin.
         head: Its first traces.
         read: Yields all its traces.
     """
 
     where: str
-    name: str
+    marks: FileMarks
     origin: int
     head: Rows
     read: Callable[[], Iterable[Rows]]
@@ -76,30 +98,29 @@ class Imported:
     """A shelf of an earlier import.
 
     Attributes:
-        name: A digest of the name of its file; empty if the plan doesn't say.
+        marks: Those of its file.
         origin, row: Where its first trace came from.
         head: The digests of its first traces.
+        signatures: Those of the columns of its first traces.
         sites: The sites of its first trace.
     """
 
-    def __init__(self, found: FolderScan, entry: ShelfEntry, name: str) -> None:
-        self._folder, self.entry, self.name = found.folder, entry, name
+    def __init__(self, found: FolderScan, entry: ShelfEntry, marks: FileMarks) -> None:
+        self._folder, self.entry, self.marks = found.folder, entry, marks
         with closing(Shelf(self._folder, entry, Connections(1))) as shelf:
-            places = np.arange(min(HEAD, entry.count))
-            if shelf.order is not None:
-                places = shelf.order[places].astype(np.int64)
-            numbers = np.searchsorted(shelf.index.ends, places, side="right")
-            blocks = list(dict.fromkeys(numbers.tolist()))
-            groups = [np.flatnonzero(numbers == block) for block in blocks]
-            chunks = [
-                shelf.rows(block).take(places[group] - shelf.span(block)[0])
-                for block, group in zip(blocks, groups)
-            ]
+            back, blocks = _read(shelf, np.arange(min(HEAD, entry.count)))
+            chunks = list(blocks)
         first = chunks[0].cut(0, 1)
         self.origin, self.row, _ = columns.IDENTITY_STRUCT.unpack(first.data(columns.IDENTITY))
-        back = np.argsort(np.concatenate(groups))
         self.head = Digests(*(each[back] for each in Digests.of(chunks)))
+        self.signatures = set() if self.row else resemblance.signatures(_sample(back, chunks))
         self.sites = _sites(first)
+
+    @cached_property
+    def sample(self) -> Sample:
+        with closing(Shelf(self._folder, self.entry, Connections(1))) as shelf:
+            places = np.flatnonzero(resemblance.is_sampled(np.arange(self.entry.count)))
+            return _sample(*_read(shelf, places))
 
     @cached_property
     def digests(self) -> Digests:
@@ -125,8 +146,15 @@ class Earlier:
         self._location = location
         self._by_row = defaultdict[int, list[Imported]](list)
         self._by_digest = defaultdict[int, list[Imported]](list)
+        self._by_signature = defaultdict[int, list[Imported]](list)
+        self._by_location = defaultdict[str, list[Imported]](list)
         self.first_rows: dict[int, int] = {}
         for shelf in shelves:
+            if not shelf.row:  # Only the latest file that lay at a location is remembered.
+                self._by_location[shelf.marks.location].clear()
+            self._by_location[shelf.marks.location].append(shelf)
+            for signature in shelf.signatures:
+                self._by_signature[signature].append(shelf)
             self._by_row[shelf.row].append(shelf)
             self.first_rows.setdefault(shelf.origin, shelf.row)
             for digest in () if shelf.row else shelf.head.both():
@@ -135,6 +163,46 @@ class Earlier:
     def count_held(self, file: Incoming) -> tuple[int, bool]:
         """Returns how many of a file's first traces came from its earlier versions, and whether
         those are all. Raises JobConflictError if the file has changed in another way."""
+        held, whole = self._count_equal(file)
+        # If some of its own shelves are stored, it has passed these checks before.
+        before = [] if file.origin in self.first_rows else self._by_location[file.marks.location]
+        if held and not whole and any(shelf.row >= held for shelf in before):
+            raise changed(self._location, file.where)
+        if not held:
+            self._refuse_corrected(file, before)
+        return held, whole
+
+    def _refuse_corrected(self, file: Incoming, before: list[Imported]) -> None:
+        """Raises if a file is a copy of an earlier one, or is related to the one that it has
+        replaced, whose shelves are `before`."""
+        signatures = resemblance.signatures(resemblance.sample_of([file.head]))
+        alike = Counter(s for each in signatures for s in self._by_signature.get(each, [])[::-1])
+        suspects = [
+            s for s, n in alike.most_common(_MOST_COMPARED) if n > 1 and s.origin != file.origin
+        ]
+        if not suspects and not before:
+            return
+        digests: list[np.ndarray] = []
+
+        def sampled() -> Iterator[Rows]:
+            start = 0
+            for rows in file.read():
+                digests.append(row_digests(rows))
+                numbers = np.arange(start, start := start + rows.count)
+                yield rows.take(np.flatnonzero(resemblance.is_sampled(numbers)))
+
+        sample = resemblance.sample_of(sampled())
+        if any(resemblance.is_copy(shelf.sample, sample) for shelf in suspects):
+            raise changed(self._location, file.where)
+        if before and (
+            resemblance.is_related(before[0].sample, sample)
+            or (are_continuous(file.head) and _share_most_rows(before, np.concatenate(digests)))
+        ):
+            raise changed(self._location, file.where, "give it another name, and it appends")
+
+    def _count_equal(self, file: Incoming) -> tuple[int, bool]:
+        """Returns how many of a file's first traces are stored, and whether those are all. Raises
+        JobConflictError if it goes on with most of the rows of a stored file."""
         head = Digests.of([file.head])
         common = Counter(shelf for each in head.both() for shelf in self._by_digest.get(each, ()))
         continuous = bool(common) and are_continuous(file.head)
@@ -143,7 +211,7 @@ class Earlier:
             for shelf, count in common.items()
             if np.array_equal(shelf.head.content, head.content[: shelf.entry.count])
             or (
-                (continuous or shelf.name == file.name)
+                (continuous or shelf.marks.name == file.marks.name)
                 and count >= min(shelf.entry.count, file.head.count)
             )
         ]
@@ -164,12 +232,12 @@ class Earlier:
                 for shelf in alike
                 if continuous
                 or shelf.origin == origin
-                or _surprise(shelf.digests.content) >= _EVIDENCE
-                or (shelf.name == file.name and (held or shelf.is_varied))
+                or _surprise(shelf.digests.content) >= EVIDENCE
+                or (shelf.marks.name == file.marks.name and (held or shelf.is_varied))
             ]
             if not equal:
                 for shelf in suspects:
-                    named = shelf.name == file.name
+                    named = shelf.marks.name == file.marks.name
                     telling = continuous or (named and shelf.is_varied)
                     surely = named and continuous and not _has_discrete_outcomes(file.head)
                     if (
@@ -188,12 +256,31 @@ class Earlier:
         return held, held == total
 
 
-def changed(location: str, file: str) -> JobConflictError:
+def changed(location: str, file: str, remedy: str = _APART) -> JobConflictError:
     return JobConflictError(
         f"{location} seems to hold another version of {file}; import all the files into a new "
-        "folder, or leave that one out. If they are different runs, import it into a folder of "
-        "its own, and join the two with `tracestore sort`"
+        f"folder, or leave that one out. If they are different runs, {remedy}"
     )
+
+
+def refuse_snapshots(files: Iterable[Incoming]) -> None:
+    """Raises if one of an import's files begins with all the traces of another, as when a job
+    saves its results so far under a new name each time."""
+    alike = defaultdict[bytes, dict[str, Callable[[], Iterable[Rows]]]](dict)
+    for file in files:
+        if are_continuous(file.head):
+            alike[row_digests(file.head).tobytes()][file.where] = file.read
+    for readers in (readers for readers in alike.values() if len(readers) > 1):
+        digests = {where: Digests.of(read()) for where, read in readers.items()}
+        names = sorted(digests, key=lambda where: len(digests[where].values))
+        for shorter, longer in itertools.combinations(names, 2):
+            some, more = digests[shorter], digests[longer]
+            start = more.values[: len(some.values)]
+            grown = len(start) < len(more.values) and np.array_equal(some.values, start)
+            if grown or np.array_equal(some.content, more.content):
+                raise JobConflictError(
+                    f"{longer} begins with all the traces of {shorter}; leave out the latter"
+                )
 
 
 def refuse_sorted(
@@ -227,6 +314,28 @@ def refuse_sorted(
         most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
         if (all(held) or most) and are_continuous(file.head):
             raise refusal(file.where)
+
+
+def _read(shelf: Shelf, places: np.ndarray) -> tuple[np.ndarray, Iterator[Rows]]:
+    """Reads traces by their places in the order of writing. They come block by block, so this also
+    returns the indices that put them back in order."""
+    if shelf.order is not None:
+        places = shelf.order[places].astype(np.int64)
+    numbers = np.searchsorted(shelf.index.ends, places, side="right")
+    groups = {block: np.flatnonzero(numbers == block) for block in dict.fromkeys(numbers.tolist())}
+    chunks = (shelf.rows(n).take(places[own] - shelf.span(n)[0]) for n, own in groups.items())
+    return np.argsort(np.concatenate([*groups.values()])), chunks
+
+
+def _sample(order: np.ndarray, chunks: Iterable[Rows]) -> Sample:
+    return {key: column[order] for key, column in resemblance.sample_of(chunks).items()}
+
+
+def _share_most_rows(shelves: list[Imported], digests: np.ndarray) -> bool:
+    """Says whether half of the traces of the shorter side are on the other one, in any order."""
+    old = np.concatenate([shelf.digests.values for shelf in shelves])
+    enough = max(COMMON_ROWS, min(len(old), len(digests)) / 2)
+    return shelves[0].is_varied and len(np.intersect1d(old, digests)) >= enough
 
 
 def _sites(rows: Rows) -> list[bytes]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs import lifecycle
+from tracestore.jobs.resemblance import COMMON_ROWS, EVIDENCE
 from tracestore.storage.columnar.digests import CONTENT, are_continuous, first_words, row_digests
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
@@ -30,10 +31,6 @@ from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
-#: Minus the log of the chance below which equal traces of discrete values are no coincidence.
-_EVIDENCE = 25
-#: Different runs may begin alike for fewer traces than this, as with a few reference points.
-_COMMON_START = 16
 _READ_BYTES, _COMPARED, _MOST_SUSPECTS = 4 << 20, 1024, 64
 
 
@@ -65,7 +62,7 @@ def refuse_reordered(found: FolderScan, chunks: list[Rows]) -> None:
             stored = store.read(store.positions(list(range(min(store.count, _COMPARED)))))
         digests = row_digests(stored)
         shared = np.isin(digests, np.concatenate([row_digests(rows) for rows in chunks]))
-        enough = len(np.unique(digests[shared])) >= min(_COMMON_START, stored.count) > 0
+        enough = len(np.unique(digests[shared])) >= min(COMMON_ROWS, stored.count) > 0
         if enough and are_continuous(stored.take(np.flatnonzero(shared))):
             raise JobConflictError(
                 f"these traces include those that the job {job.plan.id} stored in "
@@ -134,7 +131,7 @@ class Rerun:
                 break
             same = stored.count_same(rest)
             if same < min(rest.count, stored.store.count - stored.done):
-                if stored.done + same < _COMMON_START:  # Flushes have divided a common start.
+                if stored.done + same < COMMON_ROWS:  # Flushes have divided a common start.
                     self._stored = None
                     break
                 raise stored.conflict(f"but differ from trace {stored.done + same:,} on")
@@ -159,7 +156,7 @@ class Rerun:
                     withdraw(self._path, empty.plan)
         matches = [(each.count_same(rows), each) for each in jobs if each.store.count]
         same, stored = max(matches, key=lambda match: match[0], default=(0, None))
-        if stored is None or same < min(_COMMON_START, rows.count, stored.store.count):
+        if stored is None or same < min(COMMON_ROWS, rows.count, stored.store.count):
             return None
         return stored if self.skipped or _is_distinctive(rows.cut(0, same)) else None
 
@@ -206,7 +203,7 @@ class _StoredTraces:
         longest = max(_READ_BYTES * rows.count // max(int(rows.row_bytes().sum()), 1), 1)
         with closing(self.store):
             while start < count:
-                stop = min(start + min(max(start * 8, _COMMON_START), longest), count)
+                stop = min(start + min(max(start * 8, COMMON_ROWS), longest), count)
                 indices = list(range(self.done + start, self.done + stop))
                 yield start, rows.cut(start, stop), self.store.read(self.store.positions(indices))
                 start = stop
@@ -217,4 +214,4 @@ def _is_distinctive(rows: Rows) -> bool:
     if are_continuous(rows):
         return True
     counts = np.unique(row_digests(rows), return_counts=True)[1]
-    return bool(counts @ np.log(rows.count / counts) > _EVIDENCE)
+    return bool(counts @ np.log(rows.count / counts) > EVIDENCE)

@@ -43,10 +43,15 @@ class WebDatasetImporter:
         with ThreadPoolExecutor(_OPENING_THREADS) as pool:
             self._digests = list(pool.map(_digest, self._shards))
             self._checksums = list(pool.map(_checksum, self._shards))
-        firsts: dict[str, Shard] = {}
-        for digest, shard in zip(self._digests, self._shards):
-            if (first := firsts.setdefault(digest, shard)) is not shard:
+        firsts: dict[tuple[str, str], Shard] = {}
+        taken: set[str] = set()
+        for part, shard in enumerate(self._shards):
+            digest, checksum = self._digests[part], self._checksums[part]
+            if (first := firsts.setdefault((digest, checksum), shard)) is not shard:
                 raise ValueError(f"{_where(shard)} is a copy of {_where(first)}; leave one out")
+            if digest in taken:  # Another shard differs from this one only in its middle.
+                self._digests[part] = checksummed_json.digest([digest, checksum])
+            taken.add(digest)
         self.source = checksummed_json.digest(self._digests)
         self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
         self.metadata = listing.metadata
@@ -117,15 +122,13 @@ def _where(shard: Shard) -> str:
 
 
 def _digest(shard: Shard) -> str:
+    """Decides the ids, so an import that stopped at a bad sample goes on once that is corrected."""
     return checksummed_json.digest(
         {k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()}
     )
 
 
 def _checksum(shard: Shard) -> str:
-    """A digest of every byte. A remote shard has none, since it would be downloaded twice."""
-    if any(file.is_remote for file in shard.archives.values()):
-        return ""
     return digest_of(shard.archives.items())
 
 
