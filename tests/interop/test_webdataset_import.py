@@ -397,3 +397,11 @@ def test_sparse_members_of_gnu_tar(tmp_path, monkeypatch, version):
     monkeypatch.setattr(tar, "SAMPLE_BYTES", array.nbytes)
     with pytest.raises(ts.UnstorableError, match="past the limit"):
         ts.import_dataset(shard, tmp_path / "other")
+
+
+def test_a_shard_that_the_info_file_lacks_is_named(folder, tmp_path, caplog):
+    splits = timm()["splits"] | {"val": {"filenames": ["v-{0..0}.tar"]}}
+    (folder / "_info.json").write_text(json.dumps({"splits": splits}))
+    pack(folder / "v-0.tar", classes([8])), pack(folder / "s-2.tar", classes([9]))
+    assert len(ts.import_dataset(folder, tmp_path / "out", split="train")) == 5
+    assert "also holds 's-2.tar', 'v-0.tar', which" in caplog.text

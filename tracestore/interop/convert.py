@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tracestore.errors import DatasetNotFoundError
-from tracestore.interop.arrays import formats, zarr_stores
+from tracestore.interop import folders
+from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
 from tracestore.interop.arrays.layout import Roles
@@ -32,8 +31,6 @@ from tracestore.storage.manifest.scan import scan_folder
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.trace.site import CONTROLLED, parse_site
 
-logger = logging.getLogger(__name__)
-
 _FLAGS = {
     "latents": "--latent",
     "drop_tags": "--drop-tag",
@@ -48,10 +45,6 @@ _SOURCES = (
     ".txt, .dat; also with .gz, .bz2, .xz or .zst), WebDataset shards (.tar, .tar.gz, .tgz), "
     "their _info.json or wdinfo.json, or a pyprob dataset"
 )
-#: Files of data that no importer reads.
-_UNREADABLE = (".mat", ".nc", ".fits", ".feather", ".arrow", ".xlsx", ".pkl", ".pickle", ".rds")
-#: In a subfolder, such files are taken for logs and checkpoints, unless others are imported.
-_LOGS = (".csv", ".tsv", ".txt", ".dat", ".pt", ".pth", ".pkl", ".pickle")
 _Files = list[tuple[Input, Format]]
 
 
@@ -198,43 +191,8 @@ def _arrays_in(folder: Input, files: list[Input]) -> _Files:
         raise ValueError(f"{folder} holds {suffixes} files; name those to import")
     chosen = [(file, format) for file, format in every if format in kinds]
     if chosen:
-        _require_all_taken(folder, files, [file for file, _ in chosen])
+        folders.require_all_taken(folder, [file for file, _ in chosen])
     return chosen
-
-
-def _require_all_taken(folder: Input, files: list[Input], taken: list[Input]) -> None:
-    """Refuses a folder that holds other data than the files taken from it, and names its notes."""
-    others = [file.name for file in {*files} - {*taken} if file.name != shards.METADATA]
-    below = [] if folder.is_remote else [name for name in folder.walk() if "/" in name]
-    data = [name for name in others if _holds_data(folder / name)]
-    logs = {*_LOGS} - {Path(file.name).suffix.lower() for file in taken}
-    for name in below:
-        parent, _, last = name.rpartition("/")
-        if re.search(r"(^|/)\.", parent):
-            continue
-        if last in zarr_stores.MARKERS:
-            data.append(parent)
-        elif Path(last).suffix.lower() in logs:
-            others.append(name)
-        elif not last.startswith(".") and _holds_data(folder / name):
-            data.append(name)
-    if data:
-        raise ValueError(
-            f"{folder} also holds {quoted(data)}; name the files to import, as in "
-            f"'{folder / ('*' + Path(taken[0].name).suffix)}', and any others that belong to them"
-        )
-    if others:
-        logger.warning("%s also holds %s, which this import leaves out", folder, quoted(others))
-
-
-def _holds_data(file: Input) -> bool:
-    """A .txt file is taken for notes, unless it begins with several words, most of them numbers."""
-    if not file.name.lower().endswith(".txt"):
-        return _kind(file) in ("arrays", "shard") or file.name.lower().endswith(_UNREADABLE)
-    with file.open() as stream:
-        words = re.findall(rb"[^\s,;|]+", stream.read(1 << 16))
-    numbers = sum(bool(re.fullmatch(rb"[-+.0-9]+([eE][-+0-9]+)?", word)) for word in words)
-    return numbers > 1 and 2 * numbers > len(words)
 
 
 def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
@@ -256,14 +214,16 @@ def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
     if listing is not None:
         if listing.info is None and formats.NPZ in map(formats.format_of, files):
             raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
-        if listing.info is None:
-            _require_all_taken(source, files, [shard.archives[""] for shard in listing.shards])
+        check = folders.require_all_taken if listing.info is None else folders.warn_of_unlisted
+        check(source, [file for shard in listing.shards for file in shard.archives.values()])
         return listing
     if arrays := _arrays_in(source, files):
         return arrays
     if any(records.parse_name(file.name) for file in files):
         raise ValueError(f"{source} is a tracestore dataset already; `tracestore sort` copies one")
-    if not files and not source.is_remote and (nested := source.walk()):
-        pattern = source / ("*/" * nested[-1].count("/") + "*" + Path(nested[-1]).suffix)
-        raise DatasetNotFoundError(f"{source} holds only folders; name files, as in '{pattern}'")
+    if patterns := folders.patterns_below(source):
+        raise DatasetNotFoundError(
+            f"{source} holds data only in folders; name the files, as in "
+            + " ".join(map(repr, patterns))
+        )
     raise DatasetNotFoundError(f"{source} holds {quoted([f.name for f in files])}; {_SOURCES}")

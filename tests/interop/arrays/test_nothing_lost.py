@@ -1,12 +1,16 @@
 """Imports that would leave out, misread or mix up data are right or refused."""
 
 import io
+import re
 import tarfile
 import zipfile
 
+import fsspec
 import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset
 import pytest
 import torch
 import zarr
@@ -15,7 +19,7 @@ import zstandard
 import tracestore as ts
 from tests.interop.test_importing_again import as_released
 from tests.support import shelves
-from tracestore.interop.arrays import importer, parquet
+from tracestore.interop.arrays import importer, partitions
 
 FRAME = pd.DataFrame({"z": np.arange(20.0), "y": np.arange(20.0)})
 NOISE = np.random.default_rng(0).normal(size=(20, 20))
@@ -115,7 +119,7 @@ def test_an_import_of_the_last_release_goes_on_as_it_began(tmp_path, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         as_released(patch)
-        patch.setattr(parquet, "_partitions", lambda file: {})
+        patch.setattr(partitions, "_named_by_folders", lambda file: {})
         ts.import_dataset(path, tmp_path / "out", progress=stop)
     dataset = ts.import_dataset(path, tmp_path / "out")
     assert sorted(dataset.addresses) == ["y", "z"] and column(dataset, "z") == list(range(20))
@@ -277,3 +281,95 @@ def test_a_sparse_zarr_array_is_told_from_an_unfinished_one(tmp_path, layout):
     dataset = ts.import_dataset(tmp_path / "a.zarr", tmp_path / "out")
     assert column(dataset, "x") == images.tolist() and column(dataset, "failed") == [False] * 6
     assert dataset.metadata == {"seed": 0}
+
+
+def test_a_bucket_with_data_in_a_subfolder_is_refused(tmp_path):
+    (tmp_path / "in/more").mkdir(parents=True)
+    np.save(tmp_path / "in/x.npy", NOISE), np.save(tmp_path / "in/more/x.npy", -NOISE)
+    fsspec.filesystem("memory").put(str(tmp_path / "in"), f"/{tmp_path.name}", recursive=True)
+    with pytest.raises(ValueError, match="also holds 'more/x.npy'"):
+        ts.import_dataset(f"memory://{tmp_path.name}", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["x.npy.gz", "x.h5.zst", "b.tar.xz", "x.jsonl", "x.safetensors"])
+def test_a_folder_with_data_that_no_importer_reads_is_refused(tmp_path, name):
+    np.save(tmp_path / "theta.npy", NOISE), (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=f"also holds '{name}'"):
+        ts.import_dataset(tmp_path, tmp_path / "out")
+
+
+def test_files_of_unknown_kinds_are_named_wherever_they_are(tmp_path, caplog):
+    (tmp_path / "raw").mkdir()
+    np.save(tmp_path / "theta.npy", NOISE), (tmp_path / "raw/x.bin").touch()
+    for _ in range(2):  # The destination's own files are no news.
+        caplog.clear()
+        ts.import_dataset(tmp_path, tmp_path / "out")
+        assert "also holds 'raw/x.bin', which" in caplog.text
+
+
+def test_the_patterns_that_an_error_advises_cover_every_file(tmp_path):
+    for number, name in enumerate(["a/1.npz", "b/late/2.npz", "c/3.npz"]):
+        (tmp_path / "in" / name).parent.mkdir(parents=True)
+        np.savez(tmp_path / "in" / name, x=NOISE[number])
+    (tmp_path / "in/_SUCCESS").touch(), (tmp_path / "in/c/plot.png").touch()
+    with pytest.raises(ts.DatasetNotFoundError) as error:
+        ts.import_dataset(tmp_path / "in", tmp_path / "out")
+    assert len(ts.import_dataset(re.findall("'(.*?)'", str(error.value)), tmp_path / "out")) == 60
+
+
+def test_partition_columns_of_text_tables_are_imported(tmp_path):
+    table = pa.table({"y": NOISE[0, :4], "heat": [1, 1, 2, 2], "day": [5] * 4})
+    folders = {"partitioning": ["day", "heat"], "partitioning_flavor": "hive"}
+    pyarrow.dataset.write_dataset(table, tmp_path / "in", format="csv", **folders)
+    dataset = ts.import_dataset(tmp_path / "in/*/*/*.csv", tmp_path / "out", latents="heat")
+    assert column(dataset, "heat") == [1, 1, 2, 2] and column(dataset, "y") == NOISE[0, :4].tolist()
+    assert dataset[0]["day"] == 5 and dataset[0].variable("day").kind == "tag"
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_tables_in_one_partition_are_paired(tmp_path, suffix):
+    for day in (1, 2):
+        (folder := tmp_path / f"day={day}/z=9").mkdir(parents=True)
+        write(FRAME[["z"]] + day, folder / f"a{suffix}"), write(FRAME[["y"]], folder / f"b{suffix}")
+        write(pd.DataFrame({"t": [1, 2]}), folder / f"t{suffix}")
+    dataset = ts.import_dataset(tmp_path / f"*/*/*{suffix}", tmp_path / "out", latents="z")
+    assert column(dataset, "z") == [*range(1, 21), *range(2, 22)]
+    assert column(dataset, "day") == [1] * 20 + [2] * 20 and dataset.metadata == {"t": [1, 2]}
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+@pytest.mark.parametrize("select", [[], ["y"]])
+def test_weights_survive_a_program_that_drops_the_description(tmp_path, suffix, select):
+    frame = FRAME.assign(log_importance_weight=NOISE[0].round(3))
+    dataset = ts.import_dataset(
+        write(frame, tmp_path / f"a{suffix}"), tmp_path / "o", select=select
+    )
+    assert [trace.log_importance_weight for trace in dataset] == NOISE[0].round(3).tolist()
+
+
+@pytest.mark.parametrize("format", ["hdf5", "parquet", "webdataset"])
+def test_no_name_becomes_a_path_in_any_export(tmp_path, format):
+    names = ["../../x", "/x", "..\\x", "C:x", "..", ".", "./x", "a//b", ".. /x", "a/", "a/../../x"]
+    prior, kinds = torch.distributions.Normal(0.0, 1.0), ["controlled", "observed", "tag"]
+    for kind in kinds:
+        with ts.TraceWriter(tmp_path / kind / "raw") as writer:
+            own = None if kind == "tag" else prior
+            writer.add(ts.Trace([ts.Variable(n, torch.ones(()), own, kind=kind) for n in names]))
+        [file] = ts.export_dataset(tmp_path / kind / "raw", tmp_path / kind / "a", format=format)
+        paths = []
+        if format == "hdf5":
+            with h5py.File(file) as root:
+                assert all(isinstance(node, h5py.Dataset) for node in root.values())
+        elif format == "webdataset":
+            with tarfile.open(file) as archive:
+                for member in archive:
+                    data, paths = (
+                        io.BytesIO(archive.extractfile(member).read()),
+                        [*paths, member.name],
+                    )
+                    paths += zipfile.ZipFile(data).namelist() if ".npz" in member.name else []
+        for path in paths:
+            assert not re.search(r"\\|:|(^|/)[. ]*/", path)
+        imported = ts.import_dataset(file, tmp_path / kind / "out")
+        assert list(imported) == list(ts.OfflineDataset(tmp_path / kind / "raw"))
+    assert {path.name for path in tmp_path.glob("*/*")} == {"raw", "a", "out"}

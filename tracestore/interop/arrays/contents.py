@@ -35,6 +35,7 @@ class Header(NamedTuple):
         doubt: Why its values may be misread. That too is an error only if the array is selected.
         target: For an array that has several names in its file, the first of them.
         stacked: The file has it as a list, whose items are read as its rows.
+        is_tag: It becomes a tag, unless it is a latent.
     """
 
     shape: tuple[int, ...] = ()
@@ -44,6 +45,7 @@ class Header(NamedTuple):
     doubt: str | None = None
     target: str | None = None
     stacked: bool = False
+    is_tag: bool = False
 
 
 class RowLabels:
@@ -93,7 +95,7 @@ class Contents:
         hints: More arguments for opening the file again, which spare work that has been done.
         index: Reads the labels of a table's rows, where it has any.
         gaps: For each row of empty cells that was left out, how many rows come before it.
-        keys: The arrays that come from the index or the folder, which paired files may all have.
+        keys: The arrays that come from the index, which paired files may all have.
         partitions: The columns that are only in the names of the file's folders, with their values.
         implied: The arrays that the file holds as links, metadata or the names of folders.
     """

@@ -6,13 +6,14 @@ import lzma
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zstandard
 
 from tracestore.interop import npy
 from tracestore.interop.arrays import hdf5, numpy_files, parquet, text_tables, zarr_stores
 from tracestore.interop.arrays.contents import Contents
+from tracestore.interop.arrays.partitions import add_partitions
 from tracestore.interop.arrays.torch_files import open_torch
 from tracestore.interop.inputs import Input
 
@@ -30,9 +31,17 @@ class Format(NamedTuple):
     seekable: bool = True
 
 
+@contextmanager
+def _open_table(file: Input, *arguments: Any) -> Iterator[Contents]:
+    """Many a folder of text tables is named after a setting that is no observation, as `seed=1`."""
+    with text_tables.open_table(file, *arguments) as contents:
+        add_partitions(contents, file, as_tags=True)
+        yield contents
+
+
 NPZ = Format("npz", (".npz",), numpy_files.open_npz, seekable=False)
 ZARR = Format("zarr", (".zarr",), zarr_stores.open_zarr)
-TABLE = Format("text", text_tables.SUFFIXES, text_tables.open_table)
+TABLE = Format("text", text_tables.SUFFIXES, _open_table)
 HDF5 = Format("hdf5", (".h5", ".hdf5", ".hdf", ".he5"), hdf5.open_hdf5)
 TORCH = Format("pt", (".pt", ".pth"), open_torch)
 PARQUET = Format("parquet", (".parquet", ".pq"), parquet.open_parquet)
@@ -45,6 +54,7 @@ _FORMATS = (
     PARQUET,
     TABLE,
 )
+SUFFIXES = tuple(suffix for each in _FORMATS for suffix in each.suffixes)
 
 
 def format_of(file: Input) -> Format | None:
@@ -55,8 +65,7 @@ def format_of(file: Input) -> Format | None:
 
 def stem(file: Input) -> str:
     """The file's name without the suffix of its format."""
-    suffixes = (suffix for each in _FORMATS for suffix in each.suffixes)
-    suffix = next(filter(file.name.lower().endswith, suffixes), "")
+    suffix = next(filter(file.name.lower().endswith, SUFFIXES), "")
     return file.name[: len(file.name) - len(suffix)]
 
 

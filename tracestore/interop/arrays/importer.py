@@ -83,9 +83,10 @@ class ArrayImporter:
         }
         sources = join(files)
         self.source = checksummed_json.digest([source.digest for source in sources])
-        tables = [_table(source, roles, self.options) for source in sources]
+        is_new = self.source not in earlier
+        tables = [_table(source, roles, self.options, is_new) for source in sources]
         _require_distinct([table for table in tables if table.length], sources[0])
-        if self.source not in earlier:
+        if is_new:
             _require_alike(tables)
             for table in tables:
                 if isinstance(table, _Foreign):
@@ -124,24 +125,26 @@ class ArrayImporter:
 class _Foreign:
     """A source that another program wrote.
 
+    Args:
+        weighs: An array named as exports name the importance weights gives the traces theirs.
+
     Attributes:
         headers: Of the arrays that have a row for each trace.
         shared: The values that all its traces share.
         tags: Those of them that its traces carry, because other traces have other values.
     """
 
-    def __init__(self, source: Source, roles: Roles, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool
+    ) -> None:
         headers = source.headers
         layout = lay_out(headers, roles, str(source))
         self.source, self.length, self._columns = source, layout.length, layout.columns
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
         self.names, self._layout = [column.name for column in layout.columns], layout
         self.remarks: list[str] = []
-        described = any(DESCRIPTION in file.attributes for file in source.files)
-        self._weighted = described and headers.get(WEIGHT, Header())[:2] == (
-            (self.length,),
-            "float64",
-        )
+        weights = headers.get(WEIGHT, Header())
+        self._weighted = weighs and weights.shape == (self.length,) and "float" in weights.dtype
         self._origin = int(checksummed_json.digest([source.digest, options]), 16)
         self.shared = {
             name: value
@@ -236,10 +239,10 @@ class _Foreign:
 _Table = _Foreign | exported.Exported
 
 
-def _table(source: Source, roles: Roles, options: Mapping[str, Any]) -> _Table:
+def _table(source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool) -> _Table:
     if DESCRIPTION in source.attributes and not roles.fields.select:
         return exported.Exported(source, roles)
-    return _Foreign(source, roles, options)
+    return _Foreign(source, roles, options, weighs)
 
 
 def _values(readers: Mapping[str, Read], column: Column, rows: Any) -> Any:

@@ -116,6 +116,8 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
             if kind == TAG or roles.is_shared(name):
                 raise ValueError(f"{name!r} can't be a latent, because it is text, a tag or shared")
             kind = CONTROLLED
+        elif name not in groups and headers[name].is_tag:
+            kind = TAG
         columns[name] = Column(fields.name(name), kind, present[name], name in groups)
     if not fields.select and not fields.latents:
         _refuse_numbered_groups([name for name in kept if shapes[name]], where)

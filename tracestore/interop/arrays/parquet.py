@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
 from tracestore.errors import UnstorableError
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Contents, RowLabels, TableIndex
+from tracestore.interop.arrays.partitions import add_partitions
 from tracestore.interop.inputs import Input
 from tracestore.interop.optional import require
 
@@ -54,13 +53,9 @@ def open_parquet(file: Input) -> Iterator[Contents]:
                 if numbers is not None:
                     contents.add(name, (count,), "int64", partial(_numbers, numbers))
         contents.index = partial(_index, table, levels)
-        for name, text in _partitions(file).items():
-            if name not in contents.headers and not description:
-                contents.partitions[name], values = text, _constant(text, count)
-                contents.add(name, (count,), values.dtype, values.__getitem__)
-                contents.keys.add(name)
-                contents.remarks.append(f"the column {name!r} is read from the names of folders")
         contents.implied = contents.headers.keys() - stored
+        if not description:
+            add_partitions(contents, file, as_tags=False)
         yield contents
 
 
@@ -92,24 +87,6 @@ def _index(table: Any, levels: list[tuple[str, range | None]]) -> TableIndex | N
 
 def _numbers(numbers: range, rows: slice) -> np.ndarray:
     return np.arange(numbers[rows].start, numbers[rows].stop, numbers.step, dtype=np.int64)
-
-
-def _partitions(file: Input) -> dict[str, str]:
-    """The columns that the folders right above a file name, as `heat=1` does."""
-    columns: dict[str, str] = {}
-    while match := re.fullmatch(r"([^=]+)=([^=]*)", (file := file.parent).name):
-        columns.setdefault(unquote(match[1]), unquote(match[2]))
-    return columns
-
-
-def _constant(text: str, count: int) -> np.ndarray:
-    """A partition column. Numbers are float64, since another folder may have a fraction."""
-    value: str | float = text
-    if text == "__HIVE_DEFAULT_PARTITION__":
-        value = math.nan
-    elif re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]*)?([eE][-+]?[0-9]+)?", text):
-        value = float(text)
-    return np.broadcast_to(np.array(value), count)
 
 
 def write_parquet(path: Path, pieces: Iterable[dict[str, Any]], attributes: dict[str, str]) -> None:

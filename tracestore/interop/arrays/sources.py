@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tracestore.interop.arrays import formats
@@ -79,6 +79,7 @@ class File:
             digest = checksummed_json.digest([digest, label.name])
         if found.partitions and implied:
             digest = checksummed_json.digest([digest, found.partitions])
+            found.remarks.append(f"read from the names of folders: {quoted(found.partitions)}")
         if omitted:
             found.remarks.append(f"{quoted(omitted)} left out, as in the dataset's first import")
         return cls(
@@ -123,7 +124,7 @@ class Source:
 
     def misalignments(self, arrays: Collection[str]) -> Iterator[str]:
         """Says why row i of one of these arrays may not belong with row i of another."""
-        files = [file for file in self.files if not file.headers.keys().isdisjoint(arrays)]
+        files = [f for f in self.files if (f.headers.keys() - f.partitions.keys()) & {*arrays}]
         indexed = [file for file in files if file.index]
         for first, second in itertools.pairwise(indexed):
             if first.index != second.index:
@@ -151,7 +152,18 @@ class Source:
 
     @property
     def headers(self) -> dict[str, Header]:
-        return {name: header for file in self.files for name, header in file.headers.items()}
+        return {name: self.files[n].headers[name] for name, n in self._owners.items()}
+
+    @cached_property
+    def _owners(self) -> dict[str, int]:
+        """For each array, the number of the file that it is read from. Several may have an index
+        or a partition column: then it is one that has it as a column of its own, or the longest."""
+        owners: dict[str, list[tuple[bool, tuple[int, ...], int]]] = {}
+        for number, file in enumerate(self.files):
+            for name, header in file.headers.items():
+                claim = name not in file.partitions, header.shape[:1], number
+                owners.setdefault(name, []).append(claim)
+        return {name: max(claims)[-1] for name, claims in owners.items()}
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -175,7 +187,7 @@ class Source:
     def open(self) -> Iterator[Mapping[str, Read]]:
         with ExitStack() as stack:
             opened = [stack.enter_context(file.open()) for file in self.files]
-            yield {name: read for readers in opened for name, read in readers.items()}
+            yield {name: opened[n][name] for name, n in self._owners.items() if name in opened[n]}
 
 
 def join(files: Sequence[File]) -> list[Source]:
@@ -183,10 +195,12 @@ def join(files: Sequence[File]) -> list[Source]:
     _require_named_columns(files)
 
     def complement(some: Sequence[File]) -> bool:
-        names = [name for file in some for name in file.headers if name not in file.keys]
+        names = [
+            n for file in some for n in file.headers.keys() - file.keys - file.partitions.keys()
+        ]
         names += {name for file in some for name in file.keys}
-        partitions = {str(file.partitions) for file in some if file.partitions}
-        return len(set(names)) == len(names) and len(partitions) < 2
+        partitions = {pair for file in some for pair in file.partitions.items()}
+        return len(set(names)) == len(names) and len(dict(partitions)) == len(partitions)
 
     keys: list[Callable[[File], Any]] = [
         lambda file: file.label.batch,

@@ -40,7 +40,7 @@ RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
 _CHOICES = (CONTROLLED, UNCONTROLLED)
 #: In a name that numpy would shorten, or that would lead out of the folder it is unpacked in.
-_UNFIT = re.compile(r"\.npy$|^/|^[A-Za-z]:|\\|(^|/)\.\./")
+_UNFIT = re.compile(r"\.npy$|^[A-Za-z]:|\\|(^|/)[. ]*/")
 _AS_FOREIGN = "to import its members as plain data, name them with select (--select)"
 
 

@@ -1,0 +1,93 @@
+"""Makes sure that the import of a folder leaves none of its files out silently."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from tracestore.interop.arrays import formats, zarr_stores
+from tracestore.interop.inputs import Input
+from tracestore.interop.webdataset import listing, tar
+from tracestore.jobs.results import quoted
+from tracestore.storage.fs.urls import is_http
+from tracestore.storage.manifest import records
+
+logger = logging.getLogger(__name__)
+
+#: Files of data that no importer reads.
+_UNREADABLE = (
+    *(".mat", ".nc", ".nc4", ".fits", ".root", ".feather", ".arrow", ".safetensors", ".jsonl"),
+    *(".xls", ".xlsx", ".pkl", ".pickle", ".rds", ".rdata", ".jld2"),
+)
+#: In a subfolder, such files are taken for logs and checkpoints, unless others are imported.
+_LOGS = (".csv", ".tsv", ".txt", ".dat", ".jsonl", ".pt", ".pth", ".safetensors", ".pkl", ".pickle")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
+
+
+def require_all_taken(folder: Input, taken: Collection[Input]) -> None:
+    """Refuses a folder that holds other data than the files taken from it, and names its notes."""
+    suffixes = [PurePosixPath(file.name).suffix for file in taken]
+    logs = {*_LOGS} - {suffix.lower() for suffix in suffixes}
+    others = sorted({*_paths(folder)} - {file.name for file in taken})
+    data = [
+        path
+        for path in others
+        if not ("/" in path and PurePosixPath(path).suffix.lower() in logs)
+        and _holds_data(folder, path)
+    ]
+    if data:
+        raise ValueError(
+            f"{folder} also holds {quoted(path.rstrip('/') for path in data)}; name the files to "
+            f"import, as in '{folder / ('*' + suffixes[0])}', and any others that belong to them"
+        )
+    _warn(folder, others)
+
+
+def warn_of_unlisted(folder: Input, listed: Collection[Input]) -> None:
+    """Names the shards in a folder that its info file doesn't list for this import."""
+    shards = {file for file in folder.files() if file.name.lower().endswith(tar.SUFFIXES)}
+    _warn(folder, [file.name for file in shards - {*listed}])
+
+
+def patterns_below(folder: Input) -> list[str]:
+    """Returns patterns that together match all the data in a folder's subfolders."""
+    found = [
+        path.rstrip("/") for path in _paths(folder) if "/" in path and _holds_data(folder, path)
+    ]
+    patterns = {"*/" * path.count("/") + "*" + PurePosixPath(path).suffix for path in found}
+    return [str(folder / pattern) for pattern in sorted(patterns)]
+
+
+def _paths(folder: Input) -> list[str]:
+    """Returns the paths of the files below a folder, without hidden ones and those of datasets.
+    A zarr store counts as one, and its path ends with a slash."""
+    every = [] if is_http(folder.location) else folder.walk()
+    split = [posixpath.split(path) for path in every]
+    stores = {f"{parent}/" for parent, name in split if name in zarr_stores.MARKERS}
+    datasets = {parent for parent, name in split if parent and records.parse_name(name)}
+    outer = tuple(s for s in stores if not any(f"{p}/" in stores for p in PurePosixPath(s).parents))
+    files = [
+        path
+        for path, (parent, name) in zip(every, split)
+        if not path.startswith(outer) and parent not in datasets and name != listing.METADATA
+    ]
+    return [path for path in sorted([*files, *outer]) if "/." not in f"/{path}"]
+
+
+def _holds_data(folder: Input, path: str) -> bool:
+    """A .txt file is taken for notes, unless it begins with several words, most of them numbers."""
+    if not path.lower().endswith(".txt"):
+        suffixes = (*formats.SUFFIXES, *tar.SUFFIXES, *_UNREADABLE, "/")
+        return _COMPRESSED.sub("", path.lower()).endswith(suffixes)
+    with (folder / path).open() as stream:
+        words = re.findall(rb"[^\s,;|]+", stream.read(1 << 16))
+    numbers = sum(bool(re.fullmatch(rb"[-+.0-9]+([eE][-+0-9]+)?", word)) for word in words)
+    return numbers > 1 and 2 * numbers > len(words)
+
+
+def _warn(folder: Input, paths: Collection[str]) -> None:
+    if paths:
+        logger.warning("%s also holds %s, which this import leaves out", folder, quoted(paths))
