@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -30,6 +30,7 @@ from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.shelf.writer import CHUNK_BYTES
+from tracestore.trace.site import TAG
 from tracestore.trace.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -277,12 +278,15 @@ def _incoming(
 
 
 def _beginning_alike(importer: Importer, files: list[list[int]]) -> list[list[int]]:
-    """Returns those of some files whose first trace is also that of another."""
+    """Returns those of some files whose first trace has the values of another's first trace."""
     if len(files) < 2 or not isinstance(importer, FileImporter):
         return []
-    firsts = [row_digests(importer.head(parts[0], 1)).item() for parts in files]
-    counts = Counter(firsts)
-    return [parts for parts, first in zip(files, firsts) if counts[first] > 1]
+    by_first = defaultdict[int, list[list[int]]](list)
+    for parts in files:
+        first = importer.head(parts[0], 1)
+        if any(first.site_table.sites[number].kind != TAG for number in first.site_ids()):
+            by_first[row_digests(first).item()].append(parts)
+    return [parts for alike in by_first.values() if len(alike) > 1 for parts in alike]
 
 
 def _read_parts(importer: Importer, parts: list[int]) -> Iterator[Rows]:

@@ -29,7 +29,10 @@ COMMON_ROWS = 16
 _MANY_VALUES = 8
 #: A sample has so many of the first rows, and half as many of every later doubling of them.
 _DENSE_ROWS = 256
-_MOST_VARIABLES, _MOST_COLUMNS, _SIGNED_ROWS = 64, 16, 8
+#: A sample has up to so many variables, and so many columns for each.
+_MOST_VARIABLES, _MOST_COLUMNS = 64, 16
+#: A signature covers so many rows, and only a variable's first few columns have any.
+_SIGNED_ROWS, _SIGNED_COLUMNS = 8, 4
 
 
 class Key(NamedTuple):
@@ -65,7 +68,8 @@ def signatures(head: Sample) -> set[int]:
     Rounding and other units keep that order, and other runs seldom repeat it unless it is sorted.
     """
     found = set()
-    for key, column in head.items():
+    for key in (key for key in head if key.element < _SIGNED_COLUMNS):
+        column = head[key]
         for start in range(0, min(len(column), 2 * _SIGNED_ROWS), _SIGNED_ROWS):
             own = column[start : start + _SIGNED_ROWS]
             if not _are_whole(own) and len(np.unique(own)) > 1:
