@@ -16,18 +16,21 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
 from tracestore.jobs import lifecycle, reimports
 from tracestore.jobs.executors.engine import Engine, advance
+from tracestore.jobs.reimports import FileMarks
+from tracestore.jobs.reruns import withdraw
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.digests import row_digests
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import Job, Plan, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.shelf.writer import CHUNK_BYTES
+from tracestore.trace.site import TAG
 from tracestore.trace.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -128,7 +131,7 @@ def run_import(
     starts = [importer.start(part) for part in range(len(importer.counts))]
     files: list[str] = []
     if isinstance(importer, FileImporter):
-        files = [f"{_name(importer, n)} {importer.checksum(n)}".strip() for n in range(len(starts))]
+        files = [str(_marks(importer, part, start)) for part, start in enumerate(starts)]
         _require_unchanged(found, importer, starts)
     skipped, earlier = _compare(found, importer, starts)
     if earlier:
@@ -159,7 +162,7 @@ def run_import(
         lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
-            _withdraw(path, plan)
+            withdraw(path, plan)
         raise
     lifecycle.finish(path, plan, parts, vet=partial(_vet, total, earlier))
 
@@ -191,16 +194,16 @@ def _mark(start: Start | None) -> str:
     return checksummed_json.digest(start[1:]) if start else ""
 
 
-def _name(importer: FileImporter, part: int) -> str:
-    return checksummed_json.digest(importer.name(part))[:8]
+def _marks(importer: FileImporter, part: int, start: Start | None) -> FileMarks:
+    name, location = map(checksummed_json.digest, (importer.name(part), start and start.file))
+    return FileMarks(name[:8], location[:12], importer.checksum(part))
 
 
-def _file(plan: Plan, part: int) -> tuple[str, str]:
-    """The digests of the name and of the bytes of a part's file, each empty if it isn't known."""
+def _stored_marks(plan: Plan, part: int) -> FileMarks:
     files = plan.options.get("files")
-    text = str(files[part]) if isinstance(files, list) and part < len(files) else ""
-    name, _, checksum = text.partition(" ")
-    return name, checksum
+    return FileMarks.parse(
+        str(files[part]) if isinstance(files, list) and part < len(files) else ""
+    )
 
 
 def _require_unchanged(
@@ -217,8 +220,8 @@ def _require_unchanged(
             part = ours.get(marks[entry.part])
             if part is None or entry.name in found.damage or not (start := starts[part]):
                 continue
-            if _file(job.plan, entry.part)[1] != importer.checksum(part):
-                old = reimports.Imported(found, entry, "").digests
+            if _stored_marks(job.plan, entry.part).checksum != importer.checksum(part):
+                old = reimports.Imported(found, entry, FileMarks()).digests
                 if not np.array_equal(old, reimports.Digests.of(importer.read(part))):
                     raise reimports.changed(found.folder.location(), start.file)
 
@@ -231,7 +234,7 @@ def _compare(
     Returns how many there are at the start of each part that has others too, and how many in all.
     """
     skipped = dict.fromkeys(range(len(every)), 0)
-    if not found.finished or found.job(lifecycle.job_id("import", importer.source)):
+    if found.job(lifecycle.job_id("import", importer.source)):
         return skipped, 0
     known = {mark for job in found.jobs for mark in job.plan.starts}
     starts = {part: start for part, start in enumerate(every) if start}
@@ -240,13 +243,11 @@ def _compare(
         if start.check is None:
             parts[start.origin].append(part)
 
-    def files() -> Iterator[reimports.Incoming]:
-        for origin, own in parts.items():
-            if isinstance(importer, FileImporter) and _mark(starts[own[0]]) not in known:
-                name, head = _name(importer, own[0]), importer.head(own[0], reimports.HEAD)
-                read = partial(_read_parts, importer, own)
-                yield reimports.Incoming(starts[own[0]].file, name, origin, head, read)
-
+    new = [own for own in parts.values() if _mark(starts[own[0]]) not in known]
+    files = partial(_incoming, importer, starts, new)
+    reimports.refuse_snapshots(_incoming(importer, starts, _beginning_alike(importer, new)))
+    if not found.finished:
+        return skipped, 0
     if ids := {start[1:]: start.file for start in starts.values() if _mark(start) not in known}:
         reimports.refuse_sorted(found, ids, files())
     total, earlier = 0, None
@@ -265,6 +266,29 @@ def _compare(
     return skipped, total
 
 
+def _incoming(
+    importer: Importer, starts: dict[int, Start], files: list[list[int]]
+) -> Iterator[reimports.Incoming]:
+    """Opens files, each of which is given as the numbers of its parts."""
+    if isinstance(importer, FileImporter):
+        for parts in files:
+            start, head = starts[parts[0]], importer.head(parts[0], reimports.HEAD)
+            marks, read = _marks(importer, parts[0], start), partial(_read_parts, importer, parts)
+            yield reimports.Incoming(start.file, marks, start.origin, head, read)
+
+
+def _beginning_alike(importer: Importer, files: list[list[int]]) -> list[list[int]]:
+    """Returns those of some files whose first trace has the values of another's first trace."""
+    if len(files) < 2 or not isinstance(importer, FileImporter):
+        return []
+    by_first = defaultdict[int, list[list[int]]](list)
+    for parts in files:
+        first = importer.head(parts[0], 1)
+        if any(first.site_table.sites[number].kind != TAG for number in first.site_ids()):
+            by_first[row_digests(first).item()].append(parts)
+    return [parts for alike in by_first.values() if len(alike) > 1 for parts in alike]
+
+
 def _read_parts(importer: Importer, parts: list[int]) -> Iterator[Rows]:
     return (rows for part in parts for rows in importer.read(part))
 
@@ -273,7 +297,7 @@ def _imported(found: FolderScan) -> Iterator[reimports.Imported]:
     for job in (job for job in found.finished if job.plan.kind == "import"):
         for entry in job.shelves or ():
             if entry.count and entry.name not in found.damage:
-                yield reimports.Imported(found, entry, _file(job.plan, entry.part)[0])
+                yield reimports.Imported(found, entry, _stored_marks(job.plan, entry.part))
 
 
 def _catch_up(
@@ -354,12 +378,6 @@ def _convert(
             advance(rows.count)
 
     lifecycle.publish_shelf(path, plan, part, chunks())
-
-
-def _withdraw(path: Path, plan: Plan) -> None:
-    """A job that published nothing leaves no plan to stand in the way of a corrected command."""
-    if [entry.name for entry in path.glob(f"{plan.id}*")] == [plan_name(plan.id)]:
-        atomic.remove(path / plan_name(plan.id))
 
 
 def _vet(total: Total | None, held: int, job: Job, _: FolderScan) -> None:

@@ -34,6 +34,8 @@ class Header(NamedTuple):
         chunk: How many rows the file compresses together.
         doubt: Why its values may be misread. That too is an error only if the array is selected.
         target: For an array that has several names in its file, the first of them.
+        stacked: The file has it as a list, whose items are read as its rows.
+        is_tag: It becomes a tag, unless it is a latent.
     """
 
     shape: tuple[int, ...] = ()
@@ -42,6 +44,8 @@ class Header(NamedTuple):
     chunk: int = 1
     doubt: str | None = None
     target: str | None = None
+    stacked: bool = False
+    is_tag: bool = False
 
 
 class RowLabels:
@@ -87,11 +91,11 @@ class Contents:
     Attributes:
         attributes: The JSON values that the file keeps beside its arrays.
         remarks: What the user should know about how the file was read.
-        digest: Set where the format's own checksums identify the file, so it needn't be hashed.
+        digest: Identifies the file, where that isn't simply a digest of its bytes.
         hints: More arguments for opening the file again, which spare work that has been done.
         index: Reads the labels of a table's rows, where it has any.
         gaps: For each row of empty cells that was left out, how many rows come before it.
-        keys: The arrays that come from the index or the folder, which paired files may all have.
+        keys: The arrays that come from the index, which paired files may all have.
         partitions: The columns that are only in the names of the file's folders, with their values.
         implied: The arrays that the file holds as links, metadata or the names of folders.
     """

@@ -28,10 +28,10 @@ from tracestore.interop.arrays.layout import (
 )
 from tracestore.interop.arrays.sources import File, Source, join, labels
 from tracestore.interop.arrays.text_tables import TextOptions
-from tracestore.interop.field_selection import listed
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.jobs.results import quoted
 from tracestore.simulate.recorder import address_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
@@ -49,6 +49,8 @@ _PIECE_BYTES, _PIECE_ROWS, _CHUNK_BYTES = 4 << 20, 1 << 16, 64 << 20
 _PART_BYTES, _PART_ROWS = 256 << 20, 1_000_000
 #: The most parts of a text table, since each has to pass over the lines of those before it.
 _TEXT_PARTS = 16
+#: Vectors up to this length are taken for the values of one trace, and not for a batch.
+_FEW_ROWS = 16
 
 
 class ArrayImporter:
@@ -68,10 +70,9 @@ class ArrayImporter:
         held: Mapping[str, Any],
         earlier: Collection[str],
     ) -> None:
+        arguments = {formats.TABLE: (text, roles.is_tag), formats.TORCH: (roles.mentions,)}
         files = [
-            File.inspect(
-                file, format, label, (text, roles.is_tag) * (format is formats.TABLE), not earlier
-            )
+            File.inspect(file, format, label, arguments.get(format, ()), not earlier)
             for (file, format), label in zip(inputs, labels([file for file, _ in inputs]))
         ]
         self.options: dict[str, Any] = {
@@ -82,9 +83,10 @@ class ArrayImporter:
         }
         sources = join(files)
         self.source = checksummed_json.digest([source.digest for source in sources])
-        tables = [_table(source, roles, self.options) for source in sources]
+        is_new = self.source not in earlier
+        tables = [_table(source, roles, self.options, is_new) for source in sources]
         _require_distinct([table for table in tables if table.length], sources[0])
-        if self.source not in earlier:
+        if is_new:
             _require_alike(tables)
             for table in tables:
                 if isinstance(table, _Foreign):
@@ -123,24 +125,26 @@ class ArrayImporter:
 class _Foreign:
     """A source that another program wrote.
 
+    Args:
+        weighs: An array named as exports name the importance weights gives the traces theirs.
+
     Attributes:
         headers: Of the arrays that have a row for each trace.
         shared: The values that all its traces share.
         tags: Those of them that its traces carry, because other traces have other values.
     """
 
-    def __init__(self, source: Source, roles: Roles, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool
+    ) -> None:
         headers = source.headers
         layout = lay_out(headers, roles, str(source))
         self.source, self.length, self._columns = source, layout.length, layout.columns
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
         self.names, self._layout = [column.name for column in layout.columns], layout
         self.remarks: list[str] = []
-        described = any(DESCRIPTION in file.attributes for file in source.files)
-        self._weighted = described and headers.get(WEIGHT, Header())[:2] == (
-            (self.length,),
-            "float64",
-        )
+        weights = headers.get(WEIGHT, Header())
+        self._weighted = weighs and weights.shape == (self.length,) and "float" in weights.dtype
         self._origin = int(checksummed_json.digest([source.digest, options]), 16)
         self.shared = {
             name: value
@@ -162,6 +166,7 @@ class _Foreign:
             if headers[name].doubt:
                 raise UnstorableError(f"{source}: {name!r}: {headers[name].doubt}")
         _refuse_numbered(source, layout, roles)
+        _refuse_listed_batches(source, layout, roles)
         for name, column in layout.shared.items():
             count = (*headers[column.sources[0]].shape, 0)[0]
             short = 0.9 * self.length <= count < self.length
@@ -234,10 +239,10 @@ class _Foreign:
 _Table = _Foreign | exported.Exported
 
 
-def _table(source: Source, roles: Roles, options: Mapping[str, Any]) -> _Table:
+def _table(source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool) -> _Table:
     if DESCRIPTION in source.attributes and not roles.fields.select:
         return exported.Exported(source, roles)
-    return _Foreign(source, roles, options)
+    return _Foreign(source, roles, options, weighs)
 
 
 def _values(readers: Mapping[str, Read], column: Column, rows: Any) -> Any:
@@ -267,7 +272,7 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
     stems = {re.sub(r"[0-9]+", "", name) for name in files if re.search(r"[0-9]", name)}
     if twins and len(stems) > 1 and not whole and not any(map(roles.mentions, twins)):
         raise NotStackableError(
-            f"{source}: {listed(twins)} may be batches that follow one another. If so, give the "
+            f"{source}: {quoted(twins)} may be batches that follow one another. If so, give the "
             "same names with every number, and no other file; if they are different arrays of the "
             "same traces, name them with --select or --latent"
         )
@@ -277,9 +282,29 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
         doubtful = not whole or len(items) == layout.length
         if len(items) > 2 and alike and doubtful and not any(map(roles.mentions, items)):
             raise NotStackableError(
-                f"{source}: {listed(items)} may be rows or batches. If so, join them into one "
+                f"{source}: {quoted(items)} may be rows or batches. If so, join them into one "
                 "array; if they are different arrays of the same traces, name them with --select"
             )
+
+
+def _refuse_listed_batches(source: Source, layout: Layout, roles: Roles) -> None:
+    """The items of lists may be batches if those of the latents and the data are equally long."""
+    headers = {column.name: source.headers[column.sources[0]] for column in layout.columns}
+    if roles.fields.select or not all(header.stacked for header in headers.values()):
+        return
+    items = {name: header.shape[1:] for name, header in headers.items()}
+    if latents := [column.name for column in layout.columns if column.kind == CONTROLLED]:
+        largest = max(items.keys() - latents or items, key=lambda name: math.prod(items[name]))
+        items = {name: items[name] for name in (*latents, largest)}
+    elif sum(map(bool, items.values())) > 1:  # A batch may come with single values, such as a seed.
+        items = {name: shape for name, shape in items.items() if shape}
+    size, *others = {(*shape, 1)[0] for shape in items.values()}
+    nested = any(len(shape) > 1 for shape in items.values())
+    if not others and size > 1 and (nested or (len(items) > 1 and size > _FEW_ROWS)):
+        raise NotStackableError(
+            f"{source}: each item of {quoted(items)} may be a batch of {size:,} traces. If so, "
+            "join the items with torch.cat; if each is one trace, name the arrays with --select"
+        )
 
 
 def _require_alike(tables: Sequence[_Table]) -> None:
@@ -289,9 +314,9 @@ def _require_alike(tables: Sequence[_Table]) -> None:
     for (first, one), (second, other) in itertools.combinations(kinds.items(), 2):
         if first - second and second - first:
             common = one.source.headers.keys() & other.source.headers.keys()
-            why = f"both have {listed(common)}" if common else "others have the same arrays"
+            why = f"both have {quoted(common)}" if common else "others have the same arrays"
             raise NotStackableError(
-                f"{one.source} and {other.source} differ in {listed(first ^ second)}, but can't "
+                f"{one.source} and {other.source} differ in {quoted(first ^ second)}, but can't "
                 f"be paired, since {why}. If they describe the same traces, join them into one "
                 "file; if not, import them one by one, and they append"
             )
@@ -332,11 +357,11 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
             elif name in table.shared:  # Exported traces stay as they were; a later job's keys win.
                 metadata[name] = table.shared[name]
     if metadata and any(isinstance(table, _Foreign) for table in tables):
-        logger.warning("shared by all traces, and kept in dataset.metadata: %s", listed(metadata))
+        logger.warning("shared by all traces, and kept in dataset.metadata: %s", quoted(metadata))
     if differing:
         logger.warning(
             "shared within a file but not by the whole dataset, and kept as tags: %s",
-            listed(differing),
+            quoted(differing),
         )
     return metadata
 
@@ -351,5 +376,5 @@ def _report(tables: Sequence[_Table]) -> None:
     first = tables[0]
     for other in tables:
         if odd := {*first.names} ^ {*other.names}:
-            logger.warning("only one of %s and %s has %s", first.source, other.source, listed(odd))
+            logger.warning("only one of %s and %s has %s", first.source, other.source, quoted(odd))
             break
