@@ -21,6 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Even without credentials, gcsfs would ask Google's metadata server and open a gRPC channel.
+os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", MPLBACKEND="agg")
 
 
 @pytest.fixture(autouse=True)

@@ -50,7 +50,6 @@ def test_an_installed_copy_does_the_main_job(tmp_path, route):
     python(site / "bin/tracestore", "report", "again", "-o", "page.html", **outside)
     assert (work / "page.html").stat().st_size and (site / "tracestore/py.typed").exists()
     [installed] = metadata.distributions(name="tracestore", path=[str(site)])
-    assert "tables" in installed.metadata.get_all("Provides-Extra")  # Although it is empty.
 
 
 def test_every_package_that_users_install_has_a_lower_bound_to_test():

@@ -53,7 +53,7 @@ def pin(name: str) -> str:
     """Returns the line that pins an installed package, without a local version such as +cpu."""
     about = metadata.metadata(name)
     line = f"{name}=={about['Version'].partition('+')[0]}"
-    if "3.10.99" in SpecifierSet(about.get("Requires-Python", "")):
+    if "3.11.99" in SpecifierSet(about.get("Requires-Python", "")):
         return line
     # `make demo` also runs on an older Python than this release supports.
     return f'{line}; python_version >= "3.{sys.version_info.minor}"'

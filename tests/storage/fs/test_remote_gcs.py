@@ -53,10 +53,7 @@ def refusal(status):
 
 
 @pytest.fixture
-def server(tmp_path, raw_path, monkeypatch):
-    # Even without credentials, gcsfs would ask Google's metadata server and open a gRPC channel.
-    monkeypatch.setenv("NO_GCE_CHECK", "true")
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+def server(tmp_path, raw_path):
     shutil.copytree(raw_path, tmp_path / "www" / "run")
     with serving(tmp_path / "www", _Storage) as server:
         server.options = {"token": "anon", "endpoint_url": server.url, "project": "dummy"}

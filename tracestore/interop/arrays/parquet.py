@@ -15,7 +15,6 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Contents, RowLabels, TableIndex
 from tracestore.interop.arrays.partitions import add_partitions
 from tracestore.interop.inputs import Input
-from tracestore.interop.optional import require
 
 _BUFFER_BYTES = 256 << 10
 #: Where pandas keeps an index that has no name.
@@ -24,8 +23,10 @@ _INDEX_ROWS = 1 << 16
 
 
 def arrow() -> Any:
-    require("pyarrow.parquet", "pyarrow", "Parquet files")
-    return require("pyarrow", "pyarrow", "Parquet files")
+    """Returns pyarrow, which is imported only when it is needed, since that takes time."""
+    import pyarrow.parquet
+
+    return pyarrow
 
 
 @contextmanager

@@ -29,8 +29,6 @@ def open_torch(file: Input, is_named: Callable[[str], bool]) -> Iterator[Content
     Args:
         is_named: Says whether an option names an array.
     """
-    if torch.__version__ < "2.6":  # Before that, a file could get around weights_only.
-        raise ImportError(".pt files need torch 2.6; install it with `pip install 'torch>=2.6'`")
     contents = Contents()
     with file.local_copy() as path:
         if not zipfile.is_zipfile(path):

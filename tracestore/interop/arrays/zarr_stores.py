@@ -73,7 +73,10 @@ def open_zarr(folder: Input, survey: _Survey | None = None) -> Iterator[Contents
 
 def _nodes(zarr: Any, folder: Input) -> dict[str, Any]:
     """Returns the store's groups and arrays, in the order of their paths."""
-    options = folder.storage_options if folder.is_remote else None
+    from tracestore.storage.fs.clients import client_options  # fsspec is slow to import.
+
+    options = client_options(folder.location, folder.storage_options) if folder.is_remote else {}
+    options.pop("encoded", None)  # zarr doesn't escape the names of arrays.
     root = zarr.open(folder.location, mode="r", storage_options=options or None)
     if not isinstance(root, zarr.Group):
         return {UNNAMED: root}

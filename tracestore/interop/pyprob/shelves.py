@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import sqlite3
 import zlib
@@ -12,6 +13,7 @@ from pathlib import Path
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.interop.pyprob.pickles import Loader
 from tracestore.storage.shelf.connections import no_fork
+from tracestore.storage.shelf.failures import is_damage
 from tracestore.trace import limits
 
 #: Returns the pickle that is stored under a key, or None if there is none.
@@ -41,12 +43,17 @@ def open_shelf(path: Path) -> Iterator[Fetch]:
 
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
-    """Reports whatever goes wrong as damage: a broken pickle can raise nearly anything."""
+    """Reports whatever goes wrong as damage, since a broken pickle can raise nearly anything.
+    Errors of the machine stay what they are."""
     try:
         yield
     except TraceStoreError:
         raise
     except Exception as error:
+        if isinstance(error, sqlite3.Error) and not is_damage(error):
+            raise OSError(errno.EIO, f"can't read {where}: {error}") from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+            raise
         raise damaged(where, error) from error
 
 

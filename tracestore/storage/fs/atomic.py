@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import errno
-import inspect
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 _ATTEMPTS = 10
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV, errno.EACCES)
-# Where it can't lock, a recent filelock falls back on a marker file, which outlives its holder.
-_NEVER_SOFT: dict[str, Any] = dict.fromkeys(
-    {"fallback_to_soft"} & inspect.signature(filelock.FileLock.__init__).parameters.keys(), False
-)
 
 
 def temporary_path(target: Path) -> Path:
@@ -84,7 +78,8 @@ def advisory_lock(target: Path, wait: float = 0) -> Iterator[bool]:
     A lock only saves duplicate work. Nothing waits on one for long, and where the file system
     can't lock, every caller goes ahead.
     """
-    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), **_NEVER_SOFT)
+    # Where it can't lock, filelock would fall back on a marker file, which outlives its holder.
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), fallback_to_soft=False)
     free = True
     try:
         lock.acquire(timeout=wait)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 #: SQLite allows 512 bytes, and keeps 8 of them for the suffix of a journal.
 _PATH_BYTES = 504
-#: How SQLite's errors about the machine begin. Python 3.10 doesn't give their codes.
+#: How SQLite's errors about the machine begin.
 _ABOUT_THE_MACHINE = (
     "access permission denied",
     "database is locked",
