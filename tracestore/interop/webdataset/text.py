@@ -18,33 +18,47 @@ _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])", re.DOTALL)
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that a byte-order mark or zeros give away."""
-    encoding = json.detect_encoding(data)
+    """Decodes UTF-8, with or without a byte-order mark."""
     try:
-        return data.decode(encoding)
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} isn't {encoding.upper()} text; save it as UTF-8") from None
+        raise _undecodable(error) from None
 
 
 def decode_json(data: bytes, *, edited: bool = False) -> Any:
     """With `edited`, the comments and trailing commas of a hand-edited file are passed over."""
     limits.check("the size of JSON text in bytes", len(data), JSON_BYTES)
-    text = decode_text(data)
-    for pattern in (_COMMENT, _TRAILING_COMMA) if edited else ():
-        # Blanks keep the lines and columns of errors right.
-        text = pattern.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
-    if not text.strip():
-        raise ValueError("it is empty, where JSON was expected")
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return _parse(data, edited)
+    except UnicodeDecodeError as error:
+        raise _undecodable(error) from None
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ValueError("it is empty, where JSON was expected") from None
         found = error.doc[error.pos :][:20].partition("\n")[0]
         raise ValueError(
             f"it isn't JSON at line {error.lineno}, column {error.colno} ({found!r}): {error.msg}"
         ) from None
     except RecursionError:
         raise ValueError("its JSON is nested too deeply") from None
+
+
+def _parse(data: bytes, edited: bool) -> Any:
+    try:
+        return json.loads(data, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        if not edited:
+            raise
+        text = error.doc
+    for pattern in (_COMMENT, _TRAILING_COMMA):
+        # Blanks keep the lines and columns of errors right.
+        text = pattern.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
+    return json.loads(text, object_pairs_hook=_object)
+
+
+def _undecodable(error: UnicodeDecodeError) -> ValueError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return ValueError(f"line {line} isn't {error.encoding.upper()} text; save it as UTF-8")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
