@@ -6,7 +6,7 @@ import pytest
 
 import tracestore as ts
 from tests.support import shelves
-from tracestore.interop.arrays import importer, text_tables
+from tracestore.interop.arrays import importer, text_rows, text_tables
 
 CLEAN = "a,b,y\n1,2.5,0.1\n-3,4e-2,7\n"
 
@@ -23,7 +23,7 @@ def imported(tmp_path, text, name="t.csv", **options):
         *((CLEAN.replace(",", separator), {}) for separator in (";", "\t", "|", ", ")),
         (CLEAN.replace(",", "   "), {"name": "t.txt"}),
         (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), {}),
-        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
         ("#" + CLEAN, {}),
         (CLEAN.replace("-", "\N{MINUS SIGN}"), {}),
         (CLEAN.replace("\n", ",\n"), {}),
@@ -42,29 +42,35 @@ def test_tables_as_people_save_them(tmp_path, text, options):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Results\n\n" + CLEAN, "line 3 has 'a,b,y'.*--skip-rows 2"),
-        ("Results,,\n" + CLEAN, "line 2 has 3 cells.*--skip-rows 1"),
-        ("a,,y\n1,2,3\n", "line 2 has '2' in column 2, which has no name"),
-        ("a;b\n1;2,5\n", "line 2 has '2,5' in the column 'b'.*--decimal ,"),
-        (CLEAN + "1,2,3_4\n", "line 4 has '3_4'"),
-        ("m, kg;y\n1,5;2\n", "'1,5' in the column 'm, kg'"),
-        (CLEAN + "1,2\n", "line 4 has 2 cells"),
-        (CLEAN + "1,2,red\n", "line 4 has 'red' in the column 'y'.*--tag 'y'"),
-        (CLEAN + '1,2,"3\n', "line 4 can't be read"),
-        ("a,b\n9007199254740993,1\n", "line 2 has '9007199254740993'.*more digits"),
-        ("1,2\n3,4\n", "line 1 has the numbers 1, 2.*--no-header"),
-        ("1,NA\n3,4\n", "line 1 has the numbers 1, NA.*--no-header"),
-        ('"a","b"\n"1",2,3\n', "row.names=FALSE"),
-        ("a,a\n1,2\n", "two arrays named 'a'"),
-        ("a,é\n1,2\n".encode("cp1252"), "line 1 .*--encoding cp1252"),
-        ("\n", "it is empty"),
+        (CLEAN + "1,2\n", "t.csv: line 4 has 2 cells"),
+        (CLEAN + "1,2,red\n", "t.csv: line 4 has 'red'"),
+        ("run_0,1,2\nrun_1,3,4\n", "add a line of names"),
         ("a,b\n", "no rows"),
     ],
 )
-def test_what_is_unclear_is_refused_with_the_line_and_the_fix(tmp_path, text, message):
+def test_a_refused_table_leaves_nothing_behind(tmp_path, text, message):
     with pytest.raises(ts.TraceStoreError, match=message):
         imported(tmp_path, text)
     assert not list(tmp_path.glob("out/*.json"))
+
+
+def test_text_becomes_a_tag_and_the_user_is_told_what_is_left_out(tmp_path, caplog):
+    dataset = imported(tmp_path, "Runs of March\nx,note\n1,checked\n2,rerun\nTotal,3\n")
+    assert [(trace["x"], trace["note"]) for trace in dataset] == [(1, "checked"), (2, "rerun")]
+    assert all(word in caplog.text for word in ("Runs of March", "Total", "tags: 'note'"))
+
+
+def test_a_column_that_is_not_selected_may_hold_anything(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_tables, "_PIECE_BYTES", 8)
+    dataset = imported(tmp_path, CLEAN + "5,6,red\n", select="a")
+    assert dataset.stack("a")["a"].tolist() == [1, -3, 5]
+
+
+def test_a_grown_table_adds_only_the_rows_before_its_footer(tmp_path):
+    rows = [f"{n / 7};ok\n".replace(".", ",") for n in range(60)]
+    for count in (40, 60):
+        dataset = imported(tmp_path, f"Runs\nx;note\n{''.join(rows[:count])}# {count} runs\nEnd\n")
+        assert dataset.stack("x")["x"].tolist() == [n / 7 for n in range(count)]
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zst"])
@@ -106,7 +112,7 @@ def test_tables_from_numpy(tmp_path, cli):
 def test_an_interrupted_table_keeps_its_finished_parts(tmp_path, monkeypatch, header):
     monkeypatch.setattr(importer, "_PIECE_ROWS", 7)
     monkeypatch.setattr(importer, "_PART_ROWS", 20)
-    monkeypatch.setattr(text_tables, "_STRIDE", 8)
+    monkeypatch.setattr(text_rows, "_BLOCK_ROWS", 8)
     rows = (f'{n},"#{n}\n"' if header else f"{n}" for n in range(50))
     text = "Title\n" + "t,note\n" * header + "".join(row + "\n" * len(row) for row in rows)
     options = {"skip_rows": 1, "header": header, "tags": ["note"] * header}

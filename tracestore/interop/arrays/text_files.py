@@ -1,0 +1,153 @@
+"""The lines of a text table, compressed or not, and the options for reading them."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zstandard
+
+from tracestore.arguments import whole_number
+
+#: fsspec's name for the compression that each suffix stands for.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+MOST_CHARACTERS = 16_000_000
+_CHUNK_CHARACTERS = 1 << 18
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+#: The number of a line, counted from 1, and its text.
+Line = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """See `tracestore.import_dataset`."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    skip_rows: int = 0
+    header: bool = True
+
+    def __post_init__(self) -> None:
+        whole_number("skip_rows", self.skip_rows, minimum=0)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise ValueError(f"separator must be one character, not {self.separator!r}")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"encoding must be one like cp1252, not {self.encoding!r}") from None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the options that were given, which decide the ids of the traces.
+
+        A decimal point and UTF-16 are left out. They can only turn a refusal into an import, and
+        an import that was begun without them has to continue with them.
+        """
+        given, defaults = asdict(self), asdict(TextOptions())
+        if self.decimal == ".":
+            del given["decimal"]
+        if self.encoding and codecs.lookup(self.encoding).name == "utf-16":
+            del given["encoding"]
+        return {name: value for name, value in given.items() if value != defaults[name]}
+
+
+class Chunk(NamedTuple):
+    """Some whole lines, with the number of the first and how many they are."""
+
+    first: int
+    length: int
+    text: str
+
+    @classmethod
+    def of(cls, first: int, text: str) -> Chunk:
+        ends = text.count("\n")
+        if "\r" in text:
+            ends += text.count("\r") - text.count("\r\n")
+        return cls(first, ends + (text[-1:] not in ("\r", "\n")), text)
+
+    def lines(self) -> Iterator[Line]:
+        for number, line in enumerate(io.StringIO(self.text, newline=""), self.first):
+            yield number, line.removeprefix("\N{BYTE ORDER MARK}")
+
+
+class TextFile(NamedTuple):
+    """A local file of text.
+
+    Attributes:
+        name: The file's own name in lower case. The path may be that of a temporary copy.
+    """
+
+    path: Path
+    name: str
+    options: TextOptions
+
+    def lines(self, after: int) -> Generator[Line, None, None]:
+        """Yields the lines that follow the first `after`, each with its line end."""
+        with closing(self.chunks(after)) as chunks:
+            for chunk in chunks:
+                yield from chunk.lines()
+
+    def chunks(self, after: int) -> Generator[Chunk, None, None]:
+        """Yields the lines that follow the first `after`, many at a time."""
+        from fsspec.compression import compr  # fsspec is slow to import.
+
+        encoding, number = self.options.encoding or "utf-8", 1
+        with (
+            self.path.open("rb") as file,
+            compr[COMPRESSIONS.get(Path(self.name).suffix)](file, mode="r") as stream,
+            io.TextIOWrapper(stream, encoding, "surrogateescape", newline="") as decoded,
+        ):
+            while text := decoded.read(_CHUNK_CHARACTERS):
+                rest = decoded.readline(MOST_CHARACTERS)
+                chunk = Chunk.of(number, text + rest)
+                number += chunk.length
+                if len(rest) == MOST_CHARACTERS:
+                    raise too_long(number - 1)
+                if number - 1 <= after:
+                    continue
+                if chunk.first <= after:
+                    kept = (line for n, line in chunk.lines() if n > after)
+                    chunk = Chunk.of(after + 1, "".join(kept))
+                _require_decoded(chunk, encoding)
+                yield chunk
+
+    def require_whole(self) -> None:
+        """Raises if a .zst file is cut, which zstandard's reader takes for the end of its data."""
+        if not self.name.endswith(".zst"):
+            return
+        frame, decompressor = None, zstandard.ZstdDecompressor()
+        with self.path.open("rb") as file:
+            for data in iter(partial(file.read, 2048), b""):  # Too little to expand to much.
+                while data:
+                    frame = frame or decompressor.decompressobj()
+                    frame.decompress(data)
+                    frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
+        if frame is not None:
+            raise ValueError("it is truncated")
+
+
+def _require_decoded(chunk: Chunk, encoding: str) -> None:
+    zeros = chunk.first == 1 and "\0" in chunk.text[:4]  # As in UTF-16, which UTF-8 would accept.
+    if zeros or (not chunk.text.isascii() and _UNDECODED.search(chunk.text)):
+        number, line = next(each for each in chunk.lines() if zeros or _UNDECODED.search(each[1]))
+        raise ValueError(
+            f"line {number} ({line.strip()[:40]!r}) isn't {encoding.upper()} text; save the file "
+            f"as UTF-8, or name its encoding, as in --encoding {'utf-16' if zeros else 'cp1252'}"
+        )
+
+
+def too_long(line: int) -> ValueError:
+    return ValueError(
+        f"line {line} has over {MOST_CHARACTERS:,} characters, too many for a row of a text table; "
+        "save such wide data as .npy or HDF5"
+    )

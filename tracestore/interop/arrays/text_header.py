@@ -1,0 +1,342 @@
+"""Finds the header of a text table, below any title or settings and above any units."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from operator import length_hint
+from typing import NamedTuple
+
+import numpy as np
+
+from tracestore.interop.arrays.text_files import Line, TextFile
+from tracestore.interop.arrays.text_numbers import is_number, is_truth, is_word
+from tracestore.interop.arrays.text_rows import Table, bad_quotes, filled, has_comment_mark, split
+from tracestore.interop.arrays.text_separators import find_separator, require_few_columns
+
+#: The header is looked for in so many lines and comments, or in fewer lines if they are long.
+_LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
+_BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
+#: What a program may write in place of a number, and no one would call a column.
+_FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
+_SYMBOL = r"[pnuµμmcdhkMGT]?(m|s|g|l|L|A|K|N|V|W|J|T|Hz|Pa|eV|mol|rad|bar|pc|yr|Jy|Ω|B|Wh)"
+_NAME = (
+    r"(?i:(sec|second|min|minute|hr|hour|day|week|month|year|deg|degree|radian|met(er|re)|count"
+    r"|unit|percent|mile|lb|volt)s?|h|d|ft|in|au|a\.u\.|arb\.?|mag|msun|db|ppm|rpm|psi|kelvin"
+    r"|deg ?[cf]|usd|eur|none|unitless|dimensionless|1)"
+)
+_FACTOR = rf"({_SYMBOL}|{_NAME}|°[CF]?|[%‰$€Å])(\^?-?\d|[²³])?"
+_UNIT = re.compile(rf"[-=\u2013\u2014]*|\[.*\]|\(.*\)|{_FACTOR}([/*·. ]{_FACTOR}){{0,5}}")
+
+
+class _Row(NamedTuple):
+    """One of the first lines, split into cells.
+
+    Attributes:
+        last: The number of its last line, since a quoted cell can span several.
+        apart: A blank line comes before it.
+        numbers: The columns in which it has a number, True or False.
+    """
+
+    line: int
+    last: int
+    cells: list[str]
+    comment: bool
+    apart: bool
+    numbers: frozenset[int]
+
+    def __str__(self) -> str:
+        return f"line {self.line} ({', '.join(self.cells[: filled(self.cells)][:20])[:40]!r})"
+
+    def fits(self, width: int) -> bool:
+        return filled(self.cells) <= width <= len(self.cells)
+
+
+def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str]) -> Table:
+    """Returns the layout of a file's table, and adds a remark on the lines that it passes over."""
+    lines, separator = _first_lines(file), file.options.separator
+    if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
+        separator, lines = separator or declared[1], lines[1:]
+    if not lines:
+        raise ValueError("it is empty")
+    separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
+    head = _Head(_split_rows(lines, separator), is_text)
+    if file.options.header:
+        first, units = head.header(remarks)
+        names, start = first.cells[: filled(first.cells)], (units or first).last
+        if units:
+            remarks.append(f"{units} is taken for units, and left out")
+    else:
+        first = head.first_row()
+        names, start = [""] * head.width, first.line - 1
+        if first.comment:
+            start = file.options.skip_rows
+    above = [row for row in head.rows if row.line < first.line]
+    for row in above:
+        if len(row.numbers) == filled(row.cells) >= min(len(names), 2):
+            raise ValueError(
+                f"{row} looks like a row of another table than the one that starts in {first}; "
+                "give each table a file of its own, and put # before any lines of settings"
+            )
+    if above:
+        more = f" to line {above[-1].last}" if len(above) > 1 else ""
+        remarks.append(f"the text above the table, in {above[0]}{more}, is left out")
+    tagged = frozenset(column for column, name in enumerate(names) if name and is_text(name))
+    if file.options.header and head.has_only_marked_rows(first):
+        tagged |= {0}
+    labelled = file.options.header and (0 in tagged or 0 not in head.numeric)
+    return Table(separator, tuple(names), first.line, start, labelled, tagged)
+
+
+def _first_lines(file: TextFile) -> list[Line]:
+    """Returns the first lines that hold anything."""
+    found: list[Line] = []
+    comments = size = 0
+    with closing(file.lines(file.options.skip_rows)) as lines:
+        for number, text in lines:
+            comment = has_comment_mark(text, "\t")
+            full = size > _MOST_CHARACTERS
+            if not text.strip(" \t\r\n,;") or (comment and (full or comments >= _COMMENTS)):
+                continue
+            found.append((number, text))
+            comments, size = comments + comment, size + len(text)
+            rows = len(found) - comments
+            if rows >= _LINES or (rows > 50 and size > _CHARACTERS) or (rows > 3 and full):
+                break
+    return found
+
+
+def _split_rows(lines: list[Line], separator: str) -> list[_Row]:
+    for number, text in lines:
+        require_few_columns(number, text, separator)
+    rows: list[_Row] = []
+    left = iter(lines)
+    for number, text in left:
+        comment = has_comment_mark(text, separator) and not text.startswith("#N/A")
+        if comment:  # numpy writes a header as a comment. A name such as "% done" keeps its sign.
+            text = text.lstrip().removeprefix("#")
+            text = text.removeprefix("%") if separator == " " else text
+        elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
+            text = uncommented[0]
+        try:
+            cells = split(text, iter(()) if comment else left, separator, strict=False)
+        except csv.Error as error:
+            raise bad_quotes(number, error) from None
+        if any(cells):
+            last = lines[len(lines) - length_hint(left) - 1][0]
+            apart = bool(rows) and rows[-1].last < number - 1
+            numbers = frozenset(n for n, cell in enumerate(cells) if is_number(cell))
+            if numbers or rows:  # In a first line of words, `true` is a name.
+                numbers |= {n for n, cell in enumerate(cells) if is_truth(cell)}
+            rows.append(_Row(number, last, cells, comment, apart, numbers))
+    if not rows:
+        raise ValueError("it is empty")
+    return rows
+
+
+class _Head:
+    """The first lines of a file, among which the rows of numbers show where the table is.
+
+    Attributes:
+        rows: The lines that aren't comments.
+        width: The number of columns that have values.
+        numeric: The columns that hold mostly numbers.
+        data: The rows that have numbers in most of those columns, and no words there.
+    """
+
+    def __init__(self, rows: list[_Row], is_text: Callable[[str], bool]) -> None:
+        self._is_text = is_text
+        self._all, self.rows = rows, [row for row in rows if not row.comment]
+        weights: Counter[int] = Counter()
+        for row in reversed(self.rows):  # A row of the table has more numbers than a setting.
+            weights[len(row.cells)] += len(row.numbers) ** 2
+        length = max(weights, key=weights.__getitem__, default=0)
+        body = [row for row in self.rows if row.numbers and len(row.cells) == length]
+        if len(body) > 1 and body[0] is self.rows[0] and any(map(is_word, body[0].cells)):
+            del body[0]  # It may be a header with numbers among its names.
+        self.width = max((filled(row.cells) for row in body), default=0)
+        most = max((len(row.numbers) for row in body), default=0)
+        fullest = [row for row in body if len(row.numbers) == most]
+        self.numeric = frozenset().union(*(row.numbers for row in fullest))
+        self.data = [
+            row
+            for row in self.rows
+            if row.fits(self.width)
+            and 2 * len(row.numbers) > most
+            and not any(is_word(row.cells[n]) for n in self.numeric - row.numbers)
+        ]
+
+    def has_only_marked_rows(self, header: _Row) -> bool:
+        """Says whether all rows below a header start like comments, as with the colour #f00."""
+        below = [row for row in self._all if row.line > header.line]
+        return bool(below) and all(row.comment and row.fits(len(header.cells)) for row in below)
+
+    def first_row(self) -> _Row:
+        """Returns the first row of a table without a header."""
+        if not self.data:
+            first = (self.rows or self._all)[0]
+            self.width = filled(first.cells)
+            return first
+        return next(row for row in self.rows if row.fits(self.width) or 0 in row.numbers)
+
+    def header(self, remarks: list[str]) -> tuple[_Row, _Row | None]:
+        """Returns the row of names, and the row of units if there is one."""
+        if not self.data:
+            return self._header_of_text(), None
+        first = self.data[0]
+        above = [row for row in self._all if row.line < first.line]
+        named = [row for row in above if self._has_names(row) or self._is_tagged(row)]
+        worded = [row for row in named if not row.numbers]
+        plain = [row for row in worded if not row.comment]
+        if candidates := plain if any(not _looks_failed(row) for row in plain) else worded:
+            return self._choose(candidates, above)
+        if 0 not in self.numeric:  # Settings can look like the rows of a table with labels.
+            for row in self.rows[: self.rows.index(self.data[-1])]:
+                if row.apart and self._has_names(row) and not (row.numbers or _looks_failed(row)):
+                    return row, None
+        numbered = [row for row in named if _has_numbers_as_names(row)]
+        numbered = [row for row in numbered if not row.comment] or numbered
+        if numbered or self._numbers_the_columns(first):
+            header = numbered[0] if numbered else first
+            if header.cells[0]:
+                remarks.append(f"{header} is taken for the names of the columns")
+            return header, None
+        for row in above:  # An index has no name. Any other that is missing is reported later.
+            whole = len(row.cells) >= self.width and not row.comment
+            if whole and not row.numbers and any(map(is_word, row.cells[1:])):
+                return row, None
+        raise self._no_names()
+
+    def _header_of_text(self) -> _Row:
+        """Without numbers to go by, the header is the first line of the usual length."""
+        rows = [row for row in self.rows if any(map(is_word, row.cells))] or self._all
+        for row in (self._all[0], rows[0]):
+            if self._is_tagged(row):
+                return row
+        usual = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+        if usual > 1 and self._all[0].comment and filled(self._all[0].cells) == usual:
+            return self._all[0]  # If it is only a comment, the header becomes a row. None is lost.
+        rows = [row for row in rows if len(row.cells) == usual]
+        return rows[0] if usual < 3 else next((r for r in rows if filled(r.cells) > 1), rows[0])
+
+    def _has_names(self, row: _Row) -> bool:
+        """The first column may lack a name, as the index of pandas does."""
+        if not self.width <= filled(row.cells) <= len(self.data[0].cells):
+            return False
+        names = [row.cells[n] for n in self.numeric - row.numbers]
+        complete = all(row.cells[n] for n in self.numeric if n)
+        return complete and any(is_word(name) or is_truth(name) for name in names)
+
+    def _has_units(self, row: _Row, header: _Row) -> bool:
+        """Says whether at least half of what a row has below a column of numbers are units."""
+        if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
+            return False
+        columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
+        cells = [row.cells[n] for n in columns if row.cells[n]]
+        units = [cell for cell in cells if _UNIT.fullmatch(cell)]
+        return any(map(is_word, units)) and 2 * len(units) >= len(cells)
+
+    def _is_tagged(self, row: _Row) -> bool:
+        """Says whether a whole line of words has a name that the user has given."""
+        whole = len(row.cells) >= self.width and not row.numbers
+        return whole and any(map(self._is_text, filter(None, row.cells)))
+
+    def _choose(self, candidates: list[_Row], above: list[_Row]) -> tuple[_Row, _Row | None]:
+        """Picks the header among several lines of words, or raises if two of them could be it."""
+        units = None
+        alike = [row for row in above if row.comment == candidates[-1].comment]
+        for upper, lower in itertools.pairwise(alike):
+            nothing_below = lower.line >= candidates[-1].line
+            if nothing_below and upper in candidates and self._has_units(lower, upper):
+                candidates, units = candidates[: candidates.index(upper) + 1], lower
+                break
+        last = candidates[-1]
+        preferences: list[Callable[[_Row], bool]] = [
+            self._is_tagged,
+            lambda row: all(map(is_word, filter(None, row.cells))),
+            lambda row: not any(re.search(r"=|:$|: ", cell) for cell in row.cells),
+            lambda row: row is last or _looks_failed(last) or not _has_groups(row),
+            lambda row: row is last and last.apart and not _looks_failed(last),
+        ]
+        for preferred in preferences:
+            candidates = list(filter(preferred, candidates)) or candidates
+        if len(candidates) > 1:
+            upper, lower = candidates[-2:]
+            raise ValueError(
+                f"both {upper} and {lower} could name the columns; remove the one that is a "
+                "title, a setting or units, and if one is a run without results, write NA in it"
+            )
+        return candidates[0], units if candidates[0] is last else None
+
+    def _numbers_the_columns(self, row: _Row) -> bool:
+        """Tells a header such as `id,400,410` from a row, by an order that no later row has."""
+        if row.cells[: self.width] == ["", *map(str, range(self.width - 1))]:  # As pandas writes.
+            return True
+        labels = {n: _without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
+        later = self.data[1:]
+        if any(_without_digits(r.cells[n]) == labels[n] for r in later for n in labels):
+            return False
+        unique = _orders(row).difference(["rising"], *map(_orders, later))
+        return bool(labels and later and unique)
+
+    def _no_names(self) -> ValueError:
+        """Returns the error for a table without a header. No advice in it drops a row."""
+        first = next(row for row in self.rows if row.numbers and row.fits(self.width))
+        above, cells = self.rows[: self.rows.index(first)], first.cells[: self.width]
+        fixes = ["add a line of names that aren't numbers"]
+        if not any(map(is_word, cells)):
+            fixes.append("or pass --no-header to read the table as one array")
+        if len(cells) > 1 and cells == list(map(str, range(len(cells)))):
+            fixes.append("if that line only numbers the columns, also put # before it")
+        if above and filled(above[-1].cells) == self.width - 1:
+            fixes.append("if R wrote the names of its rows, save it with row.names=FALSE")
+            if self.width == 2:
+                fixes.append("if it is one column with decimal commas, pass --decimal ,")
+        return ValueError(
+            f"line {first.line} has the numbers {', '.join(cells[:3])}, and no line above it names "
+            f"its {self.width} columns; {'; '.join(fixes)}"
+        )
+
+
+def _has_numbers_as_names(row: _Row) -> bool:
+    """Tells a header such as `y,0.5,0.9` from a row such as `failed,0.9,0.5`."""
+    few = 2 * len(row.numbers) < filled(row.cells)
+    return (few or bool(_orders(row))) and not any(map(_FAILURE.search, row.cells))
+
+
+def _looks_failed(row: _Row) -> bool:
+    """Says whether a line looks like a run without results, such as `failed,failed`."""
+    cells = row.cells[: filled(row.cells)]
+    same = len(cells) > 1 and len({*cells[len(cells) > 2 :]}) == 1
+    return same or all(map(_FAILURE.search, cells))
+
+
+def _has_groups(row: _Row) -> bool:
+    """Says whether neighbouring cells are equal, as in `parameters,parameters,output`."""
+    return any(left and left == right for left, right in zip(row.cells, row.cells[1:]))
+
+
+def _without_digits(label: str) -> str:
+    return re.sub(r"[0-9]+", "", label)
+
+
+def _orders(row: _Row) -> set[str]:
+    """Returns the ways in which a row's numbers are ordered like the points of an axis."""
+    cells = [row.cells[n].replace(",", ".") for n in sorted(row.numbers)]
+    if not all(re.fullmatch(r"-?[0-9]+\.?[0-9]*", cell) for cell in cells):
+        return set()
+    steps = np.diff(list(map(float, cells)))
+    if not (steps > 0).all():
+        return set()
+    orders = {
+        "rising": True,
+        "whole": len(steps) > 0 and all(map(str.isdigit, cells)),
+        "even": len(steps) > 1 and np.allclose(steps, steps[0]),
+        "long": len(steps) > 6,
+    }
+    return {order for order, holds in orders.items() if holds}

@@ -1,0 +1,325 @@
+"""Tells the rows of a text table from its comments, and has pyarrow parse them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from operator import itemgetter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from tracestore.interop.arrays.text_files import MOST_CHARACTERS, Chunk, Line, too_long
+from tracestore.interop.arrays.text_numbers import EXACT, MISSING, is_number, is_word, to_numpy
+
+COMMENT_MARKS = ("#", "%", "//")
+NOT_A_ROW = "if that line is no row of the table, put # before it"
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#(DIV/0|VALUE|REF|NUM|NULL|NAME)[!?]")
+NUMBER_STARTS = frozenset("0123456789-")
+#: pyarrow takes kilobytes for each column, so a table this wide is parsed as one long column.
+_WIDE = 1000
+_BLOCK_CHARACTERS, _BLOCK_ROWS = 2 << 20, 1 << 15
+
+
+class Role(Enum):
+    """What a line below the header is."""
+
+    ROW = "row"
+    EMPTY = "row of empty cells"
+    RAGGED = "line with too many or too few cells"
+    COMMENT = "comment"
+    HEADER = "repeated header"
+    FOOTER = "footer"
+
+
+#: The number of its first line, its text, its role, and how many rows it stands for. That is 1,
+#: except for a run of plain rows on consecutive lines. The text of a row is ready for pyarrow.
+Record = tuple[int, str, Role, int]
+
+
+def split(text: str, more: Iterator[Line], separator: str, *, strict: bool = True) -> list[str]:
+    """Returns the cells of a line. While a quote is open, further lines are taken from `more`."""
+
+    def lines() -> Iterator[str]:
+        yield text
+        size = len(text)
+        for number, line in more:
+            if (size := size + len(line)) > MOST_CHARACTERS:
+                raise too_long(number)
+            yield line
+
+    texts: Iterator[str] = lines()
+    if separator == " ":
+        texts = (re.sub(r"\s", " ", line.strip()) for line in texts)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=strict)
+    return [cell.strip() for cell in next(reader, [])]
+
+
+def bad_quotes(line: int, error: csv.Error) -> ValueError:
+    return ValueError(f"line {line} can't be read ({error}); check its quotes")
+
+
+def has_comment_mark(line: str, separator: str) -> bool:
+    return line.lstrip(" " if separator == "\t" else " \t").startswith(COMMENT_MARKS)
+
+
+def filled(cells: Sequence[str]) -> int:
+    """Returns the number of cells up to the last one that isn't empty."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a table is laid out in its file.
+
+    Attributes:
+        names: The name of each column. All are empty if the table has no header.
+        first_line: The line that shows how many columns there are.
+        start: How many lines come before the rows.
+        labelled: The first column holds text.
+        tagged: The columns that surely hold text, since the user or all the first rows say so.
+    """
+
+    separator: str
+    names: tuple[str, ...]
+    first_line: int
+    start: int
+    labelled: bool
+    tagged: frozenset[int]
+
+    @cached_property
+    def delimiter(self) -> str:
+        """The separator in the text of a record. pyarrow takes only one byte."""
+        return self.separator if self.separator.isascii() else ","
+
+    def records(self, chunks: Iterator[Chunk]) -> Iterator[Record]:
+        """Yields a record for each line that isn't blank, or for the lines that belong together.
+
+        pyarrow knows no comments, runs of spaces or spaces before a quote, and takes only rows of
+        one length. Most lines have none of these, and are passed on as they are.
+        """
+        waiting: deque[Line] = deque()
+
+        def further() -> Iterator[Line]:
+            while waiting or (chunk := next(chunks, None)):
+                if not waiting and chunk:
+                    waiting.extend(chunk.lines())
+                yield waiting.popleft()
+
+        for chunk in chunks:
+            if run := self._plain_run(chunk):
+                yield chunk.first, run, Role.ROW, chunk.length
+                continue
+            waiting.extend(chunk.lines())
+            while waiting:
+                if record := self._record(*waiting.popleft(), further):
+                    yield record
+
+    def _plain_run(self, chunk: Chunk) -> str | None:
+        """Returns a chunk's text if all its lines are unquoted rows that start with a number."""
+        text = chunk.text.replace("\r\n", "\n") if "\r" in chunk.text else chunk.text
+        text = text.removesuffix("\n")
+        if any(mark in text for mark in '"#\r') or not text.isascii():
+            return None
+        if self.separator != self.delimiter or text.endswith(self.separator):  # As a footer may.
+            return None
+        codes = np.frombuffer(f"\n{text}\n".encode(), np.uint8)
+        starts = np.flatnonzero(codes == ord("\n"))[:-1] + 1
+        gaps = np.add.reduceat(codes == ord(self.separator), starts, dtype=np.int32)
+        whole = (gaps == len(self.names) - 1).all()
+        plain = whole and NUMBER_STARTS.issuperset(codes[starts].tobytes().decode())
+        if plain and self.separator == " ":  # Each cell has to be followed by exactly one blank.
+            blank = codes <= ord(" ")
+            tabs = np.count_nonzero(blank) > len(starts) * len(self.names) + 1
+            plain = not tabs and not (blank[1:] & blank[:-1]).any()
+        return text if plain else None
+
+    def _record(
+        self, number: int, line: str, further: Callable[[], Iterator[Line]]
+    ) -> Record | None:
+        """Returns the record that starts with a line, or None if the line is blank."""
+        separator, gaps, text = self.separator, len(self.names) - 1, line.rstrip("\r\n")
+        if separator == " " and '"' not in text:
+            text = " ".join(text.split())
+        count = text.count(separator)
+        if count > gaps and text.endswith(separator):
+            text, count = text[:-1], count - 1
+        if (
+            count == gaps
+            and separator == self.delimiter
+            and (text[:1] in NUMBER_STARTS or self._starts_a_row(text))
+            and "#" not in text
+            and ('"' not in text or _is_simply_quoted(text, separator))
+        ):
+            return number, text, Role.ROW, 1
+        if not line.strip() and not count == gaps > 0:
+            return None
+        try:
+            return number, *self._tidy(number, line, further()), 1
+        except csv.Error as error:
+            raise bad_quotes(number, error) from None
+
+    def _starts_a_row(self, text: str) -> bool:
+        """Says whether a line is surely no comment, no header and no row of empty cells."""
+        start = text.lstrip(f'{self.separator}" \t')
+        header = bool(self.names[0]) and start.startswith(self.names[0])
+        return bool(start.strip()) and not header and not start.startswith(COMMENT_MARKS)
+
+    def _tidy(self, number: int, line: str, more: Iterator[Line]) -> tuple[str, Role]:
+        """Returns the text and the role of a record that can't be passed on as it is."""
+        width = len(self.names)
+        if has_comment_mark(line, self.separator) and self._is_comment(number, line.lstrip()):
+            return line.strip(), Role.COMMENT
+        cells = split(self._without_comment(line), more, self.separator)
+        if not any(cells):
+            return self.delimiter.join(['""'] * width), Role.EMPTY
+        role = Role.ROW if filled(cells) <= width <= len(cells) else Role.RAGGED
+        if role is Role.ROW:
+            del cells[width:]
+            if tuple(cells) == self.names and len(self.tagged) < width and not self.holds_only_text:
+                role = Role.HEADER
+        text = io.StringIO()
+        csv.writer(text, delimiter=self.delimiter).writerow(cells)
+        return text.getvalue().removesuffix("\r\n"), role
+
+    @property
+    def holds_only_text(self) -> bool:
+        """Says whether the table is one column of text, in which any line is a row."""
+        return self.labelled and len(self.names) == 1
+
+    def _is_comment(self, number: int, line: str) -> bool:
+        """A row too can start with a comment's mark, as with the label #12 or with #N/A."""
+        cells, width = split(line, iter(()), self.separator, strict=False), len(self.names)
+        if _SPREADSHEET_ERROR.fullmatch(cells[0]):
+            return False
+        spaced = line.lstrip("#%/")[:1].isspace()
+        if not filled(cells) <= width <= len(cells) or (spaced and len(self.tagged) < width):
+            return True
+        if 0 in self.tagged:
+            return False
+        has_values = any(cell and not is_word(cell) for cell in cells[1:])
+        if has_values and self.labelled:
+            raise ValueError(
+                f"line {number} ({line.strip()[:40]!r}) may be a row or a comment; put a space "
+                f"after its {line[0]} if it is a comment, and {self.keep_labels} if it is a row"
+            )
+        return not has_values
+
+    @property
+    def keep_labels(self) -> str:
+        """The advice that makes a row of every line with a label, whatever the label says."""
+        if self.names[0]:
+            return f"pass --tag {self.names[0]!r}"
+        return "name the first column and pass that name to --tag"
+
+    def _without_comment(self, line: str) -> str:
+        """Cuts off a comment that follows a whole row, unless it may be part of the last cell."""
+        width, mark = len(self.names), re.search(r"\s#", line)
+        if not mark or line.count('"', 0, mark.start()) % 2 or width - 1 in self.tagged:
+            return line
+        row, whole = (
+            split(text, iter(()), self.separator, strict=False)
+            for text in (line[: mark.start()], line)
+        )
+        ended = len(row) == width and (len(whole) > width or is_number(row[-1]))
+        return line[: mark.start()] if ended else line
+
+    def cells(self, text: str) -> list[str]:
+        """Returns the cells in the text of a record."""
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=self.delimiter))]
+
+    def ragged(self, number: int, text: str) -> ValueError:
+        """Returns the error for a record with too many or too few cells."""
+        cells = self.cells(text)
+        return ValueError(
+            f"line {number} has {len(cells)} cells ({cells!r:.60}), but line {self.first_line} has "
+            f"{len(self.names)}; correct it; {NOT_A_ROW}; if cells are split wrongly, pass "
+            "--separator"
+        )
+
+    def strings(self, rows: Sequence[Record], columns: Sequence[int]) -> pa.Array:
+        """Returns the cells of some columns, one whole column after the other."""
+        return self._parse(rows, columns, pa.string(), ".")
+
+    def floats(
+        self, rows: Sequence[Record], columns: Sequence[int], mark: str
+    ) -> np.ndarray | None:
+        """Returns the numbers in some columns, or None if any of them needs a closer look."""
+        try:
+            values = to_numpy(self._parse(rows, columns, pa.float64(), mark))
+        except pa.ArrowInvalid:
+            return None
+        return None if (np.abs(values) >= EXACT).any() else values
+
+    def _parse(
+        self, rows: Sequence[Record], columns: Sequence[int], kind: pa.DataType, mark: str
+    ) -> pa.Array:
+        text, width = "\n".join([*map(itemgetter(1), rows), ""]), len(self.names)
+        if width >= _WIDE and '"' not in text:
+            cells = self._read_csv(text.replace(self.delimiter, "\n"), 1, [0], kind, mark)
+            return cells.take(np.add.outer(columns, width * np.arange(count_rows(rows))).ravel())
+        cells = self._read_csv(text, width, columns, kind, mark)
+        if len(cells) != count_rows(rows) * len(columns):
+            raise ValueError(f"lines {rows[0][0]} to {rows[-1][0]} can't be read; check the quotes")
+        return cells
+
+    def _read_csv(
+        self, text: str, width: int, columns: Sequence[int], kind: pa.DataType, mark: str
+    ) -> pa.Array:
+        """Parses some columns of a text, and joins them."""
+        data, names = text.encode(), list(map(str, range(width)))
+        wanted = [names[column] for column in columns]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(wanted, kind),
+                include_columns=wanted,
+                null_values=MISSING,
+                decimal_point=mark,
+            ),
+        )
+        return pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
+
+
+def count_rows(records: Iterable[Record]) -> int:
+    return sum(map(itemgetter(3), records))
+
+
+def single_rows(records: Iterable[Record]) -> list[Record]:
+    """Returns the same rows, with a record for each row of a run."""
+    return [
+        (number + n, line, role, 1)
+        for number, text, role, count in records
+        for n, line in enumerate(text.split("\n") if count > 1 else [text])
+    ]
+
+
+def blocks(rows: Iterable[Record]) -> Iterator[list[Record]]:
+    """Groups rows into lists that are small enough to parse at once."""
+    block, size = [], 0
+    for row in rows:
+        block.append(row)
+        size += len(row[1])
+        if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_ROWS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _is_simply_quoted(text: str, separator: str) -> bool:
+    """Says whether all quotes close within their cells, and none follows a space."""
+    parts = text.split('"')
+    return len(parts) % 2 == 1 and separator not in "".join(parts[1::2]) and ' "' not in text
