@@ -3,8 +3,8 @@
     python -m benchmarks.amortized --workloads two_moons scalar --repeats 1
 
 For a task of sbibm, our network and each of sbi's density estimators train on the same simulations
-until they stop by themselves. Their accuracy is the mean log density of fresh true parameters, where
-higher is better. They then take turns at 1,000 draws for each of 1,000 observations, with
+until they stop by themselves. Their accuracy is the mean log density of fresh true parameters,
+where higher is better. They then take turns at 1,000 draws for each of 1,000 observations, with
 `network.sample` and sbi's `sample_batched`. Ours includes its checks.
 
 `scalar` times a million draws of one number. `calibration` times 1,000 traces of a model of two

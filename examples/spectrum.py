@@ -27,8 +27,8 @@ def line(position):
 
 
 def spectrum(n):
-    """Up to three peaks at uniform positions. They are drawn from left to right, so that "the second
-    peak" means the same in every run."""
+    """Up to three peaks at uniform positions. They are drawn from left to right, so that "the
+    second peak" means the same in every run."""
     peaks = ts.sample("peaks", Categorical(torch.ones(n, MOST + 1)))
     position, signal = torch.zeros(n), torch.zeros(n, len(CHANNELS))
     for number in range(MOST):
@@ -41,7 +41,7 @@ def spectrum(n):
 
 
 def measurement():
-    """Two peaks, of which the right one is so high and wide that it may be two."""
+    """Three peaks, two of which are so close that they may be one."""
     noise = NOISE * torch.randn(len(CHANNELS), generator=torch.Generator().manual_seed(0))
     return torch.tensor([1.0, 0.75, 0.7]) @ line(torch.tensor([0.25, 0.64, 0.7])) + noise
 
@@ -81,7 +81,7 @@ def draw_fit(y, result):
     return figure
 
 
-def analyse(folder, simulations=100_000, num_traces=None, tested=500):
+def analyse(folder, simulations=100_000, num_traces=400_000, tested=500):
     dataset = ts.save_dataset(spectrum, folder / "traces", simulations, seed=0, vectorize=2000)
     network = InferenceNetwork(dataset)
     train(network, dataset, num_traces=num_traces)

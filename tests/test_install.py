@@ -3,7 +3,6 @@
 import runpy
 import shutil
 import subprocess
-from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
@@ -49,7 +48,6 @@ def test_an_installed_copy_does_the_main_job(tmp_path, route):
     assert "50 traces" in python(site / "bin/sort_dataset", "raw", "again", **outside).stdout
     python(site / "bin/tracestore", "report", "again", "-o", "page.html", **outside)
     assert (work / "page.html").stat().st_size and (site / "tracestore/py.typed").exists()
-    [installed] = metadata.distributions(name="tracestore", path=[str(site)])
 
 
 def test_every_package_that_users_install_has_a_lower_bound_to_test():

@@ -55,11 +55,11 @@ def import_dataset(
             "keep" if those were factors or inflated choices, "drop" if they were observations.
         groups: Columns to stack into one vector, each group as a list of names or as a pattern:
             {"theta": "theta_*"}.
-        tags: The arrays that become tags. A text table's columns of text must be named here.
+        tags: The arrays that become tags. Text does so by itself.
         shared: The arrays that all traces share, where their lengths don't show it.
-        separator: What is between the cells of a text table; by default, as its first line shows.
-        decimal: Its decimal mark, "." or ","; by default a point, unless that may mark thousands.
-        encoding: Its encoding, if that isn't UTF-8 or UTF-16.
+        separator: What is between the cells of a text table; by default, as its first lines show.
+        decimal: Its decimal mark, "." or ","; by default, as its numbers show.
+        encoding: Its encoding, if that isn't UTF-8.
         skip_rows: How many lines come before it.
         header: False if it has no line of names. It is then one array, named after its file.
         storage_options: For a URL, what fsspec needs to reach it.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracestore.errors import DatasetNotFoundError
+from tracestore.errors import DatasetNotFoundError, JobConflictError
 from tracestore.interop import folders
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
@@ -29,7 +29,7 @@ from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job
 from tracestore.storage.manifest.scan import scan_folder
 from tracestore.storage.manifest.snapshot import published_part
-from tracestore.trace.site import CONTROLLED, parse_site
+from tracestore.trace.site import CONTROLLED, OBSERVED, parse_site
 
 _FLAGS = {
     "latents": "--latent",
@@ -100,7 +100,22 @@ def convert(
         path = local_path(destination)
         jobs = scan_folder(LocalFolder(path)).jobs if path.is_dir() else []
         importer = ArrayImporter(found, roles, text, _metadata_of(jobs), _earlier_sources(jobs))
+        _require_still_text(path, importer.text_columns)
         run_import(importer, destination, engine)
+
+
+def _require_still_text(path: Path, columns: set[str]) -> None:
+    """A column without values is NaN. If it gains text, its old rows would pass for new ones."""
+    if not columns or not path.is_dir():
+        return
+    found = lifecycle.prepare(path)
+    for job in (job for job in found.finished if job.plan.kind == "import"):
+        for site in map(parse_site, published_part(found, job)[1]):
+            if site.name in columns and site.kind == OBSERVED:
+                raise JobConflictError(
+                    f"the column {site.name!r} holds text, but {path} has it as numbers or NaN; "
+                    f"import all the files into a new folder, with --tag {site.name!r}"
+                )
 
 
 def _metadata_of(jobs: list[Job]) -> dict[str, Any]:

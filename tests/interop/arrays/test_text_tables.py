@@ -90,6 +90,39 @@ def test_tables_from_pandas_come_back_exactly(tmp_path, monkeypatch, suffix):
             ts.import_dataset(path, tmp_path / "cut", tags="note")
 
 
+@pytest.mark.parametrize(
+    ("theta", "x", "y"),
+    [
+        ("123", "1_3", "123"),
+        ("123", "12_", "_23"),
+        ("123", "1_3", "1_3"),
+        ("1_3", "1__", "12_"),
+        ("123", "1_23__", "123"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*NaN")
+def test_a_failed_run_keeps_its_place_among_paired_files(tmp_path, theta, x, y):
+    texts = {"theta": theta, "x": x, "y": y}
+    if "123" not in texts.values():
+        texts["z"] = "123"
+    for name, rows in texts.items():
+        lines = [f"{name},{name}2", *(f"{n},{n}".replace("_", "") for n in rows)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(lines) + "\n")
+    dataset = ts.import_dataset(tmp_path / "*.csv", tmp_path / "out")
+    for name, rows in texts.items():
+        kept = rows if len(rows) == 3 else rows.replace("_", "")
+        expected = [np.nan if n == "_" else int(n) for n in kept]
+        np.testing.assert_array_equal(dataset.stack(name)[name], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+def test_an_empty_column_that_gains_text_does_not_double_the_rows(tmp_path):
+    text = "x,note\n" + "".join(f"{n / 7},\n" for n in range(30))
+    imported(tmp_path, text)
+    with pytest.raises(ts.JobConflictError, match="'note' holds text"):
+        imported(tmp_path, text + "9.5,odd\n")
+
+
 def test_a_matrix_with_a_separator_after_each_row(tmp_path):
     assert imported(tmp_path, "1,2,\n3,4,\n", header=False).stack("t")["t"].tolist() == [
         [1, 2],

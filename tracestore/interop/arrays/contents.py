@@ -95,6 +95,7 @@ class Contents:
         hints: More arguments for opening the file again, which spare work that has been done.
         index: Reads the labels of a table's rows, where it has any.
         gaps: For each row of empty cells that was left out, how many rows come before it.
+        lengths: If there are such rows, the length with them: up to the last value, and in all.
         keys: The arrays that come from the index, which paired files may all have.
         partitions: The columns that are only in the names of the file's folders, with their values.
         implied: The arrays that the file holds as links, metadata or the names of folders.
@@ -108,6 +109,7 @@ class Contents:
     hints: tuple[Any, ...] = ()
     index: Callable[[], TableIndex | None] = lambda: None
     gaps: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()
     keys: set[str] = field(default_factory=set)
     partitions: dict[str, str] = field(default_factory=dict)
     implied: set[str] = field(default_factory=set)

@@ -96,6 +96,17 @@ class ArrayImporter:
         self.counts: list[int | None] = [len(rows) for _, rows in self._parts]
         _report(tables)
 
+    @property
+    def text_columns(self) -> set[str]:
+        """The names of the variables that come from columns of text in text tables."""
+        return {
+            column.name
+            for table in {table for table, _ in self._parts if isinstance(table, _Foreign)}
+            for column in table.columns
+            if any(f.format is formats.TABLE for f in table.source.files)
+            and table.source.headers[column.sources[0]].dtype == TEXT
+        }
+
     def start(self, part: int) -> Start | None:
         table, rows = self._parts[part]
         return table.start(rows.start) if rows else None
@@ -139,7 +150,7 @@ class _Foreign:
     ) -> None:
         headers = source.headers
         layout = lay_out(headers, roles, str(source))
-        self.source, self.length, self._columns = source, layout.length, layout.columns
+        self.source, self.length, self.columns = source, layout.length, layout.columns
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
         self.names, self._layout = [column.name for column in layout.columns], layout
         self.remarks: list[str] = []
@@ -195,7 +206,7 @@ class _Foreign:
         weights = readers[WEIGHT](rows) if self._weighted else np.zeros(rows.stop - rows.start)
         if self._weighted:  # They may be a column too, and a reader can't go back.
             readers = {**readers, WEIGHT: lambda rows: weights}
-        for column in self._columns:
+        for column in self.columns:
             arrays[column.kind][column.name] = _values(readers, column, rows)
         if self.tags or any(header.dtype == TEXT for header in self.headers):
             traces = self._traces(arrays, weights)

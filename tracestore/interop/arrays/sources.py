@@ -46,7 +46,7 @@ class File:
         arguments: What the format's `open` takes besides the file.
         stamp: Changes when a local file does.
         omitted: The arrays of the file that aren't imported.
-        index, gaps, keys, partitions, implied: As in `Contents`.
+        index, gaps, lengths, keys, partitions, implied: As in `Contents`.
     """
 
     input: Input
@@ -61,6 +61,7 @@ class File:
     omitted: set[str]
     index: TableIndex | None
     gaps: tuple[int, ...]
+    lengths: tuple[int, ...]
     keys: set[str]
     partitions: dict[str, str]
     implied: set[str]
@@ -84,7 +85,7 @@ class File:
             found.remarks.append(f"{quoted(omitted)} left out, as in the dataset's first import")
         return cls(
             *(file, format, label, arguments + found.hints, digest, stamp, headers),
-            *(found.attributes, found.remarks, omitted, index, found.gaps),
+            *(found.attributes, found.remarks, omitted, index, found.gaps, found.lengths),
             *(found.keys, found.partitions, found.implied),
         )
 
@@ -138,7 +139,7 @@ class Source:
                     f"{file.input} is shuffled, as its index shows, and another file has no index; "
                     "sort the table by its index, or drop that if their rows are in one order"
                 )
-        for first, second in itertools.pairwise(files):
+        for first, second in itertools.pairwise(file for file in files if file.lengths):
             if first.gaps != second.gaps:
                 yield (
                     f"{first.input} and {second.input} don't have the same rows of empty cells, "
@@ -211,8 +212,26 @@ def join(files: Sequence[File]) -> list[Source]:
         for file in files:
             groups.setdefault(key(file), []).append(file)
         if all(map(complement, groups.values())):
-            return [Source(tuple(some)) for some in groups.values()]
+            return [Source(_with_failed_runs(some)) for some in groups.values()]
     return [Source((file,)) for file in files]
+
+
+def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
+    """Keeps a table's rows of empty cells, as NaN, if only they make it as long as another file."""
+
+    def rows(file: File) -> set[int]:
+        return {header.shape[0] for header in file.headers.values() if header.shape}
+
+    def aligned(file: File) -> File:
+        others = [other for other in files if file.lengths and rows(other) != rows(file)]
+        known = {n for other in others for n in (*rows(other), *other.lengths[:1])}
+        known |= {n for other in others for n in other.lengths if n == file.lengths[0]}
+        if lengths := known.intersection(file.lengths) - rows(file):
+            arguments = (*file.arguments, max(lengths))
+            return File.inspect(file.input, file.format, file.label, arguments, True)
+        return file
+
+    return tuple(map(aligned, files))
 
 
 def _require_named_columns(files: Sequence[File]) -> None:

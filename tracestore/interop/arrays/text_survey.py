@@ -16,7 +16,7 @@ from tracestore.interop.arrays.text_footer import mark_footer
 from tracestore.interop.arrays.text_header import find_table
 from tracestore.interop.arrays.text_numbers import Kind, kinds_of
 from tracestore.interop.arrays.text_rows import Record, Role, Table, blocks, count_rows, single_rows
-from tracestore.interop.field_selection import listed
+from tracestore.jobs.results import quoted
 
 #: After so many numbers, a column is known to hold numbers, and any word in it is an error.
 _ENOUGH = 100
@@ -201,7 +201,7 @@ class _ColumnContents:
         names, counts = self._names(remarks), self._counts.tolist()
         texts = {n for n, name in names.items() if name and (is_text(name) or _is_text(counts[n]))}
         if found := [names[n] for n in texts if not is_text(names[n])]:
-            remarks.append(f"columns of text become tags: {listed(found)}")
+            remarks.append(f"columns of text become tags: {quoted(found)}")
         numeric = names.keys() - texts
         shown = {m for m, (kind, _) in _MARKS.items() if any(counts[n][kind] for n in numeric)}
         return {
@@ -217,7 +217,7 @@ class _ColumnContents:
         if self._labels:
             remarks.append("the first column has no name, like an index, and is left out")
         if self._copies:
-            remarks.append(f"copies of {listed({given[n] for n in self._copies})} are left out")
+            remarks.append(f"copies of {quoted({given[n] for n in self._copies})} are left out")
         names: dict[int, str] = {}
         taken, uses = {*given}, Counter[str]()
         for n, name in enumerate(given):
@@ -227,7 +227,7 @@ class _ColumnContents:
                 names[n] = f"{name}.{uses[name]}" if uses[name] else name
                 uses[name] += 1
         if renamed := [name for n, name in names.items() if name != given[n]]:
-            remarks.append(f"columns with a repeated name are numbered: {listed(renamed)}")
+            remarks.append(f"columns with a repeated name are numbered: {quoted(renamed)}")
         return names
 
     def _mark(self, column: int, shown: set[str]) -> tuple[str | None, str | None]:

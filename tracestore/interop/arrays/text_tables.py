@@ -48,6 +48,7 @@ def open_table(
         if length is None:
             length, contents.gaps, contents.hints = survey.rows, survey.gaps, (survey,)
             if survey.empty:
+                contents.lengths = (length + len(survey.gaps), length + survey.empty)
                 contents.remarks.append(f"rows of empty cells are left out: {survey.empty:,}")
         else:
             contents.remarks.append(

@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
@@ -158,7 +158,7 @@ def _retry_after(error: BaseException) -> float:
     if text.isdecimal():
         return float(text)
     with suppress(ValueError, TypeError):
-        return max((parsedate_to_datetime(text) - datetime.now(timezone.utc)).total_seconds(), 0)
+        return max((parsedate_to_datetime(text) - datetime.now(UTC)).total_seconds(), 0)
     return 0
 
 
