@@ -44,8 +44,8 @@ from tracestore.simulate.densities import log_density, row_sums
 
 #: Row `k` keeps the latest `k` lags.
 _LATEST = torch.ones(LAGS + 1, LAGS, dtype=torch.float32).tril(-1).flip(1)
-#: The log density falls by so much for each scaled unit beyond the range of a stand-in.
-_STEEPNESS = 100
+#: The density beyond the range of a stand-in holds as much as so many scaled units within it.
+_FRINGE = 1e-3
 
 
 class Target(NamedTuple):
@@ -196,7 +196,9 @@ class ChoiceReader:
                     stand_in = self._slots.stand_in(group.kind, torch.Size(), slots)
                     values, scaled = group.elements[group.chosen], stand_in.standard
                     beyond = (scaled(values) - scaled(values.clamp(*stand_in.bounds))).abs()
-                    losses.index_add_(0, torch.from_numpy(group.rows), _STEEPNESS * beyond.sum(1))
+                    losses.index_add_(
+                        0, torch.from_numpy(group.rows), 2 * (beyond / _FRINGE).log1p().sum(1)
+                    )
         return losses
 
     def _groups(self, family: Any, values: Tensor) -> Iterator[_Group]:

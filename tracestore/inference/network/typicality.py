@@ -24,6 +24,10 @@ _EXAMPLES, _COMPONENTS = 1000, 16
 #: For each score: the quantile of the other traces, the margin on it, and the lowest limit.
 _LEVELS, _MARGINS, _LOWEST = (0.9997, 0.9997, 0.999), (1.1, 1.15, 1.5), (3.5, 3.5, 0.5)
 _FEW = 4
+#: So many of the highest scores show how their tail falls, but it is never steeper than these say.
+_TAIL, _LEAST_TAILS = 20, (0.3, 0.06, 0.1)
+#: Among m ordinary traces, the greatest unusualness stays below m to this power.
+GROWTH = 0.15
 #: With fewer traces than this, the limits would be guesses.
 FEWEST = 40
 
@@ -34,6 +38,9 @@ class Reference(NamedTuple):
     Attributes:
         whitening, components: Take centred features to uncorrelated ones, and to the first
             principal components.
+        limits: Of each score. About one ordinary trace in a few thousand exceeds them.
+        tails: By how much each score rises until it is e times as rare. The Mahalanobis distance
+            may have a heavy tail, so for it this is the rise of its logarithm.
     """
 
     mean: Tensor
@@ -41,6 +48,7 @@ class Reference(NamedTuple):
     components: Tensor
     examples: Tensor
     limits: Tensor
+    tails: tuple[float, ...] = _LEAST_TAILS
 
     @classmethod
     def fit(cls, observed: Observed) -> Reference:
@@ -63,11 +71,19 @@ class Reference(NamedTuple):
         # A rare kind of observation counts as known if either half has a few of it.
         quantiles[:2] = quantiles[:2].maximum(found._scores(features)[:2].topk(_FEW).values[:, -1])
         limits = (quantiles * torch.tensor(_MARGINS)).maximum(torch.tensor(_LOWEST))
-        return found._replace(limits=limits * (1 + 20 / count))
+        highest = _on_tail_scale(scores).topk(min(_TAIL + 1, len(second))).values
+        tails = (highest[:, :-1].mean(1) - highest[:, -1]).nan_to_num(0.0)
+        tails = (1.3 * tails).maximum(torch.tensor(_LEAST_TAILS)) * (1 + 300 / count)
+        return found._replace(limits=limits * (1 + 20 / count), tails=tuple(tails.tolist()))
 
     def unusualness(self, observed: Observed) -> Tensor:
-        """Returns each trace's highest score, as a multiple of that score's limit."""
-        return (self._scores(features_of(observed)) / self.limits[:, None]).amax(0)
+        """Returns a number for each trace that is 1 at the limits. It is m ** GROWTH for a trace
+        that is m times as rare as one there."""
+        scores, limits = self._scores(features_of(observed)), self.limits[:, None]
+        rarity = (_on_tail_scale(scores) - _on_tail_scale(limits)) / torch.tensor(self.tails)[
+            :, None
+        ]
+        return (GROWTH * rarity.amax(0)).clamp(max=80).exp()
 
     def _scores(self, features: Tensor) -> Tensor:
         centred = _pooled(features) - self.mean
@@ -75,6 +91,10 @@ class Reference(NamedTuple):
         return torch.stack(
             [features.abs().amax(1), (centred @ self.whitening).norm(dim=1), nearest]
         )
+
+
+def _on_tail_scale(scores: Tensor) -> Tensor:
+    return torch.stack([scores[0], scores[1].log(), scores[2]])
 
 
 def features_of(observed: Observed) -> Tensor:

@@ -8,6 +8,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from tracestore.inference.network.typicality import GROWTH
 from tracestore.inference.results.checks import Check
 
 #: A network needs so many steps of training. Old files count only traces, of so many in a step.
@@ -16,8 +17,6 @@ _FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
 _MOST_GAIN, _MOST_GAIN_PER_ELEMENT = 0.25, 0.02
 #: Training may leave out this share of the importance weight without a correction.
 MOST_LOST_WEIGHT = 0.02
-#: Among m ordinary observations, the greatest unusualness stays below m to this power.
-_GROWTH = 0.15
 _TRAIN = "Call train(network, dataset) without num_traces, so that it goes on until it is done"
 
 
@@ -57,7 +56,7 @@ def check_observations(unusualness: Tensor) -> tuple[Check, list[int]]:
     Benjamini and Hochberg, the k most unusual fail if all of them exceed the limit for m / k.
     """
     scores, order = unusualness.sort(descending=True)
-    ratios = scores / (len(scores) / torch.arange(1, len(scores) + 1)) ** _GROWTH
+    ratios = scores / (len(scores) / torch.arange(1, len(scores) + 1)) ** GROWTH
     failing = (ratios > 1).nonzero()[:, 0]
     rows = sorted(order[: failing[-1] + 1].tolist()) if len(failing) else []
     subject = "The observation is"

@@ -87,17 +87,19 @@ class _Binned:
         if self.has_bars:
             self.edges = np.arange(low - 0.5, high + 1)
         else:
-            bins = int(np.clip(2.5 * marginal.effective_size().item() ** (1 / 3), 10, 60))
+            bins = int(np.clip(2 * marginal.effective_size().item() ** (1 / 3), 12, 60))
             self.edges = np.histogram_bin_edges([low, high], bins)
             if marginal.is_discrete:  # Each bin must hold equally many whole numbers.
                 step = math.ceil(self.edges[1] - self.edges[0])
                 self.edges = np.arange(low - 0.5, high + step, step)
         self.centres = (self.edges[1:] + self.edges[:-1]) / 2
 
-    def smoothing(self) -> np.ndarray:
-        """Returns a matrix that spreads each bin over its neighbours, less so if they differ."""
+    def smoothing(self, size: float) -> np.ndarray:
+        """Returns a matrix that spreads each bin over its neighbours, for runs that are worth so
+        many draws."""
+        width = max(len(self.centres) / 9 / size ** (1 / 6), 0.7)
         places = np.arange(len(self.centres))
-        kernel = np.exp(-0.5 * ((places[:, None] - places) / 0.9) ** 2)
+        kernel = np.exp(-0.5 * ((places[:, None] - places) / width) ** 2)
         return np.eye(len(places)) if self.has_bars else kernel / kernel.sum(1, keepdims=True)
 
     def set_up(self, axis: Any, is_labelled: bool) -> None:
@@ -152,7 +154,8 @@ def _draw_pair(axes: Any, horizontal: _Binned, vertical: _Binned) -> None:
     masses = np.histogram2d(vertical.values, horizontal.values, edges, weights=weights)[0]
     if not masses.any():
         return
-    masses = vertical.smoothing() @ masses @ horizontal.smoothing().T
+    size = both.effective_size().item()
+    masses = vertical.smoothing(size) @ masses @ horizontal.smoothing(size).T
     if horizontal.has_bars or vertical.has_bars:
         colors = require("matplotlib.colors", "matplotlib", "plots")
         shades = colors.LinearSegmentedColormap.from_list("", ["white", MEDIUM, DARK])

@@ -220,8 +220,11 @@ class _Ranking:
 
     def result(self) -> Calibration:
         variables = {self._key_of(address): each for address, each in self._values.items()}
+        patterns = set[bytes]()  # Of the choices that are always made together, one will do.
         for address, each in self._made.items():
-            if (each.truth == 0).any() or (each.draws == 0).any():
+            pattern = torch.cat([each.truth[:, None], each.draws], 1).nan_to_num(1.0).bool().numpy()
+            if not pattern.all() and pattern.tobytes() not in patterns:
+                patterns.add(pattern.tobytes())
                 variables[f"made({self._key_of(address)})"] = each
         if not variables:
             raise ValueError(f"no choice is made by {_FEWEST_OF_CHOICE} of the traces; use more")

@@ -68,9 +68,8 @@ def is_exchangeable(values: Tensor, others: Tensor) -> bool:
     first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
     patterns = ranks, ranks.square(), ranks[:, first] * ranks[:, second]
     pattern = torch.cat([each - each.mean(1, keepdim=True) for each in patterns], 1)
-    columns = torch.cat(
-        [others, values.mean(1, True), values.std(1, keepdim=True)], 1
-    ).T.contiguous()
+    ordered = values.sort(1).values  # Even the rounding of its moments must ignore the order.
+    columns = torch.cat([others.T, ordered.mean(1)[None], ordered.std(1)[None]])
     levels = torch.searchsorted(columns.sort(1).values, columns).T
     bins = [F.one_hot(levels * count // len(rows), count).flatten(1) for count in _BINS]
     members = torch.cat([torch.ones(len(rows), 1), *bins], 1).float()
