@@ -1,7 +1,7 @@
 """A suite of small models with exact answers, easy and hard, for judging the checks.
 
-The models in `FIRST` were used while the checks were developed. Those in `SECOND` were written
-afterwards. Each can run with its likelihood, and most can also hide it.
+The models in `FIRST` were used while the checks and the network were developed. Those in `SECOND`
+were written afterwards. Each can run with its likelihood, and most can also hide it.
 """
 
 import math
@@ -142,9 +142,6 @@ FIRST = {
     "tracking": exact_models.Tracking(20),
     "clinics": exact_models.Clinics(12),
     "change point": hard_models.ChangePoint(30),
-}
-
-SECOND = {
     "logistic": OnGrid(lambda a, b: td.Bernoulli(logits=a + b * (TIMES - 1.5)), a=UNIT, b=UNIT),
     "upper end": OnGrid(
         lambda top: td.Uniform(0 * top, top.expand(-1, 4), validate_args=False), top=_uniform(1, 5)

@@ -46,7 +46,7 @@ def measurement():
     return torch.tensor([1.0, 0.75, 0.7]) @ line(torch.tensor([0.25, 0.64, 0.7])) + noise
 
 
-def on_a_grid(y, points=150):
+def on_a_grid(y, points=120):
     """Returns the probability of each number of peaks, and the mean position of the first peak.
 
     Given the positions the model is linear and Gaussian, so the heights are integrated exactly.
@@ -77,7 +77,7 @@ def draw_fit(y, result):
     axes.fill_between(CHANNELS, low, high, color="#c9dcee", lw=0, label="90% of predicted spectra")
     axes.plot(CHANNELS, y, "k.", label="measured")
     axes.set(xlabel="position", ylabel="intensity")
-    axes.legend(frameon=False, ncols=2, loc="upper left")
+    figure.legend(frameon=False, ncols=2, loc="outside upper center")
     return figure
 
 

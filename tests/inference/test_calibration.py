@@ -11,7 +11,7 @@ from tracestore.inference.results.calibration import Calibration, Ranked
 
 
 def judged(seed, width=1, traces=500, shift=0.0, scale=1.0, follows=1.0, rounded=False):
-    """The verdict on draws for z ~ Normal(0, 1) and y ~ Normal(z, 1), which are exact by default."""
+    """Judges draws for z ~ Normal(0, 1) and y ~ Normal(z, 1), which are exact by default."""
     generator = torch.Generator().manual_seed(seed)
     z, noise, draws = (
         torch.randn(traces, n, width, generator=generator).double() for n in (1, 1, 20)

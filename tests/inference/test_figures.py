@@ -1,4 +1,4 @@
-"""What a user does with a posterior. The weights here are far from equal, so ignoring them fails."""
+"""What a user does with a posterior. The weights are far from equal, so ignoring them fails."""
 
 import math
 import pickle

@@ -125,8 +125,8 @@ def test_memory_beyond_the_result_is_bounded(network, folder, tmp_path):
         from tracestore.inference import InferenceNetwork
         network = InferenceNetwork.load({str(folder / "network.pt")!r})
         for sets, draws in (20, 2500), (1, 400_000), (400_000, 1):
-            zeros = torch.zeros(sets)
-            network.sample(dict(y=torch.zeros(sets, 2), total=zeros, light=zeros), draws, batched=True)
+            y = torch.zeros(sets, 2)
+            network.sample(dict(y=y, total=y[:, 0], light=y[:, 0]), draws, batched=True)
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
     """)
     small, *_, large = map(int, python(tmp_path / "many.py").stdout.split())

@@ -11,6 +11,16 @@ def test_the_page_on_posteriors_runs_and_its_answers_are_right():
     assert abs(result.mean("slope") - 2.5) < 0.03 and abs(result.std("slope") - 0.167) < 0.02
 
 
+def test_the_page_on_results_runs_and_its_answers_are_right(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/results.md", "python")), names := {})
+    exact = torch.tensor([1.2, -0.8])
+    assert (names["high"] - exact - 0.736).abs().max() < 0.1 and names["report"].passed
+    assert (names["plain"].mean("z") - exact).abs().max() < 0.1
+    assert (names["replicas"].std(0) - 0.671).abs().max() < 0.07
+    assert (names["z"].grad[0] - exact / 0.2).abs().max() < 1.5
+
+
 def test_the_page_on_inference_runs_and_its_answers_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

@@ -25,7 +25,9 @@ _EXAMPLES, _COMPONENTS = 1000, 16
 _LEVELS, _MARGINS, _LOWEST = (0.9997, 0.9997, 0.999), (1.1, 1.15, 1.5), (3.5, 3.5, 0.5)
 _FEW = 4
 #: So many of the highest scores show how their tail falls, but it is never steeper than these say.
-_TAIL, _LEAST_TAILS = 20, (0.3, 0.06, 0.1)
+_TAIL, _LEAST_TAILS = 20, (0.3, 0.3, 0.1)
+#: The Mahalanobis distance has a heavy tail if its highest values differ by this share on average.
+_HEAVY = 0.15
 #: Among m ordinary traces, the greatest unusualness stays below m to this power.
 GROWTH = 0.15
 #: With fewer traces than this, the limits would be guesses.
@@ -39,8 +41,9 @@ class Reference(NamedTuple):
         whitening, components: Take centred features to uncorrelated ones, and to the first
             principal components.
         limits: Of each score. About one ordinary trace in a few thousand exceeds them.
-        tails: By how much each score rises until it is e times as rare. The Mahalanobis distance
-            may have a heavy tail, so for it this is the rise of its logarithm.
+        tails: By how much each score rises until it is e times as rare.
+        is_heavy: Whether the logarithm of the Mahalanobis distance rises in that way instead. The
+            other scores can't have a heavy tail, since the features are squashed.
     """
 
     mean: Tensor
@@ -49,6 +52,7 @@ class Reference(NamedTuple):
     examples: Tensor
     limits: Tensor
     tails: tuple[float, ...] = _LEAST_TAILS
+    is_heavy: bool = False
 
     @classmethod
     def fit(cls, observed: Observed) -> Reference:
@@ -71,8 +75,11 @@ class Reference(NamedTuple):
         # A rare kind of observation counts as known if either half has a few of it.
         quantiles[:2] = quantiles[:2].maximum(found._scores(features)[:2].topk(_FEW).values[:, -1])
         limits = (quantiles * torch.tensor(_MARGINS)).maximum(torch.tensor(_LOWEST))
-        highest = _on_tail_scale(scores).topk(min(_TAIL + 1, len(second))).values
-        tails = (highest[:, :-1].mean(1) - highest[:, -1]).nan_to_num(0.0)
+        ranked = scores.sort(descending=True).values
+        is_heavy = _mean_excess(ranked.log(), _TAIL)[1] > _HEAVY
+        ranked = (found := found._replace(is_heavy=bool(is_heavy)))._on_tail_scale(ranked)
+        # The very highest scores of sparse counts are all equal, so a longer stretch counts too.
+        tails = _mean_excess(ranked, _TAIL).maximum(_mean_excess(ranked, len(second) // 40))
         tails = (1.3 * tails).maximum(torch.tensor(_LEAST_TAILS)) * (1 + 300 / count)
         return found._replace(limits=limits * (1 + 20 / count), tails=tuple(tails.tolist()))
 
@@ -80,10 +87,12 @@ class Reference(NamedTuple):
         """Returns a number for each trace that is 1 at the limits. It is m ** GROWTH for a trace
         that is m times as rare as one there."""
         scores, limits = self._scores(features_of(observed)), self.limits[:, None]
-        rarity = (_on_tail_scale(scores) - _on_tail_scale(limits)) / torch.tensor(self.tails)[
-            :, None
-        ]
+        excess = self._on_tail_scale(scores) - self._on_tail_scale(limits)
+        rarity = excess / torch.tensor(self.tails)[:, None]
         return (GROWTH * rarity.amax(0)).clamp(max=80).exp()
+
+    def _on_tail_scale(self, scores: Tensor) -> Tensor:
+        return torch.stack([scores[0], scores[1].log(), scores[2]]) if self.is_heavy else scores
 
     def _scores(self, features: Tensor) -> Tensor:
         centred = _pooled(features) - self.mean
@@ -93,8 +102,10 @@ class Reference(NamedTuple):
         )
 
 
-def _on_tail_scale(scores: Tensor) -> Tensor:
-    return torch.stack([scores[0], scores[1].log(), scores[2]])
+def _mean_excess(ranked: Tensor, count: int) -> Tensor:
+    """Returns by how much the first few of each descending row exceed the next one on average."""
+    highest = ranked[:, : count + 1]
+    return (highest[:, :-1].mean(1) - highest[:, -1]).nan_to_num(0.0, 0.0)
 
 
 def features_of(observed: Observed) -> Tensor:

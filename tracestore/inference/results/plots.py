@@ -16,7 +16,7 @@ from tracestore.interop.optional import require
 _MOST_CHANNELS, _MOST_BANDS = 4, 6
 #: Whole numbers get a bar each if they span no more than this.
 _MOST_BARS = 40
-#: The range of an axis leaves out this share of the weight at either end.
+#: The range of an axis leaves out this share of the weight at either end, and then has a margin.
 _TAIL = 0.002
 #: Contours and bands hold these shares of the posterior.
 _OUTER, _INNER = 0.9, 0.5
@@ -81,8 +81,10 @@ class _Binned:
 
     def __init__(self, marginal: Marginal) -> None:
         self.marginal, self.values = marginal, marginal.values.double().numpy()
-        ends = marginal.quantiles(torch.tensor([_TAIL, 1 - _TAIL], dtype=torch.float64))
-        low, high = ends.nan_to_num(0.0, 0.0, 0.0).tolist()
+        ends = marginal.quantiles(torch.tensor([0, _TAIL, 1 - _TAIL, 1], dtype=torch.float64))
+        least, low, high, most = ends.nan_to_num(0.0).tolist()
+        if not marginal.is_discrete:
+            low, high = max(least, low - 0.1 * (high - low)), min(most, high + 0.1 * (high - low))
         self.has_bars = marginal.is_discrete and high - low <= _MOST_BARS
         if self.has_bars:
             self.edges = np.arange(low - 0.5, high + 1)
@@ -143,8 +145,8 @@ def _draw_marginal(axes: Any, number: _Binned) -> None:
         axes.set_yticks([])
     axes.spines["left"].set_visible(False)
     title = plain_text(marginal.key)
-    if not marginal.mask.all():
-        title += f" (P = {marginal.probability().item():.2g})"
+    if (probability := marginal.probability().item()) < 0.995:
+        title += f" (P = {probability:.2g})"
     axes.set_title(title, fontsize="medium")
 
 
