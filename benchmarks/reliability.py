@@ -97,7 +97,7 @@ def rates(calls):
 
 
 def main():
-    options = harness.arguments(__doc__, HALVES, repeats=6, simulations=10_000, runs=1000)
+    options = harness.arguments(__doc__, HALVES, repeats=8, simulations=20_000, runs=2000)
     options.data.mkdir(parents=True, exist_ok=True)
     results = {}
     for half in options.workloads:
@@ -111,8 +111,9 @@ def main():
             "all": rates(calls),
             "with a likelihood": rates([each for each in calls if each[0]]),
             "without, well trained": rates([each for each in plain if each[1] not in FAULTS]),
-            "without, badly trained": rates([each for each in plain if each[1] in FAULTS]),
         }
+        for fault in FAULTS:
+            results[half][f"without, {fault}"] = rates([each for each in plain if each[1] == fault])
         for label, figures in results[half].items():
             show(f"{half} half, {label}: ", figures)
         harness.save(options, "reliability", results)

@@ -171,3 +171,42 @@ FIRST = {
     "oscillator": exact_models.PositionAndVelocity(10),
     "regimes": exact_models.Regimes(15),
 }
+
+SECOND = {
+    "two coins": OnGrid(
+        lambda p, q: td.Binomial(25, torch.cat([p, p * q], 1)), p=_uniform(0, 1), q=_uniform(0, 1)
+    ),
+    "lifetimes": OnGrid(
+        lambda s, k: td.Weibull(s.expand(-1, 10), k), s=_uniform(0.5, 3), k=_uniform(0.8, 3)
+    ),
+    "first success": OnGrid(lambda p: td.Geometric(p.expand(-1, 5)), p=_uniform(0.05, 0.9)),
+    "distance": OnGrid(lambda d: Normal(1 / d, 0.05), d=(td.Gamma(3.0, 1.0), (0, 25))),
+    "two beacons": OnGrid(
+        lambda a, b: Normal(torch.cat([(a - 1).hypot(b), (a + 1).hypot(b)], 1), 0.2), a=UNIT, b=UNIT
+    ),
+    "growth": OnGrid(
+        lambda r, t: Normal((r * (TIMES - t)).sigmoid(), 0.1),
+        r=_uniform(1, 5),
+        t=_uniform(0.5, 2.5),
+    ),
+    "on and off": OnGrid(
+        lambda s, b: td.Poisson(torch.cat([s + b, 3 * b], 1)), s=_uniform(0, 20), b=_uniform(1, 8)
+    ),
+    "phase": OnGrid(lambda a: Normal((2 * TIMES + a).cos(), 0.8), a=_uniform(-2, 2)),
+    "sharp noise": OnGrid(
+        lambda m, s: td.Laplace(m.expand(-1, 7), s), m=UNIT, s=(td.Gamma(4.0, 5.0), (0, 6))
+    ),
+    "population": OnGrid(
+        lambda k: Normal(0.3 * k.expand(-1, 2), (0.21 * k + 1).sqrt()),
+        k=(td.Binomial(80, 0.4), range(81)),
+    ),
+    "power law": OnGrid(
+        lambda a, g: td.LogNormal(a - g * (1 + TIMES).log(), 0.3), a=UNIT, g=_uniform(0, 3)
+    ),
+    "unknown sign": OnGrid(lambda z: Normal((z - 0.5).abs(), 0.3), z=UNIT),
+    "linear 20": Linear(_matrix(25, 20, 2), 1.0),
+    "quiet bursts": Bursts(3, 0.1),
+    "slow drift": exact_models.Tracking(40, memory=0.98, noise=2.0),
+    "unknown dynamics": exact_models.UnknownDynamics(20),
+    "single visits": exact_models.Clinics(20, visits=1),
+}
