@@ -153,6 +153,8 @@ def test_a_model_that_branches_is_run(tmp_path):
         report.passed and report.informative and set(report.ranks) == {"on", "size", "made(size)"}
     )
     assert 60 < report.ranks["size"].isnan().sum() < 140
+    with pytest.raises(ValueError, match="can't propose 'on'"):
+        calibration(InferenceNetwork(test, infer="size"), test, **options)
     other = calibration(network, simulated(bursts, 200, 1, kwargs={"share": 0.95}), **options)
     assert other.findings["made(size)"] == "shifted"
 

@@ -133,6 +133,35 @@ def test_a_thousand_latents_stay_readable():
     assert result.to_arviz().posterior["x"].shape[2:] == (30,)
 
 
+def test_series_keep_their_numbers_and_never_replace_one_another():
+    def model(n):
+        for year in range(1990, 2002):
+            for name in f"b{year}", f"b_{year}", f"a_0_{year}", f"a_1_{year}":
+                ts.sample(name, Normal(torch.full([n], float(year)), 0.1))
+        ts.observe("y", Normal(ts.sample("draw", Normal(torch.zeros(n, 2), 1.0)), 1.0))
+
+    result = infer(model, {"y": [0.0, 0.0]}, 300)
+    draws = result.to_arviz().posterior
+    assert set(draws) == {"b", "b_1990", "a_0", "a_1", "draw_"}
+    assert draws["b"].sel(b_index=1995).mean() == pytest.approx(1995, abs=0.1)
+    assert result.plot("a_1").axes[0].get_xlim() == (1990, 2001)
+    assert list(result.summary("draw[1]")) == ["draw[1]"]
+    with pytest.raises(KeyError, match="no run has 'c'; their choices and tags are 'b1990'"):
+        result.summary("c")
+
+
+def test_constants_and_nans_give_no_false_figures():
+    def model(n):
+        z = ts.sample("z", Normal(torch.zeros(n), 1.0))
+        ts.tag("one", torch.ones(n))
+        ts.tag("log", z.log())
+        ts.observe("y", Normal(z, 1.0))
+
+    result = infer(model, {"y": 1.0}, 2000)
+    assert result.summary()["one"][:5] == (1, 0, 1, 1, 0) and result.quantile("log", 0.5).isnan()
+    assert result.plot("log").axes[0].get_xlim()[1] > 0.5
+
+
 def test_a_plot_has_weighted_histograms_bars_and_pairs(result, tmp_path):
     figure = result.plot(["z", "on"])
     titled = {axes.get_title(): axes for axes in figure.axes}
@@ -162,6 +191,7 @@ def test_arviz_summarizes_and_plots_the_draws(result):
     assert table["mean"].tolist() == pytest.approx([1.2, -0.8, ON], abs=0.05)
     assert table["ess_bulk"].max() < 1.3 * result.ess
     assert data.posterior["extra"].notnull().mean() == pytest.approx(ON, abs=0.03)
+    assert "rare" not in data.posterior
     assert arviz.plot_posterior(data, ["z", "on"]).size == 3
     assert arviz.plot_pair(data, var_names=["z", "sum"]).size == 4
 

@@ -141,6 +141,7 @@ def test_memory_beyond_the_result_is_bounded(network, folder, tmp_path):
         ({"y": torch.zeros(3, 2), "total": torch.zeros(3)}, "lacks 'light'"),
         ({"y": torch.zeros(3, 5), "total": torch.zeros(3), "light": torch.zeros(3)}, "shape"),
         ({"y": torch.zeros(1, 2), "total": [math.nan], "light": [0.0]}, "'total' has a NaN"),
+        ({"y": torch.zeros(2, 2), "total": [0, math.inf], "light": [0, 0]}, r"rows \[1\]"),
     ],
 )
 def test_bad_observations_are_named(network, observed, message):
@@ -173,7 +174,37 @@ def test_the_density_of_arrays_without_a_prior_integrates_to_one(tmp_path):
     network, grid = InferenceNetwork(ts.OfflineDataset(tmp_path)), torch.linspace(-1, 2, 3001)
     density = network.log_prob({"theta": grid, "x": torch.full([3001], 0.05)}).exp()
     assert density.sum().item() / 1000 == pytest.approx(1, abs=0.05)
+    far = torch.tensor([-3.0, 4.0], requires_grad=True)
+    network.log_prob({"theta": far, "x": [0.5, 0.5]}).sum().backward()
+    assert far.grad[0] > 0.3 and far.grad[1] < -0.3
     assert network.sample({"x": 0.05}, 500, check=False)["theta"].min() >= 0
+
+
+def test_whole_numbers_without_a_prior_have_no_density_in_between(tmp_path):
+    count = torch.arange(300) % 5
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"count": count}, {"x": count + torch.arange(300) / 100})
+    network = InferenceNetwork(ts.OfflineDataset(tmp_path))
+    scores = network.log_prob({"count": [1.0, 1.5], "x": [2.0, 2.0]})
+    assert scores.isfinite().tolist() == [True, False]
+    assert not len(network.log_prob({"count": count[:0], "x": count[:0]}))
+
+
+def test_what_depends_on_a_choice_that_is_not_proposed_is_refused(tmp_path):
+    def partly(n):
+        k = ts.sample("k", td.Bernoulli(torch.full([n], 0.5)))
+        z = ts.sample("z", Normal(torch.zeros(n), 1.0))
+        ts.tag("of k", 10 * k)
+        ts.tag("of z", 2 * z)
+        ts.observe("y", None, z + k + torch.randn(n))
+
+    network = made(partly, tmp_path, 3000, 20_000, infer="z")
+    result = posterior(partly, network, {"y": 2.0}, 500, vectorize=500, seed=0)
+    assert result.mean("of z") == 2 * result.mean("z")
+    for refused in lambda: result.mean("of k"), lambda: result.predictive(10):
+        with pytest.raises(UnreliableError, match="keeps its prior"):
+            refused()
+    assert set(result.save(tmp_path / "saved").addresses) == {"z", "of z", "y"}
 
 
 def interleaved(n):
@@ -201,7 +232,12 @@ def hierarchical(n):
     )
 
 
-@pytest.mark.parametrize("needed", [branching, hierarchical])
+def moving_bounds(n):
+    centre = ts.sample("centre", td.Uniform(-torch.ones(n), 1.0))
+    ts.observe("y", Normal(ts.sample("z", td.Uniform(centre - 300, centre + 300)), 1.0))
+
+
+@pytest.mark.parametrize("needed", [branching, hierarchical, moving_bounds])
 def test_a_network_that_needs_its_model_says_so(needed, tmp_path):
     network = made(needed, tmp_path, 200, 0)
     for call in (

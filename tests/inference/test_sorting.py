@@ -1,64 +1,33 @@
-"""Short vectors are sorted only if their order says nothing."""
+"""A short vector of repeated measurements is also given to the network in ascending order."""
 
 import pytest
 import torch
-import torch.distributions as td
-from torch.distributions import Normal
+from torch.distributions import Categorical, Normal
 
 import tracestore as ts
-from tracestore.inference import InferenceNetwork
-
-STEPS = torch.arange(6.0)
+from tracestore.inference import InferenceNetwork, train
 
 
-def autoregressive(z, noise):
-    for step in range(1, 6):
-        noise[:, step] = (
-            0.9 * z[:, 0].tanh() * noise[:, step - 1]
-            + (1 - 0.81 * z[:, 0].tanh() ** 2).sqrt() * noise[:, step]
-        )
-    return noise
+def dataset_of(model, folder):
+    return ts.save_dataset(model, folder, 4000, seed=0, vectorize=4000)
 
 
-ORDERLESS = {
-    "repeats": lambda z, noise: z + z.exp() * noise,
-    "counts with ties": lambda z, noise: td.Poisson(z.exp().expand(-1, 6)).sample(),
-}
-ORDERED = {
-    "a slight trend": lambda z, noise: 0.08 * z * STEPS + noise,
-    "one place is noisier": lambda z, noise: z + noise * (1 + 0.5 * (STEPS == 2)),
-    "a wave of unknown phase": lambda z, noise: (8 * z + STEPS).sin() + noise,
-    "a correlation of either sign": autoregressive,
-    "which place is lit": lambda z, noise: ((20 * z).floor() % 6 == STEPS) + 0.1 * noise,
-}
-
-
-def network_for(model, folder, **options):
-    return InferenceNetwork(ts.save_dataset(model, folder, 4000, seed=0, vectorize=4000), **options)
-
-
-def observing(function):
+@pytest.mark.parametrize("trend", [0.0, 0.3])
+def test_only_repeated_measurements_are_sorted(trend, tmp_path):
     def model(n):
         z = ts.sample("z", Normal(torch.zeros(n, 1), 1.0))
-        ts.observe("y", None, function(z, torch.randn(n, 6)))
+        ts.observe("y", Normal(z * (1 + trend * torch.arange(6)), 1.0))
 
-    return model
-
-
-@pytest.mark.parametrize("name", [*ORDERLESS, *ORDERED])
-def test_a_vector_is_sorted_if_its_order_says_nothing(name, tmp_path):
-    network = network_for(observing((ORDERLESS | ORDERED)[name]), tmp_path)
-    assert ("sorted vector" in repr(network)) == (name in ORDERLESS)
-    y = torch.tensor([[0.0, 1.0, 0.0, 2.0, 1.0, 3.0]])
-    first, second = (network.log_prob({"z": [[0.5]], "y": each}) for each in (y, y.flip(1)))
-    assert first == second or name in ORDERED
+    assert ("also sorted" in repr(InferenceNetwork(dataset_of(model, tmp_path)))) == (not trend)
 
 
-def test_a_vector_that_pairs_with_another_or_is_named_stays_as_it_is(tmp_path):
-    def regression(n):
-        x = ts.covariate("x", torch.randn(n, 6))
-        ts.observe("y", Normal(ts.sample("slope", Normal(torch.zeros(n, 1), 1.0)) * x, 1.0))
+def test_an_order_that_no_test_sees_is_still_learned(tmp_path):
+    def model(n):
+        offset = ts.covariate("offset", torch.randint(4, [n]))
+        lit = (ts.sample("z", Categorical(torch.ones(n, 4))) + offset) % 4
+        ts.observe("y", Normal((lit[:, None] == torch.arange(4)).float(), 0.1))
 
-    assert "sorted" not in repr(network_for(regression, tmp_path / "a"))
-    repeats = observing(ORDERLESS["repeats"])
-    assert "sorted" not in repr(network_for(repeats, tmp_path / "b", encoders={"y": "vector"}))
+    network = InferenceNetwork(dataset := dataset_of(model, tmp_path))
+    train(network, dataset, num_traces=50_000)
+    draws = network.sample({"offset": 1, "y": [0.0, 0.0, 0.0, 1.0]}, 500, check=False)["z"]
+    assert "also sorted" in repr(network) and (draws == 2).float().mean() > 0.9

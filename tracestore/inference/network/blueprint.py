@@ -10,13 +10,11 @@ names.
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 #: The names of the built-in encoders, and the name that stands for a user's own module.
 SERIES, SET, IMAGE, VECTOR, OWN = "series", "set", "image", "vector", "own"
-#: The vector encoder, given the numbers of a value in ascending order.
-SORTED = "sorted vector"
 
 Shape = tuple[int | None, ...]
 
@@ -40,6 +38,8 @@ class Observation:
             that is the order of their numbers.
         places: For a loop that skips some repeats, how many it can have. Each then keeps the place
             that its number gives it. With 0, the repeats that a run makes follow one another.
+        also_sorted: Whether the vector encoder gets its numbers a second time, in ascending order.
+            It then needn't learn that all orders of repeated measurements mean the same.
     """
 
     address: str
@@ -52,6 +52,7 @@ class Observation:
     integer: bool
     order: tuple[str, ...] = ()
     places: int = 0
+    also_sorted: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

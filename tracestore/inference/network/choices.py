@@ -168,10 +168,7 @@ class ChoiceReader:
         """
         log_density, groups = torch.zeros(len(batch), dtype=torch.float64), []
         for family in batch.by_family(self._book):  # type: ignore[arg-type]
-            rows, values = family.rows, family.values
-            if live is not None:
-                addresses = map(self._book.address_of, family.address_ids[rows == 0].tolist())
-                values = torch.stack([live[each] for each in addresses], 1).flatten(0, 1)
+            rows, values = family.rows, self._values(family, live)
             if values.is_floating_point() and not values.sum().isfinite():
                 observed.finite[rows[~row_sums(values * 0).isfinite()]] = False
             groups += (own := list(self._groups(family, values)))
@@ -180,7 +177,7 @@ class ChoiceReader:
                 log_density = log_density.index_add(0, rows, scores)
         return self._elements(groups, observed, log_density, widen) if groups else log_density
 
-    def beyond_ranges(self, batch: ts.Batch) -> Tensor:
+    def beyond_ranges(self, batch: ts.Batch, live: Mapping[str, Tensor] | None = None) -> Tensor:
         """Returns what each trace's log density loses by values outside the range of a stand-in.
 
         The heads score such a value as if it were at the end of the range. The loss grows steeply
@@ -190,7 +187,7 @@ class ChoiceReader:
         if not any(self.stand_ins):
             return losses
         for family in batch.by_family(self._book):  # type: ignore[arg-type]
-            for group in self._groups(family, family.values):
+            for group in self._groups(family, self._values(family, live)):
                 if group.prior is None:
                     slots = torch.from_numpy(group.slots)
                     stand_in = self._slots.stand_in(group.kind, torch.Size(), slots)
@@ -200,6 +197,13 @@ class ChoiceReader:
                         0, torch.from_numpy(group.rows), 2 * (beyond / _FRINGE).log1p().sum(1)
                     )
         return losses
+
+    def _values(self, family: Any, live: Mapping[str, Tensor] | None) -> Tensor:
+        values: Tensor = family.values
+        if live is None:
+            return values
+        addresses = map(self._book.address_of, family.address_ids[family.rows == 0].tolist())
+        return torch.stack([live[each] for each in addresses], 1).flatten(0, 1)
 
     def _groups(self, family: Any, values: Tensor) -> Iterator[_Group]:
         ids, shape = family.address_ids.numpy(), values.shape[1:]

@@ -66,8 +66,12 @@ class Core(nn.Module):
     def forward(
         self, batch: ts.Batch, widen: bool = False, live: Mapping[str, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Returns each trace's log density, and on the CPU, whether its values are all finite. The
-        options are those of `ChoiceReader`."""
+        """Returns each trace's log density, and on the CPU, whether its values are all finite.
+
+        Args:
+            widen: Whether the ranges of choices without a prior grow to include these values.
+            live: By address, the tensors that the batch was made from, for gradients to reach.
+        """
         observed, elements = self.read(batch, widen, live)
         finite, device = torch.from_numpy(observed.finite), self.layers.device
         if isinstance(elements, Tensor):

@@ -18,7 +18,8 @@ def describe(blueprint: Blueprint) -> list[str]:
 def _observation(observation: Observation) -> str:
     encoder = "your own" if observation.encoder == OWN else observation.encoder
     repeats = " and its repeats" if observation.counters else ""
-    return f"{observation.label}{repeats}, {shape_text(observation.shape)}: {encoder} encoder"
+    shape, more = shape_text(observation.shape), ", also sorted" * observation.also_sorted
+    return f"{observation.label}{repeats}, {shape}: {encoder} encoder{more}"
 
 
 def _choice(choice: Choice, blueprint: Blueprint) -> str:

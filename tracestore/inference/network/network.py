@@ -129,13 +129,14 @@ class InferenceNetwork(nn.Module):
                 result is differentiable in such a dict's choices, and is minus infinity outside
                 the support of their priors.
         """
-        if isinstance(values, ts.Batch):
-            batch, (log_prob, usable) = values, self.core(values)
-        else:
+        if not isinstance(values, ts.Batch):
             require_script((core := current_core(self, "log_prob of a dict")).blueprint)
-            batch, log_prob, usable = model_free.score(core, values)
+            return model_free.score(core, values)
+        log_prob, usable = self.core(values)
         if isinstance(self.core, Core):
-            log_prob = log_prob - self.core.read_choices.beyond_ranges(batch.to("cpu")).to(log_prob)
+            log_prob = log_prob - self.core.read_choices.beyond_ranges(values.to("cpu")).to(
+                log_prob
+            )
         return log_prob.where(usable.to(log_prob.device), math.nan)
 
     def sample(
@@ -156,6 +157,7 @@ class InferenceNetwork(nn.Module):
             observed: The value of each observation, by address or name.
             batched: Each observation then has a first dimension of m, and the tensors have the
                 shape [m, n, ...].
+            seed: Decides the draws. By default they are new each time.
             check: Raises an `UnreliableError` if the network is badly trained, or an observation is
                 unlike those of training. The error's `result` has the draws, and its `rows` the
                 numbers of the observations that failed.

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import tracestore as ts
 from tracestore.inference.network import images, series
 from tracestore.inference.network.addresses import UNKNOWN, AddressBook
-from tracestore.inference.network.blueprint import IMAGE, OWN, SORTED, VECTOR, Blueprint, Shape
+from tracestore.inference.network.blueprint import IMAGE, OWN, VECTOR, Blueprint, Shape
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash, varies
 from tracestore.inference.network.series import Places, Values
 from tracestore.inference.network.statistics import Statistics
@@ -30,8 +30,8 @@ class Observed(NamedTuple):
     """The scaled observations of n traces.
 
     Attributes:
-        vectors: [n, numbers]: all that have the vector encoder, and flags for those that a trace
-            lacks.
+        vectors: [n, numbers]: all that have the vector encoder, flags for those that a trace
+            lacks, and the sorted copies.
         separate: For each image and each observation with a user's encoder, the traces that have
             it and the encoder's arguments.
         summary: [n, numbers]: fixed statistics of all observations, for a linear first guess.
@@ -56,10 +56,10 @@ class ObservationReader:
         self._blueprint, self._book, self._statistics = blueprint, book, statistics
         self._observations = known = blueprint.observations
         self.separate = [n for n, each in enumerate(known) if each.encoder in (IMAGE, OWN)]
-        self._is_vector = np.array([each.encoder in (VECTOR, SORTED) for each in known])
+        self._is_vector = np.array([each.encoder == VECTOR for each in known])
         self._starts = np.cumsum([0, *[_size(each.shape) for each in known] * self._is_vector])
         spans = zip(known, map(slice, self._starts, self._starts[1:]))
-        self._sorted = [span for each, span in spans if each.encoder == SORTED]
+        self._sorted = [span for each, span in spans if each.also_sorted]
         self._optional = np.flatnonzero(self._is_vector & [not each.required for each in known])
         self._masks = {book[a].id: torch.tensor(mask) for a, mask in blueprint.masks.items()}
         self._fitting: dict[tuple[int, ...], np.ndarray] = {}
@@ -79,8 +79,6 @@ class ObservationReader:
                 same = numbers == number
                 found[number].append(Values(*(_rows(each, same) for each in group)))
 
-        for span in self._sorted:
-            vectors[:, span] = vectors[:, span].sort(1).values
         scaled = self._statistics.scaled("vectors", vectors) if vectors.numel() else vectors.float()
         flags = torch.from_numpy(absent[:, self._optional])
         axes = [
@@ -104,7 +102,11 @@ class ObservationReader:
         if scaled.shape[1] > _SUMMARIZED:
             pooled = F.adaptive_avg_pool1d(scaled, _SUMMARIZED)
         summary = torch.cat([pooled, flags, self._standardized(summaries, count)], 1)
-        return Observed(torch.cat([scaled, flags], 1), axes, separate, summary, finite)
+        ordered = [
+            self._statistics.scaled(f"sorted from {span.start}", vectors[:, span].sort(1).values)
+            for span in self._sorted
+        ]
+        return Observed(torch.cat([scaled, flags, *ordered], 1), axes, separate, summary, finite)
 
     def _groups(self, batch: ts.Batch, finite: np.ndarray) -> list[tuple[np.ndarray, Values]]:
         """Returns the known observations by shape, with their numbers, and clears `finite` for the
@@ -137,7 +139,9 @@ class ObservationReader:
                 f"the observation {observation.label!r} has the shape {list(shape)}, but the "
                 f"network was made for {shape_text(observation.shape)}"
             )
-            if observation.encoder in (VECTOR, SORTED) and len(shape) == len(observation.shape):
+            if _fits(shape[1:], observation.shape) and shape:
+                message += "; for many observations at once, call sample(..., batched=True)"
+            if observation.encoder == VECTOR and len(shape) == len(observation.shape):
                 message += "; for other lengths, make it with "
                 message += f"encoders={{{observation.label!r}: 'series'}}"
             raise ValueError(message)

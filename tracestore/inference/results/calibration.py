@@ -69,6 +69,7 @@ class Calibration:
         self.passed = not self.findings
         self._closer, by_chance = ranks.closeness(truth, draws)
         self.informative = bool((by_chance / shares < FALSE_ALARMS).any())
+        self._like_prior = (by_chance > FALSE_ALARMS) & (self._closer < 0.05)
 
     def coverage(self, key: str | None, level: float) -> Tensor:
         """Returns, for each element of a choice, how often the central interval that holds `level`
@@ -94,6 +95,8 @@ class Calibration:
             shapes = ((key, self.coverage(key, 1).shape) for key in keys)
             wanted = {label for pair in shapes for label in element_labels(*pair)}
             columns = [n for n in columns if self._labels[n] in wanted]
+        if not columns:
+            raise ValueError("keys is empty, so there is nothing to plot")
         columns = sorted(columns[:_MOST_PANELS])
         across = min(len(columns), _PANELS_IN_ROW)
         down = -(-len(columns) // across)
@@ -115,6 +118,7 @@ class Calibration:
                 self._closer[column],
             ]
             count, finding = f"{int((~own.isnan()).sum()):,}", self.findings.get(label, "")
+            finding = finding or ("(like the prior)" if self._like_prior[column] else "")
             rows.append([label, count, *(f"{share.item():.0%}" for share in shares), finding])
         if more := len(columns[_MOST_ROWS:]):
             rows.append(f"... and {more:,} more numbers, none of which is worse")
@@ -125,7 +129,10 @@ class Calibration:
                 "dataset is of the same model, and train on more simulations."
             )
         if not self.informative:
-            lines.append("The network has learned nothing but the prior.")
+            lines.append(
+                "The network has learned nothing but the prior. Either the observations say "
+                "nothing about the choices, or it needs more simulations or another encoder."
+            )
         return "\n".join(lines)
 
     def _finding(self, column: int) -> str:

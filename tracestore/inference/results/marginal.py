@@ -25,12 +25,14 @@ class Marginal(NamedTuple):
     Attributes:
         values, mask: [n, ...]: the values, padded to one shape, and which elements are there.
         log_weights: [n], not normalized.
+        places: For stacked repeats, the number in the key of each.
     """
 
     key: str
     values: Tensor
     mask: Tensor
     log_weights: Tensor
+    places: list[int] | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -56,7 +58,11 @@ class Marginal(NamedTuple):
         weights = self.weights()
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float64))
         values = values.where(weights > 0, 0)  # A run without weight may hold anything.
-        mean = (weights * values).sum(0)
+        # Relative to the heaviest run, a constant has exactly no spread.
+        origin = values.gather(0, weights.nan_to_num().argmax(0, keepdim=True))[0].nan_to_num(
+            0.0, 0.0, 0.0
+        )
+        mean = origin + (weights * (values - origin)).sum(0)
         terms = weights * (values - mean).abs().square()
         return mean, terms.sum(0).sqrt(), (weights * terms).sum(0).sqrt()
 
@@ -68,7 +74,16 @@ class Marginal(NamedTuple):
         below = weights.gather(0, order).cumsum(0)
         # Rounding must not move a level that equal weights reach exactly.
         places = torch.stack([(below < level - 1e-12).sum(0) for level in levels])
-        return values.gather(0, places.minimum((weights > 0).sum(0) - 1).clamp(min=0))
+        found = values.gather(0, places.minimum((weights > 0).sum(0) - 1).clamp(min=0))
+        return found.masked_fill((self.values.isnan() & (weights > 0)).any(0), math.nan)
+
+    def with_nan(self) -> Tensor:
+        """Returns the values in float64, with NaN where a run lacks an element."""
+        return self.values.double().where(self.mask, math.nan)
+
+    def is_reliable(self, least_size: float) -> Tensor:
+        """Returns whether each element is in all runs, or in runs with this effective size."""
+        return self.mask.all(0) | (self.effective_size() >= max(least_size, 1e-3))
 
     def labels(self) -> list[str]:
         """Returns a name for each element, such as "z[0, 1]"."""
@@ -98,13 +113,25 @@ def by_stem(keys: Iterable[str]) -> list[list[str]]:
 def with_repeats(marginals: list[Marginal]) -> list[Marginal]:
     """Stacks the repeats of a variable, such as `x`, `x#2`, ... or `x_0`, `x_1`, ..., along a new
     first dimension, if they have one shape and are more than a few."""
-    by_key, stacked = {each.key: each for each in marginals}, []
-    for keys in by_stem(by_key):
-        own = [by_key[key] for key in keys]
-        if len(own) > FEW and len({each.shape for each in own}) == 1:
-            values, mask = (torch.stack(each, 1) for each in zip(*(m[1:3] for m in own)))
-            key = re.sub(r"[_#\[]?\d+\]?$", "", keys[0])
-            key = key if key and key not in by_key.keys() - keys else keys[0]
-            own = [Marginal(key, values, mask, own[0].log_weights)]
-        stacked += own
-    return stacked
+    by_key, stacked = {each.key: each for each in marginals}, dict[str, Marginal]()
+    for places in (series for stem in by_stem(by_key) for series in _series(stem)):
+        group, first = [by_key[key] for key in places], next(iter(places))
+        if len(group) > FEW and len({each.shape for each in group}) == 1:
+            key = first if "#" in group[1].key else re.sub(r"[_\[]?\d+\]?$", "", first)
+            key = first if not key or key in stacked or key in by_key else key
+            values = torch.stack([each.values for each in group], 1)
+            mask = torch.stack([each.mask for each in group], 1)
+            group = [Marginal(key, values, mask, group[0].log_weights, list(places.values()))]
+        stacked.update((each.key, each) for each in group)
+    return list(stacked.values())
+
+
+def _series(keys: list[str]) -> list[dict[str, int]]:
+    """Divides the keys of one stem into series along the last number in which they differ. Each
+    series maps its keys to that number."""
+    numbers = {key: split_address(key)[1] for key in keys}
+    last = max((n for n, own in enumerate(zip(*numbers.values())) if len(set(own)) > 1), default=0)
+    series = defaultdict[tuple[int, ...], dict[str, int]](dict)
+    for key, own in numbers.items():
+        series[own[:last]][key] = own[last]
+    return list(series.values())

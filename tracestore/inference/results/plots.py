@@ -12,8 +12,11 @@ from tracestore.inference.results.marginal import FEW, Marginal, with_repeats
 from tracestore.inference.results.tables import shortened
 from tracestore.interop.optional import require
 
-#: A series with up to so many numbers at each place gets a band for each. A figure has so many.
-_MOST_CHANNELS, _MOST_BANDS = 4, 6
+#: A series with up to so many numbers at each place gets a band for each of them.
+_MOST_CHANNELS = 4
+_MOST_BANDS = 6
+#: A positive number is drawn as its logarithm if its 99% quantile is this many times its median.
+_LONG_TAIL = 30
 #: Whole numbers get a bar each if they span no more than this.
 _MOST_BARS = 40
 #: The range of an axis leaves out this share of the weight at either end, and then has a margin.
@@ -39,10 +42,11 @@ def plot_posterior(marginals: list[Marginal], left_out: int) -> Any:
     """Returns a matplotlib figure. `left_out` counts the variables that weren't passed."""
     numbers, series = list[Marginal](), list[Marginal]()
     for each in with_repeats(marginals):
+        each = each._replace(mask=each.mask & each.values.isfinite())
         if each.shape.numel() > FEW:
             series += _channels(each)
         else:
-            numbers += map(each.element, range(each.shape.numel()))
+            numbers += (m for m in map(each.element, range(each.shape.numel())) if m.mask.any())
     left_out += len(numbers[FEW:]) + len(series[_MOST_BANDS:])
     numbers, series = numbers[:FEW], series[:_MOST_BANDS]
     side = _PANEL * len(numbers) + 1.2 * bool(numbers)
@@ -50,7 +54,8 @@ def plot_posterior(marginals: list[Marginal], left_out: int) -> Any:
     figure = new_figure(max(side, _BAND_WIDTH * bool(series)), sum(heights))
     parts = figure.add_gridspec(len(heights), height_ratios=heights)
     if numbers:
-        _draw_corner(figure, parts[0].subgridspec(len(numbers), len(numbers)), numbers)
+        across = max(len(numbers), 2 * bool(series))
+        _draw_corner(figure, parts[0].subgridspec(len(numbers), across), numbers)
     if series:
         for axes, each in zip(
             parts[-1].subgridspec(len(series), 1).subplots(squeeze=False), series
@@ -69,9 +74,10 @@ def _channels(series: Marginal) -> list[Marginal]:
     """Splits a series into ones of a single number at each place."""
     values, mask = (each.reshape(*each.shape[:2], -1) for each in (series.values, series.mask))
     if not 1 < values.shape[2] <= _MOST_CHANNELS:
-        return [series._replace(values=values.flatten(1), mask=mask.flatten(1))]
+        places = series.places if values.shape[2] == 1 else None
+        return [series._replace(values=values.flatten(1), mask=mask.flatten(1), places=places)]
     return [
-        Marginal(f"{series.key}[:, {n}]", values[..., n], mask[..., n], series.log_weights)
+        Marginal(f"{series.key}[:, {n}]", values[..., n], mask[..., n], *series[3:])
         for n in range(values.shape[2])
     ]
 
@@ -80,13 +86,22 @@ class _Binned:
     """One number, with the bins that all of its panels share."""
 
     def __init__(self, marginal: Marginal) -> None:
-        self.marginal, self.values = marginal, marginal.values.double().numpy()
+        least, median, high = marginal.quantiles(torch.tensor([0, 0.5, 0.99])).tolist()
+        if least > 0 and high > _LONG_TAIL * median:
+            logs = marginal.values.double().log10()
+            marginal = marginal._replace(key=f"log10 {marginal.key}", values=logs)
+        self.marginal, self.values = (
+            marginal,
+            marginal.values.double().nan_to_num(0.0, 0.0, 0.0).numpy(),
+        )
         ends = marginal.quantiles(torch.tensor([0, _TAIL, 1 - _TAIL, 1], dtype=torch.float64))
         least, low, high, most = ends.nan_to_num(0.0).tolist()
         if not marginal.is_discrete:
             low, high = max(least, low - 0.1 * (high - low)), min(most, high + 0.1 * (high - low))
         self.has_bars = marginal.is_discrete and high - low <= _MOST_BARS
-        if self.has_bars:
+        if low == high:
+            self.has_bars, self.edges = True, np.array([low - 0.5, low + 0.5])
+        elif self.has_bars:
             self.edges = np.arange(low - 0.5, high + 1)
         else:
             bins = int(np.clip(2 * marginal.effective_size().item() ** (1 / 3), 12, 60))
@@ -108,9 +123,9 @@ class _Binned:
         ticker = require("matplotlib.ticker", "matplotlib", "plots")
         axis.axes.set(**{f"{axis.axis_name}lim": (self.edges[0], self.edges[-1])})
         steps = [1, 2, 5, 10]
-        axis.set_major_locator(
-            ticker.MaxNLocator(4, integer=self.has_bars, steps=steps, min_n_ticks=2 - self.has_bars)
-        )
+        axis.set_major_locator(ticker.MaxNLocator(4, integer=self.has_bars, steps=steps))
+        if len(self.centres) == 1:
+            axis.set_ticks(self.centres)
         if is_labelled:
             axis.set_label_text(plain_text(self.marginal.key))
         else:
@@ -147,7 +162,8 @@ def _draw_marginal(axes: Any, number: _Binned) -> None:
     title = plain_text(marginal.key)
     if (probability := marginal.probability().item()) < 0.995:
         title += f" (P = {probability:.2g})"
-    axes.set_title(title, fontsize="medium")
+    if axes.get_subplotspec().get_gridspec().nrows > 1 or probability < 0.995:
+        axes.set_title(title, fontsize="medium")
 
 
 def _draw_pair(axes: Any, horizontal: _Binned, vertical: _Binned) -> None:
@@ -156,7 +172,7 @@ def _draw_pair(axes: Any, horizontal: _Binned, vertical: _Binned) -> None:
     masses = np.histogram2d(vertical.values, horizontal.values, edges, weights=weights)[0]
     if not masses.any():
         return
-    size = both.effective_size().item()
+    size = both.effective_size().item() / (10 if horizontal.has_bars or vertical.has_bars else 1)
     masses = vertical.smoothing(size) @ masses @ horizontal.smoothing(size).T
     if horizontal.has_bars or vertical.has_bars:
         colors = require("matplotlib.colors", "matplotlib", "plots")
@@ -176,12 +192,16 @@ def _draw_pair(axes: Any, horizontal: _Binned, vertical: _Binned) -> None:
 def _draw_band(axes: Any, series: Marginal) -> None:
     levels = (1 + torch.tensor([-_OUTER, -_INNER, 0, _INNER, _OUTER], dtype=torch.float64)) / 2
     lowest, low, median, high, highest = series.quantiles(levels).numpy()
-    places, step = np.arange(len(median)), "mid" if series.is_discrete else None
+    places, step = series.places or range(len(median)), "mid" if series.is_discrete else None
     axes.fill_between(places, lowest, highest, color=LIGHT, step=step, lw=0, label=f"{_OUTER:.0%}")
     axes.fill_between(places, low, high, color=MEDIUM, step=step, lw=0, label=f"{_INNER:.0%}")
     style = "steps-mid" if step else "default"
     axes.plot(places, median, color=DARK, lw=1, drawstyle=style, label="median")
-    axes.set(xlabel="index", ylabel=plain_text(series.key), xlim=(0, max(len(places) - 1, 1)))
+    axes.set(
+        xlabel="index",
+        ylabel=plain_text(series.key),
+        xlim=(places[0], max(places[-1], places[0] + 1)),
+    )
     axes.locator_params("y", integer=series.is_discrete, nbins=4)
     axes.locator_params("x", integer=True)
     axes.legend(

@@ -18,10 +18,10 @@ import tracestore as ts
 from tracestore.arguments import whole_number
 from tracestore.inference.results import checks, errors
 from tracestore.inference.results.checks import Check
+from tracestore.inference.results.lookup import Marginals
 from tracestore.inference.results.marginal import Marginal, with_repeats
 from tracestore.inference.results.plots import plot_posterior
 from tracestore.inference.results.summary import Summary
-from tracestore.inference.results.variables import Variables
 from tracestore.inference.sampling.conditioning import CHOICES, FALLBACKS, MISFIT, noted
 from tracestore.inference.sampling.predictive import Predictor
 from tracestore.interop.optional import require
@@ -52,7 +52,8 @@ class Posterior:
     """Weighted runs of a model, as `posterior` returns them.
 
     A *key* is the address or the name of a choice or tag. Its figures are taken over the runs that
-    have it, and asking for them raises an `UnreliableError` if too few do.
+    have it, and asking for them raises an `UnreliableError` if too few do. The *repeats* of "x" are
+    "x#2", "x#3" and so on, or "x_0", "x_1" and so on.
 
     Attributes:
         weighted: False for a model without a likelihood. The traces are then the network's draws,
@@ -72,8 +73,8 @@ class Posterior:
         (self._batch, counts, self.failures), self.weighted = outcome.runs, outcome.weighted
         self.log_weights = logs = self._batch.log_importance_weights
         self._random, self._check = np.random.default_rng(seed), check
-        self._variables, self._predictor = Variables(self._batch), predictor
-        self._unproposed = {*outcome.unproposed, *map(self._variables.key_of, outcome.unproposed)}
+        self._marginals, self._predictor = Marginals(self._batch), predictor
+        self._unproposed = {*outcome.unproposed, *map(self._marginals.key_of, outcome.unproposed)}
         self.fallback_rate = counts[FALLBACKS] / counts[CHOICES] if counts[CHOICES] else 1.0
         _require_weight(logs, counts)
         self._weights, self.ess = logs.softmax(0), checks.effective_size(logs)
@@ -118,7 +119,7 @@ class Posterior:
         interpolated, so the quantiles of a discrete choice are among its values.
         """
         levels, marginal = torch.as_tensor(q, dtype=torch.float64), self._marginal(key)
-        if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
+        if levels.ndim > 1 or not levels.numel() or not ((levels >= 0) & (levels <= 1)).all():
             raise ValueError(f"q must be a level from 0 to 1, or a list of such, not {q!r}")
         quantiles = marginal.quantiles(levels.view(-1)).to(marginal.values.dtype)
         return quantiles if levels.ndim else quantiles[0]
@@ -142,7 +143,7 @@ class Posterior:
         """
         least = checks.least_size_of_choice(len(self)) if self._check else 0
         return Summary(
-            self._variables.select(keys), least, self._unproposed if self._check else set()
+            self._marginals.select(keys), least, self._unproposed if self._check else set()
         )
 
     def plot(self, keys: str | Iterable[str] | None = None) -> Any:
@@ -152,10 +153,8 @@ class Posterior:
         bars for whole numbers. A longer variable gets a band along its index. By default all are
         shown whose figures are reliable.
         """
-        marginals = self._variables.select(keys)
-        shown = [m for m in marginals if all(each.passed for each in self._checks_of(m))]
-        if not self._check:
-            shown = [each for each in marginals if each.probability().any()]
+        marginals = self._marginals.select(keys)
+        shown = self._reliable(marginals)
         if not shown:
             require_reliable(self, (each for m in marginals for each in self._checks_of(m)))
             raise ValueError("no run that can have led to the observations has a number to plot")
@@ -166,19 +165,21 @@ class Posterior:
 
         There are as many draws as the runs are worth, so that ArviZ doesn't overstate their
         precision. More than ten repeats are stacked along a new dimension, and what a draw lacks
-        is NaN.
+        is NaN. Those whose figures aren't reliable are left out.
         """
         arviz = require("arviz", "arviz", "results for ArviZ")
         rows, draws = self._resampled_rows(max(round(self.ess), 1)), {}
-        marginals = [m for m in self._variables.select(None) if m.key not in self._unproposed]
-        for each in with_repeats(marginals):
-            values, mask = each.values[rows], each.mask[rows]
-            draws[each.key] = (values if mask.all() else values.double().where(mask, math.nan))[
-                None
+        axes: dict[str, Any] = {"dims": {}, "coords": {}}
+        for each in with_repeats(self._reliable(self._marginals.select(None))):
+            key = each.key + "_" * (each.key in ("chain", "draw"))  # Those name ArviZ's dimensions.
+            draws[key] = (each.values if each.mask[rows].all() else each.with_nan())[
+                None, rows
             ].numpy()
+            if each.places is not None:
+                axes["dims"][key], axes["coords"][f"{key}_index"] = [f"{key}_index"], each.places
         if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=draws)
-        return arviz.from_dict({"posterior": draws})
+            return arviz.from_dict(posterior=draws, **axes)
+        return arviz.from_dict({"posterior": draws}, **axes)
 
     def resample(self, num_traces: int) -> ts.Batch:
         """Returns equally weighted traces, drawn from these with replacement."""
@@ -188,12 +189,15 @@ class Posterior:
     def predictive(self, num_traces: int) -> ts.Batch:
         """Returns new runs of the model, whose choices come from the posterior and whose
         observations are drawn afresh. Covariates keep their given values."""
+        choices = self._unproposed.intersection(self._batch.by_address())
+        require_reliable(self, map(self._check_source, sorted(choices)))
         seed = int(self._random.integers(2**63))
         return self._predictor.run(self._batch, whole_number("num_traces", num_traces), seed)
 
     def save(self, path: str | os.PathLike[str]) -> ts.OfflineDataset:
         """Stores the runs in a new folder, and returns that dataset. Its log importance weights
-        are `log_weights`, and its metadata has the log evidence and the checks."""
+        are `log_weights`, and its metadata has the log evidence and the failed checks. Variables
+        whose values are only draws of the prior are left out."""
         if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
             raise FileExistsError(
                 f"{path} exists; the weights of a posterior compare with no others"
@@ -203,7 +207,10 @@ class Posterior:
         with ts.TraceWriter(os.fspath(path), metadata={"posterior": about}) as writer:
             for rows in np.array_split(np.arange(len(self)), -(-len(self) // _SAVED_AT_ONCE)):
                 for trace in reweighted_rows(self._batch, rows, self.log_weights[rows]).traces:
-                    writer.add(trace)
+                    kept = [
+                        each for each in trace.variables if each.address not in self._unproposed
+                    ]
+                    writer.add(ts.Trace(kept, trace.log_importance_weight))
         return ts.OfflineDataset(os.fspath(path))
 
     def _resampled_rows(self, count: int) -> np.ndarray:
@@ -214,7 +221,7 @@ class Posterior:
 
     def _marginal(self, key: str) -> Marginal:
         """Returns a variable of one shape, or raises if its figures can't be trusted."""
-        marginal = self._variables[key]
+        marginal = self._marginals[key]
         mask = marginal.mask.reshape(len(self), -1)
         if (mask.any(1) != mask.all(1)).any():
             raise ts.NotStackableError(
@@ -229,9 +236,22 @@ class Posterior:
         key, has_key = marginal.key, marginal.mask.reshape(len(self), -1).any(1)
         if marginal.shape.numel() and not has_key.all():
             yield checks.check_choice(key, self.log_weights, has_key)
-        cause = "The network doesn't propose it, and without a likelihood nothing corrects that"
-        advice = "Make it a controlled choice of a network"
-        yield Check.at_most(f"{key!r} keeps its prior", key in self._unproposed, 0, cause, advice)
+        yield self._check_source(key)
+
+    def _reliable(self, marginals: list[Marginal]) -> list[Marginal]:
+        """Returns variables without the elements whose figures would be refused."""
+        least = checks.least_size_of_choice(len(self)) * self._check
+        own = (m for m in marginals if not (self._check and m.key in self._unproposed))
+        masked = (each._replace(mask=each.mask & each.is_reliable(least)) for each in own)
+        return [each for each in masked if each.mask.any()]
+
+    def _check_source(self, key: str) -> Check:
+        cause = (
+            "The network doesn't propose it or all that it depends on, and without a likelihood "
+            "nothing corrects that"
+        )
+        advice = "Make those controlled choices of a network"
+        return Check.at_most(f"{key!r} keeps its prior", key in self._unproposed, 0, cause, advice)
 
     def __repr__(self) -> str:
         fallbacks = f"{self.fallback_rate:.0%} of choices from the prior"

@@ -50,7 +50,7 @@ class Summary(Mapping[str, Row]):
             mean, std, error = each.moments()
             low, high = each.quantiles(torch.tensor([0.05, 0.95], dtype=torch.float64))
             size, figures = each.effective_size(), torch.stack([mean, std, low, high, error])
-            is_known = (each.mask.all(0) | (size >= least_size)) & (each.key not in from_prior)
+            is_known = each.is_reliable(least_size) & (each.key not in from_prior)
             figures = torch.cat([figures.where(is_known, math.nan), size[None]])
             figures = torch.cat([figures, each.probability()[None]]).reshape(len(figures) + 1, -1)
             self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
@@ -81,7 +81,9 @@ class Summary(Mapping[str, Row]):
         if rest := [label for labels in groups[shown:] for label in labels]:
             lines.append(self._left_out(rest))
         if any(math.isnan(row.mean) for row in self.values()):
-            lines.append("-: too few runs make this choice, or the network doesn't propose it")
+            lines.append(
+                "-: too few runs have it, some have a NaN, or its values are only the prior's"
+            )
         return tables.layout(lines)
 
     def _cells(self, label: str) -> list[str]:

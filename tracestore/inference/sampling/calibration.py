@@ -19,9 +19,10 @@ from tracestore.inference.network.network import InferenceNetwork, current_core,
 from tracestore.inference.network.script import require_script, traces_of
 from tracestore.inference.results import ranks
 from tracestore.inference.results.calibration import Calibration, Ranked
-from tracestore.inference.results.variables import Variables
+from tracestore.inference.results.lookup import Marginals
 from tracestore.inference.sampling import model_free
 from tracestore.inference.sampling.conditioning import Conditioning, Roles
+from tracestore.inference.sampling.plain import check_choices
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.batch.batch import joined, reweighted_rows
@@ -69,11 +70,12 @@ def calibration(
     table, and has `passed`, `coverage(key, level)` and `plot()`.
 
     Args:
-        dataset: Simulations that the network wasn't trained on. Any others are refused.
+        dataset: Simulations of the model. Those that the network was trained on are refused.
         model: It is needed, and run, only if the network can't draw without it. That is the case
             if traces differ in their choices, or a prior depends on an earlier value.
         num_traces: At most so many traces are used. More of them show smaller errors.
         num_draws: For each trace.
+        seed: Decides the draws and how ties are broken.
         args, kwargs, vectorize: As for `posterior`.
     """
     if not isinstance(network, InferenceNetwork):
@@ -90,7 +92,13 @@ def calibration(
         require_script(core.blueprint)
     seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
     random = np.random.default_rng(seed)
-    tested = _tested_traces(network, core, dataset, whole_number("num_traces", num_traces), random)
+    tested = _tested_traces(
+        network,
+        core,
+        dataset,
+        whole_number("num_traces", num_traces, minimum=_FEWEST_TRACES),
+        random,
+    )
     runner = (
         Runner(model, args, kwargs or {}, seed, 1, vectorize, 0, None, None)
         if not core.blueprint.script
@@ -164,7 +172,13 @@ def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Dra
         }
         proposal = NetworkProposal(core, observed)
         proposal.weighted = False
-        parts.append(runner.run(Conditioning(observed, proposal, Roles(), False), count).batch)
+        made = runner.run(Conditioning(observed, proposal, Roles(), weighted=False), count)
+        if not made.counts["known"]:
+            raise ValueError("the network proposes none of this model's choices")
+        for check in check_choices(made.counts, core.blueprint.priors):
+            if not check.passed:
+                raise ValueError(f"the network's draws are no posterior. {check}")
+        parts.append(made.batch)
     runs = joined(parts)
     first = np.flatnonzero(np.arange(len(runs)) % count < _SCORED_DRAWS)
     return _Drawn(_choices(core, runs), batch, reweighted_rows(runs, first))
@@ -177,13 +191,12 @@ def _observations(core: Core, batch: ts.Batch) -> dict[str, Tensor]:
 
 def _choices(core: Core, batch: ts.Batch) -> dict[str, Tensor]:
     """Returns the choices that a network proposes, with a row for each trace and NaN as padding."""
-    variables, found = Variables(batch), {}
+    variables, found = Marginals(batch), {}
     for address in batch.by_address():
         if (number := core.addresses[address].choice) != UNKNOWN and core.blueprint.choices[
             number
         ].kinds:
-            _, values, mask, _ = variables[address]
-            found[address] = values.double().where(mask, math.nan)
+            found[address] = variables[address].with_nan()
     return found
 
 
@@ -191,7 +204,7 @@ class _Ranking:
     """Collects the ranks of some traces, a few at a time."""
 
     def __init__(self, core: Core, tested: ts.Batch, generator: torch.Generator) -> None:
-        self._core, self._generator, self._key_of = core, generator, Variables(tested).key_of
+        self._core, self._generator, self._key_of = core, generator, Marginals(tested).key_of
         self._joint, self._features = torch.zeros(len(tested), dtype=torch.float64), torch.empty(0)
         self._values, self._made = dict[str, Ranked](), dict[str, Ranked]()
         for address, truth in _choices(core, tested).items():

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import tracestore as ts
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.network.script import dtype_of, proposed_choices, saved_prior, traces_of
@@ -67,6 +66,8 @@ def draw(
         observed, sets: From `as_rows`.
         record: If it is given, the observations are compared with those of training.
     """
+    if sets > 1:
+        _require_finite(core, observed)
     choices = proposed_choices(core.blueprint)
     values = {c.address: torch.empty(sets, count, *c.shape, dtype=dtype_of(c)) for c in choices}
     unusualness = torch.zeros(sets)
@@ -87,9 +88,9 @@ def draw(
     return Draws(values, unusualness)
 
 
-def score(core: Core, values: Mapping[str, Any]) -> tuple[ts.Batch, Tensor, Tensor]:
-    """Returns the traces that a dict of choices and observations describes, and what `Core`
-    returns for them. Gradients reach the choices."""
+def score(core: Core, values: Mapping[str, Any]) -> Tensor:
+    """Returns the log density of each row of a dict of choices and observations, as
+    `InferenceNetwork.log_prob` describes it."""
     blueprint, rows = core.blueprint, as_rows(values, batched=True)[0]
     proposed, choices = proposed_choices(blueprint), {}
     outside = torch.zeros((), dtype=torch.bool)
@@ -110,11 +111,27 @@ def score(core: Core, values: Mapping[str, Any]) -> tuple[ts.Batch, Tensor, Tens
         )
         if (prior := saved_prior(blueprint, choice.address)) is not None:
             outside = outside | (row_sums(~in_support(prior, value)) > 0)
+        elif value.is_floating_point() and not dtype_of(choice).is_floating_point:
+            outside = outside | (row_sums(value.frac() != 0) > 0)
     keys = keys_by_address(core, rows).items()
     observed = {address: value for address, key in keys if (value := rows[key]) is not None}
-    batch = traces_of(blueprint, choices, observed)
-    log_prob, usable = core(batch, live=choices)
-    return batch, log_prob.masked_fill(outside.to(log_prob.device), -math.inf), usable
+    if not len(next(iter(choices.values()))):
+        return torch.zeros(0)
+    log_prob, usable = core(batch := traces_of(blueprint, choices, observed), live=choices)
+    losses = core.read_choices.beyond_ranges(batch, choices).masked_fill(outside, math.inf)
+    return (log_prob - losses.to(log_prob)).where(usable.to(log_prob.device), math.nan)
+
+
+def _require_finite(core: Core, observed: Mapping[str, Any]) -> None:
+    for address, key in keys_by_address(core, observed).items():
+        if (value := observed[key]) is None or address in core.blueprint.masks:
+            continue
+        if rows := row_sums(~value.isfinite()).nonzero()[:, 0].tolist():
+            raise ValueError(
+                f"the observation {key!r} has a NaN or an infinity in the rows {rows[:10]}, of "
+                f"{len(rows):,} such. Leave those out, or if the value is missing, pass them in a "
+                "call of their own with None for it"
+            )
 
 
 def _fill(proposal: NetworkProposal, values: Mapping[str, Tensor]) -> None:

@@ -29,6 +29,7 @@ from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling import fresh_runs, model_free
 from tracestore.inference.sampling.conditioning import Conditioning, noted
 from tracestore.inference.sampling.given import keys_by_address
+from tracestore.inference.sampling.predictive import noisy_tags
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.sampling.runner import Runner
@@ -68,7 +69,12 @@ def draw_plainly(
     _require_order(made.batch, core.blueprint.order)
     logs, lost_weight = _with_lost_weights(made, network)
     of_observation, _ = network_checks.check_observations(proposal.unusualness(record_of(network)))
-    checks = [*check_training(network), of_observation, *_check_choices(made, priors), lost_weight]
+    checks = [
+        *check_training(network),
+        of_observation,
+        *check_choices(made.counts, priors),
+        lost_weight,
+    ]
     if isinstance(core, Core) and effective_size(logs) > _NEARLY_EVEN * runs:
         fresh = max(min(runs, _FRESH_RUNS), least_fresh)
         checks += _check_model(runner, core, network, finder, fresh)
@@ -77,6 +83,7 @@ def draw_plainly(
     batch = reweighted_rows(made.batch, np.arange(runs), logs.numpy())
     uncontrolled = list(batch.by_address("uncontrolled"))
     unproposed = [*noted(made.counts, facts.FROM_PRIOR), *uncontrolled]
+    unproposed += noisy_tags(finder, batch, unproposed)
     return Outcome(made._replace(batch=batch), False, checks, unproposed)
 
 
@@ -116,15 +123,16 @@ def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torc
     return logs, network_checks.check_lost_weight(lost, correctable=False)
 
 
-def _check_choices(made: Simulated, fixed_priors: Mapping[str, Any]) -> list[Check]:
-    uncovered = noted(made.counts, UNCOVERED)
+def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list[Check]:
+    """Checks that a network could draw the choices of some runs, given what those counted."""
+    uncovered = noted(counts, UNCOVERED)
     cause = f"The prior of {some_of(uncovered)} now allows values that it didn't in training"
     advice = "Train on simulations from this prior or a wider one"
     checks = [Check.at_most("priors that have widened", len(uncovered), 0, cause, advice)]
 
     # A choice with a fixed prior is right whatever the others are, and a result refuses those.
-    unproposed = noted(made.counts, facts.FROM_PRIOR)
-    asked = {*noted(made.counts, facts.ASKED), *noted(made.counts, facts.SELF_DRAWN)}
+    unproposed = noted(counts, facts.FROM_PRIOR)
+    asked = {*noted(counts, facts.ASKED), *noted(counts, facts.SELF_DRAWN)}
     harmless = asked.difference(unproposed) <= fixed_priors.keys()
     cause = f"The network can't propose {some_of(unproposed)}, on which other choices may depend"
     advice = "Make a network that proposes them, or pass control=False if nothing depends on them"

@@ -3,6 +3,7 @@ observations afresh."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.sampling.conditioning import ASKED, noted
+from tracestore.inference.sampling.conditioning import ASKED, Conditioning, noted
 from tracestore.inference.sampling.fresh_runs import DrawingObservations
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.survey.sample import some_of
@@ -19,6 +20,8 @@ from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.simulate.handlers import Statement, Weighted
 
 _DIVERGED = "diverged: "
+#: A run is repeated so often to see what its tags depend on.
+_REPEATS = 16
 
 
 @dataclass
@@ -37,10 +40,11 @@ class Predictor:
         if finder is None or (finder.unscored and not finder.is_simulator()):
             raise ValueError(
                 "predictive runs need a model that simulates its observations, and this result "
-                "has none; pass that model to posterior()"
+                "has none. It was made without one, or it is a pickled copy"
             )
         # Without a likelihood the uncontrolled choices are noise, which the runs say nothing about.
-        handler = _Replay(posterior, finder.roles.inputs, not finder.unscored)
+        handler = _Replay(posterior, finder.roles.inputs)
+        handler.decides_uncontrolled = not finder.unscored
         made = finder.trials.runner.run(handler, count, seed)
         uncontrolled = made.batch.by_address("uncontrolled") if not finder.unscored else {}
         drawn = {a for a, each in uncontrolled.items() if _is_real(each.parts[0].values)}
@@ -55,6 +59,24 @@ class Predictor:
         return Predictor, ()
 
 
+def noisy_tags(finder: RoleFinder, runs: ts.Batch, unproposed: Collection[str]) -> list[str]:
+    """Returns the tags that differ between repeats of a run in which only the proposed choices and
+    the observations stay the same. Without a likelihood, part of such a tag is only its prior."""
+    rows = runs.log_importance_weights.isfinite().nonzero()[:2, 0].numpy()
+    noisy = []
+    for row in rows[:, None] if runs.by_address("tag") else []:
+        replay = _Replay(reweighted_rows(runs, row), fresh=unproposed)
+        handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
+        if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
+            tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
+            noisy += [a for a, values in tags if isinstance(values, Tensor) and _varies(values)]
+    return noisy
+
+
+def _varies(values: Tensor) -> bool:
+    return not torch.isclose(values, values[:1], rtol=1e-5, atol=0, equal_nan=True).all()
+
+
 def _is_real(values: Any) -> bool:
     """Pyro's plates are uncontrolled choices too, but their values are only indices."""
     return isinstance(values, Tensor) and values.is_floating_point()
@@ -65,13 +87,16 @@ class _Replay(DrawingObservations):
 
     Args:
         inputs: The observations that the model treats as covariates.
+        fresh: The choices that the model draws anew.
     """
 
     keeps_outputs = True
 
-    def __init__(self, runs: ts.Batch, inputs: frozenset[str], with_uncontrolled: bool) -> None:
+    def __init__(
+        self, runs: ts.Batch, inputs: Collection[str] = (), fresh: Collection[str] = ()
+    ) -> None:
         super().__init__()
-        self._runs, self._inputs, self.decides_uncontrolled = runs, inputs, with_uncontrolled
+        self._runs, self._inputs, self._fresh = runs, inputs, fresh
         self._weights = runs.log_importance_weights.softmax(0)
         self._stored: dict[str, tuple[Tensor, Any]] = {}
 
@@ -79,6 +104,8 @@ class _Replay(DrawingObservations):
         self._sources = torch.multinomial(self._weights, count, replacement=True)
 
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
+        if at.address in self._fresh:
+            return None
         self.counts[ASKED + at.address] += 1
         if (answer := self._repeat(at)) is None:
             self.counts[_DIVERGED + at.address] += 1

@@ -21,7 +21,6 @@ from tracestore.inference.survey.choices import ChoiceSurvey
 from tracestore.inference.survey.fixed import fixed_order, fixed_priors, script_of
 from tracestore.inference.survey.observations import FEW_REPEATS, Lengths, ObservationSurvey, dense
 from tracestore.inference.survey.sample import Variables, counters_of, grouped
-from tracestore.inference.survey.sorting import with_sorting
 
 #: A training step takes about so many elements and places, and between so many traces. It takes
 #: fewer traces where they would have more than the last number.
@@ -58,7 +57,7 @@ def draw_up(
     work = length + sum(each.lengths.mean() for each in seen.axes)
     blueprint = Blueprint(
         width=width,
-        observations=with_sorting(seen, choices, observed, encoders),
+        observations=tuple(seen.observations),
         axes=tuple(each.axis for each in seen.axes),
         choices=records,
         categories=made.categories,

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 
 import tracestore as ts
 from tracestore.inference.network.addresses import AddressBook
 from tracestore.inference.network.blueprint import Blueprint, FixedChoice
-from tracestore.inference.survey.sample import Variables
+from tracestore.inference.survey.sample import Variables, unique_names
+from tracestore.trace.distributions.batched import capture_rows
 from tracestore.trace.distributions.codecs import capture_distribution
 
 #: The priors of at most so many addresses are saved, each of at most so many bytes.
@@ -20,6 +19,7 @@ _SAVED_PRIORS, _PRIOR_BYTES = 4096, 1 << 20
 
 
 def fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
+    """Returns the addresses of the choices in their order, or none if traces differ in that."""
     first, *others = sample.sub_batches
     same = all(each.structure_hash == first.structure_hash for each in others)
     return list(first.addresses) if same and len(first.addresses) == len(choices.forms) else []
@@ -28,7 +28,7 @@ def fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
 def fixed_priors(
     choices: Variables, sample: ts.Batch, dataset: ts.OfflineDataset
 ) -> dict[str, tuple[Any, list[int]]]:
-    """Returns the priors that are the same in every trace, for data that were stored without."""
+    """Returns the stored form and bytes of each prior that is the same in every trace."""
     if len(choices.forms) > _SAVED_PRIORS:
         return {}
     priors, groups = {}, sample.by_address()
@@ -37,10 +37,9 @@ def fixed_priors(
         group = groups.get(address)
         if group is None or len(group) < len(sample) or len(choices.forms[address]) > 1:
             continue
-        # A prior that differs between traces scores one value differently, or rules it out.
-        with suppress(ts.UnknownFamilyError, ts.NotStackableError, ValueError, NotImplementedError):
-            scores = group.distribution.log_prob(group.values[:1].expand(group.values.shape))
-            if torch.allclose(scores, scores[0]):
+        with suppress(ts.UnknownFamilyError, ts.NotStackableError):
+            parameters = capture_rows(group.distribution, len(group))[1]
+            if all((each == each[0]).all() for each in parameters):
                 form, data = capture_distribution(first[address].distribution)
                 if len(data) <= _PRIOR_BYTES:
                     priors[address] = form, list(data)
@@ -61,12 +60,12 @@ def script_of(
     if not blueprint.order or (follows := _follows(blueprint, choices, observed)) is None:
         return ()
     forms = [choices.forms[address][0] for address in blueprint.order]
-    uses = Counter(form.name for form in forms)
+    names = unique_names({address: form.name for address, form in zip(blueprint.order, forms)})
     return tuple(
         FixedChoice(
             address,
             form.name,
-            form.name if form.name and uses[form.name] == 1 else address,
+            names.get(address, address),
             tuple(form.shape),
             str(form.dtype).removeprefix("torch."),
             tuple(before),

@@ -206,6 +206,11 @@ class ObservationSurvey:
                 f"{label!r} has the shape {shown}, which the {encoder} encoder can't take"
             )
         found = replace(found, encoder=encoder)
+        if encoder == VECTOR and len(shape) == 1 and (shape[0] or 0) <= _SHORT_VECTOR:
+            rows, data = dense([self._run(self._along(found, 0))])
+            return replace(
+                found, also_sorted=not dependence.order_matters(data, self._latents[rows])
+            )
         return found if encoder in (VECTOR, IMAGE) else self._along(found, self._side(shape))
 
     def _automatic(self, found: Observation) -> str:

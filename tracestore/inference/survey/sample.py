@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -116,6 +116,12 @@ def common_shape(shapes: Iterable[Sequence[int]]) -> tuple[int | None, ...] | No
 
 def is_whole(forms: Iterable[Any]) -> bool:
     return not any(form.dtype.is_floating_point or form.dtype.is_complex for form in forms)
+
+
+def unique_names(names: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns those of some names, by address, that no other address has."""
+    uses = Counter(names.values())
+    return {address: name for address, name in names.items() if name and uses[name] == 1}
 
 
 def some_of(names: Iterable[str] | Mapping[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -12,13 +12,13 @@ from torch import Tensor
 import tracestore as ts
 from tracestore.inference.network.addresses import split_address
 from tracestore.inference.results.marginal import Marginal
-from tracestore.inference.survey.sample import some_of
+from tracestore.inference.survey.sample import some_of, unique_names
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.batch.by_address import AddressBatch
 
 
-class Variables:
+class Marginals:
     """The variables of a batch, each as a `Marginal` under the batch's importance weights."""
 
     def __init__(self, batch: ts.Batch) -> None:
@@ -28,7 +28,13 @@ class Variables:
         """Returns the variable with an address or a name."""
         group = self._groups.get(key) if isinstance(key, str) else None
         if group is None or not isinstance(found := group.values, Tensor):
-            return Marginal(key, *self._batch.padded(key), self._log_weights)
+            try:
+                return Marginal(key, *self._batch.padded(key), self._log_weights)
+            except KeyError as error:
+                if any(site.name == key for site in decoder_of(self._batch).rows.site_table.sites):
+                    raise
+                known = some_of(self._groups)
+                raise KeyError(f"no run has {key!r}; their choices and tags are {known}") from error
         # This is far quicker than `padded`, which searches all variables for each key.
         values = found.new_zeros(len(self._batch), *found.shape[1:])
         mask = torch.zeros_like(values, dtype=torch.bool)
@@ -44,7 +50,7 @@ class Variables:
         returns all controlled choices and tags that are real numbers."""
         if keys is not None:
             keys = [keys] if isinstance(keys, str) else keys
-            found = [self[key] for key in dict.fromkeys(r for k in keys for r in self._repeats(k))]
+            found = list({each.key: each for key in keys for each in self._selected(key)}.values())
             if others := [each.key for each in found if each.values.is_complex()]:
                 raise TypeError(f"{some_of(others)} is complex; tag its real and imaginary parts")
             return found
@@ -54,9 +60,16 @@ class Variables:
                 found.append(self[key])
         return [each for each in found if each.shape.numel() and not each.values.is_complex()]
 
-    def _repeats(self, key: str) -> list[str]:
-        repeats = (each for each in self._groups if each.removeprefix(f"{key}#").isdigit())
-        return [key, *sorted((each for each in repeats if "#" in each), key=split_address)]
+    def _selected(self, key: str) -> list[Marginal]:
+        """Returns a variable with its repeats, or else the series or the element that is meant."""
+        suffix = r"#\d+" if key in self._groups else r"[_#]?\d+|\[\d+\]"
+        pattern = re.compile(f"{re.escape(key)}(?:{suffix})")
+        keys = sorted(filter(pattern.fullmatch, self._groups), key=split_address)
+        if keys or key in self._groups:
+            return [self[each] for each in [key] * (key in self._groups) + keys]
+        if (whole := key.rpartition("[")[0]) in self._groups and key in self[whole].labels():
+            return [self[whole].element(self[whole].labels().index(key))]
+        return [self[key]]
 
     @cached_property
     def _groups(self) -> dict[str, AddressBatch]:
@@ -65,9 +78,8 @@ class Variables:
 
     @cached_property
     def _unique_names(self) -> dict[str, str]:
-        names = {site.address: site.name for site in decoder_of(self._batch).rows.site_table.sites}
-        uses = Counter(names.values())
-        return {address: name for address, name in names.items() if name and uses[name] == 1}
+        sites = decoder_of(self._batch).rows.site_table.sites
+        return unique_names({site.address: site.name for site in sites})
 
     def __reduce__(self) -> tuple[type, tuple[ts.Batch]]:
-        return Variables, (self._batch,)
+        return Marginals, (self._batch,)
