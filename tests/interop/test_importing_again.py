@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.stats import qmc
 
 import tracestore as ts
 from tests.flaky_server import serving
@@ -233,6 +234,7 @@ REWRITES = {
     "all outcomes made again": np.c_[RUNS[:, 0], FRESH[:, 1]],
     "all parameters corrected": np.c_[np.exp(RUNS[:, 0]), RUNS[:, 1]],
     "all in other units": RUNS * 1000,
+    "all from another origin": RUNS + 273.15,
     "shuffled": np.random.default_rng(0).permutation(RUNS),
     "without its start": RUNS[450:],
     "filtered and corrected": np.c_[RUNS[:, 0], FRESH[:, 1]][RUNS[:, 0] > 0],
@@ -346,3 +348,33 @@ def test_snapshots_of_one_job_are_not_imported_together(tmp_path, suffix, count)
         ts.import_dataset(tmp_path / "in", tmp_path / "out")
     save(tmp_path / f"in/b{suffix}", np.r_[TABLE[:20], FRESH[:30]])
     assert len(ts.import_dataset(tmp_path / "in", tmp_path / "out")) == 170
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        lambda number, random: number + RUNS[:, 0],
+        lambda number, random: qmc.Halton(2, seed=0).random(1536)[512 * number :][:512],
+        lambda number, random: np.c_[np.arange(600) % 10, random.normal(size=600)],
+        lambda number, random: np.c_[np.arange(600) % 20 / 19, number + np.arange(600) // 20 / 30],
+    ],
+    ids=["a sweep of the range", "the next quasi-random points", "a cycle", "more of a grid"],
+)
+def test_other_parameters_with_new_outcomes_may_overwrite_a_file(tmp_path, design):
+    for number in range(3):
+        random = np.random.default_rng(number + 9)
+        z = design(number, random)
+        np.savez(tmp_path / "runs.npz", z=z, y=random.normal(size=len(z)))
+        dataset = ts.import_dataset(tmp_path / "runs.npz", tmp_path / "out", latents="z")
+    assert len(dataset) == 3 * len(z)
+
+
+def test_replicates_with_rare_events_are_appended(tmp_path):
+    for seed in range(3):
+        table = np.c_[RUNS[:, 0], np.random.default_rng(seed).random(600) < 0.02]
+        path = save(tmp_path / f"{seed}.npz", table)
+        dataset = ts.import_dataset(path, tmp_path / "out", latents="z")
+    assert len(dataset) == 1800
+    table[20:25, 1] = 1
+    with pytest.raises(ts.JobConflictError, match="another version"):
+        ts.import_dataset(save(tmp_path / "fixed.npz", table), tmp_path / "out", latents="z")

@@ -98,10 +98,10 @@ class Imported:
     """A shelf of an earlier import.
 
     Attributes:
-        marks: Those of its file.
+        marks: What its job's plan says of its file.
         origin, row: Where its first trace came from.
         head: The digests of its first traces.
-        signatures: Those of the columns of its first traces.
+        signatures: The signatures of the columns of its first traces.
         sites: The sites of its first trace.
     """
 
@@ -182,21 +182,12 @@ class Earlier:
         ]
         if not suspects and not before:
             return
-        digests: list[np.ndarray] = []
-
-        def sampled() -> Iterator[Rows]:
-            start = 0
-            for rows in file.read():
-                digests.append(row_digests(rows))
-                numbers = np.arange(start, start := start + rows.count)
-                yield rows.take(np.flatnonzero(resemblance.is_sampled(numbers)))
-
-        sample = resemblance.sample_of(sampled())
+        sample, digests = _survey(file)
         if any(resemblance.is_copy(shelf.sample, sample) for shelf in suspects):
             raise changed(self._location, file.where)
         if before and (
             resemblance.is_related(before[0].sample, sample)
-            or (are_continuous(file.head) and _share_most_rows(before, np.concatenate(digests)))
+            or (are_continuous(file.head) and _share_most_rows(before, digests))
         ):
             raise changed(self._location, file.where, "give it another name, and it appends")
 
@@ -238,12 +229,10 @@ class Earlier:
             if not equal:
                 for shelf in suspects:
                     named = shelf.marks.name == file.marks.name
-                    telling = continuous or (named and shelf.is_varied)
-                    surely = named and continuous and not _has_discrete_outcomes(file.head)
                     if (
                         shelf.origin == origin
                         or (named and shelf in alike)  # It has grown, or begins alike by chance.
-                        or (telling and _mostly_equal(shelf.digests, rest, surely))
+                        or _repeats_most_rows(file, rest, shelf, continuous)
                     ):
                         raise changed(self._location, file.where)
                 break
@@ -329,6 +318,31 @@ def _read(shelf: Shelf, places: np.ndarray) -> tuple[np.ndarray, Iterator[Rows]]
 
 def _sample(order: np.ndarray, chunks: Iterable[Rows]) -> Sample:
     return {key: column[order] for key, column in resemblance.sample_of(chunks).items()}
+
+
+def _survey(file: Incoming) -> tuple[Sample, np.ndarray]:
+    """Reads a file, and returns a sample of its columns and the digests of all its traces."""
+    digests: list[np.ndarray] = []
+
+    def sampled() -> Iterator[Rows]:
+        start = 0
+        for rows in file.read():
+            digests.append(row_digests(rows))
+            numbers = np.arange(start, start := start + rows.count)
+            yield rows.take(np.flatnonzero(resemblance.is_sampled(numbers)))
+
+    return resemblance.sample_of(sampled()), np.concatenate(digests)
+
+
+def _repeats_most_rows(file: Incoming, rest: Digests, shelf: Imported, continuous: bool) -> bool:
+    """Says whether the rest of a file has more of a shelf's traces than a replicate would have."""
+    named, discrete = shelf.marks.name == file.marks.name, _has_discrete_outcomes(file.head)
+    if not (continuous or (named and shelf.is_varied)):
+        return False
+    if not _mostly_equal(shelf.digests, rest, named and continuous and not discrete):
+        return False
+    may_replicate = discrete and not shelf.row
+    return not (may_replicate and resemblance.has_other_events(shelf.sample, _survey(file)[0]))
 
 
 def _share_most_rows(shelves: list[Imported], digests: np.ndarray) -> bool:

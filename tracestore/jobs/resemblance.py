@@ -27,6 +27,8 @@ EVIDENCE = 25
 COMMON_ROWS = 16
 #: A column with fewer different values than this is discrete.
 _MANY_VALUES = 8
+#: A correction may move fewer rare values than this to other rows.
+_FEW_EVENTS = 3
 #: A sample has so many of the first rows, and half as many of every later doubling of them.
 _DENSE_ROWS = 256
 #: A sample has up to so many variables, and so many columns for each.
@@ -93,15 +95,38 @@ def is_copy(old: Sample, new: Sample) -> bool:
 def is_related(old: Sample, new: Sample) -> bool:
     """Says whether two files have more in common than independent runs have."""
     pairs = _pairs(old, new)
+    same_design = all(_is_kept(*pair) for key, pair in pairs.items() if key.is_latent)
+    scales = []
     for key, (first, second) in pairs.items():
         # Independent runs have the same counters, clocks and cycles of settings.
         plain = _are_whole(first) or _is_sorted(first) or _singles(first).sum() < _MANY_VALUES
-        if _is_varied(first) and (key.is_latent or not plain) and _is_kept(first, second):
+        telling = not plain or (key.is_latent and same_design)
+        if telling and _is_varied(first) and _is_kept(first, second):
             return True
-        if not plain and (_scale(first, second) is not None or _overlap(old[key], new[key])):
-            return True
+        if not plain:
+            scales.append(_scale(first, second))
+            if scales[-1] not in (None, 1) or _overlap(old[key], new[key]):
+                return True
+    # One column that is only shifted may be the next stretch of a range or a quasi-random sequence.
+    if scales and None not in scales:
+        return True
     varying = [pair for pair in pairs.values() if len(np.unique(pair[0])) > 1]
     return bool(varying) and all(_agree_beyond_chance(*pair) for pair in varying)
+
+
+def has_other_events(old: Sample, new: Sample) -> bool:
+    """Says whether a discrete column has rare values in both samples, but mostly in other rows.
+
+    Replicates with rare events have nearly all their rows in common, as a correction has too.
+    """
+    for first, second in _pairs(old, new).values():
+        if _are_whole(first) and not np.isnan(first + second).any():
+            values, counts = np.unique(first, return_counts=True)
+            before, after = (column != values[counts.argmax()] for column in (first, second))
+            moved = min(np.sum(before & ~after), np.sum(after & ~before))
+            if moved >= max(_FEW_EVENTS, np.sum(before & after)):
+                return True
+    return False
 
 
 def _columns(rows: Rows) -> Sample:
