@@ -267,6 +267,12 @@ def test_a_damaged_file_is_named(raw, tmp_path, harm, message):
         ts.OfflineDataset(tmp_path / "new")
 
 
+def test_a_path_that_sqlite_cannot_open_is_not_damage(raw, tmp_path):
+    deep = shutil.copytree(raw, tmp_path.joinpath(*["long" * 50] * 3))
+    with pytest.raises(OSError, match="can't read .*unable to open"):
+        ts.import_dataset(deep, tmp_path / "out")
+
+
 def test_a_missing_unsorted_file_is_noticed_by_the_hashes(raw, tmp_path):
     files(raw)[0].unlink()
     with pytest.raises(ts.IncompleteDatasetError, match="holds 16 traces, but held 24"):

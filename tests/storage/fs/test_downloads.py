@@ -77,6 +77,16 @@ def test_without_head_a_range_tells_the_size(server, tmp_path):
         read(f"{server.url}/table.csv")
 
 
+def test_a_table_of_unknown_size_must_end_with_its_line(server, tmp_path):
+    (server.root / "table.csv").write_text("x\n1.25\n2.75\n3.125\n")
+    server.head = server.ranges = False
+    server.faults = {"": ["cut unannounced"] * 99}
+    with pytest.raises(OSError, match="ends within a line"):
+        ts.import_dataset(f"{server.url}/table.csv", tmp_path / "out")
+    server.faults = {"": ["unannounced"] * 99}
+    assert len(ts.import_dataset(f"{server.url}/table.csv", tmp_path / "out")) == 3
+
+
 def test_a_cache_in_a_chain_passes_on_a_file_of_unknown_size(server, tmp_path):
     server.head, server.faults = False, {"": ["unannounced"] * 99}
     url = f"simplecache::{server.url}/table.csv"

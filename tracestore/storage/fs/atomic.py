@@ -33,7 +33,8 @@ def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
     except OSError as error:
         # A rival that finishes the job first sweeps away this writer's temporary file.
         if replace or not target.exists():
-            if error.errno and error.filename in (None, str(temporary)):
+            # Only the system's own errors have a strerror. A server's already names its URL.
+            if error.strerror and error.filename in (None, str(temporary)):
                 error.filename = str(target)
                 del error.filename2
             raise

@@ -67,14 +67,15 @@ def _gcs(options: Options) -> Options:
 
 
 def _timeouts() -> Any:
-    """By default, aiohttp gives a download five minutes, and a silent server all of them."""
+    """Returns aiohttp's limits on silence, in place of its five minutes for a whole download."""
     import aiohttp
 
     return aiohttp.ClientTimeout(total=None, sock_connect=timeout(), sock_read=timeout())
 
 
 def _has_proxy() -> bool:
-    """`trust_env` is set only for a proxy, since it also makes aiohttp log in with ~/.netrc."""
+    """Says whether the environment names a proxy. Only then is `trust_env` set, since it also
+    makes aiohttp log in with ~/.netrc."""
     return bool(urllib.request.getproxies().keys() & {"http", "https"})
 
 

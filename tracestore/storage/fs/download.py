@@ -17,6 +17,8 @@ from tracestore.storage.fs.transfer import Remote
 from tracestore.storage.fs.urls import GZIP_SUFFIXES, redact
 
 _BUFFER_BYTES = 1 << 20
+#: Plain tables are the only files whose own format doesn't show that they were cut.
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _GZIP_MAGIC = b"\x1f\x8b"
 #: The encodings that aren't undone, each with the suffix of files that are meant to stay so.
 _OTHER_ENCODINGS = {"zstd": ".zst", "br": ".br", "deflate": ".zz", "compress": ".z"}
@@ -39,7 +41,10 @@ def download(remote: Remote, name: str = "", expected: int = 0) -> Iterator[Bina
 
 
 def _needs_gunzip(url: str, encoding: str, sent: io.BufferedReader[Any]) -> bool:
-    """Like a browser, this ignores a label that names no compression, such as UTF-8."""
+    """Says whether a reply has to be decompressed, and refuses compressions other than gzip.
+
+    Like a browser, it ignores a Content-Encoding that names no compression, such as UTF-8.
+    """
     labels = {label.strip().removeprefix("x-") for label in encoding.lower().split(",")}
     for label in labels & _OTHER_ENCODINGS.keys():
         if not url.lower().endswith(_OTHER_ENCODINGS[label]):
@@ -67,6 +72,7 @@ class _Transfer(io.RawIOBase):
         self._pieces: Generator[bytes, None, None] | None = None
         self._version: Version | None = None
         self._received, self._digest = 0, xxhash.xxh3_128()
+        self._ends_a_line = True
         self._rest = self._fetch()  # So that a missing file is an error on opening.
 
     @property
@@ -94,6 +100,8 @@ class _Transfer(io.RawIOBase):
         piece = self._remote.retrying(self._next_piece, self._name)
         self._received += len(piece)
         self._digest.update(piece)
+        if text := piece.rstrip(b"\0"):  # In UTF-16, a zero follows the line break.
+            self._ends_a_line = text.endswith((b"\n", b"\r"))
         return memoryview(piece)
 
     def _next_piece(self) -> bytes:
@@ -103,7 +111,7 @@ class _Transfer(io.RawIOBase):
         return piece
 
     def _remainder(self) -> Generator[bytes, None, None]:
-        """Where a server gives no size, the file ends where two replies in a row end."""
+        """Yields the rest of the file. Without a size, it ends where two replies in a row end."""
         last_end = None
         while True:
             asked = self._remote, self._name, self._received, self._version, self._expected
@@ -115,9 +123,21 @@ class _Transfer(io.RawIOBase):
                 yield from reply.pieces
             if self._received < (reply.least or 0):
                 raise ConnectionError(f"the reply ended at byte {self._received:,}")
-            if reply.least is not None or self._received == last_end:
+            if reply.least is not None:
                 return
+            if self._received == last_end:
+                return self._require_whole_lines()
             last_end = self._received
+
+    def _require_whole_lines(self) -> None:
+        """Refuses a table of unknown size that ends within a line. A limit on the size of replies
+        cuts each of them at the same byte, but seldom between two lines."""
+        is_table = redact(self._remote.url_of(self._name)).lower().endswith(_TABLE_SUFFIXES)
+        if is_table and not self._ends_a_line and "gzip" not in self.encoding.lower():
+            raise RefusedReplyError(
+                f"the server states no size, and the reply ends within a line, at byte "
+                f"{self._received:,}; download the file, and import it if it is whole"
+            )
 
     def _skip_received(self, pieces: Iterator[bytes], least: int | None) -> bytes:
         """Reads past the bytes that were given out, and returns the rest of the last piece."""

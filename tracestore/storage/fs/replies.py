@@ -30,7 +30,8 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply:
-    """
+    """A server's answer to a request for a file.
+
     Attributes:
         start: Where in the file the pieces begin.
         pieces: The bytes as they were sent. They may end early.
@@ -143,7 +144,8 @@ def _get_rest(system: Any, url: str, start: int, known: Version) -> Any:
         return file
     # Some servers ignore If-Range, so the reply has to name the version too.
     in_place = file.r.headers.get("Content-Range", "").startswith(f"bytes {start}-")
-    if in_place and _http_version(file.r) == known:
+    version = _http_version(file.r)
+    if in_place and known in (version, version._replace(size=None)):
         return file
     file.close()
     return None
