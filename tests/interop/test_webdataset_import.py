@@ -399,9 +399,23 @@ def test_sparse_members_of_gnu_tar(tmp_path, monkeypatch, version):
         ts.import_dataset(shard, tmp_path / "other")
 
 
-def test_a_shard_that_the_info_file_lacks_is_named(folder, tmp_path, caplog):
+def test_a_shard_that_the_info_file_lacks_is_not_left_out(folder, tmp_path, caplog):
     splits = timm()["splits"] | {"val": {"filenames": ["v-{0..0}.tar"]}}
     (folder / "_info.json").write_text(json.dumps({"splits": splits}))
-    pack(folder / "v-0.tar", classes([8])), pack(folder / "s-2.tar", classes([9]))
+    pack(folder / "v-0.tar", classes([8])), pack(folder / "test.tar", classes([7]))
     assert len(ts.import_dataset(folder, tmp_path / "out", split="train")) == 5
-    assert "also holds 's-2.tar', 'v-0.tar', which" in caplog.text
+    assert "also holds 'test.tar', which" in caplog.text
+    pack(folder / "s-2.tar", classes([9]))
+    with pytest.raises(ValueError, match="also holds 's-2.tar', which _info.json doesn't list"):
+        ts.import_dataset(folder, tmp_path / "out", split="train")
+    assert len(ts.import_dataset(folder / "_info.json", tmp_path / "out", split="train")) == 5
+
+
+def test_a_later_shard_of_a_data_key_is_not_left_out(tmp_path):
+    folder = pack(tmp_path / "in/a/s-0.tar", classes(range(3))).parents[1]
+    (folder / "wdinfo.json").write_text(json.dumps({"data_list": ["s-0.tar"], "data_keys": ["a"]}))
+    pack(folder / "depth/s-0.tar", classes(range(3)))
+    assert len(ts.import_dataset(folder, tmp_path / "out")) == 3
+    pack(folder / "a/s-1.tar", classes([9]))
+    with pytest.raises(ValueError, match="also holds 'a/s-1.tar', which wdinfo.json"):
+        ts.import_dataset(folder, tmp_path / "out")

@@ -229,10 +229,13 @@ def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
     if listing is not None:
         if listing.info is None and formats.NPZ in map(formats.format_of, files):
             raise ValueError(f"{source} holds shards and .npz files; choose some, as with '*.tar'")
-        check = folders.require_all_taken if listing.info is None else folders.warn_of_unlisted
-        check(source, [file for shard in listing.shards for file in shard.archives.values()])
+        taken = [file for shard in listing.shards for file in shard.archives.values()]
+        if listing.info is None:
+            folders.require_all_taken(source, taken)
+        else:
+            folders.require_all_listed(source, listing.info, taken)
         return listing
-    if arrays := _arrays_in(source, files):
+    if arrays := _arrays_in(source, files) or _with_formats(folders.partitions_below(source)):
         return arrays
     if any(records.parse_name(file.name) for file in files):
         raise ValueError(f"{source} is a tracestore dataset already; `tracestore sort` copies one")

@@ -21,17 +21,20 @@ logger = logging.getLogger(__name__)
 _UNREADABLE = (
     *(".mat", ".nc", ".nc4", ".fits", ".root", ".feather", ".arrow", ".safetensors", ".jsonl"),
     *(".xls", ".xlsx", ".pkl", ".pickle", ".rds", ".rdata", ".jld2"),
+    *(".tzst", ".txz", ".tbz2"),
 )
 #: In a subfolder, such files are taken for logs and checkpoints, unless others are imported.
 _LOGS = (".csv", ".tsv", ".txt", ".dat", ".jsonl", ".pt", ".pth", ".safetensors", ".pkl", ".pickle")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
+_PARTITION = re.compile(r"([^/=]+=[^/=]*/)+[^/]+\.(parquet|pq)")
 
 
 def require_all_taken(folder: Input, taken: Collection[Input]) -> None:
     """Refuses a folder that holds other data than the files taken from it, and names its notes."""
     suffixes = [PurePosixPath(file.name).suffix for file in taken]
     logs = {*_LOGS} - {suffix.lower() for suffix in suffixes}
-    others = sorted({*_paths(folder)} - {file.name for file in taken})
+    known = set(taken)
+    others = [path for path in _paths(folder) if folder / path not in known]
     data = [
         path
         for path in others
@@ -46,10 +49,30 @@ def require_all_taken(folder: Input, taken: Collection[Input]) -> None:
     _warn(folder, others)
 
 
-def warn_of_unlisted(folder: Input, listed: Collection[Input]) -> None:
-    """Names the shards in a folder that its info file doesn't list for this import."""
-    shards = {file for file in folder.files() if file.name.lower().endswith(tar.SUFFIXES)}
-    _warn(folder, [file.name for file in shards - {*listed}])
+def require_all_listed(folder: Input, info: Input, taken: Collection[Input]) -> None:
+    """Refuses a folder if its info file lists some shards of a numbered series, but not others.
+
+    Unlisted shards with unlike names may belong to another split, and are named in a warning.
+    """
+    listed = {*taken, *listing.shards_of_all_splits(info)}
+    shards = (path for path in _paths(folder) if path.lower().endswith(tar.SUFFIXES))
+    others = [path for path in shards if folder / path not in listed]
+    series = {_series(file) for file in taken}
+    lost = [path for path in others if _series(folder / path) in series]
+    if lost and info == folder / info.name:
+        raise ValueError(
+            f"{folder} also holds {quoted(lost)}, which {info.name} doesn't list; name {info} to "
+            "import only the shards that it lists, or else name the shards with a pattern"
+        )
+    _warn(folder, others)
+
+
+def partitions_below(folder: Input) -> list[Input]:
+    """Returns the Parquet files of a table that is partitioned into folders such as `heat=1/`."""
+    files = [folder / path for path in _paths(folder) if _PARTITION.fullmatch(path)]
+    if files:
+        require_all_taken(folder, files)
+    return files
 
 
 def patterns_below(folder: Input) -> list[str]:
@@ -78,7 +101,8 @@ def _paths(folder: Input) -> list[str]:
 
 
 def _holds_data(folder: Input, path: str) -> bool:
-    """A .txt file is taken for notes, unless it begins with several words, most of them numbers."""
+    """Says whether a file seems to hold data. A .txt file is taken for notes, unless it begins
+    with several words, most of them numbers."""
     if not path.lower().endswith(".txt"):
         suffixes = (*formats.SUFFIXES, *tar.SUFFIXES, *_UNREADABLE, "/")
         return _COMPRESSED.sub("", path.lower()).endswith(suffixes)
@@ -86,6 +110,11 @@ def _holds_data(folder: Input, path: str) -> bool:
         words = re.findall(rb"[^\s,;|]+", stream.read(1 << 16))
     numbers = sum(bool(re.fullmatch(rb"[-+.0-9]+([eE][-+0-9]+)?", word)) for word in words)
     return numbers > 1 and 2 * numbers > len(words)
+
+
+def _series(shard: Input) -> tuple[Input, str]:
+    """Returns what shards that differ only in their numbers have in common."""
+    return shard.parent, re.sub(r"[0-9]+", "", shard.name)
 
 
 def _warn(folder: Input, paths: Collection[str]) -> None:

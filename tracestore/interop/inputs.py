@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote
 
 import xxhash
 
@@ -59,6 +60,10 @@ class Input:
                 path = posixpath.join(path, step)
         return Input(path + query, self.storage_options)
 
+    def child(self, relative: str) -> Input:
+        """Joins a path as `/` does, but takes characters such as # and % literally in a URL."""
+        return self / (quote(relative) if is_http(self.location) else relative)
+
     def expand(self) -> list[Input]:
         """What this names if it is a glob or a brace pattern, and otherwise itself."""
         stores = self.name.lower().endswith(".zarr")  # The one format whose files are folders.
@@ -68,7 +73,7 @@ class Input:
     def files(self) -> list[Input]:
         """What a folder holds, apart from hidden files. Over HTTP, which can't list, nothing."""
         found = [] if is_http(self.location) else listing.entries(self._lister())
-        names = sorted(name for name, is_folder in found if not is_folder)
+        names = sorted(entry.name for entry in found if not entry.is_folder)
         return [self / name for name in names if not name.startswith(".")]
 
     def is_file(self) -> bool:
@@ -97,7 +102,12 @@ class Input:
             return None
 
     def walk(self) -> list[str]:
-        """The relative paths of all the files below a folder, hidden ones too."""
+        """Returns the relative paths of all the files below a folder, hidden ones too.
+
+        Raises ValueError over HTTP, where an index page may name only some of them, or none.
+        """
+        if is_http(self.location):
+            raise ValueError(f"HTTP can't list the files below {self}")
         return listing.walk(self._lister())
 
     @contextmanager
@@ -133,7 +143,7 @@ class Input:
     def _is_listed(self) -> bool:
         with suppress(PermissionError):
             return not is_http(self.location) and any(
-                name == self.name for name, _ in listing.entries(self.parent._lister())
+                entry.name == self.name for entry in listing.entries(self.parent._lister())
             )
         return False
 
@@ -142,15 +152,25 @@ class Input:
         return split_query(self.location) if self.is_remote else (self.location, "")
 
 
-def digest_of(files: Iterable[tuple[str, Input]]) -> str:
-    """Returns a digest of every byte of some files, each of which comes with a name."""
-    digest = xxhash.xxh3_64()
+class FileDigests(NamedTuple):
+    """One digest of some files together with their names, and the digest of each by its name."""
+
+    together: str
+    each: dict[str, int]
+
+
+def digests_of(files: Iterable[tuple[str, Input]]) -> FileDigests:
+    """Reads every byte of some files, each of which comes with a name."""
+    together, each = xxhash.xxh3_64(), {}
     for name, file in files:
-        digest.update(name.encode(errors="replace") + b"\0")
+        together.update(name.encode(errors="replace") + b"\0")
+        own = xxhash.xxh3_64()
         with file.open() as stream:
             while data := stream.read(1 << 20):
-                digest.update(data)
-    return digest.hexdigest()
+                together.update(data)
+                own.update(data)
+        each[name] = own.intdigest()
+    return FileDigests(together.hexdigest(), each)
 
 
 def read_up_to(file: IO[bytes], size: int) -> bytes:

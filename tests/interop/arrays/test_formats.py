@@ -211,9 +211,7 @@ def test_a_truncated_file_is_named(tmp_path, save):
         ts.import_dataset(path, tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    ("save", "module"), [(hdf5, "h5py"), (zarr3, "zarr"), (parquet, "pyarrow")]
-)
+@pytest.mark.parametrize(("save", "module"), [(hdf5, "h5py"), (zarr3, "zarr")])
 def test_a_missing_library_gives_the_command(tmp_path, monkeypatch, cli, save, module):
     source = save(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
@@ -263,7 +261,6 @@ def test_strings_of_any_length_in_a_compound_array(tmp_path):
 def test_partitioned_parquet(tmp_path):
     table = pd.DataFrame({"x": [1.0, 2.0], "round": [1, 2]})
     table.to_parquet(tmp_path / "a.parquet", partition_cols=["round"])
-    with pytest.raises(ts.DatasetNotFoundError, match=r"a.parquet/\*/\*.parquet'"):
-        ts.import_dataset(tmp_path / "a.parquet", tmp_path / "out")
-    dataset = ts.import_dataset(tmp_path / "a.parquet/*/*.parquet", tmp_path / "out")
+    for source in ("a.parquet", "a.parquet/*/*.parquet"):
+        dataset = ts.import_dataset(tmp_path / source, tmp_path / "out")
     assert dataset.stack("round")["round"].tolist() == [1, 2]

@@ -291,7 +291,9 @@ def test_a_bucket_with_data_in_a_subfolder_is_refused(tmp_path):
         ts.import_dataset(f"memory://{tmp_path.name}", tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", ["x.npy.gz", "x.h5.zst", "b.tar.xz", "x.jsonl", "x.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["x.npy.gz", "x.h5.zst", "b.tar.xz", "b.tzst", "x.jsonl", "x.safetensors"]
+)
 def test_a_folder_with_data_that_no_importer_reads_is_refused(tmp_path, name):
     np.save(tmp_path / "theta.npy", NOISE), (tmp_path / name).touch()
     with pytest.raises(ValueError, match=f"also holds '{name}'"):
@@ -373,3 +375,38 @@ def test_no_name_becomes_a_path_in_any_export(tmp_path, format):
         imported = ts.import_dataset(file, tmp_path / kind / "out")
         assert list(imported) == list(ts.OfflineDataset(tmp_path / kind / "raw"))
     assert {path.name for path in tmp_path.glob("*/*")} == {"raw", "a", "out"}
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_unnamed_arrays_of_parameters_and_outputs_do_not_follow_one_another(tmp_path, width):
+    np.savez(tmp_path / "theta.npz", NOISE[:, :2]), np.savez(tmp_path / "x.npz", -NOISE[:, :width])
+    with pytest.raises(ts.NotStackableError, match="both hold only 'arr_0'"):
+        ts.import_dataset(tmp_path / "*.npz", tmp_path / "out")
+    for number in range(2):
+        np.savez(tmp_path / f"run{number}.npz", NOISE + number)
+    assert len(ts.import_dataset(tmp_path / "run*.npz", tmp_path / "out")) == 40
+
+
+@pytest.mark.parametrize("common", [np.array(7), np.arange(20) * 3])
+def test_files_that_repeat_a_seed_or_their_ids_are_paired(tmp_path, common):
+    np.savez(tmp_path / "theta.npz", theta=NOISE[0], common=common)
+    np.savez(tmp_path / "x.npz", x=NOISE[1], common=common + 1)
+    with pytest.raises(ts.NotStackableError, match="both have 'common'"):
+        ts.import_dataset(tmp_path / "*.npz", tmp_path / "out")
+    np.savez(tmp_path / "x.npz", x=NOISE[1], common=common)
+    dataset = ts.import_dataset(tmp_path / "*.npz", tmp_path / "out", latents="theta")
+    assert [column(dataset, name) for name in ("theta", "x")] == NOISE[:2].tolist()
+
+
+def test_tables_with_one_column_of_ids_are_paired(tmp_path):
+    (tmp_path / "theta.csv").write_text("run,theta\na,1.5\nb,2.5\n")
+    (tmp_path / "x.csv").write_text("run,x\na,3.5\nb,4.5\n")
+    dataset = ts.import_dataset(tmp_path / "*.csv", tmp_path / "out")
+    assert [(t["run"], t["theta"], t["x"]) for t in dataset] == [("a", 1.5, 3.5), ("b", 2.5, 4.5)]
+
+
+def test_a_partitioned_table_is_imported_by_its_folder(tmp_path):
+    table = pd.DataFrame({"x": NOISE[0], "heat": np.arange(20) // 5})
+    table.to_parquet(tmp_path / "runs.parquet", partition_cols=["heat"])
+    dataset = ts.import_dataset(tmp_path / "runs.parquet", tmp_path / "out")
+    assert {name: column(dataset, name) for name in table} == table.to_dict("list")

@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 import tracestore as ts
+from tests.flaky_server import serving
 from tracestore.interop.inputs import Input
 from tracestore.storage.fs.patterns import expand
 
@@ -80,3 +81,15 @@ def test_a_broken_link_that_matches_is_not_left_out(folder):
     with pytest.raises(FileNotFoundError, match="root/c"):
         (folder / "*/x.csv").expand()
     assert len((folder / "*.csv").expand()) == len((folder / "**/x.csv").expand()) == 2
+
+
+@pytest.mark.parametrize("folder", ["path"], indirect=True)
+def test_a_link_to_a_folder_above_is_followed_only_by_a_single_step(folder):
+    os.symlink("..", f"{folder}/a/up")
+    assert (folder / "a").walk() == sorted(f[2:] for f in FILES if f.startswith("a/"))
+    assert folder / "a/up/b/x.csv" in (folder / "*/up/b/x.csv").expand()
+
+
+def test_a_walk_over_http_is_not_taken_for_an_empty_folder(tmp_path):
+    with serving(tmp_path) as server, pytest.raises(ValueError, match="HTTP can't list"):
+        Input(f"{server.url}/runs").walk()

@@ -13,6 +13,8 @@ import s3fs
 
 import tracestore as ts
 from tests.flaky_server import serving
+from tests.interop.arrays.test_nothing_lost import NOISE, column
+from tests.interop.arrays.test_zarr import save
 from tests.storage.fs.proxy import proxying
 from tests.support import branching, ids, python, shelves
 from tracestore.interop.inputs import Input
@@ -233,3 +235,20 @@ def test_objects_may_be_stored_compressed(s3, options, raw_path, leave_out):
             s3.pipe_file(f"{folder}/{file.name}", data, ContentEncoding="gzip")
     dataset = ts.OfflineDataset(f"s3://{folder}", storage_options=options, allow_incomplete=True)
     assert list(dataset) == list(ts.OfflineDataset(raw_path))
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize(("version", "layout"), [(2, {}), (3, {"shards": (10,)})])
+def test_a_zarr_store_outlasts_failures_but_not_refusals(s3, options, tmp_path, version, layout):
+    save(tmp_path / "a.zarr", NOISE[0], version, fill_value=-1, **layout)
+    s3.put(str(tmp_path / "a.zarr"), f"traces/{version}.zarr", recursive=True)
+    url = f"s3://traces/{version}.zarr"
+    with proxying(options["endpoint_url"]) as proxy:
+        through = {**options, "endpoint_url": proxy.url}
+        proxy.faults = {"/1": [None, *[403] * 99]}
+        with pytest.raises(PermissionError, match="403"):
+            ts.import_dataset(url, tmp_path / "out", storage_options=through)
+        proxy.faults = {"/1": [503, None] * 20}
+        dataset = ts.import_dataset(url, tmp_path / "out", storage_options=through)
+    assert column(dataset, "train/x") == NOISE[0].tolist()
+    assert dataset[0].id == ts.import_dataset(tmp_path / "a.zarr", tmp_path / "local")[0].id

@@ -81,13 +81,14 @@ class ArrayImporter:
             **roles.to_json(),
             **text.to_json(),
         }
-        sources = join(files)
+        sources = join(files, repeats=not earlier)
         self.source = checksummed_json.digest([source.digest for source in sources])
         is_new = self.source not in earlier
         tables = [_table(source, roles, self.options, is_new) for source in sources]
         _require_distinct([table for table in tables if table.length], sources[0])
         if is_new:
             _require_alike(tables)
+            _require_named(sources)
             for table in tables:
                 if isinstance(table, _Foreign):
                     table.require_clear(roles)
@@ -331,6 +332,24 @@ def _require_alike(tables: Sequence[_Table]) -> None:
                 f"be paired, since {why}. If they describe the same traces, join them into one "
                 "file; if not, import them one by one, and they append"
             )
+
+
+def _require_named(sources: Sequence[Source]) -> None:
+    """Refuses files of different names that hold only `arr_0` and may describe the same traces.
+    `np.savez` gives that name to any array, be it theta or x."""
+    unnamed = {
+        re.sub(r"[0-9]+", "", source.files[0].label.name): source
+        for source in sources
+        if source.headers.keys() == {"arr_0"}
+    }
+    shapes = {source.headers["arr_0"].shape for source in unnamed.values()}
+    if len({shape[:1] for shape in shapes}) == 1 and (len(unnamed) == 2 or len(shapes) > 1):
+        first, second, *_ = unnamed.values()
+        raise NotStackableError(
+            f"{first} and {second} both hold only 'arr_0'. If they hold different values of the "
+            "same traces, name the arrays, as with np.savez(path, theta=theta); if they hold "
+            "different traces, import them one by one, and they append"
+        )
 
 
 def _cut(table: _Table) -> list[range]:

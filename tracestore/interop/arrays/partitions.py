@@ -37,7 +37,7 @@ def _named_by_folders(file: Input) -> dict[str, str]:
 
 
 def _constant(text: str, count: int) -> np.ndarray:
-    """A partition column. Numbers are float64, since another folder may have a fraction."""
+    """Returns a partition column. Numbers are float64, since another folder may have a fraction."""
     value: str | float = text
     if text == "__HIVE_DEFAULT_PARTITION__":
         value = math.nan

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,9 +16,12 @@ from typing import Any, NamedTuple
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.contents import UNNAMED, Header, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
-from tracestore.interop.inputs import Input, digest_of
+from tracestore.interop.inputs import Input, digests_of
 from tracestore.jobs.results import quoted
 from tracestore.storage import checksummed_json
+
+#: About how many values of two arrays are compared at a time.
+_COMPARED_VALUES = 1 << 16
 
 
 class Label(NamedTuple):
@@ -73,7 +78,7 @@ class File:
         """Opens a file. `implied` says whether to take the arrays that it only implies."""
         stamp = _stamp(file)
         with formats.blaming(file), format.open(file, *arguments) as found:
-            digest, index = found.digest or digest_of([("", file)]), found.index()
+            digest, index = found.digest or digests_of([("", file)]).together, found.index()
         omitted = set() if implied else found.implied
         headers = {n or label.name: h for n, h in found.headers.items() if n not in omitted}
         if UNNAMED in found.headers:  # The same values under another name are another source.
@@ -191,17 +196,26 @@ class Source:
             yield {name: opened[n][name] for name, n in self._owners.items() if name in opened[n]}
 
 
-def join(files: Sequence[File]) -> list[Source]:
-    """Files that have no name in common are one source; or else, those of a batch or a folder."""
+def join(files: Sequence[File], repeats: bool) -> list[Source]:
+    """Files that have no name in common are one source; or else, those of a batch or a folder.
+
+    Args:
+        repeats: Files may also have arrays in common that are equal, such as a seed or ids.
+    """
     _require_named_columns(files)
 
     def complement(some: Sequence[File]) -> bool:
-        names = [
-            n for file in some for n in file.headers.keys() - file.keys - file.partitions.keys()
-        ]
-        names += {name for file in some for name in file.keys}
+        own = [file.headers.keys() - file.keys - file.partitions.keys() for file in some]
+        counts = Counter(itertools.chain(*own, {name for file in some for name in file.keys}))
+        common = {name for name, count in counts.items() if count > 1}
         partitions = {pair for file in some for pair in file.partitions.items()}
-        return len(set(names)) == len(names) and len(dict(partitions)) == len(partitions)
+        if len(dict(partitions)) < len(partitions):
+            return False
+        return not common or (
+            repeats
+            and all(_has_own_rows(file, names - common) for file, names in zip(some, own))
+            and all(_are_equal(some, name) for name in sorted(common))
+        )
 
     keys: list[Callable[[File], Any]] = [
         lambda file: file.label.batch,
@@ -214,6 +228,31 @@ def join(files: Sequence[File]) -> list[Source]:
         if all(map(complement, groups.values())):
             return [Source(_with_failed_runs(some)) for some in groups.values()]
     return [Source((file,)) for file in files]
+
+
+def _has_own_rows(file: File, names: set[str]) -> bool:
+    """Says whether one of these arrays of a file is more than a single value."""
+    return any(file.headers[name].shape for name in names)
+
+
+def _are_equal(files: Sequence[File], name: str) -> bool:
+    """Says whether an array has the same values in all the files that have it."""
+    holders = [file for file in files if name in file.headers]
+    header = holders[0].headers[name]
+    if header.problem or len({file.headers[name][:3] for file in holders}) > 1:
+        return False
+    pieces: list[Any] = [()]
+    if header.shape:
+        count, step = header.shape[0], _COMPARED_VALUES // max(math.prod(header.shape[1:]), 1) + 1
+        pieces = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    with ExitStack() as stack:
+        readers = [stack.enter_context(file.open())[name] for file in holders]
+        return all(len({_as_text(read(rows)) for read in readers}) == 1 for rows in pieces)
+
+
+def _as_text(values: Any) -> str:
+    """Returns every digit of some values, in a form in which a NaN equals another."""
+    return repr(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
@@ -235,7 +274,8 @@ def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
 
 
 def _require_named_columns(files: Sequence[File]) -> None:
-    """pandas and R number the columns of any matrix alike, be it theta or x."""
+    """Refuses tables of different names whose columns are only numbered, since pandas and R
+    number those of any matrix alike, be it theta or x."""
     numbered = {
         re.sub(r"[0-9]+", "", file.label.name): file.input
         for file in files

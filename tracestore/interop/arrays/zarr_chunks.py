@@ -86,12 +86,13 @@ def _stored(array: Any, store: Input, files: Collection[str]) -> np.ndarray:
     stored = np.zeros(np.multiply(_grid(array.shape, outer), within), bool)
     for place, path in paths(array).items():
         if path in files:
-            stored[_span(place, within)] = not array.shards or _in_shard(array, store / path)
+            stored[_span(place, within)] = not array.shards or _in_shard(array, store.child(path))
     return stored[tuple(map(slice, _grid(array.shape, array.chunks)))]
 
 
 def _in_shard(array: Any, shard: Input) -> np.ndarray:
-    """A shard's index has an offset and a size for each chunk, with all bits set if it has none."""
+    """Says of each chunk of a shard whether it is stored. The shard's index has an offset and a
+    size for each, with all bits set if it isn't."""
     codec, within = array.metadata.codecs[-1], _grid(array.shards, array.chunks)
     size, checksum = 16 * math.prod(within), 4 * (len(codec.index_codecs) - 1)
     with shard.local_copy() as path, path.open("rb") as file:

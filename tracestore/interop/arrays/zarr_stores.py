@@ -8,13 +8,13 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from http import HTTPStatus
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from tracestore.errors import DatasetNotFoundError, TraceStoreError
 from tracestore.interop.arrays import zarr_chunks
 from tracestore.interop.arrays.contents import UNNAMED, Contents
-from tracestore.interop.inputs import Input, digest_of
+from tracestore.interop.inputs import Input, digests_of
 from tracestore.interop.optional import require
 from tracestore.storage.fs.urls import is_http
 
@@ -22,104 +22,115 @@ from tracestore.storage.fs.urls import is_http
 MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _METADATA = (*MARKERS, ".zattrs", ".zmetadata")
 _CHUNK = re.compile(r"(.+?)/(c[./])?[0-9]+([./][0-9]+)*")
+_ORPHAN = "it has chunks, but no zarr.json or .zarray in a group; restore that"
+_LOST = "only the consolidated metadata has it; restore its files, or consolidate again"
 
 
 class _Survey(NamedTuple):
     """What a look at every file of a store has found.
 
     Attributes:
+        names: The paths of its groups and arrays.
         doubts: For each array that may have lost chunks, the reason to think so.
-        orphans: The folders that hold chunks, but are no array.
+        problems: For each array that can't be opened, the reason.
+        digests: The digest of each file if the store is at a URL, by which to notice a change.
     """
 
+    names: list[str]
     doubts: dict[str, str]
-    orphans: list[str]
+    problems: dict[str, str]
+    digests: dict[str, int] | None
 
 
 @contextmanager
 def open_zarr(folder: Input, survey: _Survey | None = None) -> Iterator[Contents]:
-    """An array within groups is named by its path, as in `train/x`."""
+    """Opens a store. An array within groups is named by its path, as in `train/x`."""
     zarr, contents = require("zarr", "zarr", "zarr stores"), Contents()
     if not hasattr(zarr.Group, "members"):
         raise ImportError("zarr stores need zarr 3; install it with `pip install 'zarr>=3'`")
-    nodes, arrays = _nodes(zarr, folder), {}
-    for name, node in nodes.items():
-        contents.add_attributes(name, node.attrs)
-        if isinstance(node, zarr.Group):
-            continue
-        if _uses_pickle(node.metadata.to_dict()):
-            contents.refuse(name, "it holds pickled objects, which tracestore never loads")
-        else:
-            contents.add(name, node.shape, node.dtype, node.__getitem__, (node.chunks or [1])[0])
-            arrays[name] = node
-    if survey is None:
-        files = _files(folder, nodes, arrays)
-        contents.digest = digest_of((path, folder / path) for path in sorted(files))
-        groups = {name for name, node in nodes.items() if isinstance(node, zarr.Group)}
-        survey = _Survey({}, _orphans(files, nodes.keys() - groups))
-        for name, array in arrays.items():
-            if gaps := zarr_chunks.find_gaps(array, folder, files):
-                if gaps.are_meant:
-                    contents.remarks.append(f"{name or folder.name!r}: {gaps.text}")
-                else:
-                    survey.doubts[name] = f"{gaps.text}. {zarr_chunks.ADVICE}"
-    for name, doubt in survey.doubts.items():
-        contents.amend(name, doubt=doubt)
-    for name in survey.orphans:
-        contents.refuse(name, "it has chunks, but no zarr.json or .zarray in a group; restore that")
-    contents.hints = (survey,)
-    yield contents
+    from tracestore.interop.arrays.zarr_remote import RemoteStore
 
-
-def _nodes(zarr: Any, folder: Input) -> dict[str, Any]:
-    """Returns the store's groups and arrays, in the order of their paths."""
-    from tracestore.storage.fs.clients import client_options  # fsspec is slow to import.
-
-    options = client_options(folder.location, folder.storage_options) if folder.is_remote else {}
-    options.pop("encoded", None)  # zarr doesn't escape the names of arrays.
-    root = zarr.open(folder.location, mode="r", storage_options=options or None)
-    if not isinstance(root, zarr.Group):
-        return {UNNAMED: root}
-    version, nodes = root.metadata.zarr_format, {}
-
-    def group(path: str) -> Any:
-        return zarr.open_group(
-            root.store, path=path, mode="r", zarr_format=version, use_consolidated=False
-        )
-
-    def visit(path: str) -> None:
-        nodes[path] = group(path)
-        for _, node in nodes[path].members():
-            if not isinstance(node, zarr.Group):
-                nodes[node.path] = node
-            elif node.path not in nodes:  # A web server's index links to the folder above.
-                visit(node.path)
-
-    if is_http(folder.location) and root.metadata.consolidated_metadata is not None:
-        # The server may list no folders, and then only the consolidated metadata has the names.
-        try:
-            visit(UNNAMED)
-        except require("aiohttp", "aiohttp", "HTTP URLs").ClientResponseError as error:
-            if error.status != HTTPStatus.FORBIDDEN or not nodes:
-                raise
-        for name, node in root.members(max_depth=None):
-            if name not in nodes:
-                nodes[name] = nodes[UNNAMED].get(name, node)
+    if folder.is_remote:
+        store = RemoteStore(folder, survey.digests if survey else None)
     else:
-        visit(UNNAMED)
-    return dict(sorted(nodes.items()))
+        store = zarr.storage.LocalStore(folder.location, read_only=True)
+    with store:
+        try:
+            root = zarr.open(store, mode="r")
+        except zarr.errors.NodeNotFoundError:
+            raise DatasetNotFoundError(f"there is no zarr store at {folder}") from None
+        survey = survey or _survey(zarr, root, folder, contents)
+        for name in survey.names:
+            node = _node(zarr, root, name)
+            contents.add_attributes(name, node.attrs)
+            if isinstance(node, zarr.Array) and name not in survey.problems:
+                chunk = (node.chunks or [1])[0]
+                contents.add(name, node.shape, node.dtype, node.__getitem__, chunk)
+        for name, doubt in survey.doubts.items():
+            contents.amend(name, doubt=doubt)
+        for name, problem in survey.problems.items():
+            contents.refuse(name, problem)
+        contents.hints = (survey,)
+        yield contents
 
 
-def _files(folder: Input, nodes: dict[str, Any], arrays: dict[str, Any]) -> set[str]:
-    """Returns the paths of the store's files. A web server is asked for each that it may have."""
-    if is_http(folder.location):
+def _survey(zarr: Any, root: Any, folder: Input, contents: Contents) -> _Survey:
+    """Looks at every file of a store, and enters its digest and any remarks in the contents."""
+    nodes, lost = _nodes(zarr, root, folder)
+    arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
+    if is_http(folder.location):  # A web server is asked for each file that it may have.
+        if not arrays and not lost:
+            raise TraceStoreError(
+                f"the server lists no arrays in {folder}; store their names with "
+                "zarr.consolidate_metadata, or download the store"
+            )
         paths = [posixpath.join(name, own) for name in nodes for own in _METADATA]
         paths += [path for array in arrays.values() for path in zarr_chunks.paths(array).values()]
-        return {path for path in paths if (folder / path).is_file()}
-    files = set(folder.walk())
-    for name in arrays.keys() - {posixpath.dirname(path) for path in files}:  # It is a link.
-        files.update(posixpath.join(name, path) for path in (folder / name).walk())
-    return files
+        files = set(filter(root.store.has, paths))
+    else:
+        files = set(folder.walk())
+    contents.digest, digests = digests_of((path, folder.child(path)) for path in sorted(files))
+    problems = dict.fromkeys(lost, _LOST) | dict.fromkeys(_orphans(files, {*arrays}), _ORPHAN)
+    doubts = {}
+    for name, array in arrays.items():
+        if _uses_pickle(array.metadata.to_dict()):
+            problems[name] = "it holds pickled objects, which tracestore never loads"
+        elif gaps := zarr_chunks.find_gaps(array, folder, files):
+            if gaps.are_meant:
+                contents.remarks.append(f"{name or folder.name!r}: {gaps.text}")
+            else:
+                doubts[name] = f"{gaps.text}. {zarr_chunks.ADVICE}"
+    return _Survey(sorted(nodes), doubts, problems, digests if folder.is_remote else None)
+
+
+def _nodes(zarr: Any, root: Any, folder: Input) -> tuple[dict[str, Any], list[str]]:
+    """Returns the store's groups and arrays by their paths, and the names of those that are lost.
+
+    A web server may list no folders, and then only the consolidated metadata has the names.
+    """
+    named: list[str] = []
+    if is_http(folder.location) and getattr(root.metadata, "consolidated_metadata", None):
+        named = [name for name, _ in root.members(max_depth=None)]
+    nodes, lost, waiting = {}, [], [UNNAMED]
+    while waiting:
+        path = waiting.pop()
+        try:
+            nodes[path] = node = _node(zarr, root, path)
+        except zarr.errors.NodeNotFoundError:
+            lost.append(path)
+            continue
+        if isinstance(node, zarr.Group):
+            listed = []
+            with suppress(PermissionError) if named else nullcontext():
+                listed = [member.path for _, member in node.members()]
+            waiting += listed or [name for name in named if posixpath.dirname(name) == path]
+    return nodes, lost
+
+
+def _node(zarr: Any, root: Any, path: str) -> Any:
+    """Opens a group or an array from its own metadata."""
+    place = {"path": path, "mode": "r", "zarr_format": root.metadata.zarr_format}
+    return zarr.open(root.store, **place, use_consolidated=False)
 
 
 def _orphans(files: set[str], arrays: set[str]) -> list[str]:
@@ -130,7 +141,7 @@ def _orphans(files: set[str], arrays: set[str]) -> list[str]:
 
 
 def _uses_pickle(metadata: dict[str, Any]) -> bool:
-    """An array names its own codecs, and one of them would unpickle its chunks."""
+    """Says whether an array names a codec that would unpickle its chunks."""
     return (
         "pickle" in repr([metadata.get(key) for key in ("codecs", "filters", "compressor")]).lower()
     )

@@ -11,7 +11,7 @@ from typing import Any
 from tracestore.errors import CorruptDatasetError, TraceStoreError
 from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
-from tracestore.interop.inputs import digest_of
+from tracestore.interop.inputs import digests_of
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
@@ -129,7 +129,7 @@ def _digest(shard: Shard) -> str:
 
 
 def _checksum(shard: Shard) -> str:
-    return digest_of(shard.archives.items())
+    return digests_of(shard.archives.items()).together
 
 
 def _samples(shard: Shard, decoder: foreign.Decoder) -> Iterator[Sample]:

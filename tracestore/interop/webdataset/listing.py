@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +86,18 @@ def read_object(file: Input) -> dict[str, Any]:
 
 def splits_of(fields: dict[str, Any]) -> dict[str, Any]:
     return fields["splits"] if isinstance(fields.get("splits"), dict) else {}
+
+
+def shards_of_all_splits(info: Input) -> list[Input]:
+    """Returns the shards that an info file lists under any split, as far as they can be found."""
+    shards = []
+    for entry in splits_of(read_object(info)).values():
+        if not isinstance(entry, dict):
+            continue
+        with suppress(ValueError, DatasetNotFoundError):
+            for name in _texts(entry, "filenames"):
+                shards += _resolve(info, name).expand()
+    return shards
 
 
 def _has_splits(info: Input) -> bool:

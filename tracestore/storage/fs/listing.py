@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     name: str
     #: None for a link whose target can't be reached, which may be a file or a folder.
     is_folder: bool | None
+    #: It is a link to a folder that holds it, so a walk that followed it would never end.
+    is_loop: bool = False
 
 
 #: Lists a folder, given its path relative to some root, which is itself "".
@@ -51,8 +53,10 @@ def walk(ls: Lister) -> list[str]:
     """Returns the relative paths of all the files below the root, hidden ones too."""
 
     def files(folder: str, held: list[Entry]) -> Iterator[str]:
-        for name, is_folder in held:
+        for name, is_folder, is_loop in held:
             path = posixpath.join(folder, name)
+            if is_loop:
+                continue
             if not is_folder:
                 yield path
             elif name.startswith("."):
@@ -75,13 +79,13 @@ def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
         step, *rest = steps
         if step == "**":
             yield from matches(folder, rest or ["*"])
-        for name, is_folder in [Entry(step, True)] if step in (".", "..") else ls(folder):
+        for name, is_folder, is_loop in [Entry(step, True)] if step in (".", "..") else ls(folder):
             hidden = name.startswith(".") and not step.startswith(".")
             if hidden or not fnmatch.fnmatchcase(name, step):
                 continue
             path = posixpath.join(folder, name)
             if step == "**":
-                if is_folder:
+                if is_folder and not is_loop:
                     yield from matches(path, steps)
             elif rest:
                 if is_folder in (True, None):
@@ -94,17 +98,19 @@ def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
 
 
 def _list_local(root: str, folder: str) -> list[Entry]:
-    """Follows links, except to a folder on the way here."""
-    path = Path(root, folder)
-    way_here = {
-        os.path.realpath(Path(root, each)) for each in [Path(folder), *Path(folder).parents]
-    }
-    with os.scandir(path) as found:
+    """Lists a folder on disk, in which a link counts as what it leads to."""
+    steps = [Path(folder), *Path(folder).parents]
+    way_here = [Path(os.path.realpath(root / step)) for step in steps]
+    above = {str(each) for step in way_here for each in [step, *step.parents]}
+    with os.scandir(Path(root, folder)) as found:
         return [
-            Entry(each.name, None if _is_broken_link(each) else each.is_dir())
+            Entry(
+                each.name,
+                None if _is_broken_link(each) else each.is_dir(),
+                each.is_symlink() and os.path.realpath(each) in above,
+            )
             for each in found
             if each.name != "lost+found"  # A disk's own folder, which only root may list.
-            and not (each.is_symlink() and os.path.realpath(each) in way_here)
         ]
 
 
