@@ -13,7 +13,7 @@ from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
 from tracestore.interop.arrays.layout import Roles
-from tracestore.interop.arrays.text_tables import TextOptions
+from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.interop.inputs import Input
 from tracestore.interop.webdataset import listing as shards

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tracestore.interop.arrays import text_files, text_rows
-from tracestore.interop.arrays.text_tables import TextOptions, open_table
+from tracestore.interop.arrays.text import parsing
+from tracestore.interop.arrays.text.files import TextOptions
+from tracestore.interop.arrays.text.tables import open_table
 from tracestore.interop.inputs import Input
 
 HEADER, ROWS = "a,b,y\n", "1,2.5,0.1\n-3,4e-2,7\n"
@@ -13,10 +14,9 @@ COLUMNS = {"a": [1, -3], "b": [2.5, 0.04], "y": [0.1, 7]}
 NAN = float("nan")
 
 
-@pytest.fixture(params=[3, 1 << 18], ids=["small chunks", "one chunk"])
-def read(tmp_path, monkeypatch, request):
+@pytest.fixture
+def read(tmp_path):
     """Reads a text as a file, and returns its columns. `read.remarks` is what the user is told."""
-    monkeypatch.setattr(text_files, "_CHUNK_CHARACTERS", request.param)
 
     def read(text, name="t.csv", tags=(), **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -94,6 +94,12 @@ def test_what_surrounds_the_rows_is_left_out_and_reported(read, dialect, text, r
         "a b y\n--- --- ---\n1 2,5 0,1\n-3 4e-2 7\nEnd of table\n",
         '"a" "b" "y"\n1 2.5D+00 0.1\n-3 4.0D-02 7\n',
         "% a b y\n1 2.5 0.1\n-3 4e-2 7\n",
+        "# a,b,y\n1 2.5 0.1\n-3 4e-2 7\n",
+        "# a, b, y\n1 2.5 0.1\n-3 4e-2 7\n",
+        '"a" "b" "y"\n"1" 1 2.5 0.1\n"2" -3 4e-2 7\n',
+        '"a"\t"b"\t"y"\n"r1"\t1\t2.5\t0.1\n"r2"\t-3\t4e-2\t7\n',
+        "% Model,m.mph\n% Nodes,2\n% a,b,y\n1,2.5,0.1\n-3,4e-2,7\n",
+        "! some output\na b y\n1 2.5 0.1\n! half way there\n-3 4e-2 7\n",
         "sep=;\r\na;b;y\r\n1;2,5;0,1\r\n-3;0,04;7\r\n",
         '"sep=:"\na:b:y\n1:2.5:0.1\n-3:4e-2:7\n',
         "sep=§\na§b§y\n1§2.5§0.1\n-3§4e-2§7\n",
@@ -130,7 +136,16 @@ def test_other_ways_to_write_the_same_table(read, text):
         ("u,v\nred,big\nblue,small\n", {"u": ["red", "blue"], "v": ["big", "small"]}),
         ("a;b\n1.234,5;1\n12.000;2\n", {"a": [1234.5, 12000], "b": [1, 2]}),
         ('a,b\n"1,234.5",12 000\n', {"a": [1234.5], "b": [12000]}),
-        ("a;b\n12.000;0,5\n950;1\n", {"a": [12000, 950], "b": [0.5, 1]}),
+        ('a,b\n"12,000",0.5\n950,1\n', {"a": [12000, 950], "b": [0.5, 1]}),
+        ("# a b\n12.125 1\n950 2\n", {"a": [12.125, 950], "b": [1, 2]}),
+        ("a\n0.1500-101\n", {"a": [0.15e-101]}),
+        ("a;b\n0,5;1\n#NV;#NV\n", {"a": [0.5, NAN], "b": [1, NAN]}),
+        (",0\n0,3\n1,7\n", {"0": [3, 7]}),
+        ("y,4000,3998\n1,2,5\n", {"y": [1], "4000": [2], "3998": [5]}),
+        ("y,1e-3,1e-2\n1,2,5\n", {"y": [1], "1e-3": [2], "1e-2": [5]}),
+        ("y,7,3,5\n1,2,5,3\n", {"y": [1], "7": [2], "3": [5], "5": [3]}),
+        ("id,410,400\nr1,0.5,0.6\n", {"id": ["r1"], "410": [0.5], "400": [0.6]}),
+        ("% Model:  m.mph\n% Nodes:  1\n% x    T (K)\n1    2\n", {"x": [1], "T (K)": [2]}),
         ("a;b\n1,500;0,5\n", {"a": [1.5], "b": [0.5]}),
         ("a,b\n-inf,1e300\n", {"a": [-np.inf], "b": [1e300]}),
     ],
@@ -177,7 +192,18 @@ def test_names_and_cells_that_look_like_something_else(read, text, columns):
         ("run_0,1,2\nrun_1,0.3,0.4\n", "line 1 has .* names that aren't numbers$"),
         ("alpha,0.1,0.2\nbeta,0.4,0.3\n", "names that aren't numbers$"),
         ("failed,0.5\n0.1,0.2\n0.3,0.4\n", "add a line of names"),
-        ('"a","b"\n"1",2,3\n', "row.names=FALSE"),
+        ("a,b\nr1,2,3\n", "row.names=FALSE"),
+        ("id,x\n1,-\n2,0.5\n", "line 2 has '-'"),
+        ("id,x\n1,None\n2,0.5\n", "line 2 has 'None'"),
+        ("a,b\nNone,None\n2,0.5\n", "both line 1 .* and line 2"),
+        ("a,b\n-,-\n2,0.5\n", "both line 1 .* and line 2"),
+        ("a;b\n0,5;1\n#WERT!;#WERT!\n", "line 3 has '#WERT!'"),
+        ("a,b\n0.5,1\n####,####\n2,3\n", "line 3 has '####'"),
+        ("run,x\nr1,1\n% yield,2\n", "line 3 .* a row or a comment"),
+        ("# a b\n1 2\n# b a\n4 3\n", "line 3 .* another order"),
+        ("# Model: m.mph\n# Nodes: 2\n1 2\n3 4\n", "no line above it names"),
+        ("# Probe 0 (0 0 0)\n# Probe 0 1\n# Time\n0.5 2 3\n", "no line above it names"),
+        ("a;b\n12.000;0,5\n950;1\n", "line 2 has '12.000'.*--decimal"),
         ("a,é\n1,2\n".encode("cp1252"), "line 1 .*--encoding cp1252"),
         (CLEAN.encode("utf-16"), "line 1 .*--encoding utf-16"),
         (CLEAN.encode("utf-16-be"), "line 1 .*--encoding utf-16"),
@@ -188,6 +214,32 @@ def test_what_is_unclear_is_refused_with_the_line_and_the_fix(read, text, messag
     with pytest.raises(ValueError, match=message) as refusal:
         read(text)
     assert "--skip-rows" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("line", ["5,6", "5,6,7,8", "oops,6,7", "#DIV/0!,6,7", "y,b,a"])
+def test_no_advice_hides_a_row_or_a_second_header(read, line):
+    with pytest.raises(ValueError, match="line 4") as refusal:
+        read(f"{CLEAN}{line}\n{ROWS}")
+    assert "put #" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (
+            "id,x\nr1,1\n# of x,2\n% y,3\n# a note\n",
+            {"id": ["r1", "# of x", "% y"], "x": [1, 2, 3]},
+        ),
+        ("id,2020\nuk,3\nfr,7\n", {"id": ["uk", "fr"], "2020": [3, 7]}),
+        ("id,1,2\ns1,3,5\n", {"id": ["s1"], "1": [3], "2": [5]}),
+    ],
+)
+def test_a_column_that_is_named_as_a_tag_may_hold_any_label(read, text, columns):
+    assert read(text, tags=["id"]) == columns
+
+
+def test_a_name_may_start_with_a_percent_sign(read):
+    assert read("%a b\n1 2\n", "t.txt") == {"%a": [1], "b": [2]}
 
 
 def test_options_settle_what_is_unclear(read):
@@ -203,7 +255,7 @@ def test_options_settle_what_is_unclear(read):
 
 
 def test_a_column_is_judged_by_all_its_rows(read, monkeypatch):
-    monkeypatch.setattr(text_rows, "_BLOCK_ROWS", 150)
+    monkeypatch.setattr(parsing, "_BLOCK_ROWS", 150)
     table = read("n;x;note\n" + "1;2;\n" * 500 + "1;2,5;late\n")
     assert (table["x"][-2:], table["note"][-2:]) == ([2, 2.5], ["", "late"])
     with pytest.raises(ValueError, match="line 2 has 'failed'"):
@@ -224,7 +276,7 @@ def test_a_wide_table(read, cell):
 
 @pytest.mark.parametrize("keep", [False, True])
 def test_reading_can_start_at_any_row(tmp_path, monkeypatch, keep):
-    monkeypatch.setattr(text_rows, "_BLOCK_ROWS", 4)
+    monkeypatch.setattr(parsing, "_BLOCK_ROWS", 4)
     rows = [f'{n},"x\n"\n# note\n' if n % 3 else ",\n" for n in range(20)]
     (tmp_path / "t.csv").write_text("n,note\n" + "".join(rows) + "Total,127\n")
     expected = [n if n % 3 else NAN for n in range(20) if keep or n % 3]
@@ -236,9 +288,8 @@ def test_reading_can_start_at_any_row(tmp_path, monkeypatch, keep):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_runs_of_plain_rows_are_cut_where_a_piece_ends(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(text_files, "_CHUNK_CHARACTERS", 40)
-    monkeypatch.setattr(text_rows, "_BLOCK_CHARACTERS", 60)
+def test_a_piece_can_end_within_a_block(tmp_path, monkeypatch, end):
+    monkeypatch.setattr(parsing, "_BLOCK_CHARACTERS", 60)
     rows = [f"{n},{'1-2' if n == 58 else n}{end}" + f",{end}" * (n == 30) for n in range(60)]
     (tmp_path / "t.csv").write_bytes(f"a,b{end}{''.join(rows)}".encode())
     arguments = Input(str(tmp_path / "t.csv"), {}), TextOptions(), lambda name: False

@@ -6,7 +6,8 @@ import pytest
 
 import tracestore as ts
 from tests.support import shelves
-from tracestore.interop.arrays import importer, text_rows, text_tables
+from tracestore.interop.arrays import importer
+from tracestore.interop.arrays.text import parsing, tables
 
 CLEAN = "a,b,y\n1,2.5,0.1\n-3,4e-2,7\n"
 
@@ -61,7 +62,7 @@ def test_text_becomes_a_tag_and_the_user_is_told_what_is_left_out(tmp_path, capl
 
 
 def test_a_column_that_is_not_selected_may_hold_anything(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_tables, "_PIECE_BYTES", 8)
+    monkeypatch.setattr(tables, "_PIECE_BYTES", 8)
     dataset = imported(tmp_path, CLEAN + "5,6,red\n", select="a")
     assert dataset.stack("a")["a"].tolist() == [1, -3, 5]
 
@@ -145,7 +146,7 @@ def test_tables_from_numpy(tmp_path, cli):
 def test_an_interrupted_table_keeps_its_finished_parts(tmp_path, monkeypatch, header):
     monkeypatch.setattr(importer, "_PIECE_ROWS", 7)
     monkeypatch.setattr(importer, "_PART_ROWS", 20)
-    monkeypatch.setattr(text_rows, "_BLOCK_ROWS", 8)
+    monkeypatch.setattr(parsing, "_BLOCK_ROWS", 8)
     rows = (f'{n},"#{n}\n"' if header else f"{n}" for n in range(50))
     text = "Title\n" + "t,note\n" * header + "".join(row + "\n" * len(row) for row in rows)
     options = {"skip_rows": 1, "header": header, "tags": ["note"] * header}

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import zstandard
 
 from tracestore.interop import npy
-from tracestore.interop.arrays import hdf5, numpy_files, parquet, text_tables, zarr_stores
+from tracestore.interop.arrays import hdf5, numpy_files, parquet, zarr_stores
 from tracestore.interop.arrays.contents import Contents
 from tracestore.interop.arrays.partitions import add_partitions
+from tracestore.interop.arrays.text import tables as text_tables
 from tracestore.interop.arrays.torch_files import open_torch
 from tracestore.interop.inputs import Input
 

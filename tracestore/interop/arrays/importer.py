@@ -27,7 +27,7 @@ from tracestore.interop.arrays.layout import (
     row_bytes,
 )
 from tracestore.interop.arrays.sources import File, Source, join, labels
-from tracestore.interop.arrays.text_tables import TextOptions
+from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import islice
 from tempfile import SpooledTemporaryFile
 
 import numpy as np
 import pyarrow as pa
 
 from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents
-from tracestore.interop.arrays.text_files import COMPRESSIONS, TextFile, TextOptions
-from tracestore.interop.arrays.text_numbers import is_number, to_floats
-from tracestore.interop.arrays.text_rows import Record, Role, blocks, count_rows, single_rows
-from tracestore.interop.arrays.text_survey import Survey, survey_table
+from tracestore.interop.arrays.text.files import COMPRESSIONS, TextFile, TextOptions
+from tracestore.interop.arrays.text.numbers import is_number, to_floats
+from tracestore.interop.arrays.text.parsing import blocks, parse_floats, parse_strings
+from tracestore.interop.arrays.text.rows import Record, Role
+from tracestore.interop.arrays.text.survey import Survey, survey_table
 from tracestore.interop.inputs import Input
 
 TABLES = (".csv", ".tsv", ".txt", ".dat")
@@ -79,8 +81,7 @@ class _Reader:
         self._places = {
             p: n for own in (self._numeric, self._text_columns) for n, p in enumerate(own)
         }
-        self._records: Iterator[Record] | None = None
-        self._waiting: deque[Record] = deque()
+        self._rows = self._rows_from(0)
         self._piece = slice(0)
         # For each block of the piece: its number of rows, its numbers by column, and its text.
         self._lengths: list[int] = []
@@ -118,52 +119,41 @@ class _Reader:
     def _load(self, rows: slice) -> None:
         if rows == self._piece:
             return
-        if rows.start != self._piece.stop or self._records is None:
-            self._seek(rows.start)
+        if rows.start != self._piece.stop:
+            self._rows = self._rows_from(rows.start)
         self._piece, self._lengths, self._texts, self._errors = rows, [], [], {}
         self._floats.seek(0)
-        for block in blocks(self._take(rows.stop - rows.start)):
+        for block in blocks(islice(self._rows, rows.stop - rows.start)):
             self._convert(block)
         if sum(self._lengths) != rows.stop - rows.start:
             raise ValueError("it changed during the import")
 
-    def _seek(self, start: int) -> None:
+    def _rows_from(self, start: int) -> Iterator[Record]:
         roles = (Role.ROW, Role.EMPTY) if self._keep_empty else (Role.ROW,)
         marks = ((m.rows + m.empty * self._keep_empty, m.line) for m in self._survey.bookmarks)
         before, line = max(mark for mark in marks if mark[0] <= start)
-        chunks = self._stack.enter_context(closing(self._file.chunks(line - 1)))
-        self._records = (each for each in self._survey.table.records(chunks) if each[2] in roles)
-        self._waiting.clear()
-        deque(self._take(start - before), 0)
-
-    def _take(self, count: int) -> Iterator[Record]:
-        """Yields the next `count` rows. The rest of a run that has more waits for the next call."""
-        waiting, records = self._waiting, self._records or iter(())
-        while count and (record := waiting.popleft() if waiting else next(records, None)):
-            if record[3] > count:
-                waiting.extend(single_rows([record]))
-            else:
-                count -= record[3]
-                yield record
+        lines = self._stack.enter_context(closing(self._file.lines(line - 1)))
+        rows = (record for record in self._survey.table.records(lines) if record[2] in roles)
+        return islice(rows, start - before, None)
 
     def _convert(self, block: list[Record]) -> None:
         table, marks, values = self._survey.table, self._by_mark.keys() - {None}, None
         if self._numeric and len(marks) < 2:
-            values = table.floats(block, self._numeric, "," if "," in marks else ".")
+            values = parse_floats(table, block, self._numeric, "," if "," in marks else ".")
         if values is not None:
             self._floats.write(values.data)
         else:
             for mark, columns in self._by_mark.items():
-                self._floats.write(self._cell_by_cell(single_rows(block), columns, mark).data)
+                self._floats.write(self._cell_by_cell(block, columns, mark).data)
         if self._text_columns:
-            self._texts.append(table.strings(block, self._text_columns))
-        self._lengths.append(count_rows(block))
+            self._texts.append(parse_strings(table, block, self._text_columns))
+        self._lengths.append(len(block))
 
     def _cell_by_cell(
         self, block: list[Record], columns: list[int], mark: str | None
     ) -> np.ndarray:
         """Converts numbers however they are written, and notes the cells that aren't numbers."""
-        cells = self._survey.table.strings(block, columns)
+        cells = parse_strings(self._survey.table, block, columns)
         values, unread = to_floats(cells, mark)
         unread = unread.reshape(-1, len(block))
         for n in np.flatnonzero(unread.any(axis=1)):
@@ -180,8 +170,6 @@ class _Reader:
         elif is_number(cell):
             problem = f"doesn't fit the decimal mark {column.mark or '.'!r}"
             fixes = ["write the column's numbers alike, and name their mark with --decimal"]
-        elif position == min(self._survey.columns):
-            fixes.append("if that whole line is a note or has units, put # before it")
         if column.name:
             fixes.append(
                 f"keep the column as text with --tag {column.name!r}, or leave it out with --select"

@@ -1,31 +1,22 @@
-"""The first pass over a text table, which counts its rows and learns what its columns hold."""
+"""Learns what each column of a text table holds: text, or numbers with which decimal mark."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tracestore.interop.arrays.contents import RowLabels, TableIndex
-from tracestore.interop.arrays.text_files import TextFile
-from tracestore.interop.arrays.text_footer import mark_footer
-from tracestore.interop.arrays.text_header import find_table
-from tracestore.interop.arrays.text_numbers import Kind, kinds_of
-from tracestore.interop.arrays.text_rows import Record, Role, Table, blocks, count_rows, single_rows
+from tracestore.interop.arrays.text.numbers import Kind, kinds_of
+from tracestore.interop.arrays.text.parsing import parse_strings
+from tracestore.interop.arrays.text.rows import Record, Table
 from tracestore.jobs.results import quoted
 
 #: After so many numbers, a column is known to hold numbers, and any word in it is an error.
 _ENOUGH = 100
 _MARKS = {".": (Kind.POINT, Kind.POINT_OR_THOUSANDS), ",": (Kind.COMMA, Kind.COMMA_OR_THOUSANDS)}
-_LEFT_OUT = {
-    Role.COMMENT: "comments",
-    Role.HEADER: "repeated headers",
-    Role.FOOTER: "lines of a footer",
-}
 
 
 class Column(NamedTuple):
@@ -42,95 +33,7 @@ class Column(NamedTuple):
     doubt: str | None = None
 
 
-class Bookmark(NamedTuple):
-    """The line of a row, and how many rows and rows of empty cells come before it."""
-
-    line: int
-    rows: int
-    empty: int
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What the first pass found.
-
-    Attributes:
-        columns: The columns that are imported, by their position.
-        rows: The number of rows that have any value.
-        empty: The number of rows of empty cells.
-        labels, gaps: The `index` and the `gaps` of `Contents`.
-    """
-
-    table: Table
-    columns: dict[int, Column]
-    rows: int
-    empty: int
-    bookmarks: list[Bookmark]
-    labels: TableIndex | None
-    gaps: tuple[int, ...]
-    remarks: list[str]
-
-
-def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
-    remarks: list[str] = []
-    table = find_table(file, is_text, remarks)
-    rows, contents = _RowCount(table), _ColumnContents(table, file.options.decimal)
-    with closing(file.chunks(table.start)) as chunks:
-        for block in blocks(rows.count(mark_footer(table, table.records(chunks)))):
-            rows.bookmark(block)
-            contents.add(block)
-    file.require_whole()
-    columns = contents.columns(is_text, remarks)
-    return Survey(
-        *(table, columns, rows.counts[Role.ROW], rows.counts[Role.EMPTY], rows.bookmarks),
-        *(contents.index(), tuple(rows.gaps), remarks + rows.remarks()),
-    )
-
-
-class _RowCount:
-    """Counts the records of each role, and notes where reading can start."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._firsts: dict[Role, Record] = {}
-        self._marked = 0
-        self.counts: Counter[Role] = Counter()
-        self.gaps: list[int] = []
-        self.bookmarks = [Bookmark(table.start + 1, 0, 0)]
-
-    def count(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Yields the rows among the records."""
-        rows = empty = 0
-        for record in records:
-            if (role := record[2]) is Role.ROW:
-                if empty:
-                    self.gaps += [rows] * empty
-                rows, empty = rows + record[3], 0
-                yield record
-            elif role is Role.RAGGED:
-                raise self._table.ragged(*record[:2])
-            else:
-                empty += role is Role.EMPTY
-                self.counts[role] += 1
-                self._firsts.setdefault(role, record)
-        self.counts[Role.ROW] = rows
-
-    def bookmark(self, block: Sequence[Record]) -> None:
-        """Notes the last record of a block that `count` has just completed."""
-        self._marked += count_rows(block)
-        line, _, _, count = block[-1]
-        self.bookmarks.append(Bookmark(line, self._marked - count, len(self.gaps)))
-
-    def remarks(self) -> list[str]:
-        return [
-            f"{what} are left out: {self.counts[role]:,}, from line {number} ({text[:40]!r})"
-            for role, what in _LEFT_OUT.items()
-            if role in self._firsts
-            for number, text, *_ in [self._firsts[role]]
-        ]
-
-
-class _ColumnContents:
+class ColumnContents:
     """Counts the kinds of cells in each column, for as long as more could change how it is read."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
@@ -146,12 +49,9 @@ class _ColumnContents:
         }
 
     def add(self, block: Sequence[Record]) -> None:
-        enough = min(_ENOUGH, count_rows(block))
+        enough = min(_ENOUGH, len(block))
         watched = [*self._unnamed, *self._copies, *self._copies.values(), *[0] * bool(self._labels)]
-        if not watched and not self._undecided(enough):
-            return
         # The first rows decide most columns, so the others are spared a look at every cell.
-        block = single_rows(block)
         for rows in (block[:enough], block[enough:]):
             if rows and (undecided := self._undecided(enough)):
                 self._count_kinds(rows, undecided)
@@ -168,7 +68,7 @@ class _ColumnContents:
         return np.flatnonzero(undecided).tolist()
 
     def _count_kinds(self, block: Sequence[Record], columns: list[int]) -> None:
-        cells, rows = self._table.strings(block, columns), len(block)
+        cells, rows = parse_strings(self._table, block, columns), len(block)
         kinds = kinds_of(cells).reshape(-1, rows)
         for kind in Kind:
             found = kinds == kind
@@ -181,7 +81,7 @@ class _ColumnContents:
 
     def _watch(self, block: Sequence[Record], columns: list[int]) -> None:
         """Reads the index, and checks the columns that have no name or a repeated one."""
-        every = np.array(self._table.strings(block, columns).to_pylist(), object)
+        every = np.array(parse_strings(self._table, block, columns).to_pylist(), object)
         cells = dict(zip(columns, np.frompyfunc(str.strip, 1, 1)(every).reshape(-1, len(block))))
         if self._labels:
             self._labels.add(cells[0])
@@ -239,9 +139,9 @@ class _ColumnContents:
             return "." if counts[Kind.POINT] >= counts[Kind.COMMA] else ",", None
         for mark, (_, kind) in _MARKS.items():
             if unclear := self._unclear.get((column, kind)):
-                if counts[Kind.WHOLE] and len(shown) == 1 and mark not in shown:
-                    return min(shown), None  # As with 12,000 among 950 and 7, next to 0.25.
-                usual = separator == "," or (separator != ";" and not counts[Kind.WHOLE])
+                if mark == "," and counts[Kind.WHOLE] and shown == {"."}:
+                    return ".", None  # As with 12,000 among 950 and 7, next to 0.25.
+                usual = separator in ", " or (separator != ";" and not counts[Kind.WHOLE])
                 clear = shown == {mark} or (mark == "." and usual and not shown)
                 doubt = (
                     f"{unclear}, where {mark!r} may be the decimal mark or may mark thousands; "

@@ -13,10 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracestore.interop.arrays.text_files import Line, TextFile
-from tracestore.interop.arrays.text_numbers import is_number, is_truth, is_word
-from tracestore.interop.arrays.text_rows import Table, bad_quotes, filled, has_comment_mark, split
-from tracestore.interop.arrays.text_separators import find_separator, require_few_columns
+from tracestore.interop.arrays.text.files import Line, TextFile
+from tracestore.interop.arrays.text.numbers import is_number, is_truth, is_word
+from tracestore.interop.arrays.text.rows import (
+    SPREADSHEET_ERROR,
+    Table,
+    bad_quotes,
+    filled,
+    has_comment_mark,
+    split,
+)
+from tracestore.interop.arrays.text.separators import find_separator, require_few_columns
+from tracestore.interop.arrays.text.units import are_units
 
 #: The header is looked for in so many lines and comments, or in fewer lines if they are long.
 _LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
@@ -24,14 +32,6 @@ _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 #: What a program may write in place of a number, and no one would call a column.
 _FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
-_SYMBOL = r"[pnuµμmcdhkMGT]?(m|s|g|l|L|A|K|N|V|W|J|T|Hz|Pa|eV|mol|rad|bar|pc|yr|Jy|Ω|B|Wh)"
-_NAME = (
-    r"(?i:(sec|second|min|minute|hr|hour|day|week|month|year|deg|degree|radian|met(er|re)|count"
-    r"|unit|percent|mile|lb|volt)s?|h|d|ft|in|au|a\.u\.|arb\.?|mag|msun|db|ppm|rpm|psi|kelvin"
-    r"|deg ?[cf]|usd|eur|none|unitless|dimensionless|1)"
-)
-_FACTOR = rf"({_SYMBOL}|{_NAME}|°[CF]?|[%‰$€Å])(\^?-?\d|[²³])?"
-_UNIT = re.compile(rf"[-=\u2013\u2014]*|\[.*\]|\(.*\)|{_FACTOR}([/*·. ]{_FACTOR}){{0,5}}")
 
 
 class _Row(NamedTuple):
@@ -40,11 +40,13 @@ class _Row(NamedTuple):
     Attributes:
         last: The number of its last line, since a quoted cell can span several.
         apart: A blank line comes before it.
+        text: Its first line, without the mark of a comment.
         numbers: The columns in which it has a number, True or False.
     """
 
     line: int
     last: int
+    text: str
     cells: list[str]
     comment: bool
     apart: bool
@@ -65,7 +67,7 @@ def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str
     if not lines:
         raise ValueError("it is empty")
     separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
-    head = _Head(_split_rows(lines, separator), is_text)
+    head = _Head(_split_rows(lines, separator), separator, is_text)
     if file.options.header:
         first, units = head.header(remarks)
         names, start = first.cells[: filled(first.cells)], (units or first).last
@@ -117,10 +119,12 @@ def _split_rows(lines: list[Line], separator: str) -> list[_Row]:
     rows: list[_Row] = []
     left = iter(lines)
     for number, text in left:
-        comment = has_comment_mark(text, separator) and not text.startswith("#N/A")
-        if comment:  # numpy writes a header as a comment. A name such as "% done" keeps its sign.
+        marked = has_comment_mark(text, separator)
+        comment = marked and not SPREADSHEET_ERROR.fullmatch(text.split(separator)[0].strip())
+        if comment:  # numpy and COMSOL write a header as a comment.
             text = text.lstrip().removeprefix("#")
-            text = text.removeprefix("%") if separator == " " else text
+            if rows or (separator == " " and text.startswith("% ")):  # Else it is as in "% done".
+                text = text.removeprefix("%")
         elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
             text = uncommented[0]
         try:
@@ -133,7 +137,7 @@ def _split_rows(lines: list[Line], separator: str) -> list[_Row]:
             numbers = frozenset(n for n, cell in enumerate(cells) if is_number(cell))
             if numbers or rows:  # In a first line of words, `true` is a name.
                 numbers |= {n for n, cell in enumerate(cells) if is_truth(cell)}
-            rows.append(_Row(number, last, cells, comment, apart, numbers))
+            rows.append(_Row(number, last, text, cells, comment, apart, numbers))
     if not rows:
         raise ValueError("it is empty")
     return rows
@@ -149,8 +153,8 @@ class _Head:
         data: The rows that have numbers in most of those columns, and no words there.
     """
 
-    def __init__(self, rows: list[_Row], is_text: Callable[[str], bool]) -> None:
-        self._is_text = is_text
+    def __init__(self, rows: list[_Row], separator: str, is_text: Callable[[str], bool]) -> None:
+        self._separator, self._is_text = separator, is_text
         self._all, self.rows = rows, [row for row in rows if not row.comment]
         weights: Counter[int] = Counter()
         for row in reversed(self.rows):  # A row of the table has more numbers than a setting.
@@ -189,7 +193,10 @@ class _Head:
         if not self.data:
             return self._header_of_text(), None
         first = self.data[0]
-        above = [row for row in self._all if row.line < first.line]
+        if (top := self.rows[0]).cells[: self.width] == ["", *map(str, range(self.width - 1))]:
+            return top, None  # As pandas writes an array.
+        above = [self._as_names(row) for row in self._all if row.line < first.line]
+        above = [row for row in above if not (row.comment and row.cells[0].endswith(":"))]
         named = [row for row in above if self._has_names(row) or self._is_tagged(row)]
         worded = [row for row in named if not row.numbers]
         plain = [row for row in worded if not row.comment]
@@ -200,11 +207,11 @@ class _Head:
                 if row.apart and self._has_names(row) and not (row.numbers or _looks_failed(row)):
                     return row, None
         numbered = [row for row in named if _has_numbers_as_names(row)]
-        numbered = [row for row in numbered if not row.comment] or numbered
+        outer = [row for row in numbered if row in (above[0], above[-1])]
+        numbered = [row for row in numbered if not row.comment] or outer
         if numbered or self._numbers_the_columns(first):
             header = numbered[0] if numbered else first
-            if header.cells[0]:
-                remarks.append(f"{header} is taken for the names of the columns")
+            remarks.append(f"{header} is taken for the names of the columns")
             return header, None
         for row in above:  # An index has no name. Any other that is missing is reported later.
             whole = len(row.cells) >= self.width and not row.comment
@@ -224,6 +231,19 @@ class _Head:
         rows = [row for row in rows if len(row.cells) == usual]
         return rows[0] if usual < 3 else next((r for r in rows if filled(r.cells) > 1), rows[0])
 
+    def _as_names(self, row: _Row) -> _Row:
+        """Splits a line above the rows as the programs do that write names unlike values."""
+        first = self.data[0]
+        quoted = row.text.startswith('"') and first.text.startswith('"')
+        if quoted and row.last == first.line - 1 and len(row.cells) == self.width - 1:
+            return row._replace(cells=["", *row.cells])  # R doesn't name its column of row names.
+        if self._separator == " " and row.comment and not row.numbers and '"' not in row.text:
+            # The header of numpy.savetxt often has commas, and COMSOL's names have spaces.
+            for gap in (r"\s*,\s*", r"\s{2,}"):
+                if len(cells := re.split(gap, row.text.strip())) == self.width:
+                    return row._replace(cells=cells)
+        return row
+
     def _has_names(self, row: _Row) -> bool:
         """The first column may lack a name, as the index of pandas does."""
         if not self.width <= filled(row.cells) <= len(self.data[0].cells):
@@ -233,13 +253,11 @@ class _Head:
         return complete and any(is_word(name) or is_truth(name) for name in names)
 
     def _has_units(self, row: _Row, header: _Row) -> bool:
-        """Says whether at least half of what a row has below a column of numbers are units."""
+        """Says whether a row has units in the columns of numbers. A first 1 may number a run."""
         if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
             return False
         columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
-        cells = [row.cells[n] for n in columns if row.cells[n]]
-        units = [cell for cell in cells if _UNIT.fullmatch(cell)]
-        return any(map(is_word, units)) and 2 * len(units) >= len(cells)
+        return row.cells[0] != "1" and are_units([row.cells[n] for n in columns if row.cells[n]])
 
     def _is_tagged(self, row: _Row) -> bool:
         """Says whether a whole line of words has a name that the user has given."""
@@ -274,15 +292,14 @@ class _Head:
         return candidates[0], units if candidates[0] is last else None
 
     def _numbers_the_columns(self, row: _Row) -> bool:
-        """Tells a header such as `id,400,410` from a row, by an order that no later row has."""
-        if row.cells[: self.width] == ["", *map(str, range(self.width - 1))]:  # As pandas writes.
-            return True
+        """Tells a header such as `id,400,410` from a row, by a tag or an order that no row has."""
         labels = {n: _without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
         later = self.data[1:]
         if any(_without_digits(r.cells[n]) == labels[n] for r in later for n in labels):
             return False
-        unique = _orders(row).difference(["rising"], *map(_orders, later))
-        return bool(labels and later and unique)
+        unique = _orders(row).difference(["sorted"], *map(_orders, later))
+        tagged = any(self._is_text(row.cells[n]) for n in labels)
+        return bool(labels and later and (unique or tagged))
 
     def _no_names(self) -> ValueError:
         """Returns the error for a table without a header. No advice in it drops a row."""
@@ -328,15 +345,15 @@ def _without_digits(label: str) -> str:
 def _orders(row: _Row) -> set[str]:
     """Returns the ways in which a row's numbers are ordered like the points of an axis."""
     cells = [row.cells[n].replace(",", ".") for n in sorted(row.numbers)]
-    if not all(re.fullmatch(r"-?[0-9]+\.?[0-9]*", cell) for cell in cells):
+    try:
+        steps = np.diff(list(map(float, cells)))
+    except ValueError:
         return set()
-    steps = np.diff(list(map(float, cells)))
-    if not (steps > 0).all():
-        return set()
+    monotonic = (steps > 0).all() or (steps < 0).all()
     orders = {
-        "rising": True,
-        "whole": len(steps) > 0 and all(map(str.isdigit, cells)),
-        "even": len(steps) > 1 and np.allclose(steps, steps[0]),
-        "long": len(steps) > 6,
+        "sorted": monotonic,
+        "whole": len(steps) > 0 and all(map(str.isdigit, cells)) and len({*cells}) == len(cells),
+        "even": monotonic and len(steps) > 1 and np.allclose(steps, steps[0]),
+        "long": monotonic and len(steps) > 6,
     }
     return {order for order, holds in orders.items() if holds}

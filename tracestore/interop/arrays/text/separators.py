@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tracestore.interop.arrays.text_files import TextFile
-from tracestore.interop.arrays.text_numbers import is_number
-from tracestore.interop.arrays.text_rows import COMMENT_MARKS
+from tracestore.interop.arrays.text.files import TextFile
+from tracestore.interop.arrays.text.numbers import is_number
+from tracestore.interop.arrays.text.rows import COMMENT_MARKS
 
 MOST_COLUMNS = 250_000
 #: A comma comes last, since it may be a decimal mark.

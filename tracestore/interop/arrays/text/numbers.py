@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 #: What pandas, R and spreadsheets write in a column of numbers.
-MISSING = ("", "NA", "N/A", "#N/A", "NULL")
+MISSING = ("", "NA", "N/A", "#N/A", "#NV", "#N/D", "NULL")
 _WORDS = {"true": 1.0, "false": 0.0, **{word.lower(): np.nan for word in MISSING}}
 #: From here on, a float can't hold every whole number.
 EXACT = 2**53
@@ -27,7 +27,8 @@ def _grouped(mark: str, groups: str) -> str:
     return rf"[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+(?:[{mark}]\d+)?"
 
 
-_FORTRAN = r"\d*\.\d+d[-+]?\d+"
+#: Fortran writes 1.5D+03, and leaves out the letter before an exponent of three digits.
+_FORTRAN = r"\d*\.\d+d[-+]?\d+|\d?\.\d{4,}[-+]\d{3}"
 _WITH_POINT = rf"{_SIGN}(?:{_plain('.')}|{_grouped('.', ',' + _SPACES)}|{_FORTRAN})"
 _WITH_COMMA = rf"{_SIGN}(?:{_plain(',')}|{_grouped(',', '.' + _SPACES)})"
 _SPECIAL = rf"{_SIGN}(?:nan|inf|infinity)"
@@ -125,7 +126,7 @@ def _to_float(cell: str, mark: str | None) -> float | None:
     if not _BY_MARK[mark or "."].fullmatch(text):
         return None
     text = re.sub(f"[{'.' if mark == ',' else ','}{_SPACES}]", "", text)
-    value = float(text.replace(",", ".").replace("d", "e"))
+    value = float(re.sub(r"d|(?<=\d)(?=[-+])", "e", text.replace(",", ".")))
     return None if text.lstrip("+-").isdigit() and int(text) != value else value
 
 

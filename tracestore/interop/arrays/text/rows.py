@@ -1,0 +1,216 @@
+"""Tells the rows of a text table from its comments and other lines."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from tracestore.interop.arrays.text.files import MOST_CHARACTERS, Line, too_long
+from tracestore.interop.arrays.text.numbers import is_number, is_word
+
+COMMENT_MARKS = ("#", "%", "//", "!")
+NOT_A_ROW = "if that line is no row of the table, put # before it"
+NUMBER_STARTS = frozenset("0123456789-")
+#: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!, ####.
+SPREADSHEET_ERROR = re.compile(r"#N/?[ADV]|#[¡¿]?[A-ZÀ-Ý/0]+[!?]|#{4,}")
+
+
+class Role(Enum):
+    """What a line below the header is."""
+
+    ROW = "row"
+    EMPTY = "row of empty cells"
+    RAGGED = "line with too many or too few cells"
+    COMMENT = "comment"
+    HEADER = "repeated header"
+    FOOTER = "footer"
+
+
+#: The number of its first line, its text and its role. The text of a row is ready for pyarrow.
+Record = tuple[int, str, Role]
+
+
+def split(text: str, more: Iterator[Line], separator: str, *, strict: bool = True) -> list[str]:
+    """Returns the cells of a line. While a quote is open, further lines are taken from `more`."""
+
+    def lines() -> Iterator[str]:
+        yield text
+        size = len(text)
+        for number, line in more:
+            if (size := size + len(line)) > MOST_CHARACTERS:
+                raise too_long(number)
+            yield line
+
+    texts: Iterator[str] = lines()
+    if separator == " ":
+        texts = (re.sub(r"\s", " ", line.strip()) for line in texts)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=strict)
+    return [cell.strip() for cell in next(reader, [])]
+
+
+def bad_quotes(line: int, error: csv.Error) -> ValueError:
+    return ValueError(f"line {line} can't be read ({error}); check its quotes")
+
+
+def has_comment_mark(line: str, separator: str) -> bool:
+    return line.lstrip(" " if separator == "\t" else " \t").startswith(COMMENT_MARKS)
+
+
+def filled(cells: Sequence[str]) -> int:
+    """Returns the number of cells up to the last one that isn't empty."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a table is laid out in its file.
+
+    Attributes:
+        names: The name of each column. All are empty if the table has no header.
+        first_line: The line that shows how many columns there are.
+        start: How many lines come before the rows.
+        labelled: The first column holds text.
+        tagged: The columns that surely hold text, since the user or all the first rows say so.
+    """
+
+    separator: str
+    names: tuple[str, ...]
+    first_line: int
+    start: int
+    labelled: bool
+    tagged: frozenset[int]
+
+    @cached_property
+    def delimiter(self) -> str:
+        """The separator in the text of a record. pyarrow takes only one byte."""
+        return self.separator if self.separator.isascii() else ","
+
+    def records(self, lines: Iterator[Line]) -> Iterator[Record]:
+        """Yields a record for each line that isn't blank, or for the lines that belong together.
+
+        pyarrow knows no comments, runs of spaces or spaces before a quote, and takes only rows of
+        one length. Most lines have none of these, and are passed on as they are.
+        """
+        separator, gaps = self.separator, len(self.names) - 1
+        for number, line in lines:
+            text = line.rstrip("\r\n")
+            if separator == " " and '"' not in text:
+                text = " ".join(text.split())
+            count = text.count(separator)
+            if count > gaps and text.endswith(separator):
+                text, count = text[:-1], count - 1
+            if (
+                count == gaps
+                and separator == self.delimiter
+                and (text[:1] in NUMBER_STARTS or self._starts_a_row(text))
+                and "#" not in text
+                and ('"' not in text or _is_simply_quoted(text, separator))
+            ):
+                yield number, text, Role.ROW
+            elif line.strip() or count == gaps > 0:
+                try:
+                    yield number, *self._tidy(number, line, lines)
+                except csv.Error as error:
+                    raise bad_quotes(number, error) from None
+
+    def _starts_a_row(self, text: str) -> bool:
+        """Says whether a line is surely no comment, no header and no row of empty cells."""
+        start = text.lstrip(f'{self.separator}" \t')
+        header = bool(self.names[0]) and start.startswith(self.names[0])
+        return bool(start.strip()) and not header and not start.startswith(COMMENT_MARKS)
+
+    def _tidy(self, number: int, line: str, more: Iterator[Line]) -> tuple[str, Role]:
+        """Returns the text and the role of a record that can't be passed on as it is."""
+        width = len(self.names)
+        if has_comment_mark(line, self.separator) and self._is_comment(number, line.lstrip()):
+            self._require_same_order(number, line)
+            return line.strip(), Role.COMMENT
+        cells = split(self._without_comment(line), more, self.separator)
+        if not any(cells):
+            return self.delimiter.join(['""'] * width), Role.EMPTY
+        role = Role.ROW if filled(cells) <= width <= len(cells) else Role.RAGGED
+        if role is Role.ROW:
+            del cells[width:]
+            if tuple(cells) == self.names and len(self.tagged) < width and not self.holds_only_text:
+                role = Role.HEADER
+        text = io.StringIO()
+        csv.writer(text, delimiter=self.delimiter).writerow(cells)
+        return text.getvalue().removesuffix("\r\n"), role
+
+    @property
+    def holds_only_text(self) -> bool:
+        """Says whether the table is one column of text, in which any line is a row."""
+        return self.labelled and len(self.names) == 1
+
+    def _is_comment(self, number: int, line: str) -> bool:
+        """A row too can start with a comment's mark, as with the label #12 or with #N/A."""
+        cells, width = split(line, iter(()), self.separator, strict=False), len(self.names)
+        if not filled(cells) <= width <= len(cells):
+            return not SPREADSHEET_ERROR.fullmatch(cells[0]) or not any(map(is_number, cells))
+        if all(SPREADSHEET_ERROR.fullmatch(cell) or not is_word(cell) for cell in cells):
+            return False
+        values = [cell for n, cell in enumerate(cells) if n and n not in self.tagged]
+        if 0 in self.tagged:
+            return any(map(is_word, values))
+        if line.lstrip("#")[:1].isspace() or not any(cell and not is_word(cell) for cell in values):
+            return True
+        if self.labelled:
+            raise ValueError(
+                f"line {number} ({line.strip()[:40]!r}) may be a row or a comment; start it with "
+                f"# and a space if it is a comment, and {self.keep_labels} if it is a row"
+            )
+        return line.lstrip("%/!")[:1].isspace()
+
+    def _require_same_order(self, number: int, comment: str) -> None:
+        """Files of numpy's that were joined each have their header as a comment."""
+        names = split(comment.lstrip("#% "), iter(()), self.separator, strict=False)
+        if tuple(names) != self.names and sorted(names) == sorted(self.names) and any(names):
+            raise ValueError(
+                f"line {number} names the columns in another order than line {self.first_line}; "
+                "give each table a file of its own"
+            )
+
+    @property
+    def keep_labels(self) -> str:
+        """The advice that makes a row of every line with a label, whatever the label says."""
+        if self.names[0]:
+            return f"pass --tag {self.names[0]!r}"
+        return "name the first column and pass that name to --tag"
+
+    def _without_comment(self, line: str) -> str:
+        """Cuts off a comment that follows a whole row, unless it may be part of the last cell."""
+        width, mark = len(self.names), re.search(r"\s#", line)
+        if not mark or line.count('"', 0, mark.start()) % 2 or width - 1 in self.tagged:
+            return line
+        row, whole = (
+            split(text, iter(()), self.separator, strict=False)
+            for text in (line[: mark.start()], line)
+        )
+        ended = len(row) == width and (len(whole) > width or is_number(row[-1]))
+        return line[: mark.start()] if ended else line
+
+    def cells(self, text: str) -> list[str]:
+        """Returns the cells in the text of a record."""
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=self.delimiter))]
+
+    def ragged(self, number: int, text: str) -> ValueError:
+        """Returns the error for a record with too many or too few cells."""
+        cells = self.cells(text)
+        fixes = ["correct it", "if cells are split wrongly, pass --separator"]
+        if is_word(cells[0]) and not self.labelled:
+            fixes.insert(1, NOT_A_ROW)
+        return ValueError(
+            f"line {number} has {len(cells)} cells ({cells!r:.60}), but the table has "
+            f"{len(self.names)} columns; {'; '.join(fixes)}"
+        )
+
+
+def _is_simply_quoted(text: str, separator: str) -> bool:
+    """Says whether all quotes close within their cells, and none follows a space."""
+    parts = text.split('"')
+    return len(parts) % 2 == 1 and separator not in "".join(parts[1::2]) and ' "' not in text

@@ -1,0 +1,110 @@
+"""The first pass over a text table, which counts its rows and learns what its columns hold."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracestore.interop.arrays.contents import TableIndex
+from tracestore.interop.arrays.text.columns import Column, ColumnContents
+from tracestore.interop.arrays.text.files import TextFile
+from tracestore.interop.arrays.text.footer import mark_footer
+from tracestore.interop.arrays.text.header import find_table
+from tracestore.interop.arrays.text.parsing import blocks
+from tracestore.interop.arrays.text.rows import Record, Role, Table
+
+_LEFT_OUT = {
+    Role.COMMENT: "comments",
+    Role.HEADER: "repeated headers",
+    Role.FOOTER: "lines of a footer",
+}
+
+
+class Bookmark(NamedTuple):
+    """The line of a row, and how many rows and rows of empty cells come before it."""
+
+    line: int
+    rows: int
+    empty: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the first pass found.
+
+    Attributes:
+        columns: The columns that are imported, by their position.
+        rows: The number of rows that have any value.
+        empty: The number of rows of empty cells.
+        labels, gaps: The `index` and the `gaps` of `Contents`.
+    """
+
+    table: Table
+    columns: dict[int, Column]
+    rows: int
+    empty: int
+    bookmarks: list[Bookmark]
+    labels: TableIndex | None
+    gaps: tuple[int, ...]
+    remarks: list[str]
+
+
+def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
+    remarks: list[str] = []
+    table = find_table(file, is_text, remarks)
+    rows, contents = _RowCount(table), ColumnContents(table, file.options.decimal)
+    with closing(file.lines(table.start)) as lines:
+        for block in blocks(rows.count(mark_footer(table, table.records(lines)))):
+            rows.bookmark(block)
+            contents.add(block)
+    file.require_whole()
+    columns = contents.columns(is_text, remarks)
+    return Survey(
+        *(table, columns, rows.counts[Role.ROW], rows.counts[Role.EMPTY], rows.bookmarks),
+        *(contents.index(), tuple(rows.gaps), remarks + rows.remarks()),
+    )
+
+
+class _RowCount:
+    """Counts the records of each role, and notes where reading can start."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._firsts: dict[Role, Record] = {}
+        self._marked = 0
+        self.counts: Counter[Role] = Counter()
+        self.gaps: list[int] = []
+        self.bookmarks = [Bookmark(table.start + 1, 0, 0)]
+
+    def count(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yields the rows among the records."""
+        rows = empty = 0
+        for record in records:
+            if (role := record[2]) is Role.ROW:
+                if empty:
+                    self.gaps += [rows] * empty
+                rows, empty = rows + 1, 0
+                yield record
+            elif role is Role.RAGGED:
+                raise self._table.ragged(*record[:2])
+            else:
+                empty += role is Role.EMPTY
+                self.counts[role] += 1
+                self._firsts.setdefault(role, record)
+        self.counts[Role.ROW] = rows
+
+    def bookmark(self, block: Sequence[Record]) -> None:
+        """Notes the last record of a block that `count` has just completed."""
+        self._marked += len(block)
+        self.bookmarks.append(Bookmark(block[-1][0], self._marked - 1, len(self.gaps)))
+
+    def remarks(self) -> list[str]:
+        return [
+            f"{what} are left out: {self.counts[role]:,}, from line {number} ({text[:40]!r})"
+            for role, what in _LEFT_OUT.items()
+            if role in self._firsts
+            for number, text, *_ in [self._firsts[role]]
+        ]
