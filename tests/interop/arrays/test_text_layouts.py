@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tracestore.interop.arrays.text import parsing
+from tracestore.interop.arrays.text import files, parsing
 from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.arrays.text.tables import open_table
 from tracestore.interop.inputs import Input
@@ -14,9 +14,10 @@ COLUMNS = {"a": [1, -3], "b": [2.5, 0.04], "y": [0.1, 7]}
 NAN = float("nan")
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=[3, 1 << 18], ids=["small chunks", "one chunk"])
+def read(tmp_path, monkeypatch, request):
     """Reads a text as a file, and returns its columns. `read.remarks` is what the user is told."""
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", request.param)
 
     def read(text, name="t.csv", tags=(), **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -138,6 +139,9 @@ def test_other_ways_to_write_the_same_table(read, text):
         ('a,b\n"1,234.5",12 000\n', {"a": [1234.5], "b": [12000]}),
         ('a,b\n"12,000",0.5\n950,1\n', {"a": [12000, 950], "b": [0.5, 1]}),
         ("# a b\n12.125 1\n950 2\n", {"a": [12.125, 950], "b": [1, 2]}),
+        ("a,b\n1,ok\n#N/A,lost\n", {"a": [1, NAN], "b": ["ok", "lost"]}),
+        ("########\na\n1\n########\n2\n", {"a": [1, 2]}),
+        ("% Model,m.mph\n% Nodes,1\n% Description,Line\n% X,Y\n1,2\n", {"X": [1], "Y": [2]}),
         ("a\n0.1500-101\n", {"a": [0.15e-101]}),
         ("a;b\n0,5;1\n#NV;#NV\n", {"a": [0.5, NAN], "b": [1, NAN]}),
         (",0\n0,3\n1,7\n", {"0": [3, 7]}),
@@ -193,6 +197,7 @@ def test_names_and_cells_that_look_like_something_else(read, text, columns):
         ("alpha,0.1,0.2\nbeta,0.4,0.3\n", "names that aren't numbers$"),
         ("failed,0.5\n0.1,0.2\n0.3,0.4\n", "add a line of names"),
         ("a,b\nr1,2,3\n", "row.names=FALSE"),
+        ("a,b\n1,2\n!3,4\n5,6\n", "line 3 has '!3'"),
         ("id,x\n1,-\n2,0.5\n", "line 2 has '-'"),
         ("id,x\n1,None\n2,0.5\n", "line 2 has 'None'"),
         ("a,b\nNone,None\n2,0.5\n", "both line 1 .* and line 2"),
@@ -230,6 +235,7 @@ def test_no_advice_hides_a_row_or_a_second_header(read, line):
             "id,x\nr1,1\n# of x,2\n% y,3\n# a note\n",
             {"id": ["r1", "# of x", "% y"], "x": [1, 2, 3]},
         ),
+        ("id,x\nr1,1\n# a note from Excel,\n", {"id": ["r1"], "x": [1]}),
         ("id,2020\nuk,3\nfr,7\n", {"id": ["uk", "fr"], "2020": [3, 7]}),
         ("id,1,2\ns1,3,5\n", {"id": ["s1"], "1": [3], "2": [5]}),
     ],
@@ -288,7 +294,8 @@ def test_reading_can_start_at_any_row(tmp_path, monkeypatch, keep):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_a_piece_can_end_within_a_block(tmp_path, monkeypatch, end):
+def test_runs_of_plain_rows_are_cut_where_a_piece_ends(tmp_path, monkeypatch, end):
+    monkeypatch.setattr(files, "_CHUNK_CHARACTERS", 40)
     monkeypatch.setattr(parsing, "_BLOCK_CHARACTERS", 60)
     rows = [f"{n},{'1-2' if n == 58 else n}{end}" + f",{end}" * (n == 30) for n in range(60)]
     (tmp_path / "t.csv").write_bytes(f"a,b{end}{''.join(rows)}".encode())

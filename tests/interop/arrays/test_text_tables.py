@@ -47,6 +47,7 @@ def test_tables_as_people_save_them(tmp_path, text, options):
         (CLEAN + "1,2,red\n", "t.csv: line 4 has 'red'"),
         ("run_0,1,2\nrun_1,3,4\n", "add a line of names"),
         ("a,b\n", "no rows"),
+        ("a,b\n# 1,2\n", "no rows"),
     ],
 )
 def test_a_refused_table_leaves_nothing_behind(tmp_path, text, message):

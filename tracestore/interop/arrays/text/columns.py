@@ -11,7 +11,7 @@ import numpy as np
 from tracestore.interop.arrays.contents import RowLabels, TableIndex
 from tracestore.interop.arrays.text.numbers import Kind, kinds_of
 from tracestore.interop.arrays.text.parsing import parse_strings
-from tracestore.interop.arrays.text.rows import Record, Table
+from tracestore.interop.arrays.text.rows import Record, Table, count_rows, single_rows
 from tracestore.jobs.results import quoted
 
 #: After so many numbers, a column is known to hold numbers, and any word in it is an error.
@@ -49,9 +49,12 @@ class ColumnContents:
         }
 
     def add(self, block: Sequence[Record]) -> None:
-        enough = min(_ENOUGH, len(block))
+        enough = min(_ENOUGH, count_rows(block))
         watched = [*self._unnamed, *self._copies, *self._copies.values(), *[0] * bool(self._labels)]
+        if not watched and not self._undecided(enough):
+            return
         # The first rows decide most columns, so the others are spared a look at every cell.
+        block = single_rows(block)
         for rows in (block[:enough], block[enough:]):
             if rows and (undecided := self._undecided(enough)):
                 self._count_kinds(rows, undecided)

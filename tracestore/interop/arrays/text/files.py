@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import io
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from tracestore.arguments import whole_number
 #: fsspec's name for the compression that each suffix stands for.
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 MOST_CHARACTERS = 16_000_000
+_CHUNK_CHARACTERS = 1 << 18
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 #: The number of a line, counted from 1, and its text.
@@ -59,6 +61,25 @@ class TextOptions:
         return {name: value for name, value in given.items() if value != defaults[name]}
 
 
+class Chunk(NamedTuple):
+    """Some whole lines, with the number of the first and how many they are."""
+
+    first: int
+    length: int
+    text: str
+
+    @classmethod
+    def of(cls, first: int, text: str) -> Chunk:
+        ends = text.count("\n")
+        if "\r" in text:
+            ends += text.count("\r") - text.count("\r\n")
+        return cls(first, ends + (text[-1:] not in ("\r", "\n")), text)
+
+    def lines(self) -> Iterator[Line]:
+        for number, line in enumerate(io.StringIO(self.text, newline=""), self.first):
+            yield number, line.removeprefix("\N{BYTE ORDER MARK}")
+
+
 class TextFile(NamedTuple):
     """A local file of text.
 
@@ -72,23 +93,33 @@ class TextFile(NamedTuple):
 
     def lines(self, after: int) -> Generator[Line, None, None]:
         """Yields the lines that follow the first `after`, each with its line end."""
+        with closing(self.chunks(after)) as chunks:
+            for chunk in chunks:
+                yield from chunk.lines()
+
+    def chunks(self, after: int) -> Generator[Chunk, None, None]:
+        """Yields the lines that follow the first `after`, many at a time."""
         from fsspec.compression import compr  # fsspec is slow to import.
 
-        encoding = self.options.encoding or "utf-8"
+        encoding, number = self.options.encoding or "utf-8", 1
         with (
             self.path.open("rb") as file,
             compr[COMPRESSIONS.get(Path(self.name).suffix)](file, mode="r") as stream,
             io.TextIOWrapper(stream, encoding, "surrogateescape", newline="") as decoded,
         ):
-            for number, line in enumerate(iter(partial(decoded.readline, MOST_CHARACTERS), ""), 1):
-                if len(line) == MOST_CHARACTERS:
-                    raise too_long(number)
-                if number <= after:
+            while text := decoded.read(_CHUNK_CHARACTERS):
+                rest = decoded.readline(MOST_CHARACTERS)
+                chunk = Chunk.of(number, text + rest)
+                number += chunk.length
+                if len(rest) == MOST_CHARACTERS:
+                    raise too_long(number - 1)
+                if number - 1 <= after:
                     continue
-                # UTF-8 would accept the zeros of UTF-16.
-                if "\0" in line[:2] or (not line.isascii() and _UNDECODED.search(line)):
-                    raise _undecodable(number, line, encoding)
-                yield number, line.removeprefix("\N{BYTE ORDER MARK}")
+                if chunk.first <= after:
+                    kept = (line for n, line in chunk.lines() if n > after)
+                    chunk = Chunk.of(after + 1, "".join(kept))
+                _require_decoded(chunk, encoding)
+                yield chunk
 
     def require_whole(self) -> None:
         """Raises if a .zst file is cut, which zstandard's reader takes for the end of its data."""
@@ -105,12 +136,14 @@ class TextFile(NamedTuple):
             raise ValueError("it is truncated")
 
 
-def _undecodable(number: int, line: str, encoding: str) -> ValueError:
-    example = "utf-16" if "\0" in line else "cp1252"
-    return ValueError(
-        f"line {number} ({line.strip()[:40]!r}) isn't {encoding.upper()} text; save the file "
-        f"as UTF-8, or name its encoding, as in --encoding {example}"
-    )
+def _require_decoded(chunk: Chunk, encoding: str) -> None:
+    zeros = chunk.first == 1 and "\0" in chunk.text[:4]  # As in UTF-16, which UTF-8 would accept.
+    if zeros or (not chunk.text.isascii() and _UNDECODED.search(chunk.text)):
+        number, line = next(each for each in chunk.lines() if zeros or _UNDECODED.search(each[1]))
+        raise ValueError(
+            f"line {number} ({line.strip()[:40]!r}) isn't {encoding.upper()} text; save the file "
+            f"as UTF-8, or name its encoding, as in --encoding {'utf-16' if zeros else 'cp1252'}"
+        )
 
 
 def too_long(line: int) -> ValueError:

@@ -21,9 +21,9 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
     previous: Record | None = None
     row, delimiter = Role.ROW, table.delimiter
     for record in records:
-        number, text, role = record
+        number, text, role, count = record
         ordinary = role is row and text[0] in NUMBER_STARTS and text[-1] != delimiter
-        if ordinary and not held:
+        if count > 1 or (ordinary and not held):
             hold, previous = False, record
         elif role is row or role is Role.RAGGED:
             gap = previous is not None and previous[0] + previous[1].count("\n") < number - 1
@@ -37,7 +37,7 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
                 yield from held
                 held = []
             yield record
-    for number, text, role in held:
+    for number, text, role, count in held:
         if (
             table.labelled
             and role is row
@@ -47,7 +47,7 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
                 f"line {number} ({text[:40]!r}) may sum up the table; {NOT_A_ROW}, and if it is "
                 f"one, {table.keep_labels}"
             )
-        yield number, text, Role.FOOTER if role in (row, Role.RAGGED) else role
+        yield number, text, Role.FOOTER if role in (row, Role.RAGGED) else role, count
 
 
 def _may_be_footer(table: Table, text: str, fits: bool, apart: bool) -> bool:

@@ -2,72 +2,27 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
-from operator import length_hint
-from typing import NamedTuple
 
 import numpy as np
 
-from tracestore.interop.arrays.text.files import Line, TextFile
-from tracestore.interop.arrays.text.numbers import is_number, is_truth, is_word
-from tracestore.interop.arrays.text.rows import (
-    SPREADSHEET_ERROR,
-    Table,
-    bad_quotes,
-    filled,
-    has_comment_mark,
-    split,
-)
-from tracestore.interop.arrays.text.separators import find_separator, require_few_columns
+from tracestore.interop.arrays.text.files import TextFile
+from tracestore.interop.arrays.text.first_rows import Row, first_rows
+from tracestore.interop.arrays.text.numbers import is_truth, is_word
+from tracestore.interop.arrays.text.rows import Table, filled
 from tracestore.interop.arrays.text.units import are_units
 
-#: The header is looked for in so many lines and comments, or in fewer lines if they are long.
-_LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
-_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
-_BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 #: What a program may write in place of a number, and no one would call a column.
 _FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
 
 
-class _Row(NamedTuple):
-    """One of the first lines, split into cells.
-
-    Attributes:
-        last: The number of its last line, since a quoted cell can span several.
-        apart: A blank line comes before it.
-        text: Its first line, without the mark of a comment.
-        numbers: The columns in which it has a number, True or False.
-    """
-
-    line: int
-    last: int
-    text: str
-    cells: list[str]
-    comment: bool
-    apart: bool
-    numbers: frozenset[int]
-
-    def __str__(self) -> str:
-        return f"line {self.line} ({', '.join(self.cells[: filled(self.cells)][:20])[:40]!r})"
-
-    def fits(self, width: int) -> bool:
-        return filled(self.cells) <= width <= len(self.cells)
-
-
 def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str]) -> Table:
     """Returns the layout of a file's table, and adds a remark on the lines that it passes over."""
-    lines, separator = _first_lines(file), file.options.separator
-    if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
-        separator, lines = separator or declared[1], lines[1:]
-    if not lines:
-        raise ValueError("it is empty")
-    separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
-    head = _Head(_split_rows(lines, separator), separator, is_text)
+    separator, rows = first_rows(file)
+    head = _Head(rows, separator, is_text)
     if file.options.header:
         first, units = head.header(remarks)
         names, start = first.cells[: filled(first.cells)], (units or first).last
@@ -95,54 +50,6 @@ def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str
     return Table(separator, tuple(names), first.line, start, labelled, tagged)
 
 
-def _first_lines(file: TextFile) -> list[Line]:
-    """Returns the first lines that hold anything."""
-    found: list[Line] = []
-    comments = size = 0
-    with closing(file.lines(file.options.skip_rows)) as lines:
-        for number, text in lines:
-            comment = has_comment_mark(text, "\t")
-            full = size > _MOST_CHARACTERS
-            if not text.strip(" \t\r\n,;") or (comment and (full or comments >= _COMMENTS)):
-                continue
-            found.append((number, text))
-            comments, size = comments + comment, size + len(text)
-            rows = len(found) - comments
-            if rows >= _LINES or (rows > 50 and size > _CHARACTERS) or (rows > 3 and full):
-                break
-    return found
-
-
-def _split_rows(lines: list[Line], separator: str) -> list[_Row]:
-    for number, text in lines:
-        require_few_columns(number, text, separator)
-    rows: list[_Row] = []
-    left = iter(lines)
-    for number, text in left:
-        marked = has_comment_mark(text, separator)
-        comment = marked and not SPREADSHEET_ERROR.fullmatch(text.split(separator)[0].strip())
-        if comment:  # numpy and COMSOL write a header as a comment.
-            text = text.lstrip().removeprefix("#")
-            if rows or (separator == " " and text.startswith("% ")):  # Else it is as in "% done".
-                text = text.removeprefix("%")
-        elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
-            text = uncommented[0]
-        try:
-            cells = split(text, iter(()) if comment else left, separator, strict=False)
-        except csv.Error as error:
-            raise bad_quotes(number, error) from None
-        if any(cells):
-            last = lines[len(lines) - length_hint(left) - 1][0]
-            apart = bool(rows) and rows[-1].last < number - 1
-            numbers = frozenset(n for n, cell in enumerate(cells) if is_number(cell))
-            if numbers or rows:  # In a first line of words, `true` is a name.
-                numbers |= {n for n, cell in enumerate(cells) if is_truth(cell)}
-            rows.append(_Row(number, last, text, cells, comment, apart, numbers))
-    if not rows:
-        raise ValueError("it is empty")
-    return rows
-
-
 class _Head:
     """The first lines of a file, among which the rows of numbers show where the table is.
 
@@ -153,7 +60,7 @@ class _Head:
         data: The rows that have numbers in most of those columns, and no words there.
     """
 
-    def __init__(self, rows: list[_Row], separator: str, is_text: Callable[[str], bool]) -> None:
+    def __init__(self, rows: list[Row], separator: str, is_text: Callable[[str], bool]) -> None:
         self._separator, self._is_text = separator, is_text
         self._all, self.rows = rows, [row for row in rows if not row.comment]
         weights: Counter[int] = Counter()
@@ -175,12 +82,13 @@ class _Head:
             and not any(is_word(row.cells[n]) for n in self.numeric - row.numbers)
         ]
 
-    def has_only_marked_rows(self, header: _Row) -> bool:
+    def has_only_marked_rows(self, header: Row) -> bool:
         """Says whether all rows below a header start like comments, as with the colour #f00."""
         below = [row for row in self._all if row.line > header.line]
-        return bool(below) and all(row.comment and row.fits(len(header.cells)) for row in below)
+        marked = [row for row in below if row.comment and not row.text.startswith(" ")]
+        return bool(below) and marked == below and all(row.fits(len(header.cells)) for row in below)
 
-    def first_row(self) -> _Row:
+    def first_row(self) -> Row:
         """Returns the first row of a table without a header."""
         if not self.data:
             first = (self.rows or self._all)[0]
@@ -188,7 +96,7 @@ class _Head:
             return first
         return next(row for row in self.rows if row.fits(self.width) or 0 in row.numbers)
 
-    def header(self, remarks: list[str]) -> tuple[_Row, _Row | None]:
+    def header(self, remarks: list[str]) -> tuple[Row, Row | None]:
         """Returns the row of names, and the row of units if there is one."""
         if not self.data:
             return self._header_of_text(), None
@@ -219,7 +127,7 @@ class _Head:
                 return row, None
         raise self._no_names()
 
-    def _header_of_text(self) -> _Row:
+    def _header_of_text(self) -> Row:
         """Without numbers to go by, the header is the first line of the usual length."""
         rows = [row for row in self.rows if any(map(is_word, row.cells))] or self._all
         for row in (self._all[0], rows[0]):
@@ -231,7 +139,7 @@ class _Head:
         rows = [row for row in rows if len(row.cells) == usual]
         return rows[0] if usual < 3 else next((r for r in rows if filled(r.cells) > 1), rows[0])
 
-    def _as_names(self, row: _Row) -> _Row:
+    def _as_names(self, row: Row) -> Row:
         """Splits a line above the rows as the programs do that write names unlike values."""
         first = self.data[0]
         quoted = row.text.startswith('"') and first.text.startswith('"')
@@ -244,7 +152,7 @@ class _Head:
                     return row._replace(cells=cells)
         return row
 
-    def _has_names(self, row: _Row) -> bool:
+    def _has_names(self, row: Row) -> bool:
         """The first column may lack a name, as the index of pandas does."""
         if not self.width <= filled(row.cells) <= len(self.data[0].cells):
             return False
@@ -252,19 +160,19 @@ class _Head:
         complete = all(row.cells[n] for n in self.numeric if n)
         return complete and any(is_word(name) or is_truth(name) for name in names)
 
-    def _has_units(self, row: _Row, header: _Row) -> bool:
+    def _has_units(self, row: Row, header: Row) -> bool:
         """Says whether a row has units in the columns of numbers. A first 1 may number a run."""
         if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
             return False
         columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
         return row.cells[0] != "1" and are_units([row.cells[n] for n in columns if row.cells[n]])
 
-    def _is_tagged(self, row: _Row) -> bool:
+    def _is_tagged(self, row: Row) -> bool:
         """Says whether a whole line of words has a name that the user has given."""
         whole = len(row.cells) >= self.width and not row.numbers
         return whole and any(map(self._is_text, filter(None, row.cells)))
 
-    def _choose(self, candidates: list[_Row], above: list[_Row]) -> tuple[_Row, _Row | None]:
+    def _choose(self, candidates: list[Row], above: list[Row]) -> tuple[Row, Row | None]:
         """Picks the header among several lines of words, or raises if two of them could be it."""
         units = None
         alike = [row for row in above if row.comment == candidates[-1].comment]
@@ -274,12 +182,13 @@ class _Head:
                 candidates, units = candidates[: candidates.index(upper) + 1], lower
                 break
         last = candidates[-1]
-        preferences: list[Callable[[_Row], bool]] = [
+        preferences: list[Callable[[Row], bool]] = [
             self._is_tagged,
             lambda row: all(map(is_word, filter(None, row.cells))),
             lambda row: not any(re.search(r"=|:$|: ", cell) for cell in row.cells),
             lambda row: row is last or _looks_failed(last) or not _has_groups(row),
             lambda row: row is last and last.apart and not _looks_failed(last),
+            lambda row: row is last and last.comment and len(candidates) > 2,  # Below settings.
         ]
         for preferred in preferences:
             candidates = list(filter(preferred, candidates)) or candidates
@@ -291,7 +200,7 @@ class _Head:
             )
         return candidates[0], units if candidates[0] is last else None
 
-    def _numbers_the_columns(self, row: _Row) -> bool:
+    def _numbers_the_columns(self, row: Row) -> bool:
         """Tells a header such as `id,400,410` from a row, by a tag or an order that no row has."""
         labels = {n: _without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
         later = self.data[1:]
@@ -320,20 +229,20 @@ class _Head:
         )
 
 
-def _has_numbers_as_names(row: _Row) -> bool:
+def _has_numbers_as_names(row: Row) -> bool:
     """Tells a header such as `y,0.5,0.9` from a row such as `failed,0.9,0.5`."""
     few = 2 * len(row.numbers) < filled(row.cells)
     return (few or bool(_orders(row))) and not any(map(_FAILURE.search, row.cells))
 
 
-def _looks_failed(row: _Row) -> bool:
+def _looks_failed(row: Row) -> bool:
     """Says whether a line looks like a run without results, such as `failed,failed`."""
     cells = row.cells[: filled(row.cells)]
     same = len(cells) > 1 and len({*cells[len(cells) > 2 :]}) == 1
     return same or all(map(_FAILURE.search, cells))
 
 
-def _has_groups(row: _Row) -> bool:
+def _has_groups(row: Row) -> bool:
     """Says whether neighbouring cells are equal, as in `parameters,parameters,output`."""
     return any(left and left == right for left, right in zip(row.cells, row.cells[1:]))
 
@@ -342,7 +251,7 @@ def _without_digits(label: str) -> str:
     return re.sub(r"[0-9]+", "", label)
 
 
-def _orders(row: _Row) -> set[str]:
+def _orders(row: Row) -> set[str]:
     """Returns the ways in which a row's numbers are ordered like the points of an axis."""
     cells = [row.cells[n].replace(",", ".") for n in sorted(row.numbers)]
     try:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from tracestore.interop.arrays.text.numbers import EXACT, MISSING, to_numpy
-from tracestore.interop.arrays.text.rows import Record, Table
+from tracestore.interop.arrays.text.rows import Record, Table, count_rows
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 2 << 20, 1 << 15
 #: pyarrow takes kilobytes for each column, so a table this wide is parsed as one long column.
@@ -67,11 +68,11 @@ def _parse(
         )
         return pa.concat_arrays([chunk for column in parsed.columns for chunk in column.chunks])
 
-    text, width = "\n".join([text for _, text, _ in rows]), len(table.names)
+    text, width = "\n".join(map(itemgetter(1), rows)), len(table.names)
     if width >= _WIDE and '"' not in text:
         cells = read(text.replace(table.delimiter, "\n"), 1, [0])
-        return cells.take(np.add.outer(columns, width * np.arange(len(rows))).ravel())
+        return cells.take(np.add.outer(columns, width * np.arange(count_rows(rows))).ravel())
     cells = read(text, width, columns)
-    if len(cells) != len(rows) * len(columns):
+    if len(cells) != count_rows(rows) * len(columns):
         raise ValueError(f"lines {rows[0][0]} to {rows[-1][0]} can't be read; check the quotes")
     return cells

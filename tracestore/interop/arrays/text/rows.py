@@ -5,19 +5,23 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from operator import itemgetter
 
-from tracestore.interop.arrays.text.files import MOST_CHARACTERS, Line, too_long
+import numpy as np
+
+from tracestore.interop.arrays.text.files import MOST_CHARACTERS, Chunk, Line, too_long
 from tracestore.interop.arrays.text.numbers import is_number, is_word
 
 COMMENT_MARKS = ("#", "%", "//", "!")
 NOT_A_ROW = "if that line is no row of the table, put # before it"
 NUMBER_STARTS = frozenset("0123456789-")
-#: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!, ####.
-SPREADSHEET_ERROR = re.compile(r"#N/?[ADV]|#[¡¿]?[A-ZÀ-Ý/0]+[!?]|#{4,}")
+#: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!.
+SPREADSHEET_ERROR = re.compile(r"#N/[AD]|#NV|#[¡¿]?[A-ZÀ-Ý/0]+[!?]")
 
 
 class Role(Enum):
@@ -31,8 +35,9 @@ class Role(Enum):
     FOOTER = "footer"
 
 
-#: The number of its first line, its text and its role. The text of a row is ready for pyarrow.
-Record = tuple[int, str, Role]
+#: The number of its first line, its text, its role, and how many rows it stands for. That is 1,
+#: except for a run of plain rows on consecutive lines. The text of a row is ready for pyarrow.
+Record = tuple[int, str, Role, int]
 
 
 def split(text: str, more: Iterator[Line], separator: str, *, strict: bool = True) -> list[str]:
@@ -90,33 +95,72 @@ class Table:
         """The separator in the text of a record. pyarrow takes only one byte."""
         return self.separator if self.separator.isascii() else ","
 
-    def records(self, lines: Iterator[Line]) -> Iterator[Record]:
+    def records(self, chunks: Iterator[Chunk]) -> Iterator[Record]:
         """Yields a record for each line that isn't blank, or for the lines that belong together.
 
         pyarrow knows no comments, runs of spaces or spaces before a quote, and takes only rows of
         one length. Most lines have none of these, and are passed on as they are.
         """
-        separator, gaps = self.separator, len(self.names) - 1
-        for number, line in lines:
-            text = line.rstrip("\r\n")
-            if separator == " " and '"' not in text:
-                text = " ".join(text.split())
-            count = text.count(separator)
-            if count > gaps and text.endswith(separator):
-                text, count = text[:-1], count - 1
-            if (
-                count == gaps
-                and separator == self.delimiter
-                and (text[:1] in NUMBER_STARTS or self._starts_a_row(text))
-                and "#" not in text
-                and ('"' not in text or _is_simply_quoted(text, separator))
-            ):
-                yield number, text, Role.ROW
-            elif line.strip() or count == gaps > 0:
-                try:
-                    yield number, *self._tidy(number, line, lines)
-                except csv.Error as error:
-                    raise bad_quotes(number, error) from None
+        waiting: deque[Line] = deque()
+
+        def further() -> Iterator[Line]:
+            while waiting or (chunk := next(chunks, None)):
+                if not waiting and chunk:
+                    waiting.extend(chunk.lines())
+                yield waiting.popleft()
+
+        for chunk in chunks:
+            if run := self._plain_run(chunk):
+                yield chunk.first, run, Role.ROW, chunk.length
+                continue
+            waiting.extend(chunk.lines())
+            while waiting:
+                if record := self._record(*waiting.popleft(), further):
+                    yield record
+
+    def _plain_run(self, chunk: Chunk) -> str | None:
+        """Returns a chunk's text if all its lines are unquoted rows that start with a number."""
+        text = chunk.text.replace("\r\n", "\n") if "\r" in chunk.text else chunk.text
+        text = text.removesuffix("\n")
+        if any(mark in text for mark in '"#\r') or not text.isascii():
+            return None
+        if self.separator != self.delimiter or text.endswith(self.separator):  # As a footer may.
+            return None
+        codes = np.frombuffer(f"\n{text}\n".encode(), np.uint8)
+        starts = np.flatnonzero(codes == ord("\n"))[:-1] + 1
+        gaps = np.add.reduceat(codes == ord(self.separator), starts, dtype=np.int32)
+        whole = (gaps == len(self.names) - 1).all()
+        plain = whole and NUMBER_STARTS.issuperset(codes[starts].tobytes().decode())
+        if plain and self.separator == " ":  # Each cell has to be followed by exactly one blank.
+            blank = codes <= ord(" ")
+            tabs = np.count_nonzero(blank) > len(starts) * len(self.names) + 1
+            plain = not tabs and not (blank[1:] & blank[:-1]).any()
+        return text if plain else None
+
+    def _record(
+        self, number: int, line: str, further: Callable[[], Iterator[Line]]
+    ) -> Record | None:
+        """Returns the record that starts with a line, or None if the line is blank."""
+        separator, gaps, text = self.separator, len(self.names) - 1, line.rstrip("\r\n")
+        if separator == " " and '"' not in text:
+            text = " ".join(text.split())
+        count = text.count(separator)
+        if count > gaps and text.endswith(separator):
+            text, count = text[:-1], count - 1
+        if (
+            count == gaps
+            and separator == self.delimiter
+            and (text[:1] in NUMBER_STARTS or self._starts_a_row(text))
+            and "#" not in text
+            and ('"' not in text or _is_simply_quoted(text, separator))
+        ):
+            return number, text, Role.ROW, 1
+        if not line.strip() and not count == gaps > 0:
+            return None
+        try:
+            return number, *self._tidy(number, line, further()), 1
+        except csv.Error as error:
+            raise bad_quotes(number, error) from None
 
     def _starts_a_row(self, text: str) -> bool:
         """Says whether a line is surely no comment, no header and no row of empty cells."""
@@ -150,14 +194,17 @@ class Table:
     def _is_comment(self, number: int, line: str) -> bool:
         """A row too can start with a comment's mark, as with the label #12 or with #N/A."""
         cells, width = split(line, iter(()), self.separator, strict=False), len(self.names)
-        if not filled(cells) <= width <= len(cells):
-            return not SPREADSHEET_ERROR.fullmatch(cells[0]) or not any(map(is_number, cells))
-        if all(SPREADSHEET_ERROR.fullmatch(cell) or not is_word(cell) for cell in cells):
+        fits = filled(cells) <= width <= len(cells)
+        if SPREADSHEET_ERROR.fullmatch(cells[0]) and (fits or any(map(is_number, cells))):
             return False
-        values = [cell for n, cell in enumerate(cells) if n and n not in self.tagged]
+        if not fits:
+            return True
+        values = [cell for n, cell in enumerate(cells) if n and cell and n not in self.tagged]
+        spaced = line.lstrip("#")[:1].isspace()
         if 0 in self.tagged:
-            return any(map(is_word, values))
-        if line.lstrip("#")[:1].isspace() or not any(cell and not is_word(cell) for cell in values):
+            return any(map(is_word, values)) or (spaced and width > filled(cells) == 1)
+        # Excel fills a column that is too narrow for its number with hash signs.
+        if spaced or all(is_word(cell) and cell.strip("#") for cell in values):
             return True
         if self.labelled:
             raise ValueError(
@@ -169,7 +216,7 @@ class Table:
     def _require_same_order(self, number: int, comment: str) -> None:
         """Files of numpy's that were joined each have their header as a comment."""
         names = split(comment.lstrip("#% "), iter(()), self.separator, strict=False)
-        if tuple(names) != self.names and sorted(names) == sorted(self.names) and any(names):
+        if any(names) and tuple(names) != self.names and {*names} == {*self.names}:
             raise ValueError(
                 f"line {number} names the columns in another order than line {self.first_line}; "
                 "give each table a file of its own"
@@ -208,6 +255,19 @@ class Table:
             f"line {number} has {len(cells)} cells ({cells!r:.60}), but the table has "
             f"{len(self.names)} columns; {'; '.join(fixes)}"
         )
+
+
+def count_rows(records: Iterable[Record]) -> int:
+    return sum(map(itemgetter(3), records))
+
+
+def single_rows(records: Iterable[Record]) -> list[Record]:
+    """Returns the same rows, with a record for each row of a run."""
+    return [
+        (number + n, line, role, 1)
+        for number, text, role, count in records
+        for n, line in enumerate(text.split("\n") if count > 1 else [text])
+    ]
 
 
 def _is_simply_quoted(text: str, separator: str) -> bool:

@@ -14,7 +14,7 @@ from tracestore.interop.arrays.text.files import TextFile
 from tracestore.interop.arrays.text.footer import mark_footer
 from tracestore.interop.arrays.text.header import find_table
 from tracestore.interop.arrays.text.parsing import blocks
-from tracestore.interop.arrays.text.rows import Record, Role, Table
+from tracestore.interop.arrays.text.rows import Record, Role, Table, count_rows
 
 _LEFT_OUT = {
     Role.COMMENT: "comments",
@@ -56,8 +56,8 @@ def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
     remarks: list[str] = []
     table = find_table(file, is_text, remarks)
     rows, contents = _RowCount(table), ColumnContents(table, file.options.decimal)
-    with closing(file.lines(table.start)) as lines:
-        for block in blocks(rows.count(mark_footer(table, table.records(lines)))):
+    with closing(file.chunks(table.start)) as chunks:
+        for block in blocks(rows.count(mark_footer(table, table.records(chunks)))):
             rows.bookmark(block)
             contents.add(block)
     file.require_whole()
@@ -86,7 +86,7 @@ class _RowCount:
             if (role := record[2]) is Role.ROW:
                 if empty:
                     self.gaps += [rows] * empty
-                rows, empty = rows + 1, 0
+                rows, empty = rows + record[3], 0
                 yield record
             elif role is Role.RAGGED:
                 raise self._table.ragged(*record[:2])
@@ -98,8 +98,9 @@ class _RowCount:
 
     def bookmark(self, block: Sequence[Record]) -> None:
         """Notes the last record of a block that `count` has just completed."""
-        self._marked += len(block)
-        self.bookmarks.append(Bookmark(block[-1][0], self._marked - 1, len(self.gaps)))
+        self._marked += count_rows(block)
+        line, _, _, count = block[-1]
+        self.bookmarks.append(Bookmark(line, self._marked - count, len(self.gaps)))
 
     def remarks(self) -> list[str]:
         return [

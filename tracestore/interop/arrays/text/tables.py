@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import islice
 from tempfile import SpooledTemporaryFile
 
 import numpy as np
@@ -16,7 +15,7 @@ from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents
 from tracestore.interop.arrays.text.files import COMPRESSIONS, TextFile, TextOptions
 from tracestore.interop.arrays.text.numbers import is_number, to_floats
 from tracestore.interop.arrays.text.parsing import blocks, parse_floats, parse_strings
-from tracestore.interop.arrays.text.rows import Record, Role
+from tracestore.interop.arrays.text.rows import Record, Role, count_rows, single_rows
 from tracestore.interop.arrays.text.survey import Survey, survey_table
 from tracestore.interop.inputs import Input
 
@@ -81,7 +80,8 @@ class _Reader:
         self._places = {
             p: n for own in (self._numeric, self._text_columns) for n, p in enumerate(own)
         }
-        self._rows = self._rows_from(0)
+        self._records: Iterator[Record] | None = None
+        self._waiting: deque[Record] = deque()
         self._piece = slice(0)
         # For each block of the piece: its number of rows, its numbers by column, and its text.
         self._lengths: list[int] = []
@@ -119,22 +119,33 @@ class _Reader:
     def _load(self, rows: slice) -> None:
         if rows == self._piece:
             return
-        if rows.start != self._piece.stop:
-            self._rows = self._rows_from(rows.start)
+        if rows.start != self._piece.stop or self._records is None:
+            self._seek(rows.start)
         self._piece, self._lengths, self._texts, self._errors = rows, [], [], {}
         self._floats.seek(0)
-        for block in blocks(islice(self._rows, rows.stop - rows.start)):
+        for block in blocks(self._take(rows.stop - rows.start)):
             self._convert(block)
         if sum(self._lengths) != rows.stop - rows.start:
             raise ValueError("it changed during the import")
 
-    def _rows_from(self, start: int) -> Iterator[Record]:
+    def _seek(self, start: int) -> None:
         roles = (Role.ROW, Role.EMPTY) if self._keep_empty else (Role.ROW,)
         marks = ((m.rows + m.empty * self._keep_empty, m.line) for m in self._survey.bookmarks)
         before, line = max(mark for mark in marks if mark[0] <= start)
-        lines = self._stack.enter_context(closing(self._file.lines(line - 1)))
-        rows = (record for record in self._survey.table.records(lines) if record[2] in roles)
-        return islice(rows, start - before, None)
+        chunks = self._stack.enter_context(closing(self._file.chunks(line - 1)))
+        self._records = (each for each in self._survey.table.records(chunks) if each[2] in roles)
+        self._waiting.clear()
+        deque(self._take(start - before), 0)
+
+    def _take(self, count: int) -> Iterator[Record]:
+        """Yields the next `count` rows. The rest of a run that has more waits for the next call."""
+        waiting, records = self._waiting, self._records or iter(())
+        while count and (record := waiting.popleft() if waiting else next(records, None)):
+            if record[3] > count:
+                waiting.extend(single_rows([record]))
+            else:
+                count -= record[3]
+                yield record
 
     def _convert(self, block: list[Record]) -> None:
         table, marks, values = self._survey.table, self._by_mark.keys() - {None}, None
@@ -144,10 +155,10 @@ class _Reader:
             self._floats.write(values.data)
         else:
             for mark, columns in self._by_mark.items():
-                self._floats.write(self._cell_by_cell(block, columns, mark).data)
+                self._floats.write(self._cell_by_cell(single_rows(block), columns, mark).data)
         if self._text_columns:
             self._texts.append(parse_strings(table, block, self._text_columns))
-        self._lengths.append(len(block))
+        self._lengths.append(count_rows(block))
 
     def _cell_by_cell(
         self, block: list[Record], columns: list[int], mark: str | None

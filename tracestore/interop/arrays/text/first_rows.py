@@ -1,0 +1,109 @@
+"""Splits the first lines of a text table into cells, before its layout is known."""
+
+from __future__ import annotations
+
+import csv
+import re
+from contextlib import closing
+from operator import length_hint
+from typing import NamedTuple
+
+from tracestore.interop.arrays.text.files import Line, TextFile
+from tracestore.interop.arrays.text.numbers import is_number, is_truth
+from tracestore.interop.arrays.text.rows import (
+    SPREADSHEET_ERROR,
+    bad_quotes,
+    filled,
+    has_comment_mark,
+    split,
+)
+from tracestore.interop.arrays.text.separators import find_separator, require_few_columns
+
+#: The header is looked for in so many lines and comments, or in fewer lines if they are long.
+_LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
+_BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
+
+
+class Row(NamedTuple):
+    """One of the first lines, split into cells.
+
+    Attributes:
+        last: The number of its last line, since a quoted cell can span several.
+        apart: A blank line comes before it.
+        text: Its first line, without the mark of a comment.
+        numbers: The columns in which it has a number, True or False.
+    """
+
+    line: int
+    last: int
+    text: str
+    cells: list[str]
+    comment: bool
+    apart: bool
+    numbers: frozenset[int]
+
+    def __str__(self) -> str:
+        return f"line {self.line} ({', '.join(self.cells[: filled(self.cells)][:20])[:40]!r})"
+
+    def fits(self, width: int) -> bool:
+        return filled(self.cells) <= width <= len(self.cells)
+
+
+def first_rows(file: TextFile) -> tuple[str, list[Row]]:
+    """Returns a file's separator, and its first lines that hold anything."""
+    lines, separator = _first_lines(file), file.options.separator
+    if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
+        separator, lines = separator or declared[1], lines[1:]
+    if not lines:
+        raise ValueError("it is empty")
+    separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
+    return separator, _split_rows(lines, separator)
+
+
+def _first_lines(file: TextFile) -> list[Line]:
+    """Returns the first lines that hold anything."""
+    found: list[Line] = []
+    comments = size = 0
+    with closing(file.lines(file.options.skip_rows)) as lines:
+        for number, text in lines:
+            comment = has_comment_mark(text, "\t")
+            full = size > _MOST_CHARACTERS
+            if not text.strip(" \t\r\n,;") or (comment and (full or comments >= _COMMENTS)):
+                continue
+            found.append((number, text))
+            comments, size = comments + comment, size + len(text)
+            rows = len(found) - comments
+            if rows >= _LINES or (rows > 50 and size > _CHARACTERS) or (rows > 3 and full):
+                break
+    return found
+
+
+def _split_rows(lines: list[Line], separator: str) -> list[Row]:
+    for number, text in lines:
+        require_few_columns(number, text, separator)
+    rows: list[Row] = []
+    left = iter(lines)
+    for number, text in left:
+        marked = has_comment_mark(text, separator)
+        comment = marked and not SPREADSHEET_ERROR.fullmatch(text.split(separator)[0].strip())
+        if comment:  # numpy and COMSOL write a header as a comment.
+            text = text.lstrip().removeprefix("#")
+            if rows or (separator == " " and text.startswith("% ")):  # Else it is as in "% done".
+                text = text.removeprefix("%")
+        elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
+            text = uncommented[0]
+        try:
+            cells = split(text, iter(()) if comment else left, separator, strict=False)
+        except csv.Error as error:
+            raise bad_quotes(number, error) from None
+        if any(cells):
+            last = lines[len(lines) - length_hint(left) - 1][0]
+            apart = bool(rows) and rows[-1].last < number - 1
+            numbers = frozenset(n for n, cell in enumerate(cells) if is_number(cell))
+            if numbers or rows:  # In a first line of words, `true` is a name.
+                numbers |= {n for n, cell in enumerate(cells) if is_truth(cell)}
+            rows.append(Row(number, last, text, cells, comment, apart, numbers))
+    if not rows:
+        raise ValueError("it is empty")
+    return rows
