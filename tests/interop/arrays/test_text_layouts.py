@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import zstandard
 
 from tracestore.interop.arrays.text import files, parsing
 from tracestore.interop.arrays.text.files import TextOptions
@@ -242,6 +243,14 @@ def test_no_advice_hides_a_row_or_a_second_header(read, line):
 )
 def test_a_column_that_is_named_as_a_tag_may_hold_any_label(read, text, columns):
     assert read(text, tags=["id"]) == columns
+
+
+def test_a_zst_file_may_have_several_frames_and_no_cut_one(read):
+    first, second = (zstandard.compress(text.encode()) for text in (HEADER, ROWS))
+    assert read(first + second, "t.csv.zst") == COLUMNS
+    for end in range(1, len(second)):
+        with pytest.raises(OSError, match="Truncated"):
+            read(first + second[:end], "t.csv.zst")
 
 
 def test_a_name_may_start_with_a_percent_sign(read):

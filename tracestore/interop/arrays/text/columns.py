@@ -79,7 +79,7 @@ class ColumnContents:
                 for n in np.flatnonzero(found.any(axis=1) & (self._counts[columns, kind] == 0)):
                     row = found[n].argmax()
                     cell = cells[n * rows + row].as_py().strip()
-                    self._unclear[columns[n], kind] = f"line {block[row][0]} has {cell!r}"
+                    self._unclear[columns[n], kind] = f"line {block[row].line} has {cell!r}"
             self._counts[columns, kind] += found.sum(axis=1)
 
     def _watch(self, block: Sequence[Record], columns: list[int]) -> None:
@@ -91,8 +91,8 @@ class ColumnContents:
         for column in self._unnamed:
             for row in np.flatnonzero(cells[column] != "")[:1]:
                 raise ValueError(
-                    f"line {block[row][0]} has {cells[column][row][:40]!r} in column {column + 1}, "
-                    f"which has no name in line {self._table.first_line}; give it one"
+                    f"line {block[row].line} has {cells[column][row][:40]!r} in column "
+                    f"{column + 1}, which has no name in line {self._table.first_line}; give it one"
                 )
         self._copies = {n: of for n, of in self._copies.items() if (cells[n] == cells[of]).all()}
 

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import bz2
 import codecs
+import gzip
 import io
+import lzma
 import re
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import zstandard
+import pyarrow as pa
 
 from tracestore.arguments import whole_number
 
-#: fsspec's name for the compression that each suffix stands for.
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+#: What opens a file with each suffix. pyarrow notices a cut .zst file, which zstandard doesn't.
+COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": partial(pa.input_stream, compression="zstd"),
+}
 MOST_CHARACTERS = 16_000_000
 _CHUNK_CHARACTERS = 1 << 18
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -99,12 +107,11 @@ class TextFile(NamedTuple):
 
     def chunks(self, after: int) -> Generator[Chunk, None, None]:
         """Yields the lines that follow the first `after`, many at a time."""
-        from fsspec.compression import compr  # fsspec is slow to import.
-
+        decompress = COMPRESSIONS.get(Path(self.name).suffix, nullcontext)
         encoding, number = self.options.encoding or "utf-8", 1
         with (
             self.path.open("rb") as file,
-            compr[COMPRESSIONS.get(Path(self.name).suffix)](file, mode="r") as stream,
+            decompress(file) as stream,
             io.TextIOWrapper(stream, encoding, "surrogateescape", newline="") as decoded,
         ):
             while text := decoded.read(_CHUNK_CHARACTERS):
@@ -120,20 +127,6 @@ class TextFile(NamedTuple):
                     chunk = Chunk.of(after + 1, "".join(kept))
                 _require_decoded(chunk, encoding)
                 yield chunk
-
-    def require_whole(self) -> None:
-        """Raises if a .zst file is cut, which zstandard's reader takes for the end of its data."""
-        if not self.name.endswith(".zst"):
-            return
-        frame, decompressor = None, zstandard.ZstdDecompressor()
-        with self.path.open("rb") as file:
-            for data in iter(partial(file.read, 2048), b""):  # Too little to expand to much.
-                while data:
-                    frame = frame or decompressor.decompressobj()
-                    frame.decompress(data)
-                    frame, data = (None, frame.unused_data) if frame.eof else (frame, b"")
-        if frame is not None:
-            raise ValueError("it is truncated")
 
 
 def _require_decoded(chunk: Chunk, encoding: str) -> None:

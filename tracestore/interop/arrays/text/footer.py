@@ -26,7 +26,7 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
         if count > 1 or (ordinary and not held):
             hold, previous = False, record
         elif role is row or role is Role.RAGGED:
-            gap = previous is not None and previous[0] + previous[1].count("\n") < number - 1
+            gap = previous is not None and previous.line + previous.text.count("\n") < number - 1
             hold, previous = _may_be_footer(table, text, role is row, gap or bool(held)), record
         else:
             hold = bool(held)
@@ -47,7 +47,7 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
                 f"line {number} ({text[:40]!r}) may sum up the table; {NOT_A_ROW}, and if it is "
                 f"one, {table.keep_labels}"
             )
-        yield number, text, Role.FOOTER if role in (row, Role.RAGGED) else role, count
+        yield Record(number, text, Role.FOOTER if role in (row, Role.RAGGED) else role, count)
 
 
 def _may_be_footer(table: Table, text: str, fits: bool, apart: bool) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +21,7 @@ def blocks(rows: Iterable[Record]) -> Iterator[list[Record]]:
     block, size = [], 0
     for row in rows:
         block.append(row)
-        size += len(row[1])
+        size += len(row.text)
         if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_ROWS:
             yield block
             block, size = [], 0
@@ -68,11 +67,11 @@ def _parse(
         )
         return pa.concat_arrays([chunk for column in parsed.columns for chunk in column.chunks])
 
-    text, width = "\n".join(map(itemgetter(1), rows)), len(table.names)
+    text, width = "\n".join(row.text for row in rows), len(table.names)
     if width >= _WIDE and '"' not in text:
         cells = read(text.replace(table.delimiter, "\n"), 1, [0])
         return cells.take(np.add.outer(columns, width * np.arange(count_rows(rows))).ravel())
     cells = read(text, width, columns)
     if len(cells) != count_rows(rows) * len(columns):
-        raise ValueError(f"lines {rows[0][0]} to {rows[-1][0]} can't be read; check the quotes")
+        raise ValueError(f"lines {rows[0].line} to {rows[-1].line} can't be read; check the quotes")
     return cells

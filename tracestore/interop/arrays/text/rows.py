@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,19 @@ class Role(Enum):
     FOOTER = "footer"
 
 
-#: The number of its first line, its text, its role, and how many rows it stands for. That is 1,
-#: except for a run of plain rows on consecutive lines. The text of a row is ready for pyarrow.
-Record = tuple[int, str, Role, int]
+class Record(NamedTuple):
+    """A line, the lines that a quoted cell joins, or a run of plain rows on consecutive lines.
+
+    Attributes:
+        line: The number of its first line.
+        text: For a row, this is ready for pyarrow.
+        rows: How many rows it stands for.
+    """
+
+    line: int
+    text: str
+    role: Role
+    rows: int = 1
 
 
 def split(text: str, more: Iterator[Line], separator: str, *, strict: bool = True) -> list[str]:
@@ -111,7 +121,7 @@ class Table:
 
         for chunk in chunks:
             if run := self._plain_run(chunk):
-                yield chunk.first, run, Role.ROW, chunk.length
+                yield Record(chunk.first, run, Role.ROW, chunk.length)
                 continue
             waiting.extend(chunk.lines())
             while waiting:
@@ -154,11 +164,11 @@ class Table:
             and "#" not in text
             and ('"' not in text or _is_simply_quoted(text, separator))
         ):
-            return number, text, Role.ROW, 1
+            return Record(number, text, Role.ROW)
         if not line.strip() and not count == gaps > 0:
             return None
         try:
-            return number, *self._tidy(number, line, further()), 1
+            return Record(number, *self._tidy(number, line, further()))
         except csv.Error as error:
             raise bad_quotes(number, error) from None
 
@@ -258,13 +268,13 @@ class Table:
 
 
 def count_rows(records: Iterable[Record]) -> int:
-    return sum(map(itemgetter(3), records))
+    return sum(record.rows for record in records)
 
 
 def single_rows(records: Iterable[Record]) -> list[Record]:
     """Returns the same rows, with a record for each row of a run."""
     return [
-        (number + n, line, role, 1)
+        Record(number + n, line, role)
         for number, text, role, count in records
         for n, line in enumerate(text.split("\n") if count > 1 else [text])
     ]

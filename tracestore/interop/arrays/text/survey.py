@@ -60,7 +60,6 @@ def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
         for block in blocks(rows.count(mark_footer(table, table.records(chunks)))):
             rows.bookmark(block)
             contents.add(block)
-    file.require_whole()
     columns = contents.columns(is_text, remarks)
     return Survey(
         *(table, columns, rows.counts[Role.ROW], rows.counts[Role.EMPTY], rows.bookmarks),
@@ -83,13 +82,13 @@ class _RowCount:
         """Yields the rows among the records."""
         rows = empty = 0
         for record in records:
-            if (role := record[2]) is Role.ROW:
+            if (role := record.role) is Role.ROW:
                 if empty:
                     self.gaps += [rows] * empty
-                rows, empty = rows + record[3], 0
+                rows, empty = rows + record.rows, 0
                 yield record
             elif role is Role.RAGGED:
-                raise self._table.ragged(*record[:2])
+                raise self._table.ragged(record.line, record.text)
             else:
                 empty += role is Role.EMPTY
                 self.counts[role] += 1
@@ -99,13 +98,13 @@ class _RowCount:
     def bookmark(self, block: Sequence[Record]) -> None:
         """Notes the last record of a block that `count` has just completed."""
         self._marked += count_rows(block)
-        line, _, _, count = block[-1]
-        self.bookmarks.append(Bookmark(line, self._marked - count, len(self.gaps)))
+        last = block[-1]
+        self.bookmarks.append(Bookmark(last.line, self._marked - last.rows, len(self.gaps)))
 
     def remarks(self) -> list[str]:
         return [
-            f"{what} are left out: {self.counts[role]:,}, from line {number} ({text[:40]!r})"
-            for role, what in _LEFT_OUT.items()
-            if role in self._firsts
-            for number, text, *_ in [self._firsts[role]]
+            f"{_LEFT_OUT[role]} are left out: {self.counts[role]:,}, "
+            f"from line {first.line} ({first.text[:40]!r})"
+            for role, first in self._firsts.items()
+            if role in _LEFT_OUT
         ]

@@ -133,7 +133,7 @@ class _Reader:
         marks = ((m.rows + m.empty * self._keep_empty, m.line) for m in self._survey.bookmarks)
         before, line = max(mark for mark in marks if mark[0] <= start)
         chunks = self._stack.enter_context(closing(self._file.chunks(line - 1)))
-        self._records = (each for each in self._survey.table.records(chunks) if each[2] in roles)
+        self._records = (each for each in self._survey.table.records(chunks) if each.role in roles)
         self._waiting.clear()
         deque(self._take(start - before), 0)
 
@@ -141,10 +141,10 @@ class _Reader:
         """Yields the next `count` rows. The rest of a run that has more waits for the next call."""
         waiting, records = self._waiting, self._records or iter(())
         while count and (record := waiting.popleft() if waiting else next(records, None)):
-            if record[3] > count:
+            if record.rows > count:
                 waiting.extend(single_rows([record]))
             else:
-                count -= record[3]
+                count -= record.rows
                 yield record
 
     def _convert(self, block: list[Record]) -> None:
@@ -170,7 +170,7 @@ class _Reader:
         for n in np.flatnonzero(unread.any(axis=1)):
             row = unread[n].argmax()
             cell = cells[n * len(block) + row].as_py().strip()
-            self._errors.setdefault(columns[n], (block[row][0], cell))
+            self._errors.setdefault(columns[n], (block[row].line, cell))
         return values
 
     def _not_a_number(self, position: int) -> ValueError:
