@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from tracestore.interop.arrays.contents import TEXT, UNNAMED, Contents
-from tracestore.interop.arrays.text_files import COMPRESSIONS, TextFile, TextOptions
-from tracestore.interop.arrays.text_numbers import is_number, to_floats
-from tracestore.interop.arrays.text_rows import Record, Role, blocks, count_rows, single_rows
-from tracestore.interop.arrays.text_survey import Survey, survey_table
+from tracestore.interop.arrays.text.files import COMPRESSIONS, TextFile, TextOptions
+from tracestore.interop.arrays.text.numbers import is_number, to_floats
+from tracestore.interop.arrays.text.parsing import blocks, parse_floats, parse_strings
+from tracestore.interop.arrays.text.rows import Record, Role, count_rows, single_rows
+from tracestore.interop.arrays.text.survey import Survey, survey_table
 from tracestore.interop.inputs import Input
 
 TABLES = (".csv", ".tsv", ".txt", ".dat")
@@ -132,7 +133,7 @@ class _Reader:
         marks = ((m.rows + m.empty * self._keep_empty, m.line) for m in self._survey.bookmarks)
         before, line = max(mark for mark in marks if mark[0] <= start)
         chunks = self._stack.enter_context(closing(self._file.chunks(line - 1)))
-        self._records = (each for each in self._survey.table.records(chunks) if each[2] in roles)
+        self._records = (each for each in self._survey.table.records(chunks) if each.role in roles)
         self._waiting.clear()
         deque(self._take(start - before), 0)
 
@@ -140,36 +141,36 @@ class _Reader:
         """Yields the next `count` rows. The rest of a run that has more waits for the next call."""
         waiting, records = self._waiting, self._records or iter(())
         while count and (record := waiting.popleft() if waiting else next(records, None)):
-            if record[3] > count:
+            if record.rows > count:
                 waiting.extend(single_rows([record]))
             else:
-                count -= record[3]
+                count -= record.rows
                 yield record
 
     def _convert(self, block: list[Record]) -> None:
         table, marks, values = self._survey.table, self._by_mark.keys() - {None}, None
         if self._numeric and len(marks) < 2:
-            values = table.floats(block, self._numeric, "," if "," in marks else ".")
+            values = parse_floats(table, block, self._numeric, "," if "," in marks else ".")
         if values is not None:
             self._floats.write(values.data)
         else:
             for mark, columns in self._by_mark.items():
                 self._floats.write(self._cell_by_cell(single_rows(block), columns, mark).data)
         if self._text_columns:
-            self._texts.append(table.strings(block, self._text_columns))
+            self._texts.append(parse_strings(table, block, self._text_columns))
         self._lengths.append(count_rows(block))
 
     def _cell_by_cell(
         self, block: list[Record], columns: list[int], mark: str | None
     ) -> np.ndarray:
         """Converts numbers however they are written, and notes the cells that aren't numbers."""
-        cells = self._survey.table.strings(block, columns)
+        cells = parse_strings(self._survey.table, block, columns)
         values, unread = to_floats(cells, mark)
         unread = unread.reshape(-1, len(block))
         for n in np.flatnonzero(unread.any(axis=1)):
             row = unread[n].argmax()
             cell = cells[n * len(block) + row].as_py().strip()
-            self._errors.setdefault(columns[n], (block[row][0], cell))
+            self._errors.setdefault(columns[n], (block[row].line, cell))
         return values
 
     def _not_a_number(self, position: int) -> ValueError:
@@ -180,8 +181,6 @@ class _Reader:
         elif is_number(cell):
             problem = f"doesn't fit the decimal mark {column.mark or '.'!r}"
             fixes = ["write the column's numbers alike, and name their mark with --decimal"]
-        elif position == min(self._survey.columns):
-            fixes.append("if that whole line is a note or has units, put # before it")
         if column.name:
             fixes.append(
                 f"keep the column as text with --tag {column.name!r}, or leave it out with --select"

@@ -1,4 +1,4 @@
-"""Tells the rows of a text table from its comments, and has pyarrow parse them."""
+"""Tells the rows of a text table from its comments and other lines."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 
-from tracestore.interop.arrays.text_files import MOST_CHARACTERS, Chunk, Line, too_long
-from tracestore.interop.arrays.text_numbers import EXACT, MISSING, is_number, is_word, to_numpy
+from tracestore.interop.arrays.text.files import MOST_CHARACTERS, Chunk, Line, too_long
+from tracestore.interop.arrays.text.numbers import is_number, is_word
 
-COMMENT_MARKS = ("#", "%", "//")
+COMMENT_MARKS = ("#", "%", "//", "!")
 NOT_A_ROW = "if that line is no row of the table, put # before it"
-_SPREADSHEET_ERROR = re.compile(r"#N/A|#(DIV/0|VALUE|REF|NUM|NULL|NAME)[!?]")
 NUMBER_STARTS = frozenset("0123456789-")
-#: pyarrow takes kilobytes for each column, so a table this wide is parsed as one long column.
-_WIDE = 1000
-_BLOCK_CHARACTERS, _BLOCK_ROWS = 2 << 20, 1 << 15
+#: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!.
+SPREADSHEET_ERROR = re.compile(r"#N/[AD]|#NV|#[¡¿]?[A-ZÀ-Ý/0]+[!?]")
 
 
 class Role(Enum):
@@ -39,9 +35,19 @@ class Role(Enum):
     FOOTER = "footer"
 
 
-#: The number of its first line, its text, its role, and how many rows it stands for. That is 1,
-#: except for a run of plain rows on consecutive lines. The text of a row is ready for pyarrow.
-Record = tuple[int, str, Role, int]
+class Record(NamedTuple):
+    """A line, the lines that a quoted cell joins, or a run of plain rows on consecutive lines.
+
+    Attributes:
+        line: The number of its first line.
+        text: For a row, this is ready for pyarrow.
+        rows: How many rows it stands for.
+    """
+
+    line: int
+    text: str
+    role: Role
+    rows: int = 1
 
 
 def split(text: str, more: Iterator[Line], separator: str, *, strict: bool = True) -> list[str]:
@@ -115,7 +121,7 @@ class Table:
 
         for chunk in chunks:
             if run := self._plain_run(chunk):
-                yield chunk.first, run, Role.ROW, chunk.length
+                yield Record(chunk.first, run, Role.ROW, chunk.length)
                 continue
             waiting.extend(chunk.lines())
             while waiting:
@@ -158,11 +164,11 @@ class Table:
             and "#" not in text
             and ('"' not in text or _is_simply_quoted(text, separator))
         ):
-            return number, text, Role.ROW, 1
+            return Record(number, text, Role.ROW)
         if not line.strip() and not count == gaps > 0:
             return None
         try:
-            return number, *self._tidy(number, line, further()), 1
+            return Record(number, *self._tidy(number, line, further()))
         except csv.Error as error:
             raise bad_quotes(number, error) from None
 
@@ -176,6 +182,7 @@ class Table:
         """Returns the text and the role of a record that can't be passed on as it is."""
         width = len(self.names)
         if has_comment_mark(line, self.separator) and self._is_comment(number, line.lstrip()):
+            self._require_same_order(number, line)
             return line.strip(), Role.COMMENT
         cells = split(self._without_comment(line), more, self.separator)
         if not any(cells):
@@ -197,20 +204,33 @@ class Table:
     def _is_comment(self, number: int, line: str) -> bool:
         """A row too can start with a comment's mark, as with the label #12 or with #N/A."""
         cells, width = split(line, iter(()), self.separator, strict=False), len(self.names)
-        if _SPREADSHEET_ERROR.fullmatch(cells[0]):
+        fits = filled(cells) <= width <= len(cells)
+        if SPREADSHEET_ERROR.fullmatch(cells[0]) and (fits or any(map(is_number, cells))):
             return False
-        spaced = line.lstrip("#%/")[:1].isspace()
-        if not filled(cells) <= width <= len(cells) or (spaced and len(self.tagged) < width):
+        if not fits:
             return True
+        values = [cell for n, cell in enumerate(cells) if n and cell and n not in self.tagged]
+        spaced = line.lstrip("#")[:1].isspace()
         if 0 in self.tagged:
-            return False
-        has_values = any(cell and not is_word(cell) for cell in cells[1:])
-        if has_values and self.labelled:
+            return any(map(is_word, values)) or (spaced and width > filled(cells) == 1)
+        # Excel fills a column that is too narrow for its number with hash signs.
+        if spaced or all(is_word(cell) and cell.strip("#") for cell in values):
+            return True
+        if self.labelled:
             raise ValueError(
-                f"line {number} ({line.strip()[:40]!r}) may be a row or a comment; put a space "
-                f"after its {line[0]} if it is a comment, and {self.keep_labels} if it is a row"
+                f"line {number} ({line.strip()[:40]!r}) may be a row or a comment; start it with "
+                f"# and a space if it is a comment, and {self.keep_labels} if it is a row"
             )
-        return not has_values
+        return line.lstrip("%/!")[:1].isspace()
+
+    def _require_same_order(self, number: int, comment: str) -> None:
+        """Files of numpy's that were joined each have their header as a comment."""
+        names = split(comment.lstrip("#% "), iter(()), self.separator, strict=False)
+        if any(names) and tuple(names) != self.names and {*names} == {*self.names}:
+            raise ValueError(
+                f"line {number} names the columns in another order than line {self.first_line}; "
+                "give each table a file of its own"
+            )
 
     @property
     def keep_labels(self) -> str:
@@ -238,85 +258,26 @@ class Table:
     def ragged(self, number: int, text: str) -> ValueError:
         """Returns the error for a record with too many or too few cells."""
         cells = self.cells(text)
+        fixes = ["correct it", "if cells are split wrongly, pass --separator"]
+        if is_word(cells[0]) and not self.labelled:
+            fixes.insert(1, NOT_A_ROW)
         return ValueError(
-            f"line {number} has {len(cells)} cells ({cells!r:.60}), but line {self.first_line} has "
-            f"{len(self.names)}; correct it; {NOT_A_ROW}; if cells are split wrongly, pass "
-            "--separator"
+            f"line {number} has {len(cells)} cells ({cells!r:.60}), but the table has "
+            f"{len(self.names)} columns; {'; '.join(fixes)}"
         )
-
-    def strings(self, rows: Sequence[Record], columns: Sequence[int]) -> pa.Array:
-        """Returns the cells of some columns, one whole column after the other."""
-        return self._parse(rows, columns, pa.string(), ".")
-
-    def floats(
-        self, rows: Sequence[Record], columns: Sequence[int], mark: str
-    ) -> np.ndarray | None:
-        """Returns the numbers in some columns, or None if any of them needs a closer look."""
-        try:
-            values = to_numpy(self._parse(rows, columns, pa.float64(), mark))
-        except pa.ArrowInvalid:
-            return None
-        return None if (np.abs(values) >= EXACT).any() else values
-
-    def _parse(
-        self, rows: Sequence[Record], columns: Sequence[int], kind: pa.DataType, mark: str
-    ) -> pa.Array:
-        text, width = "\n".join([*map(itemgetter(1), rows), ""]), len(self.names)
-        if width >= _WIDE and '"' not in text:
-            cells = self._read_csv(text.replace(self.delimiter, "\n"), 1, [0], kind, mark)
-            return cells.take(np.add.outer(columns, width * np.arange(count_rows(rows))).ravel())
-        cells = self._read_csv(text, width, columns, kind, mark)
-        if len(cells) != count_rows(rows) * len(columns):
-            raise ValueError(f"lines {rows[0][0]} to {rows[-1][0]} can't be read; check the quotes")
-        return cells
-
-    def _read_csv(
-        self, text: str, width: int, columns: Sequence[int], kind: pa.DataType, mark: str
-    ) -> pa.Array:
-        """Parses some columns of a text, and joins them."""
-        data, names = text.encode(), list(map(str, range(width)))
-        wanted = [names[column] for column in columns]
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data), column_names=names),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(wanted, kind),
-                include_columns=wanted,
-                null_values=MISSING,
-                decimal_point=mark,
-            ),
-        )
-        return pa.concat_arrays([chunk for column in table.columns for chunk in column.chunks])
 
 
 def count_rows(records: Iterable[Record]) -> int:
-    return sum(map(itemgetter(3), records))
+    return sum(record.rows for record in records)
 
 
 def single_rows(records: Iterable[Record]) -> list[Record]:
     """Returns the same rows, with a record for each row of a run."""
     return [
-        (number + n, line, role, 1)
+        Record(number + n, line, role)
         for number, text, role, count in records
         for n, line in enumerate(text.split("\n") if count > 1 else [text])
     ]
-
-
-def blocks(rows: Iterable[Record]) -> Iterator[list[Record]]:
-    """Groups rows into lists that are small enough to parse at once."""
-    block, size = [], 0
-    for row in rows:
-        block.append(row)
-        size += len(row[1])
-        if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_ROWS:
-            yield block
-            block, size = [], 0
-    if block:
-        yield block
 
 
 def _is_simply_quoted(text: str, separator: str) -> bool:
