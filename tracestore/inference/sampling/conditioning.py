@@ -136,7 +136,7 @@ class Conditioning(Handler):
         given = self._given(at, key, likelihood if own is None else own)
         if not scored:
             return given, 0.0
-        shape = likelihood.batch_shape + likelihood.event_shape if own is None else own.shape
+        shape = _shape_of(likelihood if own is None else own)
         if given.shape[at.rank :] != shape[at.rank :]:
             why = f"{key!r} has the shape {list(given.shape[at.rank :])} in observed"
             return self._misfit(
@@ -176,6 +176,8 @@ class Conditioning(Handler):
 
     def _given(self, at: Statement, key: str, like: Any) -> Tensor:
         given = like_draws(self._exact[key], like)
+        if not given.ndim and _shape_of(like)[at.rank :] == (1,):  # PPX has no other scalars.
+            given = given[None]
         return given.expand(at.count, *given.shape).clone() if at.rank else given.clone()
 
     def _note_change(self, fact: str, at: Statement, values: Tensor) -> bool:
@@ -193,6 +195,13 @@ class Conditioning(Handler):
     def _misfit(self, at: Statement, likelihood: Any, own: Any, why: str) -> Weighted:
         self.counts[MISFIT + why] += at.count
         return likelihood.sample() if own is None else own, -math.inf
+
+
+def _shape_of(source: Any) -> tuple[int, ...]:
+    """Returns the shape of a tensor or of a distribution's draws."""
+    if isinstance(source, Tensor):
+        return source.shape
+    return (*getattr(source, "batch_shape", ()), *getattr(source, "event_shape", ()))
 
 
 def _same(first: Tensor, second: Tensor) -> Tensor:

@@ -45,6 +45,10 @@ class Given:
         given = {address: key for address, key in keys.items() if observed[key] is not None}
         values = {address: exactly(key, observed[key]) for address, key in given.items()}
         self.values = values if batched else {a: value[None] for a, value in values.items()}
+        for address, value in self.values.items():
+            known = core.blueprint.observations[core.addresses[address].observation]
+            if value.ndim == 1 and known.shape == (1,):  # PPX has no other scalars.
+                self.values[address] = value[:, None]
         self.count = max(map(len, self.values.values()), default=1)
         self.observed = read = self._read(core)
         if not read.finite.all():

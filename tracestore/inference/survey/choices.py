@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +55,8 @@ class ChoiceSurvey:
     """Draws up the records of a dataset's choices.
 
     Args:
-        infer: The addresses or names of the choices to propose, or None for all.
+        infer: The addresses or names of the choices to propose, or None for all. In these, `*`
+            stands for any text and `?` for any character.
 
     Attributes:
         categories: The most categories that a choice has.
@@ -64,10 +66,8 @@ class ChoiceSurvey:
         self, variables: Variables, axes: list[SampledAxis], infer: Collection[str] | None
     ) -> None:
         self._variables, self._axes, forms = variables, axes, variables.forms
-        keys = {address: {address, own[0].name} for address, own in forms.items()}
-        for key in sorted(set(infer or ()).difference(*keys.values())):
-            raise ValueError(f"infer names {key!r}, which isn't among the choices {some_of(forms)}")
-        self._wanted = [a for a in forms if infer is None or not keys[a].isdisjoint(infer)]
+        names = {address: own[0].name or address for address, own in forms.items()}
+        self._wanted = list(forms) if infer is None else _selected(names, infer)
         self._priors: dict[tuple[str | None, tuple[int, ...]], Prior | None] = {}
         for family in variables.families:
             shape = family.values.shape[1:]
@@ -239,6 +239,19 @@ class ChoiceSurvey:
             if certain or dependence.line_up(*_paired(run, self._axes[number], stride)):
                 return Alignment(number, stride)
         return None
+
+
+def _selected(names: Mapping[str, str], keys: Collection[str]) -> list[str]:
+    """Returns the addresses that some keys stand for, given the name of each address. Brackets in a
+    pattern mean themselves, since the addresses of C++ simulators are full of them."""
+    exact = {*names, *names.values()}
+    texts = exact.intersection(keys)
+    for key in sorted(set(keys) - exact):
+        if not (found := {text for text in exact if fnmatchcase(text, key.replace("[", "[[]"))}):
+            choices = some_of(dict.fromkeys(names.values()))
+            raise ValueError(f"infer names {key!r}, which isn't among the choices {choices}")
+        texts |= found
+    return [address for address, name in names.items() if address in texts or name in texts]
 
 
 def _paired(run: Run, axis: SampledAxis, stride: float) -> tuple[Tensor, Tensor]:
