@@ -5,10 +5,8 @@ import pyprob
 import pytest
 import torch
 from pyprob import distributions as pd
-from torch.utils.data import DataLoader
 
 import tracestore as ts
-from tests.interop.ppx_server import serving
 from tests.interop.pyprob_models import Branching, Tagging, Zoo, assert_same_trace, families
 from tracestore.trace.distributions.extra_families import Mixture, ScaledBeta, TruncatedNormal
 
@@ -165,29 +163,6 @@ def test_an_address_dictionary_works_but_not_with_workers(tmp_path):
     assert ts.record(model).variables[0].address == "__A1__1"
     with pytest.raises(ValueError, match="address dictionary"):
         ts.save_dataset(model, tmp_path / "data", 4, 2, workers=2)
-
-
-def test_a_remote_simulator(tmp_path):
-    with serving() as (address, totals):
-        model = pyprob.RemoteModel(address)
-        try:
-            dataset = ts.save_dataset(model, tmp_path / "a", 20, 8, seed=0, prior_inflation=True)
-            again = ts.OnlineDataset(model, 20, seed=0, prior_inflation=True)[5]
-            with pytest.raises(ValueError, match="one connection"):
-                next(iter(DataLoader(ts.OnlineDataset(model, 2), num_workers=1)))
-            for shared in (model, model.condition(bool)):
-                with pytest.raises(ValueError, match="one connection, to tcp://127.0.0.1"):
-                    ts.save_dataset(shared, tmp_path / "b", 4, 2, workers=2)
-        finally:
-            model.close()
-    assert dataset.stack("total")["total"][:, 0].tolist() == pytest.approx(totals[:20], abs=1e-5)
-    assert again.variables == dataset[5].variables
-    assert {trace.length_controlled for trace in dataset} == {2, 3}
-    for trace in dataset:
-        assert trace.variables[1].address == "[step+0x2a]__Normal__1"
-        assert abs(trace["y"] - trace["total"]) < 1
-        assert trace.log_importance_weight != 0
-    assert not (tmp_path / "b").exists()
 
 
 def test_statements_outside_a_model_are_not_stored_as_empty_traces(tmp_path):

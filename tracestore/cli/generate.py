@@ -6,6 +6,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import shlex
 import sys
 from contextlib import ExitStack
 from functools import reduce
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("model", metavar="FILE.py:FUNCTION")
+@click.argument("models", metavar="[FILE.py:FUNCTION]", nargs=-1)
 @click.argument("path", metavar="DIR")
+@click.option("--ppx", metavar="COMMAND", help="Run a PPX simulator, such as './sim {address}'.")
 @click.option("--num-traces", type=int, required=True, help="How many traces the seed should have.")
 @click.option("--num-traces-per-file", type=int, help="The size of a shelf.")
 @click.option("--seed", type=int, help="The same one resumes or extends; another appends.")
@@ -52,8 +54,9 @@ if TYPE_CHECKING:
 @options.workers
 @options.scheduler
 def generate(
-    model: str,
+    models: tuple[str, ...],
     path: str,
+    ppx: str | None,
     args: list[Any] | None,
     kwargs: dict[str, Any] | None,
     prior_inflation: bool,
@@ -66,18 +69,22 @@ def generate(
 ) -> None:
     """Run a model many times and store its traces.
 
-    The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments.
+    The model is FILE.py:NAME or MODULE:NAME. A class is instantiated without arguments. With --ppx
+    it is a program, in whose command {address} stands for the ZeroMQ address to serve.
     """
     from tracestore.jobs.generate import generate as run
     from tracestore.simulate.files import flush_files
     from tracestore.simulate.proposals import handler_for
     from tracestore.simulate.simulator import Simulator
 
-    destination = local_path(path)
+    given = [*models] if ppx is None else [*models, ppx]
+    if len(given) != 1:
+        raise click.UsageError("give one model, as FILE.py:FUNCTION or with --ppx, and then DIR")
+    model, destination = given[0], local_path(path)
     with ExitStack() as stack:
         stack.enter_context(WorkingDirectory().entered())  # Importing the model may change it.
         threads = native_threads()
-        function = _load(model, by_value=scheduler is not None)
+        function = _load(model, by_value=scheduler is not None) if models else _program(model)
         if workers <= 1 and native_threads() - threads:
             # A fork would wait for ever for the threads that JAX or a JVM has just started.
             stack.enter_context(without_forks())
@@ -100,6 +107,12 @@ def _can_isolate(simulator: Simulator) -> bool:
         return can_fork() or bool(dumps(simulator))
     except (TypeError, ValueError):
         return False
+
+
+def _program(command: str) -> Any:
+    from tracestore.interop import ppx
+
+    return ppx.Simulator(shlex.split(command))
 
 
 def _load(reference: str, by_value: bool) -> Any:

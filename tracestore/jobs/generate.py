@@ -24,7 +24,7 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.executors.forking import can_fork
-from tracestore.jobs.hidden_state import SMALL_JOB, refuse_hidden_state
+from tracestore.jobs.hidden_state import SMALL_JOB, has_no_hidden_state, refuse_hidden_state
 from tracestore.jobs.repeats import refuse_repeats
 from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
@@ -34,7 +34,7 @@ from tracestore.simulate.files import flush_files
 from tracestore.simulate.generators import SEEDING
 from tracestore.simulate.model_identity import Call, arguments_digest, describe_value
 from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
+from tracestore.simulate.simulator import Simulator, stop_program, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
@@ -97,6 +97,7 @@ def generate(
             seed = _claim_seed(path, found, call, {**recipe, **request}, held)
         simulation = Simulation(simulator, seed, max_failures, timeout, vectorize)
         held.enter_context(closing(simulation))
+        held.callback(stop_program, simulator.model)
         recipe["seed"], tasks = seed, share.step or 1
         held.callback(keep_digest, simulator.roots, code)
         arguments = arguments_digest(*simulator.roots, vectorized=bool(vectorize))
@@ -108,6 +109,11 @@ def generate(
         if _starts_several_processes(simulation, engine, request, missing, tasks):
             # Of a job array, the first task looks as closely as the whole job affords.
             refuse_hidden_state(simulation, engine, missing // tasks if share.start else missing)
+        elif simulator.program and missing > 0:
+            engine.run(partial(_start_program, simulation), [None], lambda _: None)
+            if engine.is_parallel:
+                simulation.close()
+            simulation.may_replace = has_no_hidden_state
         options = {name: value for name, value in recipe.items() if value is not None}
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
         options |= {"seeding": SEEDING, "code": code, "arguments": arguments}
@@ -226,6 +232,11 @@ def _check_call(simulator: Simulator, vectorize: int | None) -> None:
             raise TypeError(f"can't call {simulator.call.public}: {error}{hint}") from None
 
 
+def _start_program(simulation: Simulation, _: None) -> None:
+    """A mistyped command, too, is refused before it is written into a plan."""
+    simulation.first_try([])
+
+
 def _plain(tag: Any) -> Any:
     """A tag of the job as its plan has it. One that can't be stored is refused here."""
     capture_value(tag)
@@ -254,7 +265,8 @@ def _starts_several_processes(
     handful of traces isn't worth the runs of a probe, and doesn't count."""
     if missing < FEWEST_TRACES:
         return False
-    if simulation.max_failures and (engine.isolate or simulation.timeout):
+    restarts = engine.isolate or simulation.timeout or simulation.simulator.program
+    if simulation.max_failures and restarts:
         return True
     has_shelves = missing > _file_size(request, missing, tasks, simulation.vectorize)
     return has_shelves and (engine.is_parallel or tasks > 1)

@@ -7,6 +7,8 @@ Noise from the operating system differs in every process, and does no harm.
 
 from __future__ import annotations
 
+import copy
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -38,6 +40,13 @@ _WARM_START = 0.01
 def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int) -> None:
     """Raises if the processes that share so many traces would repeat one another's draws."""
     run_check(partial(_refuse, num_traces), simulation, engine)
+
+
+def has_no_hidden_state(simulation: Simulation) -> bool:
+    """Says whether a new process can take over without repeating the draws of the last."""
+    probe = copy.copy(simulation)
+    probe.timeout = simulation.timeout or math.inf  # With a timeout, runs are made in a child.
+    return not find_hidden_state(probe, 0)
 
 
 def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:

@@ -16,6 +16,7 @@ from tracestore.jobs.executors.isolation import IDLE
 from tracestore.redaction import without_folders
 from tracestore.simulate.code import texts_in
 from tracestore.simulate.files import close_files_at_exit
+from tracestore.simulate.programs import ProgramError, UnreachableError
 from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
@@ -31,7 +32,7 @@ _ERROR_LENGTH = 300
 # A crash loses the piece that was being made, and progress is reported after each.
 _PIECE_SECONDS = 0.5
 _PIECE_BYTES = 16 << 20
-#: How much a child process may grow after its first run before it is replaced.
+#: How much a child process or a program may grow after its first run before it is replaced.
 _LEAK_BYTES = 512 << 20
 
 
@@ -83,6 +84,8 @@ class Runs:
     vectorize: int | None
 
     def __post_init__(self) -> None:
+        if self.vectorize and self.simulator.program:
+            raise ValueError(f"{self.simulator.model} makes one trace a run; leave out vectorize")
         self.model = self.simulator.call.public
         self.origin = origin_of(self.seed, self.simulator.call.private)
         self._first_peak, self._in_child, self._unsearched = 0, False, False
@@ -97,6 +100,7 @@ class Runs:
         if note is not None and not self._in_child:
             self._in_child = True
             close_files_at_exit(*self.simulator.roots)
+        self.simulator.start()
         generators = self.simulator.generators
         if generators.is_quick:
             generators.refresh()
@@ -141,7 +145,7 @@ class Runs:
             if not done % _TOGETHER:
                 streams.prepare([(self.seed, n, 0) for n in numbers[done : done + _TOGETHER]])
             self._add(keep, streams, number, request, failures, note)
-            leaking = note is not None and not done % _TOGETHER and self._has_leaked()
+            leaking = not done % _TOGETHER and self._has_leaked()
             if leaking or packer.size >= request.room:
                 break
         size = packer.size
@@ -174,7 +178,7 @@ class Runs:
             parts.append(rows.cut(skip, skip + count))
             size += sum(len(parts[-1].data(column)) for column in range(rows.width))
             numbers = numbers[count:]
-        return unite(parts), size, note is not None and self._has_leaked()
+        return unite(parts), size, self._has_leaked()
 
     def error(self, what: str, number: int, attempt: int) -> SimulatorError:
         """For a failed run that can't be drawn again."""
@@ -205,7 +209,7 @@ class Runs:
                     advice = self._advice(error)
                     recipe = self._recipe(number, attempt)
                     raise UnstorableError(f"{error}{advice}; {recipe}") from error
-                except RepeatedDrawsError:
+                except (RepeatedDrawsError, UnreachableError):
                     raise
                 except (Exception, SystemExit) as error:
                     if isinstance(error, SystemExit) and note is None:
@@ -220,6 +224,7 @@ class Runs:
         """A run that turns out to have drawn from an unseeded generator is made again, also if
         it failed."""
         while True:
+            self.simulator.start()  # The time that this takes isn't the run's.
             if note is not None:
                 note[1], note[0] = attempt, number
             try:
@@ -249,9 +254,16 @@ class Runs:
             self._texts = tuple(texts_in(self.simulator.roots))
         for url in ("", *(text for text in self._texts if "://" in text)):
             failure = scrub(failure, url, {"texts": self._texts})
-        return without_folders(failure)[:_ERROR_LENGTH]
+        failure = without_folders(failure)
+        if self.simulator.program and len(failure) > _ERROR_LENGTH:  # Its last words matter most.
+            return f"{failure[: _ERROR_LENGTH // 3]}...{failure[3 - _ERROR_LENGTH * 2 // 3 :]}"
+        return failure[:_ERROR_LENGTH]
 
     def _has_leaked(self) -> bool:
+        if (program := self.simulator.program) and program.memory_growth() > _LEAK_BYTES:
+            return True
+        if not self._in_child:
+            return False
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         peak *= 1 if sys.platform == "darwin" else 1024
         self._first_peak = self._first_peak or peak
@@ -265,6 +277,8 @@ class Runs:
         elif isinstance(error, TooLongError):
             limit = "max_length=" if self.simulator.max_length else ""
             what = text = f"made more than {limit}{error.args[0]:,} choices"
+        elif isinstance(error, ProgramError):
+            what = text = str(error)
         else:
             text = f"{type(error).__name__}: {error}"
             what = f"raised {text[:_ERROR_LENGTH]}"

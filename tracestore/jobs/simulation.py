@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tracestore.arguments import whole_number
@@ -14,7 +14,8 @@ from tracestore.jobs.executors.engine import advance, should_isolate
 from tracestore.jobs.executors.isolation import CrashError, Isolated
 from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.files import flush_files
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.programs import UnreachableError
+from tracestore.simulate.simulator import Simulator, stop_program
 from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.manifest.records import Failure
@@ -34,6 +35,7 @@ class Simulation:
 
     Attributes:
         counts: The sum of the handler's.
+        may_replace: Decides, at the first leak, whether a leaking process is replaced.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Simulation:
         self.counts: Counter[str] = Counter()
         self._runs = Runs(simulator, seed, max_failures, self.vectorize)
         self._child: Isolated | None = None
+        self.may_replace: Callable[[Simulation], bool] | bool = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_child": None}
@@ -96,28 +99,36 @@ class Simulation:
         """Makes the first few of some runs, which count for nothing. Returns None if one fails."""
         try:
             return self._piece(numbers, math.inf, 0, {}).rows
+        except UnreachableError:
+            raise
         except (SimulatorError, UnstorableError):
             return None
 
     def _piece(
         self, numbers: Sequence[int], room: float, spare: int, crashes: dict[tuple[int, int], str]
     ) -> Piece:
-        """Starts again after each crash, which it adds to `crashes`."""
+        """Makes the first few of some runs, and replaces the process if it leaks."""
         request = Request(numbers, room, spare, crashes)
-        if self.timeout is None and not should_isolate():
-            return self._runs.piece(request)
+        is_here = self.timeout is None and not should_isolate()
+        piece = self._runs.piece(request) if is_here else self._isolated(request, crashes)
+        if piece.leaking:
+            if callable(self.may_replace):
+                self.may_replace = self.may_replace(self)
+            if self.may_replace:
+                self.close()
+                stop_program(self.simulator.model)
+        return piece
+
+    def _isolated(self, request: Request, crashes: dict[tuple[int, int], str]) -> Piece:
+        """Starts again after each crash, which it adds to `crashes`."""
         while True:
             if self._child is None or not self._child.stop.alive:
                 flush_files(*self.simulator.roots)
                 self._child = Isolated(self._runs.piece, self.timeout)
             try:
-                piece: Piece = self._child.call(request)
+                return self._child.call(request)
             except CrashError as crash:
-                self._note_crash(crash, crashes, spare)
-            else:
-                if piece.leaking:
-                    self.close()
-                return piece
+                self._note_crash(crash, crashes, request.spare)
 
     def _note_crash(
         self, crash: CrashError, crashes: dict[tuple[int, int], str], spare: int

@@ -96,6 +96,12 @@ class Recorder:
         if where is not None and not _is_true(name, where):
             return draw(prior) if value is None else value
         address, name = self.address(name)
+        return self.sample_at(address, name, prior, control, value)
+
+    def sample_at(
+        self, address: str, name: str | None, prior: Any, control: bool, value: Any
+    ) -> Any:
+        """Makes a choice whose address is already known, and returns its value."""
         if self.max_length is not None:
             self.count_choice()
         kind = CONTROLLED if control else UNCONTROLLED
@@ -105,11 +111,11 @@ class Recorder:
                 if (answer := self.handler.choose(at, prior)) is not None:
                     value = self.accept(answer)
             elif answer := self.handler.replace(at, prior, value):
-                self._add(address, name, kind, self.accept(answer), prior)
+                self.add(address, name, kind, self.accept(answer), prior)
                 return like(value, answer[0])
         if value is None:
             value = draw(prior)
-        self._add(address, name, kind, value, prior)
+        self.add(address, name, kind, value, prior)
         return value
 
     def observe(
@@ -118,15 +124,26 @@ class Recorder:
         if where is not None and not _is_true(name, where):
             return draw(likelihood) if value is None else value
         address, name = self.address(name)
+        return self.observe_at(address, name, likelihood, value, is_covariate)
+
+    def observe_at(
+        self,
+        address: str,
+        name: str | None,
+        likelihood: Any,
+        value: Any,
+        is_covariate: bool = False,
+    ) -> Any:
+        """Makes an observation whose address is already known, and returns its value."""
         self.observed = True
         if self._asks:
             at = _statement(Statement, ((address,), name, None, None))
             if (answer := self._ask(at, likelihood, value, is_covariate)) is not None:
-                self._add(address, name, OBSERVED, self.accept(answer), likelihood)
+                self.add(address, name, OBSERVED, self.accept(answer), likelihood)
                 return like(value, answer[0])
         if value is None:
             value = draw(likelihood)
-        self._add(address, name, OBSERVED, value, likelihood)
+        self.add(address, name, OBSERVED, value, likelihood)
         return value
 
     def _ask(
@@ -138,7 +155,7 @@ class Recorder:
 
     def tag(self, name: str, value: Any, where: Any) -> None:
         if where is None or _is_true(name, where):
-            self._add(*self.address(name), TAG, value, None)
+            self.add(*self.address(name), TAG, value, None)
 
     def require_unused(self, name: str, used: bool) -> None:
         if used:
@@ -149,7 +166,7 @@ class Recorder:
         self.log_weight += answer[1]
         return answer[0]
 
-    def _add(self, address: str, name: str, kind: str, value: Any, distribution: Any) -> None:
+    def add(self, address: str, name: str | None, kind: str, value: Any, distribution: Any) -> None:
         """Records a statement, less what pruning leaves out."""
         notes = None
         if self.prune:

@@ -18,12 +18,14 @@ from tracestore.trace.tensors import FLOAT_SCALAR
 from tracestore.trace.variable import Variable, from_bytes
 
 #: The address, name, kind and codec, and the value followed by the parameters.
-Scalars = tuple[str, str, str, Codec | None, list[float]]
+Scalars = tuple[str, str | None, str, Codec | None, list[float]]
 
 _TENSOR, _FLOAT32 = torch.Tensor, torch.float32
 
 
-def read_scalars(address: str, name: str, kind: str, value: Any, prior: Any) -> Scalars | None:
+def read_scalars(
+    address: str, name: str | None, kind: str, value: Any, prior: Any
+) -> Scalars | None:
     """None for any other sort of variable."""
     codec, numbers = codec_of(type(prior)), []
     attributes = codec.attributes if codec else ()
@@ -47,7 +49,9 @@ def scalar_variable(scalars: Scalars) -> Variable:
 
 
 @lru_cache(maxsize=CACHED_SITES)
-def _site(address: str, name: str, kind: str, codec: Codec | None) -> tuple[Site, struct.Struct]:
+def _site(
+    address: str, name: str | None, kind: str, codec: Codec | None
+) -> tuple[Site, struct.Struct]:
     fields = tuple((each, FLOAT_SCALAR) for each in (codec.attributes if codec else ()))
     form = ("family", codec.name, fields) if codec else None
     site = make_site(address, name, kind, FLOAT_SCALAR, form, ())

@@ -20,6 +20,7 @@ from tracestore.simulate.fixed_seeds import FixedSeedCheck
 from tracestore.simulate.generators import PrivateGenerators
 from tracestore.simulate.handlers import Handler
 from tracestore.simulate.model_identity import Call, describe_call
+from tracestore.simulate.programs import Program
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.reach import reachable
 from tracestore.simulate.recorder import Recorder, unrecorded_error
@@ -43,6 +44,7 @@ from tracestore.trace.variable import site_of
 _PLUGINS = {
     "pyprob": "tracestore.interop.pyprob.models",
     "pyro": "tracestore.interop.pyro.models",
+    "tracestore.interop.ppx.simulator": "tracestore.interop.ppx.simulator",
 }
 
 _PROGRAM = secrets.token_hex(8)
@@ -90,6 +92,8 @@ class Simulator:
         self._choose_runner()
         if self._runner is None and not callable(self.model):
             raise TypeError(f"the model must be callable, not a {type(self.model).__name__}")
+        if self.program and (self.args or self.kwargs):
+            raise TypeError(f"{self.model} takes no args or kwargs; put them in its command")
 
     @cached_property
     def call(self) -> Call:
@@ -118,6 +122,11 @@ class Simulator:
         except (TypeError, ValueError):
             return False
         return True
+
+    def start(self) -> None:
+        """Starts the model's process, if it is a program of its own that isn't running."""
+        if self.program:
+            self.program.start()
 
     def run(self, reseed: Callable[[], None] = lambda: None, count: int | None = None) -> Any:
         """One run, which gives a Trace. `reseed` is called just before the model.
@@ -173,6 +182,7 @@ class Simulator:
             plugins[name].adopt_state(self._states.pop(name), override=self.in_workers)
         runners = (plugin.runner(self.model) for plugin in plugins.values())
         self._runner: Runner | None = next(filter(None, runners), None)
+        self.program = self._runner if isinstance(self._runner, Program) else None
         self._modules = len(sys.modules)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -203,6 +213,13 @@ def record(
     trace = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune).run_once()
     warn_of_unknown_families(map(site_of, trace.variables), set())
     return trace
+
+
+def stop_program(model: Any) -> None:
+    """Ends a model's process, if it is a program of its own. A later run starts another."""
+    for plugin in _plugins().values():
+        if isinstance(runner := plugin.runner(model), Program):
+            runner.stop()
 
 
 def warn_of_unknown_families(sites: Iterable[Site], told: set[str]) -> None:

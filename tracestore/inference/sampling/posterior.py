@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tracestore.arguments import timeout_seconds, whole_number
 from tracestore.inference import v1
+from tracestore.inference.network.addresses import moved_addresses
 from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.results.posterior import Outcome, Posterior, require_reliable
 from tracestore.inference.sampling.conditioning import Conditioning, Roles
@@ -26,6 +27,7 @@ from tracestore.loading.simulating import Simulated
 from tracestore.simulate.handlers import Handler
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.simulator import stop_program
 
 #: Fewer runs than this can't fail a check, so this many are made, and the first few returned.
 _FEWEST_CHECKED = 40
@@ -55,8 +57,8 @@ def posterior(
     no likelihood, the runs are the network's plain draws, and nothing can be refined.
 
     Args:
-        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model. With
-            None, the runs are the draws of `network.sample`.
+        model: A function that calls `sample` and `observe`, a Pyro model, a pyprob.Model or a
+            ppx.Simulator. With None, the runs are the draws of `network.sample`.
         network: Proposes the choices. It may also be anything that `save_dataset` takes as a
             `proposal`, or None for the prior.
         observed: The value of each observation, by address or name, or None if it is missing.
@@ -79,6 +81,22 @@ def posterior(
             raise ValueError("without a model there must be a network, and nothing can be refined")
         return _result(draw_without_model(network, observed, runs, seed), None, wanted, seed, check)
     runner = Runner(model, args, kwargs or {}, seed, workers, vectorize, *limits, max_length)
+    try:
+        outcome, finder = _infer(runner, network, observed, runs, refine, least)
+    finally:
+        stop_program(model)
+    return _result(outcome, finder, wanted, seed, check)
+
+
+def _infer(
+    runner: Runner,
+    network: Any,
+    observed: Mapping[str, Any],
+    runs: int,
+    refine: int | None,
+    least: int,
+) -> tuple[Outcome, RoleFinder]:
+    """Makes weighted runs if the model has a likelihood, and otherwise the network's draws."""
     proposal = _proposal_for(network, observed)
 
     # Two runs from the prior usually show what the observations are, and save making all twice.
@@ -86,11 +104,11 @@ def posterior(
     if pilot := runner.explore(Conditioning(observed, Handler(), Roles()), min(runs, 2)):
         finder.update(pilot.counts)
     while not finder.unscored:
-        first = runner.run(Conditioning(observed, proposal, finder.roles), runs, seed)
+        first = runner.run(Conditioning(observed, proposal, finder.roles), runs, runner.seed)
         if not finder.update(first.counts) and not finder.unscored:
             _require_known(first, proposal)
             sampler = ImportanceSampler(runner, observed, proposal, finder.roles)
-            return _result(sampler.complete(first, refine, least), finder, wanted, seed, check)
+            return sampler.complete(first, refine, least), finder
 
     lacking = f"{some_of(finder.unscored)} is observed without a distribution"
     if not isinstance(network, InferenceNetwork):
@@ -103,7 +121,7 @@ def posterior(
     assert isinstance(proposal, NetworkProposal | v1.NetworkProposal)
     outcome = draw_plainly(runner, network, proposal, observed, finder, runs, least)
     _require_known(outcome.runs, proposal)
-    return _result(outcome, finder, wanted, seed, check)
+    return outcome, finder
 
 
 def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
@@ -119,6 +137,10 @@ def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
 
 def _require_known(made: Simulated, proposal: Handler) -> None:
     """Raises if a proposal has nothing to do with the model."""
+    if isinstance(proposal, NetworkProposal):
+        _require_same_build(made, [choice.address for choice in proposal.core.blueprint.choices])
+    elif isinstance(proposal, v1.NetworkProposal):
+        _require_same_build(made, proposal.core.blueprint.addresses)
     if isinstance(proposal, NetworkProposal | v1.NetworkProposal) and not made.counts["known"]:
         raise ValueError(
             "the network proposed none of the model's choices, so it seems to be from another "
@@ -127,7 +149,19 @@ def _require_known(made: Simulated, proposal: Handler) -> None:
             "agree too"
         )
     for doubt in proposal.doubts(made.counts):
-        warnings.warn(doubt, stacklevel=3)
+        warnings.warn(doubt, stacklevel=4)
+
+
+def _require_same_build(made: Simulated, known: Iterable[str]) -> None:
+    """Raises if the simulator was compiled again after the network's dataset was made."""
+    groups = made.batch.by_address()
+    always = [address for address, group in groups.items() if len(group.rows) == len(made.batch)]
+    for old, new in moved_addresses(known, groups, always):
+        raise ValueError(
+            f"the simulator seems to have been rebuilt: it has the choice {new!r} where the "
+            f"network knows {old!r}. Addresses hold code offsets, which recompiling changes. Use "
+            "the build that made the network's dataset, or generate and train again"
+        )
 
 
 def _result(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import pyprob
 
-from tracestore.interop.pyprob import handling
+from tracestore.interop.pyprob import handling, remote
 from tracestore.interop.pyprob.traces import convert
 from tracestore.simulate.handlers import Handler, InflatedPrior
 from tracestore.simulate.recorder import Recorder
@@ -24,13 +25,12 @@ def runner(model: Any) -> Runner | None:
 
 
 def check_parallel(model: Any) -> None:
-    model = _owner(model)
-    while isinstance(model, pyprob.ConditionalModel | pyprob.ParallelModel):
-        model = model._base_model
+    model = base_model(model)
     if isinstance(model, pyprob.RemoteModel):
         raise ValueError(
             f"a RemoteModel has one connection, to {model._server_address}, which can't serve "
-            "several workers; use none, or start a simulator for each task of a job array"
+            "workers or be ended by a timeout; use tracestore.interop.ppx.Simulator(command), "
+            "which starts a simulator for each worker"
         )
     if isinstance(model, pyprob.Model) and getattr(model, "_address_dictionary", None) is not None:
         raise ValueError(
@@ -69,6 +69,14 @@ def check_empty(model: Any) -> None:
         )
 
 
+def base_model(model: Any) -> Any:
+    """Returns the model that is inside pyprob's wrappers."""
+    model = _owner(model)
+    while isinstance(model, pyprob.ConditionalModel | pyprob.ParallelModel):
+        model = model._base_model
+    return model
+
+
 def _owner(model: Any) -> Any:
     """Takes `model.forward` as the model, since called directly it would record nothing."""
     owner = getattr(model, "__self__", None)
@@ -92,9 +100,11 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
         settings.update(handling.settings(recorder))
     if taken := sorted(settings.keys() & kwargs.keys()):
         raise TypeError(f"pyprob keeps the keyword {taken[0]!r} for itself; pass it in args")
+    base = base_model(model)
     try:
-        # The model's positional arguments follow all of pyprob's own.
-        trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
+        with remote.connected(base) if isinstance(base, pyprob.RemoteModel) else nullcontext():
+            # The model's positional arguments follow all of pyprob's own.
+            trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
     finally:
         pyprob.state._current_trace = None  # After an error, pyprob would go on recording.
     observed.count_choices(trace)

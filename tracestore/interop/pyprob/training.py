@@ -13,6 +13,7 @@ import pyprob.model
 import pyprob.nn
 
 from tracestore.errors import TraceStoreError
+from tracestore.interop.pyprob.models import base_model
 from tracestore.loading.addresses import Address
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.held_out import require_held_out
@@ -76,6 +77,8 @@ def learn_inference_network(
 
 def _require_own_traces(model: Any, addresses: Mapping[str, Address]) -> None:
     """pyprob's network proposes by address, and falls back on the prior for any that it lacks."""
+    if isinstance(base_model(model), pyprob.RemoteModel):
+        return  # Its simulator needn't be running.
     try:
         inspect.signature(model.forward).bind()
     except TypeError:

@@ -22,7 +22,10 @@ from tracestore.jobs.executors.engine import relay, task_context
 Runs = Callable[[Any, memoryview], Any]
 
 IDLE = -1
-_NOTE_BYTES = 16
+#: The shared memory has the note, and then the text that explains a timeout.
+_NOTE_BYTES, _TEXT_BYTES = 16, 4096
+
+_shared_text: memoryview | None = None
 
 
 class CrashError(Exception):
@@ -33,15 +36,21 @@ class CrashError(Exception):
         self.run = None if run[0] == IDLE else run
 
 
+def explain_timeout(text: str) -> None:
+    """Leaves a text that the parent adds to its report, should this child run out of time."""
+    if _shared_text is not None:
+        _shared_text[:] = text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")
+
+
 class Isolated:
     """The child stays from one request to the next, so that the model keeps its caches."""
 
     def __init__(self, runs: Runs, timeout: float | None) -> None:
         self._timeout = timeout
         with tempfile.TemporaryFile() as file:
-            file.write(bytes(_NOTE_BYTES))
+            file.write(bytes(_NOTE_BYTES + _TEXT_BYTES))
             file.flush()
-            self._note = _map(file.fileno())
+            self._note, self._text = _map(file.fileno())
             work = partial(_serve, runs, file.fileno())
             self._child = Child(work, relay, group=True, files=[file.fileno()])
         self.stop = weakref.finalize(self, self._child.close)
@@ -71,13 +80,17 @@ class Isolated:
             else:  # A job that was suspended meanwhile hasn't used up its time.
                 spent += min(time.monotonic() - start, interval + POLL_SECONDS)
             if self._timeout is not None and spent > self._timeout:
-                raise CrashError(f"ran past the timeout of {self._timeout:g} s", run, True)
+                text = bytes(self._text).rstrip(b"\0").decode(errors="replace")
+                raise CrashError(f"ran past the timeout of {self._timeout:g} s{text}", run, True)
 
 
 def _serve(runs: Runs, descriptor: int, request: Any, tell: Tell) -> Any:
+    global _shared_text
+    note, _shared_text = _map(descriptor)
     with task_context():  # The model may use tracestore itself.
-        return runs(request, _map(descriptor))
+        return runs(request, note)
 
 
-def _map(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, _NOTE_BYTES)).cast("q")
+def _map(descriptor: int) -> tuple[memoryview, memoryview]:
+    shared = memoryview(mmap.mmap(descriptor, _NOTE_BYTES + _TEXT_BYTES))
+    return shared[:_NOTE_BYTES].cast("q"), shared[_NOTE_BYTES:]
