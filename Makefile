@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-BENCHMARKS = stores shuffling growth scale generating appending files pyprob_import \
+BENCHMARKS = stores shuffling growth scale generating appending files pyprob_import ppx \
 	training inference vectorized two_moons large_models likelihood_free network_costs \
 	refining reliability amortized
 
@@ -44,7 +44,8 @@ pins:
 # Between them, these use every package that has a lower bound, except sbi and BayesFlow.
 OLDEST_TESTS = cli/test_commands.py format inference/test_posterior.py \
 	inference/test_figures.py interop/arrays \
-	interop/test_pyprob_training.py interop/test_pyro.py interop/test_webdataset_import.py \
+	interop/test_ppx.py interop/test_pyprob_training.py interop/test_pyro.py \
+	interop/test_webdataset_import.py \
 	jobs/executors/test_dask.py jobs/test_concurrency.py jobs/test_writer.py loading/batch \
 	loading/test_statistics.py simulate/test_identity.py storage/fs trace/test_values.py
 
@@ -58,8 +59,8 @@ test-oldest:
 	$(OLD)/bin/python tools/oldest.py > $(OLD)/bounds.txt
 	$(AT_BOUNDS) $$(grep '^torch==' constraints.txt) s3fs
 	$(AT_BOUNDS) $(call MATCHING_BOTO3,$(OLD))
-	$(AT_BOUNDS) --editable ".[dask,http,s3,gcs,pyprob,pyro,images,hdf5,zarr,plots]" duckdb \
-		hypothesis "moto[server]" "pandas<3" psutil pytest pytest-timeout scipy torchdata webdataset
+	$(AT_BOUNDS) --editable ".[dask,http,s3,gcs,ppx,pyprob,pyro,images,hdf5,zarr,plots]" duckdb \
+		hypothesis "moto[server]" "pandas<3" pytest pytest-timeout scipy torchdata webdataset
 	$(OLD)/bin/python -m pytest $(OLDEST_TESTS:%=tests/%)
 	$(OLD)/bin/python $(PIP) $$(grep -E '^(torch|sbi|bayesflow)==' $(OLD)/bounds.txt)
 	$(OLD)/bin/python -m pytest tests/interop/test_bayesflow.py tests/interop/test_sbi_page.py
