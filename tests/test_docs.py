@@ -4,6 +4,8 @@ import shlex
 
 import click
 import pytest
+import torch
+from torch.distributions import Normal
 
 import tracestore as ts
 from tests.support import ROOT
@@ -52,15 +54,24 @@ def test_the_readme_reaches_the_exact_posterior_and_its_commands_make_the_same_t
 
 
 def test_the_guide_runs_from_top_to_bottom(run_page):
-    names = run_page("docs/guide.md")
+    names = run_page("docs/guide.md", ("1000, seed=0)", "3000, seed=0, refine=0)"))
     assert len(names["training"]) == 2000 - len(names["validation"]) == pytest.approx(1800, abs=50)
     assert names["positive"].stack("y")["y"].min() > 0
-    names["loss"].backward()
     learned = names["embedding"].weight.grad.any(1)
     addresses = names["dataset"].addresses
     assert learned[addresses["z"].id] and not learned[addresses["k"].id]
     assert names["mask"].sum() == len(names["packed"].address_ids)
     assert ts.record(names["external"]).length_controlled == 1
+    assert str(names["dataset"][1000]).splitlines()[1] in blocks("docs/guide.md", "text")[0]
+    kinds = [record["kind"] for record in names["blurred"].history]
+    assert kinds == ["generate", "sort", "cut", "sort", "map"]
+
+    # Given k and the noise, y is normal with the variance k + 1 + noise ** 2.
+    variances = torch.arange(1, 4)[:, None] + torch.linspace(0.1, 0.2, 100) ** 2
+    joint = Normal(0, variances.sqrt()).log_prob(torch.tensor(2.5)).exp().mean(1) / 3
+    result, exact = names["result"], joint @ torch.arange(3.0) / joint.sum()
+    assert result.log_evidence == pytest.approx(joint.sum().log().item(), abs=0.2)
+    assert result.mean("k").item() == pytest.approx(exact.item(), abs=0.15)
 
 
 def test_the_page_on_vectorized_models_moves_its_second_round_towards_the_observation(run_page):

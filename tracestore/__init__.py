@@ -21,6 +21,7 @@ from tracestore.errors import (
 if TYPE_CHECKING:
     from tracestore.api.convert import export_dataset, import_dataset
     from tracestore.api.generate import save_dataset
+    from tracestore.api.map import map_dataset
     from tracestore.api.sort import sort_dataset
     from tracestore.jobs.writer import TraceWriter
     from tracestore.loading.batch.batch import Batch, collate
@@ -46,6 +47,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.convert": "export_dataset import_dataset",
     "api.generate": "save_dataset",
+    "api.map": "map_dataset",
     "api.sort": "sort_dataset",
     "jobs.writer": "TraceWriter",
     "loading.batch.batch": "Batch collate",
@@ -89,6 +91,7 @@ __all__ = [
     "export_dataset",
     "import_dataset",
     "make_loader",
+    "map_dataset",
     "observe",
     "record",
     "register_codec",

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -98,7 +99,13 @@ def content(traces):
 
 
 def files(path):
-    return {entry.name: entry.read_bytes() for entry in Path(path).iterdir() if entry.is_file()}
+    """What each file holds, apart from the dates and commits in a record's history."""
+    return {entry.name: _contents(entry) for entry in Path(path).iterdir() if entry.is_file()}
+
+
+def _contents(file):
+    varying = rb'"(date|commit)":("[^"]*"|null)|^{"format":1,"checksum":"\w+"'
+    return re.sub(varying, b"", file.read_bytes()) if file.suffix == ".json" else file.read_bytes()
 
 
 def stamps(path):

@@ -42,6 +42,16 @@ def remove(path, *patterns):
             file.unlink()
 
 
+def without_history(files):
+    def kept(pairs):
+        return {key: value for key, value in pairs if key not in ("history", "checksum")}
+
+    return {
+        name: json.loads(data, object_pairs_hook=kept) if name.endswith(".json") else data
+        for name, data in files.items()
+    }
+
+
 def test_a_sound_dataset_is_left_as_it_is(made, path, cli):
     assert cli("repair", path).out == "ok: nothing needed repair\n"
     assert contents(path) == contents(made / "raw")
@@ -58,7 +68,10 @@ def test_records_are_rebuilt(name, lost, harm, made, tmp_path, cli):
         record.unlink() if harm == "remove" else flip(record, 100)
     done = cli("repair", path)
     assert done.status == 0 and "repaired:" in done.out
-    assert contents(path) == contents(made / name)
+    rebuilt, original = contents(path), contents(made / name)
+    if lost == "*.json":  # The shelves hold all but the history.
+        rebuilt, original = without_history(rebuilt), without_history(original)
+    assert rebuilt == original
 
 
 @pytest.mark.parametrize("record", ["manifest.json", "*.plan.json", "*.done.json"])

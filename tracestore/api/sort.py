@@ -10,6 +10,7 @@ from typing import Any
 from tracestore.api.written import written_dataset
 from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.sort import DEFAULT_MEMORY, sort
+from tracestore.jobs.sources import Source
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import LocalFolder, Location
@@ -35,6 +36,7 @@ def sort_dataset(
     """Merges datasets into one that is sorted by controlled length and then by structure hash.
 
     Args:
+        source: A path, a URL, a dataset or a part of one, or a list of these.
         begin_file_index, end_file_index: Write only the files from the first up to, but not
             including, the second. Until all are done the call returns None, since the first files
             hold only the shortest traces.
@@ -48,7 +50,7 @@ def sort_dataset(
     """
     sources = [source] if isinstance(source, str | os.PathLike | OfflineDataset) else source
     finished = sort(
-        [_whole(each) if isinstance(each, OfflineDataset) else each for each in sources],
+        [_source(each) if isinstance(each, OfflineDataset) else each for each in sources],
         destination,
         engine=Engine(workers, executor, progress),
         num_traces_per_file=num_traces_per_file,
@@ -64,11 +66,8 @@ def sort_dataset(
     return written_dataset(destination) if finished else None
 
 
-def _whole(dataset: OfflineDataset) -> Location:
-    source = source_of(dataset)
-    folder = source.store.snapshots[0].folder
-    if source.members is not None or not isinstance(folder, LocalFolder):
-        raise ValueError(
-            "a source must be a path, a URL or a whole local dataset; split after sorting"
-        )
-    return folder.path
+def _source(dataset: OfflineDataset) -> Location | Source:
+    """A whole local dataset is opened again, so that it comes with what was appended since."""
+    source = source_of(dataset).as_source()
+    folder = source.snapshot.folder
+    return folder.path if source.members is None and isinstance(folder, LocalFolder) else source

@@ -26,7 +26,7 @@ _ADDRESS_COLUMNS = 60
 def info(
     path: str, as_json: bool, allow_incomplete: bool, storage_options: dict[str, Any] | None
 ) -> None:
-    """Show counts, size, lengths, jobs and the commonest structures."""
+    """Show counts, size, lengths, jobs, history and the commonest structures."""
     folder = open_folder(path, storage_options)
     summary = summarize(Store([take_snapshot(folder, allow_incomplete=allow_incomplete)]))
     if as_json:
@@ -58,6 +58,8 @@ def _show(summary: dict[str, Any]) -> None:
         lines.append(("weights", weights_text(effective, count)))
     for job in summary["jobs"]:
         lines += _job_lines("job", job)
+    for record in summary["history"]:
+        lines += _history_lines(record)
     lines += [("missing", gap) for gap in summary["missing"]]
     for label, text in lines:
         console.say(text, f"{label:<11}")
@@ -85,4 +87,19 @@ def _job_lines(label: str, job: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if job[key]:
             yield f"  {key}", json.dumps(job[key], ensure_ascii=False)
     for source in job["sources"]:
-        yield from _job_lines("sorted from", source)
+        yield from _job_lines("mapped from" if job["kind"] == "map" else "sorted from", source)
+
+
+def _history_lines(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if record["kind"] == "cut":
+        counts = f"{record.get('num_traces')} of {record.get('of')} traces"
+        yield "history", f"{'':<20} cut by {record.get('by')}, {counts}"
+        return
+    date = f"{record['date']!s:.16} UTC".replace("T", " ", 1) if record.get("date") else "undated"
+    details = [f"{record['kind']} {record.get('job')}"]
+    details += [str(record[key]) for key in ("model", "function") if key in record]
+    details += [f"seed {record['seed']}"] if "seed" in record else []
+    yield "history", f"{date:<20} {', '.join(details)}"
+    code = {"commit": record.get("commit"), **(record.get("versions") or {})}
+    if known := [f"{name} {value}" for name, value in code.items() if value]:
+        yield " ", f"{'':<20} {', '.join(known)}"

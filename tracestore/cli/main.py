@@ -26,6 +26,7 @@ _COMMANDS = {
     "generate": ("generate", "generate"),
     "sort": ("sort", "sort"),
     "info": ("info", "info"),
+    "show": ("show", "show"),
     "report": ("report.command", "report"),
     "verify": ("verify", "verify"),
     "repair": ("verify", "repair"),

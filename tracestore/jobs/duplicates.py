@@ -14,12 +14,17 @@ from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
 
 _COMPARED_IDS = 100_000
+_COPIES_IN_MEMORY, _MOST_SHARES = 4, 64
+_KEY_FIELDS = np.dtype(
+    [("structure", columns.STRUCTURE_FIELDS), ("id", f"V{columns.IDENTITY_FIELDS.itemsize}")]
+)
 _WAY_ON = "Sort only the version that you want, or generate one of them with another seed"
 
 
 def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
     """Yields the merged rows with their keys, each once. Equal keys always come in one round."""
-    store.prefetch(range(len(store.shelves)))
+    masks = merge.masks or [None] * len(store.shelves)
+    store.prefetch([number for number, mask in enumerate(masks) if mask is None or mask.any()])
     for rows in merge.rows(store.shelves):
         keys = rows.keys()
         fresh = np.r_[True, keys[1:] != keys[:-1]]
@@ -49,7 +54,7 @@ def require_true_copies(store: Store, merge: Merge) -> None:
             for at in second[np.not_equal(*both)][:1].tolist():
                 raise JobConflictError(
                     f"the trace {_id(rows, at)} comes in two versions in {store.location}, with "
-                    f"other tags, priors, weights or pruning. {_WAY_ON}"
+                    f"other observations, tags, priors, weights or pruning. {_WAY_ON}"
                 )
             ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
             origins.update(ids["origin"][second].tolist())
@@ -64,6 +69,31 @@ def require_true_copies(store: Store, merge: Merge) -> None:
             f"{store.location} hold two versions of one seed, which agree in some traces but not "
             f"in trace {row:,}. {_WAY_ON}"
         )
+
+
+def refuse_mapped_copies(store: Store, merge: Merge) -> None:
+    """Raises if a trace comes both before and after a map, or after two different ones.
+
+    Observations of another shape give it another sort key, so its versions wouldn't meet in the
+    merge. To stay within the memory limit, the ids are compared one share at a time.
+    """
+    size = columns.KEY.itemsize
+    shares = min(_COPIES_IN_MEMORY * size * store.count // merge.memory + 1, _MOST_SHARES)
+    for share in range(shares):
+        parts = [np.empty(0, columns.KEY)]
+        for shelf, mask in zip(store.shelves, merge.masks):
+            for number in range(len(shelf.index.ends)) if mask is None or mask.any() else ():
+                rows = shelf.rows(number, keys_only=True)
+                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                own = ids["row"] % shares == share
+                own &= True if mask is None else mask[slice(*shelf.span(number))]
+                parts.append(rows.keys()[own])
+        ids = np.sort(np.unique(np.concatenate(parts)).view(_KEY_FIELDS)["id"])
+        for twice in ids[1:][ids[1:] == ids[:-1]][:1].tolist():
+            raise JobConflictError(
+                f"the trace {columns.format_ids(twice)[0]} comes in two versions in "
+                f"{store.location}, since a map changed its observations; sort only one of them"
+            )
 
 
 def _id(rows: Rows, at: int) -> str:

@@ -17,12 +17,14 @@ from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError, RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.provenance import new_record
 from tracestore.jobs.results import report_totals
 from tracestore.redaction import without_folders
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.manifest import records
+from tracestore.storage.manifest.history import Record
 from tracestore.storage.manifest.records import Failure, Job, Plan
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
@@ -63,8 +65,9 @@ def new_plan(
     parts: int | None,
     options: dict[str, Any],
     metadata: Mapping[str, Any] | None,
+    history: Sequence[Record] = (),
 ) -> Plan:
-    """A plan that comes after the folder's jobs."""
+    """A plan that comes after the folder's jobs. Its record is added to its sources' `history`."""
     if (parts or 0) > _MOST_SHELVES:
         raise ValueError(
             f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
@@ -75,7 +78,12 @@ def new_plan(
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
     merged = any(plan.mark in job.plan.merged for job in found.jobs if job.plan.kind == "sort")
     require_not_sorted(found, kind, identity, merged)
-    return plan
+    if not plan.is_derived and any(job.plan.is_mapped for job in found.jobs):
+        raise JobConflictError(
+            f"the traces in {found.folder.location()} went through a map, and new ones wouldn't "
+            "have; write them to another folder, map that, and sort the two together"
+        )
+    return replace(plan, history=(*history, new_record(plan)))
 
 
 def require_not_sorted(found: FolderScan, kind: str, identity: Any, merged: bool) -> None:
@@ -137,7 +145,8 @@ def publish_shelf(
     path: Path, plan: Plan, part: int, chunks: Iterable[Rows], failures: Sequence[Failure] = ()
 ) -> None:
     with atomic.publishing(path / records.shelf_name(plan.id, part)) as temporary:
-        write_shelf(temporary, plan, part, chunks, failures)
+        # Shelves of the same traces are the same bytes, and later jobs' ids depend on that.
+        write_shelf(temporary, replace(plan, history=()), part, chunks, failures)
 
 
 def write_parts(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,7 @@ class Merge:
     Attributes:
         scratch: The folder and job for temporary shelves. They are needed only when a block of
             every chunk doesn't fit in memory at once.
+        masks: For each shelf, which of its rows on disk take part; None if all of them do.
     """
 
     memory: int
@@ -55,6 +56,7 @@ class Merge:
     keys_only: bool = False
     low: bytes | None = None
     high: bytes | None = None
+    masks: Sequence[np.ndarray | None] = ()
 
     def rows(self, shelves: Sequence[Shelf], passes: int = 1) -> Iterator[Rows]:
         blocks = self._blocks(shelves)
@@ -77,13 +79,15 @@ class Merge:
                 probe.close()
                 merged.append(Shelf(folder, probe.entry, connections, shelves[0].site_table))
             try:
-                yield from self.rows(merged, passes + 1)
+                yield from replace(self, masks=()).rows(merged, passes + 1)
             finally:
                 connections.close()
 
     def _blocks(self, shelves: Sequence[Shelf]) -> np.ndarray:
         parts = [np.empty(0, _BLOCKS)]
         for number, shelf in enumerate(shelves):
+            if (mask := self._mask(number)) is not None and not mask.any():
+                continue
             fences = shelf.fences()
             blocks = np.empty(len(fences), _BLOCKS)
             counts = np.diff(np.asarray(shelf.index.ends, np.int64), prepend=0)
@@ -91,8 +95,20 @@ class Merge:
             blocks["shelf"], blocks["block"] = number, np.arange(len(fences))
             blocks["first"], blocks["last"] = fences.T
             blocks["cost"] = np.asarray(sizes, np.int64) + counts * _ROW_OVERHEAD + _BLOCK_OVERHEAD
-            parts.append(blocks[self._within(blocks["last"], blocks["first"])])
+            wanted = self._within(blocks["last"], blocks["first"])
+            if mask is not None:
+                wanted &= np.logical_or.reduceat(mask, boundaries(counts)[:-1])
+            parts.append(blocks[wanted])
         return np.concatenate(parts)
+
+    def _mask(self, number: int) -> np.ndarray | None:
+        return self.masks[number] if self.masks else None
+
+    def _read(self, shelves: Sequence[Shelf], number: int, block: int) -> Rows:
+        rows, mask = shelves[number].rows(block, self.keys_only), self._mask(number)
+        if mask is None:
+            return rows
+        return rows.take(np.flatnonzero(mask[slice(*shelves[number].span(block))]))
 
     def _within(self, last: np.ndarray, first: np.ndarray) -> np.ndarray:
         chosen = np.ones(len(first), bool)
@@ -113,7 +129,7 @@ class Merge:
             budget = max(round_bytes, sum(rows.row_bytes().sum() for rows in waiting) / 2)
             stop = min(int(edges.searchsorted(edges[start] + budget)), len(blocks))
             fresh = [
-                shelves[shelf].rows(block, self.keys_only)
+                self._read(shelves, shelf, block)
                 for shelf, block in blocks[["shelf", "block"]][start:stop].tolist()
             ]
             rows = Rows.join(waiting + fresh).compacted()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,18 +12,17 @@ from typing import Any
 import numpy as np
 
 from tracestore.arguments import byte_size, whole_number
-from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreError
+from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs import lifecycle
-from tracestore.jobs.duplicates import distinct, require_true_copies
+from tracestore.jobs.duplicates import distinct, refuse_mapped_copies, require_true_copies
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
 from tracestore.jobs.repeats import refuse_repeats_between
-from tracestore.redaction import without_folders
+from tracestore.jobs.sources import Source, Sources, require_other_folder
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
-from tracestore.storage.fs.folder import LocalFolder, Location, local_path
+from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.fs.opening import open_folder
-from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.records import Failure, Job, Plan, done_name, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.manifest.snapshot import take_snapshot
@@ -38,7 +36,7 @@ _EXECUTOR_TASKS = 16
 
 
 def sort(
-    source: Location | Sequence[Location],
+    sources: Sequence[Location | Source],
     destination: Location,
     *,
     engine: Engine,
@@ -66,27 +64,28 @@ def sort(
     }
     begin = _optional("begin_file_index", begin_file_index, 0) or 0
     end = _optional("end_file_index", end_file_index, begin + 1)
-    store = _open_sources(source, path, allow_incomplete, storage_options)
-    options: dict[str, Any] = {"source": store.fingerprint, **request}
+    opened = [_open(each, path, allow_incomplete, storage_options) for each in sources]
+    inputs = Sources(opened, path, "sort")
+    store = inputs.store
+    options: dict[str, Any] = {"source": inputs.fingerprint, **request}
 
     found = lifecycle.prepare(path, replacing=overwrite)
     plan, replaces = _place(path, found, options, overwrite)
     written: list[int] = []
     if plan is None or _chosen(found, plan, begin, end):
         identity = [options, replaces]
-        merge = Merge(memory, (path, plan.id if plan else lifecycle.job_id("sort", identity)))
-        counts, cuts = _survey_keys(store, merge, options, plan)
+        scratch = path, plan.id if plan else lifecycle.job_id("sort", identity)
+        merge = Merge(memory, scratch, masks=inputs.masks())
+        if plan is None and len(opened) > 1 and inputs.are_mapped:
+            refuse_mapped_copies(store, merge)
+        counts, cuts = _survey_keys(store, inputs.count, merge, options, plan)
         if plan is None:
             _check_range(begin, len(counts))
-            metadata = {k: v for snapshot in store.snapshots for k, v in snapshot.metadata.items()}
             options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
-            sources = [job.plan for snapshot in store.snapshots for job in snapshot.jobs]
-            options["merged"] = sorted({m for each in sources for m in each.merged or [each.mark]})
-            origins = (plan for each in sources for plan in each.sources(store.location))
-            options["jobs"] = list(dict.fromkeys(plan.as_source() for plan in origins))
-            if losses := sorted({loss for each in store.snapshots for loss in each.losses}):
-                options["losses"] = losses
-            plan = lifecycle.new_plan(found, "sort", identity, len(counts), options, metadata)
+            options |= inputs.inherited_options()
+            plan = lifecycle.new_plan(
+                found, "sort", identity, len(counts), options, inputs.metadata, inputs.history
+            )
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
             _place(
                 path, scan_folder(found.folder), options, False
@@ -97,7 +96,7 @@ def sort(
         if engine.executor is None:
             merge = replace(merge, memory=max(memory // engine.workers, _SMALLEST_MEMORY))
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
-        task = _Task(path, plan, store, merge, counts, cuts)
+        task = _Task(path, plan, store, merge, counts, cuts, inputs.failures)
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
     if finished := lifecycle.finish(path, plan, written, vet=partial(_vet, path, store)):
         for name in lifecycle.files_of(path, plan.replaces):
@@ -119,6 +118,7 @@ class _Task:
     merge: Merge
     counts: list[int]
     cuts: list[bytes]
+    failures: list[Failure]
 
     def write(self, parts: range) -> None:
         # An executor may run a task again, after its worker died with a part of it done.
@@ -156,36 +156,24 @@ class _Task:
 
         try:
             for part in parts:
-                failures = () if part else _failures(self.store)
+                failures = () if part else self.failures
                 chunks = take(self.counts[part])
                 lifecycle.publish_shelf(self.path, self.plan, part, chunks, failures)
         finally:
             stream.close()
 
 
-def _open_sources(
-    source: Location | Sequence[Location],
+def _open(
+    source: Location | Source,
     destination: Path,
     allow_incomplete: bool,
     storage_options: Mapping[str, Any] | None,
-) -> Store:
-    locations = [source] if isinstance(source, str | os.PathLike) else list(source)
-    if not locations:
-        raise ValueError("no source was given")
-    folders = [open_folder(location, storage_options) for location in locations]
-    for folder in folders:
-        if isinstance(folder, LocalFolder) and folder.path.resolve() == destination.resolve():
-            raise ValueError(f"the destination {destination} is a source; sort into another folder")
-    store = Store([take_snapshot(f, allow_incomplete=allow_incomplete) for f in folders])
-    for shelf in store.shelves:
-        # The source may be a folder of links into the destination, which overwriting would break.
-        if isinstance(shelf.folder, LocalFolder) and (
-            (shelf.folder.path / shelf.entry.name).resolve().parent == destination.resolve()
-        ):
-            raise ValueError(f"{shelf.location} links into the destination {destination}")
-    if not store.count:
-        raise TraceStoreError(f"{store.location} holds no traces to sort")
-    return store
+) -> Source:
+    if isinstance(source, Source):
+        return source
+    folder = open_folder(source, storage_options)
+    require_other_folder(folder, destination, "sort")
+    return Source(take_snapshot(folder, allow_incomplete=allow_incomplete))
 
 
 def _place(
@@ -210,15 +198,15 @@ def _place(
 
 
 def _survey_keys(
-    store: Store, merge: Merge, options: dict[str, Any], plan: Plan | None
+    store: Store, count: int, merge: Merge, options: dict[str, Any], plan: Plan | None
 ) -> tuple[list[int], list[bytes]]:
     """How many traces each file gets, and its first key. Duplicates are found before any write."""
     merge, drop = replace(merge, keys_only=True), options["drop_duplicates"]
     if plan is not None:
         counts = [count for count, times in plan.options["counts"] for _ in range(times)]
     else:
-        total = sum(rows.count for rows, _ in distinct(store, merge, drop)) if drop else store.count
-        if total < store.count:
+        total = sum(rows.count for rows, _ in distinct(store, merge, drop)) if drop else count
+        if total < count:
             require_true_copies(store, replace(merge, keys_only=False))
         counts = _file_counts(store, total, options["num_traces_per_file"], options["num_files"])
     starts = np.array([0, *accumulate(counts)][:-1])
@@ -261,12 +249,6 @@ def _ranges(parts: list[int], tasks: int) -> list[range]:
         for run in np.split(share, np.flatnonzero(np.diff(share) != 1) + 1) if len(share) else ():
             ranges.append(range(run[0], run[-1] + 1))
     return ranges
-
-
-def _failures(store: Store) -> list[Failure]:
-    """An older record may have credentials in a URL or a folder, which aren't copied."""
-    failures = dict.fromkeys(each for snapshot in store.snapshots for each in snapshot.failures)
-    return [replace(f, error=without_folders(scrub(f.error, "", {}))) for f in failures]
 
 
 def _optional(name: str, value: int | None, minimum: int) -> int | None:

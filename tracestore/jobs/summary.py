@@ -82,6 +82,7 @@ def summarize(store: Store, top: int = 10) -> dict[str, Any]:
             | {"effective_sample_size": job.totals and job.totals.effective_sample_size}
             for job in snapshot.jobs
         ],
+        "history": snapshot.history,
         "metadata": snapshot.metadata,
     }
 

@@ -6,7 +6,7 @@ import copy
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ from tracestore.storage.manifest.snapshot import Snapshot, take_snapshot
 from tracestore.storage.shelf.connections import DEFAULT_OPEN
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
+
+_Part = slice | Sequence[int] | np.ndarray | torch.Tensor
 
 
 class OfflineDataset(TraceDataset[StoredTraces]):
@@ -67,16 +69,17 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     def __getitem__(self, index: int) -> Trace: ...
 
     @overload
-    def __getitem__(self, index: slice) -> OfflineDataset: ...
+    def __getitem__(self, index: _Part) -> OfflineDataset: ...
 
-    def __getitem__(self, index: int | slice) -> Trace | OfflineDataset:
-        """One trace, or for a slice a part. They are in the order of writing until the dataset is
-        sorted."""
+    def __getitem__(self, index: int | _Part) -> Trace | OfflineDataset:
+        """Returns one trace, or a part: for a slice, a boolean for each trace, or distinct indices
+        in any order. Traces are in the order of writing until the dataset is sorted."""
         if isinstance(index, slice):
             return self._part(self._source.sliced(index))
-        if not hasattr(index, "__index__"):
-            raise TypeError(f"an index must be an integer or a slice, not {index!r}")
-        indices = checked_indices([operator.index(index)], len(self))
+        if not hasattr(index, "__index__") or getattr(index, "shape", None):
+            chosen, by = selection.checked_part(index, len(self))
+            return self._part(self._source.part(self._source.indices()[chosen], by))
+        indices = checked_indices([operator.index(cast(int, index))], len(self))
         return Batch(self._source.read(indices, self._store.cache), indices).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
@@ -89,12 +92,22 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @property
     def is_sorted(self) -> bool:
-        return self._store.is_sorted
+        return self._source.is_sorted
 
     @property
     def metadata(self) -> dict[str, Any]:
         """What the jobs were given as `metadata`; a later job's keys win."""
         return copy.deepcopy(self._store.snapshots[0].metadata)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """How the dataset came to be: a dict for each job and each cut, oldest first.
+
+        It includes those of the datasets that this one was made from. Each has a `kind`. A job has
+        its id as `job`, its `date`, `commit` and `versions`, and any `model`, `function` and
+        `seed`. A cut says `by` what it chose `num_traces` traces out `of` how many.
+        """
+        return copy.deepcopy(self._source.as_source().history)
 
     @property
     def failures(self) -> tuple[Failure, ...]:
@@ -129,7 +142,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         structure: str | Iterable[str] | None = None,
         address: str | Iterable[str] | None = None,
         length: int | Collection[int] | None = None,
-        where: selection.Tests | None = None,
+        where: selection.Tests | selection.Test | None = None,
         batched: bool = False,
     ) -> OfflineDataset:
         """The traces that meet every condition given.
@@ -138,24 +151,38 @@ class OfflineDataset(TraceDataset[StoredTraces]):
             structure: A `structure_hash`, or several, of which a trace must have one.
             address: An address or name, or several, of which a trace must have all.
             length: A number of controlled choices, or a collection such as `range(2, 10)`.
-            where: Tests by address or name, such as `{"k": lambda k: k > 0}`. A trace without
-                that key is left out.
-            batched: Give each test the values of many traces as one tensor, such as
-                `{"theta": lambda theta: theta[:, 0] > 0}`. It returns a boolean for each.
+            where: A function of a trace, such as `lambda t: t["x"] > t["y"]`, which gets only
+                those that meet the other conditions. Or tests by address or name, such as
+                `{"k": lambda k: k > 0}`, which leave out a trace without that key.
+            batched: Give the function a `Batch`, or each test the values of many traces as one
+                tensor. It returns a boolean for each trace.
         """
-        if where is not None and not (
-            isinstance(where, Mapping) and all(map(callable, where.values()))
-        ):
-            raise TypeError("where must be a dict of tests, such as {'k': lambda k: k > 0}")
+        test, tests = (where, {}) if callable(where) else (None, {} if where is None else where)
+        if not (isinstance(tests, Mapping) and all(map(callable, tests.values()))):
+            raise TypeError(
+                "where must be a function of a trace, or a dict of tests such as "
+                "{'k': lambda k: k > 0}"
+            )
+        structure, address = (
+            each if each is None or isinstance(each, str) else list(each)
+            for each in (structure, address)
+        )
         store, tolerant = self._store, self._source.policy.tolerant
         mask = np.zeros(store.count, bool)
         mask[slice(None) if self._source.members is None else self._source.members] = True
         if structure is not None or length is not None:
             mask &= selection.key_mask(store, structure, length, tolerant)
-        if address is not None or where:
+        if address is not None or tests:
             addresses = selection.as_list(address)
-            mask = selection.value_mask(store, mask, addresses, where or {}, batched, tolerant)
-        return self._part(self._source.part(np.flatnonzero(mask)))
+            mask = selection.value_mask(store, mask, addresses, tests, batched, tolerant)
+        by = selection.describe_filter(
+            structure=structure, address=address, length=length, where=where
+        )
+        indices = self._source.indices()
+        indices = indices[mask[indices]]
+        if test is not None:
+            indices = indices[selection.passing(self._source.part(indices, by), test, batched)]
+        return self._part(self._source.part(indices, by))
 
     def stack(self, keys: str | Iterable[str]) -> dict[str, torch.Tensor]:
         """The values at some addresses or names, each as one tensor with a row for every trace."""
@@ -231,11 +258,6 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 def sample_of(dataset: OfflineDataset, share: float) -> OfflineDataset:
     """Returns the first part of a stable split. As nothing is held out, copies do no harm."""
     return dataset._part(splitting.split(dataset._source, [share, 1 - share], 0, True)[0])
-
-
-def part_of(dataset: OfflineDataset, mask: np.ndarray) -> OfflineDataset:
-    """Returns the part of a dataset that a boolean for each trace chooses."""
-    return dataset._part(dataset._source.part(dataset._source.indices()[mask]))
 
 
 def open_snapshot(snapshot: Snapshot) -> OfflineDataset:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tracestore.loading import overlap, splitting
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.dataset import OfflineDataset, part_of
+from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.online import OnlineDataset, SimulatedTraces, reseeded
 from tracestore.loading.sample import Traces, sample_batches, sample_of_parts
 from tracestore.loading.source import source_of
@@ -97,7 +97,7 @@ def _divide(dataset: OfflineDataset, share: float) -> tuple[OfflineDataset, Offl
     is_held = splitting.places(source_of(dataset), _SEED) < share
     if is_held.all():
         is_held[:] = False
-    return part_of(dataset, ~is_held), part_of(dataset, is_held)
+    return dataset[~is_held], dataset[is_held]
 
 
 def _source(dataset: Any) -> SimulatedTraces | StoredTraces:

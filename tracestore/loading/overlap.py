@@ -21,7 +21,10 @@ from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest.records import Plan
 from tracestore.storage.store import ignoring_damage
 
-ADVICE = "Datasets of one model and seed have the same traces; give each its own seed, or use split"
+ADVICE = (
+    "Datasets of one model and seed have the same traces, and so do a map or a saved part and its "
+    "source; give each its own seed, or use split"
+)
 
 _ID = np.dtype(f"S{columns.IDENTITY_FIELDS.itemsize}")
 _ROWS_AT_ONCE, _TRACE_BYTES = 1024, 1024

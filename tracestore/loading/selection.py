@@ -1,4 +1,4 @@
-"""Choosing some of a dataset's traces. Each function gives a mask, in the order of writing."""
+"""Choosing some of a dataset's traces. A mask of a store is in the order of writing."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ import torch
 
 from tracestore.arguments import whole_number
 from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.stored import StoredTraces
+from tracestore.redaction import without_folders
+from tracestore.simulate.model_identity import describe_call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store, ignoring_damage
 from tracestore.trace.trace import lookup_error
 
 Tests = Mapping[str, Callable[[Any], object]]
+#: A test of a whole trace, or of a batch.
+Test = Callable[[Any], object]
 
 
 def key_mask(
@@ -72,6 +77,57 @@ def value_mask(
     return mask
 
 
+def passing(source: StoredTraces, test: Test, batched: bool) -> np.ndarray:
+    """Says of each of a source's traces whether it passes a test of traces or of batches."""
+    mask = np.ones(source.count, bool)  # Damaged traces stay, to be reported when they are read.
+    for batch in source.scan():
+        if batched:
+            mask[batch.indices] = _verdicts("the test", test(batch), len(batch))
+        else:
+            mask[batch.indices] = [bool(test(trace)) for trace in batch.traces]
+    return mask
+
+
+def checked_part(index: Any, count: int) -> tuple[np.ndarray, str]:
+    """Returns the indices that a mask or a list chooses from `count` traces, and which it was."""
+    array = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    if (
+        isinstance(index, tuple)
+        or array.ndim != 1
+        or (array.size and array.dtype.kind not in "biu")
+    ):
+        raise TypeError(
+            "an index must be an integer, a slice, a list of integers or a boolean for each trace, "
+            f"not {index!r:.60}"
+        )
+    if array.dtype == bool:
+        if len(array) != count:
+            raise IndexError(f"the mask has {len(array):,} booleans for {count:,} traces")
+        return np.flatnonzero(array), "a mask"
+    for outside in array[(array < -count) | (array >= count)][:1]:
+        raise IndexError(f"index {outside} is out of range for {count:,} traces")
+    indices = array.astype(np.int64) % max(count, 1)
+    distinct, counts = np.unique(indices, return_counts=True)
+    for twice in distinct[counts > 1][:1]:
+        raise ValueError(
+            f"a part has each trace at most once, but index {twice} is repeated. A mask must have "
+            "the dtype bool; to draw with replacement, use torch.utils.data.Subset"
+        )
+    return indices, "indices"
+
+
+def describe_filter(**conditions: Any) -> str:
+    """Returns a call of `filter` in words for the history. A test is known by its name."""
+
+    def described(value: Any) -> str:
+        if isinstance(value, Mapping):
+            return "{" + ", ".join(f"{k!r}: {described(test)}" for k, test in value.items()) + "}"
+        return describe_call(value, (), {}).public if callable(value) else f"{value!r:.200}"
+
+    given = (f"{name}={described(v)}" for name, v in conditions.items() if v is not None)
+    return without_folders(f"filter({', '.join(given)})")
+
+
 def as_list(keys: str | Iterable[str] | None) -> list[str]:
     return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
@@ -90,16 +146,17 @@ def _narrow(
         mask[:] = False
         if len(found) and batched:
             for alike in decoder.by_form(found):
-                mask[owners[alike]] = _verdicts(key, test(decoder.values(alike)), len(alike))
+                result = test(decoder.values(alike))
+                mask[owners[alike]] = _verdicts(f"the test of {key!r}", result, len(alike))
         elif len(found):
             mask[owners[found]] = [bool(test(value)) for value in decoder.each_value(found)]
 
 
-def _verdicts(key: str, result: object, count: int) -> np.ndarray:
+def _verdicts(test: str, result: object, count: int) -> np.ndarray:
     verdicts = np.asarray(result.cpu() if isinstance(result, torch.Tensor) else result)
     if verdicts.shape != (count,) or verdicts.dtype != bool:
         raise ValueError(
-            f"with batched=True the test of {key!r} must return a boolean for each of the {count} "
+            f"with batched=True {test} must return a boolean for each of the {count} "
             f"traces that it is given, not {verdicts.dtype}{list(verdicts.shape)}"
         )
     return verdicts

@@ -9,6 +9,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tracestore.loading.duplicates import count_copies
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import row_digests
+from tracestore.storage.manifest.splits import Split
 from tracestore.storage.store import ignoring_damage
 
 _NO_PART = -1
@@ -36,15 +38,19 @@ def split(
         raise ValueError(f"fractions must be positive and add up to 1, not {fractions}")
     ends = np.cumsum(fractions[:-1])
     # A part has only some of its own seed's lots, so fixed ranges of them wouldn't divide it.
-    lots, known = _lots(source, seed, source.split_seeds.count(seed) if stable else 0)
+    earlier = [each.seed for each in (*source.store.snapshots[0].splits, *source.splits)]
+    lots, known = _lots(source, seed, earlier.count(seed) if stable else 0)
     labels = np.full(source.count, _NO_PART, np.int32)
     if stable:
         labels[known] = ends.searchsorted(_fractions(lots), side="right")
     else:
         labels[known] = _exact_labels(lots, ends, source.count)
     _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
-    source, members = replace(source, split_seeds=(*source.split_seeds, seed)), source.indices()
-    return [source.part(members[labels == part]) for part in range(len(fractions))]
+    call, parts = f"split({fractions}, seed={seed}{'' if stable else ', stable=False'})", []
+    for number, (start, stop) in enumerate(pairwise([0.0, *ends.tolist(), 1.0])):
+        part = source.part(source.indices()[labels == number], f"{call}[{number}]")
+        parts.append(replace(part, splits=(*source.splits, Split(seed, start, stop))))
+    return parts
 
 
 def places(source: StoredTraces, seed: int) -> np.ndarray:
@@ -94,7 +100,7 @@ def _lots(source: StoredTraces, seed: int, repeat: int) -> tuple[np.ndarray, np.
         lots[own] = hash_ids(ids, salt)
         known[own] = (ids["origin"] | ids["row"] | ids["check"]) != 0
     if source.members is not None:
-        lots, known = lots[source.members], known[source.members]
+        lots, known = lots[source.indices()], known[source.indices()]
     return lots[known], known
 
 

@@ -10,11 +10,14 @@ import numpy as np
 import xxhash
 
 from tracestore.errors import CorruptDatasetError
+from tracestore.jobs.sources import Source
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, scattered
 from tracestore.storage.block_cache import BlockCache
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.manifest.history import Record, cut_record
+from tracestore.storage.manifest.splits import Split
 from tracestore.storage.store import Store
 
 _SCAN_TRACES, _SCAN_BYTES = 4096, 16 << 20
@@ -26,13 +29,16 @@ class StoredTraces:
 
     Attributes:
         members: The indices in the store of a part's traces, ascending; None for the whole.
-        split_seeds: The seeds of the splits that a part came from.
+        order: For each trace of a part, its place among the members; None if they are in order.
+        splits, cuts: How a part was chosen from the store.
     """
 
     store: Store
     policy: DamagePolicy
     members: np.ndarray | None = None
-    split_seeds: tuple[int, ...] = ()
+    order: np.ndarray | None = None
+    splits: tuple[Split, ...] = ()
+    cuts: tuple[Record, ...] = ()
 
     @property
     def count(self) -> int:
@@ -42,14 +48,33 @@ class StoredTraces:
     def fingerprint(self) -> str:
         if self.members is None:
             return self.store.fingerprint
-        return f"{self.store.fingerprint}/{xxhash.xxh3_64_hexdigest(self.members.tobytes())}"
+        return f"{self.store.fingerprint}/{xxhash.xxh3_64_hexdigest(self.indices().tobytes())}"
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.store.is_sorted and self.order is None
+
+    @property
+    def trace_bytes(self) -> int:
+        """About how large a trace is."""
+        stored = sum(shelf.entry.size for shelf in self.store.shelves)
+        widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
+        return max(stored // max(self.store.count, 1), widest, 1)
+
+    def as_source(self) -> Source:
+        """Returns the traces as the source of a sort or a map."""
+        return Source(self.store.snapshots[0], self.members, self.splits, self.cuts)
+
+    def strict(self) -> StoredTraces:
+        """Returns the same traces, for a reader that must not skip damaged ones."""
+        return replace(self, policy=DamagePolicy("raise"))
 
     def structure_order(self) -> np.ndarray | None:
-        if self.store.is_sorted or not self.count:
+        if self.is_sorted or not self.count:
             return None
         shelves = self.store.key_column(columns.STRUCTURE, self.policy.tolerant)
         keys = np.concatenate([each.view(f"S{each.itemsize}") for each in shelves])
-        return np.argsort(keys if self.members is None else keys[self.members], kind="stable")
+        return np.argsort(keys if self.members is None else keys[self.indices()], kind="stable")
 
     def expect_reads(self) -> None:
         """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
@@ -57,7 +82,16 @@ class StoredTraces:
 
     def indices(self) -> np.ndarray:
         """The index in the store of each trace."""
-        return np.arange(self.count) if self.members is None else self.members
+        if self.members is None:
+            return np.arange(self.count)
+        return self.members if self.order is None else self.members[self.order]
+
+    def own_indices(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the indices among these traces of some that are given by those in the store."""
+        if self.members is None:
+            return indices
+        places = self.members.searchsorted(indices.astype(self.members.dtype))
+        return places if self.order is None else np.argsort(self.order)[places]
 
     def positions(self) -> np.ndarray | None:
         """Where a part's traces lie on disk, ascending; None for the whole."""
@@ -70,20 +104,29 @@ class StoredTraces:
                 positions[own] = np.sort(shelf.order[positions[own] - base]).astype(np.int64) + base
         return positions
 
-    def part(self, members: np.ndarray) -> StoredTraces:
-        return replace(self, members=members.astype(np.min_scalar_type(self.store.count)))
+    def part(self, indices: np.ndarray, by: str) -> StoredTraces:
+        """Returns the traces at some distinct indices of the store, in that order.
+
+        Args:
+            by: How they were chosen, in words for the history.
+        """
+        members, order = indices.astype(np.min_scalar_type(self.store.count)), None
+        if (members[1:] < members[:-1]).any():
+            members, order = np.unique(members, return_inverse=True)
+        cuts = (*self.cuts, cut_record(by, len(members), self.count))
+        return replace(self, members=members, order=order, cuts=cuts)
 
     def sliced(self, chosen: slice) -> StoredTraces:
         start, stop, step = chosen.indices(self.count)
         if step < 0:
-            raise ValueError(f"a part keeps the dataset's order, so the step can't be {step}")
-        whole = self.members is None
-        return self.part(np.arange(start, stop, step) if whole else self.indices()[chosen])
+            raise ValueError(f"a slice keeps the dataset's order, so the step can't be {step}")
+        indices = np.arange(start, stop, step) if self.members is None else self.indices()[chosen]
+        return self.part(indices, f"[{start}:{stop}{f':{step}' * (step != 1)}]")
 
     def read(self, indices: list[int], cache: BlockCache | None = None) -> Rows:
         """Raises at damage, whatever the policy."""
         if self.members is not None:
-            indices = self.members[indices].tolist()
+            indices = self.members[indices if self.order is None else self.order[indices]].tolist()
         return self.store.read(self.store.positions(indices), cache)
 
     def batch(self, indices: list[int], cache: BlockCache | None = None) -> Batch:
@@ -100,10 +143,7 @@ class StoredTraces:
 
     def scan(self) -> Iterator[Batch]:
         """Every trace in order, in batches of a bounded size."""
-        stored = sum(shelf.entry.size for shelf in self.store.shelves)
-        widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
-        trace_bytes = max(stored // max(self.store.count, 1), widest, 1)
-        step = min(_SCAN_BYTES // trace_bytes + 1, _SCAN_TRACES)
+        step = min(_SCAN_BYTES // self.trace_bytes + 1, _SCAN_TRACES)
         for start in range(0, self.count, step):
             wanted = range(start, min(start + step, self.count))
             batch = self.batch(list(wanted))

@@ -10,6 +10,7 @@ from typing import Any
 from tracestore.lazy import cached_property
 from tracestore.trace.site import CONTROLLED, RESULT
 from tracestore.trace.structure import structure_digest
+from tracestore.trace.table import variable_table
 from tracestore.trace.variable import Variable, site_of, with_value
 
 #: The address of the model's return value. An escaped name never holds a single "#" at the end.
@@ -115,6 +116,19 @@ class Trace:
             f"<Trace of {len(self.variables)} variables, {self.length_controlled} controlled, "
             f"structure {self.structure_hash[:8]}>"
         )
+
+    def __str__(self) -> str:
+        """A table of the variables. Long addresses and long traces are shortened."""
+        return "\n".join(trace_lines(self))
+
+
+def trace_lines(trace: Trace, full: bool = False) -> list[str]:
+    """Returns a heading and the table of a trace's variables, shortened unless `full`."""
+    count, weight = len(trace.variables), trace.log_importance_weight
+    heading = f"Trace {trace.id}" if trace.id else "Trace"
+    heading += f": {count:,} variable{'s' * (count != 1)}, {trace.length_controlled:,} controlled"
+    heading += f", log importance weight {weight:.4g}" if weight else ""
+    return [heading, *variable_table(trace.variables, full)]
 
 
 def lookup_error(key: str, addresses: list[str], ambiguous: bool) -> KeyError:

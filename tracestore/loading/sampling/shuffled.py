@@ -79,9 +79,7 @@ class ShuffledEpoch:
         places, edges = self._plan.batches(fill, self._rank, buffer.structures())
         buffer.arrange(places, edges)
         indices = source.store.indices(buffer.positions, source.policy.tolerant)
-        if source.members is not None:
-            indices = source.members.searchsorted(indices.astype(source.members.dtype))
-        indices, ends = indices.take(places), edges.tolist()
+        indices, ends = source.own_indices(indices).take(places), edges.tolist()
         for number in range(max(self._first - int(self._plan.edges[fill]), 0), len(ends) - 1):
             yield number, indices[ends[number] : ends[number + 1]].copy()
 

@@ -81,7 +81,8 @@ def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
 def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
     """A key that only other sources have isn't a mistake: this one has no such trace."""
     own, every = source_of(dataset).store.site_table, store.site_table
-    for key in (*as_list(conditions.get("address")), *(conditions.get("where") or ())):
+    tests = where if isinstance(where := conditions.get("where"), Mapping) else ()
+    for key in (*as_list(conditions.get("address")), *tests):
         if not own.knows(key) and every.knows(key):
             return dataset.filter(length=())
     return dataset.filter(**conditions)

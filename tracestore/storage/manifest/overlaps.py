@@ -21,14 +21,15 @@ def overlaps(jobs: Sequence[Job], location: str) -> dict[str, str]:
 
 
 def _beside_a_sort(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
-    """A sort begins in an empty folder or replaces all that was there."""
-    for sort in (plan for plan in plans if plan.kind == "sort"):
+    """A sort or a map begins in an empty folder, or replaces all that was there."""
+    for sort in (plan for plan in plans if plan.is_derived):
         merged = set(sort.merged)
         for other in (plan for plan in plans if plan is not sort):
             if other.mark in merged:
-                yield other, sort, "overlap, since the first was sorted into the second"
+                verb = "sorted" if sort.kind == "sort" else "mapped"
+                yield other, sort, f"overlap, since the first was {verb} into the second"
             elif other.sequence <= sort.sequence:
-                yield other, sort, "may overlap, since the sort stands beside older work"
+                yield other, sort, f"may overlap, since the {sort.kind} stands beside older work"
 
 
 def _imported(jobs: Sequence[Job]) -> Iterator[tuple[Plan, Plan, str]]:

@@ -60,11 +60,13 @@ class Plan:
     """Written once, before any shelf of the job.
 
     Attributes:
-        kind: "generate", "write", "sort" or "import".
+        kind: "generate", "write", "import", "sort" or "map".
         sequence: The job's place in the dataset; ties go by id.
         parts: How many shelves there will be; None if that isn't known beforehand.
         options: All that decides the job's traces.
         replaces: Jobs that no longer count once this plan is in the folder.
+        history: The records of the job's sources, and then its own. They hold dates, so they
+            don't tell plans apart and are kept out of shelves.
     """
 
     id: str
@@ -74,10 +76,22 @@ class Plan:
     options: dict[str, Any]
     metadata: dict[str, Any] = field(default_factory=dict)
     replaces: tuple[str, ...] = ()
+    history: tuple[dict[str, Any], ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         limits.check_nesting("a job's options", self.options)
         limits.check_nesting("metadata", self.metadata)
+        limits.check_nesting("a job's history", list(self.history))
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether the job's traces are those of other jobs, under the same ids."""
+        return self.kind in ("sort", "map")
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether a map has changed any of the job's traces."""
+        return self.kind == "map" or self.options.get("mapped") is True
 
     @property
     def mark(self) -> str:
@@ -86,7 +100,7 @@ class Plan:
 
     @property
     def merged(self) -> list[str]:
-        """For a sort, the marks of the jobs whose traces it holds."""
+        """For a sort or a map, the marks of the jobs whose traces it holds."""
         return self.listed("merged")
 
     @property
@@ -103,7 +117,7 @@ class Plan:
 
     def sources(self, location: str) -> list[Plan]:
         """The jobs that first wrote this one's traces, as far as `as_source` describes them. That
-        is the job itself, unless it is a sort that lists them."""
+        is the job itself, unless it is a sort or a map that lists them."""
         try:
             listed = [Plan.from_json(json.loads(text), location) for text in self.listed("jobs")]
         except (ValueError, RecursionError):
@@ -113,7 +127,7 @@ class Plan:
     def as_source(self) -> str:
         """What a sort keeps of it. As text, the metadata isn't nested any deeper than it was."""
         options = {key: value for key, value in self.shown.items() if key in _KEPT_BY_A_SORT}
-        kept = replace(self, options=options, replaces=())
+        kept = replace(self, options=options, replaces=(), history=())
         return json.dumps(kept.to_json(), separators=(",", ":"))
 
     @property
@@ -127,7 +141,8 @@ class Plan:
         return list(map(str, items)) if isinstance(items, list) else []
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "replaces": list(self.replaces)}
+        raw = {**vars(self), "replaces": list(self.replaces), "history": list(self.history)}
+        return {key: value for key, value in raw.items() if value or key != "history"}
 
     @classmethod
     def from_json(cls, raw: Any, location: str) -> Plan:
@@ -143,7 +158,8 @@ class Plan:
             } if 0 <= (parts or 0) <= _MOST_PARTS and all(map(_is_job, [job, *replaces])):
                 try:
                     if job not in replaces:
-                        return cls(job, kind, sequence, parts, options, metadata, tuple(replaces))
+                        rest = options, metadata, tuple(replaces), _history(raw.get("history"))
+                        return cls(job, kind, sequence, parts, *rest)
                 except UnstorableError as error:
                     raise CorruptDatasetError(f"{location}: {error}") from None
         raise CorruptDatasetError(f"{location} holds a malformed plan")
@@ -268,6 +284,12 @@ def _entry(job: str, raw: Any, location: str) -> ShelfEntry:
         ):
             return ShelfEntry(job, part, count, size, checksum)
     raise CorruptDatasetError(f"{location} lists a malformed shelf")
+
+
+def _history(raw: Any) -> tuple[dict[str, Any], ...]:
+    """No trace depends on a history, so a malformed one counts as none."""
+    sound = isinstance(raw, list) and all(isinstance(each, dict) and "kind" in each for each in raw)
+    return tuple(raw) if sound else ()
 
 
 def _is_job(text: Any) -> bool:

@@ -14,8 +14,10 @@ from tracestore.errors import (
     MissingFileError,
 )
 from tracestore.storage.fs.folder import Folder
+from tracestore.storage.manifest.history import Record, history_of
 from tracestore.storage.manifest.records import Failure, Job, ShelfEntry, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.manifest.splits import Split, splits_of
 from tracestore.storage.manifest.totals import Totals
 from tracestore.storage.shelf.reader import Shelf
 
@@ -47,6 +49,16 @@ class Snapshot:
     @property
     def metadata(self) -> dict[str, Any]:
         return {key: value for job in self.jobs for key, value in job.plan.metadata.items()}
+
+    @property
+    def history(self) -> list[Record]:
+        where = self.folder.location()
+        return [record for job in self.jobs for record in history_of(job.plan, where)]
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        """The splits that a saved part came from. An append doesn't change them."""
+        return splits_of(self.jobs[0].plan) if self.jobs else ()
 
     @property
     def totals(self) -> Totals | None:

@@ -1,0 +1,136 @@
+"""The datasets or parts that a sort or a map reads, and what its result inherits from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from tracestore.errors import TraceStoreError
+from tracestore.redaction import without_folders
+from tracestore.storage.checksummed_json import digest
+from tracestore.storage.fs.folder import Folder, LocalFolder
+from tracestore.storage.fs.urls import scrub
+from tracestore.storage.manifest.history import Record, joined
+from tracestore.storage.manifest.records import Failure
+from tracestore.storage.manifest.snapshot import Snapshot
+from tracestore.storage.manifest.splits import Split, common_splits
+from tracestore.storage.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A dataset, or a part of one.
+
+    Attributes:
+        members: The indices of a part's traces, ascending; None for the whole.
+        splits, cuts: How the part was chosen from the dataset.
+    """
+
+    snapshot: Snapshot
+    members: np.ndarray | None = None
+    splits: tuple[Split, ...] = ()
+    cuts: tuple[Record, ...] = ()
+
+    @property
+    def history(self) -> list[Record]:
+        return [*self.snapshot.history, *self.cuts]
+
+
+class Sources:
+    """The sources of one job. They must hold traces, and lie outside its destination.
+
+    Attributes:
+        store: Has all the traces of their datasets.
+        count: How many of those the sources have.
+    """
+
+    def __init__(self, sources: Sequence[Source], destination: Path, verb: str) -> None:
+        if not sources:
+            raise ValueError("no source was given")
+        self._sources, self.store = sources, Store([each.snapshot for each in sources])
+        _require_outside(self.store, destination.resolve(), verb)
+        sizes = zip(sources, np.diff(self.store.source_starts).tolist())
+        self.count = sum(
+            size if each.members is None else len(each.members) for each, size in sizes
+        )
+        if not self.count:
+            raise TraceStoreError(f"{self.store.location} holds no traces to {verb}")
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the traces, wherever the files are."""
+        members = (each.members for each in self._sources)
+        parts = [None if m is None else xxh3_64_hexdigest(m.astype("<u8").data) for m in members]
+        return digest([self.store.fingerprint, parts]) if any(parts) else self.store.fingerprint
+
+    @property
+    def history(self) -> list[Record]:
+        return joined(each.history for each in self._sources)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {k: v for snapshot in self.store.snapshots for k, v in snapshot.metadata.items()}
+
+    @property
+    def failures(self) -> list[Failure]:
+        """An older record may have credentials in a URL or a folder, which aren't copied."""
+        failures = dict.fromkeys(f for snapshot in self.store.snapshots for f in snapshot.failures)
+        return [replace(f, error=without_folders(scrub(f.error, "", {}))) for f in failures]
+
+    @property
+    def are_mapped(self) -> bool:
+        return any(job.plan.is_mapped for each in self.store.snapshots for job in each.jobs)
+
+    def inherited_options(self) -> dict[str, Any]:
+        """Returns the options by which the new job's plan tells where its traces came from."""
+        snapshots = self.store.snapshots
+        plans = [job.plan for snapshot in snapshots for job in snapshot.jobs]
+        origins = (plan for each in plans for plan in each.sources(self.store.location))
+        splits = common_splits([(*each.snapshot.splits, *each.splits) for each in self._sources])
+        options = {
+            "merged": sorted({mark for each in plans for mark in each.merged or [each.mark]}),
+            "jobs": list(dict.fromkeys(plan.as_source() for plan in origins)),
+            "losses": sorted({loss for each in snapshots for loss in each.losses}),
+            "splits": list(map(list, splits)),
+            "mapped": self.are_mapped,
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def masks(self) -> list[np.ndarray | None]:
+        """Returns for each shelf which of its rows on disk belong to a source; None if all do."""
+        masks, shelves = list[np.ndarray | None](), iter(self.store.shelves)
+        for source in self._sources:
+            start = 0
+            for entry, shelf in zip(source.snapshot.shelves, shelves):
+                mask, stop = None, start + entry.count
+                if (members := source.members) is not None:
+                    own = members[slice(*members.searchsorted([start, stop]))].astype(np.int64)
+                    mask = np.zeros(entry.count, bool)
+                    if len(own):  # A remote shelf is downloaded only if it is needed.
+                        mask[own - start if shelf.order is None else shelf.order[own - start]] = (
+                            True
+                        )
+                masks.append(mask)
+                start = stop
+        return masks
+
+
+def require_other_folder(source: Folder, destination: Path, verb: str) -> None:
+    if isinstance(source, LocalFolder) and source.path.resolve() == destination.resolve():
+        raise ValueError(f"the destination {destination} is a source; {verb} into another folder")
+
+
+def _require_outside(store: Store, destination: Path, verb: str) -> None:
+    for snapshot in store.snapshots:
+        require_other_folder(snapshot.folder, destination, verb)
+    for shelf in store.shelves:
+        # The source may be a folder of links into the destination, which overwriting would break.
+        if isinstance(shelf.folder, LocalFolder) and (
+            (shelf.folder.path / shelf.entry.name).resolve().parent == destination
+        ):
+            raise ValueError(f"{shelf.location} links into the destination {destination}")

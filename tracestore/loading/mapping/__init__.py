@@ -1,0 +1,1 @@
+"""Writing a dataset again with other observations."""
