@@ -108,8 +108,9 @@ class Given:
 
 def exactly(key: str, value: Any) -> Tensor:
     """Returns an observation as a tensor. Python's floats keep their precision."""
+    is_plain = isinstance(value, float | list | tuple)
     try:
-        return numeric_tensor(np.asarray(value) if isinstance(value, float | list) else value)
+        return numeric_tensor(np.asarray(value) if is_plain else value)
     except (UnstorableError, ValueError) as error:
         raise TypeError(f"the observation {key!r} must be numbers: {error}") from None
 
