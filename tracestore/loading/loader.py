@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, pairwise, repeat
-from operator import methodcaller
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from tracestore.arguments import whole_number
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.buffer import BlockId, Fill, read_records
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.sampling.cursor import fills_from, follow, requests_from
+from tracestore.loading.reading.buffer import Buffer, read_records
+from tracestore.loading.reading.executor import Buffers
+from tracestore.loading.reading.plan import BlockId
+from tracestore.loading.sampling.cursor import batches_from, buffers_from, follow, requests_from
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
 from tracestore.loading.source import source_of
@@ -57,14 +59,13 @@ class TraceLoader:
         self._seeded = SeededCalls((transform,), (_TRANSFORM, seed))
         self._seeded_at: Position | None = None
         self._draws = False
-        self._fetch = _fetcher(dataset)
         self._requests = _Requests()
         #: Into how many requests a buffer is cut, so that the workers stay one buffer ahead.
         self._shares: int = workers["num_workers"] * workers["prefetch_factor"]
         self._workers: DataLoader[Any] | None = None
         if workers["num_workers"]:
             self._workers = DataLoader(
-                _Reader(self._fetch, _store_of(dataset)),
+                _Reader(_fetcher(dataset), _store_of(dataset)),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
@@ -133,38 +134,36 @@ class TraceLoader:
 
     def _steps(self, position: Position) -> Iterable[Step]:
         steps: Iterable[Step]
-        if (fills := fills_from(self.sampler, position)) is not None:
-            if self._workers is not None:
-                fills = self._filled(self._workers, fills)
+        must_pin = self._pin_memory
+        if self._workers is None:
+            steps = batches_from(self.sampler, position)
+        elif (buffers := buffers_from(self.sampler, position)) is not None:
             # No name refers to a buffer, so each is freed before the next is read.
-            steps = chain.from_iterable(map(methodcaller("batches"), fills))
+            steps = chain.from_iterable(map(itemgetter(1), self._filled(self._workers, buffers)))
         else:
             requests = requests_from(self.sampler, position)
             if isinstance(self.dataset, OnlineDataset):
                 requests = zip(repeat(position.epoch), requests)
-            if self._workers is None:
-                steps = map(self._fetch, requests)
-            else:
-                steps = self._from_workers(self._workers, requests)
-        if self._pin_memory and (fills is not None or self._workers is None):
+            steps, must_pin = self._from_workers(self._workers, requests), False
+        if must_pin:
             steps = (None if batch is None else batch.pin_memory() for batch in steps)
         return steps if self._device is None else prefetch(steps, self._device)
 
-    def _filled(self, workers: DataLoader[Any], fills: Iterator[Fill]) -> Iterator[Fill]:
+    def _filled(self, workers: DataLoader[Any], buffers: Buffers) -> Buffers:
         """Has the workers read each buffer's blocks. If they made the batches instead, every one
         of them would have to read every block."""
-        waiting, shares = deque[Fill](), self._shares
+        waiting, shares = deque[tuple[Buffer, Iterator[Batch]]](), self._shares
 
         def requests() -> Iterator[_Blocks]:
-            for fill in fills:
-                waiting.append(fill)
-                blocks = fill.buffer.blocks
-                del fill
+            for each in buffers:
+                waiting.append(each)
+                blocks = each[0].unread_blocks()
+                del each
                 edges = [len(blocks) * share // shares for share in range(shares + 1)]
                 yield from (_Blocks(blocks[start:stop]) for start, stop in pairwise(edges))
 
         for number, records in enumerate(self._from_workers(workers, requests()), 1):
-            waiting[0].buffer.records.update(records)
+            waiting[0][0].records.update(records)
             records.clear()
             if not number % shares:
                 yield waiting.popleft()

@@ -86,6 +86,12 @@ class StoredTraces:
             return np.arange(self.count)
         return self.members if self.order is None else self.members[self.order]
 
+    def store_indices(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the indices in the store of some of these traces."""
+        if self.members is None:
+            return indices
+        return self.members[indices if self.order is None else self.order[indices]].astype(np.int64)
+
     def own_indices(self, indices: np.ndarray) -> np.ndarray:
         """Returns the indices among these traces of some that are given by those in the store."""
         if self.members is None:
@@ -97,12 +103,7 @@ class StoredTraces:
         """Where a part's traces lie on disk, ascending; None for the whole."""
         if self.members is None or self.store.is_sorted:
             return self.members
-        store, positions = self.store, self.members.copy()
-        for number, own in store.by_shelf(self.members):
-            shelf, base = store.shelves[number], store.starts[number]
-            if not store.outline(number, self.policy.tolerant).damage and shelf.order is not None:
-                positions[own] = np.sort(shelf.order[positions[own] - base]).astype(np.int64) + base
-        return positions
+        return np.sort(self.store.locate(self.members, self.policy.tolerant))
 
     def part(self, indices: np.ndarray, by: str) -> StoredTraces:
         """Returns the traces at some distinct indices of the store, in that order.
@@ -126,7 +127,7 @@ class StoredTraces:
     def read(self, indices: list[int], cache: BlockCache | None = None) -> Rows:
         """Raises at damage, whatever the policy."""
         if self.members is not None:
-            indices = self.members[indices if self.order is None else self.order[indices]].tolist()
+            indices = self.store_indices(np.array(indices, np.int64)).tolist()
         return self.store.read(self.store.positions(indices), cache)
 
     def batch(self, indices: list[int], cache: BlockCache | None = None) -> Batch:

@@ -13,8 +13,12 @@ from tracestore.storage.shelf.connections import no_fork
 #: The bound on a reader's buffers and cache, in decoded bytes.
 DEFAULT_MEMORY_LIMIT = "256MB"
 #: A buffer is planned to take this part of the memory limit. The rest is room for the stored form
-#: of its blocks, for its index arrays, and for what workers have read of the next buffer.
+#: of its blocks, for its index arrays, for the next buffer, and for the batches that are ready.
 BUFFER_SHARE = 1 / 4
+#: The batches that are made ahead of the loop take about this part.
+READY_SHARE = 1 / 16
+#: A store that takes at most this part stays decoded between epochs, in place of the buffers.
+KEPT_SHARE = 3 / 4
 #: After so many searches with no new block, a directory of the blocks is worth making.
 _SETTLED = 4
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,10 @@ from tracestore.errors import CorruptDatasetError
 from tracestore.storage import checksummed_json
 from tracestore.storage.block_cache import DEFAULT_MEMORY_LIMIT, BlockCache
 from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.gathering import Pool
 from tracestore.storage.columnar.rows import Piece, Rows
 from tracestore.storage.columnar.site_table import SiteTable
+from tracestore.storage.fork_lock import fork_lock
 from tracestore.storage.manifest.snapshot import Snapshot
 from tracestore.storage.outline import Outline, outline_of
 from tracestore.storage.shelf.connections import DEFAULT_OPEN, Connections
@@ -38,6 +41,9 @@ class Store:
         starts: The position at which each shelf starts, and at which the last one ends.
         source_starts: Likewise for each snapshot.
         cache: For readers that come back to a block. Its limit is also that of their buffers.
+        pool: The blocks that loaders have read, if the whole store fits in memory.
+        may_fit: False once the store is known not to fit.
+        lock: Is held by a loader while it plans, reads or makes batches.
     """
 
     def __init__(
@@ -53,6 +59,8 @@ class Store:
         self.site_table = SiteTable(texts, self.location, hidden)
         self.connections = Connections(max_open)
         self.cache = BlockCache(byte_size("memory_limit", memory_limit))
+        self.pool: Pool | None = None
+        self.may_fit, self.lock = True, fork_lock()
         self._outlines: dict[int, Outline] = {}
         #: The shelves that are known to lie in the order of writing.
         self._in_order: set[int] = set()
@@ -75,11 +83,13 @@ class Store:
         """Closes the files and empties the cache. Reading opens them again."""
         self.connections.close()
         self.cache.clear()
+        self.pool = None
 
     def outline(self, number: int, tolerant: bool) -> Outline:
-        if number not in self._outlines or (self._outlines[number].damage and not tolerant):
-            self._outlines[number] = outline_of(self.shelves[number], tolerant)
-        return self._outlines[number]
+        outline = self._outlines.get(number)
+        if outline is None or (outline.damage and not tolerant):
+            outline = self._outlines[number] = outline_of(self.shelves[number], tolerant)
+        return outline
 
     def release(self, number: int) -> None:
         """Forgets what takes bytes for each of a shelf's traces or blocks."""
@@ -110,13 +120,26 @@ class Store:
         return positions
 
     def indices(self, positions: np.ndarray, tolerant: bool) -> np.ndarray:
-        """The indices of the traces at some ascending positions."""
-        indices = positions.copy()
-        for number, own in () if self.is_sorted else self.by_shelf(positions):
-            shelf, base = self.shelves[number], self.starts[number]
-            if not self.outline(number, tolerant).damage and shelf.indices is not None:
-                indices[own] = shelf.indices[positions[own] - base].astype(np.int64) + base
-        return indices
+        """Returns the indices of the traces at some ascending positions."""
+        return self._permuted(positions, attrgetter("indices"), tolerant)
+
+    def locate(self, indices: np.ndarray, tolerant: bool) -> np.ndarray:
+        """Returns the positions of the traces at some ascending indices."""
+        return self._permuted(indices, attrgetter("order"), tolerant)
+
+    def _permuted(
+        self, ascending: np.ndarray, permutation_of: Callable[[Shelf], Any], tolerant: bool
+    ) -> np.ndarray:
+        """Maps numbers through a permutation within each shelf. The result may be the argument."""
+        if self.is_sorted:
+            return ascending
+        result = ascending.copy()
+        for number, own in self.by_shelf(ascending):
+            if not self.outline(number, tolerant).damage:
+                permutation, base = permutation_of(self.shelves[number]), self.starts[number]
+                if permutation is not None:
+                    result[own] = permutation[ascending[own] - base].astype(np.int64) + base
+        return result
 
     def read(self, positions: list[int], cache: BlockCache | None = None) -> Rows:
         """The rows at these positions. Each block is fetched once, or found in the cache."""

@@ -19,6 +19,7 @@ import tracestore as ts
 from tests.format.test_orders import ROOT as FROZEN
 from tests.storage.harm import copy
 from tests.support import imaging, shelves
+from tracestore.loading.reading import executor
 from tracestore.loading.sampling.shuffle import spread
 from tracestore.loading.source import source_of
 from tracestore.storage.columnar import gathering
@@ -246,7 +247,7 @@ def test_every_run_of_a_spread_order_covers_the_range(count, seed):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(gathering, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(executor, "CHUNK_BYTES", 4096)
     with ts.TraceWriter(tmp_path) as writer:
         for length in (1, 2, 3):
             t = np.arange(300, dtype="f4") + 1000 * length
@@ -260,16 +261,16 @@ def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, m
             assert torch.equal(sub.latents()[:, -1], sub["t"] + len(sub.addresses) - 2)
         return t.tolist()
 
-    lineups, table = weakref.WeakSet(), gathering.Lineup.table
-    monkeypatch.setattr(gathering.Lineup, "table", lambda *a: lineups.add(a[0]) or table(*a))
+    pools, select = weakref.WeakSet(), gathering.LargeRows.select
+    monkeypatch.setattr(gathering.LargeRows, "select", lambda *a: pools.add(a[0]) or select(*a))
     batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path)))
     early = list(islice(batches, 10))
     seen = [t for batch in early[::-2] for t in check(batch)]
-    assert lineups
+    assert pools
     late = early[::2] + list(batches)
     del batches
     gc.collect()
-    assert not lineups
+    assert not pools
     assert len({*seen, *(t for batch in late for t in check(batch))}) == 900
 
 

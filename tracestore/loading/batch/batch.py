@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -128,7 +130,7 @@ class Batch:
         """
         target = torch.device(device)
         if target.type == "cpu":
-            return self._copy(None)
+            return self if self._decoder.device is None else self._copy(None)
         return self._staged(target, lambda tensor: to_device(tensor, target, non_blocking))
 
     def pin_memory(self) -> Batch:
@@ -182,6 +184,29 @@ def joined(batches: Sequence[Batch]) -> Batch:
     """Returns the traces of some batches as one batch, numbered from zero."""
     rows = unite([batch._decoder.rows for batch in batches])
     return Batch(rows, np.arange(rows.count))
+
+
+def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -> None:
+    """Stacks some keys for several batches at once, which is quicker than for each by itself.
+
+    Args:
+        asked: The batches add to it the keys that they are later asked for.
+    """
+    decoders = [batch._decoder for batch in batches]
+    for decoder in decoders:
+        decoder.asked = asked
+    whole = Decoder(Rows.join([decoder.rows for decoder in decoders]))
+    edges = [0, *accumulate(map(len, batches))]
+    for key in keys:
+        # If the key doesn't stack for all these batches, each makes it or raises when it is asked.
+        with suppress(Exception):
+            values = whole.stack(key, 0, edges[-1])
+            if len(decoders) == 1:
+                decoders[0].ready[key] = values
+                continue
+            array = values.numpy()
+            for decoder, (start, stop) in zip(decoders, pairwise(edges)):
+                decoder.ready[key] = torch.from_numpy(array[start:stop].copy())
 
 
 def decoder_of(batch: Batch) -> Decoder:

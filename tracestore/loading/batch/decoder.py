@@ -48,14 +48,28 @@ class Decoder:
         structures: The STRUCTURE column.
         staged: Tensors that were moved or pinned ahead of use: observations by address, and the
             flat latents under None.
+        ready: Values of all the rows that were stacked in advance, by key. Each is given once.
+        asked: If it isn't None, the keys that are stacked for all the rows are added to it.
     """
 
-    __slots__ = ("_observed", "_shared", "_variables", "device", "rows", "staged", "structures")
+    __slots__ = (
+        "_observed",
+        "_shared",
+        "_variables",
+        "asked",
+        "device",
+        "ready",
+        "rows",
+        "staged",
+        "structures",
+    )
 
     def __init__(self, rows: Rows, device: torch.device | None = None) -> None:
         self.rows, self.device = rows, device
         self.structures = bytes(rows.data(columns.STRUCTURE))
         self.staged: dict[str | None, torch.Tensor] = {}
+        self.ready: dict[str, torch.Tensor] = {}
+        self.asked: set[str] | None = None
         self._variables: Variables | None = None
         self._observed: Buffer | None = None
         self._shared: dict[str, Place] | None = None
@@ -99,6 +113,10 @@ class Decoder:
 
     def stack(self, key: str, start: int, stop: int, alike: bool = False) -> Any:
         """The values of one key in some rows. `alike` says that they have the same observations."""
+        if self.asked is not None and stop - start == self.rows.count:
+            self.asked.add(key)
+            if key in self.ready:
+                return self.ready.pop(key)
         if key in self.staged:
             return self.staged[key][start:stop].clone()
         if (array := self.plain(key)) is not None:

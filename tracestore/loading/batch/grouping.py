@@ -90,9 +90,13 @@ class Grouping:
     def values(self, key: str, number: int) -> Any:
         decoder, edges = self.decoder, self.edges
         array = decoder.plain(key)
+        is_alone = len(edges) == 2 or key in self.waiting
         if array is None:
-            return decoder.stack(key, edges[number], edges[number + 1], True)
-        if len(edges) == 2 or key in self.waiting:
+            if is_alone or key not in decoder.shared_places():
+                return decoder.stack(key, edges[number], edges[number + 1], True)
+            whole = decoder.stack(key, 0, edges[-1])
+            return self._offer(key, list(_split(whole, self.counts)), number)
+        if is_alone:
             return from_numpy(array[edges[number] : edges[number + 1]].copy())
         return self._offer(key, list(_split(from_numpy(array.copy()), self.counts)), number)
 

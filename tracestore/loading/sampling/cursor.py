@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tracestore.arguments import whole_number
-from tracestore.loading.buffer import Fill
+from tracestore.loading.batch.batch import Batch
+from tracestore.loading.reading.executor import Buffers
 from tracestore.loading.sampling import callers
 from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.ranks import Ranks, find_ranks
@@ -139,8 +140,13 @@ class Cursor(ABC):
         """For each step from the position on, what a worker needs to know to read its batch."""
 
     @abstractmethod
-    def _fills(self, position: Position) -> Iterator[Fill] | None:
-        """The same steps by whole buffers; None if each must be made from its request."""
+    def _batches(self, position: Position) -> Iterator[Batch | None]:
+        """Makes the batches from the position on, in this process."""
+
+    @abstractmethod
+    def _buffers(self, position: Position) -> Buffers | None:
+        """Returns the buffers from the position on, for workers to read, or None if workers must
+        make each batch from its request."""
 
     def _notes(self, position: Position) -> dict[str, Any]:
         """Further JSON for the state at a position."""
@@ -344,6 +350,11 @@ def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
     return cursor._requests(position)
 
 
-def fills_from(cursor: Cursor, position: Position) -> Iterator[Fill] | None:
-    """The shuffle buffers from a position on, or None if the order has none to fill."""
-    return cursor._fills(position)
+def batches_from(cursor: Cursor, position: Position) -> Iterator[Batch | None]:
+    """Makes the batches from a position on, without workers. The cursor stays where it is."""
+    return cursor._batches(position)
+
+
+def buffers_from(cursor: Cursor, position: Position) -> Buffers | None:
+    """Returns the shuffle buffers from a position on, or None if workers can't fill any."""
+    return cursor._buffers(position)

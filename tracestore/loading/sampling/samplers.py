@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,8 +12,10 @@ from torch.utils.data import Sampler
 
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
-from tracestore.loading.buffer import Fill
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.online import SimulatedTraces
+from tracestore.loading.reading.executor import Buffers, Executor
+from tracestore.loading.reading.plan import Extent, Fill, Plan
 from tracestore.loading.sampling import callers, order
 from tracestore.loading.sampling.cursor import RUNS, SHUFFLED, Cursor
 from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Gaps, Options
@@ -123,6 +126,10 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         self._source.expect_reads()
         return block_line(self._stored)
 
+    @cached_property
+    def _executor(self) -> Executor:
+        return Executor(self._stored.store)
+
     @property
     def _stored(self) -> StoredTraces:
         return cast(StoredTraces, self._source)
@@ -183,19 +190,27 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     def _requests(self, position: Position) -> Iterator[list[int]]:
         if self._is_shuffled(position):
-            return self._shuffled(position).index_lists()
-        if isinstance(self._source, SimulatedTraces):
-            return self._simulated(self._source, position)
-        return self._runs(position)
-
-    def _simulated(self, source: SimulatedTraces, position: Position) -> Iterator[list[int]]:
-        """Every pass over an OnlineDataset starts here, in the training process."""
+            plan = self._shuffled(position).plan()
+            return (fill.indices_of(number) for fill, wanted in plan for number in wanted)
+        batches = (each for chunk in self._runs(position) for each in order.split(*chunk))
+        if not isinstance(self._source, SimulatedTraces):
+            return batches
+        # Every pass over an OnlineDataset starts here, in the training process.
         if position.world_size > 1:
-            source.check_shared()
-        return (EpochIndices(indices, position.epoch) for indices in self._runs(position))
+            self._source.check_shared()
+        return (EpochIndices(indices, position.epoch) for indices in batches)
 
-    def _fills(self, position: Position) -> Iterator[Fill] | None:
-        return self._shuffled(position).fills() if self._is_shuffled(position) else None
+    def _batches(self, position: Position) -> Iterator[Batch]:
+        if isinstance(source := self._source, SimulatedTraces):  # The model stays in this thread.
+            return (source.fetch((position.epoch, each)) for each in self._requests(position))
+        if self._is_shuffled(position):
+            return self._executor.batches(self._shuffled(position).plan())
+        return self._executor.batches(_plan_of(self._stored, self._runs(position)))
+
+    def _buffers(self, position: Position) -> Buffers | None:
+        if not self._is_shuffled(position):
+            return None
+        return self._executor.buffers(self._shuffled(position).plan())
 
     def _is_shuffled(self, position: Position) -> bool:
         return not (position.mix or self._mix)
@@ -203,13 +218,14 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
     def _shuffled(self, position: Position) -> ShuffledEpoch:
         return ShuffledEpoch(self._stored, self._block_line, self._options, self._seed, position)
 
-    def _runs(self, position: Position) -> Iterator[list[int]]:
+    def _runs(self, position: Position) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the batches of an explicit `mix`, many at a time, as indices and edges."""
         plan, taken = self._plan(position)
         self._source.expect_reads()
         for places, edges in plan.chunks(position.rank, position.step):
             for gaps in reversed(taken):
                 places = gaps.widen(places)
-            yield from order.split(places if self._line is None else self._line[places], edges)
+            yield places if self._line is None else self._line[places], edges
 
     def _plan(self, position: Position) -> tuple[EpochPlan, list[Gaps]]:
         """After each resize, what is left of the epoch is dealt afresh."""
@@ -258,6 +274,20 @@ def mix_freely(sampler: DistributedTraceBatchSampler) -> None:
     """Makes a new sampler take each trace of a batch from anywhere in its shuffle buffer, where it
     would take a few stretches of like structure."""
     sampler._options = replace(sampler._options, mix=sampler._options.batch_size)
+
+
+def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Plan:
+    """Yields a fill for each chunk of batches, which are given as their indices and edges."""
+    store, reread = source.store, partial(source.batch, cache=source.store.cache)
+    for indices, edges in chunks:
+        # Planning tolerates damage, so that it is reported with the first batch that has some.
+        ascending, places = np.unique(source.store_indices(indices), return_inverse=True)
+        positions, moved = np.unique(store.locate(ascending, tolerant=True), return_inverse=True)
+        places, by_place = moved[places], np.empty_like(indices)
+        by_place[places] = indices
+        extent = Extent(store, positions, tolerant=True)
+        fill = Fill(extent, by_place, places, edges.tolist(), reread, is_sparse=True)
+        yield fill, range(len(fill))
 
 
 def _require_source(dataset: Any) -> TraceSource:

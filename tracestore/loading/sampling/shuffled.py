@@ -1,15 +1,13 @@
-"""One rank's epoch over a stored dataset in the default order, as indices or as batches."""
+"""One rank's epoch over a stored dataset in the default order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_right
 from functools import partial
 
 import numpy as np
 
-from tracestore.errors import CorruptDatasetError
-from tracestore.loading.batch.batch import Batch
-from tracestore.loading.buffer import Buffer, Fill
+from tracestore.loading.reading.plan import Extent, Fill, Plan
 from tracestore.loading.sampling.order import Options
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
@@ -56,42 +54,23 @@ class ShuffledEpoch:
                 line = line.keeping(np.flatnonzero(self._left_after(size, steps)))
         self.steps = self._plan.steps
 
-    def index_lists(self) -> Iterator[list[int]]:
-        for fill, buffer in self._buffers():
-            yield from (indices.tolist() for _, indices in self._steps(fill, buffer))
+    def plan(self) -> Plan:
+        edges = self._plan.edges.tolist()
+        for number in range(bisect_right(edges, self._first) - 1, len(edges) - 1):
+            skipped = max(self._first - edges[number], 0)
+            yield self._fill(number), range(skipped, edges[number + 1] - edges[number])
 
-    def fills(self) -> Iterator[Fill]:
-        for fill, buffer in self._buffers():
-            yield Fill(buffer, partial(self._batches, fill, buffer))
-
-    def _buffers(self) -> Iterator[tuple[int, Buffer]]:
-        edges = self._plan.edges
-        for fill in range(int(edges.searchsorted(self._first, side="right")) - 1, len(edges) - 1):
-            yield fill, self._buffer(*self._plan.members(fill, [self._rank]))
-
-    def _buffer(self, members: np.ndarray) -> Buffer:
+    def _fill(self, number: int) -> Fill:
         source = self._source
-        return Buffer(source.store, self._plan.positions(members), source.policy.tolerant)
+        extent = self._extent(*self._plan.members(number, [self._rank]))
+        places, edges = self._plan.batches(number, self._rank, extent.structures())
+        indices = source.own_indices(source.store.indices(extent.positions, source.policy.tolerant))
+        reread = partial(source.batch, cache=source.store.cache)
+        return Fill(extent, indices, places, edges.tolist(), reread)
 
-    def _steps(self, fill: int, buffer: Buffer) -> Iterator[tuple[int, np.ndarray]]:
-        """The number in the buffer of each batch that is to come, and its indices."""
+    def _extent(self, members: np.ndarray) -> Extent:
         source = self._source
-        places, edges = self._plan.batches(fill, self._rank, buffer.structures())
-        buffer.arrange(places, edges)
-        indices = source.store.indices(buffer.positions, source.policy.tolerant)
-        indices, ends = source.own_indices(indices).take(places), edges.tolist()
-        for number in range(max(self._first - int(self._plan.edges[fill]), 0), len(ends) - 1):
-            yield number, indices[ends[number] : ends[number + 1]].copy()
-
-    def _batches(self, fill: int, buffer: Buffer) -> Iterator[Batch]:
-        for number, indices in self._steps(fill, buffer):
-            try:
-                batch = Batch(buffer.rows(number), indices)
-            except CorruptDatasetError:
-                if not self._source.policy.tolerant:
-                    raise
-                batch = self._source.batch(indices.tolist(), buffer.cache)
-            yield batch
+        return Extent(source.store, self._plan.positions(members), source.policy.tolerant)
 
     def _left_after(self, world_size: int, steps: int) -> np.ndarray:
         """A mask of the traces that no rank has had after some steps."""
@@ -99,7 +78,7 @@ class ShuffledEpoch:
         for fill in np.flatnonzero(plan.edges[:-1] < steps).tolist():
             for rank, members in enumerate(plan.members(fill, range(world_size))):
                 if plan.edges[fill + 1] > steps or plan.edges[fill + 1] == plan.steps:
-                    places, edges = plan.batches(fill, rank, self._buffer(members).structures())
+                    places, edges = plan.batches(fill, rank, self._extent(members).structures())
                     members = members[places[: edges[: steps - plan.edges[fill] + 1][-1]]]
                 left[members] = False
         return left

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, groupby, islice
+from itertools import chain, count, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ import numpy as np
 from tracestore.errors import TraceStoreError
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch, batch_of
-from tracestore.loading.buffer import Fill
-from tracestore.loading.damage import DamagePolicy
+from tracestore.loading.damage import DamagePolicy, scattered
+from tracestore.loading.reading.executor import Executor, batch_at
+from tracestore.loading.reading.plan import Fill, Plan
 from tracestore.loading.sampling.order import DEFAULT_MIX, Options, count_epoch_steps, generator
 from tracestore.loading.sampling.passes import Position
-from tracestore.loading.stream.buffer import StreamBuffer
+from tracestore.loading.stream.dealing import Dealer
 from tracestore.loading.stream.schedule import (
     FixedShare,
     LevelShare,
@@ -27,6 +28,7 @@ from tracestore.loading.stream.schedule import (
 )
 from tracestore.loading.stream.sizing import default_buffer_size, default_interleave
 from tracestore.loading.stream.transforms import Transforms
+from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
 from tracestore.trace.trace import Trace
 
@@ -70,9 +72,12 @@ class StreamReader:
     whole_cycles: bool = True
     stretches: int = DEFAULT_MIX
     refills: bool = True
-    _current: dict[tuple[int, int], StreamBuffer] = field(
-        default_factory=dict, init=False, compare=False
-    )
+    #: The latest fills by epoch and number. Their buffers last for as long as they are here.
+    _fills: dict[tuple[int, int], Fill] = field(default_factory=dict, init=False, compare=False)
+
+    @cached_property
+    def executor(self) -> Executor:
+        return Executor(self.store)
 
     @cached_property
     def count(self) -> int:
@@ -104,42 +109,67 @@ class StreamReader:
     def drops(self) -> bool:
         return self.transforms is not None and self.transforms.drops
 
+    def batches(self, position: Position) -> Iterator[Batch | None]:
+        """Yields the rest of an epoch, with None for a step that the transforms dropped."""
+        steps = range(position.step, self.steps)
+        if self._must_refill:  # That may take any batch, so it isn't known what to read ahead.
+            return map(partial(self.fetch, position), steps)
+        batches = self.executor.batches(self.plan(position))
+        if self.transforms is None:
+            return batches
+        return map(partial(self._transformed, position), steps, batches)
+
     def fetch(self, position: Position, step: int) -> Batch | None:
-        """A step of a position's epoch; None if the transforms dropped all of it."""
+        """Returns a step of a position's epoch, or None if the transforms dropped all of it."""
         number, at = self._locate(position, step)
-        batch = self._batch(self._buffer(0 if self.endless_steps else position.epoch, number), at)
+        batch = self.executor.batch(self._fill(position.epoch, number), at)
+        return self._transformed(position, step, batch)
+
+    def plan(self, position: Position) -> Plan:
+        """Yields the fills for the rest of an epoch. Transforms are left out."""
+        step = position.step
+        while step < self.steps:
+            number, at = self._locate(position, step)
+            fill = self._fill(position.epoch, number)
+            wanted = range(at, min(len(fill), at + self.steps - step))
+            step += len(wanted)
+            yield fill, wanted
+            if self.endless_steps and step == self.steps and 4 * wanted.stop > len(fill):
+                try:
+                    fill = self._fill(position.epoch, number + 1)
+                except (OSError, TraceStoreError):
+                    return  # The epoch that needs this fill plans it again, and reports the error.
+                yield fill, range(0)
+
+    def drop_buffer(self) -> None:
+        with self.store.lock:
+            self._fills.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_schedules"}
+        return {**state, "_fills": {}}
+
+    @property
+    def _must_refill(self) -> bool:
+        return bool(self.endless_steps) and self.drops and self.refills
+
+    def _transformed(self, position: Position, step: int, batch: Batch) -> Batch | None:
         if (transforms := self.transforms) is None:
             return batch
 
-        def transformed() -> list[tuple[Trace, int]]:
+        def apply() -> list[tuple[Trace, int]]:
             kept = list(transforms.apply(batch))
-            if self.endless_steps and self.drops and self.refills:
-                kept += islice(self._refill(transforms, number, at), len(batch) - len(kept))
+            if self._must_refill:
+                others = self._refill(transforms, *self._locate(position, step))
+                kept += islice(others, len(batch) - len(kept))
             return kept
 
         position = position._replace(step=step)
         transforms.check_once(batch, position)
-        if not (kept := transforms.seeded(position, transformed)):
+        if not (kept := transforms.seeded(position, apply)):
             return None
         traces, indices = zip(*kept)
         return batch_of(traces, indices, batch.skipped)
-
-    def fills(self, position: Position) -> Iterator[Fill]:
-        """The buffers for the rest of an epoch. Transforms are left out."""
-        step = position.step
-        while step < self.steps:
-            number, at = self._locate(position, step)
-            buffer = self._buffer(0 if self.endless_steps else position.epoch, number)
-            batches = range(at, min(len(buffer), at + self.steps - step))
-            step += len(batches)
-            yield Fill(buffer.rows, partial(map, partial(self._batch, buffer), batches))  # type: ignore[arg-type]
-
-    def drop_buffer(self) -> None:
-        self._current.clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_schedules"}
-        return {**state, "_current": {}}
 
     def _refill(self, transforms: Transforms, number: int, at: int) -> Iterator[tuple[Trace, int]]:
         """Traces for the place of dropped ones: from this buffer's other batches, then beyond."""
@@ -156,20 +186,20 @@ class StreamReader:
         # At random, or one step after another would be filled with much the same traces.
         random = generator(self.seed, _REFILL, self.rank, number, at)
         for later in count(number):
-            buffer = self._buffer(0, later)
-            for other in random.permutation(len(buffer)).tolist():
+            fill = self._fill(0, later)
+            for other in random.permutation(len(fill)).tolist():
                 if (later, other) != (number, at):
-                    yield self._batch(buffer, other)
+                    yield self.executor.batch(fill, other)
 
-    def _batch(self, buffer: StreamBuffer, at: int) -> Batch:
-        return buffer.batch(at, self._first_indices())
-
-    def _first_indices(self) -> Iterator[int]:
+    @cached_property
+    def _first_indices(self) -> list[int]:
         """One trace of each shelf that the stream reads."""
-        for source, members in enumerate(self.members):
-            for member in members if self.weights is None or self.weights[source] else ():
-                first = 0 if member.indices is None else int(member.indices[0])
-                yield self.store.starts[member.shelf] + first
+        return [
+            self.store.starts[each.shelf] + (0 if each.indices is None else int(each.indices[0]))
+            for source, members in enumerate(self.members)
+            if self.weights is None or self.weights[source]
+            for each in members
+        ]
 
     @cached_property
     def _edges(self) -> np.ndarray:
@@ -190,11 +220,22 @@ class StreamReader:
         number = int(self._edges.searchsorted(step, side="right")) - 1
         return number, step - int(self._edges[number])
 
-    def _buffer(self, epoch: int, number: int) -> StreamBuffer:
-        if (buffer := self._current.get((epoch, number))) is not None:
-            return buffer
-        behind = {shelf for earlier in self._current.values() for shelf in earlier.rows.shelves}
-        self._current.clear()
+    def _fill(self, epoch: int, number: int) -> Fill:
+        """Returns a fill, and forgets the earlier ones and the shelves that only they needed."""
+        epoch, fills = 0 if self.endless_steps else epoch, self._fills
+        with self.store.lock:
+            if (epoch, number) not in fills:
+                behind = {shelf for earlier in fills.values() for shelf in earlier.extent.shelves}
+                # An endless epoch may begin in the fill before the one that was read ahead.
+                kept = {(epoch, number - 1)} if self.endless_steps and not self.drops else set()
+                for key in fills.keys() - kept:
+                    del fills[key]
+                fills[epoch, number] = self._new_fill(epoch, number)
+                for done in behind - fills[epoch, number].extent.shelves:
+                    self.store.release(done)
+            return fills[epoch, number]
+
+    def _new_fill(self, epoch: int, number: int) -> Fill:
         size = self.batch_size
         if self.endless_steps:
             steps, weights = self._endless_buffer_steps, self.weights or (1,)
@@ -213,10 +254,10 @@ class StreamReader:
         key = (self.seed, _PLAN, self.rank if self.mix and not in_turn else 0, epoch, number)
         options = Options(size, self.mix or self.stretches, self.drop_last)
         dealing = options, key, None if self.mix else self.rank, steps, cycles if in_turn else ()
-        buffer = StreamBuffer(self.store, parts, self.policy, *dealing)
-        for done in behind - buffer.rows.shelves:
-            self.store.release(done)
-        return self._current.setdefault((epoch, number), buffer)
+        dealer = Dealer(self.store, parts, self.policy.tolerant, *dealing)
+        indices = self.store.indices(dealer.extent.positions, self.policy.tolerant)
+        reread = partial(_reread, self.store, self.policy, indices, self._first_indices)
+        return Fill(dealer.extent, indices, *dealer.batches(), reread)
 
     def _dealt(self, total: int) -> int:
         """How many traces of a cycle the ranks get between them."""
@@ -250,3 +291,23 @@ class StreamReader:
             options = share, share_size, key, self.interleave, self.policy.tolerant, size
             schedules.append(ShelfSchedule(self.store, list(members), *options))
         return schedules
+
+
+def _reread(
+    store: Store, policy: DamagePolicy, nearby: np.ndarray, elsewhere: list[int], indices: list[int]
+) -> Batch:
+    """Reads a batch that may have damaged traces.
+
+    Args:
+        nearby, elsewhere: Traces that can stand in for a batch that is lost: those of its buffer,
+            and others for when the whole buffer is lost.
+    """
+
+    def read(wanted: list[int]) -> Rows:
+        return store.read(store.positions(wanted), store.cache)
+
+    if not policy.tolerant:
+        return batch_at(store, read(indices), np.array(indices))
+    stand_ins = chain(map(nearby.item, scattered(indices[0], len(nearby))), elsewhere)
+    rows, kept, skipped = policy.salvage(read, indices, stand_ins)
+    return batch_at(store, rows, np.array(kept), skipped)

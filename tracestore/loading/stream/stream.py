@@ -7,7 +7,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ import torch
 from tracestore.arguments import whole_number
 from tracestore.loading.addresses import Address, describe_addresses
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.buffer import Fill
 from tracestore.loading.damage import DamagePolicy, OnDamage
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.loading.reading.executor import Buffers
 from tracestore.loading.sampling import callers
 from tracestore.loading.sampling.cursor import CYCLES, RUNS, SHUFFLED, Cursor
 from tracestore.loading.sampling.passes import Pass, Position
@@ -161,10 +160,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         if (worker := torch.utils.data.get_worker_info()) is not None:
             return _WorkerIterator(self, worker.id, worker.num_workers)
-        batches = self._follow_for(
-            callers.starting_loader(),
-            self._readers.batches,
-        )
+        batches = self._follow_for(callers.starting_loader(), self._batches)
         return (batch for batch in batches if batch is not None)
 
     def __repr__(self) -> str:
@@ -304,10 +300,14 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         epoch, first, *rest = position
         return (Position(epoch, step, *rest) for step in range(first, self._steps_from(position)))  # type: ignore[arg-type]
 
-    def _fills(self, position: Position) -> Iterator[Fill] | None:
+    def _batches(self, position: Position) -> Iterator[Batch | None]:
+        return self._readers.reading(position).batches(position)
+
+    def _buffers(self, position: Position) -> Buffers | None:
         if self._reader.transforms:  # They are slow enough to be worth doing in the workers.
             return None
-        return self._readers.reading(position).fills(position)
+        reader = self._readers.reading(position)
+        return reader.executor.buffers(reader.plan(position))
 
 
 class _Readers:
@@ -332,11 +332,6 @@ class _Readers:
             self._reading.drop_buffer()
             self._reading = reader
         return reader
-
-    def batches(self, position: Position) -> Iterator[Batch | None]:
-        """The rest of an epoch."""
-        reader = self.reading(position)
-        return map(partial(reader.fetch, position), range(position.step, reader.steps))
 
     def fetch(self, position: Position) -> Batch | None:
         return self.reading(position).fetch(position, position.step)
@@ -397,8 +392,7 @@ def read_alone(
         chosen_steps=None,
         epoch_traces=count if weights else None,
     )
-    batches = _Readers(reader).batches(Position(0))
-    yield from (batch for batch in batches if batch is not None)
+    yield from (batch for batch in reader.batches(Position(0)) if batch is not None)
 
 
 class _WorkerIterator(Iterator[Batch]):

@@ -74,8 +74,9 @@ class Block(Table):
         return (self._owner, stride, record[start:stop]) if encoding == REPEAT else None
 
     def __missing__(self, column: int) -> Column:
-        self[column] = decoded = self.decode(column)
-        self._budget -= len(decoded.data) + (0 if decoded.offsets is None else 4 * self.count + 4)
+        decoded = self.decode(column)
+        if self.setdefault(column, decoded) is decoded:  # Another thread may have been quicker.
+            self._budget -= len(decoded.data) + 4 * (self.count + 1) * (decoded.offsets is not None)
         return decoded
 
     def decode(self, column: int) -> Column:

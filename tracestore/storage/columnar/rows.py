@@ -59,7 +59,11 @@ class Rows:
 
     @classmethod
     def join(cls, parts: Sequence[Rows]) -> Rows:
-        pieces = [piece for part in parts for piece in part.pieces]
+        pieces: list[Piece] = []
+        for table, start, stop in (piece for part in parts for piece in part.pieces):
+            if pieces and pieces[-1][0] is table and pieces[-1][2] == start:
+                start = pieces.pop()[1]
+            pieces.append((table, start, stop))
         return cls(pieces, sum(part.count for part in parts), parts[0].site_table)
 
     @property

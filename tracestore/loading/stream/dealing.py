@@ -1,28 +1,23 @@
-"""A stream's shuffle buffer: some traces, sorted by structure and dealt into batches."""
+"""Deals the traces of a stream's buffer into batches."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
 
 import numpy as np
 
-from tracestore.errors import CorruptDatasetError
-from tracestore.lazy import cached_property
-from tracestore.loading.batch.batch import Batch
-from tracestore.loading.buffer import Buffer
-from tracestore.loading.damage import DamagePolicy, scattered
+from tracestore.loading.reading.plan import Extent
 from tracestore.loading.sampling.order import EpochPlan, Options, generator, window_sizes
 from tracestore.loading.sampling.shuffle import deal
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
-from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
 
 _WINDOWS, _ROWS = range(2)
 
 
-class StreamBuffer:
-    """
+class Dealer:
+    """Sorts some traces by structure, and deals them into a number of batches.
+
     Args:
         parts: Shelves, each with some of its rows on disk.
         rank: Only for the default order, in which ranks share the key. None keeps neighbours
@@ -35,7 +30,7 @@ class StreamBuffer:
         self,
         store: Store,
         parts: Sequence[tuple[int, np.ndarray]],
-        policy: DamagePolicy,
+        tolerant: bool,
         options: Options,
         key: tuple[int, ...],
         rank: int | None,
@@ -43,8 +38,7 @@ class StreamBuffer:
         cycles: Sequence[tuple[int, int]] = (),
     ) -> None:
         self._cycles = cycles if len(cycles) > 1 else ()
-        self._store, self._policy, self._steps = store, policy, steps
-        self._options, self._key, self._rank = options, key, rank
+        self._options, self._key, self._rank, self._steps = options, key, rank, steps
         positions = np.concatenate(
             [np.sort(rows).astype(np.int64) + store.starts[shelf] for shelf, rows in parts]
         )
@@ -54,41 +48,11 @@ class StreamBuffer:
             self._arrivals = np.empty(len(positions), np.int64)
             self._arrivals[positions.argsort(kind="stable")] = np.arange(len(positions))
         positions.sort(kind="stable")
-        self.rows = Buffer(store, positions, policy.tolerant)
+        self.extent = Extent(store, positions, tolerant)
 
-    def __len__(self) -> int:
-        return self._steps
-
-    def batch(self, number: int, elsewhere: Iterable[int]) -> Batch:
-        """`elsewhere` has the indices of traces that may stand in, if the whole buffer is lost."""
-        every, edges = self._batches
-        indices, skipped = every[edges[number] : edges[number + 1]], 0
-        try:
-            rows = self.rows.rows(number)
-        except CorruptDatasetError:
-            if not self._policy.tolerant:
-                raise
-            nearby = map(every.item, scattered(edges[number], len(every)))
-            rows, kept, skipped = self._policy.salvage(
-                self._read_indices, indices.tolist(), chain(nearby, elsewhere)
-            )
-            indices = np.array(kept)
-        if len(self._source_starts) == 2:
-            return Batch(rows, indices.copy(), None, skipped)
-        sources = self._source_starts.searchsorted(indices, side="right") - 1
-        return Batch(rows, indices - self._source_starts[sources], sources, skipped)
-
-    def _read_indices(self, indices: list[int]) -> Rows:
-        return self._store.read(self._store.positions(indices), self.rows.cache)
-
-    @cached_property
-    def _source_starts(self) -> np.ndarray:
-        return np.array(self._store.source_starts)
-
-    @cached_property
-    def _batches(self) -> tuple[np.ndarray, list[int]]:
-        """The indices in the store, batch after batch, and the edges of the batches."""
-        positions, structures = self.rows.positions, self.rows.structures()
+    def batches(self) -> tuple[np.ndarray, list[int]]:
+        """Returns the places in the extent, batch after batch, and the edges of the batches."""
+        positions, structures = self.extent.positions, self.extent.structures()
         if not self._cycles and (copies := _copy_numbers(positions)).any():
             structures = copies * len(positions) + structures
         size = self._options.batch_size
@@ -101,8 +65,7 @@ class StreamBuffer:
             line = self._arrivals[structures[self._arrivals].argsort(kind="stable")]
             plan = EpochPlan(len(line), 1, self._options, self._key, self._steps)
             places = line[np.concatenate([chunk for chunk, _ in plan.chunks(0, 0)])]
-        self.rows.arrange(places, edges := boundaries(sizes))
-        return self._store.indices(positions, self._policy.tolerant).take(places), edges.tolist()
+        return places, boundaries(sizes).tolist()
 
     def _deal_cycles(self, structures: np.ndarray) -> np.ndarray:
         """Puts the rows into full batches, so that each source's cycles come one after another.

@@ -1,0 +1,191 @@
+"""Reads the batches of any plan, ahead of the loop that takes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.loading.batch.batch import Batch, make_ahead
+from tracestore.loading.reading.ahead import ahead
+from tracestore.loading.reading.buffer import Buffer
+from tracestore.loading.reading.plan import Fill, Plan
+from tracestore.storage.block_cache import BUFFER_SHARE, READY_SHARE
+from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.store import Store
+
+T = TypeVar("T")
+#: Batches that are made together. In the place of one with damaged rows is a function that rereads
+#: it, so that the error, or the user's `on_damage`, comes in the loop's own thread and turn.
+Chunk = list[Batch | Callable[[], Batch]]
+#: Each buffer of a plan with its batches, which read whatever it still lacks.
+Buffers = Iterator[tuple[Buffer, Iterator[Batch]]]
+
+#: A chunk has about so many bytes, however small a batch is.
+CHUNK_BYTES = 1 << 20
+#: The thread can be stopped after it has read so many blocks.
+_BLOCKS_AT_ONCE = 32
+#: The next buffer is read between the chunks of this stretch of the current one.
+_OVERLAP = 0.15, 0.85
+
+
+class Executor:
+    """Makes batches from a store. It notes which columns and tensors the loop uses, and makes those
+    of later batches in advance."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        #: A buffer lasts for as long as a plan, or whatever makes plans, holds its fill.
+        self._buffers = WeakKeyDictionary[Fill, Buffer]()
+        self._columns: set[int] = set()
+        #: The keys that the loop has asked for within the current chunk, and within an earlier one.
+        self._asked: set[str] = set()
+        self._keys: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executor, (self._store,)
+
+    def batches(self, plan: Plan) -> Iterator[Batch]:
+        """Yields a plan's batches, which a thread reads and decodes ahead."""
+        store = self._store
+        room = int(READY_SHARE * store.cache.limit)
+        with closing(ahead(self._overlapped(plan), store.lock, room)) as chunks:
+            yield from self._unpacked(chunks)
+
+    def batch(self, fill: Fill, number: int) -> Batch:
+        """Returns one batch of a fill, without a thread."""
+        return next(self._without_thread(fill, range(number, number + 1)))
+
+    def buffers(self, plan: Plan) -> Buffers:
+        """Yields each buffer before it is read, with its batches, so that workers can read it."""
+        buffers = (
+            (self._buffer(fill), self._without_thread(fill, wanted))
+            for fill, wanted in plan
+            if wanted
+        )
+        return self._locked(buffers)
+
+    def _without_thread(self, fill: Fill, wanted: range) -> Iterator[Batch]:
+        made = self._locked(self._chunks(fill, wanted))
+        return self._unpacked(each[0] for each in made if each)
+
+    def _locked(self, items: Iterator[T]) -> Iterator[T]:
+        while True:
+            with self._store.lock:
+                if (item := next(items, self)) is self:
+                    return
+            yield item  # type: ignore[misc]
+            del item
+
+    def _unpacked(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
+        for chunk in chunks:
+            chunk.reverse()
+            while chunk:  # Taken out, so that each is freed when the loop is done with it.
+                yield chunk.pop() if isinstance(chunk[-1], Batch) else chunk.pop()()  # type: ignore[operator, misc]
+            if self._asked:
+                self._keys = tuple(self._asked)
+                self._asked.clear()
+
+    def _overlapped(self, plan: Plan) -> Iterator[tuple[Chunk, int] | None]:
+        """Yields the chunks of a plan, and between them reads the next buffer bit by bit."""
+        upcoming = _Upcoming(plan, self._buffer)
+        while (planned := upcoming.take()) is not None:
+            fill, wanted = planned
+            made = wanted.start
+            for item in self._chunks(fill, wanted):
+                yield item
+                made += len(item[0]) if item else 0
+                if item and (share := np.interp(made / len(fill), _OVERLAP, (0, 1))):
+                    yield from upcoming.read(float(share))
+            del planned, fill
+
+    def _chunks(self, fill: Fill, wanted: range) -> Iterator[tuple[Chunk, int] | None]:
+        """Yields some batches of a fill in chunks, each with its size. While it is still reading
+        the buffer, it yields None."""
+        if not wanted:
+            return
+        buffer, limit = self._buffer(fill), self._store.cache.limit
+        while buffer.unread:
+            buffer.read(_BLOCKS_AT_ONCE)
+            yield None
+        # A large observation is stored without its zeros.
+        widest = int(self._store.site_table.large_sizes.max(initial=1))
+        batch_bytes = max(buffer.row_bytes, widest) * fill.edges[1]
+        at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // batch_bytes, 1)
+        if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.
+            at_once = 1
+        keys_fit = batch_bytes <= BUFFER_SHARE * limit
+        for start in range(0, len(wanted), at_once):
+            numbers = wanted[start : start + at_once]
+            chunk = self._chunk(fill, buffer, numbers, self._keys if keys_fit else ())
+            yield chunk, batch_bytes * len(numbers)
+
+    def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
+        first, last = fill.edges[numbers.start], fill.edges[numbers.stop]
+        places = fill.places[first:last]
+        edges = [edge - first for edge in fill.edges[numbers.start : numbers.stop + 1]]
+        try:
+            indices, parts = fill.indices.take(places), buffer.rows(places, edges, self._columns)
+            batches = [
+                batch_at(self._store, rows, indices[start:stop])
+                for rows, (start, stop) in zip(parts, pairwise(edges))
+            ]
+        except CorruptDatasetError:
+            if len(numbers) == 1:
+                return [partial(fill.reread, fill.indices_of(numbers.start))]
+            singly = (self._chunk(fill, buffer, range(each, each + 1), keys) for each in numbers)
+            return [batch for [batch] in singly]
+        make_ahead(batches, keys, self._asked)
+        return [*batches]
+
+    def _buffer(self, fill: Fill) -> Buffer:
+        if (buffer := self._buffers.get(fill)) is None:
+            buffer = self._buffers[fill] = Buffer(self._store, fill.extent, fill.is_sparse)
+        return buffer
+
+
+class _Upcoming:
+    """The next fill of a plan. An error in planning or reading it waits until its turn has come."""
+
+    def __init__(self, plan: Plan, buffer_of: Callable[[Fill], Buffer]) -> None:
+        self._plan, self._buffer_of = plan, buffer_of
+        self._planned: tuple[Fill, range] | None = None
+        self._errors: list[Exception] = []
+
+    def read(self, share: float) -> Iterator[None]:
+        """Reads until this share of the blocks are in memory, with a pause after every few."""
+        if self._errors:
+            return
+        try:
+            self._planned = self._planned or next(self._plan, None)
+            if self._planned is not None:
+                fill, _ = self._planned
+                buffer, left = self._buffer_of(fill), (1 - share) * len(fill.extent.blocks)
+                while buffer.unread > left:
+                    buffer.read(min(math.ceil(buffer.unread - left), _BLOCKS_AT_ONCE))
+                    yield None
+        except Exception as error:
+            self._errors.append(error)
+
+    def take(self) -> tuple[Fill, range] | None:
+        """Returns the fill with its wanted batches, or None at the end of the plan."""
+        planned, self._planned = self._planned, None
+        if self._errors and (planned is None or planned[1]):
+            raise self._errors.pop()
+        return planned or next(self._plan, None)
+
+
+def batch_at(store: Store, rows: Rows, indices: np.ndarray, skipped: int = 0) -> Batch:
+    """Returns a batch of some rows. In a store of several datasets, it says which each is from."""
+    if len(store.snapshots) == 1:
+        return Batch(rows, indices, None, skipped)
+    starts = np.array(store.source_starts)
+    sources = starts.searchsorted(indices, side="right") - 1
+    return Batch(rows, indices - starts[sources], sources, skipped)

@@ -1,0 +1,107 @@
+"""The plan of an epoch: which rows make each batch, and in which blocks they lie.
+
+Samplers and streams only make plans. A plan is a pure function of the seed, the epoch and the rank,
+and making one reads the shelves' indexes and sort keys, but no data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracestore.loading.batch.batch import Batch
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.outline import STRUCTURE_KEY
+from tracestore.storage.store import Store, ignoring_damage
+
+#: A block, as the number of its shelf and its number there.
+BlockId = tuple[int, int]
+
+
+class Extent:
+    """Some rows of a store, and the blocks that hold them.
+
+    Args:
+        positions: The rows, ascending. A *place* is an index into them.
+        tolerant: Whether a shelf whose index is damaged is left for the reader to report.
+
+    Attributes:
+        blocks: The blocks, in the order on disk.
+        counts: For each block, how many of the rows it holds.
+        starts, lengths, sizes: For each block, its position, all its rows and its decoded bytes.
+        lost: For each block, whether its shelf's index is damaged.
+    """
+
+    def __init__(self, store: Store, positions: np.ndarray, tolerant: bool) -> None:
+        self._store, self.positions, self._tolerant = store, positions, tolerant
+        self.blocks: list[BlockId] = []
+        parts = []
+        for number, own in store.by_shelf(positions):
+            outline, base = store.outline(number, tolerant), store.starts[number]
+            low, high = outline.edges.searchsorted(positions[own][[0, -1]] - base, side="right")
+            counts = np.diff(positions[own].searchsorted(outline.edges[low - 1 : high + 1] + base))
+            used = np.flatnonzero(counts) + (low - 1)
+            self.blocks += [(number, block) for block in used.tolist()]
+            starts, stops = outline.edges[used], outline.edges[used + 1]
+            lost = np.full(len(used), outline.damage is not None)
+            described = outline.sizes[used], outline.structures[used], outline.mixed[used]
+            parts.append((counts[counts > 0], starts + base, stops - starts, lost, *described))
+        self.counts, self.starts, self.lengths, self.lost, *rest = map(np.concatenate, zip(*parts))
+        self.sizes, self._structures, self._mixed = rest
+
+    @property
+    def shelves(self) -> set[int]:
+        return {shelf for shelf, _ in self.blocks}
+
+    def structures(self) -> np.ndarray:
+        """Returns a number for each place that ascends with the length and the structure."""
+        keys, counts, done = [], [], 0
+        edges = boundaries(self.counts)
+        for block in np.flatnonzero(self._mixed).tolist():
+            with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
+                shelf, number = self.blocks[block]
+                rows = self._store.shelves[shelf].rows(number, keys_only=True)
+                wanted = self.positions[edges[block] : edges[block + 1]] - self.starts[block]
+                own = rows.array(columns.STRUCTURE, STRUCTURE_KEY, rows.count)[wanted]
+                keys += [self._structures[done:block], own]
+                counts += [self.counts[done:block], np.ones(len(own), np.int64)]
+                done = block + 1
+        every = np.concatenate([*keys, self._structures[done:]])
+        changes = np.append(True, every[1:] != every[:-1])
+        distinct, labels = np.unique(every[changes], return_inverse=True)
+        labels = labels.astype(np.min_scalar_type(len(distinct)))[changes.cumsum() - 1]
+        return labels.repeat(np.concatenate([*counts, self.counts[done:]]))
+
+
+@dataclass(frozen=True, eq=False)
+class Fill:
+    """Rows that are read into memory together, and the batches that are made of them.
+
+    Attributes:
+        indices: For each place, the trace's index in the dataset, or in the store of a stream.
+        places, edges: Batch i has the rows at `places[edges[i] : edges[i + 1]]`.
+        reread: Makes a batch from its indices in the slow way, which reports or skips damage.
+        is_sparse: Whether the rows are only a few of each block's, so that it is quicker to read
+            each batch by itself than to hold all the blocks.
+    """
+
+    extent: Extent
+    indices: np.ndarray
+    places: np.ndarray
+    edges: list[int]
+    reread: Callable[[list[int]], Batch]
+    is_sparse: bool = False
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def indices_of(self, batch: int) -> list[int]:
+        return self.indices.take(self.places[self.edges[batch] : self.edges[batch + 1]]).tolist()
+
+
+#: The fills in order, each with the numbers of its batches that are wanted. A last fill of which
+#: none is wanted is worth reading ahead for the next epoch.
+Plan = Iterator[tuple[Fill, range]]

@@ -1,0 +1,124 @@
+"""One column of many blocks, end to end in memory."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tracestore.errors import CorruptDatasetError
+from tracestore.storage.columnar.block import Block
+from tracestore.storage.columnar.columns import Buffer, Column, boundaries, column_name
+
+#: An allocation is at most so many times as large as what it must hold at first.
+_MOST_GROWTH = 1 << 11
+
+
+class _Layout(NamedTuple):
+    """How the cells lie in a column's data.
+
+    Attributes:
+        cell: The one cell that all rows have, or None if they differ.
+        stride: The size of every cell, unless there are offsets.
+        offsets: Where each row's cell starts, and where the last one ends.
+        unit: The largest power of two up to 8 that divides all the offsets.
+    """
+
+    cell: bytes | None
+    stride: int = 0
+    offsets: np.ndarray | None = None
+    unit: int = 8
+
+
+class GrowingColumn:
+    """A column to which blocks are appended. It stores a single cell while all are equal, and no
+    offsets while all have one size.
+
+    One thread may take rows while another appends. That is safe because stored bytes never change,
+    and a new layout is published only after its data.
+
+    Args:
+        number: Which column of the blocks this is.
+        capacity: The most rows that it will hold.
+        empty_rows: How many rows with empty cells it starts with.
+
+    Attributes:
+        blocks: How many blocks have been appended.
+    """
+
+    def __init__(self, number: int, capacity: int, empty_rows: int = 0) -> None:
+        self._number, self._capacity, self._count = number, capacity, empty_rows
+        self._layout, self._data, self._used = _Layout(b""), memoryview(b""), 0
+        #: While all cells are equal, the `repeat_mark` of the last block.
+        self._mark: object = None
+        self.blocks = 0
+
+    def decode(self, block: Block) -> Column | None:
+        """Returns a block's cells for `append`, or None if they only repeat the one cell here."""
+        if self._mark is not None and self._mark == block.repeat_mark(self._number):
+            return None
+        cells = block.decode(self._number)
+        if cells.offsets is not None:
+            offsets = np.asarray(cells.offsets)
+            if (offsets[1:] < offsets[:-1]).any():
+                name = column_name(self._number)
+                raise CorruptDatasetError(f"{block.location}: the {name} column is out of order")
+        return cells
+
+    def append(self, block: Block, cells: Column | None) -> None:
+        if cells is not None:
+            self._layout = self._appended(cells, block.count)
+            self._mark = None if self._layout.cell is None else block.repeat_mark(self._number)
+        self._count += block.count
+        self.blocks += 1
+
+    def take(self, rows: np.ndarray) -> Column:
+        """Returns a copy of some rows, in the given order."""
+        cell, stride, offsets, unit = self._layout
+        if cell is not None:
+            return Column(memoryview(cell * len(rows)), stride, None)
+        data = self._data
+        if offsets is None:
+            cells = np.frombuffer(data, f"V{stride}", len(data) // stride)
+            return Column(cells.take(rows).view(np.uint8).data, stride, None)
+        starts = offsets.take(rows)
+        edges = boundaries(offsets.take(rows + 1) - starts)
+        sources = ((starts - edges[:-1]) // unit).repeat(np.diff(edges) // unit)
+        sources += np.arange(len(sources))
+        words = np.frombuffer(data, f"u{unit}", len(data) // unit)
+        return Column(words.take(sources).view(np.uint8).data, 0, edges.data)
+
+    def _appended(self, cells: Column, count: int) -> _Layout:
+        """Stores some rows after the others, and returns the layout that describes them all."""
+        cell, stride, offsets, unit = self._layout
+        start, stop = self._count, self._count + count
+        if not start:
+            cell, stride = cells.data[: cells.stride].tobytes(), cells.stride
+        has_stride = cells.offsets is None and cells.stride == stride
+        if cell is not None:
+            if has_stride and (cell * count).startswith(cells.data):
+                return _Layout(cell, stride)
+            self._write(cell * start, start)
+        self._write(cells.data, stop)
+        if offsets is None:
+            if has_stride:
+                return _Layout(None, stride)
+            offsets, unit = np.empty(self._capacity + 1, np.int64), math.gcd(stride, unit)
+            offsets[: start + 1] = np.arange(start + 1) * stride
+        own = np.arange(count + 1) * cells.stride if cells.offsets is None else cells.offsets
+        np.add(own, offsets[start], out=offsets[start : stop + 1], dtype=np.int64)
+        return _Layout(None, 0, offsets, math.gcd(np.bitwise_or.reduce(own).item(), unit))
+
+    def _write(self, data: Buffer, rows: int) -> None:
+        """Appends bytes, after which the data holds so many rows."""
+        if not len(data):
+            return
+        end = self._used + len(data)
+        if end > len(self._data):
+            # Room that is never written to takes no memory.
+            grown = np.empty(end * min(self._capacity // rows + 1, _MOST_GROWTH), np.uint8).data
+            grown[: self._used] = self._data[: self._used]
+            self._data = grown
+        self._data[self._used : end] = data
+        self._used = end
