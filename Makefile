@@ -17,7 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-BENCHMARKS = stores shuffling growth scale generating appending files pyprob_import ppx \
+BENCHMARKS = stores waiting shuffling growth scale generating appending files pyprob_import ppx \
 	training inference vectorized two_moons large_models likelihood_free network_costs \
 	refining reliability amortized
 

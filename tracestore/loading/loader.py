@@ -19,9 +19,8 @@ from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.device import Step, prefetch
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.reading.buffer import Buffer, read_records
+from tracestore.loading.reading.buffer import BlockId, Buffer, read_records
 from tracestore.loading.reading.executor import Buffers
-from tracestore.loading.reading.plan import BlockId
 from tracestore.loading.sampling.cursor import batches_from, buffers_from, follow, requests_from
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler

@@ -261,9 +261,9 @@ def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, m
             assert torch.equal(sub.latents()[:, -1], sub["t"] + len(sub.addresses) - 2)
         return t.tolist()
 
-    pools, select = weakref.WeakSet(), gathering.LargeRows.select
-    monkeypatch.setattr(gathering.LargeRows, "select", lambda *a: pools.add(a[0]) or select(*a))
-    batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path)))
+    pools, select = weakref.WeakSet(), gathering.BlockPool.select
+    monkeypatch.setattr(gathering.BlockPool, "select", lambda *a: pools.add(a[0]) or select(*a))
+    batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path, memory_limit="9MB")))
     early = list(islice(batches, 10))
     seen = [t for batch in early[::-2] for t in check(batch)]
     assert pools

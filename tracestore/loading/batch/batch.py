@@ -206,7 +206,7 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
                 continue
             array = values.numpy()
             for decoder, (start, stop) in zip(decoders, pairwise(edges)):
-                decoder.ready[key] = torch.from_numpy(array[start:stop].copy())
+                decoder.ready[key] = torch.from_numpy(array[start:stop])
 
 
 def decoder_of(batch: Batch) -> Decoder:

@@ -93,11 +93,18 @@ class Decoder:
         weights = self.rows.array(columns.WEIGHT, np.float64, self.rows.count)
         return self.tensor(weights[start:stop].copy())
 
+    def has_one_structure(self) -> bool:
+        """Whether there are rows, and all have the same choices and observations."""
+        structures = self.structures
+        return bool(structures) and structures.startswith(memoryview(structures)[KEY_BYTES:])
+
     def shared_places(self) -> dict[str, Place]:
         """The observations, if every row has the same ones."""
         if self._shared is None:
             digests = memoryview(self.structures).cast("Q")[_DIGEST_AT // 8 :: KEY_BYTES // 8]
-            alike = digests and digests.tobytes() == digests[:1].tobytes() * len(digests)
+            alike = self.has_one_structure() or (
+                digests and digests.tobytes() == digests[:1].tobytes() * len(digests)
+            )
             self._shared = self._places(0) if alike else {}
         return self._shared
 
@@ -251,9 +258,9 @@ class Decoder:
     def _plain_choice(self, key: str) -> np.ndarray | None:
         """A read-only view of a float32 choice, if all rows have one structure. It saves decoding
         their sites."""
-        structure, rows = self.structures[:KEY_BYTES], self.rows
-        if not structure or structure * rows.count != self.structures:
+        if not self.has_one_structure():
             return None
+        structure, rows = self.structures[:KEY_BYTES], self.rows
         length, _, width, _ = columns.STRUCTURE_STRUCT.unpack(structure)
         if length > _MEMO_CHOICES:
             return None

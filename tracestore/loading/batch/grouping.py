@@ -44,7 +44,7 @@ class Grouping:
         structures, count = decoder.structures, decoder.rows.count
         self.order: np.ndarray | None = None
         self.waiting: dict[str | None, list[Any]] = {}
-        if count and structures[:KEY_BYTES] * count == structures:
+        if decoder.has_one_structure():
             [width] = _readers(1)[1](structures)
             self.edges, self.counts, self.widths = [0, count], [count], [width]
             self.offsets = [0, count * width]

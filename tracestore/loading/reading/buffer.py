@@ -11,13 +11,16 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.lazy import cached_property
-from tracestore.loading.reading.plan import BlockId, Extent
+from tracestore.loading.reading.plan import Extent
 from tracestore.storage.block_cache import BUFFER_SHARE, KEPT_SHARE
 from tracestore.storage.columnar.block import Block
-from tracestore.storage.columnar.gathering import SMALL, LargeRows, Pool, SmallRows
+from tracestore.storage.columnar.gathering import BlockPool, ColumnPool, Pool
+from tracestore.storage.columnar.growing import SMALL
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
 
+#: A block, as the number of its shelf and its number there.
+BlockId = tuple[int, int]
 Records = dict[BlockId, tuple[bytes, bytes | None]]
 
 
@@ -40,7 +43,9 @@ class Buffer:
         self._pool = self._lasting_pool()
         fits = extent.sizes.sum() <= 2 * BUFFER_SHARE * store.cache.limit
         if self._pool is None and fits and not is_sparse:
-            self._pool = self._new_pool(int(extent.lengths.sum()), lasting=False)
+            # Observations that aren't wanted shouldn't be decoded, however small they are.
+            is_small = self.row_bytes <= SMALL and not store.site_table.hidden
+            self._pool = (ColumnPool if is_small else BlockPool)(int(extent.lengths.sum()))
         self._unread = deque[int]() if self._pool is None else deque(self._absent(self._pool))
 
     @property
@@ -53,7 +58,9 @@ class Buffer:
         return len(self._unread)
 
     def unread_blocks(self) -> list[BlockId]:
-        return [self._extent.blocks[block] for block in self._unread]
+        return [
+            (shelf, number) for shelf, number in self._extent.blocks[list(self._unread)].tolist()
+        ]
 
     def read(self, count: int) -> None:
         """Reads up to so many more blocks. A damaged one is left out of the pool."""
@@ -62,7 +69,7 @@ class Buffer:
             block = self._unread[0]
             assert pool is not None
             position = extent.starts.item(block)
-            if position not in pool.first_rows and not extent.lost[block]:
+            if position not in pool and not extent.lost[block]:
                 with suppress(CorruptDatasetError):
                     pool.add(position, self._block(block), extent.sizes.item(block))
             self._unread.popleft()
@@ -87,25 +94,20 @@ class Buffer:
     def _rows(self) -> np.ndarray:
         """For each place, its row in the pool, or else its position in the store. It is negative
         if the block is known to be damaged."""
-        extent, lost = self._extent, -self._store.count
-        if self._pool is None:
-            firsts = np.where(extent.lost, lost, extent.starts)
-        else:
-            firsts = np.array(
-                [self._pool.first_rows.get(at, lost) for at in extent.starts.tolist()]
-            )
+        extent = self._extent
+        firsts = extent.starts if self._pool is None else self._pool.find(extent.starts)
+        firsts = np.where(extent.lost | (firsts < 0), -self._store.count, firsts)
         return extent.positions + (firsts - extent.starts).repeat(extent.counts)
 
     def _block(self, block: int) -> Block:
-        shelf, number = name = self._extent.blocks[block]
-        if (records := self.records.pop(name, None)) is None:
+        shelf, number = self._extent.blocks[block].tolist()
+        if (records := self.records.pop((shelf, number), None)) is None:
             return self._store.shelves[shelf].block(number)
         return Block(*records, self._extent.lengths.item(block), self._store.shelves[shelf])
 
     def _absent(self, pool: Pool) -> list[int]:
         """Returns the blocks that a pool doesn't hold."""
-        starts = enumerate(self._extent.starts.tolist())
-        return [block for block, start in starts if start not in pool.first_rows]
+        return np.flatnonzero(pool.find(self._extent.starts) < 0).tolist()
 
     def _lasting_pool(self) -> Pool | None:
         """Returns the store's own pool, unless the store has turned out not to fit in memory.
@@ -118,18 +120,12 @@ class Buffer:
             return None
         room = KEPT_SHARE * store.cache.limit
         if store.pool is None and self.row_bytes * store.count <= room:
-            store.pool = self._new_pool(store.count, lasting=True)
+            store.pool = ColumnPool(store.count, lasting=True)
         if (pool := store.pool) is None or (
             pool.size + self._extent.sizes[self._absent(pool)].sum() > room
         ):
             store.pool, store.may_fit = None, False
         return store.pool
-
-    def _new_pool(self, capacity: int, lasting: bool) -> Pool:
-        # Observations that aren't wanted shouldn't be decoded, however small they are.
-        if self.row_bytes > SMALL or self._store.site_table.hidden:
-            return LargeRows(capacity)
-        return SmallRows(capacity, lasting)
 
 
 def read_records(store: Store, blocks: Iterable[BlockId]) -> Records:

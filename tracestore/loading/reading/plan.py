@@ -17,9 +17,6 @@ from tracestore.storage.columnar.columns import boundaries
 from tracestore.storage.outline import STRUCTURE_KEY
 from tracestore.storage.store import Store, ignoring_damage
 
-#: A block, as the number of its shelf and its number there.
-BlockId = tuple[int, int]
-
 
 class Extent:
     """Some rows of a store, and the blocks that hold them.
@@ -29,7 +26,7 @@ class Extent:
         tolerant: Whether a shelf whose index is damaged is left for the reader to report.
 
     Attributes:
-        blocks: The blocks, in the order on disk.
+        blocks: For each block, in the order on disk, its shelf and its number there.
         counts: For each block, how many of the rows it holds.
         starts, lengths, sizes: For each block, its position, all its rows and its decoded bytes.
         lost: For each block, whether its shelf's index is damaged.
@@ -37,24 +34,32 @@ class Extent:
 
     def __init__(self, store: Store, positions: np.ndarray, tolerant: bool) -> None:
         self._store, self.positions, self._tolerant = store, positions, tolerant
-        self.blocks: list[BlockId] = []
-        parts = []
-        for number, own in store.by_shelf(positions):
-            outline, base = store.outline(number, tolerant), store.starts[number]
-            low, high = outline.edges.searchsorted(positions[own][[0, -1]] - base, side="right")
-            counts = np.diff(positions[own].searchsorted(outline.edges[low - 1 : high + 1] + base))
-            used = np.flatnonzero(counts) + (low - 1)
-            self.blocks += [(number, block) for block in used.tolist()]
-            starts, stops = outline.edges[used], outline.edges[used + 1]
-            lost = np.full(len(used), outline.damage is not None)
-            described = outline.sizes[used], outline.structures[used], outline.mixed[used]
-            parts.append((counts[counts > 0], starts + base, stops - starts, lost, *described))
-        self.counts, self.starts, self.lengths, self.lost, *rest = map(np.concatenate, zip(*parts))
-        self.sizes, self._structures, self._mixed = rest
+        parts = [self._in_shelf(shelf, positions[own]) for shelf, own in store.by_shelf(positions)]
+        whole = [np.concatenate(each) for each in zip(*parts)]
+        self.blocks, self.counts, self.starts, self.lengths, self.sizes, self.lost = whole[:6]
+        self._structures, self._mixed = whole[6:]
 
     @property
     def shelves(self) -> set[int]:
-        return {shelf for shelf, _ in self.blocks}
+        return set(self.blocks[:, 0].tolist())
+
+    def _in_shelf(self, shelf: int, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns the attributes of the blocks that hold some rows of one shelf."""
+        outline = self._store.outline(shelf, self._tolerant)
+        edges = outline.edges + self._store.starts[shelf]
+        low, high = edges.searchsorted(positions[[0, -1]], side="right")
+        counts = np.diff(positions.searchsorted(edges[low - 1 : high + 1]))
+        used = np.flatnonzero(counts) + (low - 1)
+        return (
+            np.column_stack([np.full(len(used), shelf), used]),
+            counts[counts > 0],
+            edges[used],
+            edges[used + 1] - edges[used],
+            outline.sizes[used],
+            np.full(len(used), outline.damage is not None),
+            outline.structures[used],
+            outline.mixed[used],
+        )
 
     def structures(self) -> np.ndarray:
         """Returns a number for each place that ascends with the length and the structure."""
@@ -62,7 +67,7 @@ class Extent:
         edges = boundaries(self.counts)
         for block in np.flatnonzero(self._mixed).tolist():
             with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
-                shelf, number = self.blocks[block]
+                shelf, number = self.blocks[block].tolist()
                 rows = self._store.shelves[shelf].rows(number, keys_only=True)
                 wanted = self.positions[edges[block] : edges[block + 1]] - self.starts[block]
                 own = rows.array(columns.STRUCTURE, STRUCTURE_KEY, rows.count)[wanted]

@@ -1,26 +1,25 @@
 """Copying scattered rows out of many blocks.
 
-Blocks are put into a *pool*, where each row has a number. Small rows are decoded and put end to
-end, because one array operation then copies thousands of them. Large rows stay in their blocks, so
-that they are copied only once, when a tensor is made of them.
+Blocks are put into a *pool*, where each row has a number. A `ColumnPool` decodes them and puts them
+end to end, so that one array operation copies thousands of rows. That pays for small rows, and for
+rows that are read in many epochs. A `BlockPool` leaves the rows in their blocks, so that large ones
+are copied only once, when a tensor is made of them.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import EMPTY, Column
-from tracestore.storage.columnar.growing import GrowingColumn
+from tracestore.storage.columnar.growing import SMALL, GrowingColumn
 from tracestore.storage.columnar.rows import Piece, Table
 
-#: Up to so many bytes, array operations copy a cell or a row sooner than a Python step for each.
-SMALL = 512
 #: The size of a column's cells is estimated from about so many blocks.
 _PROBES = 8
 
@@ -33,19 +32,27 @@ class Pool(ABC):
         capacity: The most rows that it will hold.
 
     Attributes:
-        first_rows: For each block's position in the store, the number of its first row here.
         size: The decoded bytes of the blocks.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._count = capacity, 0
-        self.first_rows: dict[int, int] = {}
+        #: For each block's position in the store, the number of its first row here.
+        self._first_rows: dict[int, int] = {}
         self.size = 0
+
+    def __contains__(self, position: int) -> bool:
+        return position in self._first_rows
+
+    def find(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the first row of the block at each position, or -1 if that block isn't here."""
+        found = map(self._first_rows.get, positions.tolist(), repeat(-1))
+        return np.fromiter(found, np.int64, len(positions))
 
     def add(self, position: int, block: Block, size: int) -> None:
         """Adds a block. If that raises, the pool is unchanged."""
         self._add(block)
-        self.first_rows[position] = self._count
+        self._first_rows[position] = self._count
         self._count += block.count
         self.size += size
 
@@ -61,7 +68,7 @@ class Pool(ABC):
     def _add(self, block: Block) -> None: ...
 
 
-class SmallRows(Pool):
+class ColumnPool(Pool):
     """Holds every column end to end, and lets go of the blocks.
 
     Args:
@@ -69,7 +76,7 @@ class SmallRows(Pool):
             first read. Otherwise they get all columns at once, so that none keeps the pool alive.
     """
 
-    def __init__(self, capacity: int, lasting: bool) -> None:
+    def __init__(self, capacity: int, lasting: bool = False) -> None:
         super().__init__(capacity)
         self._lasting = lasting
         self._columns: list[GrowingColumn] = []
@@ -91,7 +98,7 @@ class SmallRows(Pool):
             column.append(block, cells)
 
 
-class LargeRows(Pool):
+class BlockPool(Pool):
     """Holds the blocks. A column of small cells is put end to end once it is known to be used."""
 
     def __init__(self, capacity: int) -> None:
@@ -136,7 +143,7 @@ class LargeRows(Pool):
 
 
 class _Selection(Table):
-    """Some rows of a `SmallRows`. A column is copied when it is first read."""
+    """Some rows of a `ColumnPool`. A column is copied when it is first read."""
 
     __slots__ = ("_columns", "_rows", "_used")
 
@@ -146,6 +153,11 @@ class _Selection(Table):
     @property
     def width(self) -> int:
         return len(self._columns)
+
+    def copy_of(self, column: int, start: int, stop: int) -> memoryview | None:
+        if column >= len(self._columns):
+            return None
+        return self._columns[column].take(self._rows[start:stop]).data
 
     def __missing__(self, column: int) -> Column:
         if column >= len(self._columns):

@@ -11,6 +11,8 @@ from tracestore.errors import CorruptDatasetError
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import Buffer, Column, boundaries, column_name
 
+#: Up to so many bytes, array operations copy a cell or a row sooner than a Python step for each.
+SMALL = 512
 #: An allocation is at most so many times as large as what it must hold at first.
 _MOST_GROWTH = 1 << 11
 
@@ -74,16 +76,19 @@ class GrowingColumn:
         self.blocks += 1
 
     def take(self, rows: np.ndarray) -> Column:
-        """Returns a copy of some rows, in the given order."""
+        """Returns a writable copy of some rows, in the given order."""
         cell, stride, offsets, unit = self._layout
         if cell is not None:
-            return Column(memoryview(cell * len(rows)), stride, None)
+            return Column(memoryview(bytearray(cell) * len(rows)), stride, None)
         data = self._data
         if offsets is None:
             cells = np.frombuffer(data, f"V{stride}", len(data) // stride)
             return Column(cells.take(rows).view(np.uint8).data, stride, None)
-        starts = offsets.take(rows)
-        edges = boundaries(offsets.take(rows + 1) - starts)
+        starts, stops = offsets.take(rows), offsets.take(rows + 1)
+        edges = boundaries(stops - starts)
+        if edges[-1] > SMALL * len(rows):
+            spans = map(slice, starts.tolist(), stops.tolist())
+            return Column(memoryview(bytearray().join(map(data.__getitem__, spans))), 0, edges.data)
         sources = ((starts - edges[:-1]) // unit).repeat(np.diff(edges) // unit)
         sources += np.arange(len(sources))
         words = np.frombuffer(data, f"u{unit}", len(data) // unit)

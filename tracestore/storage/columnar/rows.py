@@ -30,6 +30,10 @@ class Table(dict[int, Column]):
         part = data[slice(*ends)]
         return [part] if len(part) == (stop - start) * size else None
 
+    def copy_of(self, column: int, start: int, stop: int) -> memoryview | None:
+        """Returns new bytes of some rows, if the table can make them without copying twice."""
+        return None
+
     @property
     def width(self) -> int:
         return max(self, default=-1) + 1

@@ -93,6 +93,11 @@ def check(rows: Rows, slot: int, sizes: np.ndarray) -> None:
 
 
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:
+    if len(rows.pieces) == 1:
+        [(table, start, stop)] = rows.pieces
+        copied = table.copy_of(column, start, stop)
+        if copied is not None and len(copied) == rows.count * size:
+            return np.frombuffer(copied, np.uint8).reshape(rows.count, size)
     parts = []
     for table, start, stop in rows.pieces:
         if (own := table.parts(column, start, stop, size)) is None:

@@ -1,0 +1,215 @@
+"""A thread reads ahead of the loop, and a dataset that fits in memory is read only once."""
+
+import errno
+import threading
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+import tracestore as ts
+from tests.storage.harm import copy, flip_record, in_child
+from tests.support import python, shelves
+from tracestore.storage.shelf.reader import Shelf
+
+COUNT, SIZE = 6000, 50
+ORDERS = {
+    "shuffled": lambda dataset: ts.make_loader(dataset, SIZE),
+    "mix": lambda dataset: ts.make_loader(dataset, SIZE, mix=2),
+    "stream": lambda dataset: ts.TraceStream(dataset, SIZE),
+    "stream with mix": lambda dataset: ts.TraceStream(dataset, SIZE, mix=2, buffer_size=1000),
+}
+every_order = pytest.mark.parametrize("make", ORDERS.values(), ids=ORDERS)
+
+
+@pytest.fixture(scope="module", params=[40, 2000], ids=["small rows", "large rows"])
+def path(request, tmp_path_factory):
+    """Trace i has the choice t = i, and an observation x that is -i throughout."""
+    path, t = tmp_path_factory.mktemp("numbered"), np.arange(COUNT, dtype="f4")
+    with ts.TraceWriter(path, num_traces_per_file=1000) as writer:
+        writer.add_arrays({"t": t}, {"x": -t[:, None].repeat(request.param, 1)})
+    return path
+
+
+def opened(path, fits=False, **options):
+    """Unless it is to fit in memory, the dataset takes about six buffers."""
+    size = COUNT * (ts.OfflineDataset(path)[0]["x"].nbytes + 80)
+    return ts.OfflineDataset(path, memory_limit=size * 2 if fits else size * 2 // 3, **options)
+
+
+def checked(batch):
+    indices = torch.from_numpy(batch.indices)
+    assert (batch["t"] == indices).all() and (batch["x"] == -indices[:, None]).all()
+    return indices.tolist()
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name == "tracestore reader"]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The blocks whose data has been read, each with the thread that read it."""
+    log, records = [], Shelf.records
+
+    def logged(shelf, number, keys_only=False):
+        if not keys_only:
+            log.append(((shelf.entry.part, number), threading.current_thread()))
+        return records(shelf, number, keys_only)
+
+    monkeypatch.setattr(Shelf, "records", logged)
+    return log
+
+
+def fail_at(monkeypatch, block):
+    records = Shelf.records
+
+    def failing(shelf, number, keys_only=False):
+        if (shelf.entry.part, number) == block and not keys_only:
+            raise OSError(errno.EIO, "the disk failed")
+        return records(shelf, number, keys_only)
+
+    monkeypatch.setattr(Shelf, "records", failing)
+
+
+@every_order
+def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
+    loader = make(opened(path))
+    reads.clear()
+    assert sorted(index for batch in loader for index in checked(batch)) == list(range(COUNT))
+    assert threading.current_thread() not in {thread for _, thread in reads} != set()
+    assert not readers()
+    for _ in loader:
+        assert len(readers()) == 1
+        break
+    assert not readers()
+    with pytest.raises(ZeroDivisionError):
+        sum(len(batch) / 0 for batch in loader)
+    assert not readers()
+
+
+@every_order
+@pytest.mark.parametrize("fits", [True, False])
+def test_changing_a_batch_changes_nothing_else(path, make, fits):
+    loader = make(opened(path, fits))
+    for _ in range(3):
+        for batch in loader:
+            for tensor in batch["t"], batch["x"], batch.sub_batches[0].latents():
+                tensor.fill_(0.5)
+            batch.indices.fill(0)
+            checked(batch)
+
+
+@every_order
+def test_a_dataset_that_fits_is_read_once(path, make, reads):
+    dataset = opened(path, fits=True)
+    loader, other = make(dataset), make(opened(path))
+    reads.clear()
+    epochs = [[checked(batch) for batch in loader] for _ in range(3)]
+    assert set(Counter(block for block, _ in reads).values()) == {1}
+    assert epochs[0] != epochs[1] and sum(map(len, epochs[2])) == COUNT
+    blocks = len(reads)
+    for _ in range(2):
+        assert sum(map(len, other)) == COUNT
+    assert len(reads) > 2.5 * blocks
+
+
+def test_parts_share_what_is_kept_and_closing_frees_it(path, reads):
+    dataset = opened(path, fits=True)
+    loaders = [ts.make_loader(part, SIZE) for part in dataset.split([0.5, 0.5])]
+    reads.clear()
+    seen = [t for pair in zip(*loaders) for batch in pair for t in batch["t"].tolist()]
+    assert len(set(seen)) == len(seen) > COUNT * 0.9
+    assert set(Counter(block for block, _ in reads).values()) == {1}
+    dataset.close()
+    blocks = len(reads)
+    list(loaders[0])
+    assert len(reads) == 2 * blocks
+
+
+def test_a_dataset_that_only_seems_to_fit_is_not_kept(tmp_path, reads):
+    with ts.TraceWriter(tmp_path, num_traces_per_file=1000) as writer:
+        for count, width in (5000, 1), (1000, 1000):
+            writer.add_arrays({"t": np.zeros(count, "f4")}, {"x": np.ones((count, width), "f4")})
+    dataset = ts.OfflineDataset(tmp_path, memory_limit="2MB")
+    list(ts.make_loader(dataset[:1000], SIZE))
+    list(ts.make_loader(dataset, SIZE))
+    reads.clear()
+    list(ts.make_loader(dataset[:1000], SIZE))
+    assert reads
+
+
+@every_order
+def test_an_error_comes_after_the_batches_before_it(path, make, reads, monkeypatch):
+    """The last block to be read fails. A loop that resumes there must fail at once."""
+    loader, states = make(opened(path)), []
+    reads.clear()
+    expected = [(checked(batch), states.append(loader.state_dict()))[0] for batch in loader]
+    fail_at(monkeypatch, list(dict(reads))[-1])
+    loader, got = make(opened(path)), []
+    with pytest.raises(OSError, match="the disk failed"):
+        got.extend(map(checked, loader))
+    assert got and got == expected[: len(got)] and not readers()
+    assert loader.state_dict() == states[len(got) - 1]
+    resumed = make(opened(path))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(OSError, match="the disk failed"):
+        next(iter(resumed))
+
+
+@every_order
+@pytest.mark.parametrize("fits", [True, False])
+def test_damage_is_reported_in_the_loop_at_its_batch(path, tmp_path, make, fits):
+    damaged, reports = copy(path, tmp_path), []
+    flip_record(shelves(damaged)[3], "data/1")
+    note = lambda error: reports.append(threading.current_thread())  # noqa: E731
+    loader = make(opened(damaged, fits, on_damage=note))
+    for _ in range(2):
+        skipped = []
+        for batch in loader:
+            assert reports == [threading.current_thread()] * bool(batch.skipped)
+            skipped.append(batch.skipped)
+            checked(batch)
+            reports.clear()
+        assert 0 < sum(skipped) < 1000
+    loader, sound = make(opened(damaged, fits)), []
+    loader.set_epoch(1)
+    with pytest.raises(ts.CorruptDatasetError, match=shelves(damaged)[3].name):
+        sound.extend(loader)
+    assert len(sound) == np.flatnonzero(skipped)[0]
+
+
+@every_order
+def test_a_forked_child_can_finish_the_loop(path, make):
+    expected, batches = list(map(checked, make(opened(path)))), iter(make(opened(path)))
+    for done in range(10, 120, 35):
+        list(islice(batches, 10 if done == 10 else 35))
+        assert in_child(lambda: list(map(checked, batches))) == expected[done:]
+    assert list(map(checked, batches)) == expected[115:]
+
+
+def test_short_epochs_of_an_endless_stream_read_each_buffer_once(path, reads):
+    def first_batches(steps_per_epoch, epochs):
+        stream = ts.TraceStream(opened(path), SIZE, steps_per_epoch=steps_per_epoch)
+        reads.clear()
+        return [checked(batch) for _ in range(epochs) for batch in stream], len(reads)
+
+    (whole, once), (short, blocks) = first_batches(100, 1), first_batches(5, 20)
+    assert short == whole and blocks <= once * 1.1
+
+
+def test_a_program_may_end_or_leave_its_main_thread_within_a_loop(raw_path):
+    program = f"""if True:
+        import threading, tracestore as ts
+        loader = lambda: ts.make_loader(ts.OfflineDataset({str(raw_path)!r}, memory_limit=9999), 5)
+        def train():
+            threading.main_thread().join()
+            print(sum(map(len, loader())))
+        left = iter(loader())
+        next(left), next(left)
+        threading.Thread(target=train).start()
+    """
+    result = python("-c", program)
+    assert (result.stdout.strip(), result.stderr) == (str(len(ts.OfflineDataset(raw_path))), "")
