@@ -253,3 +253,9 @@ def test_a_network_of_the_first_version_says_what_it_cannot_do():
     path = Path(__file__).parents[1] / "format/network/network.pt"
     with pytest.raises(ValueError, match="format version 1"):
         InferenceNetwork.load(path, encoders={"own": torch.nn.Linear(1, 2)}).sample({}, 5)
+
+
+@pytest.mark.parametrize("sequence", [list, tuple])
+def test_plain_numbers_keep_their_precision(sequence):
+    rows, _ = model_free.as_rows({"y": sequence([1e9 + 0.5, 2.0])}, batched=False)
+    assert rows["y"].tolist() == [[1e9 + 0.5, 2.0]]

@@ -262,7 +262,7 @@ class NetworkProposal(Handler):
                 if at.rows is not None and at.count < len(self._history.last):
                     rows = at.rows.numpy()[among]
                 drawing = Step(core, self._given, self._history, rows, among, number, even_share)
-                elements[among], log_prob[among] = drawing.draw(prior, fixed)
+                elements[among], log_prob[among] = drawing.draw(prior, fixed, self.weighted)
         return elements, log_prob
 
     def __repr__(self) -> str:
