@@ -30,7 +30,7 @@ def ahead(
         room: The thread waits while the items that are ready take more than so many bytes.
     """
     queue = _Queue(items, lock, room)
-    stop = weakref.finalize(queue, queue.stop)
+    stop = weakref.finalize(queue, queue.stop)  # It runs once: below, or else at exit.
     try:
         while (item := queue.take()) is not None:
             yield item

@@ -118,9 +118,11 @@ class Buffer:
         store = self._store
         if not store.may_fit:
             return None
-        room = KEPT_SHARE * store.cache.limit
+        # Observations that aren't wanted stay stored, beside the decoded form of the others.
+        hides = bool(store.site_table.hidden)
+        room = KEPT_SHARE * store.cache.limit / (2 if hides else 1)
         if store.pool is None and self.row_bytes * store.count <= room:
-            store.pool = ColumnPool(store.count, lasting=True)
+            store.pool = BlockPool(store.count) if hides else ColumnPool(store.count, lasting=True)
         if (pool := store.pool) is None or (
             pool.size + self._extent.sizes[self._absent(pool)].sum() > room
         ):

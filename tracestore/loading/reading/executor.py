@@ -32,8 +32,8 @@ Buffers = Iterator[tuple[Buffer, Iterator[Batch]]]
 CHUNK_BYTES = 1 << 20
 #: The thread can be stopped after it has read so many blocks.
 _BLOCKS_AT_ONCE = 32
-#: The next buffer is read between the chunks of this stretch of the current one.
-_OVERLAP = 0.15, 0.85
+#: The next buffer is read between the chunks of this part of the current one.
+_OVERLAP_START, _OVERLAP_LENGTH = 0.15, 0.7
 
 
 class Executor:
@@ -73,22 +73,23 @@ class Executor:
         return self._locked(buffers)
 
     def _without_thread(self, fill: Fill, wanted: range) -> Iterator[Batch]:
-        made = self._locked(self._chunks(fill, wanted))
-        return self._unpacked(each[0] for each in made if each)
+        return self._unpacked(chunk for chunk, _ in self._locked(self._chunks(fill, wanted)))
 
-    def _locked(self, items: Iterator[T]) -> Iterator[T]:
+    def _locked(self, items: Iterable[T | None]) -> Iterator[T]:
+        """Yields the items that aren't None, and holds the store's lock while each is made."""
+        remaining = filter(None, items)
         while True:
             with self._store.lock:
-                if (item := next(items, self)) is self:
-                    return
-            yield item  # type: ignore[misc]
+                item = next(remaining, None)
+            if item is None:
+                return
+            yield item
             del item
 
     def _unpacked(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
         for chunk in chunks:
-            chunk.reverse()
-            while chunk:  # Taken out, so that each is freed when the loop is done with it.
-                yield chunk.pop() if isinstance(chunk[-1], Batch) else chunk.pop()()  # type: ignore[operator, misc]
+            for each in chunk:
+                yield each if isinstance(each, Batch) else each()
             if self._asked:
                 self._keys = tuple(self._asked)
                 self._asked.clear()
@@ -101,9 +102,11 @@ class Executor:
             made = wanted.start
             for item in self._chunks(fill, wanted):
                 yield item
-                made += len(item[0]) if item else 0
-                if item and (share := np.interp(made / len(fill), _OVERLAP, (0, 1))):
-                    yield from upcoming.read(float(share))
+                if item is not None:
+                    made += len(item[0])
+                    share = (made / len(fill) - _OVERLAP_START) / _OVERLAP_LENGTH
+                    if share > 0:
+                        yield from upcoming.read(min(share, 1))
             del planned, fill
 
     def _chunks(self, fill: Fill, wanted: range) -> Iterator[tuple[Chunk, int] | None]:
