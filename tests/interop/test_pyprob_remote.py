@@ -18,12 +18,19 @@ def folder():
         yield path
 
 
+def with_rounded_tag(variable):
+    if variable.kind != "tag":
+        return variable
+    return ts.Variable(variable.address, variable.value.float(), kind="tag", name=variable.name)
+
+
 @pytest.mark.parametrize("name", ["summing", "families"])
 def test_a_ppx_simulator_gives_the_traces_of_a_remote_model(folder, name):
     with serving(folder, name) as (address, _):
         theirs = list(ts.OnlineDataset(pyprob.RemoteModel(address), 6, seed=0))
     ours = list(ts.OnlineDataset(simulator(name), 6, seed=0))
-    assert [trace.variables for trace in ours] == [trace.variables for trace in theirs]
+    for own, other in zip(ours, theirs, strict=True):
+        assert list(map(with_rounded_tag, own.variables)) == list(other.variables)
     assert ours[0].variables[1].address.endswith(("0x2a]__Normal__1", "0x10]__Uniform__1"))
 
 

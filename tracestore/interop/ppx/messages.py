@@ -1,26 +1,26 @@
 """Reads and writes PPX messages, which are FlatBuffers tables.
 
-The numbers of the kinds and the order of the fields are those of pyprob's schema. Tensors arrive as
-pyprob makes them: in float32, and a scalar with the shape [1].
+The numbers of the kinds and the order of the fields are those of pyprob's schema. Fields are read
+with `struct`, since the readers of the flatbuffers package would take half of a job's time.
 """
 
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flatbuffers
 import numpy as np
 import torch
-from flatbuffers import number_types
-from flatbuffers.table import Table
 from torch import distributions as td
 
-#: A fixed prior sends the same message in every run. Those of up to this size are read only once.
-_CACHED_BYTES = 4096
+_integer = struct.Struct("<i").unpack_from
+#: No table that is read has more fields than this.
+_MOST_FIELDS = 5
 
 
 class Kind(IntEnum):
@@ -54,7 +54,7 @@ _FAMILIES: dict[int, tuple[Callable[..., td.Distribution], int]] = {
 
 
 class Message(NamedTuple):
-    """What a simulator has sent.
+    """What a simulator has sent. Its arrays are float64, and a scalar has the shape [1].
 
     Attributes:
         address: The simulator's own, followed by the family, as in `[main+0x1f]__Normal`.
@@ -63,77 +63,89 @@ class Message(NamedTuple):
     kind: Kind
     address: str = ""
     name: str | None = None
-    distribution: Any = None
-    value: torch.Tensor | None = None
+    family: Callable[..., td.Distribution] | None = None
+    parameters: tuple[np.ndarray, ...] = ()
+    value: np.ndarray | None = None
     control: bool = True
 
 
 def read(data: bytes) -> Message:
-    """Returns a simulator's message. Its tensors may be shared, and must not be changed."""
-    return _read_cached(data) if len(data) <= _CACHED_BYTES else _read(data)
-
-
-def _read(data: bytes) -> Message:
-    root = Table(data, int.from_bytes(data[:4], "little"))
-    kind, body = Kind(_byte(root, 0)), _table(root, 1)
-    if body is None or kind not in (Kind.RUN_RESULT, Kind.SAMPLE, Kind.OBSERVE, Kind.TAG):
+    """Returns a simulator's message."""
+    number, body, *_ = _table(data, 0)
+    kind = Kind(data[number] if number else 0)
+    if not body or kind not in (Kind.RUN_RESULT, Kind.SAMPLE, Kind.OBSERVE, Kind.TAG):
         return Message(kind)
+    fields = _table(data, body)
     if kind is Kind.RUN_RESULT:
-        return Message(kind, value=_tensor(body, 0))
-    distribution = None if kind is Kind.TAG else _distribution(body)
-    statement = f"{_text(body, 0)}__{_family_name(distribution)}", _text(body, 1) or None
-    if kind is Kind.SAMPLE:
-        return Message(kind, *statement, distribution, control=bool(_byte(body, 4, default=1)))
-    return Message(kind, *statement, distribution, _tensor(body, 2 if kind is Kind.TAG else 4))
+        return Message(kind, value=_array(data, fields[0]))
+    address, name = _text(data, fields[0]), _text(data, fields[1]) or None
+    if kind is Kind.TAG:
+        return Message(kind, f"{address}__None", name, value=_array(data, fields[2]))
+    family, parameters = _distribution(data, fields[2], fields[3])
+    address += f"__{family.__name__ if family else None}"
+    if family is td.Categorical:
+        address += f"(len_probs:{parameters[0].shape[-1]})"
+    if kind is Kind.OBSERVE:
+        return Message(kind, address, name, family, parameters, _array(data, fields[4]))
+    control = not fields[4] or bool(data[fields[4]])
+    return Message(kind, address, name, family, parameters, None, control)
 
 
-_read_cached = lru_cache(maxsize=4096)(_read)
+def _distribution(
+    data: bytes, number: int, table: int
+) -> tuple[Callable[..., td.Distribution] | None, tuple[np.ndarray, ...]]:
+    """Returns the family and the parameters that are in these two fields of a statement."""
+    if not (number and data[number] and table):
+        return None, ()
+    if data[number] not in _FAMILIES:
+        raise ValueError(f"pyprob 1.5's PPX has no family with the number {data[number]}")
+    family, count = _FAMILIES[data[number]]
+    arrays = [_array(data, field) for field in _table(data, table)[:count]]
+    if len(parameters := tuple([each for each in arrays if each is not None])) < count:
+        raise ValueError(f"a parameter of its {family.__name__} distribution is empty")
+    return family, parameters
 
 
-def _distribution(statement: Table) -> Any:
-    if not (number := _byte(statement, 2)) or (fields := _table(statement, 3)) is None:
+# Below, a field is its position in the message, or 0 if it is left out. One that holds a table, a
+# text or a vector holds the distance to it.
+
+
+def _table(data: bytes, field: int) -> list[int]:
+    """Returns the fields of a table. The position 0 of a message points to its root."""
+    start = field + _integer(data, field)[0]
+    layout = start - _integer(data, start)[0]
+    return [offset and start + offset for offset in _offsets(data[layout : layout + data[layout]])]
+
+
+@lru_cache(maxsize=256)
+def _offsets(layout: bytes) -> tuple[int, ...]:
+    """Returns where each field is within a table, given the bytes of its vtable."""
+    offsets = struct.unpack(f"<{len(layout) // 2}H", layout)[2:]
+    return offsets + (0,) * (_MOST_FIELDS - len(offsets))
+
+
+def _vector(data: bytes, field: int) -> tuple[int, int]:
+    """Returns the length of a vector or text, and the position of its first element."""
+    if not field:
+        return 0, 0
+    start = field + _integer(data, field)[0]
+    return _integer(data, start)[0], start + 4
+
+
+def _text(data: bytes, field: int) -> str:
+    length, start = _vector(data, field)
+    return data[start : start + length].decode()
+
+
+def _array(data: bytes, field: int) -> np.ndarray | None:
+    if not field:
         return None
-    if number not in _FAMILIES:
-        raise ValueError(f"the simulator uses family {number}, which pyprob 1.5's PPX doesn't have")
-    family, count = _FAMILIES[number]
-    return family(*(_tensor(fields, field) for field in range(count)))
-
-
-def _family_name(distribution: Any) -> str:
-    if isinstance(distribution, td.Categorical):
-        return f"Categorical(len_probs:{distribution.param_shape[-1]})"
-    return "None" if distribution is None else type(distribution).__name__
-
-
-def _offset(table: Table, field: int) -> int:
-    """Returns where a field is within its table, or 0 if it is left out."""
-    return table.Offset(4 + 2 * field)
-
-
-def _byte(table: Table, field: int, default: int = 0) -> int:
-    return table.Bytes[table.Pos + offset] if (offset := _offset(table, field)) else default
-
-
-def _text(table: Table, field: int) -> str:
-    return table.String(table.Pos + offset).decode() if (offset := _offset(table, field)) else ""
-
-
-def _table(table: Table, field: int) -> Table | None:
-    offset = _offset(table, field)
-    return Table(table.Bytes, table.Indirect(table.Pos + offset)) if offset else None
-
-
-def _vector(table: Table, field: int, flags: Any) -> np.ndarray:
-    offset = _offset(table, field)
-    return table.GetVectorAsNumpy(flags, offset) if offset else np.empty(0)
-
-
-def _tensor(table: Table, field: int) -> torch.Tensor | None:
-    if (tensor := _table(table, field)) is None:
+    fields = _table(data, field)
+    (size, first), (rank, sides) = _vector(data, fields[0]), _vector(data, fields[1])
+    if not size:
         return None
-    data = _vector(tensor, 0, number_types.Float64Flags).astype(np.float32)
-    shape = _vector(tensor, 1, number_types.Int32Flags).tolist()
-    return torch.from_numpy(data.reshape(shape or -1)) if len(data) else None
+    numbers = np.frombuffer(data, "<f8", size, first)
+    return numbers.reshape(struct.unpack_from(f"<{rank}i", data, sides)) if rank > 1 else numbers
 
 
 def sample_result(value: torch.Tensor) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -29,6 +30,7 @@ PLACEHOLDER = "{address}"
 _SLOW_START_SECONDS, _START_SECONDS = 15, 600
 _EXIT_SECONDS, _MEMORY_SECONDS = 2, 0.5
 _SHOWN_BYTES, _KEPT_BYTES = 800, 1 << 20
+_FIRST_WORD = re.compile(r"^\S*")
 _LONGEST_FOLDER = 70  # A socket's whole path may have about 100 bytes.
 
 # The guard leads the simulator's process group, and waits on a pipe that closes when we end,
@@ -167,9 +169,14 @@ class Process:
             raise self.failure(str(ChildDiedError(exit_code)))
 
     def _output_note(self) -> str:
-        text = self._end_of_output().decode(errors="replace")
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
-        return f" (its output ends: {' | '.join(lines)})" if lines else ""
+        end = self._end_of_output()
+        text = end.decode(errors="replace")
+        if len(end) == _SHOWN_BYTES:  # A secret that is cut in two wouldn't be recognized later.
+            text = _FIRST_WORD.sub("...", text)
+        # As on a terminal, a line replaces those that end in a carriage return.
+        lines = [line.strip().rpartition("\r")[2].strip() for line in text.split("\n")]
+        shown = " | ".join(filter(None, lines))
+        return f" (its output ends: {shown})" if shown else ""
 
     def _end_of_output(self) -> bytes:
         start = max(os.fstat(self._output).st_size - _SHOWN_BYTES, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from functools import lru_cache
 
 import torch
@@ -11,18 +12,20 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.ppx import messages
 from tracestore.interop.ppx.messages import Kind, Message
 from tracestore.interop.ppx.process import Process
+from tracestore.interop.ppx.tensors import as_distribution, as_tensor, watch_rounding
 from tracestore.simulate.recorder import Recorder
 from tracestore.trace.site import CACHED_SITES, TAG, UNCONTROLLED
 from tracestore.trace.variable import Variable
 
 #: How pyprob_cpp spells a function without a symbol, in code that is loaded at a random place.
 _IN_MEMORY = re.compile(r"\(null\)\+0x[0-9a-f]{9,}")
+#: How often each statement has been made. A Python model may call simulators several times a run.
+_uses: weakref.WeakKeyDictionary[Recorder, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
     """Has the simulator run once, reports its statements to the recorder and returns its result."""
-    uses: dict[str, int] = {}
-    given: set[str | None] = set()
+    uses, given = _uses.setdefault(recorder, {}), set[str | None]()
     message = process.ask(messages.RUN)
     while message.kind is not Kind.RUN_RESULT:
         uses[message.address] = use = uses.get(message.address, 0) + 1
@@ -34,31 +37,43 @@ def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
                     f"for them. Name them apart, or give each by its address, such as {address!r}"
                 )
             given.add(message.name)
-        if message.kind is Kind.SAMPLE and message.distribution is not None:
+        if message.kind is Kind.SAMPLE and message.family is not None:
             reply = messages.sample_result(_sample(recorder, address, message))
         elif message.kind is Kind.OBSERVE:
-            if message.distribution is None and message.value is None:
+            if message.family is None and message.value is None:
                 raise process.failure(f"observed neither a value nor a distribution at {address!r}")
-            recorder.observe_at(address, message.name, message.distribution, message.value)
+            _observe(recorder, address, message)
             reply = messages.OBSERVE_RESULT
         elif message.kind is Kind.TAG:
-            recorder.add(address, message.name, TAG, message.value, None)
+            recorder.add(address, message.name, TAG, as_tensor(message.value, exact=True), None)
             reply = messages.TAG_RESULT
         else:
             raise process.failure(f"broke the protocol with a {message.kind.name} message")
         message = process.ask(reply)
-    return None if message.value is None else message.value.clone()
+    return as_tensor(message.value, exact=True)
 
 
 def _sample(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
     """As in pyprob, a named choice may be observed, and so pruning keeps its value."""
-    name, prior, handler = message.name, message.distribution, recorder.handler
+    name, handler = message.name, recorder.handler
     if name in handler.observed:
-        return recorder.observe_at(address, name, prior, None)
-    value = recorder.sample_at(address, name, prior, message.control, None)
+        return _observe(recorder, address, message)
+    watch_rounding(message, recorder.rounding)
+    value = recorder.sample_at(address, name, as_distribution(message), message.control, None)
     if name and not message.control and recorder.prune and not handler.keeps_outputs:
         recorder.variables.append(Variable(address, value, kind=UNCONTROLLED, name=name))
     return value
+
+
+def _observe(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
+    """A posterior scores its data in float64, since their likelihood may be very narrow."""
+    handler = recorder.handler
+    is_given = message.name in handler.observed or address in handler.observed
+    exact = is_given or (handler.keeps_outputs and message.value is not None)
+    if not exact:
+        watch_rounding(message, recorder.rounding)
+    likelihood, value = as_distribution(message, exact), as_tensor(message.value, exact)
+    return recorder.observe_at(address, message.name, likelihood, value)
 
 
 @lru_cache(maxsize=CACHED_SITES)
