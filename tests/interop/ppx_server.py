@@ -126,15 +126,40 @@ def repeating():
 def without_likelihood():
     [mu] = sample(0x10, "mu", normal(0, 1))
     [noise] = sample(0x20, "", normal(0, 1), control=False)
-    state("Observe", 0x30, "y", Value=mu + noise)
+    state("Observe", int(os.environ.get("LAST_OFFSET", 0x30)), "y", Value=mu + noise)
     return mu
+
+
+def looping():
+    total = sum(sample(0x10, "z", normal(0, 1))[0] for _ in range(2))
+    observe(0x20, "y", normal(total, 1))
+    return total
+
+
+def offset(where, size=1e9):
+    """Is like `gauss`, but one of its statements lies far from zero."""
+    far = dict.fromkeys(["choice", "tag", "observation", "data"], 0) | {where: float(size)}
+    mu = sample(0x10, "mu", normal(far["choice"], 1))[0] - far["choice"]
+    state("Tag", 0x20, "time", Value=far["tag"] + mu)
+    if where == "data":
+        observe(0x30, "", normal(far["data"] + mu, 1), Value=far["data"] + 2)
+    else:
+        observe(0x30, "y", normal(far["observation"] + mu, 1))
+    return mu
+
+
+def noiseless():
+    [k] = sample(0x10, "k", ("Bernoulli", {"Probs": 0.9}))
+    observe(0x20, "y", normal(k, 1e-9))
+    return k
 
 
 def faulty(fault, kept=[]):  # noqa: B006
     """Goes wrong whenever its choice is over 1."""
     [x] = sample(0x10, "x", normal(0, 1))
     if x > 1:
-        print("." * 2000, "\nnegative energy", flush=True)
+        print(os.environ.get("SAYS", "." * 2000), end="\n1%\r2%\r")
+        print("negative energy", flush=True)
         if fault == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
         elif fault == "quit":

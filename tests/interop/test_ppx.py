@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from torch.distributions import Normal
 
 import tracestore as ts
 from tests.interop.ppx_support import alive, command, simulator, started, wait_until
-from tracestore.inference import InferenceNetwork, posterior, train
+from tracestore.inference import InferenceNetwork, calibration, posterior, train
 from tracestore.interop import ppx
 from tracestore.interop.ppx import process
 from tracestore.jobs import runs
@@ -51,7 +52,9 @@ def test_an_online_dataset_keeps_one_process_for_as_long_as_the_model_exists(pid
     model = simulator()
     assert not started(pids)
     assert len(list(ts.OnlineDataset(model, 5))) == 5
-    assert ts.record(lambda own=model: ts.tag("twice", 2 * own()))["twice"].shape == (1,)
+    twice = ts.record(lambda own=model: ts.tag("sum", own() + own()))
+    totals = [each.value for each in twice.variables if each.name == "total"]
+    assert len(totals) == 2 and torch.allclose(twice["sum"], sum(totals))
     assert len(started(pids)) == len(alive(pids)) == 1
     del model
     gc.collect()
@@ -82,10 +85,21 @@ def test_a_fault_is_a_failed_run_with_the_end_of_the_output(tmp_path, pids, faul
     dataset = ts.save_dataset(model, tmp_path / "a", 4, max_failures=9, **options)
     assert dataset.stack("x")["x"].max() <= 1
     assert dataset.failures[0].error.startswith(how)
-    assert dataset.failures[0].error.endswith("negative energy)")
+    assert dataset.failures[0].error.endswith("(its output ends: ... | negative energy)")
     with pytest.raises(ts.SimulatorError, match=f"{how}.*negative energy.* to repeat that run"):
         ts.save_dataset(model, tmp_path / "b", 4, **options)
     wait_until(lambda: not alive(pids))
+
+
+@pytest.mark.parametrize("padding", [0, 400])
+def test_a_failure_stores_no_secret_even_where_the_output_is_cut(tmp_path, monkeypatch, padding):
+    secret = "open-sesame-" * (padding + 2)
+    monkeypatch.setenv("SAYS", f"key {secret} refused")
+    dataset = ts.save_dataset(
+        simulator("faulty", "quit", KEY=secret), tmp_path, 4, seed=3, max_failures=9
+    )
+    assert dataset.failures[0].error.endswith("refused | negative energy)")
+    assert not any(b"sesame" in path.read_bytes() for path in tmp_path.rglob("*.*"))
 
 
 @pytest.mark.parametrize("own_noise", ["", "yes"])
@@ -103,6 +117,12 @@ def test_a_leak_is_restarted_unless_that_would_repeat_draws(tmp_path, monkeypatc
 def test_a_simulator_whose_own_noise_would_repeat_after_a_crash_is_refused(tmp_path):
     with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
         ts.save_dataset(simulator("faulty", "none", OWN_NOISE="yes"), tmp_path, 100, max_failures=1)
+
+
+def test_a_posterior_refuses_such_a_simulator_once_it_has_crashed():
+    model = simulator("faulty", "crash", OWN_NOISE="yes")
+    with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
+        posterior(model, {"x": Normal(0.0, 0.5)}, {"y": 0.0}, 100, seed=0, max_failures=50)
 
 
 def test_nothing_outlives_a_job_that_is_killed(tmp_path, pids):
@@ -188,8 +208,48 @@ def test_a_posterior_takes_plain_numbers_and_predicts(gauss, pids):
     assert result.mean("mu").item() == pytest.approx(1, abs=0.2)
     assert result.log_evidence == pytest.approx(-2.266, abs=0.2)
     assert result.predictive(100)["y"].mean().item() == pytest.approx(1, abs=0.5)
+    assert not alive(pids)
+    summary = result.summary()
+    assert list(summary) == ["mu", "nuisance_a"] and summary["mu[0]"] == summary["mu"]
+    assert result.summary("mu[0]")["mu[0]"] == pytest.approx(summary["mu"])
     draws = network.sample({"y": [2.0, -2.0]}, 200, batched=True, seed=0, check=False)["mu"]
     assert draws.mean(1).flatten().tolist() == pytest.approx([1, -1], abs=0.3)
+
+
+def test_the_choices_of_a_loop_go_by_their_name():
+    result = posterior(simulator("looping"), None, {"y": 1.5}, 200, seed=0)
+    assert list(result.summary()) == list(result.summary("z")) == ["z", "z#2"]
+    assert result.mean("z#2") == result.mean("[forward()+0x10]__Normal__2") != result.mean("z")
+    assert result.mean("z#2").item() == pytest.approx(0.5, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (["choice", 2_459_000], "the values of 'mu' lie so close to 2.* float32 can't tell"),
+        (["observation"], "the values of 'y' lie so close"),
+        (["observation", 1e45], "1e\\+45 doesn't fit float32"),
+    ],
+)
+def test_values_that_float32_would_lose_are_refused(tmp_path, arguments, why):
+    with pytest.raises(ts.UnstorableError, match=why):
+        ts.save_dataset(simulator("offset", *arguments), tmp_path, 40, seed=0)
+
+
+def test_a_tag_keeps_its_precision():
+    trace = ts.record(simulator("offset", "tag"))
+    assert trace["time"].item() == 1e9 + trace["mu"].item()
+
+
+def test_noise_that_is_negligible_on_purpose_is_not_refused(tmp_path):
+    dataset = ts.save_dataset(simulator("noiseless"), tmp_path, 40, seed=0)
+    assert all(torch.allclose(trace["y"], trace["k"], atol=1e-7) for trace in dataset)
+
+
+@pytest.mark.parametrize(("where", "observed"), [("observation", {"y": 1e9 + 2}), ("data", {})])
+def test_data_far_from_zero_are_scored_exactly(where, observed):
+    result = posterior(simulator("offset", where), {"mu": Normal(1.0, 0.5**0.5)}, observed, 40)
+    assert result.log_evidence == pytest.approx(-2.2655, abs=0.001)
 
 
 def test_an_observation_needs_no_distribution():
@@ -208,8 +268,20 @@ def test_one_value_is_not_taken_for_several_observations_of_one_name():
 
 
 def test_a_network_refuses_a_rebuilt_simulator(gauss):
-    with pytest.raises(ValueError, match=r"rebuilt: it has the choice '\[forward\(\)\+0x14\]"):
-        posterior(simulator("gauss", BUILD="4"), gauss[1], {"y": 2.0}, 40)
+    rebuilt, why = simulator("gauss", BUILD="4"), r"rebuilt: it has '\[forward\(\)\+0x14\]"
+    with pytest.raises(ValueError, match=why):
+        posterior(rebuilt, gauss[1], {"y": 2.0}, 40)
+    with pytest.raises(ValueError, match=why):
+        calibration(gauss[1], ts.OnlineDataset(rebuilt, 20, seed=1))
+    with pytest.raises(ValueError, match="may have been rebuilt"):  # It has other functions too.
+        posterior(simulator("gauss", CALLER="inlined"), gauss[1], {"y": 2.0}, 40)
+
+
+def test_without_a_likelihood_a_moved_observation_is_refused_too(tmp_path):
+    dataset = ts.save_dataset(simulator("without_likelihood"), tmp_path, 100, seed=0)
+    rebuilt = simulator("without_likelihood", LAST_OFFSET="64")
+    with pytest.raises(ValueError, match=r"rebuilt: it has '\[forward\(\)\+0x40\]"):
+        posterior(rebuilt, InferenceNetwork(dataset), {"y": 2.0}, 40)
 
 
 def test_infer_takes_names_and_patterns(gauss):

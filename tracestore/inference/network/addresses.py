@@ -8,7 +8,7 @@ variables apart.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ import numpy as np
 from tracestore.inference.network.blueprint import Choice, Observation
 
 #: A hexadecimal number is a place in a program's code, and so is part of the stem.
-_OFFSET = re.compile(r"0x[0-9a-f]+")
-_NUMBER = re.compile(rf"{_OFFSET.pattern}|(\d{{1,18}})")
+OFFSET = re.compile(r"0x[0-9a-f]+")
+_NUMBER = re.compile(rf"{OFFSET.pattern}|(\d{{1,18}})")
 _REPEAT = re.compile(r"(.*?(?<!#)(?:##)*)#(\d{1,18})", re.DOTALL)
 UNKNOWN = -1
 
@@ -30,22 +30,6 @@ def split_address(address: str) -> tuple[str, tuple[int, ...]]:
     numbers = [int(each) for each in _NUMBER.findall(name) if each]
     stem = _NUMBER.sub(lambda number: "\0" if number[1] else number[0], name)
     return stem, (*numbers, int(repeat))
-
-
-def moved_addresses(
-    known: Iterable[str], made: Iterable[str], always_made: Iterable[str]
-) -> Iterator[tuple[str, str]]:
-    """Yields the old and the new address of each statement that a rebuild of a program has moved.
-
-    Every run makes the new one, which the network doesn't know. No run makes the old one, which
-    differs only in its offsets. A branch that training never saw isn't in every run.
-    """
-    stems = {split_address(address)[0]: address for address in known}
-    unmade = stems.keys() - {split_address(address)[0] for address in made}
-    gone = {_OFFSET.sub("", stem): old for stem, old in stems.items() if stem in unmade}
-    for new in always_made:
-        if (stem := split_address(new)[0]) not in stems and _OFFSET.sub("", stem) in gone:
-            yield gone[_OFFSET.sub("", stem)], new
 
 
 def without_counters(address: str, counters: Sequence[bool]) -> tuple[int, ...]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.network.addresses import split_address
-from tracestore.inference.results.marginal import Marginal
+from tracestore.inference.network.addresses import OFFSET, split_address
+from tracestore.inference.results.marginal import Marginal, indexed_labels
 from tracestore.inference.survey.sample import some_of, unique_names
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.batch.by_address import AddressBatch
+from tracestore.simulate.recorder import address_of
 
 
 class Marginals:
@@ -42,8 +44,8 @@ class Marginals:
         return Marginal(key, values, mask, self._log_weights)
 
     def key_of(self, address: str) -> str:
-        """Returns the name of an address if no other address has it, and otherwise the address."""
-        return self._unique_names.get(address, address)
+        """Returns the name of an address if that tells it from the others, or else the address."""
+        return self._names.get(address, address)
 
     def select(self, keys: str | Iterable[str] | None) -> list[Marginal]:
         """Returns the variables with some keys, each followed by its repeats. Without keys, it
@@ -67,8 +69,9 @@ class Marginals:
         keys = sorted(filter(pattern.fullmatch, self._groups), key=split_address)
         if keys or key in self._groups:
             return [self[each] for each in [key] * (key in self._groups) + keys]
-        if (whole := key.rpartition("[")[0]) in self._groups and key in self[whole].labels():
-            return [self[whole].element(self[whole].labels().index(key))]
+        whole = key.rpartition("[")[0]
+        if whole in self._groups and key in (labels := indexed_labels(whole, self[whole].shape)):
+            return [self[whole].element(labels.index(key))._replace(key=key)]
         return [self[key]]
 
     @cached_property
@@ -77,9 +80,30 @@ class Marginals:
         return {self.key_of(address): group for address, group in groups.items()}
 
     @cached_property
-    def _unique_names(self) -> dict[str, str]:
+    def _names(self) -> dict[str, str]:
         sites = decoder_of(self._batch).rows.site_table.sites
-        return unique_names({site.address: site.name for site in sites})
+        names = {site.address: site.name for site in sites}
+        return _loop_names(names) | unique_names(names)
 
     def __reduce__(self) -> tuple[type, tuple[ts.Batch]]:
         return Marginals, (self._batch,)
+
+
+def _loop_names(names: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns `z`, `z#2` and so on for the addresses of a C++ loop, which end in a count, if they
+    all have one name and no others do."""
+    places, spellings = (
+        defaultdict[str | None, set[str]](set),
+        defaultdict[str, set[str | None]](set),
+    )
+    for address, name in names.items():
+        place = address.rpartition("__")[0]
+        places[name].add(place)
+        spellings[place].add(name)
+    found = {}
+    for address, name in names.items():
+        place, _, use = address.rpartition("__")
+        is_loop = use.isdigit() and len(places[name]) == len(spellings[place]) == 1
+        if name and is_loop and OFFSET.search(place):
+            found[address] = address_of(name, int(use))
+    return found

@@ -99,7 +99,14 @@ class Marginal(NamedTuple):
 
 
 def element_labels(key: str, shape: torch.Size) -> list[str]:
-    return [f"{key}{list(index)}" for index in np.ndindex(*shape)] if shape else [key]
+    """Returns a name for each element. The only number of a value goes by its key, since PPX
+    simulators give every scalar the shape [1]."""
+    return [key] if shape in ((), (1,)) else indexed_labels(key, shape)
+
+
+def indexed_labels(key: str, shape: torch.Size) -> list[str]:
+    """Returns a key with the index of each element, such as "z[0, 1]"."""
+    return [f"{key}{list(index)}" for index in np.ndindex(*shape)]
 
 
 def by_stem(keys: Iterable[str]) -> list[list[str]]:

@@ -46,6 +46,9 @@ class Summary(Mapping[str, Row]):
 
     def __init__(self, marginals: list[Marginal], least_size: float, from_prior: set[str]) -> None:
         self._rows: dict[str, Row] = {}
+        self._only_elements = {
+            f"{each.key}[0]": each.key for each in marginals if each.shape == (1,)
+        }
         for each in marginals:
             mean, std, error = each.moments()
             low, high = each.quantiles(torch.tensor([0.05, 0.95], dtype=torch.float64))
@@ -56,7 +59,7 @@ class Summary(Mapping[str, Row]):
             self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
 
     def __getitem__(self, label: str) -> Row:
-        return self._rows[label]
+        return self._rows[label if label in self._rows else self._only_elements.get(label, label)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)

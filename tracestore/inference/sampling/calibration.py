@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tracestore.inference.results import ranks
 from tracestore.inference.results.calibration import Calibration, Ranked
 from tracestore.inference.results.lookup import Marginals
 from tracestore.inference.sampling import model_free
+from tracestore.inference.sampling.builds import rebuilding_hint, require_same_build
 from tracestore.inference.sampling.conditioning import Conditioning, Roles
 from tracestore.inference.sampling.plain import check_choices
 from tracestore.inference.sampling.proposals import NetworkProposal
@@ -105,14 +107,15 @@ def calibration(
         else None
     )
     ranking = _Ranking(core, tested, torch.Generator().manual_seed(int(random.integers(2**32))))
-    for alike in tested.sub_batches:
-        for rows in alike.rows.split(max(4 * core.batch_size // _SCORED_DRAWS, 1)):
-            batch = reweighted_rows(tested, rows.numpy())
-            if runner is None:
-                drawn = _without_model(core, batch, num_draws, int(random.integers(2**63)))
-            else:
-                drawn = _with_model(core, batch, num_draws, runner)
-            ranking.add(rows, drawn, num_draws)
+    with closing(runner) if runner else nullcontext():
+        for alike in tested.sub_batches:
+            for rows in alike.rows.split(max(4 * core.batch_size // _SCORED_DRAWS, 1)):
+                batch = reweighted_rows(tested, rows.numpy())
+                if runner is None:
+                    drawn = _without_model(core, batch, num_draws, int(random.integers(2**63)))
+                else:
+                    drawn = _with_model(core, batch, num_draws, runner)
+                ranking.add(rows, drawn, num_draws)
     return ranking.result()
 
 
@@ -138,6 +141,7 @@ def _tested_traces(
         rows = np.flatnonzero(random.random(len(batch)) < np.exp(logs - logs.max()))
         rows = np.sort(random.permutation(rows)[:count])
     if len(rows):
+        require_same_build(core, batch)
         core.require_fit(reweighted_rows(batch, rows[: 4 * core.batch_size]), repr(dataset))
         pieces = np.array_split(rows, -(-len(rows) // (4 * core.batch_size)))
         rows = rows[
@@ -174,12 +178,15 @@ def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Dra
         proposal.weighted = False
         made = runner.run(Conditioning(observed, proposal, Roles(), weighted=False), count)
         if not made.counts["known"]:
-            raise ValueError("the network proposes none of this model's choices")
+            raise ValueError(
+                f"the network proposes none of this model's choices.{rebuilding_hint(core)}"
+            )
         for check in check_choices(made.counts, core.blueprint.priors):
             if not check.passed:
                 raise ValueError(f"the network's draws are no posterior. {check}")
         parts.append(made.batch)
     runs = joined(parts)
+    require_same_build(core, runs)
     first = np.flatnonzero(np.arange(len(runs)) % count < _SCORED_DRAWS)
     return _Drawn(_choices(core, runs), batch, reweighted_rows(runs, first))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tracestore.errors import UnstorableError
-from tracestore.inference.network.addresses import UNKNOWN
+from tracestore.inference.network.addresses import OFFSET, UNKNOWN
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import Observed, as_real
 from tracestore.inference.network.series import as_places
@@ -20,6 +20,10 @@ from tracestore.trace.values import numeric_tensor
 
 #: Stands for the set of observations of every run, if there is only one.
 ONLY_SET = torch.zeros(1, dtype=torch.int64)
+_SHARED_NAME = (
+    ". A name stands for an observation only if no other address has it. Name the observations of "
+    "a loop apart, and observe after the branches have joined"
+)
 
 
 class Given:
@@ -122,7 +126,10 @@ def keys_by_address(core: Core, observed: Mapping[str, Any]) -> dict[str, str]:
         address = core.blueprint.names.get(key, key)
         if (number := core.addresses[address].observation) == UNKNOWN:
             labels = some_of(each.label for each in known)
-            raise ValueError(f"the network has no observation {key!r}; it was made for {labels}")
+            hint = _SHARED_NAME if any(OFFSET.search(each.label) for each in known) else ""
+            raise ValueError(
+                f"the network has no observation {key!r}; it was made for {labels}{hint}"
+            )
         keys[address] = key
         numbers.add(number)
     for number, each in enumerate(known):

@@ -27,6 +27,7 @@ from tracestore.inference.results.checks import Check, effective_size
 from tracestore.inference.results.posterior import Outcome
 from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling import fresh_runs, model_free
+from tracestore.inference.sampling.builds import require_same_build
 from tracestore.inference.sampling.conditioning import Conditioning, noted
 from tracestore.inference.sampling.given import keys_by_address
 from tracestore.inference.sampling.predictive import noisy_tags
@@ -66,6 +67,7 @@ def draw_plainly(
         }
     handler = Conditioning(observed, TrainingPriors(proposal, priors), finder.roles, weighted=False)
     made = runner.run(handler, runs, runner.seed)
+    require_same_build(core, made.batch)
     _require_order(made.batch, core.blueprint.order)
     logs, lost_weight = _with_lost_weights(made, network)
     of_observation, _ = network_checks.check_observations(proposal.unusualness(record_of(network)))

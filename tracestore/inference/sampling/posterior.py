@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from tracestore.arguments import timeout_seconds, whole_number
 from tracestore.inference import v1
-from tracestore.inference.network.addresses import moved_addresses
 from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.results.posterior import Outcome, Posterior, require_reliable
+from tracestore.inference.sampling.builds import rebuilding_hint, require_same_choices
 from tracestore.inference.sampling.conditioning import Conditioning, Roles
 from tracestore.inference.sampling.plain import draw_plainly, draw_without_model
 from tracestore.inference.sampling.predictive import Predictor
@@ -27,7 +28,6 @@ from tracestore.loading.simulating import Simulated
 from tracestore.simulate.handlers import Handler
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import stop_program
 
 #: Fewer runs than this can't fail a check, so this many are made, and the first few returned.
 _FEWEST_CHECKED = 40
@@ -81,10 +81,8 @@ def posterior(
             raise ValueError("without a model there must be a network, and nothing can be refined")
         return _result(draw_without_model(network, observed, runs, seed), None, wanted, seed, check)
     runner = Runner(model, args, kwargs or {}, seed, workers, vectorize, *limits, max_length)
-    try:
+    with closing(runner):
         outcome, finder = _infer(runner, network, observed, runs, refine, least)
-    finally:
-        stop_program(model)
     return _result(outcome, finder, wanted, seed, check)
 
 
@@ -137,31 +135,17 @@ def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
 
 def _require_known(made: Simulated, proposal: Handler) -> None:
     """Raises if a proposal has nothing to do with the model."""
-    if isinstance(proposal, NetworkProposal):
-        _require_same_build(made, [choice.address for choice in proposal.core.blueprint.choices])
-    elif isinstance(proposal, v1.NetworkProposal):
-        _require_same_build(made, proposal.core.blueprint.addresses)
+    if isinstance(proposal, NetworkProposal | v1.NetworkProposal):
+        require_same_choices(proposal.core, made.batch)
     if isinstance(proposal, NetworkProposal | v1.NetworkProposal) and not made.counts["known"]:
         raise ValueError(
             "the network proposed none of the model's choices, so it seems to be from another "
             f"model: it knows addresses such as {proposal.core.known_addresses()[:4]}, and the "
             f"model has {list(made.batch.by_address())[:4]}. Their supports and shapes must "
-            "agree too"
+            f"agree too.{rebuilding_hint(proposal.core)}"
         )
     for doubt in proposal.doubts(made.counts):
         warnings.warn(doubt, stacklevel=4)
-
-
-def _require_same_build(made: Simulated, known: Iterable[str]) -> None:
-    """Raises if the simulator was compiled again after the network's dataset was made."""
-    groups = made.batch.by_address()
-    always = [address for address, group in groups.items() if len(group.rows) == len(made.batch)]
-    for old, new in moved_addresses(known, groups, always):
-        raise ValueError(
-            f"the simulator seems to have been rebuilt: it has the choice {new!r} where the "
-            f"network knows {old!r}. Addresses hold code offsets, which recompiling changes. Use "
-            "the build that made the network's dataset, or generate and train again"
-        )
 
 
 def _result(

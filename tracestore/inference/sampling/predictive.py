@@ -4,6 +4,7 @@ observations afresh."""
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +46,8 @@ class Predictor:
         # Without a likelihood the uncontrolled choices are noise, which the runs say nothing about.
         handler = _Replay(posterior, finder.roles.inputs)
         handler.decides_uncontrolled = not finder.unscored
-        made = finder.trials.runner.run(handler, count, seed)
+        with closing(finder.trials.runner) as runner:
+            made = runner.run(handler, count, seed)
         uncontrolled = made.batch.by_address("uncontrolled") if not finder.unscored else {}
         drawn = {a for a, each in uncontrolled.items() if _is_real(each.parts[0].values)}
         if lost := [*noted(made.counts, _DIVERGED), *drawn.difference(noted(made.counts, ASKED))]:

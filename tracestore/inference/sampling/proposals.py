@@ -27,6 +27,7 @@ from tracestore.inference.network.priors import (
     as_prior,
 )
 from tracestore.inference.network.record import TrainingRecord
+from tracestore.inference.sampling.builds import rebuilding_hint
 from tracestore.inference.sampling.given import Given
 from tracestore.inference.sampling.history import History, Rows
 from tracestore.inference.sampling.plain_priors import PLAIN_KINDS, draw_plainly, plain_base
@@ -87,7 +88,7 @@ class NetworkProposal(Handler):
 
     def doubts(self, counts: Counter[str]) -> list[str]:
         foreign = "the network knows none of the model's choices; is it from another model?"
-        return [] if counts["known"] else [foreign]
+        return [] if counts["known"] else [foreign + rebuilding_hint(self.core)]
 
     def require_trained_lengths(self) -> None:
         """Raises unless plain draws can be trusted for observations of these lengths.

@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 
 import tracestore as ts
+from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.simulation import Simulation
 from tracestore.loading.simulating import Simulated, simulate_batch
 from tracestore.simulate.handlers import Handler
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.programs import UnreachableError
+from tracestore.simulate.simulator import Simulator, stop_program
 
 
 @dataclass
@@ -31,9 +35,13 @@ class Runner:
     max_length: int | None
 
     def __post_init__(self) -> None:
-        self._calls = count(1)
+        self._calls, self._can_restart = count(1), False
         # Making one searches the model for generators, which can take seconds.
         self._simulator = Simulator(self.model, self.args, self.kwargs, max_length=self.max_length)
+
+    def close(self) -> None:
+        """Ends the model's process, if it is a program of its own. A later run starts another."""
+        stop_program(self.model)
 
     def next_seed(self) -> int:
         words = np.random.SeedSequence([self.seed, next(self._calls)]).generate_state(1, np.uint64)
@@ -41,13 +49,22 @@ class Runner:
 
     def run(self, handler: Handler, runs: int, seed: int | None = None) -> Simulated:
         """Makes runs for a result. Raises if more than `max_failures` of them fail."""
-        return self._run(handler, runs, seed, self.max_failures)
+        made = self._run(handler, runs, seed, self.max_failures)
+        if made.failures and self._simulator.program and not self._can_restart:
+            # Each failure has started the program again, and with it any generator of its own.
+            refuse_hidden_state(
+                Simulation(self._simulator, self.seed, 0, self.timeout), Engine(), runs
+            )
+            self._can_restart = True
+        return made
 
     def explore(self, handler: Handler, runs: int, seed: int | None = None) -> Simulated | None:
         """Makes runs that only serve to look at the model or to fit a proposal. They go where the
         result's runs may not, so half of them may fail. Returns None if more do."""
         try:
             return self._run(handler, runs, seed, self.max_failures + runs // (self.vectorize or 1))
+        except UnreachableError:
+            raise
         except (ts.SimulatorError, ts.UnstorableError):
             return None
 
