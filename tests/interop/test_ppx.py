@@ -210,7 +210,7 @@ def test_a_posterior_takes_plain_numbers_and_predicts(gauss, pids):
     assert result.predictive(100)["y"].mean().item() == pytest.approx(1, abs=0.5)
     assert not alive(pids)
     summary = result.summary()
-    assert list(summary) == ["mu", "nuisance_a"] and summary["mu[0]"] == summary["mu"]
+    assert "[0]" not in str(summary) and summary["mu[0]"] == summary["mu"]
     assert result.summary("mu[0]")["mu[0]"] == pytest.approx(summary["mu"])
     draws = network.sample({"y": [2.0, -2.0]}, 200, batched=True, seed=0, check=False)["mu"]
     assert draws.mean(1).flatten().tolist() == pytest.approx([1, -1], abs=0.3)
@@ -218,7 +218,7 @@ def test_a_posterior_takes_plain_numbers_and_predicts(gauss, pids):
 
 def test_the_choices_of_a_loop_go_by_their_name():
     result = posterior(simulator("looping"), None, {"y": 1.5}, 200, seed=0)
-    assert list(result.summary()) == list(result.summary("z")) == ["z", "z#2"]
+    assert list(result.summary()) == list(result.summary("z")) == ["z[0]", "z#2[0]"]
     assert result.mean("z#2") == result.mean("[forward()+0x10]__Normal__2") != result.mean("z")
     assert result.mean("z#2").item() == pytest.approx(0.5, abs=0.25)
 

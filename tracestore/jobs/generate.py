@@ -24,7 +24,7 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.executors.forking import can_fork
-from tracestore.jobs.hidden_state import SMALL_JOB, has_no_hidden_state, refuse_hidden_state
+from tracestore.jobs.hidden_state import SMALL_JOB, guard_restarts, refuse_hidden_state
 from tracestore.jobs.repeats import refuse_repeats
 from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
@@ -113,7 +113,7 @@ def generate(
             engine.run(partial(_start_program, simulation), [None], lambda _: None)
             if engine.is_parallel:
                 simulation.close()
-            simulation.may_replace = has_no_hidden_state
+            guard_restarts(simulation)
         options = {name: value for name, value in recipe.items() if value is not None}
         options |= {"model": call.public, "origin": f"{origin_of(seed, call.private):016x}"}
         options |= {"seeding": SEEDING, "code": code, "arguments": arguments}

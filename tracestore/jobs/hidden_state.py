@@ -42,11 +42,21 @@ def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int)
     run_check(partial(_refuse, num_traces), simulation, engine)
 
 
-def has_no_hidden_state(simulation: Simulation) -> bool:
-    """Says whether a new process can take over without repeating the draws of the last."""
-    probe = copy.copy(simulation)
-    probe.timeout = simulation.timeout or math.inf  # With a timeout, runs are made in a child.
-    return not find_hidden_state(probe, 0)
+def guard_restarts(simulation: Simulation) -> None:
+    """Lets a program that leaks be started again only if that repeats none of its draws."""
+    if simulation.simulator.program:
+        simulation.may_replace = _can_restart
+
+
+def _can_restart(simulation: Simulation) -> bool:
+    """Says whether a new process of a program can take over, which is found out only once."""
+    program = simulation.simulator.program
+    assert program is not None
+    if program.can_restart is None:
+        probe = copy.copy(simulation)
+        probe.timeout = simulation.timeout or math.inf  # With a timeout, runs are made in a child.
+        program.can_restart = not find_hidden_state(probe, 0)
+    return program.can_restart
 
 
 def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:

@@ -35,7 +35,7 @@ class Simulation:
 
     Attributes:
         counts: The sum of the handler's.
-        may_replace: Decides, at the first leak, whether a leaking process is replaced.
+        may_replace: Decides whether a leaking process is replaced. By default it is.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Simulation:
         self.counts: Counter[str] = Counter()
         self._runs = Runs(simulator, seed, max_failures, self.vectorize)
         self._child: Isolated | None = None
-        self.may_replace: Callable[[Simulation], bool] | bool = True
+        self.may_replace: Callable[[Simulation], bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_child": None}
@@ -111,12 +111,9 @@ class Simulation:
         request = Request(numbers, room, spare, crashes)
         is_here = self.timeout is None and not should_isolate()
         piece = self._runs.piece(request) if is_here else self._isolated(request, crashes)
-        if piece.leaking:
-            if callable(self.may_replace):
-                self.may_replace = self.may_replace(self)
-            if self.may_replace:
-                self.close()
-                stop_program(self.simulator.model)
+        if piece.leaking and (self.may_replace is None or self.may_replace(self)):
+            self.close()
+            stop_program(self.simulator.model)
         return piece
 
     def _isolated(self, request: Request, crashes: dict[tuple[int, int], str]) -> Piece:

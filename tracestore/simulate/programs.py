@@ -21,6 +21,9 @@ class UnreachableError(SimulatorError):
 class Program(ABC):
     """A runner that owns a process. Jobs start it outside any run's time limit, and stop it."""
 
+    #: Whether a new process would repeat none of this one's draws, or None until that is known.
+    can_restart: bool | None = None
+
     @abstractmethod
     def __call__(self, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Makes one run, and starts the process for that if necessary."""

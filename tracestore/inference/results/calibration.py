@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tracestore.inference.results import plots, ranks, tables
-from tracestore.inference.results.marginal import element_labels
+from tracestore.inference.results.marginal import element_labels, shown_labels
 from tracestore.inference.survey.sample import some_of
 
 #: An exact posterior fails with at most this probability, however many choices it has.
@@ -50,8 +50,9 @@ class Calibration:
 
     def __init__(self, variables: Mapping[str, Ranked], joint: Tensor, features: Tensor) -> None:
         self.ranks, self.joint_ranks = {key: each.ranks for key, each in variables.items()}, joint
-        shapes = ((key, each.shape[1:]) for key, each in self.ranks.items())
+        shapes = [(key, each.shape[1:]) for key, each in self.ranks.items()]
         self._labels = [*(label for pair in shapes for label in element_labels(*pair)), _JOINT]
+        self._shown = [*(label for pair in shapes for label in shown_labels(*pair)), _JOINT]
         own, truth, draws = (
             torch.cat([each.reshape(*each.shape[:kept], -1) for each in field], -1)
             for kept, field in zip((1, 1, 2), zip(*variables.values()))
@@ -119,7 +120,9 @@ class Calibration:
             ]
             count, finding = f"{int((~own.isnan()).sum()):,}", self.findings.get(label, "")
             finding = finding or ("(like the prior)" if self._like_prior[column] else "")
-            rows.append([label, count, *(f"{share.item():.0%}" for share in shares), finding])
+            rows.append(
+                [self._shown[column], count, *(f"{share.item():.0%}" for share in shares), finding]
+            )
         if more := len(columns[_MOST_ROWS:]):
             rows.append(f"... and {more:,} more numbers, none of which is worse")
         lines = [tables.layout(rows), "Passed: the ranks agree with an exact posterior."]
@@ -161,7 +164,7 @@ class Calibration:
         limit = max(1.6 * band, *map(abs, axes.get_ylim()))
         axes.set(xlim=(0, 1), xticks=[0, 0.5, 1], ylim=(-limit, limit))
         finding = f"\n{self.findings[label]}" if label in self.findings else ""
-        axes.set_title(plots.plain_text(label) + finding, fontsize="medium")
+        axes.set_title(plots.plain_text(self._shown[column]) + finding, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize="small")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tracestore as ts
 from tracestore.inference.network.addresses import OFFSET, split_address
-from tracestore.inference.results.marginal import Marginal, indexed_labels
+from tracestore.inference.results.marginal import Marginal
 from tracestore.inference.survey.sample import some_of, unique_names
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import decoder_of
@@ -69,9 +69,8 @@ class Marginals:
         keys = sorted(filter(pattern.fullmatch, self._groups), key=split_address)
         if keys or key in self._groups:
             return [self[each] for each in [key] * (key in self._groups) + keys]
-        whole = key.rpartition("[")[0]
-        if whole in self._groups and key in (labels := indexed_labels(whole, self[whole].shape)):
-            return [self[whole].element(labels.index(key))._replace(key=key)]
+        if (whole := key.rpartition("[")[0]) in self._groups and key in self[whole].labels():
+            return [self[whole].element(self[whole].labels().index(key))._replace(key=key)]
         return [self[key]]
 
     @cached_property

@@ -92,21 +92,20 @@ class Marginal(NamedTuple):
     def element(self, number: int) -> Marginal:
         """Returns one element, by its place in the flattened value."""
         values, mask = (each.reshape(len(each), -1)[:, number] for each in (self.values, self.mask))
-        return Marginal(self.labels()[number], values, mask, self.log_weights)
+        return Marginal(shown_labels(self.key, self.shape)[number], values, mask, self.log_weights)
 
     def _by_run(self, numbers: Tensor) -> Tensor:
         return numbers.view(-1, *[1] * len(self.shape))
 
 
 def element_labels(key: str, shape: torch.Size) -> list[str]:
-    """Returns a name for each element. The only number of a value goes by its key, since PPX
-    simulators give every scalar the shape [1]."""
-    return [key] if shape in ((), (1,)) else indexed_labels(key, shape)
+    return [f"{key}{list(index)}" for index in np.ndindex(*shape)] if shape else [key]
 
 
-def indexed_labels(key: str, shape: torch.Size) -> list[str]:
-    """Returns a key with the index of each element, such as "z[0, 1]"."""
-    return [f"{key}{list(index)}" for index in np.ndindex(*shape)]
+def shown_labels(key: str, shape: torch.Size) -> list[str]:
+    """Returns the labels that tables and plots show. The only number of a value goes by its key,
+    since PPX simulators give every scalar the shape [1]."""
+    return [key] if shape == (1,) else element_labels(key, shape)
 
 
 def by_stem(keys: Iterable[str]) -> list[list[str]]:

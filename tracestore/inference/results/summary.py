@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tracestore.inference.results import tables
-from tracestore.inference.results.marginal import Marginal, by_stem
+from tracestore.inference.results.marginal import Marginal, by_stem, shown_labels
 
 #: A table of more rows than this shows only the first and last few of each variable.
 _MOST_ROWS, _FIRST_ROWS, _MOST_VARIABLES = 40, 3, 10
@@ -36,7 +36,8 @@ class Row(NamedTuple):
 
 
 class Summary(Mapping[str, Row]):
-    """Prints as a table, and maps labels such as "z" or "w[3]" to their rows.
+    """Prints as a table, and maps labels such as "z" or "w[3]" to their rows. The only number
+    of a value with the shape [1] is found by its key too.
 
     Args:
         least_size: An element that only some runs have needs this effective size. Its figures are
@@ -46,9 +47,7 @@ class Summary(Mapping[str, Row]):
 
     def __init__(self, marginals: list[Marginal], least_size: float, from_prior: set[str]) -> None:
         self._rows: dict[str, Row] = {}
-        self._only_elements = {
-            f"{each.key}[0]": each.key for each in marginals if each.shape == (1,)
-        }
+        self._shown: dict[str, str] = {}
         for each in marginals:
             mean, std, error = each.moments()
             low, high = each.quantiles(torch.tensor([0.05, 0.95], dtype=torch.float64))
@@ -57,9 +56,11 @@ class Summary(Mapping[str, Row]):
             figures = torch.cat([figures.where(is_known, math.nan), size[None]])
             figures = torch.cat([figures, each.probability()[None]]).reshape(len(figures) + 1, -1)
             self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
+            self._shown.update(zip(each.labels(), shown_labels(each.key, each.shape)))
 
     def __getitem__(self, label: str) -> Row:
-        return self._rows[label if label in self._rows else self._only_elements.get(label, label)]
+        is_only_element = self._shown.get(first := f"{label}[0]") == label
+        return self._rows[first if is_only_element else label]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)
@@ -92,7 +93,7 @@ class Summary(Mapping[str, Row]):
     def _cells(self, label: str) -> list[str]:
         row = self[label]
         figures = [tables.number(each, row.std) for each in row[:5]]
-        return [label, *figures, f"{row.ess:,.0f}", f"{row.probability:.3g}"]
+        return [self._shown[label], *figures, f"{row.ess:,.0f}", f"{row.probability:.3g}"]
 
     def _left_out(self, labels: list[str]) -> str:
         least = min(self[label].ess for label in labels)
