@@ -29,7 +29,8 @@ def require_same_build(core: Core | v1.Core, runs: ts.Batch) -> None:
     correct a network for the change."""
     require_same_choices(core, runs)
     if isinstance(core, Core):
-        _require_unmoved([each.address for each in core.blueprint.observations], runs, "observed")
+        required = [each.address for each in core.blueprint.observations if each.required]
+        _require_unmoved(required, runs, "observed")
 
 
 def rebuilding_hint(core: Core | v1.Core) -> str:
