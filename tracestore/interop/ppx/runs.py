@@ -69,7 +69,8 @@ def _observe(recorder: Recorder, address: str, message: Message) -> torch.Tensor
     """A posterior scores its data in float64, since their likelihood may be very narrow."""
     handler = recorder.handler
     is_given = message.name in handler.observed or address in handler.observed
-    exact = is_given or (handler.keeps_outputs and message.value is not None)
+    has_own_data = message.value is not None and message.family is not None
+    exact = is_given or (has_own_data and handler.keeps_outputs)
     if not exact:
         watch_rounding(message, recorder.rounding)
     likelihood, value = as_distribution(message, exact), as_tensor(message.value, exact)
