@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import pickle
 import shlex
@@ -111,7 +112,9 @@ def test_a_leak_is_restarted_unless_that_would_repeat_draws(tmp_path, monkeypatc
     model = simulator("faulty", "leak", OWN_NOISE=own_noise)
     dataset = ts.save_dataset(model, tmp_path, 30, seed=0)
     assert len(dataset) == 30 and not dataset.failures
-    assert (len(starts) == 1) == bool(own_noise)
+    assert len(list(ts.OnlineDataset(model, 30, seed=0))) == 30
+    posterior(model, None, {"y": 0.0}, 40, seed=0, check=False)
+    assert (len(starts) == 2) == bool(own_noise)  # The posterior takes over the running one.
 
 
 def test_a_simulator_whose_own_noise_would_repeat_after_a_crash_is_refused(tmp_path):
@@ -172,6 +175,7 @@ def test_the_folder_and_environment_are_used_and_a_long_temporary_path_is_not(
 
 
 def test_mistakes_are_refused(tmp_path, cli):
+    importlib.import_module("pyro")  # It must not take the simulator for one of its models.
     with pytest.raises(TypeError, match="list of words"):
         ppx.Simulator("./sim {address}")
     with pytest.raises(ValueError, match="lacks {address}"):

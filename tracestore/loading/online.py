@@ -14,7 +14,7 @@ import torch
 
 from tracestore.arguments import whole_number
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.hidden_state import guard_restarts, refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import checked_indices
@@ -106,6 +106,7 @@ class SimulatedTraces:
     def _simulate(self, numbers: Sequence[int], vectorize: int | None) -> Rows:
         seed = fresh_seed() if self._seed is None else self._seed
         simulation = Simulation(self.model.simulator, seed, vectorize=vectorize)
+        guard_restarts(simulation)
         [rows] = simulation.chunks(numbers, chunk_bytes=None)
         self.model.repeats.add(rows)
         return rows

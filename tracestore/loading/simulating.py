@@ -12,7 +12,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import SimulatorError
 from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.hidden_state import guard_restarts, refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch, joined
 from tracestore.simulate.simulator import Simulator
@@ -46,6 +46,8 @@ def simulate_batch(
     with closing(Simulation(simulator, seed, max_failures, timeout, call)) as simulation:
         if len(shares) > 1 and count >= FEWEST_TRACES:
             refuse_hidden_state(simulation, engine, count)
+        else:
+            guard_restarts(simulation)
         engine.run(partial(_run, simulation), shares, results.append)
     batches, counts, failed = zip(*(each for _, each in sorted(results, key=itemgetter(0))))
     failures = [failure for each in failed for failure in each]

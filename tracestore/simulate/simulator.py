@@ -43,8 +43,8 @@ from tracestore.trace.variable import site_of
 #:   CODECS                 those that importing it registers
 _PLUGINS = {
     "pyprob": "tracestore.interop.pyprob.models",
-    "pyro": "tracestore.interop.pyro.models",
     "tracestore.interop.ppx.simulator": "tracestore.interop.ppx.simulator",
+    "pyro": "tracestore.interop.pyro.models",  # It takes any callable, so it comes last.
 }
 
 _PROGRAM = secrets.token_hex(8)
