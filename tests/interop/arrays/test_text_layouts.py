@@ -13,6 +13,7 @@ HEADER, ROWS = "a,b,y\n", "1,2.5,0.1\n-3,4e-2,7\n"
 CLEAN = HEADER + ROWS
 COLUMNS = {"a": [1, -3], "b": [2.5, 0.04], "y": [0.1, 7]}
 NAN = float("nan")
+CITIES = ["Rome", "Oslo", "La Paz"]
 
 
 @pytest.fixture(params=[3, 1 << 18], ids=["small chunks", "one chunk"])
@@ -102,6 +103,8 @@ def test_what_surrounds_the_rows_is_left_out_and_reported(read, dialect, text, r
         '"a"\t"b"\t"y"\n"r1"\t1\t2.5\t0.1\n"r2"\t-3\t4e-2\t7\n',
         "% Model,m.mph\n% Nodes,2\n% a,b,y\n1,2.5,0.1\n-3,4e-2,7\n",
         "! some output\na b y\n1 2.5 0.1\n! half way there\n-3 4e-2 7\n",
+        "a b y\n-----------\n1 2.5 0.1\n-3 4e-2 7\n===========\n",
+        " a | b | y\n---+---+---\n 1 | 2.5 | 0.1\n-3 | 4e-2 | 7\n(2 rows)\n",
         "sep=;\r\na;b;y\r\n1;2,5;0,1\r\n-3;0,04;7\r\n",
         '"sep=:"\na:b:y\n1:2.5:0.1\n-3:4e-2:7\n',
         "sep=§\na§b§y\n1§2.5§0.1\n-3§4e-2§7\n",
@@ -132,6 +135,11 @@ def test_other_ways_to_write_the_same_table(read, text):
         ("seed,7\n\nrun,x\nr1,1\nr2,2\n", {"run": ["r1", "r2"], "x": [1, 2]}),
         ("run,x\nr1,NA\nr2,2\nr3,\n", {"run": ["r1", "r2", "r3"], "x": [NAN, 2, NAN]}),
         ("a,b\n#N/A,1\nNA,NA\n2,3\n#N/A,#N/A\n", {"a": [NAN, NAN, 2, NAN], "b": [1, NAN, 3, NAN]}),
+        ("at,x\r\r\nRome,1\r\r\nOslo,2\r\r\nLa Paz,\r\r\n", {"at": CITIES, "x": [1, 2, NAN]}),
+        ("run,x\n\nrun 1,1\n\nrun 2,\n", {"run": ["run 1", "run 2"], "x": [1, NAN]}),
+        ("a,b\n<NA>,\\N\n-nan(ind),1\n2,3\n", {"a": [NAN, NAN, 2], "b": [NAN, 1, 3]}),
+        ("a;b\n1;2\n3;4\nSumme;6\n", {"a": [1, 3], "b": [2, 4]}),
+        ("run,x,y\n,-,-\nr1,1,2\n", {"run": ["r1"], "x": [1], "y": [2]}),
         ("id,400,410\nr1,0.5,0.6\n", {"id": ["r1"], "400": [0.5], "410": [0.6]}),
         ("y,0.5,0.9\n3,2,1\n", {"y": [3], "0.5": [2], "0.9": [1]}),
         ("# u,v\nred,big\n", {"u": ["red"], "v": ["big"]}),
@@ -181,6 +189,12 @@ def test_names_and_cells_that_look_like_something_else(read, text, columns):
         ("model,gauss\na,b\n1,2\n", "both line 1 .* and line 2"),
         ("a,b\n1,2\n\n" + CLEAN, "line 2 .* another table"),
         ("run,x\nr1,1\nr2,2\nmean,1.5\n", "line 4 .* may sum up.*--tag 'run'"),
+        ("run;x\nr1;1\nr2;2\nSumme;3\n", "line 4 .* may sum up"),
+        ("kind,x\npart,1\ntotal,2\npart,3\ntotal,4\n", "line 5 .* may sum up.*--tag 'kind'"),
+        ("g,x\nA,1\nA Total,1\nB,4\nB Total,4\nGrand Total,5\n", "line 5 .* may sum up"),
+        ("a,b,,\n1,2,,mean\n3,4,,2\n", "line 2 has 4 cells"),
+        ("a b c\n1.0 2.0 3.0\n1.0-2.0 5.0\n", "line 3 has 2 cells"),
+        ("run,x,y\nrun 1,1,2\nrun 2", "line 3 has 1 cells"),
         ("run,x\nr1,1\n#r2,2\n", "line 3 .* a row or a comment.*--tag 'run'"),
         ("a,b\n\nerror,timeout\n1,2\n", "both line 1 .* and line 3"),
         ("a,b\n1,12%\n2,5%\n", "line 2 has '12%'"),
@@ -222,7 +236,9 @@ def test_what_is_unclear_is_refused_with_the_line_and_the_fix(read, text, messag
     assert "--skip-rows" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("line", ["5,6", "5,6,7,8", "oops,6,7", "#DIV/0!,6,7", "y,b,a"])
+@pytest.mark.parametrize(
+    "line", ["5,6", "5,6,7,8", "oops,6,7", "5.0-6.0,7", "#DIV/0!,6,7", "y,b,a"]
+)
 def test_no_advice_hides_a_row_or_a_second_header(read, line):
     with pytest.raises(ValueError, match="line 4") as refusal:
         read(f"{CLEAN}{line}\n{ROWS}")

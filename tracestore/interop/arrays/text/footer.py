@@ -5,13 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from tracestore.interop.arrays.text.numbers import is_number, is_word
+from tracestore.interop.arrays.text.numbers import (
+    SPOILED_NUMBER,
+    is_number,
+    is_word,
+    without_digits,
+)
 from tracestore.interop.arrays.text.rows import NOT_A_ROW, NUMBER_STARTS, Record, Role, Table
 
 _END = re.compile(r"end|eof|```|[-=*_]{3,}|\x1a", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 #: Among labels, these may as well name a method or a setting.
-_STATISTIC = re.compile(r"(sum|mean|average|avg|median|std|stdev|sd|min|max)[.:]?", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"(sum|mean|average|avg|median|std|stdev|sd|min|max|subtotal|(?!grand ).+ total"
+    r"|summe|gesamt(ergebnis)?|mittelwert|somme|moyenne|suma|promedio|totale|totaal)[.:]?",
+    re.IGNORECASE,
+)
 _LINES, _CHARACTERS = 100, 10_000
 
 
@@ -19,35 +28,51 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
     """Yields the records, of which those that end the file and look like no rows are a FOOTER."""
     held: list[Record] = []  # They are a footer unless a row follows.
     previous: Record | None = None
+    last_gap = False  # Some files have a blank line after every row.
+    labels: set[str] = set()  # The spellings of `total` that have labelled a row further up.
     row, delimiter = Role.ROW, table.delimiter
     for record in records:
         number, text, role, count = record
         ordinary = role is row and text[0] in NUMBER_STARTS and text[-1] != delimiter
         if count > 1 or (ordinary and not held):
-            hold, previous = False, record
+            hold, previous, last_gap = False, record, False
         elif role is row or role is Role.RAGGED:
             gap = previous is not None and previous.line + previous.text.count("\n") < number - 1
-            hold, previous = _may_be_footer(table, text, role is row, gap or bool(held)), record
+            hold = _may_be_footer(table, text, role is row, (gap and not last_gap) or bool(held))
+            hold = hold and not (previous and not held and _continues(table, previous, record))
+            previous, last_gap = record, gap
         else:
             hold = bool(held)
         if hold and len(held) < _LINES:
             held.append(record)
         elif not hold or role is not Role.EMPTY:  # A spreadsheet may end in a million empty rows.
             if held:
+                labels.update(filter(_TOTAL.fullmatch, (_label(table, each) for each in held)))
                 yield from held
                 held = []
             yield record
-    for number, text, role, count in held:
-        if (
-            table.labelled
-            and role is row
-            and _STATISTIC.fullmatch(text.partition(delimiter)[0].strip('" '))
-        ):
+    for record in held:
+        (number, text, role, count), label = record, _label(table, record)
+        if table.labelled and role is row and (label in labels or _STATISTIC.fullmatch(label)):
             raise ValueError(
                 f"line {number} ({text[:40]!r}) may sum up the table; {NOT_A_ROW}, and if it is "
                 f"one, {table.keep_labels}"
             )
         yield Record(number, text, Role.FOOTER if role in (row, Role.RAGGED) else role, count)
+
+
+def _label(table: Table, record: Record) -> str:
+    """Returns the first cell of a record's last row."""
+    line = record.text.rpartition("\n")[2] if record.rows > 1 else record.text
+    return line.partition(table.delimiter)[0].strip('" ')
+
+
+def _continues(table: Table, previous: Record, record: Record) -> bool:
+    """Says whether a line starts like a row: `run 3` below `run 2`, or `1.5-2.5` below numbers."""
+    label = _label(table, record)
+    if table.labelled:
+        return without_digits(label) == without_digits(_label(table, previous))
+    return bool(SPOILED_NUMBER.fullmatch(label))
 
 
 def _may_be_footer(table: Table, text: str, fits: bool, apart: bool) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracestore.interop.arrays.text.files import TextFile
 from tracestore.interop.arrays.text.first_rows import Row, first_rows
-from tracestore.interop.arrays.text.numbers import is_truth, is_word
+from tracestore.interop.arrays.text.numbers import is_truth, is_word, without_digits
 from tracestore.interop.arrays.text.rows import Table, filled
 from tracestore.interop.arrays.text.units import are_units
 
@@ -119,6 +119,9 @@ class _Head:
         numbered = [row for row in numbered if not row.comment] or outer
         if numbered or self._numbers_the_columns(first):
             header = numbered[0] if numbered else first
+            for row in above:
+                if _names_the_numbers(row, header):  # Then that is a row, with notes beside it.
+                    return row, None
             remarks.append(f"{header} is taken for the names of the columns")
             return header, None
         for row in above:  # An index has no name. Any other that is missing is reported later.
@@ -164,6 +167,8 @@ class _Head:
         """Says whether a row has units in the columns of numbers. A first 1 may number a run."""
         if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
             return False
+        if 0 not in self.numeric and not row.cells[0] and {*row.cells} == {"", "-"}:
+            return True  # A failed run would have its label.
         columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
         return row.cells[0] != "1" and are_units([row.cells[n] for n in columns if row.cells[n]])
 
@@ -202,9 +207,9 @@ class _Head:
 
     def _numbers_the_columns(self, row: Row) -> bool:
         """Tells a header such as `id,400,410` from a row, by a tag or an order that no row has."""
-        labels = {n: _without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
+        labels = {n: without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
         later = self.data[1:]
-        if any(_without_digits(r.cells[n]) == labels[n] for r in later for n in labels):
+        if any(without_digits(r.cells[n]) == labels[n] for r in later for n in labels):
             return False
         unique = _orders(row).difference(["sorted"], *map(_orders, later))
         tagged = any(self._is_text(row.cells[n]) for n in labels)
@@ -235,6 +240,14 @@ def _has_numbers_as_names(row: Row) -> bool:
     return (few or bool(_orders(row))) and not any(map(_FAILURE.search, row.cells))
 
 
+def _names_the_numbers(upper: Row, lower: Row) -> bool:
+    """Says whether a line has another word directly above each of the next line's numbers."""
+    if upper.numbers or upper.comment or upper.last != lower.line - 1:
+        return False
+    names = {name for n, name in enumerate(upper.cells) if name and n in lower.numbers}
+    return len(upper.cells) == len(lower.cells) and len(names) == len(lower.numbers) > 0
+
+
 def _looks_failed(row: Row) -> bool:
     """Says whether a line looks like a run without results, such as `failed,failed`."""
     cells = row.cells[: filled(row.cells)]
@@ -245,10 +258,6 @@ def _looks_failed(row: Row) -> bool:
 def _has_groups(row: Row) -> bool:
     """Says whether neighbouring cells are equal, as in `parameters,parameters,output`."""
     return any(left and left == right for left, right in zip(row.cells, row.cells[1:]))
-
-
-def _without_digits(label: str) -> str:
-    return re.sub(r"[0-9]+", "", label)
 
 
 def _orders(row: Row) -> set[str]:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-#: What pandas, R and spreadsheets write in a column of numbers.
-MISSING = ("", "NA", "N/A", "#N/A", "#NV", "#N/D", "NULL")
+#: What pandas, R, spreadsheets, databases and C on Windows write in a column of numbers.
+MISSING = ("", "NA", "<NA>", "N/A", "#N/A", "#NV", "#N/D", "NULL", "\\N", "-nan(ind)", "nan(ind)")
 _WORDS = {"true": 1.0, "false": 0.0, **{word.lower(): np.nan for word in MISSING}}
 #: From here on, a float can't hold every whole number.
 EXACT = 2**53
@@ -33,6 +33,8 @@ _WITH_POINT = rf"{_SIGN}(?:{_plain('.')}|{_grouped('.', ',' + _SPACES)}|{_FORTRA
 _WITH_COMMA = rf"{_SIGN}(?:{_plain(',')}|{_grouped(',', '.' + _SPACES)})"
 _SPECIAL = rf"{_SIGN}(?:nan|inf|infinity)"
 _NUMBER = re.compile(rf"(?=.{{1,400}}$)(?:{_WITH_POINT}|{_WITH_COMMA}|{_SPECIAL})", re.IGNORECASE)
+#: A cell that starts as a fraction does, such as two numbers that fixed widths have run together.
+SPOILED_NUMBER = re.compile(r"[-+]?\d*\.\d\S*")
 _BY_MARK = {
     ".": re.compile(_WITH_POINT, re.IGNORECASE),
     ",": re.compile(_WITH_COMMA, re.IGNORECASE),
@@ -54,7 +56,7 @@ class Kind(IntEnum):
 
 #: A cell has the kind of the first pattern that it matches.
 _PATTERNS = {
-    Kind.MISSING: "|".join([*MISSING, "nan"]),
+    Kind.MISSING: "|".join([*map(re.escape, MISSING), "nan"]),
     Kind.WHOLE: rf"{_SIGN}\d+(?:e[-+]?\d+|(?:[{_SPACES}]\d{{3}})*)|{_SPECIAL}|true|false",
     Kind.POINT_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
     Kind.COMMA_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
@@ -79,6 +81,10 @@ def is_truth(cell: str) -> bool:
 def is_word(cell: str) -> bool:
     """Says whether a cell has no place in a column of numbers."""
     return cell.lower() not in _WORDS and not is_number(cell)
+
+
+def without_digits(label: str) -> str:
+    return re.sub(r"[0-9]+", "", label)
 
 
 def kinds_of(cells: pa.Array) -> np.ndarray:

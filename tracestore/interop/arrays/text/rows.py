@@ -15,13 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tracestore.interop.arrays.text.files import MOST_CHARACTERS, Chunk, Line, too_long
-from tracestore.interop.arrays.text.numbers import is_number, is_word
+from tracestore.interop.arrays.text.numbers import SPOILED_NUMBER, is_number, is_word
 
 COMMENT_MARKS = ("#", "%", "//", "!")
 NOT_A_ROW = "if that line is no row of the table, put # before it"
 NUMBER_STARTS = frozenset("0123456789-")
 #: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!.
 SPREADSHEET_ERROR = re.compile(r"#N/[AD]|#NV|#[¡¿]?[A-ZÀ-Ý/0]+[!?]")
+_RULE = re.compile(r"[+|]?[-=_]{3}[-=_+| ]*")  # A line that is drawn across the table.
 
 
 class Role(Enum):
@@ -188,6 +189,8 @@ class Table:
         if not any(cells):
             return self.delimiter.join(['""'] * width), Role.EMPTY
         role = Role.ROW if filled(cells) <= width <= len(cells) else Role.RAGGED
+        if role is Role.RAGGED and _RULE.fullmatch(line.strip()):
+            return line.strip(), Role.COMMENT
         if role is Role.ROW:
             del cells[width:]
             if tuple(cells) == self.names and len(self.tagged) < width and not self.holds_only_text:
@@ -259,7 +262,7 @@ class Table:
         """Returns the error for a record with too many or too few cells."""
         cells = self.cells(text)
         fixes = ["correct it", "if cells are split wrongly, pass --separator"]
-        if is_word(cells[0]) and not self.labelled:
+        if is_word(cells[0]) and not (self.labelled or SPOILED_NUMBER.fullmatch(cells[0])):
             fixes.insert(1, NOT_A_ROW)
         return ValueError(
             f"line {number} has {len(cells)} cells ({cells!r:.60}), but the table has "
