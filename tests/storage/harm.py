@@ -37,13 +37,16 @@ def flip_record(path, key="data/0"):
     flip(path, data.index(next(piece for piece in pieces if data.count(piece) == 1)))
 
 
-def in_child(function, memory=None):
-    """What a forked child returns or raises, given so many more bytes of address space."""
+def in_child(function, memory=None, seconds=None):
+    """What a forked child returns or raises, given so many more bytes of address space and so
+    many seconds of CPU time."""
     source, sink = os.pipe()
     if not (pid := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(200)
+            if seconds is not None:
+                resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
             if memory is not None:
                 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
                 resource.setrlimit(resource.RLIMIT_AS, (used + memory, used + memory))

@@ -87,6 +87,7 @@ def header_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 def entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     """The arrays of an .npz by name, in the order of writing."""
+    limits.check_columns(len(archive.infolist()))
     found = {}
     for entry in archive.infolist():
         if entry.filename.endswith("/"):

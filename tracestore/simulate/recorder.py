@@ -16,11 +16,12 @@ import torch
 from tracestore.errors import UnstorableError
 from tracestore.simulate.drawing import draw
 from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.run_size import RunSize
 from tracestore.simulate.scalars import Scalars, read_scalars, scalar_variable
 from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
-from tracestore.trace.variable import Variable, check_rounding
+from tracestore.trace.variable import Variable, check_rounding, to_bytes
 
 _statement = tuple.__new__  # Several times quicker than a NamedTuple's own constructor.
 
@@ -51,6 +52,7 @@ class Recorder:
     """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it.
 
     Attributes:
+        size: Stops the run if it grows past a limit.
         strays: For each other thread that made a statement during the run, that statement's name.
         threads: The threads that existed when the run began.
     """
@@ -64,7 +66,8 @@ class Recorder:
         self.handler, self.prune, self.max_length = handler, prune, max_length
         self.rounding, self.threads = rounding, threading.enumerate()
         self.strays: dict[threading.Thread, str] = {}
-        self._choices, self.observed = 0, False
+        self.observed = False
+        self.restart_counts()
         self._asks = type(handler) is not Handler  # The prior never answers, and asking takes time.
         self.variables: list[Variable | Scalars] = []
         self.log_weight = 0.0
@@ -79,6 +82,10 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         _running.discard(self)
         _active.reset(self._token)
+
+    def restart_counts(self) -> None:
+        """Starts to count choices and bytes from zero, as after a run that a model has rejected."""
+        self._choices, self.size = 0, RunSize(self.max_length is not None)
 
     def address(self, name: str) -> tuple[str, str]:
         """The address for one more use of a name, and the name as plain text."""
@@ -171,16 +178,24 @@ class Recorder:
         notes = None
         if self.prune:
             if kind == UNCONTROLLED and not self.handler.keeps_outputs:
+                self.size.add_pruned(address)
                 return
             if kind == OBSERVED:
                 distribution = None
             if scalars := read_scalars(address, name, kind, value, distribution):
+                self.size.add(address, 4)
                 self.variables.append(scalars)
                 return
         elif distribution is not None:
             notes = score(distribution, value)
         variable = Variable(address, value, distribution, kind=kind, name=name, notes=notes)
         check_rounding([variable], self.rounding)
+        self.keep(variable)
+
+    def keep(self, variable: Variable) -> None:
+        """Adds a variable to the trace."""
+        site, value, distribution, notes = to_bytes(variable)
+        self.size.add(site.address, len(value) + len(distribution) + len(notes))
         self.variables.append(variable)
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> Any:

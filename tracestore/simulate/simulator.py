@@ -24,6 +24,7 @@ from tracestore.simulate.programs import Program
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.reach import reachable
 from tracestore.simulate.recorder import Recorder, unrecorded_error
+from tracestore.simulate.run_size import OversizedRunError, StopRun
 from tracestore.simulate.vectorized import VectorizedRecorder
 from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
@@ -133,6 +134,14 @@ class Simulator:
 
         With a count the model is vectorized, and gives its statements and each row's log weight.
         """
+        try:
+            return self._run(reseed, count)
+        except StopRun as stop:
+            problem = str(stop)
+        # Raised out here, the error doesn't keep the run's frames and values alive.
+        raise OversizedRunError(problem)
+
+    def _run(self, reseed: Callable[[], None], count: int | None) -> Any:
         if self._modules != len(sys.modules):
             self._choose_runner()
         reseed()
@@ -147,6 +156,8 @@ class Simulator:
                     result = self._runner(recorder, args, self.kwargs)
         except RepeatRun:
             return self.run(reseed, count)
+        if recorder.size.problem:  # The model has caught what was meant to stop it.
+            raise StopRun(recorder.size.problem)
         if self._modules != len(sys.modules):
             # A model that imports its framework on its first call has just run unobserved.
             unobserved = self._runner is None

@@ -17,6 +17,7 @@ from tracestore.simulate.drawing import draw
 from tracestore.simulate.handlers import Handler, Statement, Weighted
 from tracestore.simulate.recorder import Recorder, TooLongError, address_of, plain_name
 from tracestore.simulate.some_rows import SomePriors, SomeRows, among_draws, by_row, is_on_cpu
+from tracestore.trace import limits
 from tracestore.trace.distributions.batched import capture_rows, restore_rows
 from tracestore.trace.executed import Executed, byte_rows, take_rows
 from tracestore.trace.forms import Form
@@ -24,6 +25,9 @@ from tracestore.trace.rounding import largest_float
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED, make_site
 from tracestore.trace.trace import RESULT_ADDRESS
 from tracestore.trace.values import capture_numeric, capture_value, exact_array, numeric_tensor
+
+#: About how much memory a statement takes beside its arrays.
+_STATEMENT_BYTES = 1000
 
 
 class _Place(NamedTuple):
@@ -43,6 +47,32 @@ class _Place(NamedTuple):
         return _Place(tuple(self.addresses[n] for n in used), self.name, rows, which)
 
 
+class _RowSizes:
+    """Counts the variables and bytes of each row, but only once some row may be past a limit."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._variables, self._bytes = count, 0, 0
+        self._exact: np.ndarray | None = None
+        self._uncounted: list[tuple[np.ndarray | None, int]] = []
+
+    def add(self, rows: np.ndarray | None, size: int) -> tuple[int, int]:
+        """Counts a variable of so many bytes in some rows.
+
+        Returns:
+            The most variables and bytes that a row may have. They are exact if past a limit.
+        """
+        self._uncounted.append((rows, size))
+        self._variables, self._bytes = self._variables + 1, self._bytes + size
+        if self._variables > limits.VARIABLES or self._bytes > limits.TRACE_BYTES:
+            if self._exact is None:
+                self._exact = np.zeros((self._count, 2), np.int64)
+            while self._uncounted:
+                rows, size = self._uncounted.pop()
+                self._exact[slice(None) if rows is None else rows] += 1, size
+            self._variables, self._bytes = self._exact.max(0).tolist()
+        return self._variables, self._bytes
+
+
 class VectorizedRecorder(Recorder):
     """Keeps each statement whole, with the rows that executed it."""
 
@@ -54,6 +84,7 @@ class VectorizedRecorder(Recorder):
         self._lengths = np.zeros(count, np.int32)
         self._mask = np.ones(count, bool)
         self._rows: np.ndarray | None = None
+        self._row_sizes = _RowSizes(count)
 
     def address(self, name: str) -> NoReturn:
         self.count_choice()
@@ -199,9 +230,10 @@ class VectorizedRecorder(Recorder):
 
     def _record(self, place: _Place | None, kind: str, value: Any, distribution: Any) -> None:
         """Copies a statement out, less what pruning leaves out."""
-        if place is None or (
-            self.prune and kind == UNCONTROLLED and not self.handler.keeps_outputs
-        ):
+        if place is None:
+            return
+        if self.prune and kind == UNCONTROLLED and not self.handler.keeps_outputs:
+            self.size.add_pruned(place.addresses[0])
             return
         distribution = None if self.prune and kind == OBSERVED else distribution
         if isinstance(value, list | tuple) and kind != RESULT:
@@ -218,7 +250,18 @@ class VectorizedRecorder(Recorder):
                 fields = tuple(("log_prob", each) for each, _ in notes)
                 sites = [make_site(a, own.name, kind, form, family, fields) for a in own.addresses]
                 beside = [take_rows(each, own.rows) for each in parameters], [m for _, m in notes]
-                self.statements.append(Executed(sites, values, *beside, own.rows, own.which))
+                self._keep(Executed(sites, values, *beside, own.rows, own.which))
+
+    def _keep(self, statement: Executed) -> None:
+        address, rows, which = statement.sites[0].address, statement.rows, statement.which
+        matrices = statement.value, *statement.distribution, *statement.notes
+        held = _STATEMENT_BYTES + sum(matrix.nbytes for matrix in matrices)
+        if rows is not None and not (self.statements and rows is self.statements[-1].rows):
+            held += rows.nbytes
+        self.size.hold(address, held + (0 if which is None else which.nbytes), "lower vectorize")
+        largest = self._row_sizes.add(rows, sum(matrix.shape[1] for matrix in matrices))
+        self.size.check_trace(address, *largest)
+        self.statements.append(statement)
 
     def _scored(
         self, place: _Place, distribution: Any, value: Any
@@ -260,7 +303,7 @@ class VectorizedRecorder(Recorder):
             own, data = place.only(labels == number), stored[picks[labels == number]]
             sites = [make_site(each, own.name, TAG, form, None, ()) for each in own.addresses]
             matrix = np.frombuffer(b"".join(data), np.uint8).reshape(len(data), size)
-            self.statements.append(Executed(sites, matrix, (), (), own.rows, own.which))
+            self._keep(Executed(sites, matrix, (), (), own.rows, own.which))
 
 
 def _scores(distribution: Any, value: Any) -> Tensor | None:

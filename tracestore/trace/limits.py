@@ -8,6 +8,10 @@ TRACE_BYTES = 512 << 20
 BLOCK_BYTES = 640 << 20
 BLOCK_TRACES = 1 << 16
 VARIABLES = 1 << 20
+#: The uncontrolled choices of a run that its trace leaves out, unless the run has a `max_length`.
+PRUNED_CHOICES = 1 << 24
+#: The columns of a table, or the arrays of a file.
+COLUMNS = 500_000
 ADDRESS_LENGTH = 1 << 16
 NESTING = 32
 DIMENSIONS = 24
@@ -21,6 +25,15 @@ TRACES_PER_BYTE = 16
 def check(what: str, found: int, limit: int) -> None:
     if found > limit:
         raise UnstorableError(f"{what} is {found:,}, past the limit of {limit:,}")
+
+
+def check_columns(count: int) -> None:
+    """Raises if a file has too many columns or arrays. A reader asks before it looks at each."""
+    if count > COLUMNS:
+        raise UnstorableError(
+            f"it has over {COLUMNS:,} columns or arrays, which is the limit; save such wide "
+            "data as one array with a row for each trace, in an .npy or HDF5 file"
+        )
 
 
 def check_nesting(what: str, value: Any) -> None:

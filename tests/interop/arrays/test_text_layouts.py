@@ -331,16 +331,3 @@ def test_runs_of_plain_rows_are_cut_where_a_piece_ends(tmp_path, monkeypatch, en
                 assert contents.readers["b"](slice(n, n + 7)).tolist() == [*range(n, n + 7)]
             with pytest.raises(ValueError, match="line 61 has '1-2'"):
                 contents.readers["b"](slice(n + 7, 60))
-
-
-@pytest.mark.parametrize(
-    ("cell", "count", "message"),
-    [
-        ("1", 17_000_000, "line 1 has over 16,000,000 characters"),
-        ("1,", 1_000_000, "line 1 has over 250,000 cells"),
-        ("1 ", 1_000_000, "line 1 has over 250,000 cells"),
-    ],
-)
-def test_an_enormous_line_is_refused(read, cell, count, message):
-    with pytest.raises(ValueError, match=message):
-        read(cell * count, "t.txt")

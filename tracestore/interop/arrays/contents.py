@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tracestore.trace import forms
+from tracestore.trace import forms, limits
 
 #: The dtype of an array of strings.
 TEXT = "text"
@@ -155,6 +155,7 @@ class Contents:
     def _list(self, name: str, header: Header) -> None:
         if self.headers.setdefault(name, header) is not header:
             raise ValueError(f"it has two arrays named {name!r}")
+        limits.check_columns(len(self.headers))
 
 
 def as_json(value: Any) -> Any:

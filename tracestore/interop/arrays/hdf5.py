@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ import numpy as np
 from tracestore.interop.arrays.contents import Contents
 from tracestore.interop.inputs import Input
 from tracestore.interop.optional import require
+from tracestore.trace import limits
 
 _CHUNK_BYTES = 256 << 10
 
@@ -59,6 +61,8 @@ def open_hdf5(file: Input) -> Iterator[Contents]:
                 contents.amend(each, target=names[node.id])
 
     with file.local_copy() as path, h5py.File(path, "r", locking=False) as root:
+        objects = itertools.count(1)
+        root.visit(lambda name: limits.check_columns(next(objects)))
         visit("", root["/"])
         root.visititems(visit)
         plain, visited = set(contents.headers), set(names.values())

@@ -15,6 +15,7 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Contents, RowLabels, TableIndex
 from tracestore.interop.arrays.partitions import add_partitions
 from tracestore.interop.inputs import Input
+from tracestore.trace import limits
 
 _BUFFER_BYTES = 256 << 10
 #: Where pandas keeps an index that has no name.
@@ -32,12 +33,9 @@ def arrow() -> Any:
 @contextmanager
 def open_parquet(file: Input) -> Iterator[Contents]:
     """The fields of a struct are named as in `config.mass`."""
-    pa, contents = arrow(), Contents()
-    options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}
-    with (
-        file.local_copy() as path,
-        pa.parquet.ParquetFile(path, page_checksum_verification=True, **options) as table,
-    ):
+    contents = Contents()
+    with file.local_copy() as path, _open(path) as table:
+        limits.check_columns(table.metadata.num_columns)
         if description := (table.schema_arrow.metadata or {}).get(DESCRIPTION.encode()):
             contents.attributes[DESCRIPTION] = description.decode()
         for name, kind in _leaves("", table.schema_arrow):
@@ -58,6 +56,20 @@ def open_parquet(file: Input) -> Iterator[Contents]:
         if not description:
             add_partitions(contents, file, as_tags=False)
         yield contents
+
+
+def _open(path: Path) -> Any:
+    try:
+        return arrow().parquet.ParquetFile(
+            path, page_checksum_verification=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+    except OSError as error:
+        if "Exceeded size limit" not in str(error):  # pyarrow stops at a million of anything.
+            raise
+        raise ValueError(
+            f"it lists more than pyarrow reads, so it is past the limit of {limits.COLUMNS:,} "
+            "columns, or damaged; save such wide data as one column of lists, or as .npy or HDF5"
+        ) from None
 
 
 def _index_levels(table: Any) -> list[tuple[str, range | None]]:

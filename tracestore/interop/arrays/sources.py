@@ -156,7 +156,7 @@ class Source:
         digests = sorted(file.digest for file in self.files)
         return digests[0] if len(digests) == 1 else checksummed_json.digest(digests)
 
-    @property
+    @cached_property
     def headers(self) -> dict[str, Header]:
         return {name: self.files[n].headers[name] for name, n in self._owners.items()}
 

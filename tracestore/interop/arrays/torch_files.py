@@ -18,6 +18,7 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.arrays.contents import Contents
 from tracestore.interop.arrays.torch_lists import RowList, form_of, is_plain_list, leaves
 from tracestore.interop.inputs import Input
+from tracestore.trace import limits
 
 _SAVE_AGAIN = "load it in your own program, and save a dict of tensors with torch.save"
 
@@ -36,6 +37,7 @@ def open_torch(file: Input, is_named: Callable[[str], bool]) -> Iterator[Content
                 f"it is truncated, or from before torch 1.6; if it is old, {_SAVE_AGAIN}"
             )
         mapped = _Mapped(path, lambda name: is_named(name or Path(file.name).stem))
+        limits.check_columns(len(mapped.leaves))
         for name, value in mapped.leaves.items():
             if isinstance(value, torch.Tensor):
                 if form := form_of(value):

@@ -17,6 +17,7 @@ from tracestore.interop.arrays.contents import UNNAMED, Contents
 from tracestore.interop.inputs import Input, digests_of
 from tracestore.interop.optional import require
 from tracestore.storage.fs.urls import is_http
+from tracestore.trace import limits
 
 #: A folder with one of these files is a store, whatever its name.
 MARKERS = ("zarr.json", ".zgroup", ".zarray")
@@ -76,6 +77,8 @@ def open_zarr(folder: Input, survey: _Survey | None = None) -> Iterator[Contents
 
 def _survey(zarr: Any, root: Any, folder: Input, contents: Contents) -> _Survey:
     """Looks at every file of a store, and enters its digest and any remarks in the contents."""
+    files = set() if is_http(folder.location) else set(folder.walk())
+    limits.check_columns(sum(posixpath.basename(path) in MARKERS for path in files) - 1)
     nodes, lost = _nodes(zarr, root, folder)
     arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
     if is_http(folder.location):  # A web server is asked for each file that it may have.
@@ -87,8 +90,6 @@ def _survey(zarr: Any, root: Any, folder: Input, contents: Contents) -> _Survey:
         paths = [posixpath.join(name, own) for name in nodes for own in _METADATA]
         paths += [path for array in arrays.values() for path in zarr_chunks.paths(array).values()]
         files = set(filter(root.store.has, paths))
-    else:
-        files = set(folder.walk())
     contents.digest, digests = digests_of((path, folder.child(path)) for path in sorted(files))
     problems = dict.fromkeys(lost, _LOST) | dict.fromkeys(_orphans(files, {*arrays}), _ORPHAN)
     doubts = {}
@@ -111,6 +112,7 @@ def _nodes(zarr: Any, root: Any, folder: Input) -> tuple[dict[str, Any], list[st
     named: list[str] = []
     if is_http(folder.location) and getattr(root.metadata, "consolidated_metadata", None):
         named = [name for name, _ in root.members(max_depth=None)]
+        limits.check_columns(len(named))
     nodes, lost, waiting = {}, [], [UNNAMED]
     while waiting:
         path = waiting.pop()

@@ -48,8 +48,9 @@ class Listener(Messenger):
         #: The choices drawn from a `.mask(False)`, and whether a factor gives their density.
         self._masked_choices: list[Any] = []
         self._has_factor = False
-        #: The messages of the run's choices and observations.
-        self._sampled: list[Any] = []
+        #: The distinct scales of the run's choices and observations, in order.
+        self._scales: dict[Any, None] = {}
+        self._has_observation = False
         #: What the factors add to the log weight, and what the scales of the choices add.
         self._of_factors = self._of_scales = 0.0
         #: The observation that a reparameterizer is working on.
@@ -73,12 +74,9 @@ class Listener(Messenger):
         Observations are drawn without their scale, so weighing the choices by it would give neither
         the scaled model nor the plain one. A run with given observations has no such scale.
         """
-        roles = set(map(sites.role_of, self._sampled))
-        if self._recorder.handler.observed or OBSERVED not in roles:
+        if self._recorder.handler.observed or not self._has_observation:
             return None
-        scales = torch.cat(
-            [torch.as_tensor(_own_scale(m)).double().flatten() for m in self._sampled]
-        )
+        scales = torch.cat([torch.as_tensor(each).double().flatten() for each in self._scales])
         return float(scales[0]) if torch.allclose(scales, scales[0], _ROUNDING, 0) else None
 
     def _is_mine(self) -> bool:
@@ -149,8 +147,6 @@ class Listener(Messenger):
             self._note_given(message, torch.as_tensor(given))
         if role == CONTROLLED:
             self._recorder.count_choice()
-        if role in (CONTROLLED, OBSERVED):
-            self._sampled.append(message)
         if role == sites.PLATE:
             self._note_plate(message)
         if role == sites.FACTOR:
@@ -211,10 +207,13 @@ class Listener(Messenger):
     def _pyro_post_sample(self, message: Any) -> None:
         if self._is_mine() and _ADDRESS in message:
             recorder = self._recorder
-            recorder.variables.append(sites.to_variable(message, message[_ADDRESS], recorder.prune))
+            recorder.keep(sites.to_variable(message, message[_ADDRESS], recorder.prune))
+            if (role := sites.role_of(message)) in (CONTROLLED, OBSERVED):
+                self._scales[_own_scale(message)] = None
+                self._has_observation |= role == OBSERVED
             fn, scale = message["fn"], message["scale"]
             is_plain = type(scale) is float and scale == 1 and type(fn) is not pd.MaskedDistribution
-            if not is_plain and sites.role_of(message) == CONTROLLED and hasattr(fn, "log_prob"):
+            if not is_plain and role == CONTROLLED and hasattr(fn, "log_prob"):
                 self._weigh_choice(message)
 
     def _weigh_choice(self, message: Any) -> None:

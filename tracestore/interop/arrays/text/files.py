@@ -141,6 +141,6 @@ def _require_decoded(chunk: Chunk, encoding: str) -> None:
 
 def too_long(line: int) -> ValueError:
     return ValueError(
-        f"line {line} has over {MOST_CHARACTERS:,} characters, too many for a row of a text table; "
+        f"line {line} has over {MOST_CHARACTERS:,} characters, the limit for a text table; "
         "save such wide data as .npy or HDF5"
     )

@@ -17,7 +17,7 @@ from tracestore.interop.arrays.text.rows import (
     has_comment_mark,
     split,
 )
-from tracestore.interop.arrays.text.separators import find_separator, require_few_columns
+from tracestore.interop.arrays.text.separators import find_separator, require_few_cells
 
 #: The header is looked for in so many lines and comments, or in fewer lines if they are long.
 _LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
@@ -81,7 +81,7 @@ def _first_lines(file: TextFile) -> list[Line]:
 
 def _split_rows(lines: list[Line], separator: str) -> list[Row]:
     for number, text in lines:
-        require_few_columns(number, text, separator)
+        require_few_cells(number, text, separator)
     rows: list[Row] = []
     left = iter(lines)
     for number, text in left:

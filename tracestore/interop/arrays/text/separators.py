@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tracestore.interop.arrays.text.files import TextFile
 from tracestore.interop.arrays.text.numbers import is_number
 from tracestore.interop.arrays.text.rows import COMMENT_MARKS
+from tracestore.trace import limits
 
-MOST_COLUMNS = 250_000
 #: A comma comes last, since it may be a decimal mark.
 _SEPARATORS = "\t;|,"
 _CELLS = 20  # So many cells of a line are looked at.
@@ -56,9 +56,9 @@ def _score(rows: list[list[str]]) -> tuple[bool, int]:
     return alike, sum(len(cell) + 1 for cell in cells if is_number(cell))
 
 
-def require_few_columns(number: int, line: str, separator: str) -> None:
-    if len(line.split(None if separator == " " else separator, MOST_COLUMNS)) > MOST_COLUMNS:
+def require_few_cells(number: int, line: str, separator: str) -> None:
+    if len(line.split(None if separator == " " else separator, limits.COLUMNS)) > limits.COLUMNS:
         raise ValueError(
-            f"line {number} has over {MOST_COLUMNS:,} cells, too many for a text table; "
+            f"line {number} has over {limits.COLUMNS:,} cells, the limit for a table; "
             "save such wide data as .npy or HDF5"
         )
