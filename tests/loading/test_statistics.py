@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tracestore as ts
+from tests.storage.harm import in_child
 from tests.support import imaging
 from tracestore.loading import stored
 
@@ -55,3 +56,23 @@ def test_nonfinite_values_are_counted_and_left_out(tmp_path):
 def test_an_unknown_key_is_named(dataset):
     with pytest.raises(KeyError, match="no address or name 'imag'"):
         dataset.statistics("imag")
+
+
+def of_lengths(path, lengths):
+    with ts.TraceWriter(path) as writer:
+        for length in lengths:
+            values = torch.arange(float(length)) + length
+            writer.add(ts.Trace([ts.Variable("y", values, kind="observed")]))
+    return ts.OfflineDataset(path)
+
+
+def test_a_part_with_only_one_of_the_shapes_is_described_element_by_element(tmp_path):
+    dataset = of_lengths(tmp_path, [3, 3, 0, 5])
+    assert dataset[:2].statistics()["y"].mean.tolist() == [3, 4, 5]
+    assert agrees(dataset.statistics()["y"], torch.cat([trace["y"] for trace in dataset]))
+
+
+def test_many_lengths_take_no_more_memory_than_their_values(tmp_path):
+    dataset = of_lengths(tmp_path, range(20_000, 20_200))  # 16 MB
+    found = in_child(lambda: dataset.statistics()["y"].max.item(), memory=100 << 20)
+    assert found == 2 * 20_199 - 1

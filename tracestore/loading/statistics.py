@@ -1,8 +1,8 @@
-"""What the values of a dataset are like, from one pass over it."""
+"""What the values of a dataset are like, from a pass over it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,9 @@ import torch
 
 from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.stored import StoredTraces
+from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import Tally
+from tracestore.trace import forms
 from tracestore.trace.trace import lookup_error
 
 
@@ -37,18 +39,40 @@ class Statistics:
 
 
 def statistics(source: StoredTraces, keys: Sequence[str] | None) -> dict[str, Statistics]:
-    site_table = source.store.site_table
-    sites, wanted = {}, np.zeros(len(site_table.texts), bool)
+    site_table, sites = source.store.site_table, {}
     for key in site_table.addresses if keys is None else keys:
         if not site_table.knows(key):
             raise lookup_error(key, site_table.addresses, False)
         sites[key] = site_table.by_address.get(key) or site_table.by_name[key]
-        wanted[sites[key]] = True
-    tally = Tally(site_table)
+    tally = _tally(source, sites)
+    # A part of a dataset may have only one of the shapes, and then needs a second pass.
+    narrowed = {}
+    for key, own in sites.items():
+        if _count_shapes(site_table, own) > 1:
+            present = [site for site in own if tally.counts[site]]
+            if _count_shapes(site_table, present) == 1:
+                narrowed[key] = present
+    again = _tally(source, narrowed) if narrowed else tally
+    return {key: _describe(again if key in narrowed else tally, own) for key, own in sites.items()}
+
+
+def _count_shapes(site_table: SiteTable, sites: Iterable[int]) -> int:
+    values = (site_table.sites[site].value for site in sites)
+    return len({value[2] for value in values if value != forms.JSON})
+
+
+def _tally(source: StoredTraces, sites: Mapping[str, list[int]]) -> Tally:
+    """Reads the sites of some keys, element by element where those of a key have one shape."""
+    site_table = source.store.site_table
+    wanted, by_element = np.zeros((2, len(site_table.texts)), bool)
+    for own in sites.values():
+        wanted[own] = True
+        by_element[own] |= _count_shapes(site_table, own) == 1
+    tally = Tally(site_table, by_element)
     for batch in source.scan():
         variables = decoder_of(batch).variables
         tally.add(variables, np.flatnonzero(wanted[variables.sites]))
-    return {key: _describe(tally, own) for key, own in sites.items()}
+    return tally
 
 
 def _describe(tally: Tally, sites: list[int]) -> Statistics:

@@ -36,60 +36,82 @@ class Moments(NamedTuple):
 
 
 class Tally:
-    """
+    """The moments of each site's values.
+
+    Args:
+        by_element: A mask of the sites whose elements are described one by one. That takes ten
+            times the memory of a value for each site, and every length of a value is a site.
+
     Attributes:
         counts: For each site, how many of its variables were added.
         nonfinite: How many of those have a NaN or an infinity.
     """
 
-    def __init__(self, site_table: SiteTable) -> None:
-        self._site_table = site_table
-        self.counts, self.nonfinite, self._rows = np.zeros((3, len(site_table.texts)), np.int64)
-        self._forms: dict[int, Moments] = {}
+    def __init__(self, site_table: SiteTable, by_element: np.ndarray | None = None) -> None:
+        self._site_table, count = site_table, len(site_table.texts)
+        self._by_element = np.zeros(count, bool) if by_element is None else by_element
+        self.counts, self.nonfinite, self._rows = np.zeros((3, count), np.int64)
+        self._is_numeric = np.zeros(count, bool)
+        self._whole, self._forms = _no_moments((count,)), dict[int, Moments]()
 
     @np.errstate(all="ignore")
     def add(self, variables: Variables, chosen: np.ndarray) -> None:
         """Counts some variables, with a few array operations for each form among them."""
-        chosen = chosen[np.argsort(variables.sites[chosen], kind="stable")]
-        np.add.at(self.counts, variables.sites[chosen], 1)
-        form_ids = self._site_table.form_ids[variables.sites[chosen]]
-        for form_id in np.unique(form_ids).tolist():
-            group = chosen[form_ids == form_id]
-            site = variables.site(group[0])
-            if site.value != forms.JSON:
-                values = as_floats(variables.values(group, site), site)
-                self._add(form_id, variables.sites[group], values)
+        sites = variables.sites[chosen]
+        np.add.at(self.counts, sites, 1)
+        labels = 2 * self._site_table.form_ids[sites].astype(np.int64) + self._by_element[sites]
+        order = np.lexsort([sites, labels])
+        for group in np.split(chosen[order], np.flatnonzero(np.diff(labels[order])) + 1):
+            if len(group) and (site := variables.site(group[0])).value != forms.JSON:
+                self._add(variables.sites[group], as_floats(variables.values(group, site), site))
 
     @np.errstate(all="ignore")
     def moments(self, sites: Sequence[int]) -> Moments | None:
-        """For each element if the sites agree in shape, and otherwise for all elements together.
-        None if no number of theirs was added."""
-        parts = [
-            [array[self._rows[site]] for array in self._forms[form_id]]
-            for site in sites
-            if self.counts[site] and (form_id := self._site_table.form_ids[site]) in self._forms
-        ]
+        """Returns the moments of some sites together, or None if no number of theirs was added.
+
+        They are of each element if the sites are all `by_element` and agree in shape.
+        """
+        parts = [self._of_site(site) for site in sites if self._is_numeric[site]]
         if len(parts) < 2:
             return Moments(*parts[0]) if parts else None
         if len({part[0].shape for part in parts}) == 1:
             return Moments(*map(np.stack, zip(*parts))).pooled()
         return Moments(*(np.concatenate(arrays, axis=None) for arrays in zip(*parts))).pooled()
 
-    def _add(self, form_id: int, sites: np.ndarray, values: np.ndarray) -> None:
-        if form_id not in self._forms:
-            own = np.flatnonzero(self._site_table.form_ids == form_id)
-            self._rows[own] = np.arange(len(own))
-            shape = len(own), *values.shape[1:]
-            empty = (np.full(shape, start) for start in (0.0, 0.0, 0.0, np.inf, -np.inf))
-            self._forms[form_id] = Moments(*empty)
+    def _of_site(self, site: int) -> list[np.ndarray]:
+        if not self._by_element[site]:
+            return [array[site] for array in self._whole]
+        return [array[self._rows[site]] for array in self._forms[self._site_table.form_ids[site]]]
+
+    def _add(self, sites: np.ndarray, values: np.ndarray) -> None:
+        """Adds the values of some sites of one form, which are in ascending order."""
         finite = np.isfinite(values)
         np.add.at(self.nonfinite, sites[~finite.reshape(len(sites), -1).all(1)], 1)
         present, starts = np.unique(sites, return_index=True)
-        totals, rows = self._forms[form_id], self._rows[present]
-        added = _moments(values, finite, starts)
+        self._is_numeric[present] = True
+        if self._by_element[sites[0]]:
+            totals = self._of_form(int(self._site_table.form_ids[sites[0]]), values.shape[1:])
+            rows, added = self._rows[present], _moments(values, finite, starts)
+        elif size := values[0].size:
+            totals, rows = self._whole, present
+            added = _moments(values.ravel(), finite.ravel(), starts * size)
+        else:
+            return
         both = Moments(*(np.stack([old[rows], new]) for old, new in zip(totals, added)))
         for total, pooled in zip(totals, both.pooled()):
             total[rows] = pooled
+
+    def _of_form(self, form_id: int, shape: tuple[int, ...]) -> Moments:
+        """Returns the moments of each element, with a row for each `by_element` site of a form."""
+        if form_id not in self._forms:
+            own = np.flatnonzero((self._site_table.form_ids == form_id) & self._by_element)
+            self._rows[own] = np.arange(len(own))
+            self._forms[form_id] = _no_moments((len(own), *shape))
+        return self._forms[form_id]
+
+
+def _no_moments(shape: tuple[int, ...]) -> Moments:
+    return Moments(*(np.full(shape, start) for start in (0.0, 0.0, 0.0, np.inf, -np.inf)))
 
 
 def as_floats(rows: np.ndarray, site: Site) -> np.ndarray:
