@@ -2,11 +2,13 @@ import collections
 import dataclasses
 import functools
 import itertools
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pytest
 import scipy.stats
 import torch
@@ -16,6 +18,8 @@ import tracestore as ts
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.generate import generate
 from tracestore.simulate import generators
+from tracestore.simulate.pickling import dumps, generator_types
+from tracestore.simulate.reach import reachable
 from tracestore.simulate.simulator import Simulator
 
 MODULE_LEVEL = np.random.default_rng()
@@ -64,6 +68,12 @@ def slotted():
     return Slotted(np.random.default_rng(0))
 
 
+def emulator():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(100)))
+    layers[-1].rng = np.random.default_rng(0)
+    return layers
+
+
 MODELS = {
     "global": lambda: lambda: ts.tag("u", noise()),
     "global, also by another way": lambda: lambda: ts.tag("u", noise() + MODULE_LEVEL.random()),
@@ -83,6 +93,7 @@ MODELS = {
     "long list": lambda: drawing(lambda held: held[-1](), [*range(9000), random.Random(0).random]),
     "deque": lambda: drawing(lambda held: held[0].random(), collections.deque([random.Random()])),
     "array": lambda: drawing(lambda held: held[0].random(), np.array([random.Random(0)])),
+    "emulator": lambda: drawing(lambda held: held[-1].rng.random(), emulator()),
     "set": lambda: drawing(lambda held: min(s.rng.random() for s in held), {slotted(), slotted()}),
 }
 
@@ -166,3 +177,34 @@ def test_a_seed_sequence_that_spawns_nothing_keeps_its_numbers(tmp_path):
     model = drawing(lambda seeds: np.random.default_rng(seeds).random(), np.random.SeedSequence(0))
     stored = ts.save_dataset(model, tmp_path, 3, seed=0).stack("u")["u"]
     assert stored.tolist() == [np.random.default_rng(0).random()] * 3
+
+
+def test_the_search_finds_what_a_library_holds_and_stays_out_of_its_code():
+    class Noise:
+        def draw(self):
+            return noise()
+
+    class Frame(pandas.DataFrame):
+        noise = Noise
+
+    own = random.Random(0)
+    frame = Frame({"a": [1.0]})
+    frame.attrs["rng"] = own
+    found, count = reachable((frame,), generator_types())
+    assert {id(own), id(MODULE_LEVEL.bit_generator)} == {*map(id, found)} and count < 50_000
+
+
+def test_tensors_reach_a_worker_as_they_are():
+    marked, shared = torch.ones(2), torch.arange(6)
+    marked.unit = "kg"
+    tensors = [
+        *(marked, shared, shared, shared[2:], shared.view(2, 3).T, torch.tensor(True)),
+        *(torch.ones(0, 3), torch.ones(2, dtype=torch.bfloat16), torch.tensor([1j]).conj()),
+        *(torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(1, 2))),
+        torch.ones(2, 1, 3, 3).to(memory_format=torch.channels_last),
+    ]
+    *copies, sparse = pickle.loads(dumps([*tensors, torch.eye(2).to_sparse()]))
+    for tensor, copy in zip(tensors, copies, strict=True):
+        torch.testing.assert_close(copy, tensor, rtol=0, atol=0, check_stride=True)
+        assert (type(copy), copy.requires_grad) == (type(tensor), tensor.requires_grad)
+    assert copies[0].unit == "kg" and copies[1] is copies[2] and sparse.is_sparse

@@ -35,7 +35,7 @@ def close_files_at_exit(*roots: Any) -> None:
 
 def _writable(roots: tuple[Any, ...]) -> list[Any]:
     files = []
-    for file in reachable(roots, _KINDS)[0].values():
+    for file in reachable(roots, _KINDS)[0]:
         with suppress(ValueError):  # It is detached.
             files += [file] * (not file.closed and file.writable())
     return files

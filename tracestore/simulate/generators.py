@@ -14,7 +14,7 @@ import numpy as np
 
 from tracestore.simulate.numbering import needs_no_seed, numbered_generators
 from tracestore.simulate.pickling import generator_types
-from tracestore.simulate.reach import reachable
+from tracestore.simulate.reach import by_path, reachable
 
 #: What selects a generator's stream: its number, or else the path from the model to it.
 Name = int | str
@@ -63,8 +63,14 @@ class PrivateGenerators:
     def _search(self) -> bool:
         start = time.monotonic()
         found, self._searched = reachable(self._roots, generator_types())
+        found = list(filter(self._needs_seed, found))
+        is_same = {*map(id, found)} == {*map(id, self.named.values())}
+        has_new = not is_same and self._name(by_path(self._roots, generator_types(), found))
         self._next_search = start + (time.monotonic() - start) / _SEARCH_SHARE
-        found = {path: each for path, each in found.items() if self._needs_seed(each)}
+        return has_new
+
+    def _name(self, found: dict[str, Any]) -> bool:
+        """Names the generators that are at these paths, and says whether any of them is new."""
         known = {id(generator): name for name, generator in self.named.items()}
         names = {path: known[id(each)] for path, each in found.items() if id(each) in known}
         new = [path for path in found if path not in names]

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 _FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules only borrow their generators.
+_SMALL_BYTES = 1 << 20
 
 
 def dumps(thing: Any) -> bytes:
@@ -44,7 +45,13 @@ class _Pickler(cloudpickle.CloudPickler):
             with suppress(Exception):  # SystemRandom has no state.
                 copy = cloudpickle.dumps(thing)
             return _module_global, (*home, copy)
+        if type(thing) is self._tensor and (array := _as_array(thing)) is not None:
+            return _as_tensor, (array, thing.stride())
         return super().reducer_override(thing)
+
+    @cached_property
+    def _tensor(self) -> type | None:
+        return getattr(sys.modules.get("torch"), "Tensor", None)
 
     @cached_property
     def _kinds(self) -> tuple[type, ...]:
@@ -60,6 +67,30 @@ class _Pickler(cloudpickle.CloudPickler):
                 if issubclass(type(value), self._kinds):
                     homes.setdefault(id(value), (module, name))
         return homes
+
+
+def _as_array(tensor: Any) -> np.ndarray | None:
+    """Returns the numbers of a small tensor that is nothing more than those.
+
+    torch writes a file in memory for each tensor, which takes seconds for a model of thousands.
+    """
+    with suppress(
+        RuntimeError, TypeError
+    ):  # It is sparse, on a GPU, or of a dtype that numpy lacks.
+        if (
+            tensor.nbytes <= _SMALL_BYTES
+            and tensor.is_contiguous()
+            and not (vars(tensor) or tensor.requires_grad)
+        ):
+            return tensor.clone().numpy()  # numpy() would keep the original from being resized.
+    return None
+
+
+def _as_tensor(array: np.ndarray, strides: tuple[int, ...]) -> Any:
+    import torch
+
+    values = torch.from_numpy(array)
+    return values.new_empty_strided(values.shape, strides).copy_(values)
 
 
 def _module_global(module: str, name: str, copy: bytes | None) -> Any:

@@ -10,10 +10,17 @@ from __future__ import annotations
 import gc
 import logging
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -29,20 +36,80 @@ PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CONTAINERS = {dict, OrderedDict, set}
 # A logger or a frame leads to the whole process.
 _DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
+#: These large packages keep no generators in their globals, and their code leads to all of them.
+_WITHOUT_GENERATORS = {
+    *("h5py", "jax", "jaxlib", "keras", "llvmlite", "matplotlib", "numba", "pandas", "pyarrow"),
+    "sklearn",
+}
+_FUNCTIONS = {"function", "cython_function_or_method", "fused_cython_function"}
+_IS_COLLECTED = 1 << 14  # Py_TPFLAGS_HAVE_GC
+#: What a class has as `__dict__`, unless it computes that as a proxy does.
+_SLOTS = {type(None), GetSetDescriptorType, MemberDescriptorType}
 
 
-def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[dict[str, Any], int]:
-    """The objects by their shortest paths, and the number of references followed.
+def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[list[Any], int]:
+    """Returns the objects in no particular order, and the number of references followed.
 
-    A numpy Generator counts as its bit generator, which several may share.
+    The garbage collector is asked about a whole level of ordinary objects in one call. A numpy
+    Generator counts as its bit generator, which several may share.
     """
-    found, seen, count = {}, dict[int, Any](), 0
+    found, seen, count = [], dict[int, Any](), 0
+    level: list[Any] = [roots]
+    while level:
+        count += len(level)
+        by_type = defaultdict(list)
+        for thing in level:
+            by_type[type(thing)].append(thing)
+        level = []
+        for kind in by_type.keys() - PLAIN:
+            met = filter(None, by_type[kind]) if kind in _CONTAINERS else by_type[kind]
+            new = {key: each for each in met if (key := id(each)) not in seen}
+            seen |= new
+            if not (things := list(new.values())):
+                continue
+            if issubclass(kind, np.random.Generator):
+                level += (each.bit_generator for each in things)
+            elif issubclass(kind, kinds):
+                found += things
+            elif kind.__name__ in _FUNCTIONS and hasattr(kind, "__globals__"):
+                level += (value for each in things for value in _from_function(each))
+            elif _is_ordinary(kind):
+                level += (kind, *gc.get_referents(*things))
+            elif not issubclass(kind, _DEAD_ENDS):
+                level += (value for each in things for _, value in references(each))
+    return found, count
+
+
+def _from_function(function: Any) -> Iterable[Any]:
+    """Returns what a function refers to, but not the globals of a library that has no generators."""
+    module = str(function.__globals__.get("__name__"))
+    if is_users(module) and module.partition(".")[0] not in _WITHOUT_GENERATORS:
+        return (value for _, value in references(function))
+    if type(function) is FunctionType:
+        return _held_by(function)
+    return (value for value in gc.get_referents(function) if value is not function.__globals__)
+
+
+def _is_ordinary(kind: type) -> bool:
+    """Says whether the garbage collector knows all that `references` yields for such objects."""
+    if issubclass(kind, (type, ModuleType, np.ndarray, *_DEAD_ENDS)):
+        return False
+    dictionaries = (vars(owner).get("__dict__") for owner in kind.__mro__)
+    return bool(kind.__flags__ & _IS_COLLECTED) and _SLOTS.issuperset(map(type, dictionaries))
+
+
+def by_path(roots: tuple[Any, ...], kinds: tuple[type, ...], wanted: list[Any]) -> dict[str, Any]:
+    """Returns some of the objects that `reachable` found by their shortest paths, nearest first.
+
+    A generator's path decides its stream, so the traces of stored seeds depend on these labels.
+    """
+    found, seen, left = {}, dict[int, Any](), {*map(id, wanted)}
+    spelled: set[str] = set()
     waiting: deque[tuple[Any, Any]] = deque([(roots, ())])
-    while waiting:
+    while waiting and left:
         thing, path = waiting.popleft()
         if not issubclass(type(thing), kinds):
             for label, value in references(thing):
-                count += 1
                 if type(value) in _CONTAINERS and not value:
                     continue
                 if type(value) is np.random.Generator:
@@ -54,10 +121,13 @@ def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[dict[str
             waiting.append(([thing.bit_generator], path))
         else:
             text = _spell(path)
-            while text in found:
+            while text in spelled:
                 text += "'"
-            found[text] = thing
-    return found, count
+            spelled.add(text)
+            if id(thing) in left:
+                left.remove(id(thing))
+                found[text] = thing
+    return found
 
 
 def _spell(path: Any) -> str:
@@ -94,9 +164,12 @@ def references(thing: Any) -> Iterator[_Step]:
         yield from enumerate(gc.get_referents(thing))
 
 
+def _held_by(function: FunctionType) -> list[Any]:
+    return [*closure(function), function.__defaults__, function.__kwdefaults__, vars(function)]
+
+
 def _function_steps(function: FunctionType) -> Iterator[_Step]:
-    held = [*closure(function), function.__defaults__, function.__kwdefaults__, vars(function)]
-    space = function.__globals__
+    held, space = _held_by(function), function.__globals__
     if not is_users(space.get("__name__")):
         yield from enumerate(held)  # A library's decorator holds the user's function.
         return

@@ -173,7 +173,7 @@ class Simulator:
     def _refuse_strays(self, recorder: Recorder) -> None:
         """Raises if a thread that the model started, or holds, has made a statement."""
         for thread in recorder.strays.keys() - self._other_threads - {threading.main_thread()}:
-            held = reachable(self.roots, (threading.Thread,))[0].values()
+            held = reachable(self.roots, (threading.Thread,))[0]
             if thread not in recorder.threads or thread in held:
                 raise unrecorded_error(recorder.strays[thread], "thread")
             self._other_threads.add(thread)

@@ -23,7 +23,7 @@ from pyro.nn import PyroModule
 from tracestore.errors import UnstorableError
 from tracestore.interop.pyro.trials import RunTrial, Trial, differ, select, values_of
 from tracestore.simulate.numbering import closure, is_users, names_in
-from tracestore.simulate.reach import reachable
+from tracestore.simulate.reach import by_path, reachable
 from tracestore.simulate.seeding import borrowed_streams
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
@@ -99,7 +99,8 @@ def _functions(model: Any) -> Iterator[FunctionType]:
 
 
 def _networks_in(value: Any) -> dict[str, Any]:
-    return reachable((value,), (torch.nn.Module,))[0]
+    roots, kinds = (value,), (torch.nn.Module,)
+    return by_path(roots, kinds, reachable(roots, kinds)[0])
 
 
 def initial_value(name: str, initializer: Callable[[], torch.Tensor]) -> torch.Tensor:
