@@ -12,6 +12,7 @@ import io
 import pickle
 import random
 import sys
+from collections import OrderedDict
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -40,6 +41,8 @@ def generator_types() -> tuple[type, ...]:
 
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is OrderedDict and not thing and not vars(thing):
+            return OrderedDict, ()  # Each torch module has a dozen, and their own way is slow.
         if issubclass(type(thing), self._kinds) and (home := self._homes.get(id(thing))):
             copy = None
             with suppress(Exception):  # SystemRandom has no state.
