@@ -53,7 +53,7 @@ class _Pickler(cloudpickle.CloudPickler):
         return super().reducer_override(thing)
 
     @cached_property
-    def _tensor(self) -> type | None:
+    def _tensor(self) -> Any:
         return getattr(sys.modules.get("torch"), "Tensor", None)
 
     @cached_property

@@ -81,7 +81,7 @@ def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[list[Any
 
 
 def _from_function(function: Any) -> Iterable[Any]:
-    """Returns what a function refers to, but not the globals of a library that has no generators."""
+    """Returns what a function refers to, without the globals of a library with no generators."""
     module = str(function.__globals__.get("__name__"))
     if is_users(module) and module.partition(".")[0] not in _WITHOUT_GENERATORS:
         return (value for _, value in references(function))
