@@ -25,6 +25,7 @@ _TOLERATED_MISFIT = 0.1
 _ROUNDING = 256 * torch.finfo(torch.float64).eps
 #: `squash` is the identity up to here.
 LINEAR_RANGE = 6.0
+_PIECE = 1 << 19
 
 
 class Scaling(NamedTuple):
@@ -80,6 +81,20 @@ def squash(values: Tensor) -> Tensor:
     values = values.nan_to_num(0.0, 0.0, 0.0)
     inner = values.clamp(-LINEAR_RANGE, LINEAR_RANGE)
     return (inner + (values - inner).abs().log1p().copysign(values)).float()
+
+
+def apply_scaling(values: Tensor, table: Tensor) -> Tensor:
+    """Scales and squashes `values`, [..., channels], by a table from `fit_scaling`.
+
+    Many values are taken in pieces, since each step makes a copy in double precision.
+    """
+    scaling = Scaling.from_table(table)
+    if values.numel() <= _PIECE:
+        return squash(scaling(values))
+    result, rows = torch.empty_like(values, dtype=torch.float32), _PIECE // values[0].numel() + 1
+    for start in range(0, len(values), rows):
+        result[start : start + rows] = squash(scaling(values[start : start + rows]))
+    return result
 
 
 def fit_scaling(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ The places of all traces are packed into one tensor, trace after trace, so nothi
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from tracestore.inference.network.blueprint import Axis, Blueprint, Observation
 from tracestore.inference.network.statistics import Statistics
+from tracestore.lazy import cached_property
 
 #: A summary has the correlations of so many channels, with one another and at these lags.
 _CORRELATED, _LAGS = 6, (1, 2, 3, 5, 8)
@@ -24,6 +25,8 @@ _PROFILE = 128
 #: So many places are described by how they differ from the others in the dataset.
 _DESCRIBED = 4096
 _FARTHEST_PLACE = 1_000_000
+#: Statistics are taken of about so many numbers at a time, and a value of so many places is long.
+_PIECE, _LONG = 1 << 19, 2048
 #: How many scaled numbers a choice's window holds, and over how many places at most.
 WINDOW, _WINDOW_PLACES = 48, 24
 
@@ -43,29 +46,98 @@ class Values(NamedTuple):
     values: Tensor
 
 
-class Places(NamedTuple):
+class _Stretch:
+    """The scaled places of some traces that follow one another, [places, channels].
+
+    What is worked out from them takes many times their memory, so it is made only on demand.
+
+    Attributes:
+        rows, numbers: For each place, its trace and its number within that trace.
+    """
+
+    def __init__(self, values: Tensor, lengths: np.ndarray) -> None:
+        self.values, self.lengths = values, lengths
+        self.sizes = torch.from_numpy(lengths).float()[:, None]
+
+    def pieces(self) -> Iterator[_Stretch]:
+        """Yields the same traces in stretches of a bounded size, or of a single trace."""
+        if self.values.numel() <= _PIECE:
+            yield self
+            return
+        labels = self.lengths.cumsum() * self.values.shape[1] // _PIECE
+        groups = np.split(self.lengths, np.flatnonzero(np.diff(labels)) + 1)
+        yield from map(_Stretch, self.values.split([int(g.sum()) for g in groups]), groups)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return torch.from_numpy(np.arange(len(self.lengths)).repeat(self.lengths))
+
+    @cached_property
+    def numbers(self) -> Tensor:
+        starts = torch.from_numpy(self.lengths.cumsum() - self.lengths)
+        return torch.arange(len(self.rows)) - starts[self.rows]
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return self.mean(self.values)
+
+    @cached_property
+    def centred(self) -> Tensor:
+        return self.values - self.centre[self.rows]
+
+    @cached_property
+    def spread(self) -> Tensor:
+        return (self.mean(self.centred.square()) + 1e-8).sqrt()
+
+    @cached_property
+    def standard(self) -> Tensor:
+        return self.centred / self.spread[self.rows]
+
+    def mean(self, numbers: Tensor) -> Tensor:
+        """Returns each trace's mean of some numbers, [places, k]."""
+        sums = numbers.new_zeros(len(self.lengths), numbers.shape[1])
+        return sums.index_add(0, self.rows, numbers) / self.sizes.clamp(min=1)
+
+
+class Places(_Stretch):
     """The places on one axis, in n traces.
 
     Attributes:
-        values: [places, channels], scaled.
-        features: [places, features]: the values, and what else is known of each place.
-        rows, numbers: For each place, its trace and its number within that trace.
-        lengths: For each trace, its number of places.
         summary: [n, numbers]: fixed statistics of each trace, not yet scaled.
         made_at, made_rows: The `order` of each value of the axis's first observation, ascending,
             and its trace.
         made: How many places all traces have made before each of those values, and in all.
     """
 
-    values: Tensor
-    features: Tensor
-    rows: Tensor
-    numbers: Tensor
-    lengths: np.ndarray
-    summary: Tensor
-    made_at: np.ndarray
-    made_rows: np.ndarray
-    made: np.ndarray
+    def __init__(self, axis: Axis, runs: list[Run], statistics: Statistics, name: str) -> None:
+        lengths = np.max([run.lengths for run in runs], 0)
+        super().__init__(statistics.scaled(name, packed(runs, lengths)), lengths)
+        self.summary = torch.cat([_summary(axis, each) for each in self.pieces()])
+        self._peculiarities = None
+        if axis.ordered:
+            self._peculiarities = statistics.get(
+                f"{name} places", lambda: _peculiarities(axis, self)
+            )
+        self._loops = [
+            run
+            for n, run in enumerate(runs)
+            if run.by_number or (run.observation.counters and not n)
+        ]
+        lead, order = runs[0], np.argsort(runs[0].order)
+        self.made_at, self.made_rows = lead.order[order], lead.rows[order]
+        self.made = np.concatenate([[0], lead.sizes[order].cumsum()])
+
+    @cached_property
+    def features(self) -> Tensor:
+        """[places, features]: the values, and what else is known of each place."""
+        features, numbers = [self.values, self.standard], self.numbers
+        if (table := self._peculiarities) is not None:
+            ends = torch.stack([numbers, self.sizes[self.rows, 0] - 1 - numbers], 1)
+            features += [(-ends).exp(), (-ends / 6).exp(), table[numbers.clamp(max=len(table) - 1)]]
+        starts = self.lengths.cumsum() - self.lengths
+        return torch.cat(
+            [*features, *(run.statements(self.values, starts) for run in self._loops)], 1
+        )
 
     def packed_index(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Returns where some places of some traces are. One past its trace's end gets the number
@@ -116,42 +188,19 @@ def read_axis(
     statistics: Statistics,
 ) -> Places:
     """Reads one axis of `count` traces, from the values that were found for each observation."""
-    axis, name = blueprint.axes[number], f"axis {number}"
-    observations = [blueprint.observations[each] for each in axis.observations]
-    runs = [Run(o, found.get(n, []), count) for n, o in zip(axis.observations, observations)]
-    lengths = np.max([run.lengths for run in runs], 0)
-    starts = lengths.cumsum() - lengths
-    raw = torch.cat([run.packed(starts, int(lengths.sum())) for run in runs], 1)
-    values = statistics.scaled(name, raw)
-    rows = torch.from_numpy(np.arange(count).repeat(lengths))
-    index = torch.arange(len(rows)) - torch.from_numpy(starts)[rows]
-    sizes = torch.from_numpy(lengths).float()[:, None]
+    axis = blueprint.axes[number]
+    runs = [Run(blueprint.observations[n], found.get(n, []), count) for n in axis.observations]
+    return Places(axis, runs, statistics, f"axis {number}")
 
-    def mean(numbers: Tensor) -> Tensor:
-        sums = numbers.new_zeros(count, numbers.shape[1]).index_add(0, rows, numbers)
-        return sums / sizes.clamp(min=1)
 
-    centre = mean(values)
-    centred = values - centre[rows]
-    spread = (mean(centred.square()) + 1e-8).sqrt()
-    standard = centred / spread[rows]
-    few = standard[:, :_CORRELATED]
-    first, second = torch.triu_indices(few.shape[1], few.shape[1], 1)
-    summary = [sizes.log1p(), centre, spread.log(), mean(few[:, first] * few[:, second])]
-    features = [values, standard]
-    if axis.ordered:
-        lagged = [few * few.roll(lag, 0) * (index >= lag)[:, None] for lag in _LAGS]
-        summary += [mean(torch.cat(lagged, 1)), _profile(axis, values, rows, index, count)]
-        ends = torch.stack([index, sizes[rows, 0] - 1 - index], 1)
-        features += [(-ends).exp(), (-ends / 6).exp()]
-        features.append(_peculiarities(axis, centred, index, statistics, name))
-    for number, (run, observation) in enumerate(zip(runs, observations)):
-        if observation.places or (observation.counters and not number):
-            features.append(run.statements(values, starts))
-    lead, order = runs[0], np.argsort(runs[0].order)
-    made = lead.order[order], lead.rows[order], np.concatenate([[0], lead.sizes[order].cumsum()])
-    described, summarized = torch.cat(features, 1), torch.cat(summary, 1)
-    return Places(values, described, rows, index, lengths, summarized, *made)
+def packed(runs: list[Run], lengths: np.ndarray) -> Tensor:
+    """Returns the places of some observations side by side, [places, channels], with NaN where one
+    has fewer than its trace's length."""
+    channels = [run.channels for run in runs]
+    values = torch.full([int(lengths.sum()), sum(channels)], math.nan, dtype=torch.float64)
+    for run, columns in zip(runs, values.split(channels, 1)):
+        run.fill(columns, lengths.cumsum() - lengths)
+    return values
 
 
 class Run:
@@ -164,7 +213,7 @@ class Run:
     """
 
     def __init__(self, observation: Observation, parts: list[Values], count: int) -> None:
-        self._observation, self.channels = observation, channels_of(observation)
+        self.observation, self.channels = observation, channels_of(observation)
         self.by_number = bool(observation.places)
         self._parts = [as_places(part.values, observation.along) for part in parts]
         none = np.arange(0)
@@ -184,13 +233,16 @@ class Run:
             np.maximum.at(self.lengths, self.rows, self.firsts + 1)
         self.gaps[ranked[1:]] -= repeats[ranked[:-1]] * (np.diff(self.rows[ranked]) == 0)
 
-    def packed(self, starts: np.ndarray, total: int) -> Tensor:
-        """Returns [total, channels], with NaN where another observation has more places."""
-        packed = torch.full([total, self.channels], math.nan, dtype=torch.float64)
-        if self._parts:
-            rows = [part.flatten(0, 1).double() for part in self._parts]
-            packed[self._places(starts)] = torch.cat(rows)
-        return packed
+    def fill(self, columns: Tensor, starts: np.ndarray) -> None:
+        """Writes the values to their places in [places, channels], where each trace has a start."""
+        if self.sizes.sum() > _LONG * len(self.sizes):  # An index would be larger than the values.
+            values = (value for part in self._parts for value in part)
+            for first, value in zip((starts[self.rows] + self.firsts).tolist(), values):
+                columns[first : first + len(value)] = value
+        elif self._parts:
+            columns[self._places(starts)] = torch.cat(
+                [p.flatten(0, 1).double() for p in self._parts]
+            )
 
     def statements(self, values: Tensor, starts: np.ndarray) -> Tensor:
         """Describes the statement of a loop that made each place: that there is one, how many
@@ -199,7 +251,7 @@ class Run:
         gaps = torch.from_numpy(self.gaps.clip(1, 1000)).float()
         described = torch.stack([torch.ones_like(gaps), gaps.log(), (1 - gaps).exp()], 1)
         owners = torch.arange(len(sizes)).repeat_interleave(sizes)
-        if self._observation.along is not None:
+        if self.observation.along is not None:
             sums = values.new_zeros(len(sizes), values.shape[1])
             sums = sums.index_add(0, owners, values[places])
             counts = sizes.float().clamp(min=1)[:, None]
@@ -213,6 +265,18 @@ class Run:
         return torch.from_numpy(shifts.repeat(self.sizes) + np.arange(self.sizes.sum()))
 
 
+def _summary(axis: Axis, traces: _Stretch) -> Tensor:
+    few, numbers = traces.standard[:, :_CORRELATED], traces.numbers
+    first, second = torch.triu_indices(few.shape[1], few.shape[1], 1)
+    correlations = traces.mean(few[:, first] * few[:, second])
+    summary = [traces.sizes.log1p(), traces.centre, traces.spread.log(), correlations]
+    if axis.ordered:
+        lagged = [few * few.roll(lag, 0) * (numbers >= lag)[:, None] for lag in _LAGS]
+        profile = _profile(axis, traces.values, traces.rows, numbers, len(traces.lengths))
+        summary += [traces.mean(torch.cat(lagged, 1)), profile]
+    return torch.cat(summary, 1)
+
+
 def _profile(axis: Axis, values: Tensor, rows: Tensor, index: Tensor, count: int) -> Tensor:
     """Averages a series into a fixed number of cells, which cover the lengths seen in training."""
     cells = max(_PROFILE // min(values.shape[1], 4), 1)
@@ -223,22 +287,19 @@ def _profile(axis: Axis, values: Tensor, rows: Tensor, index: Tensor, count: int
     return sums.view(count, cells + 1, -1)[:, :cells].flatten(1) * (cells / span)
 
 
-def _peculiarities(
-    axis: Axis, centred: Tensor, index: Tensor, statistics: Statistics, name: str
-) -> Tensor:
+def _peculiarities(axis: Axis, places: _Stretch) -> Tensor:
     """Returns how each place's mean and spread over the dataset differ from those of all places.
-    That tells shared weights of, say, a group that is always measured less precisely."""
+    That tells shared weights of, say, a group that is always measured less precisely. The last row
+    is for all later places."""
     described = min(axis.longest, _DESCRIBED)
-    index = index.clamp(max=described)
-
-    def fit() -> Tensor:
-        counts = torch.bincount(index, minlength=described + 1)[:, None]
-        moments = torch.stack([centred.mean(1), centred.square().mean(1)], 1)
-        overall = moments[:, 1].mean().nan_to_num() + 1e-12
-        sums = moments.new_zeros(described + 1, 2).index_add(0, index, moments)
-        mean, square = (sums / counts.clamp(min=1)).unbind(1)
-        table = torch.stack([mean / overall.sqrt(), (square / overall + 1e-4).log()], 1)
-        table[-1] = 0
-        return table * (counts / (counts + 100))
-
-    return statistics.get(f"{name} places", fit)[index]
+    sums = places.values.new_zeros(described + 1, 3)
+    for each in places.pieces():
+        mean, square = each.centred.mean(1), each.centred.square().mean(1)
+        moments = torch.stack([mean, square, torch.ones_like(mean)], 1)
+        sums += torch.zeros_like(sums).index_add(0, each.numbers.clamp(max=described), moments)
+    counts = sums[:, 2:]
+    overall = (sums[:, 1].sum() / counts.sum()).nan_to_num() + 1e-12
+    mean, square = (sums[:, :2] / counts.clamp(min=1)).unbind(1)
+    table = torch.stack([mean / overall.sqrt(), (square / overall + 1e-4).log()], 1)
+    table[-1] = 0
+    return table * (counts / (counts + 100))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
+from tracestore.inference.network.scaling import apply_scaling, fit_scaling
 
 
 class Statistics(nn.Module):
@@ -31,7 +31,7 @@ class Statistics(nn.Module):
     def scaled(self, name: str, values: Tensor) -> Tensor:
         """Scales each channel of `values`, [..., channels], and returns float32."""
         table = self.get(name, lambda: fit_scaling(values.flatten(0, -2)))
-        return squash(Scaling.from_table(table.to(values.dtype))(values))
+        return apply_scaling(values, table.to(values.dtype))
 
     def get_extra_state(self) -> Tensor:
         return torch.cat([each.double().flatten() for _, each in sorted(self.tensors.items())])

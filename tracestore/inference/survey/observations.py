@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from tracestore.inference.network.addresses import repeat_of
@@ -25,8 +24,8 @@ from tracestore.inference.network.blueprint import (
     Shape,
 )
 from tracestore.inference.network.observations import as_real
-from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
-from tracestore.inference.network.series import Run
+from tracestore.inference.network.scaling import apply_scaling, fit_scaling
+from tracestore.inference.network.series import Run, packed
 from tracestore.inference.survey import dependence
 from tracestore.inference.survey.sample import (
     Variables,
@@ -310,6 +309,5 @@ def dense(runs: list[Run], level: float = 0.5) -> tuple[np.ndarray, Tensor]:
     count = int(np.quantile(lengths[lengths > 0], level)) if lengths.any() else 1
     rows, starts = np.flatnonzero(lengths >= count), lengths.cumsum() - lengths
     rows = rows[: int(np.clip(_TESTED_PLACES / count, 100, _TESTED_TRACES))]
-    packed = torch.cat([run.packed(starts, int(lengths.sum())) for run in runs], 1)
-    data = packed[starts[rows, None] + np.arange(count)]
-    return rows, squash(Scaling.from_table(fit_scaling(data.flatten(0, 1)))(data))
+    data = packed(runs, lengths)[starts[rows, None] + np.arange(count)]
+    return rows, apply_scaling(data, fit_scaling(data.flatten(0, 1)))
