@@ -1,6 +1,7 @@
-"""What reading costs for each unit of work, at a usual size and at ten times it."""
+"""What reading and generating cost for each unit of work, at a usual size and at ten times it."""
 
 import gc
+import os
 import tempfile
 import time
 from functools import partial
@@ -13,11 +14,20 @@ from torch.distributions import Normal
 import tracestore as ts
 from benchmarks import harness
 from benchmarks.scale import fresh, watched
+from tracestore.cli.main import run
+from tracestore.inference import InferenceNetwork
+from tracestore.simulate.generators import PrivateGenerators
 
 
 def main():
     options = harness.arguments(
-        __doc__, choices=10_000, variables=100_000, addresses=2400, rows=100_000
+        __doc__,
+        choices=10_000,
+        variables=100_000,
+        addresses=2400,
+        rows=100_000,
+        traces=4700,
+        modules=500,
     )
     cases = (
         (batch_lookup, options.choices),
@@ -26,6 +36,10 @@ def main():
         (packed, options.addresses),
         (column_filter, options.rows),
         (stack, options.rows // 50),
+        (many_lengths, options.traces),
+        (long_lengths, 10 * options.traces),
+        (emulator, options.modules),
+        (generator_search, options.modules),
     )
     options.data.mkdir(parents=True, exist_ok=True)
     results = {}
@@ -107,6 +121,50 @@ def stack(folder, rows):
 
 def stack_peak(path):
     return watched(lambda: ts.OfflineDataset(path).stack("x"))["peak MB"]
+
+
+def many_lengths(folder, traces):
+    """Megabytes at the peak, for observations of 1 to 10,000 floats, which average 20 kB."""
+    return peaks(folder, traces, 10_000)
+
+
+def long_lengths(folder, longest):
+    """Megabytes at the peak, for 100 observations of up to so many floats."""
+    return peaks(folder, 100, longest)
+
+
+def peaks(folder, traces, longest):
+    random = np.random.default_rng(0)
+    values = (random.standard_normal(n, np.float32) for n in random.integers(1, longest, traces))
+    path = Path(folder, "dataset")
+    stored(path, (ts.Trace([*choices(1), ts.Variable("y", y, kind="observed")]) for y in values))
+    return {job: fresh(peak, job, path) for job in ("statistics", "report", "network")}
+
+
+def peak(job, path):
+    jobs = {
+        "statistics": lambda: ts.OfflineDataset(path).statistics(),
+        "report": lambda: run(["report", str(path), "-o", f"{path}.html"]),
+        "network": lambda: InferenceNetwork(ts.OfflineDataset(path)),
+    }
+    return watched(jobs[job])["peak MB"]
+
+
+def holding(modules):
+    held = [torch.nn.Linear(1, 1) for _ in range(modules)]
+    return lambda: ts.sample("z", Normal(0.0, float(len(held))))
+
+
+def emulator(folder, modules):
+    """CPU-seconds of all processes, for two workers to make 60 runs of a model of torch modules."""
+    model, start = holding(modules), sum(os.times()[:4])
+    ts.save_dataset(model, folder, 60, num_traces_per_file=5, seed=0, workers=2)
+    return sum(os.times()[:4]) - start
+
+
+def generator_search(folder, modules):
+    """Microseconds for each torch module that a model holds, to search it for generators."""
+    return microseconds(PrivateGenerators(holding(modules)).refresh, modules)
 
 
 if __name__ == "__main__":
