@@ -1,5 +1,6 @@
 """The models of other frameworks are stopped at the limits of a trace too."""
 
+import pyprob
 import pyro
 import pytest
 import torch
@@ -23,3 +24,19 @@ PYRO = {
 @pytest.mark.parametrize("statement", PYRO)
 def test_an_endless_pyro_model(statement, value, message):
     refused(lambda: ts.record(endless(PYRO[statement], value)), message)
+
+
+PYPROB = {
+    "sample": lambda value: pyprob.sample(pyprob.distributions.Normal(value, 1), address="z"),
+    "observe": lambda value: pyprob.observe(pyprob.distributions.Normal(value, 1), address="z"),
+}
+
+
+@pytest.mark.parametrize("statement", PYPROB)
+def test_an_endless_pyprob_model(statement, value, message):
+    class Endless(pyprob.Model):
+        def forward(self):
+            while True:
+                PYPROB[statement](value)
+
+    refused(lambda: ts.record(Endless()), message)

@@ -119,3 +119,13 @@ def test_rows_that_take_turns_are_counted_apart(low_limits, tmp_path):
 def test_the_rows_of_a_call_together_may_take_half_of_the_memory(tmp_path):
     model = endless(ts.tag, "z", torch.arange(100_000.0))
     refused(lambda: ts.save_dataset(model, tmp_path, 1, vectorize=100_000), "holds", 500 << 20)
+
+
+@pytest.mark.filterwarnings("ignore:.*failed")
+def test_a_run_that_was_stopped_is_drawn_again_like_any_that_failed(low_limits, tmp_path):
+    def model():
+        if ts.sample("x", PRIOR) > 0:
+            endless(ts.tag, "z", 1)()
+
+    dataset = ts.save_dataset(model, tmp_path, 10, seed=0, timeout=60, max_failures=100)
+    assert [bool(trace["x"] <= 0) for trace in dataset] == [True] * 10

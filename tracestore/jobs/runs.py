@@ -18,6 +18,7 @@ from tracestore.simulate.code import texts_in
 from tracestore.simulate.files import close_files_at_exit
 from tracestore.simulate.programs import ProgramError, UnreachableError
 from tracestore.simulate.recorder import TooLongError
+from tracestore.simulate.run_size import OversizedRunError
 from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.columnar.bulk import pack_statements
@@ -206,9 +207,12 @@ class Runs:
                 try:
                     return keep(self._run(streams, number, attempt, note), number)
                 except UnstorableError as error:
-                    advice = self._advice(error)
-                    recipe = self._recipe(number, attempt)
-                    raise UnstorableError(f"{error}{advice}; {recipe}") from error
+                    # An endless run may reach a limit before its timeout or max_length.
+                    if not isinstance(error, OversizedRunError) or len(failures) >= request.spare:
+                        advice = self._advice(error)
+                        recipe = self._recipe(number, attempt)
+                        raise UnstorableError(f"{error}{advice}; {recipe}") from error
+                    text = str(error)
                 except (RepeatedDrawsError, UnreachableError):
                     raise
                 except (Exception, SystemExit) as error:
@@ -285,7 +289,7 @@ class Runs:
         return what, text
 
     def _advice(self, error: BaseException) -> str:
-        endless = isinstance(error, TooLongError | RecursionError | MemoryError)
+        endless = isinstance(error, TooLongError | OversizedRunError | RecursionError | MemoryError)
         if endless or "number of variables" in str(error):
             return self.inflation_advice()
         return ""

@@ -41,8 +41,11 @@ def describe_addresses(site_table: SiteTable) -> dict[str, Address]:
     described = {}
     for number, address in enumerate(site_table.addresses):
         variants: list[Address] = []
+        by_shape: dict[Any, list[Address]] = {}  # An address may have thousands of lengths.
         for site in site_table.by_address.get(address, ()):
-            if (variant := _describe(site_table.sites[site], number)) not in variants:
+            variant = _describe(site_table.sites[site], number)
+            if variant not in (alike := by_shape.setdefault(variant.shape, [])):
+                alike.append(variant)
                 variants.append(variant)
         if len(variants) > 1:
             agreed = {

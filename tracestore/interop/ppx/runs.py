@@ -61,7 +61,7 @@ def _sample(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
     watch_rounding(message, recorder.rounding)
     value = recorder.sample_at(address, name, as_distribution(message), message.control, None)
     if name and not message.control and recorder.prune and not handler.keeps_outputs:
-        recorder.variables.append(Variable(address, value, kind=UNCONTROLLED, name=name))
+        recorder.keep(Variable(address, value, kind=UNCONTROLLED, name=name))
     return value
 
 

@@ -13,6 +13,9 @@ from tracestore.interop.pyprob.pruned import is_factor
 from tracestore.simulate.handlers import Statement
 from tracestore.simulate.recorder import Recorder
 
+#: About how much memory one of pyprob's variables takes beside its value.
+_VARIABLE_BYTES = 2000
+
 
 def settings(recorder: Recorder) -> dict[str, Any]:
     """The arguments of `Model._trace_generator` that make it ask the recorder's handler."""
@@ -39,22 +42,35 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
 
 
 class Observed(dict[str, torch.Tensor]):
-    """The given observations. pyprob looks here at each statement, which is our chance to stop a
-    run that has grown too long."""
+    """The given observations. pyprob looks here at each `sample` and `observe`, which is our chance
+    to stop a run that has grown too long."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.handler.observed)
-        self._recorder, self._counted = recorder, 0
+        self._recorder, self._trace, self._counted = recorder, None, 0
 
     def __contains__(self, name: object) -> bool:
-        self.count_choices(pyprob.state._current_trace)
+        self.count(pyprob.state._current_trace)
         return super().__contains__(name)
 
-    def count_choices(self, trace: Any) -> None:
+    def count(self, trace: Any) -> None:
+        """Counts the variables that a trace has gained."""
+        recorder = self._recorder
+        if trace is not self._trace:  # A conditioned model has rejected the last one.
+            self._trace, self._counted = trace, 0
+            recorder.restart_counts()
         for variable in trace.variables[self._counted :]:
             self._counted += 1
-            if not (variable.observed or variable.tagged):
-                self._recorder.count_choice()
+            value, address = variable.value, variable.address
+            size = len(value) if isinstance(value, str | list) else getattr(value, "nbytes", 0)
+            is_choice = not (variable.observed or variable.tagged)
+            if is_choice:
+                recorder.count_choice()
+            if is_choice and recorder.prune and not variable.control and variable.name is None:
+                recorder.size.add_pruned(address)
+            else:
+                recorder.size.add(address, size)
+            recorder.size.hold(address, _VARIABLE_BYTES + size, "make fewer choices in each run")
 
 
 class _BothModes:

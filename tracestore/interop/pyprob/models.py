@@ -107,7 +107,7 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
             trace = next(model._trace_generator(*settings.values(), *args, **kwargs))
     finally:
         pyprob.state._current_trace = None  # After an error, pyprob would go on recording.
-    observed.count_choices(trace)
+    observed.count(trace)
     if settings["inference_network"] is not None:
         handling.weigh_observations(trace, recorder)
     variables, weight = convert(trace, recorder.prune)
