@@ -17,7 +17,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 import tracestore as ts
 from tests.support import ROOT, branching
 from tracestore.interop.pyro import OfflineCSIS, to_pyro_trace
-from tracestore.simulate import simulator
+from tracestore.simulate import pickling, simulator
 from tracestore.trace import forms
 
 DATA = torch.arange(6.0)
@@ -282,7 +282,7 @@ def test_the_params_of_the_users_own_process_are_never_replaced(tmp_path, monkey
         assert ts.save_dataset(shifted, tmp_path, 1, executor=threads)[0]["sum"] == 11
     assert pyro.param("a") is held
 
-    sent = pickle.dumps(simulator.Simulator(shifted))
+    sent = pickling.dumps(simulator.Simulator(shifted))
     monkeypatch.setattr(simulator, "_PROGRAM", "another")
     pyro.clear_param_store()
     pyro.param("a", torch.tensor(2.0))
