@@ -130,3 +130,22 @@ def test_a_saved_part_splits_as_the_part_does_also_after_a_map_or_an_append(raw_
     assert second_half(grown) > second_half(training)
     with pytest.raises(ts.JobConflictError, match="already holds"):
         ts.save_dataset(branching, tmp_path / "training", 400, seed=0)
+
+
+def test_no_trace_changes_sides_when_saved_parts_are_merged(raw_path, tmp_path):
+    def held(*datasets):
+        return {trace.id for each in datasets for trace in each.split([0.7, 0.3])[1]}
+
+    def saved(*sources):
+        return ts.sort_dataset(sources, tmp_path / str(len(list(tmp_path.iterdir()))))
+
+    raw = ts.OfflineDataset(raw_path)
+    more = ts.save_dataset(branching, tmp_path / "more", 200, seed=1)
+    first, second, third = raw.split([0.3, 0.3, 0.4])
+    for other in (more, more.split([0.9, 0.1])[0], more.split([0.3, 0.7])[1]):
+        merged = saved(saved(first), other)
+        assert held(merged) == held(saved(merged)) == held(first, other)
+        assert held(saved(merged.split([0.5, 0.5])[0])) == held(merged.split([0.5, 0.5])[0])
+    ends = saved(first, third)
+    assert held(ends) == held(saved(ends)) == held(first, third)
+    assert held(saved(ends, second, more)) == held(raw, more)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ from xxhash import xxh3_64_hexdigest
 from tracestore.errors import TraceStoreError
 from tracestore.redaction import without_folders
 from tracestore.storage.checksummed_json import digest
+from tracestore.storage.columnar import columns
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.history import Record, joined
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.manifest.snapshot import Snapshot
-from tracestore.storage.manifest.splits import Split, common_splits
+from tracestore.storage.manifest.splits import Split, Splits, common_splits
 from tracestore.storage.store import Store
 
 
@@ -91,33 +93,49 @@ class Sources:
         snapshots = self.store.snapshots
         plans = [job.plan for snapshot in snapshots for job in snapshot.jobs]
         origins = (plan for each in plans for plan in each.sources(self.store.location))
-        splits = common_splits([(*each.snapshot.splits, *each.splits) for each in self._sources])
         options = {
             "merged": sorted({mark for each in plans for mark in each.merged or [each.mark]}),
             "jobs": list(dict.fromkeys(plan.as_source() for plan in origins)),
             "losses": sorted({loss for each in snapshots for loss in each.losses}),
-            "splits": list(map(list, splits)),
+            "splits": self._splits().to_json(),
             "mapped": self.are_mapped,
         }
         return {name: value for name, value in options.items() if value}
 
     def masks(self) -> list[np.ndarray | None]:
         """Returns for each shelf which of its rows on disk belong to a source; None if all do."""
-        masks, shelves = list[np.ndarray | None](), iter(self.store.shelves)
-        for source in self._sources:
-            start = 0
-            for entry, shelf in zip(source.snapshot.shelves, shelves):
-                mask, stop = None, start + entry.count
-                if (members := source.members) is not None:
-                    own = members[slice(*members.searchsorted([start, stop]))].astype(np.int64)
-                    mask = np.zeros(entry.count, bool)
-                    if len(own):  # A remote shelf is downloaded only if it is needed.
-                        mask[own - start if shelf.order is None else shelf.order[own - start]] = (
-                            True
-                        )
-                masks.append(mask)
-                start = stop
+        masks = list[np.ndarray | None]()
+        for shelf, (_, own) in zip(self.store.shelves, self._by_shelf()):
+            mask = None if own is None else np.zeros(shelf.entry.count, bool)
+            if mask is not None and len(own):  # A remote shelf is downloaded only if it is needed.
+                mask[own if shelf.order is None else shelf.order[own]] = True
+            masks.append(mask)
         return masks
+
+    def _splits(self) -> Splits:
+        """Returns the splits of the result, under which each trace stays on its side."""
+        each_source = [each.snapshot.splits.followed_by(each.splits) for each in self._sources]
+        if all(splits == each_source[0] for splits in each_source):
+            return each_source[0]
+        parts = defaultdict[int, set[tuple[Split, ...]]](set)
+        for ids, (number, own) in zip(self.store.key_column(columns.IDENTITY), self._by_shelf()):
+            for origin in np.unique(ids["origin"] if own is None else ids["origin"][own]).tolist():
+                parts[origin].add(each_source[number].of(origin))
+        common = {origin: common_splits(list(own)) for origin, own in parts.items()}
+        return Splits(by_origin={origin: own for origin, own in common.items() if own})
+
+    def _by_shelf(self) -> Iterator[tuple[int, Any]]:
+        """Yields for each shelf its source's number, and the indices of the source's traces in the
+        shelf, or None if the source is a whole dataset."""
+        for number, source in enumerate(self._sources):
+            start, members = 0, source.members
+            for entry in source.snapshot.shelves:
+                if members is None:
+                    yield number, None
+                else:
+                    own = members[slice(*members.searchsorted([start, start + entry.count]))]
+                    yield number, own.astype(np.int64) - start
+                start += entry.count
 
 
 def require_other_folder(source: Folder, destination: Path, verb: str) -> None:

@@ -19,7 +19,7 @@ from tracestore.loading.duplicates import count_copies
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import row_digests
-from tracestore.storage.manifest.splits import Split
+from tracestore.storage.manifest.splits import Split, Splits
 from tracestore.storage.store import ignoring_damage
 
 _NO_PART = -1
@@ -37,9 +37,8 @@ def split(
     if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise ValueError(f"fractions must be positive and add up to 1, not {fractions}")
     ends = np.cumsum(fractions[:-1])
-    # A part has only some of its own seed's lots, so fixed ranges of them wouldn't divide it.
-    earlier = [each.seed for each in (*source.store.snapshots[0].splits, *source.splits)]
-    lots, known = _lots(source, seed, earlier.count(seed) if stable else 0)
+    earlier = source.store.snapshots[0].splits.followed_by(source.splits)
+    lots, known = _lots(source, seed, earlier if stable else Splits())
     labels = np.full(source.count, _NO_PART, np.int32)
     if stable:
         labels[known] = ends.searchsorted(_fractions(lots), side="right")
@@ -47,9 +46,9 @@ def split(
         labels[known] = _exact_labels(lots, ends, source.count)
     _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
     call, parts = f"split({fractions}, seed={seed}{'' if stable else ', stable=False'})", []
-    for number, (start, stop) in enumerate(pairwise([0.0, *ends.tolist(), 1.0])):
+    for number, span in enumerate(pairwise([0.0, *ends.tolist(), 1.0])):
         part = source.part(source.indices()[labels == number], f"{call}[{number}]")
-        parts.append(replace(part, splits=(*source.splits, Split(seed, start, stop))))
+        parts.append(replace(part, splits=(*source.splits, Split(seed, (span,)))))
     return parts
 
 
@@ -61,7 +60,7 @@ def places(source: StoredTraces, seed: int) -> np.ndarray:
     """
     found = np.ones(source.count)
     if not source.count or count_copies(source) is None:
-        lots, known = _lots(source, seed, 0)
+        lots, known = _lots(source, seed, Splits())
         found[known] = _fractions(lots)
         return found
     for start in range(0, source.count, _ROWS_AT_ONCE):
@@ -84,24 +83,39 @@ def refuse_copies(source: StoredTraces) -> None:
 
 
 def hash_ids(ids: np.ndarray, salt: np.ndarray) -> np.ndarray:
-    """Returns a uint64 for each of some stored ids. The salt is an array of one uint64."""
+    """Returns a uint64 for each of some stored ids. The salt is one uint64, or one for each id."""
     for field in ("origin", "row", "check"):
         salt = _mix(salt ^ ids[field].astype(np.uint64))
     return salt
 
 
-def _lots(source: StoredTraces, seed: int, repeat: int) -> tuple[np.ndarray, np.ndarray]:
+def _lots(source: StoredTraces, seed: int, earlier: Splits) -> tuple[np.ndarray, np.ndarray]:
     """The lots of the traces whose ids can be read, and a mask of those traces."""
-    salt = np.random.SeedSequence(seed).generate_state(repeat + 1, np.uint64)[-1:]
     lots, known = np.empty(source.store.count, np.uint64), np.empty(source.store.count, bool)
     shelves = source.store.key_column(columns.IDENTITY, source.policy.tolerant)
     for start, ids in zip(source.store.starts, shelves):
         own = slice(start, start + len(ids))
-        lots[own] = hash_ids(ids, salt)
+        lots[own] = hash_ids(ids, _salts(ids, seed, earlier))
         known[own] = (ids["origin"] | ids["row"] | ids["check"]) != 0
     if source.members is not None:
         lots, known = lots[source.indices()], known[source.indices()]
     return lots[known], known
+
+
+def _salts(ids: np.ndarray, seed: int, earlier: Splits) -> np.ndarray:
+    """Returns a salt for each id, or one for all, which changes with each earlier split of a seed.
+
+    A part has only some of its own seed's lots, so fixed ranges of them wouldn't divide it.
+    """
+
+    def salt(splits: tuple[Split, ...]) -> np.uint64:
+        repeats = sum(each.seed == seed for each in splits)
+        return np.random.SeedSequence(seed).generate_state(repeats + 1, np.uint64)[-1]
+
+    if not earlier.by_origin:
+        return np.array([salt(earlier.others)])
+    origins, places = np.unique(ids["origin"], return_inverse=True)
+    return np.array([salt(earlier.of(origin)) for origin in origins.tolist()])[places]
 
 
 def _exact_labels(lots: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.history import Record, history_of
 from tracestore.storage.manifest.records import Failure, Job, ShelfEntry, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
-from tracestore.storage.manifest.splits import Split, splits_of
+from tracestore.storage.manifest.splits import Splits
 from tracestore.storage.manifest.totals import Totals
 from tracestore.storage.shelf.reader import Shelf
 
@@ -56,9 +56,9 @@ class Snapshot:
         return [record for job in self.jobs for record in history_of(job.plan, where)]
 
     @property
-    def splits(self) -> tuple[Split, ...]:
+    def splits(self) -> Splits:
         """The splits that a saved part came from. An append doesn't change them."""
-        return splits_of(self.jobs[0].plan) if self.jobs else ()
+        return Splits.from_json(self.jobs[0].plan.options.get("splits") if self.jobs else None)
 
     @property
     def totals(self) -> Totals | None:
