@@ -42,6 +42,7 @@ def test_a_history_tells_every_job_and_cut_in_order(tmp_path, cli):
     assert json.loads(cli("info", tmp_path / "mapped", "--json").out)["history"] == history
     shown = cli("info", tmp_path / "mapped").out
     assert generated["date"][:10] in shown and "halve(), seed 4" in shown and split["by"] in shown
+    assert "NaN or inf  none" in shown
 
 
 def test_a_history_names_no_user_host_or_path(tmp_path):

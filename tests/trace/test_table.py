@@ -22,6 +22,16 @@ def test_a_trace_prints_as_a_table():
     assert str(ts.Trace([])) == "Trace: 0 variables, 0 controlled"
 
 
+def test_long_addresses_that_differ_only_in_the_middle_can_be_told_apart():
+    stack = (
+        "[main(int, char**)+0x{}; Event_Handler::Generate(eventtype::code)+0x{}; {}]__Uniform__1"
+    )
+    inner = "ATOOLS::Random::Get(bool, bool)+0x1d5; probprog_RNG::Get(bool, bool)+0xf9"
+    variables = [ts.Variable(stack.format(a, b, inner), 0.5) for a in "12" for b in "34"]
+    rows = [line[1:].strip() for line in str(ts.Trace(variables)).splitlines()[2:]]
+    assert len(set(rows)) == 4 and rows[0].startswith("...+0x1; ...+0x3; ...__Uniform__1")
+
+
 def test_long_addresses_and_long_traces_stay_readable(tmp_path, cli):
     stack = "[forward(xt::xarray_container<xt::uvector<double, std::allocator<double> > >)+0x5f; "
     variables = [

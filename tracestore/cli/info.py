@@ -53,7 +53,7 @@ def _show(summary: dict[str, Any]) -> None:
     if (nonfinite := summary["nonfinite"]) is None:
         lines.append(("NaN or inf", "unknown; dataset.statistics() counts them, as does a sort"))
     else:
-        lines.append(("NaN or inf", nonfinite_text(nonfinite) or "none"))
+        lines.append(("NaN or inf", nonfinite_text(nonfinite) if nonfinite else "none"))
     if (effective := summary["effective_sample_size"]) is not None:
         lines.append(("weights", weights_text(effective, count)))
     for job in summary["jobs"]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS = 40, 8, 4
 _WIDTHS = {"#": 9, "address": 48, "name": 20, "kind": 12, "value": 32, "distribution": 44}
 _MOST_NUMBERS = 3
 _GAP = "..."
+#: A name, a signature or an offset in an address, with the marks around it.
+_WORD = re.compile(r"\+?[^+;\]]+[;\] ]*|.", re.DOTALL)
 
 
 def variable_table(variables: Sequence[Variable], full: bool = False) -> list[str]:
@@ -34,7 +37,7 @@ def variable_table(variables: Sequence[Variable], full: bool = False) -> list[st
     addresses = [each.address for each in shown]
     columns = {
         "#": list(map(str, numbers)),
-        "address": addresses if full else _without_shared_start(addresses),
+        "address": addresses if full else _without_shared_words(addresses),
         # A name is worth its column only where the address isn't made from it.
         "name": ["" if v.address.startswith(v.name or "") else str(v.name) for v in shown],
         "kind": [each.kind for each in shown],
@@ -65,14 +68,17 @@ def _shown(variables: Sequence[Variable]) -> Sequence[int]:
     return sorted({n for own in kinds.values() for n in (*own[:_FIRST_ROWS], *own[-_LAST_ROWS:])})
 
 
-def _without_shared_start(addresses: list[str]) -> list[str]:
-    """Drops what long addresses all begin with, such as the outer frames of a C++ stack."""
-    width = _WIDTHS["address"]
-    long = [each for each in addresses if len(each) > width]
-    alike = takewhile(lambda characters: len(set(characters)) == 1, zip(*long))
-    shared = len(list(alike)) if len(long) > 1 else 0
-    cuts = {each: min(shared, len(each) - width + len(_GAP)) for each in long}
-    return [_GAP + a[cuts[a] :] if cuts.get(a, 0) > len(_GAP) else a for a in addresses]
+def _without_shared_words(addresses: list[str]) -> list[str]:
+    """Drops from long addresses the words that they all have, such as those of the outer frames of
+    a C++ stack. What is left tells them apart."""
+    long = {each: _WORD.findall(each) for each in addresses if len(each) > _WIDTHS["address"]}
+    shared = set.intersection(*map(set, long.values())) if len(long) > 1 else set()
+
+    def shortened(words: list[str]) -> str:
+        runs = groupby(words[:-1], shared.__contains__)
+        return "".join(_GAP if is_shared else "".join(run) for is_shared, run in runs) + words[-1]
+
+    return [shortened(long[each]) if each in long else each for each in addresses]
 
 
 def _cell(text: str, width: int | None) -> str:
