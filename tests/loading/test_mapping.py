@@ -106,6 +106,19 @@ def test_a_fixed_random_projection_and_a_late_setup_are_allowed(raw_path, tmp_pa
     assert torch.allclose(values["b"], layer(values["y"][:, None]), atol=1e-6)
 
 
+def test_noise_that_is_drawn_in_an_order_that_depends_on_the_batch_is_allowed(raw_path, tmp_path):
+    def function(batch):
+        grouped, k = batch["y"], batch["k"]
+        for value in k.unique():
+            grouped[k == value] += torch.randn(int((k == value).sum()))
+        counts = torch.poisson(100 * batch["y"].sigmoid())
+        return {"grouped": grouped, "counts": counts + 0.01 * torch.randn(len(batch))}
+
+    for start in range(4):
+        part = ts.OfflineDataset(raw_path)[start : 3 * start + 8]
+        assert len(ts.map_dataset(function, part, tmp_path / str(start), seed=0)) == len(part)
+
+
 SOBOL = torch.quasirandom.SobolEngine(1)
 
 
@@ -120,6 +133,10 @@ SOBOL = torch.quasirandom.SobolEngine(1)
         (lambda b: {"total": None}, ValueError, "'tag'"),
         (lambda b: {"why": None}, KeyError, "there are 'y'"),
         (lambda b: {"y": b["y"] - b["y"].mean()}, ValueError, "depends on the batch"),
+        (lambda b: {"y": b["y"] - b["y"].mean() + torch.rand(len(b))}, ValueError, "depends"),
+        (lambda b: {"y": b["y"].std() * torch.randn(len(b))}, ValueError, "depends on the batch"),
+        (lambda b: {"y": b["y"] + np.random.normal()}, ValueError, "the same noise"),
+        (lambda b: {"y": b["y"][:, None] * torch.rand(5)}, ValueError, "the same noise"),
         (lambda b: {"y": np.random.default_rng(0).random(len(b))}, ValueError, "fixed seed"),
         (lambda b: {"y": torch.rand(len(b), generator=torch.manual_seed(0))}, ValueError, "fixed"),
         (lambda b: {"y": SOBOL.draw(len(b))}, ts.SimulatorError, "no seed sets"),
@@ -208,11 +225,21 @@ def test_a_mapped_dataset_is_known_to_hold_its_sources_traces(raw_path, tmp_path
         refused = pytest.raises(ts.JobConflictError, match="went through a map")
         with refused, ts.TraceWriter(tmp_path / name) as writer:
             writer.add_arrays({"z": torch.randn(3)})
-        with pytest.raises(ts.JobConflictError):
+        with pytest.raises(ts.JobConflictError, match="went through a map"):
             ts.save_dataset(branching, tmp_path / name, 10, seed=1)
     shutil.copytree(raw_path, tmp_path / "mapped", dirs_exist_ok=True)
     with pytest.raises(ts.CorruptDatasetError, match="was mapped into"):
         ts.OfflineDataset(tmp_path / "mapped")
+
+
+def test_an_imported_copy_of_a_map_is_known_by_its_ids(raw_path, tmp_path):
+    raw = ts.OfflineDataset(raw_path)
+    mapped = ts.map_dataset(scaled(2), raw[:20], tmp_path / "mapped")
+    ts.export_dataset(mapped, tmp_path / "shards", format="webdataset")
+    imported = ts.import_dataset(tmp_path / "shards", tmp_path / "imported")
+    require_held_out(raw[20:], imported)
+    with pytest.raises(ValueError, match="shares traces"):
+        require_held_out(raw[19:], imported)
 
 
 def test_a_map_needs_a_folder_of_its_own(raw_path, sorted_path):

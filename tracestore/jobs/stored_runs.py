@@ -142,8 +142,9 @@ def comparable_runs(
 
 
 def runs_of(found: FolderScan, job: Job) -> list[StoredRuns]:
-    """Returns the generated runs in a job's shelves: its own, or those of a sort's sources."""
-    if not (parts := sorted(found.parts.get(job.plan.id, ()))):
+    """Returns the generated runs in a job's shelves: its own, or those of a sort's sources. After a
+    map there are none, since the model didn't make those observations."""
+    if job.plan.is_mapped or not (parts := sorted(found.parts.get(job.plan.id, ()))):
         return []
     chosen = (parts[n * (len(parts) - 1) // (_SHELVES - 1)] for n in range(_SHELVES))
     sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}

@@ -2,7 +2,8 @@
 
 Datasets that come from the same job or seed are compared exactly, by the ids of their traces. A
 copy with new ids, or the same seed under another model's name, is found by its values, among the
-first and last traces.
+first and last traces. An imported copy is found there by its ids too, since a map may have changed
+its values.
 """
 
 from __future__ import annotations
@@ -96,9 +97,13 @@ def _share_ids(first: StoredTraces, second: StoredTraces) -> bool:
 
 def _share_values(sources: dict[int, StoredTraces], sample: int) -> tuple[int, int] | None:
     owners: dict[int, int] = {}
+    id_owners: dict[bytes, int] = {}
     copies = defaultdict[tuple[int, int], set[int]](set)
     for place, source in sources.items():
         for rows in _ends(source, sample):
+            for each in rows.array(columns.IDENTITY, _ID, rows.count).tolist():
+                if id_owners.setdefault(each, place) != place:
+                    return id_owners[each], place
             # A copy may lack the priors, so only the values count.
             digests = row_digests(rows, (columns.LATENTS, columns.OBSERVED)).tolist()
             found = [n for n, each in enumerate(digests) if owners.setdefault(each, place) != place]

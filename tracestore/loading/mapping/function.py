@@ -31,6 +31,10 @@ Function = Callable[[Batch], Mapping[str, Any]]
 
 #: Tells a map's streams from those of a model or a stream with the same seed. It never changes.
 _STREAMS = 0x6D6170
+SEED_IT = (
+    "Draw from torch, numpy.random or random, or seed the generator from one of those in each "
+    "call, as with np.random.default_rng(np.random.randint(2**31))"
+)
 
 
 class SeededFunction:

@@ -17,14 +17,9 @@ from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.reruns import withdraw
 from tracestore.jobs.results import quoted
 from tracestore.jobs.sources import Sources
+from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
 from tracestore.loading.mapping.function import Function, SeededFunction
-from tracestore.loading.mapping.trial import (
-    ROUNDING,
-    Trial,
-    differences,
-    observations_of,
-    try_function,
-)
+from tracestore.loading.mapping.trial import Trial, try_function
 from tracestore.loading.stored import StoredTraces
 from tracestore.simulate.code import code_digest, keep_digest
 from tracestore.simulate.model_identity import describe_call
