@@ -22,7 +22,9 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import looks_random
 from tracestore.storage.columnar.encoding import Cells
 from tracestore.storage.columnar.nonfinite import by_form, float_size
+from tracestore.storage.columnar.packing import unite
 from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import as_floats
 from tracestore.storage.columnar.unpacking import Variables
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
@@ -204,17 +206,27 @@ def picked(rows: Rows, places: list[int]) -> Rows:
     return Rows.join([rows.cut(own[0][1], own[-1][1] + 1) for own in stretches])
 
 
+def with_used_sites(rows: Rows) -> Rows:
+    """Returns a copy of some rows whose site table has only their own sites. Decoding them then
+    doesn't parse the whole dictionary of their shelf."""
+    texts, (used, ids) = rows.site_table.texts, np.unique(rows.site_ids(), return_inverse=True)
+    if len(used) and used[-1] >= len(texts):
+        raise rows.misfit(columns.SITES)
+    own = SiteTable([texts[number] for number in used.tolist()], rows.site_table.location)
+    return rows.with_sites(ids, own)
+
+
 def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> Draws:
-    """Takes several parts apart at a time, since that has a fixed cost. They share their sites."""
+    """Takes several parts apart at a time, since that has a fixed cost."""
     draws, waiting, size = Draws(variables), list[Rows](), 0
     for rows in parts:
         if size > _WAITING_BYTES:
-            draws.add(Rows.join(waiting))
+            draws.add(unite(waiting))
             waiting, size = [], 0
-        waiting.append(rows.compacted())
+        waiting.append(with_used_sites(rows))
         size += _BLOCK_BYTES + int(waiting[-1].row_bytes().sum())
     if waiting:
-        draws.add(Rows.join(waiting))
+        draws.add(unite(waiting))
     return draws
 
 

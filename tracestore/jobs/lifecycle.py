@@ -17,6 +17,7 @@ from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError, RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
+from tracestore.jobs.metadata import plain, require_room
 from tracestore.jobs.provenance import new_record
 from tracestore.jobs.results import report_totals
 from tracestore.redaction import without_folders
@@ -25,7 +26,7 @@ from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.history import Record
-from tracestore.storage.manifest.records import Failure, Job, Plan
+from tracestore.storage.manifest.records import DERIVED, Failure, Job, Plan
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.manifest.updating import refresh_manifest, rescan
@@ -44,7 +45,7 @@ def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
         except FileExistsError:
             raise ValueError(f"{path} is a file; a dataset is a folder") from None
         atomic.sync(path.parent)
-    found = rescan(path, thorough=False)
+    found = rescan(path)
     for error in () if replacing else found.damage.values():
         if not isinstance(error, MissingFileError):  # A rerun restores those.
             raise type(error)(f"{error}; run `tracestore repair` before writing here")
@@ -73,16 +74,21 @@ def new_plan(
             f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
             "raise num_traces_per_file"
         )
-    sequence = 1 + max((job.plan.sequence for job in found.jobs), default=-1)
+    sequence = found.jobs[-1].plan.sequence + 1 if found.jobs else 0
     options = json.loads(checksummed_json.canonical(options))
-    plan = Plan(job_id(kind, identity), kind, sequence, parts, options, plain(metadata))
-    merged = any(plan.mark in job.plan.merged for job in found.jobs if job.plan.kind == "sort")
+    # A sort or a map passes on its sources' metadata, which an earlier release didn't limit.
+    metadata = dict(metadata or {}) if kind in DERIVED else plain(metadata)
+    plan = Plan(job_id(kind, identity), kind, sequence, parts, options, metadata)
+    derived = [job.plan for job in found.jobs if job.plan.kind in DERIVED]
+    merged = any(plan.mark in each.merged for each in derived if each.kind == "sort")
     require_not_sorted(found, kind, identity, merged)
-    if not plan.is_derived and any(job.plan.is_mapped for job in found.jobs):
+    if not plan.is_derived and any(each.is_mapped for each in derived):
         raise JobConflictError(
             f"the traces in {found.folder.location()} went through a map, and new ones wouldn't "
             "have; write them to another folder, map that, and sort the two together"
         )
+    if metadata and not plan.is_derived and found.job(plan.id) is None:
+        require_room(found.folder.location(records.MANIFEST), metadata)
     return replace(plan, history=(*history, new_record(plan)))
 
 
@@ -95,18 +101,6 @@ def require_not_sorted(found: FolderScan, kind: str, identity: Any, merged: bool
             f"{found.folder.location()}, so it can't run there again; "
             f"write to another folder{reseed}"
         )
-
-
-def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Metadata as it will read back."""
-    if metadata is None:
-        return {}
-    if not isinstance(metadata, Mapping):
-        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
-    try:
-        return json.loads(json.dumps(dict(metadata), default=_as_list))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"metadata must be JSON: {error}") from None
 
 
 def running(path: Path, job: str) -> AbstractContextManager[bool]:
@@ -179,6 +173,7 @@ def finish(
     *,
     as_it_is: bool = False,
     cut_short: bool = False,
+    names: Collection[str] | None = None,
     vet: Callable[[Job, FolderScan], None] = lambda job, found: None,
 ) -> bool:
     """Records the job as finished if all its shelves are there, and says whether they are.
@@ -189,12 +184,11 @@ def finish(
             the original, if the simulator or the compressor has changed, and is recorded anew.
         as_it_is: Finish with the shelves that there are.
         cut_short: Record that there may have been more.
-        vet: May refuse the job as a whole, by raising. It also gets the folder, with all its sites.
+        names: Spares a listing; see `rescan`. Only a job's sole writer knows all its files.
+        vet: May refuse the job as a whole, by raising. It also gets the folder.
     """
-    found = rescan(path, thorough=True, job=plan.id)
-    recorded = found.job(plan.id)
-    if recorded is None:
-        raise JobConflictError(f"the job {plan.id} in {path} was replaced or abandoned meanwhile")
+    found = rescan(path, plan.id, names)
+    recorded = _recorded(found, plan)
     complete = as_it_is or not found.missing_parts(plan)
     if not complete and not (recorded.shelves and written):
         return False
@@ -216,7 +210,7 @@ def finish(
             failures = tuple(dict.fromkeys(recorded.failures + job.failures))
             job = replace(job, failures=failures, totals=recorded.totals)
         job = replace(job, cut_short=True) if cut_short else job
-        vet(job, replace(found, sites=found.sites | sites))
+        vet(job, found)
         if job != recorded or done in found.recoverable_errors:
             atomic.publish(
                 path / done,
@@ -225,9 +219,11 @@ def finish(
             )
         if complete and recorded.shelves is None and not as_it_is and plan.kind != "sort":
             report = partial(report_totals, path, job)
-    refresh_manifest(path, plan.id)
-    if complete:
-        sweep(path, plan)
+    found = refresh_manifest(path, plan.id, [*found.loose_names, done])
+    if names is not None:
+        _recorded(found, plan)
+    if complete:  # A sort may have left temporary folders, which a scan doesn't list.
+        sweep(path, plan, None if plan.kind == "sort" else found.loose_names)
     if report is not None:
         report()
     return complete
@@ -252,10 +248,15 @@ def note_refusal(path: Path, plan: Plan, error: Exception) -> None:
     atomic.publish(path / records.refusal_name(plan.id), reason, replace=True)
 
 
-def sweep(path: Path, plan: Plan) -> None:
-    """Deletes the temporary files and locks of a finished job, and of those that it replaced."""
+def sweep(path: Path, plan: Plan, names: Iterable[str] | None = None) -> None:
+    """Deletes the temporary files and locks of a finished job, and of those that it replaced.
+
+    Args:
+        names: Those among which to look; by default the folder is listed.
+    """
+    names = os.listdir(path) if names is None else names
     prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
-    for entry in sorted(path / name for name in os.listdir(path) if name.startswith(prefixes)):
+    for entry in sorted(path / name for name in names if name.startswith(prefixes)):
         if entry.suffix in (".tmp", ".lock", ".refused"):
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry, ignore_errors=True)
@@ -269,6 +270,13 @@ def files_of(path: Path, jobs: Collection[str]) -> list[str]:
     return [name for name in names if (parsed := records.parse_name(name)) and parsed[0] in jobs]
 
 
+def _recorded(found: FolderScan, plan: Plan) -> Job:
+    if (job := found.job(plan.id)) is None:
+        where = found.folder.location()
+        raise JobConflictError(f"the job {plan.id} in {where} was replaced or abandoned meanwhile")
+    return job
+
+
 def _write_part(
     path: Path, job: str, write: Callable[[int], Any], polite: bool, part: int
 ) -> tuple[int, bool, Any]:
@@ -277,11 +285,3 @@ def _write_part(
         if polite and not free:
             return part, False, None
         return part, True, None if target.exists() else write(part)
-
-
-def _as_list(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy and torch numbers, as settings often are.
-        return value.tolist()
-    if isinstance(value, Path):
-        return str(value)
-    raise TypeError(f"a {type(value).__name__} isn't a JSON value")

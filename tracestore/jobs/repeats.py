@@ -13,7 +13,6 @@ from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
 from tracestore.jobs.draws import WHOLE_NUMBERS, Draws, Repeat, draws_of, fixed_observations, picked
 from tracestore.jobs.results import listed
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
@@ -35,7 +34,7 @@ def refuse_repeats(
     """Raises if a job's traces repeat draws, and warns of values that are merely suspect.
 
     Args:
-        found: The folder before the job is recorded as finished, with the job's sites too.
+        found: The folder before the job is recorded as finished.
         written: The parts that this process made.
         is_drawn: Says whether a number of some size may come from a generator with a fixed seed.
 
@@ -43,12 +42,11 @@ def refuse_repeats(
         Whether two traces have the same value, one that looks drawn at random.
     """
     with suppress(CorruptDatasetError):  # Readers and `verify` report that.
-        site_table = SiteTable(sorted(found.sites), found.folder.location())
         own, others = _chosen_shelves(job, written, found.finished)
-        draws = _sample(found.folder, own, site_table)
+        draws = _sample(found.folder, own)
         doubts, refused = judge(draws, fixed_in(found.folder, job), is_drawn)
         if others and not refused:
-            earlier = _sample(found.folder, others, site_table)
+            earlier = _sample(found.folder, others)
             draws.update(earlier)
             known = earlier.repeats()
             if repeats := {a: each for a, each in draws.repeats().items() if a not in known}:
@@ -71,7 +69,7 @@ def refuse_repeats_between(store: Store) -> None:
             )
     draws, known = Draws(), set[str]()
     for folder, entries in list(firsts.values())[:_SHELVES] if len(firsts) > 1 else ():
-        own = _sample(folder, entries, store.site_table)
+        own = _sample(folder, entries)
         known.update(own.repeats())
         draws.update(own)
     if repeats := {a: each for a, each in draws.repeats().items() if a not in known}:
@@ -150,9 +148,9 @@ def _chosen_shelves(
     return list(dict.fromkeys(chosen)), firsts[-_OTHER_JOBS:]
 
 
-def _sample(folder: Folder, entries: Sequence[ShelfEntry], site_table: SiteTable) -> Draws:
+def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> Draws:
     with closing(Connections(1)) as connections:
-        shelves = (Shelf(folder, entry, connections, site_table) for entry in entries)
+        shelves = (Shelf(folder, entry, connections) for entry in entries)
         counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))
         return draws_of(chain.from_iterable(map(_first_traces, shelves, counts)))
 

@@ -7,12 +7,11 @@ If it has that trace further on, and many others of the same job, it is refused.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -42,22 +41,21 @@ def first_digest(rows: Rows) -> str:
 
 def jobs_beginning_with(found: FolderScan, digest: str) -> list[Job]:
     """Returns the writers' jobs whose first trace has this digest."""
-    writes = (job for job in found.jobs if job.plan.kind == "write")
-    return [job for job in writes if _first_of(found, job) == digest]
+    firsts = _firsts(found)
+    return (
+        [job for job, own in zip(found.jobs, firsts) if own == digest] if digest in firsts else []
+    )
 
 
 def refuse_reordered(found: FolderScan, chunks: list[Rows]) -> None:
     """Raises if new traces include those of an earlier writer, though not at their start."""
-    jobs = defaultdict[str, list[Job]](list)
-    for job in (job for job in found.jobs if job.plan.kind == "write"):
-        jobs[_first_of(found, job) or ""].append(job)
-    words = np.array([int(first[:8], 16) for first in jobs if first], np.uint32)
+    words = np.frombuffer(bytes.fromhex("".join(_firsts(found))), ">u4")[::3]
     suspects = set()
     for rows in chunks if len(words) else ():
         own = first_words(rows)
         for at in np.flatnonzero(np.isin(own, words))[:_MOST_SUSPECTS].tolist():
             suspects.add(first_digest(rows.cut(at, at + 1)))
-    for job in (job for first in suspects for job in jobs.get(first, ())):
+    for job in (job for first in suspects for job in jobs_beginning_with(found, first)):
         with closing(store := _StoredTraces(found, job).store):
             stored = store.read(store.positions(list(range(min(store.count, _COMPARED)))))
         digests = row_digests(stored)
@@ -94,13 +92,19 @@ def withdraw(path: Path, plan: Plan) -> None:
     lifecycle.sweep(path, plan)
 
 
-def _first_of(found: FolderScan, job: Job) -> str | None:
-    if "first" in job.plan.options:
-        return job.plan.options["first"]
-    with suppress(CorruptDatasetError):  # An older plan doesn't say, so its first shelf is read.
+def _firsts(found: FolderScan) -> list[str]:
+    """Returns the digest of each job's first trace, or empty text if it is no writer's job."""
+    firsts = [job.first for job in found.jobs]
+    if None not in firsts:
+        return cast(list[str], firsts)
+    return [_read_first(found, job) if own is None else own for job, own in zip(found.jobs, firsts)]
+
+
+def _read_first(found: FolderScan, job: Job) -> str:
+    with suppress(CorruptDatasetError):
         for entry in (job.shelves or published_part(found, job)[0].shelves or ())[:1]:
             return _first_in(found.folder.location(), entry)
-    return None
+    return ""
 
 
 @lru_cache(maxsize=1 << 14)

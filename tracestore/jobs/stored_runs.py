@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.draws import picked
+from tracestore.jobs.draws import picked, with_used_sites
 from tracestore.jobs.outcomes import Outcome, Quantity, outcomes_of
 from tracestore.simulate.model_identity import Call
 from tracestore.storage.columnar import columns
@@ -62,7 +62,7 @@ class StoredRuns:
         """Returns an unsorted job's first trace by its number, or nothing if that is lost."""
         if 0 in self.sizes:
             with suppress(CorruptDatasetError), closing(self._open(0)) as shelf:
-                return outcomes_of(shelf.first_written())
+                return outcomes_of(with_used_sites(shelf.first_written()))
         return {}
 
     def groups(self) -> Iterator[dict[int, Outcome]]:
@@ -84,7 +84,7 @@ class StoredRuns:
                 own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
                 if self.is_sorted:
                     own &= ~self._begin_a_shelf(calls)
-                yield outcomes_of(rows.take(np.flatnonzero(own)))
+                yield outcomes_of(with_used_sites(rows.take(np.flatnonzero(own))))
 
     def _places(self, shelf: Shelf, call: int) -> Iterator[np.ndarray]:
         """Yields the rows on disk of each sample. One from a vectorized job is within one call.
@@ -116,7 +116,7 @@ class StoredRuns:
 def comparable_runs(
     found: FolderScan, call: Call, arguments: str, recipe: Mapping[str, Any]
 ) -> list[StoredRuns]:
-    """Returns the stored runs that a call must agree with, oldest first.
+    """Returns the stored runs that a call is compared with, oldest first.
 
     Those are the runs of its seed. For a new seed they are the runs that had the same arguments,
     since other arguments or a proposal ask for other traces.
@@ -124,37 +124,63 @@ def comparable_runs(
     Args:
         arguments: The digest of the call's arguments, with their defaults.
     """
-    every, seed = [runs for job in found.jobs for runs in runs_of(found, job)], recipe["seed"]
-    if own := [runs for runs in every if runs.options["seed"] == seed and not runs.is_sorted]:
-        return own
-    given = {text.partition("(")[2] for text in call.spellings()}
+    every, seed = [each for job in found.jobs for each in _generated(found, job)], recipe["seed"]
+    if own := [each for each in every if each.options["seed"] == seed and not each.is_sorted]:
+        return _telling(found, own)
+    spellings = call.spellings()
+    given = {text.partition("(")[2] for text in spellings}
     alike = [
-        runs
-        for runs in every
-        if not (recipe["proposal"] or runs.options.get("proposal"))
+        each
+        for each in every
+        if not (recipe["proposal"] or each.options.get("proposal"))
         and (
-            runs.options["model"].partition("(")[2] in given
-            or runs.options.get("arguments") == arguments
+            each.options.get("arguments") == arguments
+            or each.options["model"].partition("(")[2] in given
         )
     ]
-    alike = [runs for runs in alike if bool(runs.vectorize) == bool(recipe["vectorize"])] or alike
-    return [runs for runs in alike if runs.options["model"] in call.spellings()] or alike
+    is_vectorized = bool(recipe["vectorize"])
+    alike = [
+        each for each in alike if bool(each.options.get("vectorize")) == is_vectorized
+    ] or alike
+    return _telling(found, [each for each in alike if each.options["model"] in spellings] or alike)
 
 
 def runs_of(found: FolderScan, job: Job) -> list[StoredRuns]:
-    """Returns the generated runs in a job's shelves: its own, or those of a sort's sources. After a
-    map there are none, since the model didn't make those observations."""
-    if job.plan.is_mapped or not (parts := sorted(found.parts.get(job.plan.id, ()))):
-        return []
+    """Returns the generated runs in a job's shelves: its own, or those of a sort's sources."""
+    return [_runs(found, each) for each in _generated(found, job)]
+
+
+class _Generated(NamedTuple):
+    """The options of a `generate` job, and the job that holds its traces."""
+
+    options: Mapping[str, Any]
+    holder: Job
+    is_sorted: bool
+
+
+def _generated(found: FolderScan, job: Job) -> Iterator[_Generated]:
+    """Yields the jobs whose runs a job holds. A map has changed them, so it holds none."""
+    if job.plan.is_mapped or not found.parts.get(job.plan.id):
+        return
+    plans = job.plan.sources(found.folder.location()) if job.plan.is_derived else [job.plan]
+    for plan in plans:
+        if plan.kind == "generate" and "origin" in (options := plan.shown):
+            yield _Generated(options, job, plan is not job.plan)
+
+
+def _telling(found: FolderScan, jobs: list[_Generated]) -> list[StoredRuns]:
+    """Returns the runs of the oldest job, and of the latest for each version of the code."""
+    latest = {each.options.get("code"): place for place, each in enumerate(jobs)}
+    return [_runs(found, jobs[place]) for place in sorted({0, *latest.values()})] if jobs else []
+
+
+def _runs(found: FolderScan, generated: _Generated) -> StoredRuns:
+    options, job, is_sorted = generated
+    parts = sorted(found.parts[job.plan.id])
     chosen = (parts[n * (len(parts) - 1) // (_SHELVES - 1)] for n in range(_SHELVES))
     sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
-    runs = []
-    for plan in job.plan.sources(found.folder.location()):
-        if plan.kind == "generate" and "origin" in (options := plan.shown):
-            failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
-            is_sorted = plan is not job.plan
-            runs.append(StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted))
-    return runs
+    failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
+    return StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
 
 
 def _read(shelf: Shelf, places: np.ndarray) -> Rows:

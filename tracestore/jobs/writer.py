@@ -15,6 +15,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
+from tracestore.jobs.metadata import plain
 from tracestore.jobs.reruns import (
     Rerun,
     first_digest,
@@ -27,8 +28,9 @@ from tracestore.simulate.simulator import warn_of_unknown_families
 from tracestore.storage.columnar.packing import Packer, unite
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Location, local_path
-from tracestore.storage.manifest.records import Job, Plan, shelf_name
+from tracestore.storage.manifest.records import Job, Plan, done_name, plan_name, shelf_name
 from tracestore.storage.manifest.scan import FolderScan
+from tracestore.storage.manifest.updating import is_known
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.trace import Trace
@@ -59,7 +61,7 @@ class TraceWriter:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         size = whole_number("num_traces_per_file", num_traces_per_file)
-        self._job = _WriteJob(local_path(path), size, lifecycle.plain(metadata))
+        self._job = _WriteJob(local_path(path), size, plain(metadata))
         self._rounding = RoundingCheck()
         # Unlike weakref's, this finalizer also runs when a multiprocessing child ends, and never in
         # a fork of the writer's process.
@@ -123,8 +125,10 @@ class _WriteJob:
 
     def __init__(self, path: Path, file_size: int, metadata: dict[str, Any]) -> None:
         self._path, self._file_size, self._metadata = path, file_size, metadata
+        if not is_known(path):  # A folder that can't be written to is refused at once.
+            lifecycle.prepare(path)
         #: The folder as it was before the job began.
-        self._before = lifecycle.prepare(path)
+        self._before: FolderScan
         self._origin = secrets.randbits(64)
         self._plan: Plan | None = None
         #: Set for as long as the traces may be those of an earlier writer.
@@ -182,8 +186,11 @@ class _WriteJob:
             logger.warning("%s already holds %s of these traces", self._path, f"{rerun.skipped:,}")
             if self._plan is None and rerun.metadata | self._metadata != rerun.metadata:
                 self._begin(lifecycle.prepare(self._path), "")
-        if finished and self._plan is not None:
-            lifecycle.finish(self._path, self._plan, vet=self._require_all)
+        if finished and (plan := self._plan) is not None:
+            shelves = (shelf_name(plan.id, part) for part in range(self._parts))
+            names = [*self._before.loose_names, plan_name(plan.id), done_name(plan.id), *shelves]
+            with self._closed_by_conflict():
+                lifecycle.finish(self._path, plan, names=names, vet=self._require_all)
         self._closed = True
         self._lock.close()
 

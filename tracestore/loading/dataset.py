@@ -46,6 +46,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         storage_options: For a URL, what fsspec needs to reach it.
     """
 
+    _snapshot: Snapshot
+
     def __init__(
         self,
         path: Location,
@@ -222,6 +224,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         )
 
     @cached_property
+    def _source(self) -> StoredTraces:  # type: ignore[override]
+        """A job's result is opened when it is first used, since an append often ignores it."""
+        return StoredTraces(Store([self._snapshot]), DamagePolicy("raise"))
+
+    @cached_property
     def _addresses(self) -> dict[str, Address]:
         return describe_addresses(self._store.site_table)
 
@@ -263,7 +270,7 @@ def sample_of(dataset: OfflineDataset, share: float) -> OfflineDataset:
 def open_snapshot(snapshot: Snapshot) -> OfflineDataset:
     """The dataset of a folder that was already looked at."""
     dataset = OfflineDataset.__new__(OfflineDataset)
-    dataset._source = StoredTraces(Store([snapshot]), DamagePolicy("raise"))
+    dataset._snapshot = snapshot
     return dataset
 
 

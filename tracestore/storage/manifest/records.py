@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.lazy import cached_property
 from tracestore.redaction import without_text
-from tracestore.storage.checksummed_json import digest
+from tracestore.storage.checksummed_json import canonical, digest
 from tracestore.storage.manifest.totals import Totals
 from tracestore.trace import limits
 
 MANIFEST = "manifest.json"
+#: The kinds of job whose traces are those of other jobs, under the same ids.
+DERIVED = ("sort", "map")
 _JOB = "[0-9a-f]{16}"
 _FILE = re.compile(rf"({_JOB})(?:\.(plan|done)\.json|-([0-9]{{5,9}})\.sqlite)")
 _MOST_PARTS = 10**7
@@ -86,7 +89,7 @@ class Plan:
     @property
     def is_derived(self) -> bool:
         """Whether the job's traces are those of other jobs, under the same ids."""
-        return self.kind in ("sort", "map")
+        return self.kind in DERIVED
 
     @property
     def is_mapped(self) -> bool:
@@ -220,6 +223,19 @@ class Job:
     def count(self) -> int:
         return sum(entry.count for entry in self.shelves or ())
 
+    @cached_property
+    def texts(self) -> tuple[bytes, bytes]:
+        """The job's JSON in a manifest: as it is written, and as the checksum covers it."""
+        raw = self.plan.to_json() if self.shelves is None else self.to_json()
+        return json.dumps(raw, separators=(",", ":")).encode(), canonical(raw)
+
+    @cached_property
+    def first(self) -> str | None:
+        """The digest of a writer's first trace; None if its plan is too old to say, and empty text
+        for other jobs."""
+        first = self.plan.options.get("first") if self.plan.kind == "write" else ""
+        return first if first is None or re.fullmatch("[0-9a-f]{24}", str(first)) else ""
+
     def losses(self) -> Iterator[str]:
         """What the job goes without. It may bias the dataset, so a sort passes it on."""
         if (lack := (self.plan.parts or 0) - len(self.shelves or ())) > 0:
@@ -264,11 +280,12 @@ def summary_to_json(jobs: Sequence[Job], sites: Iterable[bytes]) -> dict[str, An
 def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
     """The finished jobs and then the unfinished ones, with the sites."""
     match raw:
-        case {"jobs": list(done), "sites": list(sites)} if all(map(_is_line, sites)):
-            if isinstance(begun := raw.get("unfinished", []), list):
+        case {"jobs": list(done), "sites": list(sites)}:
+            lines, begun = _lines(sites), raw.get("unfinished", [])
+            if lines is not None and isinstance(begun, list):
                 jobs = [Job.from_json(job, location) for job in done]
                 jobs += (Job(Plan.from_json(plan, location)) for plan in begun)
-                return jobs, [site.encode() for site in sites]
+                return jobs, lines
     raise CorruptDatasetError(f"{location} is malformed")
 
 
@@ -296,5 +313,10 @@ def _is_job(text: Any) -> bool:
     return isinstance(text, str) and re.fullmatch(_JOB, text) is not None
 
 
-def _is_line(text: Any) -> bool:
-    return isinstance(text, str) and text.isascii() and "\n" not in text
+def _lines(texts: list[Any]) -> list[bytes] | None:
+    """Returns some texts as bytes, or None unless each is one line of ASCII."""
+    try:
+        lines = "\n".join(texts).encode("ascii").split(b"\n") if texts else []
+    except (TypeError, UnicodeError):
+        return None
+    return lines if len(lines) == len(texts) else None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
+from tracestore.lazy import cached_property
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest import records
@@ -30,22 +32,24 @@ class FolderScan:
         replaced: Jobs that a sort has overwritten, whose files may still be there.
         damage: By file name, what makes traces unreadable or unaccounted for.
         recoverable_errors: By file name, what is wrong with records that others can stand in for.
+        loose_names: The files in the listing that belong to no finished job.
     """
 
     folder: Folder
     listing: dict[str, int] | None
     jobs: list[Job] = field(default_factory=list)
-    sites: set[bytes] = field(default_factory=set)
+    sites: frozenset[bytes] = frozenset()
     parts: dict[str, set[int]] = field(default_factory=dict)
     replaced: set[str] = field(default_factory=set)
     damage: dict[str, CorruptDatasetError] = field(default_factory=dict)
     recoverable_errors: dict[str, CorruptDatasetError] = field(default_factory=dict)
+    loose_names: list[str] = field(default_factory=list)
 
     @property
     def finished(self) -> list[Job]:
         return [job for job in self.jobs if job.shelves is not None]
 
-    @property
+    @cached_property
     def overlaps(self) -> dict[str, str]:
         present = [job for job in self.finished if job.plan.id in self.parts]
         return overlaps(present, self.folder.location())
@@ -55,11 +59,19 @@ class FolderScan:
             raise CorruptDatasetError(overlap)
 
     def job(self, job_id: str) -> Job | None:
-        return next((job for job in self.jobs if job.plan.id == job_id), None)
+        if self.jobs and self.jobs[-1].plan.id == job_id:  # An append asks for its own job.
+            return self.jobs[-1]
+        return self._by_id.get(job_id)
+
+    @cached_property
+    def _by_id(self) -> dict[str, Job]:
+        return {job.plan.id: job for job in self.jobs}
 
     def is_whole(self, job: Job) -> bool:
         """Whether it is finished, and has every shelf that it finished with."""
-        return job.shelves is not None and all(e.name not in self.damage for e in job.shelves)
+        if job.shelves is None or not self.damage:
+            return job.shelves is not None
+        return all(entry.name not in self.damage for entry in job.shelves)
 
     def missing_parts(self, plan: Plan) -> list[int]:
         present = self.parts.get(plan.id, set())
@@ -99,6 +111,11 @@ class FolderScan:
         return f"{what}: {lack}; run the same command{seed} again to finish it"
 
 
+def place_of(job: Job) -> tuple[int, str]:
+    """Returns what orders a dataset's jobs."""
+    return job.plan.sequence, job.plan.id
+
+
 def scan_folder(folder: Folder, thorough: bool = False) -> FolderScan:
     """Lists the folder once and reads the manifest, and those records that it doesn't cover.
 
@@ -124,6 +141,7 @@ def scan_folder(folder: Folder, thorough: bool = False) -> FolderScan:
 def _scan(folder: Folder, thorough: bool) -> FolderScan:
     result = FolderScan(folder, folder.listing())
     named: dict[str, set[str]] = {}
+    files = defaultdict[str, list[str]](list)
     for name in sorted(result.listing or ()):
         if parsed := records.parse_name(name):
             job_id, role = parsed
@@ -132,6 +150,9 @@ def _scan(folder: Folder, thorough: bool) -> FolderScan:
                 parts.add(role)
             else:
                 roles.add(role)
+            files[job_id].append(name)
+        else:
+            result.loose_names.append(name)
 
     cached, cached_sites = _read_manifest(result)
     jobs, sites = dict(cached), {}
@@ -150,13 +171,14 @@ def _scan(folder: Folder, thorough: bool) -> FolderScan:
         result.recoverable_errors.pop(records.plan_name(old), None)
         result.recoverable_errors.pop(records.done_name(old), None)
     live = [job for job in jobs.values() if job.plan.id not in result.replaced]
-    result.jobs = sorted(live, key=lambda job: (job.plan.sequence, job.plan.id))
-    for job in result.finished:
-        result.sites.update(sites.get(job.plan.id, ()))
-    if any(job.plan.id not in sites for job in result.finished):
-        result.sites.update(cached_sites)
+    result.jobs = sorted(live, key=place_of)
+    finished = {job.plan.id for job in result.finished}
+    result.sites = frozenset().union(*(sites[job_id] for job_id in finished & sites.keys()))
+    if not finished <= sites.keys():
+        result.sites = result.sites.union(cached_sites)
     elif result.finished == list(cached.values()) and cached and result.sites != set(cached_sites):
         _contradicted(result, MANIFEST)
+    result.loose_names += (name for job_id in named.keys() - finished for name in files[job_id])
     if result.listing is not None:
         _account_for_files(result, result.listing, named)
     return result

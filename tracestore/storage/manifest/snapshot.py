@@ -13,12 +13,13 @@ from tracestore.errors import (
     IncompleteDatasetError,
     MissingFileError,
 )
-from tracestore.storage.fs.folder import Folder
+from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest.history import Record, history_of
 from tracestore.storage.manifest.records import Failure, Job, ShelfEntry, shelf_name
 from tracestore.storage.manifest.scan import FolderScan, scan_folder
 from tracestore.storage.manifest.splits import Splits
 from tracestore.storage.manifest.totals import Totals
+from tracestore.storage.manifest.updating import rescan
 from tracestore.storage.shelf.reader import Shelf
 
 logger = logging.getLogger(__name__)
@@ -93,13 +94,17 @@ def take_snapshot(
         own_job_finished: The caller has just written here, so an earlier job that is still
             running counts as an append.
     """
-    found = scan_folder(folder)
+    if own_job_finished and isinstance(folder, LocalFolder):
+        found = rescan(folder.path)
+    else:
+        found = scan_folder(folder)
     require_dataset(found)
     found.require_no_overlap()
     for error in found.recoverable_errors.values():
         logger.warning("%s; other records stand in for it, and `tracestore repair` mends it", error)
-    listed = {entry.name for job in found.finished for entry in job.shelves or ()}
     gaps, left_out = [], set()
+    suspects = found.finished if found.damage else ()
+    listed = {entry.name for job in suspects for entry in job.shelves or ()}
     for name, error in found.damage.items():
         if allow_incomplete and isinstance(error, MissingFileError):
             gaps.append(str(error))
@@ -107,13 +112,10 @@ def take_snapshot(
         elif not (allow_damage and name in listed):
             raise type(error)(f"{error}; `tracestore verify` lists all damage, `repair` mends it")
 
-    jobs, sites = [], set(found.sites)
+    jobs, sites = [], found.sites
     for place, job in enumerate(found.jobs):
         if job.shelves is not None:
-            kept = tuple(entry for entry in job.shelves if entry.name not in left_out)
-            cut_short = job.cut_short or kept != job.shelves
-            totals = job.totals if kept == job.shelves else None
-            jobs.append(replace(job, shelves=kept, cut_short=cut_short, totals=totals))
+            jobs.append(_without(job, left_out) if left_out else job)
             continue
         gaps.append(found.describe_unfinished(job.plan))
         if allow_incomplete:
@@ -124,7 +126,12 @@ def take_snapshot(
             raise IncompleteDatasetError(gaps[-1])
         else:
             warnings.warn(f"{gaps[-1]}. Its traces are left out", stacklevel=3)
-    return Snapshot(folder, tuple(jobs), frozenset(sites), tuple(gaps))
+    return Snapshot(folder, tuple(jobs), sites, tuple(gaps))
+
+
+def _without(job: Job, names: set[str]) -> Job:
+    kept = tuple(entry for entry in job.shelves or () if entry.name not in names)
+    return job if kept == job.shelves else replace(job, shelves=kept, cut_short=True, totals=None)
 
 
 def published_part(found: FolderScan, job: Job) -> tuple[Job, set[bytes]]:

@@ -1,34 +1,47 @@
-"""Keeping the manifest up to date, without reading every job's records again at each append."""
+"""Keeps the manifest up to date, at a cost that hardly grows with the jobs that are there already.
+
+A process remembers the finished jobs of the last few folders that it wrote to. While a folder's
+manifest is the one that it last read or wrote, it lists the folder and reads only the other jobs.
+"""
 
 from __future__ import annotations
 
 import os
+import random
+from bisect import insort
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
+from typing import TypeVar
 
-from tracestore.storage import checksummed_json
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest import records
-from tracestore.storage.manifest.records import MANIFEST
-from tracestore.storage.manifest.scan import FolderScan, scan_folder
+from tracestore.storage.manifest.records import MANIFEST, Job
+from tracestore.storage.manifest.scan import FolderScan, place_of, scan_folder
+from tracestore.storage.manifest.text import CHECKSUM_END, START, SitesText, manifest_text
 
-_ATTEMPTS = 3
+T = TypeVar("T")
+
+_ATTEMPTS, _FOLDERS = 3, 4
+#: Before a job begins, the sizes of so many of the remembered shelves are checked.
+_CHECKED_SHELVES = 32
 
 
 @dataclass(frozen=True)
-class _Settled:
-    """The finished jobs of a sound folder, as this process last wrote them into its manifest.
+class _Known:
+    """What this process knows of a sound folder.
 
     Attributes:
-        found: Has those jobs and their files alone.
-        shelves: The size of each of their shelves, by name.
+        manifest: The start of the manifest, up to the end of its checksum.
+        settled: Has only the finished jobs and their files.
     """
 
     manifest: bytes
-    found: FolderScan
-    shelves: dict[str, int]
+    settled: FolderScan
+    sites: SitesText
 
 
 class _Rest(LocalFolder):
@@ -39,74 +52,144 @@ class _Rest(LocalFolder):
         self._names = names
 
     def listing(self) -> dict[str, int]:
-        names = filter(records.parse_name, self._names)
-        return {name: os.stat(self.location(name)).st_size for name in names}
+        sizes = {}
+        for name in self._names:
+            with suppress(FileNotFoundError):  # Temporary files come and go.
+                sizes[name] = os.stat(self.location(name)).st_size
+        return sizes
 
 
-_last: _Settled | None = None
+_known: dict[Path, _Known] = {}
 
 
-def rescan(path: Path, *, thorough: bool, job: str | None = None) -> FolderScan:
-    """Like `scan_folder`, but it reads only what is new since this process wrote the manifest.
+def is_known(path: Path) -> bool:
+    """Says whether this process has found the folder sound, and no job has finished there since."""
+    return (known := _known.get(path)) is not None and known.manifest == _manifest_start(path)
+
+
+def rescan(path: Path, job: str | None = None, names: Collection[str] | None = None) -> FolderScan:
+    """Returns what `scan_folder` would, but reads only what is new to this process.
 
     Args:
-        thorough: The records matter, as when a job ends. Otherwise the sizes of the shelves do.
-        job: One that must be read from its own records in any case.
+        job: One that this process is finishing. It is read from its own records, and if anything
+            is amiss so are all others.
+        names: The files of that job and the loose names of an earlier scan. They spare listing the
+            folder, so a job that has begun since that scan may be missed.
     """
-    settled = _last
-    if settled is not None and job not in settled.found.parts:
-        with suppress(OSError):  # The full scan says what is wrong.
-            if found := _extended(path, settled, check_sizes=not thorough):
-                return found
-    return scan_folder(LocalFolder(path), thorough)
+    if not is_known(path):
+        manifest, names = _manifest_start(path), None
+        found = scan_folder(LocalFolder(path), thorough=bool(job and not manifest))
+        _remember(path, manifest, found)
+        if job is None or not manifest:
+            return found
+    with suppress(OSError):  # The full scan says what is wrong.
+        if (known := _known.get(path)) and (extended := _extended(path, known, job, names)):
+            return extended
+    _known.pop(path, None)
+    return scan_folder(LocalFolder(path), thorough=job is not None)
 
 
-def refresh_manifest(path: Path, job: str | None = None) -> None:
-    """Brings the manifest up to date. If two writers race, the later one sees it and retries.
+def refresh_manifest(
+    path: Path, job: str | None = None, names: Collection[str] | None = None
+) -> FolderScan:
+    """Brings the manifest up to date, and returns the folder as it then is. If two writers race,
+    the later one sees it and retries.
 
     Args:
         job: The only one that this process has changed, if there is such a one.
+        names: As for `rescan`. The folder is listed afterwards in any case.
     """
-    global _last
     with atomic.advisory_lock(path / MANIFEST, wait=2):
-        found = (
-            rescan(path, thorough=True, job=job) if job else scan_folder(LocalFolder(path), True)
-        )
+        found = rescan(path, job, names) if job else scan_folder(LocalFolder(path), True)
         for _ in range(_ATTEMPTS):
-            written = found.jobs
-            manifest = checksummed_json.seal(records.summary_to_json(written, found.sites))
+            known, written = _known.get(path), found.jobs
+            sites = (known.sites if known else SitesText()).updated(found.sites)
+            manifest = manifest_text(written, sites)
             atomic.publish(path / MANIFEST, manifest, replace=True)
-            _last = _settle(found, manifest)
-            found = rescan(path, thorough=True)
+            found.recoverable_errors.pop(MANIFEST, None)
+            _remember(path, manifest[:CHECKSUM_END], found, sites)
+            found = rescan(path, job) if job else scan_folder(LocalFolder(path), True)
             if found.jobs == written:
-                return
+                break
+    return found
 
 
-def _settle(found: FolderScan, manifest: bytes) -> _Settled | None:
-    if found.damage or found.recoverable_errors.keys() - {MANIFEST} or found.replaced:
-        return None
-    parts = {job.plan.id: found.parts.get(job.plan.id, set()) for job in found.finished}
-    files = {name: size for name, size in (found.listing or {}).items() if name[:16] in parts}
-    files[MANIFEST] = len(manifest)
-    shelves = {name: size for name, size in files.items() if name.endswith(".sqlite")}
-    settled = FolderScan(found.folder, files, found.finished, found.sites, parts)
-    return _Settled(manifest, settled, shelves)
+def _manifest_start(path: Path) -> bytes:
+    """Returns the manifest up to the end of its checksum, or nothing if it doesn't begin so."""
+    with suppress(OSError), open(path / MANIFEST, "rb", buffering=0) as file:
+        if (start := file.read(CHECKSUM_END)).startswith(START):
+            return start
+    return b""
 
 
-def _extended(path: Path, settled: _Settled, check_sizes: bool) -> FolderScan | None:
-    """None unless all that was settled is as it was, and nothing is wrong with what is new."""
-    old, folder = settled.found, LocalFolder(path)
+def _remember(
+    path: Path, manifest: bytes, found: FolderScan, sites: SitesText | None = None
+) -> None:
+    earlier = _known.pop(path, None)
+    if not manifest or _has_faults(found) or found.overlaps:
+        return
+    listing, parts = dict(found.listing or {}), dict(found.parts)
+    for name in found.loose_names:
+        del listing[name]
+        if parsed := records.parse_name(name):
+            parts.pop(parsed[0], None)
+    settled = FolderScan(found.folder, listing, found.finished, found.sites, parts, found.replaced)
+    for oldest in list(_known)[: 1 - _FOLDERS]:
+        _known.pop(oldest, None)
+    _known[path] = _Known(manifest, settled, sites or (earlier.sites if earlier else SitesText()))
+
+
+def _extended(
+    path: Path, known: _Known, job: str | None, names: Collection[str] | None
+) -> FolderScan | None:
+    """Returns None unless all that was settled is as it was, and nothing is wrong with the rest."""
+    old = known.settled
     assert old.listing is not None
-    if old.folder.location() != folder.location() or folder.read(MANIFEST) != settled.manifest:
+    listed = os.listdir(path) if names is None else names
+    rest = set(filterfalse(old.listing.__contains__, listed))
+    if names is None and len(listed) - len(rest) != len(old.listing):
         return None
-    names = set(os.listdir(path))
-    if not old.listing.keys() <= names:
+    if job is None and not _sizes_agree(path, old):
         return None
-    if check_sizes and any(os.stat(f"{path}/{n}").st_size != s for n, s in settled.shelves.items()):
+    if settled := old.job(job) if job in old.parts else None:
+        own = scan_folder(_Rest(path, _files_of(settled)), thorough=True)
+        if _has_faults(own) or own.jobs != [settled]:
+            return None
+    new = scan_folder(_Rest(path, rest - {MANIFEST}), thorough=True)
+    if (
+        _has_faults(new)
+        or new.replaced
+        or any(j in old.parts or j in old.replaced for j in new.parts)
+    ):
         return None
-    new = scan_folder(_Rest(path, names.difference(old.listing)), thorough=True)
-    if new.damage or new.recoverable_errors or new.replaced or new.parts.keys() & old.parts.keys():
-        return None
-    jobs = sorted(old.jobs + new.jobs, key=lambda job: (job.plan.sequence, job.plan.id))
-    listing = old.listing | (new.listing or {})
-    return FolderScan(folder, listing, jobs, old.sites | new.sites, old.parts | new.parts)
+    jobs = old.jobs.copy()
+    for each in new.jobs:
+        insort(jobs, each, key=place_of)
+    sites = old.sites if new.sites <= old.sites else old.sites | new.sites
+    listing, parts = old.listing | (new.listing or {}), old.parts | new.parts
+    found = FolderScan(old.folder, listing, jobs, sites, parts, old.replaced)
+    found.loose_names = new.loose_names
+    if all(each.plan.id == job for each in new.finished):
+        found.overlaps = {}  # Only copying makes jobs overlap.
+    return found
+
+
+def _has_faults(found: FolderScan) -> bool:
+    return bool(found.damage or found.recoverable_errors or found.replaced & found.parts.keys())
+
+
+def _files_of(job: Job) -> set[str]:
+    shelves = (entry.name for entry in job.shelves or ())
+    return {records.plan_name(job.plan.id), records.done_name(job.plan.id), *shelves}
+
+
+def _sizes_agree(path: Path, settled: FolderScan) -> bool:
+    """Looks at a random few of the shelves. Whatever opens the dataset looks at them all."""
+    jobs = _few(settled.jobs)
+    entries = _few([entry for job in jobs for entry in job.shelves or ()])
+    return all(os.stat(f"{path}/{entry.name}").st_size == entry.size for entry in entries)
+
+
+def _few(items: list[T]) -> list[T]:
+    # A generator of its own takes no draw from the user's.
+    return random.Random().sample(items, min(len(items), _CHECKED_SHELVES))
