@@ -7,6 +7,11 @@ import operator
 from numbers import Real
 from typing import Any
 
+from tracestore.trace import limits
+
+#: An argument of one of these names has the same limit in every function that takes it.
+_LIMITS = {"num_traces_per_file": limits.SHELF_TRACES}
+
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises an error that names the argument."""
@@ -15,6 +20,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     number = operator.index(value)
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if name in _LIMITS:
+        limits.check(name, number, _LIMITS[name])
     return number
 
 
