@@ -79,10 +79,9 @@ def new_plan(
     # A sort or a map passes on its sources' metadata, which an earlier release didn't limit.
     metadata = dict(metadata or {}) if kind in DERIVED else plain(metadata)
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, metadata)
-    derived = [job.plan for job in found.jobs if job.plan.kind in DERIVED]
-    merged = any(plan.mark in each.merged for each in derived if each.kind == "sort")
+    merged = any(plan.mark in each.merged for each in found.derived if each.kind == "sort")
     require_not_sorted(found, kind, identity, merged)
-    if not plan.is_derived and any(each.is_mapped for each in derived):
+    if not plan.is_derived and any(each.is_mapped for each in found.derived):
         raise JobConflictError(
             f"the traces in {found.folder.location()} went through a map, and new ones wouldn't "
             "have; write them to another folder, map that, and sort the two together"

@@ -53,7 +53,8 @@ def _refuse_huge(metadata: dict[str, Any]) -> None:
         _require_within("values", values, MOST_VALUES)
         _require_within("bytes", characters, MOST_BYTES)
         dicts = (each.values() for each in holders if isinstance(each, dict))
-        level = list(chain(*holders, *dicts))
+        if not (level := list(chain(*holders, *dicts))):
+            return
 
 
 def _require_within(unit: str, found: int, limit: int) -> None:

@@ -72,7 +72,7 @@ def refuse_reordered(found: FolderScan, chunks: list[Rows]) -> None:
 def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
     """Raises if a sort in the folder holds a writer's job that began with the same trace. The sort
     has lost the order in which the rest would be compared."""
-    sorts = [job.plan for job in found.jobs if job.plan.kind == "sort"]
+    sorts = [plan for plan in found.derived if plan.kind == "sort"]
     location = found.folder.location()
     firsts = {each.options.get("first") for plan in sorts for each in plan.sources(location)}
     if firsts and first_digest(first) in firsts and are_continuous(first.cut(0, 1)):

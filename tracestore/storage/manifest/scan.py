@@ -49,6 +49,11 @@ class FolderScan:
     def finished(self) -> list[Job]:
         return [job for job in self.jobs if job.shelves is not None]
 
+    @property
+    def derived(self) -> list[Plan]:
+        """The plan of the folder's sort or map, if any. In a sound folder it is the first job."""
+        return [job.plan for job in self.jobs[:1] if job.plan.is_derived]
+
     @cached_property
     def overlaps(self) -> dict[str, str]:
         present = [job for job in self.finished if job.plan.id in self.parts]
