@@ -11,7 +11,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.tally import as_floats
 from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.shelf.connections import Connections
@@ -107,14 +108,8 @@ class Imported:
 
     def __init__(self, found: FolderScan, entry: ShelfEntry, marks: FileMarks) -> None:
         self._folder, self.entry, self.marks = found.folder, entry, marks
-        with closing(Shelf(self._folder, entry, Connections(1))) as shelf:
-            back, blocks = _read(shelf, np.arange(min(HEAD, entry.count)))
-            chunks = list(blocks)
-        first = chunks[0].cut(0, 1)
-        self.origin, self.row, _ = columns.IDENTITY_STRUCT.unpack(first.data(columns.IDENTITY))
-        self.head = Digests(*(each[back] for each in Digests.of(chunks)))
-        self.signatures = set() if self.row else resemblance.signatures(_sample(back, chunks))
-        self.sites = _sites(first)
+        start = _start_of(found.folder.location(), entry)
+        self.origin, self.row, self.head, self.signatures, self.sites = start
 
     @cached_property
     def sample(self) -> Sample:
@@ -303,6 +298,20 @@ def refuse_sorted(
         most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
         if (all(held) or most) and are_continuous(file.head):
             raise refusal(file.where)
+
+
+@lru_cache(maxsize=1 << 12)
+def _start_of(path: str, entry: ShelfEntry) -> tuple[int, int, Digests, set[int], list[bytes]]:
+    """Returns what `Imported` knows of a shelf's first traces. It is kept, since a program may
+    import thousands of files one at a time."""
+    with closing(Shelf(LocalFolder(path), entry, Connections(1))) as shelf:
+        back, blocks = _read(shelf, np.arange(min(HEAD, entry.count)))
+        chunks = list(blocks)
+    first = chunks[0].cut(0, 1)
+    origin, row, _ = columns.IDENTITY_STRUCT.unpack(first.data(columns.IDENTITY))
+    head = Digests(*(each[back] for each in Digests.of(chunks)))
+    signatures = set() if row else resemblance.signatures(_sample(back, chunks))
+    return origin, row, head, signatures, _sites(first)
 
 
 def _read(shelf: Shelf, places: np.ndarray) -> tuple[np.ndarray, Iterator[Rows]]:

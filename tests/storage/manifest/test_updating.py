@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 from torch.distributions import Normal
 
@@ -150,3 +151,13 @@ def test_the_folder_is_replaced_in_between(tmp_path):
     shutil.rmtree(tmp_path / "data")
     assert len(write(tmp_path / "data", [numbered(1)])) == 1
     assert in_manifest(tmp_path / "data") == (1, 1)
+
+
+def test_an_import_does_not_open_the_earlier_shelves_again(tmp_path, monkeypatch):
+    counts, opened = counted(monkeypatch, (LocalFolder, "lease")), []
+    for number in range(6):
+        source = tmp_path / f"{number}.npz"
+        np.savez(source, theta=np.random.default_rng(number).random(10))
+        ts.import_dataset(source, tmp_path / "data", latents=["theta"])
+        opened.append(counts.pop("lease"))
+    assert opened[5] == opened[2]
