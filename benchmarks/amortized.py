@@ -5,7 +5,9 @@
 For a task of sbibm, our network and each of sbi's density estimators train on the same simulations
 until they stop by themselves. Their accuracy is the mean log density of fresh true parameters,
 where higher is better. They then take turns at 1,000 draws for each of 1,000 observations, with
-`network.sample` and sbi's `sample_batched`. Ours includes its checks.
+`network.sample` and sbi's `sample_batched`. Ours includes its checks. sbi is at its quickest, with
+`reject_outside_prior=False`, so some of its draws lie outside the prior. Its default call rejects
+those, and is timed once, for at most `--patience` seconds.
 
 `scalar` times a million draws of one number. `calibration` times 1,000 traces of a model of two
 numbers, and of one whose runs differ in structure, so that the model has to run. All times are
@@ -62,14 +64,29 @@ def against_sbi(name, folder, options):
     network = trained(ts.OfflineDataset(folder))
     calls = {"tracestore": partial(network.sample, {"x": observed}, COUNT, batched=True)}
     scores = {"tracestore": network.log_prob({"theta": true, "x": observed})}
+    defaults = {}
     for kind in ESTIMATORS:
         trainer = NPE(prior, posterior_nn(kind), show_progress_bars=False, tracker=_Silent())
         estimator = trainer.append_simulations(theta, x).train()
         sample = trainer.build_posterior().sample_batched
-        calls[f"sbi {kind}"] = partial(sample, (COUNT,), observed, show_progress_bars=False)
-        scores[f"sbi {kind}"] = estimator.log_prob(true[None], observed)
+        sample = partial(sample, (COUNT,), observed, show_progress_bars=False)
+        calls[label := f"sbi {kind}"] = partial(sample, reject_outside_prior=False)
+        scores[label] = estimator.log_prob(true[None], observed)
+        limited = partial(sample, max_sampling_time=options.patience)
+        defaults[label] = {"seconds_by_default": seconds_unless_stopped(limited)}
     seconds = timed(calls, options.repeats)
-    return {k: {"seconds": seconds[k], "log_density": scores[k].mean().item()} for k in calls}
+    return {
+        k: {"seconds": seconds[k], "log_density": scores[k].mean().item(), **defaults.get(k, {})}
+        for k in calls
+    }
+
+
+def seconds_unless_stopped(call):
+    """Returns the seconds of a call, or -1 if sbi gives up."""
+    try:
+        return timed({"": call}, 1)[""]
+    except RuntimeError:
+        return -1
 
 
 class _Silent:
@@ -104,7 +121,7 @@ def calibrating(folder, options):
 
 def main():
     own = {"scalar": scalar, "calibration": calibrating}
-    options = harness.arguments(__doc__, (*TASKS, *own), repeats=3, simulations=10_000)
+    options = harness.arguments(__doc__, (*TASKS, *own), repeats=3, simulations=10_000, patience=60)
     options.data.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", module="sbi|nflows|__main__")
     results = {}

@@ -155,6 +155,9 @@ def test_a_model_that_branches_is_run(tmp_path):
     assert 60 < report.ranks["size"].isnan().sum() < 140
     with pytest.raises(ValueError, match="can't propose 'on'"):
         calibration(InferenceNetwork(test, infer="size"), test, **options)
+    summed = ts.map_dataset(lambda batch: {"twice": 2 * batch["y"]}, test, tmp_path / "summed")
+    with pytest.raises(ValueError, match="doesn't observe 'twice'"):
+        calibration(InferenceNetwork(summed), summed, **options)
     other = calibration(network, simulated(bursts, 200, 1, kwargs={"share": 0.95}), **options)
     assert other.findings["made(size)"] == "shifted"
 

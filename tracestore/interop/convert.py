@@ -24,10 +24,10 @@ from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
 from tracestore.jobs.results import quoted
-from tracestore.storage.fs.folder import LocalFolder, Location, local_path
+from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job
-from tracestore.storage.manifest.scan import scan_folder
+from tracestore.storage.manifest.updating import rescan
 from tracestore.storage.manifest.snapshot import published_part
 from tracestore.trace.site import CONTROLLED, OBSERVED, parse_site
 
@@ -98,7 +98,7 @@ def convert(
         ]
         _allow_only(given, f"{found[0][1].suffixes[0]} files", *allowed)
         path = local_path(destination)
-        jobs = scan_folder(LocalFolder(path)).jobs if path.is_dir() else []
+        jobs = rescan(path).jobs if path.is_dir() else []
         importer = ArrayImporter(found, roles, text, _metadata_of(jobs), _earlier_sources(jobs))
         _require_still_text(path, importer.text_columns)
         run_import(importer, destination, engine)

@@ -148,9 +148,10 @@ class _Run:
         finished = True
         for plan in plans:
             self._current = 0
-            self._write(plan, todo[plan.id])
-            vet = partial(self._vet, todo[plan.id])
-            finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=vet)
+            if plan is plans[-1] or not _is_settled(found, plan):
+                self._write(plan, todo[plan.id])
+                vet = partial(self._vet, todo[plan.id])
+                finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=vet)
             before = found.job(plan.id)
             self._earlier += self._current or len(before.failures if before else ())
         for doubt in self._simulation.simulator.handler.doubts(self._counts) if left else ():
@@ -287,6 +288,12 @@ def _is_open(found: FolderScan, job_id: str) -> bool:
     return job is not None and not found.is_whole(job)
 
 
+def _is_settled(found: FolderScan, plan: Plan) -> bool:
+    """Says whether a job is finished and sound, so that extending its seed can leave it alone."""
+    job = found.job(plan.id)
+    return job is not None and found.is_whole(job) and not found.recoverable_errors
+
+
 def _claim_seed(
     path: Path, found: FolderScan, call: Call, wanted: dict[str, Any], held: ExitStack
 ) -> int:
@@ -360,7 +367,8 @@ def _chain(
     """The plans that cover the seed's traces, beginning those that are new."""
     seed, stop, chain, start = recipe["seed"], request["num_traces"], [], 0
     while start < stop:
-        held.enter_context(lifecycle.running(path, lifecycle.job_id("generate", [seed, start])))
+        if start not in begun or not _is_settled(found, begun[start]):
+            held.enter_context(lifecycle.running(path, lifecycle.job_id("generate", [seed, start])))
         if start not in begun:
             end = min(later for later in (*begun, stop) if later > start)
             size = _file_size(request, end - start, tasks, recipe.get("vectorize"))

@@ -187,6 +187,14 @@ def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Dra
         parts.append(made.batch)
     runs = joined(parts)
     require_same_build(core, runs)
+    recorded = {core.addresses[address].observation for address in runs.by_address("observed")}
+    for address in observations:
+        number = core.addresses[address].observation
+        if number not in recorded and core.blueprint.observations[number].required:
+            raise ValueError(
+                f"the model doesn't observe {names.get(address, address)!r}. If map_dataset added "
+                "it to the traces, pass a model that records it too"
+            )
     first = np.flatnonzero(np.arange(len(runs)) % count < _SCORED_DRAWS)
     return _Drawn(_choices(core, runs), batch, reweighted_rows(runs, first))
 
