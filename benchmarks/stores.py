@@ -119,7 +119,7 @@ class Comparison:
             assert theirs <= ours if peer.count < 2 * MOST_ROWS else theirs & ours, label
 
     def ours(self):
-        """The loaders at their defaults, which read and check every block in every epoch."""
+        """The loaders at their defaults, which keep a dataset that fits in memory decoded."""
         loaders = {
             "tracestore": ts.make_loader(self.dataset, self.batch_size),
             "tracestore, stream": ts.TraceStream(self.sorted, self.batch_size),
@@ -137,12 +137,24 @@ class Comparison:
 
     def warm(self):
         runners = {label: partial(self.touch, loader) for label, loader in self.ours().items()}
+        runners["tracestore, first epoch"] = self.first_epoch()
         runners |= {label: self.reader(peer) for label, peer in self.peers.items()}
         if self.is_table:
             runners["np.memmap[rows]"] = self.indexed_memmap()
         for run in runners.values():
             run()
         return race(runners, self.options.repeats)
+
+    def first_epoch(self):
+        """A function that reads and checks every block, as it must if the dataset is large."""
+        dataset = ts.OfflineDataset(self.sorted)
+        loader = ts.make_loader(dataset, self.batch_size)
+
+        def run():
+            dataset.close()
+            return self.touch(loader)
+
+        return run
 
     def indexed_memmap(self):
         """The usual way to write it, which is slower than the `take` of the peer "memmap"."""

@@ -27,8 +27,8 @@ from tracestore.jobs.results import quoted
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job
-from tracestore.storage.manifest.updating import rescan
 from tracestore.storage.manifest.snapshot import published_part
+from tracestore.storage.manifest.updating import rescan
 from tracestore.trace.site import CONTROLLED, OBSERVED, parse_site
 
 _FLAGS = {
