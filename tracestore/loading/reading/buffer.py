@@ -14,7 +14,8 @@ from tracestore.lazy import cached_property
 from tracestore.loading.reading.plan import Extent
 from tracestore.storage.block_cache import BUFFER_SHARE, KEPT_SHARE
 from tracestore.storage.columnar.block import Block
-from tracestore.storage.columnar.gathering import BlockPool, ColumnPool, Pool
+from tracestore.storage.columnar.columns import boundaries, large_columns
+from tracestore.storage.columnar.gathering import BlockPool, ColumnPool, Pool, most_columns
 from tracestore.storage.columnar.growing import SMALL
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
@@ -43,9 +44,8 @@ class Buffer:
         self._pool = self._lasting_pool()
         fits = extent.sizes.sum() <= 2 * BUFFER_SHARE * store.cache.limit
         if self._pool is None and fits and not is_sparse:
-            # Observations that aren't wanted shouldn't be decoded, however small they are.
-            is_small = self.row_bytes <= SMALL and not store.site_table.hidden
-            self._pool = (ColumnPool if is_small else BlockPool)(int(extent.lengths.sum()))
+            kind = ColumnPool if self.row_bytes <= SMALL and self._suits_columns else BlockPool
+            self._pool = kind(int(extent.lengths.sum()), self.row_bytes)
         self._unread = deque[int]() if self._pool is None else deque(self._absent(self._pool))
 
     @property
@@ -90,6 +90,26 @@ class Buffer:
         pieces = self._pool.select(rows, edges, used)
         return [Rows([piece], piece[2] - piece[1], store.site_table) for piece in pieces]
 
+    def bytes_held_by(self, places: np.ndarray) -> int:
+        """Returns about how much memory the rows at some places take, beyond the pool. Rows that
+        are read without a pool hold on to their whole blocks."""
+        if self._pool is not None:
+            return self.row_bytes * len(places)
+        blocks = self._block_edges.searchsorted(places, side="right") - 1
+        return int(self._extent.sizes[np.unique(blocks)].sum())
+
+    @cached_property
+    def _block_edges(self) -> np.ndarray:
+        return boundaries(self._extent.counts)
+
+    @property
+    def _suits_columns(self) -> bool:
+        """Whether every column is wanted, and there aren't too many to put them end to end."""
+        site_table = self._store.site_table
+        large = set(site_table.site_addresses[site_table.large > 0])
+        width, _ = large_columns(len(large))
+        return not site_table.hidden and width <= most_columns(self.row_bytes)
+
     @cached_property
     def _rows(self) -> np.ndarray:
         """For each place, its row in the pool, or else its position in the store. It is negative
@@ -118,16 +138,17 @@ class Buffer:
         store = self._store
         if not store.may_fit:
             return None
-        # Observations that aren't wanted stay stored, beside the decoded form of the others.
-        hides = bool(store.site_table.hidden)
-        room = KEPT_SHARE * store.cache.limit / (2 if hides else 1)
-        if store.pool is None and self.row_bytes * store.count <= room:
-            store.pool = BlockPool(store.count) if hides else ColumnPool(store.count, lasting=True)
-        if (pool := store.pool) is None or (
-            pool.size + self._extent.sizes[self._absent(pool)].sum() > room
-        ):
-            store.pool, store.may_fit = None, False
-        return store.pool
+        pool = store.pool
+        as_columns = self._suits_columns if pool is None else isinstance(pool, ColumnPool)
+        # Blocks keep their stored form beside the decoded one.
+        room = KEPT_SHARE * store.cache.limit / (1 if as_columns else 2)
+        if pool is None and self.row_bytes * store.count <= room:
+            shape = store.count, self.row_bytes
+            pool = ColumnPool(*shape, lasting=True) if as_columns else BlockPool(*shape)
+        if pool is None or pool.size + self._extent.sizes[self._absent(pool)].sum() > room:
+            pool, store.may_fit = None, False
+        store.pool = pool
+        return pool
 
 
 def read_records(store: Store, blocks: Iterable[BlockId]) -> Records:

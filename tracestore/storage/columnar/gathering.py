@@ -16,12 +16,21 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.storage.columnar.block import Block
-from tracestore.storage.columnar.columns import EMPTY, Column
+from tracestore.storage.columnar.columns import EMPTY, LARGE, Column
 from tracestore.storage.columnar.growing import SMALL, GrowingColumn
 from tracestore.storage.columnar.rows import Piece, Table
 
 #: The size of a column's cells is estimated from about so many blocks.
 _PROBES = 8
+
+
+def most_columns(row_bytes: int) -> int:
+    """Returns how many columns are worth putting end to end, for rows of this mean size.
+
+    Each large observation of a trace has two columns. They may take 8 bytes for every row, however
+    few rows have the observation, so together they are kept to a quarter of the rows' size.
+    """
+    return LARGE + max(row_bytes // 32, 2)
 
 
 class Pool(ABC):
@@ -30,13 +39,14 @@ class Pool(ABC):
 
     Args:
         capacity: The most rows that it will hold.
+        row_bytes: About how large a row is when it is decoded.
 
     Attributes:
         size: The decoded bytes of the blocks.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._count = capacity, 0
+    def __init__(self, capacity: int, row_bytes: int) -> None:
+        self._capacity, self._row_bytes, self._count = capacity, row_bytes, 0
         #: For each block's position in the store, the number of its first row here.
         self._first_rows: dict[int, int] = {}
         self.size = 0
@@ -50,7 +60,7 @@ class Pool(ABC):
         return np.fromiter(found, np.int64, len(positions))
 
     def add(self, position: int, block: Block, size: int) -> None:
-        """Adds a block. If that raises, the pool is unchanged."""
+        """Adds a block. If that raises or is interrupted, the pool has the rows that it had."""
         self._add(block)
         self._first_rows[position] = self._count
         self._count += block.count
@@ -67,6 +77,9 @@ class Pool(ABC):
     @abstractmethod
     def _add(self, block: Block) -> None: ...
 
+    def _new_column(self, number: int) -> GrowingColumn:
+        return GrowingColumn(number, self._capacity, self._capacity * self._row_bytes)
+
 
 class ColumnPool(Pool):
     """Holds every column end to end, and lets go of the blocks.
@@ -76,8 +89,8 @@ class ColumnPool(Pool):
             first read. Otherwise they get all columns at once, so that none keeps the pool alive.
     """
 
-    def __init__(self, capacity: int, lasting: bool = False) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int, row_bytes: int, lasting: bool = False) -> None:
+        super().__init__(capacity, row_bytes)
         self._lasting = lasting
         self._columns: list[GrowingColumn] = []
 
@@ -92,17 +105,17 @@ class ColumnPool(Pool):
 
     def _add(self, block: Block) -> None:
         for number in range(len(self._columns), block.width):
-            self._columns.append(GrowingColumn(number, self._capacity, self._count))
+            self._columns.append(self._new_column(number))
         decoded = [column.decode(block) for column in self._columns]
         for column, cells in zip(self._columns, decoded):
-            column.append(block, cells)
+            column.append(block, cells, self._count)
 
 
 class BlockPool(Pool):
     """Holds the blocks. A column of small cells is put end to end once it is known to be used."""
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int, row_bytes: int) -> None:
+        super().__init__(capacity, row_bytes)
         self._blocks: list[Block] = []
         #: For each row, its block and its number there.
         self._homes, self._rows = np.empty(capacity, object), np.empty(capacity, np.int32)
@@ -128,15 +141,18 @@ class BlockPool(Pool):
         self._blocks.append(block)
 
     def _column(self, number: int) -> GrowingColumn | None:
-        """Returns a column of all the blocks, or None if its cells are large or malformed."""
+        """Returns a column of all the blocks, or None if it is better left in them."""
+        if number >= most_columns(self._row_bytes):
+            return None
         try:
             if number not in self._columns:
                 probes = self._blocks[:: len(self._blocks) // _PROBES + 1]
                 is_large = sum(len(each[number].data) - SMALL * each.count for each in probes) > 0
-                self._columns[number] = None if is_large else GrowingColumn(number, self._capacity)
+                self._columns[number] = None if is_large else self._new_column(number)
             if (column := self._columns[number]) is not None:
-                for block in self._blocks[column.blocks :]:
-                    column.append(block, column.decode(block))
+                while column.count < self._count:
+                    block = self._homes[column.count]
+                    column.append(block, column.decode(block), column.count)
         except CorruptDatasetError:
             self._columns[number] = None  # Only the batches that need the bad block should fail.
         return self._columns[number]

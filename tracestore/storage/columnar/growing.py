@@ -13,8 +13,6 @@ from tracestore.storage.columnar.columns import Buffer, Column, boundaries, colu
 
 #: Up to so many bytes, array operations copy a cell or a row sooner than a Python step for each.
 SMALL = 512
-#: An allocation is at most so many times as large as what it must hold at first.
-_MOST_GROWTH = 1 << 11
 
 
 class _Layout(NamedTuple):
@@ -25,12 +23,14 @@ class _Layout(NamedTuple):
         stride: The size of every cell, unless there are offsets.
         offsets: Where each row's cell starts, and where the last one ends.
         unit: The largest power of two up to 8 that divides all the offsets.
+        mark: If there is one cell, the `repeat_mark` of a block that has it.
     """
 
     cell: bytes | None
     stride: int = 0
     offsets: np.ndarray | None = None
     unit: int = 8
+    mark: object = None
 
 
 class GrowingColumn:
@@ -43,22 +43,20 @@ class GrowingColumn:
     Args:
         number: Which column of the blocks this is.
         capacity: The most rows that it will hold.
-        empty_rows: How many rows with empty cells it starts with.
+        expected: About how many bytes all the columns will take together.
 
     Attributes:
-        blocks: How many blocks have been appended.
+        count: The row at which the latest block ends.
     """
 
-    def __init__(self, number: int, capacity: int, empty_rows: int = 0) -> None:
-        self._number, self._capacity, self._count = number, capacity, empty_rows
-        self._layout, self._data, self._used = _Layout(b""), memoryview(b""), 0
-        #: While all cells are equal, the `repeat_mark` of the last block.
-        self._mark: object = None
-        self.blocks = 0
+    def __init__(self, number: int, capacity: int, expected: int) -> None:
+        self._number, self._capacity, self._expected = number, capacity, expected
+        self._layout, self._data, self.count = _Layout(b""), memoryview(b""), 0
 
     def decode(self, block: Block) -> Column | None:
         """Returns a block's cells for `append`, or None if they only repeat the one cell here."""
-        if self._mark is not None and self._mark == block.repeat_mark(self._number):
+        mark = self._layout.mark
+        if mark is not None and mark == block.repeat_mark(self._number):
             return None
         cells = block.decode(self._number)
         if cells.offsets is not None:
@@ -68,16 +66,16 @@ class GrowingColumn:
                 raise CorruptDatasetError(f"{block.location}: the {name} column is out of order")
         return cells
 
-    def append(self, block: Block, cells: Column | None) -> None:
+    def append(self, block: Block, cells: Column | None, start: int) -> None:
+        """Stores a block's cells from row `start` on. They replace any that an interrupted caller
+        has left there. If this is the first block, the rows before it are empty."""
         if cells is not None:
-            self._layout = self._appended(cells, block.count)
-            self._mark = None if self._layout.cell is None else block.repeat_mark(self._number)
-        self._count += block.count
-        self.blocks += 1
+            self._layout = self._appended(block, cells, start)
+        self.count = start + block.count
 
     def take(self, rows: np.ndarray) -> Column:
         """Returns a writable copy of some rows, in the given order."""
-        cell, stride, offsets, unit = self._layout
+        cell, stride, offsets, unit, _ = self._layout
         if cell is not None:
             return Column(memoryview(bytearray(cell) * len(rows)), stride, None)
         data = self._data
@@ -94,18 +92,18 @@ class GrowingColumn:
         words = np.frombuffer(data, f"u{unit}", len(data) // unit)
         return Column(words.take(sources).view(np.uint8).data, 0, edges.data)
 
-    def _appended(self, cells: Column, count: int) -> _Layout:
+    def _appended(self, block: Block, cells: Column, start: int) -> _Layout:
         """Stores some rows after the others, and returns the layout that describes them all."""
-        cell, stride, offsets, unit = self._layout
-        start, stop = self._count, self._count + count
+        cell, stride, offsets, unit, _ = self._layout
+        count, stop = block.count, start + block.count
         if not start:
-            cell, stride = cells.data[: cells.stride].tobytes(), cells.stride
+            cell, stride, offsets = cells.data[: cells.stride].tobytes(), cells.stride, None
         has_stride = cells.offsets is None and cells.stride == stride
         if cell is not None:
             if has_stride and (cell * count).startswith(cells.data):
-                return _Layout(cell, stride)
-            self._write(cell * start, start)
-        self._write(cells.data, stop)
+                return _Layout(cell, stride, mark=block.repeat_mark(self._number))
+            self._write(cell * start, 0, start)
+        self._write(cells.data, start * stride if offsets is None else offsets.item(start), stop)
         if offsets is None:
             if has_stride:
                 return _Layout(None, stride)
@@ -115,15 +113,15 @@ class GrowingColumn:
         np.add(own, offsets[start], out=offsets[start : stop + 1], dtype=np.int64)
         return _Layout(None, 0, offsets, math.gcd(np.bitwise_or.reduce(own).item(), unit))
 
-    def _write(self, data: Buffer, rows: int) -> None:
-        """Appends bytes, after which the data holds so many rows."""
+    def _write(self, data: Buffer, at: int, rows: int) -> None:
+        """Stores bytes from an offset on, after which the data holds so many rows."""
         if not len(data):
             return
-        end = self._used + len(data)
+        end = at + len(data)
         if end > len(self._data):
-            # Room that is never written to takes no memory.
-            grown = np.empty(end * min(self._capacity // rows + 1, _MOST_GROWTH), np.uint8).data
-            grown[: self._used] = self._data[: self._used]
+            # Room that is never written to takes no memory, but the system refuses far too much.
+            size = min(end * (self._capacity // rows + 1), 2 * max(self._expected, end))
+            grown = np.empty(size, np.uint8).data
+            grown[:at] = self._data[:at]
             self._data = grown
-        self._data[self._used : end] = data
-        self._used = end
+        self._data[at:end] = data
