@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
@@ -30,6 +30,8 @@ Buffers = Iterator[tuple[Buffer, Iterator[Batch]]]
 
 #: A chunk has about so many bytes, however small a batch is.
 CHUNK_BYTES = 1 << 20
+#: What the Python objects of a batch take, and those of each tensor that is made ahead for it.
+_BATCH_BYTES, _TENSOR_BYTES = 2048, 512
 #: The thread can be stopped after it has read so many blocks.
 _BLOCKS_AT_ONCE = 32
 #: The next buffer is read between the chunks of this part of the current one.
@@ -52,7 +54,7 @@ class Executor:
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (self._store,)
 
-    def batches(self, plan: Plan) -> Iterator[Batch]:
+    def batches(self, plan: Plan) -> Generator[Batch, None, None]:
         """Yields a plan's batches, which a thread reads and decodes ahead."""
         store = self._store
         room = int(READY_SHARE * store.cache.limit)
@@ -118,17 +120,26 @@ class Executor:
         while buffer.unread:
             buffer.read(_BLOCKS_AT_ONCE)
             yield None
-        # A large observation is stored without its zeros.
-        widest = int(self._store.site_table.large_sizes.max(initial=1))
-        batch_bytes = max(buffer.row_bytes, widest) * fill.edges[1]
-        at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // batch_bytes, 1)
-        if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.
-            at_once = 1
-        keys_fit = batch_bytes <= BUFFER_SHARE * limit
-        for start in range(0, len(wanted), at_once):
-            numbers = wanted[start : start + at_once]
-            chunk = self._chunk(fill, buffer, numbers, self._keys if keys_fit else ())
-            yield chunk, batch_bytes * len(numbers)
+        while wanted:
+            keys, places = self._keys, fill.places_of(wanted.start)
+            size = max(buffer.bytes_held_by(places), self._large_bytes(keys) * len(places))
+            size += _BATCH_BYTES + _TENSOR_BYTES * len(keys)
+            at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // size, 1)
+            if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.
+                at_once = 1
+            numbers, wanted = wanted[:at_once], wanted[at_once:]
+            chunk = self._chunk(fill, buffer, numbers, keys if size <= BUFFER_SHARE * limit else ())
+            yield chunk, size * len(numbers)
+
+    def _large_bytes(self, keys: tuple[str, ...]) -> int:
+        """Returns the most that a trace's large observations at some keys take as tensors, or its
+        largest one if that is more. They are stored without their zeros."""
+        site_table = self._store.site_table
+        sizes = site_table.large_sizes
+        if not (widest := int(sizes.max(initial=0))):
+            return 0
+        sites = (site_table.by_address.get(key) or site_table.by_name.get(key, []) for key in keys)
+        return max(sum(int(sizes[own].max(initial=0)) for own in sites), widest)
 
     def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
         first, last = fill.edges[numbers.start], fill.edges[numbers.stop]

@@ -103,8 +103,11 @@ class Fill:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
+    def places_of(self, batch: int) -> np.ndarray:
+        return self.places[self.edges[batch] : self.edges[batch + 1]]
+
     def indices_of(self, batch: int) -> list[int]:
-        return self.indices.take(self.places[self.edges[batch] : self.edges[batch + 1]]).tolist()
+        return self.indices.take(self.places_of(batch)).tolist()
 
 
 #: The fills in order, each with the numbers of its batches that are wanted. A last fill of which
