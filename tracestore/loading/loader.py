@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from itertools import chain, pairwise, repeat
 from operator import itemgetter
@@ -97,21 +98,21 @@ class TraceLoader:
     def __repr__(self) -> str:
         return f"<TraceLoader over {self.dataset!r}, epoch {self.epoch}>"
 
-    def _deliver(self, steps: Iterator[Step]) -> Iterator[Any]:
-        for batch in steps:
-            if batch is not None:
-                self.skipped += batch.skipped
-                if self._transform is None:
-                    yield batch
-                elif self._seeded_at is None:
-                    yield self._transform(batch)
-                else:
-                    call = partial(self._transform, batch)
-                    if self._draws:
-                        yield self._seeded(self._seeded_at, call)
-                    else:
-                        result, self._draws = self._seeded.watched(self._seeded_at, call)
-                        yield result
+    def _deliver(self, steps: Generator[Step, None, None]) -> Iterator[Any]:
+        with closing(steps):  # The traceback of a transform's error would keep the thread.
+            for batch in steps:
+                if batch is not None:
+                    self.skipped += batch.skipped
+                    yield batch if self._transform is None else self._apply(self._transform, batch)
+
+    def _apply(self, transform: Callable[[Batch], Any], batch: Batch) -> Any:
+        if self._seeded_at is None:
+            return transform(batch)
+        call = partial(transform, batch)
+        if self._draws:
+            return self._seeded(self._seeded_at, call)
+        result, self._draws = self._seeded.watched(self._seeded_at, call)
+        return result
 
     def _noted_steps(self, start: Position) -> Iterable[Step]:
         steps, self._seeded_at = self._steps(start), None

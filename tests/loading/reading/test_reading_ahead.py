@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import tracemalloc
 from collections import Counter
 from itertools import islice
 
@@ -12,6 +13,8 @@ import torch
 import tracestore as ts
 from tests.storage.harm import copy, flip_record, in_child
 from tests.support import python, shelves
+from tracestore.loading.reading import ahead
+from tracestore.storage.columnar.growing import GrowingColumn
 from tracestore.storage.shelf.reader import Shelf
 
 COUNT, SIZE = 6000, 50
@@ -213,3 +216,102 @@ def test_a_program_may_end_or_leave_its_main_thread_within_a_loop(raw_path):
     """
     result = python("-c", program)
     assert (result.stdout.strip(), result.stderr) == (str(len(ts.OfflineDataset(raw_path))), "")
+
+
+@pytest.mark.parametrize("function", ["transform", "map"])
+def test_the_traceback_of_a_function_keeps_no_thread(path, function):
+    def fail(_):
+        raise ZeroDivisionError
+
+    if function == "map":
+        loader = ts.make_loader(ts.TraceStream(opened(path), SIZE).map(fail), device="cpu")
+    else:
+        loader = ts.make_loader(opened(path), SIZE, transform=fail)
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(loader)
+    assert caught.tb and not readers()
+
+
+def test_an_interrupt_while_the_thread_starts_ends_it(path, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(ts.make_loader(opened(path), SIZE))
+    assert not readers()
+
+
+@pytest.mark.parametrize("appends", [5, 6, 7, 23, 25, 60])
+def test_an_interrupt_within_a_block_leaves_later_epochs_right(path, monkeypatch, appends):
+    """With workers, or an endless `select`, blocks are decoded in the thread that gets Ctrl-C."""
+    dataset, append, calls = opened(path, fits=True), GrowingColumn.append, []
+
+    def interrupted(*arguments):
+        append(*arguments)
+        calls.append(None)
+        if len(calls) == appends:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(GrowingColumn, "append", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(ts.make_loader(dataset, SIZE))
+    batches = ts.make_loader(dataset, SIZE, seed=1)
+    assert sorted(index for batch in batches for index in checked(batch)) == list(range(COUNT))
+
+
+def peak_bytes(loader, keys, steps, monkeypatch):
+    """The most that is allocated in a loop that then lets the thread get as far ahead as it may."""
+    is_idle, has_room = threading.Event(), ahead._Queue._has_room
+
+    def noted(queue):
+        if answer := has_room(queue):
+            is_idle.clear()
+        else:
+            is_idle.set()
+        return answer
+
+    monkeypatch.setattr(ahead._Queue, "_has_room", noted)
+    tracemalloc.start()
+    try:
+        batches = iter(loader)
+        for batch in islice(batches, steps):
+            assert all(len(batch[key]) == len(batch) for key in keys)
+        while readers() and not is_idle.wait(0.01):
+            pass
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_many_sparse_observations_made_ahead_stay_within_the_limit(tmp_path, monkeypatch):
+    images = {f"x{number}": np.zeros((300, 4096), "f4") for number in range(30)}
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": np.zeros(300, "f4")}, images)
+    loader = ts.make_loader(ts.OfflineDataset(tmp_path, memory_limit=16 << 20), 2)
+    assert peak_bytes(loader, images, 70, monkeypatch) < 16 << 20
+
+
+def test_blocks_and_objects_of_small_batches_stay_within_the_limit(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).random((40_000, 32), "f4")
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": x[:, 0]}, {"x": x})
+    dataset = ts.OfflineDataset(tmp_path, memory_limit=4 << 20)
+    assert peak_bytes(ts.make_loader(dataset, 1), ["t", "x"], 1500, monkeypatch) < 4 << 20
+    # The cache is full as well, and its blocks have their stored form beside the decoded one.
+    assert peak_bytes(ts.make_loader(dataset, 8, mix=8), ["x"], 200, monkeypatch) < 16 << 20
+
+
+def test_rare_traces_with_many_or_huge_observations_take_little_memory(tmp_path, monkeypatch):
+    t = np.zeros(20_000, "f4")
+    many = {f"x{number}": np.ones((1, 512), "f4") for number in range(200)}
+    huge = {"x": np.random.default_rng(0).random((1, 250_000), "f4")}
+    for name, observations in ("many", many), ("huge", huge):
+        with ts.TraceWriter(tmp_path / name) as writer:
+            writer.add_arrays({"t": t[:1]}, observations)
+            writer.add_arrays({"t": t, "u": t}, {"y": t})
+        loader = ts.make_loader(ts.OfflineDataset(tmp_path / name), 1000)
+        assert peak_bytes(loader, ["t"], None, monkeypatch) < 20 << 20

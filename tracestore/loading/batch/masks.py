@@ -26,9 +26,9 @@ def mask_of(decoder: Decoder, chosen: np.ndarray) -> torch.Tensor:
         raise NotStackableError(f"the values of {address!r} aren't arrays of one shape")
     shape = _scored_shape(decoder, chosen[:1])
     mask = np.ones((len(chosen), *shape), bool)
-    if "masks" not in site_table.memo:
-        site_table.memo["masks"] = _number_masks(site_table)
-    layouts, numbers = site_table.memo["masks"]
+    if (known := site_table.memo.get("masks")) is None:  # A loader's thread may clear the memo.
+        known = site_table.memo["masks"] = _number_masks(site_table)
+    layouts, numbers = known
     numbers = numbers[variables.sites[chosen]]
     for number in np.unique(numbers[numbers >= 0]).tolist():
         (form, skip), own = layouts[number], numbers == number

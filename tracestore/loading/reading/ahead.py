@@ -6,13 +6,15 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 #: A loop that is left waits for the thread's current read, but for no longer than this.
 _PATIENCE_SECONDS = 5
+_THREAD_NAME = "tracestore reader"
 
 
 def ahead(
@@ -45,38 +47,39 @@ class _Queue(Generic[T]):
     def __init__(self, items: Iterator[tuple[T, int] | None], lock: threading.RLock, room: int):
         self._items, self._lock, self._room = items, lock, room
         self._ready = deque[tuple[T, int]]()
-        #: The bytes that have been made, and those that the loop has taken.
+        #: The bytes that the thread has made, and those that the loop has taken.
         self._made = self._taken = 0
         self._has_ended = False
         self._errors: list[BaseException] = []
-        self._start()
+        #: The process that has the thread. The first `take` in each process starts one.
+        self._process: int | None = None
 
     def take(self) -> T | None:
         """Returns the next item, or None after the last."""
         if self._process != os.getpid():
             self._start()
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._has_ended)
-            if self._ready:
-                item, size = self._ready.popleft()
-                self._taken += size
-                self._changed.notify()
-                return item
+        self._for_loop.wait_for(lambda: self._ready or self._has_ended)
+        if self._ready:
+            item, size = self._ready.popleft()
+            self._taken += size
+            self._for_thread.notify()
+            return item
         if self._errors:
             raise self._errors.pop()
         return None
 
     def stop(self) -> None:
         if self._process == os.getpid():
-            with self._changed:
-                self._has_ended = True
-                self._changed.notify()
-            if self._thread is not threading.current_thread():  # It may be collecting garbage.
+            self._has_ended = True
+            self._for_thread.notify()
+            # A reader that collects garbage may hold the lock that the thread is waiting for.
+            if self._thread.is_alive() and threading.current_thread().name != _THREAD_NAME:
                 self._thread.join(_PATIENCE_SECONDS)
 
     def _start(self) -> None:
-        self._process, self._changed = os.getpid(), threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="tracestore reader", daemon=True)
+        self._for_loop, self._for_thread = _Wakeup(), _Wakeup()
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._process = os.getpid()
         self._thread.start()
 
     def _has_room(self) -> bool:
@@ -84,24 +87,37 @@ class _Queue(Generic[T]):
         return self._made - self._taken <= min(self._taken, self._room)
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._has_ended or self._has_room())
-                if self._has_ended:
-                    return
+        while not self._has_ended:
+            self._for_thread.wait_for(lambda: self._has_ended or self._has_room())
             with self._lock:
-                self._make_one()
+                if not self._has_ended:
+                    self._make_one()
 
     def _make_one(self) -> None:
         try:
             if (made := next(self._items)) is None:
                 return
+            self._ready.append(made)
+            self._made += made[1]
         except BaseException as error:
-            self._errors, made = [] if isinstance(error, StopIteration) else [error], None
-        with self._changed:
-            if made is None:
-                self._has_ended = True
-            else:
-                self._ready.append(made)
-                self._made += made[1]
-            self._changed.notify()
+            self._errors = [] if isinstance(error, StopIteration) else [error]
+            self._has_ended = True
+        self._for_loop.notify()
+
+
+class _Wakeup:
+    """Lets one thread wait for a change that another makes.
+
+    A `threading.Condition` won't do, because Ctrl-C can leave its lock in the wrong state.
+    """
+
+    def __init__(self) -> None:
+        self._calls = SimpleQueue[None]()
+
+    def wait_for(self, test: Callable[[], object]) -> None:
+        while not test():
+            self._calls.get()
+
+    def notify(self) -> None:
+        if self._calls.empty():
+            self._calls.put(None)

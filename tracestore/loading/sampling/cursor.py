@@ -215,7 +215,7 @@ class Cursor(ABC):
             looks += last.inner_looks
         return Pass(origin, self._on_ranks(origin, ranks), looks)
 
-    def _follow(self, read: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+    def _follow(self, read: Callable[[Position], Iterable[T]]) -> Generator[T, None, None]:
         """Yields the steps of a new pass, and keeps the position with what has been handed over."""
         callers.refuse_second_sharding(self._ranks().world_size)
         return self._following(read)
@@ -340,7 +340,7 @@ class _AskedAhead(Iterator[T]):
 # A cursor is the base of public classes. What a loader needs of it is no part of their interface.
 
 
-def follow(cursor: Cursor, read: Callable[[Position], Iterable[T]]) -> Iterator[T]:
+def follow(cursor: Cursor, read: Callable[[Position], Iterable[T]]) -> Generator[T, None, None]:
     """Yields a loader's own steps, and keeps the cursor with what has been handed over."""
     return cursor._follow(read)
 

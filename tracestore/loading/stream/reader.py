@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count, groupby, islice
@@ -117,7 +118,12 @@ class StreamReader:
         batches = self.executor.batches(self.plan(position))
         if self.transforms is None:
             return batches
-        return map(partial(self._transformed, position), steps, batches)
+
+        def transformed() -> Iterator[Batch | None]:
+            with closing(batches):  # The traceback of a function's error would keep the thread.
+                yield from map(partial(self._transformed, position), steps, batches)
+
+        return transformed()
 
     def fetch(self, position: Position, step: int) -> Batch | None:
         """Returns a step of a position's epoch, or None if the transforms dropped all of it."""
