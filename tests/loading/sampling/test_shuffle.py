@@ -250,7 +250,7 @@ def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, m
     monkeypatch.setattr(executor, "CHUNK_BYTES", 4096)
     with ts.TraceWriter(tmp_path) as writer:
         for length in (1, 2, 3):
-            t = np.arange(300, dtype="f4") + 1000 * length
+            t = np.arange(900, dtype="f4") + 1000 * length
             latents = {"t": t, **{f"z{n}": t + n for n in range(length)}}
             writer.add_arrays(latents, {"y": -t, "image": t[:, None] + np.zeros(2000, "f4")})
 
@@ -261,17 +261,22 @@ def test_batches_are_right_whenever_they_are_read_and_keep_no_buffer(tmp_path, m
             assert torch.equal(sub.latents()[:, -1], sub["t"] + len(sub.addresses) - 2)
         return t.tolist()
 
-    pools, select = weakref.WeakSet(), gathering.BlockPool.select
-    monkeypatch.setattr(gathering.BlockPool, "select", lambda *a: pools.add(a[0]) or select(*a))
-    batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path, memory_limit="9MB")))
+    pools, select = [], gathering.BlockPool.select
+
+    def noted(pool, *arguments):
+        pools.append(weakref.ref(pool))
+        return select(pool, *arguments)
+
+    monkeypatch.setattr(gathering.BlockPool, "select", noted)
+    batches = iter(LOADERS[kind](ts.OfflineDataset(tmp_path, memory_limit="24MB")))
     early = list(islice(batches, 10))
     seen = [t for batch in early[::-2] for t in check(batch)]
     assert pools
     late = early[::2] + list(batches)
     del batches
     gc.collect()
-    assert not pools
-    assert len({*seen, *(t for batch in late for t in check(batch))}) == 900
+    assert not any(pool() for pool in pools)
+    assert len({*seen, *(t for batch in late for t in check(batch))}) == 2700
 
 
 def test_the_default_order_never_changes():
