@@ -81,7 +81,7 @@ def _doubted(rows: Rows, column: int, float_sizes: set[int]) -> np.ndarray | sli
 def _float_sizes(site_table: SiteTable) -> tuple[np.ndarray, dict[int, set[int]]]:
     """Which sites have floats, and the sizes of those in each column. There, 0 stands for
     something that shifts what follows it off the boundaries of words."""
-    if _float_sizes not in site_table.memo:
+    if (known := site_table.memo.get(_float_sizes)) is None:  # A loader's thread may clear it.
         own, sizes = [float_size(site) for site in site_table.sites], dict[int, set[int]]()
         for site, size in zip(site_table.sites, own):
             if site.kind == CONTROLLED:  # A NaN or an infinity is one in the float32 copy too.
@@ -99,5 +99,5 @@ def _float_sizes(site_table: SiteTable) -> tuple[np.ndarray, dict[int, set[int]]
         ):
             if (cells % 4).any():
                 sizes.setdefault(column, set()).add(0)
-        site_table.memo[_float_sizes] = np.array(own, bool), sizes
-    return site_table.memo[_float_sizes]
+        known = site_table.memo[_float_sizes] = np.array(own, bool), sizes
+    return known
