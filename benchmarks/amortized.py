@@ -1,13 +1,14 @@
 """Many draws, many observations and calibration, from a network that is trained once.
 
-    python -m benchmarks.amortized --workloads two_moons scalar --repeats 1
+    python -m benchmarks.amortized --workloads slcp scalar --repeats 1
 
 For a task of sbibm, our network and each of sbi's density estimators train on the same simulations
 until they stop by themselves. Their accuracy is the mean log density of fresh true parameters,
 where higher is better. They then take turns at 1,000 draws for each of 1,000 observations, with
-`network.sample` and sbi's `sample_batched`. Ours includes its checks. sbi is at its quickest, with
-`reject_outside_prior=False`, so some of its draws lie outside the prior. Its default call rejects
-those, and is timed once, for at most `--patience` seconds.
+`network.sample` and sbi's `sample_batched`. Ours includes its checks. sbi is at its quickest: it
+gets the observations in pieces of the best of a few sizes, and `reject_outside_prior=False`, so some
+of its draws lie outside the prior. Its default call rejects those, and is timed once, for at most
+`--patience` seconds.
 
 `scalar` times a million draws of one number. `calibration` times 1,000 traces of a model of two
 numbers, and of one whose runs differ in structure, so that the model has to run. All times are
@@ -29,9 +30,8 @@ from benchmarks.likelihood_free import torch_prior
 from benchmarks.two_moons import show
 from tracestore.inference import InferenceNetwork, calibration, train
 
-TASKS = "two_moons", "slcp"
 ESTIMATORS = "mdn", "maf", "nsf"
-COUNT = 1000
+COUNT, PIECES = 1000, (2, 5, 20, 100)
 
 
 def timed(calls, repeats):
@@ -69,16 +69,26 @@ def against_sbi(name, folder, options):
         trainer = NPE(prior, posterior_nn(kind), show_progress_bars=False, tracker=_Silent())
         estimator = trainer.append_simulations(theta, x).train()
         sample = trainer.build_posterior().sample_batched
-        sample = partial(sample, (COUNT,), observed, show_progress_bars=False)
-        calls[label := f"sbi {kind}"] = partial(sample, reject_outside_prior=False)
+        sample = partial(sample, (COUNT,), show_progress_bars=False)
+        calls[label := f"sbi {kind}"] = at_its_quickest(sample, observed)
         scores[label] = estimator.log_prob(true[None], observed)
-        limited = partial(sample, max_sampling_time=options.patience)
+        limited = partial(sample, observed, max_sampling_time=options.patience)
         defaults[label] = {"seconds_by_default": seconds_unless_stopped(limited)}
     seconds = timed(calls, options.repeats)
     return {
         k: {"seconds": seconds[k], "log_density": scores[k].mean().item(), **defaults.get(k, {})}
         for k in calls
     }
+
+
+def at_its_quickest(sample, observed):
+    """Returns a call that draws for all observations, in pieces of the size that suits sbi best."""
+
+    def in_pieces(rows, size):
+        return [sample(piece, reject_outside_prior=False) for piece in rows.split(size)]
+
+    seconds = timed({size: partial(in_pieces, observed[:100], size) for size in PIECES}, 1)
+    return partial(in_pieces, observed, min(seconds, key=seconds.get))
 
 
 def seconds_unless_stopped(call):
@@ -121,7 +131,9 @@ def calibrating(folder, options):
 
 def main():
     own = {"scalar": scalar, "calibration": calibrating}
-    options = harness.arguments(__doc__, (*TASKS, *own), repeats=3, simulations=10_000, patience=60)
+    options = harness.arguments(
+        __doc__, ("two_moons", *own), repeats=3, simulations=10_000, patience=30
+    )
     options.data.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", module="sbi|nflows|__main__")
     results = {}

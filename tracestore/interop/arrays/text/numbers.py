@@ -146,4 +146,4 @@ def to_numpy(array: pa.Array) -> np.ndarray:
         return array.to_numpy(zero_copy_only=False)
     if pa.types.is_boolean(array.type):
         return to_numpy(array.cast(pa.uint8())).view(bool)
-    return array.to_tensor().to_numpy()
+    return np.from_dlpack(array)
