@@ -6,9 +6,9 @@ For a task of sbibm, our network and each of sbi's density estimators train on t
 until they stop by themselves. Their accuracy is the mean log density of fresh true parameters,
 where higher is better. They then take turns at 1,000 draws for each of 1,000 observations, with
 `network.sample` and sbi's `sample_batched`. Ours includes its checks. sbi is at its quickest: it
-gets the observations in pieces of the best of a few sizes, and `reject_outside_prior=False`, so some
-of its draws lie outside the prior. Its default call rejects those, and is timed once, for at most
-`--patience` seconds.
+gets the observations in pieces of the best of a few sizes, and `reject_outside_prior=False`, so
+some of its draws lie outside the prior. Its default call rejects those, and is timed once, for at
+most `--patience` seconds.
 
 `scalar` times a million draws of one number. `calibration` times 1,000 traces of a model of two
 numbers, and of one whose runs differ in structure, so that the model has to run. All times are

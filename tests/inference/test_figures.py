@@ -6,7 +6,6 @@ import sys
 
 import arviz
 import matplotlib.pyplot as plt
-import pyro
 import pytest
 import torch
 import torch.distributions as td
@@ -232,16 +231,6 @@ def test_predictive_runs_follow_the_branches(result):
     runs = result.predictive(RUNS)
     assert runs["light"].mean() == pytest.approx(0.2 + 0.6 * ON, abs=0.02)
     assert torch.equal(runs.padded("extra")[1], runs["on"] > 0)
-
-
-def test_predictive_runs_of_a_pyro_model_ignore_its_data():
-    def model():
-        z = pyro.sample("z", pyro.distributions.Normal(0.0, 1.0))
-        with pyro.plate("rows", 2):
-            pyro.sample("y", pyro.distributions.Normal(z, 1.0), obs=torch.tensor([2.0, 1.0]))
-
-    y = infer(model, {"y": [2.0, 1.0]}, 800, vectorize=None).predictive(800)["y"]
-    assert y.mean() == pytest.approx(1, abs=0.15) and y.std() == pytest.approx(1.155, abs=0.1)
 
 
 def test_predictive_runs_that_cannot_be_repeated_are_refused(result):

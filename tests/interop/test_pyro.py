@@ -16,6 +16,7 @@ from pyro.poutine.runtime import _PYRO_STACK
 
 import tracestore as ts
 from tests.support import ROOT, branching
+from tracestore.inference import posterior
 from tracestore.interop.pyro import OfflineCSIS, to_pyro_trace
 from tracestore.simulate import pickling, simulator
 from tracestore.trace import forms
@@ -291,6 +292,16 @@ def test_the_params_of_the_users_own_process_are_never_replaced(tmp_path, monkey
     arrived = pickle.loads(sent)
     arrived.check_parallel()  # As in a DataLoader's worker, whose own params are only initial.
     assert arrived.run()["sum"] == 11
+
+
+def test_predictive_runs_of_a_pyro_model_ignore_its_data():
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 2):
+            pyro.sample("y", dist.Normal(z, 1.0), obs=torch.tensor([2.0, 1.0]))
+
+    y = posterior(model, None, {"y": [2.0, 1.0]}, 800, seed=0, refine=0).predictive(800)["y"]
+    assert y.mean() == pytest.approx(1, abs=0.15) and y.std() == pytest.approx(1.155, abs=0.1)
 
 
 def test_a_failed_run_leaves_no_handler_behind():

@@ -22,8 +22,7 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import looks_random
 from tracestore.storage.columnar.encoding import Cells
 from tracestore.storage.columnar.nonfinite import by_form, float_size
-from tracestore.storage.columnar.packing import unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import as_floats
 from tracestore.storage.columnar.unpacking import Variables

@@ -23,8 +23,8 @@ from tracestore.simulate.seeding import Streams, borrowed_streams
 from tracestore.simulate.simulator import Simulator
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.columns import make_column
-from tracestore.storage.columnar.packing import Packer, unite
-from tracestore.storage.columnar.rows import Rows, Table
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows, Table, unite
 from tracestore.storage.fs.urls import scrub
 from tracestore.storage.manifest.records import Failure, origin_of
 

@@ -16,8 +16,7 @@ from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.files import flush_files
 from tracestore.simulate.programs import UnreachableError
 from tracestore.simulate.simulator import Simulator, stop_program
-from tracestore.storage.columnar.packing import unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 

@@ -25,8 +25,8 @@ from tracestore.jobs.reruns import (
     withdraw,
 )
 from tracestore.simulate.simulator import warn_of_unknown_families
-from tracestore.storage.columnar.packing import Packer, unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Job, Plan, done_name, plan_name, shelf_name
 from tracestore.storage.manifest.scan import FolderScan

@@ -28,8 +28,7 @@ from tracestore.simulate.seeding import fresh_seed
 from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import origin_of
 from tracestore.trace.trace import Trace
 

@@ -10,8 +10,7 @@ from tracestore.errors import RepeatedDrawsError
 from tracestore.jobs.draws import Draws, fixed_observations
 from tracestore.jobs.repeats import judge
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, unite
 
 _FEWEST_TRACES, _MOST_TRACES = 32, 256
 

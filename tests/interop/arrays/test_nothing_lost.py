@@ -186,7 +186,7 @@ def test_a_cut_zst_file_is_refused(tmp_path):
     first, second = zstandard.compress(b"z,y\n" + rows[0]), zstandard.compress(b"".join(rows[1:]))
     for size in (3, len(second) // 2, len(second) - 1):
         (tmp_path / "a.csv.zst").write_bytes(first + second[:size])
-        with pytest.raises(ts.CorruptDatasetError, match="a.csv.zst: it is truncated"):
+        with pytest.raises(ts.CorruptDatasetError, match="a.csv.zst: it is damaged.*Truncated"):
             ts.import_dataset(tmp_path / "a.csv.zst", tmp_path / "out")
     (tmp_path / "a.csv.zst").write_bytes(first + second)
     assert len(ts.import_dataset(tmp_path / "a.csv.zst", tmp_path / "out")) == 400

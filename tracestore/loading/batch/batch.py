@@ -18,8 +18,8 @@ from tracestore.loading.batch.grouping import Grouping
 from tracestore.loading.batch.packed import Addresses, Packed, pack
 from tracestore.loading.batch.sub_batch import SubBatch
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.packing import Packer, unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.packing import Packer
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.trace.devices import to_device
 from tracestore.trace.site import CONTROLLED
 from tracestore.trace.trace import Trace

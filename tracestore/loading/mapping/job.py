@@ -25,8 +25,7 @@ from tracestore.simulate.code import code_digest, keep_digest
 from tracestore.simulate.model_identity import describe_call
 from tracestore.simulate.seeding import fresh_seed
 from tracestore.storage.block_cache import BlockCache
-from tracestore.storage.columnar.packing import unite
-from tracestore.storage.columnar.rows import Rows
+from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import Failure, Plan
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import take_snapshot

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
 
-import numpy as np
 import xxhash
 
 from tracestore.storage.columnar import columns, sparse
@@ -111,21 +109,6 @@ class Packer:
         if len(self._layouts) < _LAYOUTS:
             self._layouts[sites] = layout
         return layout
-
-
-def unite(parts: Sequence[Rows]) -> Rows:
-    """Rows with site tables of their own, one after another under a single one."""
-    if len(parts) < 2:
-        return parts[0] if parts else Packer().finish()
-    site_table = SiteTable(list(dict.fromkeys(t for part in parts for t in part.site_table.texts)))
-    moved = []
-    for part in parts:
-        ids = np.array([site_table.numbers[text] for text in part.site_table.texts], np.uint32)
-        if (ids == np.arange(len(ids))).all():
-            moved.append(Rows(part.pieces, part.count, site_table))
-        else:
-            moved.append(part.with_sites(ids[part.site_ids()], site_table))
-    return Rows.join(moved)
 
 
 def check_limits(size: int, variables: int) -> None:

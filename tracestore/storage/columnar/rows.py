@@ -211,6 +211,21 @@ class Rows:
         )
 
 
+def unite(parts: Sequence[Rows]) -> Rows:
+    """Joins rows that have site tables of their own, under a single new one."""
+    if len(parts) < 2:
+        return parts[0] if parts else Rows([], 0, SiteTable([]))
+    site_table = SiteTable(list(dict.fromkeys(t for part in parts for t in part.site_table.texts)))
+    moved = []
+    for part in parts:
+        ids = np.array([site_table.numbers[text] for text in part.site_table.texts], np.uint32)
+        if (ids == np.arange(len(ids))).all():
+            moved.append(Rows(part.pieces, part.count, site_table))
+        else:
+            moved.append(part.with_sites(ids[part.site_ids()], site_table))
+    return Rows.join(moved)
+
+
 def _take_words(data: memoryview, edges: np.ndarray, order: np.ndarray) -> memoryview:
     shift = 0 if np.bitwise_or.reduce(edges) % 4 else 2
     starts = edges.take(order)

@@ -113,7 +113,7 @@ def to_floats(cells: pa.Array, mark: str | None) -> tuple[np.ndarray, np.ndarray
     # Python reads what is left: the cells that aren't plain numbers, and those that may be rounded.
     others, unread = np.abs(values) >= EXACT, np.zeros(len(cells), bool)
     if others.any():
-        distinct = cells.filter(others).dictionary_encode()
+        distinct = cells.take(np.flatnonzero(others)).dictionary_encode()
         found = [_to_float(cell, mark) for cell in distinct.dictionary.to_pylist()]
         codes = to_numpy(distinct.indices)
         values[others] = np.array(found, np.float64)[codes]
