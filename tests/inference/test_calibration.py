@@ -7,7 +7,7 @@ from torch.distributions import Normal
 import tracestore as ts
 from tracestore.inference import InferenceNetwork, calibration, train
 from tracestore.inference.results import ranks
-from tracestore.inference.results.calibration import Calibration, Ranked
+from tracestore.inference.results.calibration import Calibration, RankedVariable
 
 
 def judged(seed, width=1, traces=500, shift=0.0, scale=1.0, follows=1.0, rounded=False):
@@ -21,7 +21,7 @@ def judged(seed, width=1, traces=500, shift=0.0, scale=1.0, follows=1.0, rounded
     distances = [(each - mean).square().sum(2) for each in (z, draws)]
     joint = ranks.rank(distances[0][:, 0], distances[1], generator)
     truth, draws = (each.round() if rounded else each for each in (z[:, 0], draws))
-    ranked = Ranked(ranks.rank(truth, draws, generator), truth, draws[:, :4])
+    ranked = RankedVariable(ranks.rank(truth, draws, generator), truth, draws[:, :4])
     return Calibration({"z": ranked}, joint, (z + noise)[:, 0])
 
 

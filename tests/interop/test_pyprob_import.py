@@ -32,7 +32,7 @@ from tests.interop.pyprob_models import (
 )
 from tests.support import ROOT, by_id, python, shelves
 from tracestore.interop.pyprob import importer
-from tracestore.interop.pyprob.pickles import Loader, plain
+from tracestore.interop.pyprob.pickles import PickleLoader, plain
 
 
 def files(folder):
@@ -227,7 +227,7 @@ def test_any_foreign_tag_is_reported_by_name(tmp_path, value):
 def test_values_load_under_each_pickle_protocol(protocol):
     more = [torch.ones(1).expand(2, 3), torch.arange(4)[2], np.arange(3), collections.Counter("aa")]
     for value in [*TAGS.values(), *more]:
-        assert_same_value(plain(Loader().loads(pickle.dumps(value, protocol))), value)
+        assert_same_value(plain(PickleLoader().loads(pickle.dumps(value, protocol))), value)
 
 
 def test_a_tensor_that_reaches_past_its_storage_is_refused():
@@ -237,7 +237,7 @@ def test_a_tensor_that_reaches_past_its_storage_is_refused():
             return rebuild, (storage, 1, (2,), (1,), False, {})
 
     with pytest.raises(ValueError, match="buffer"):
-        Loader().loads(pickle.dumps(Overlong()))
+        PickleLoader().loads(pickle.dumps(Overlong()))
 
 
 def flip_a_bit(file):

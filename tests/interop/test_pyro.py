@@ -283,7 +283,7 @@ def test_the_params_of_the_users_own_process_are_never_replaced(tmp_path, monkey
         assert ts.save_dataset(shifted, tmp_path, 1, executor=threads)[0]["sum"] == 11
     assert pyro.param("a") is held
 
-    sent = pickling.dumps(simulator.Simulator(shifted))
+    sent = pickling.dumps(simulator.ModelRunner(shifted))
     monkeypatch.setattr(simulator, "_PROGRAM", "another")
     pyro.clear_param_store()
     pyro.param("a", torch.tensor(2.0))

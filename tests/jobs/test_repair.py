@@ -10,7 +10,7 @@ from tests.storage.harm import contents, copy, flip, flip_record, read
 from tests.support import branching, shelves
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.generate import generate as run_generate
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.simulator import ModelRunner
 
 
 def generate(path, seed=0, noise=0.1):
@@ -246,7 +246,7 @@ def test_tasks_restore_shelves_one_by_one_after_the_model_has_changed(tmp_path, 
         def model():
             ts.tag("shift", shift)
 
-        simulator = Simulator(model, (), {})
+        simulator = ModelRunner(model, (), {})
         return run_generate(simulator, tmp_path, 30, 10, seed=0, engine=Engine(), **task)
 
     write("old")

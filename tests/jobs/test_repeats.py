@@ -19,7 +19,7 @@ from tests.jobs.rig import table, told
 from tests.support import branching, imaging
 from tracestore.inference import posterior
 from tracestore.jobs import generate
-from tracestore.jobs.draws import Ruler, draws_of, picked
+from tracestore.jobs.draws import SamplePlan, draws_of, picked
 from tracestore.storage.columnar.rows import Rows
 
 #: A frozen scipy distribution, on two workers of a release that didn't seed it.
@@ -378,7 +378,7 @@ def test_a_design_that_a_writer_repeats_is_no_fault(tmp_path, cli):
 
 
 def repeats_in(rows, seeds=1):
-    ruler = Ruler.across(rows.count, seeds)
+    ruler = SamplePlan.across(rows.count, seeds)
     return draws_of([picked(rows, ruler.places(rows))]).repeats()
 
 

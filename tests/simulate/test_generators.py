@@ -20,7 +20,7 @@ from tracestore.jobs.generate import generate
 from tracestore.simulate import generators
 from tracestore.simulate.pickling import dumps, generator_types
 from tracestore.simulate.reach import reachable
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.simulator import ModelRunner
 
 MODULE_LEVEL = np.random.default_rng()
 FROZEN = scipy.stats.norm()
@@ -167,7 +167,7 @@ def test_a_late_generator_of_a_large_model_is_refused_in_workers(tmp_path, monke
     held, calls = [None] * 3000, itertools.count()
     clock = SimpleNamespace(monotonic=lambda: 10 * len(held) + next(calls))
     monkeypatch.setattr(generators, "time", clock)
-    simulator = Simulator(model)
+    simulator = ModelRunner(model)
     simulator.check_parallel()
     with pytest.raises(ts.SimulatorError, match="made the generator .* after its first run"):
         generate(simulator, tmp_path, 20, 1, seed=0, engine=Engine())

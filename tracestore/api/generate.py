@@ -11,7 +11,7 @@ from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.generate import generate
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.simulator import ModelRunner
 from tracestore.storage.fs.folder import Location
 
 
@@ -70,7 +70,7 @@ def save_dataset(
     """
     handler = handler_for(prior_inflation, proposal)
     finished = generate(
-        Simulator(
+        ModelRunner(
             model, args, kwargs or {}, handler, prune, max_length, {} if tags is None else tags
         ),
         path,

@@ -10,7 +10,7 @@ from typing import Any
 from tracestore.api.written import written_dataset
 from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.sort import DEFAULT_MEMORY, sort
-from tracestore.jobs.sources import Source
+from tracestore.jobs.sources import DatasetSource
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import LocalFolder, Location
@@ -66,7 +66,7 @@ def sort_dataset(
     return written_dataset(destination) if finished else None
 
 
-def _source(dataset: OfflineDataset) -> Location | Source:
+def _source(dataset: OfflineDataset) -> Location | DatasetSource:
     """A whole local dataset is opened again, so that it comes with what was appended since."""
     source = source_of(dataset).as_source()
     folder = source.snapshot.folder

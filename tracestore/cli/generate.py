@@ -26,7 +26,7 @@ from tracestore.simulate.pickling import dumps
 from tracestore.storage.fs.folder import local_path
 
 if TYPE_CHECKING:
-    from tracestore.simulate.simulator import Simulator
+    from tracestore.simulate.simulator import ModelRunner
 
 
 @click.command()
@@ -75,7 +75,7 @@ def generate(
     from tracestore.jobs.generate import generate as run
     from tracestore.simulate.files import flush_files
     from tracestore.simulate.proposals import handler_for
-    from tracestore.simulate.simulator import Simulator
+    from tracestore.simulate.simulator import ModelRunner
 
     given = [*models] if ppx is None else [*models, ppx]
     if len(given) != 1:
@@ -89,7 +89,7 @@ def generate(
             # A fork would wait for ever for the threads that JAX or a JVM has just started.
             stack.enter_context(without_forks())
         call, handler = (function, tuple(args or ()), kwargs or {}), handler_for(prior_inflation)
-        simulator = Simulator(*call, handler, prune, max_length, tags or {})
+        simulator = ModelRunner(*call, handler, prune, max_length, tags or {})
         stack.callback(flush_files, *simulator.roots)  # This process is a fork.
         with options.engine("generating", workers, scheduler) as engine:
             engine.isolate = _can_isolate(simulator)
@@ -100,7 +100,7 @@ def generate(
     report_outcome(path)
 
 
-def _can_isolate(simulator: Simulator) -> bool:
+def _can_isolate(simulator: ModelRunner) -> bool:
     """A model that can't move to a child process runs in this one, where a crash ends the job."""
     try:
         simulator.check_parallel()

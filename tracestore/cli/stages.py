@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.supervision import Doing
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.snapshot import take_snapshot
 from tracestore.storage.store import Store
@@ -91,7 +91,7 @@ class Stages:
             doing(f"reading {shelf.location}")
             left = self.batches * self.batch_size / len(shelves)
             for rows in shelf.scan():
-                Variables(rows).check()
+                VariableIndex(rows).check()
                 yield rows.count
                 if (left := left - rows.count) <= 0:
                     break

@@ -102,7 +102,7 @@ class Dataset(keras.utils.PyDataset):
         self._batches = [batches[number] for number in self._generator.permutation(len(batches))]
 
 
-class _Group(NamedTuple):
+class _ShapeGroup(NamedTuple):
     """Traces whose observations have the same shapes.
 
     The network is given those shapes, so how often a group is drawn doesn't change what it learns.
@@ -118,7 +118,7 @@ class _Group(NamedTuple):
         return len(self.indices) if self.chances is None else 1 / float(self.chances @ self.chances)
 
 
-def _groups(dataset: OfflineDataset) -> list[_Group]:
+def _groups(dataset: OfflineDataset) -> list[_ShapeGroup]:
     pieces, dtype = defaultdict(list), np.min_scalar_type(len(dataset))
     for batch in source_of(dataset).scan():
         shapes = decoder_of(batch).rows.structures()["observations"].copy().view(np.uint64)
@@ -130,7 +130,7 @@ def _groups(dataset: OfflineDataset) -> list[_Group]:
     return [_group(*map(np.concatenate, zip(*each))) for each in pieces.values()]
 
 
-def _group(indices: np.ndarray, log_weights: np.ndarray) -> _Group:
+def _group(indices: np.ndarray, log_weights: np.ndarray) -> _ShapeGroup:
     if (log_weights == log_weights[0]).all():
-        return _Group(indices, None)
-    return _Group(indices, torch.from_numpy(log_weights).softmax(0).numpy())
+        return _ShapeGroup(indices, None)
+    return _ShapeGroup(indices, torch.from_numpy(log_weights).softmax(0).numpy())

@@ -12,7 +12,7 @@ from tracestore.interop import folders
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
-from tracestore.interop.arrays.layout import Roles
+from tracestore.interop.arrays.layout import ArrayRoles
 from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.interop.inputs import Input
@@ -70,7 +70,7 @@ def convert(
         FieldSelection.of(select, rename or {}, latents),
         names("drop_tags", drop_tags),
     )
-    roles, text = Roles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
+    roles, text = ArrayRoles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
     given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
     given |= {**roles.to_json(), **dict.fromkeys(text.to_json(), True)}
     given["unnamed_weights"] = unnamed_weights

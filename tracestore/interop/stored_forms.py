@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import FormatVersionError
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.forms import Form
 from tracestore.trace.site import Site, parse_site
@@ -25,7 +25,7 @@ def parameters(site: Site) -> list[tuple[str, Form, int]]:
     return [(path, form, forms.size(form)) for path, form in leaves if form[0] in forms.ARRAYS]
 
 
-def parameter_arrays(variables: Variables, own: np.ndarray, site: Site) -> list[np.ndarray]:
+def parameter_arrays(variables: VariableIndex, own: np.ndarray, site: Site) -> list[np.ndarray]:
     """Those arrays, with a row for each of some variables that have the forms of `site`."""
     data, arrays = variables.distributions(own, site), []
     if site.notes_size:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tracestore.jobs.outcomes import Outcome, Quantity, differences, run_again
+from tracestore.jobs.outcomes import Quantity, RunOutcome, differences, run_again
 from tracestore.jobs.simulation import Simulation
 from tracestore.jobs.stored_runs import StoredRuns
 
@@ -39,8 +39,8 @@ class Comparison:
 
     def __init__(self, simulation: Simulation, same_code: bool, paired: bool) -> None:
         self._simulation, self._same_code, self._paired = simulation, same_code, paired
-        self._old: dict[int, Outcome] = {}
-        self._new: dict[int, Outcome] = {}
+        self._old: dict[int, RunOutcome] = {}
+        self._new: dict[int, RunOutcome] = {}
         self._changed: dict[int, list[Quantity]] = {}
         self.unsteady: set[Quantity] = set()
         self.may_have_state = False
@@ -95,7 +95,7 @@ class Comparison:
                     return "the quartiles of {} were {} and are now {}".format(quantity, *quartiles)
         return ""
 
-    def _add_pairs(self, old: Mapping[int, Outcome]) -> bool:
+    def _add_pairs(self, old: Mapping[int, RunOutcome]) -> bool:
         new = run_again(self._simulation, list(old))
         self._old |= old
         if not self._new and self._differences(old, new):  # The first run may set the model up.
@@ -108,7 +108,7 @@ class Comparison:
         self._try_again([number for number in new if number in self._changed][:_ENOUGH_CHANGES])
         return bool(new)
 
-    def _add_others(self, old: Mapping[int, Outcome], first: int) -> bool:
+    def _add_others(self, old: Mapping[int, RunOutcome], first: int) -> bool:
         count = min(self._simulation.vectorize or len(old), _ROWS_OF_A_CALL)
         new = run_again(self._simulation, range(first, first + count))
         self._old |= old
@@ -116,7 +116,7 @@ class Comparison:
         return bool(new)
 
     def _differences(
-        self, old: Mapping[int, Outcome], new: Mapping[int, Outcome]
+        self, old: Mapping[int, RunOutcome], new: Mapping[int, RunOutcome]
     ) -> list[tuple[int, Quantity]]:
         return list(differences(old, new, usual=self._old))
 
@@ -137,7 +137,7 @@ class Comparison:
                 del self._changed[number]
 
 
-def _sample(outcomes: Mapping[int, Outcome], quantity: Quantity) -> np.ndarray:
+def _sample(outcomes: Mapping[int, RunOutcome], quantity: Quantity) -> np.ndarray:
     """Returns the first element of a quantity in each run, ascending, with NaN where it is absent.
 
     They are rounded to five digits, so that a constant stays one and the same.
@@ -147,7 +147,7 @@ def _sample(outcomes: Mapping[int, Outcome], quantity: Quantity) -> np.ndarray:
     return np.sort([float(f"{number:.5g}") for number in firsts])
 
 
-def _show(outcome: Outcome, quantity: Quantity) -> str:
+def _show(outcome: RunOutcome, quantity: Quantity) -> str:
     if quantity not in outcome.numbers:
         return "absent" if outcome.numbers else "lost, since the run fails"
     return np.array2string(outcome.numbers[quantity].squeeze(), threshold=4, edgeitems=2)

@@ -25,7 +25,7 @@ from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
 
 #: Fewer traces than this may well agree by chance.
@@ -53,7 +53,7 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Ruler:
+class SamplePlan:
     """Picks traces by their numbers, so that a repeat shows at any distance, in any order on disk.
 
     It takes the first `spacing` traces of a seed, and a short stretch every `spacing` after them.
@@ -69,7 +69,7 @@ class Ruler:
     variables: int
 
     @classmethod
-    def across(cls, traces: int, seeds: int) -> Ruler:
+    def across(cls, traces: int, seeds: int) -> SamplePlan:
         spacing = max(math.isqrt(_STRETCH * traces // max(seeds, 1)), 8 * _STRETCH)
         thinning = max(seeds // _MOST_SEEDS, 1)
         sample = max(min(2 * spacing * seeds // thinning, traces), 1)
@@ -86,7 +86,7 @@ class Ruler:
         ).tolist()
 
 
-class Draws:
+class DrawDigests:
     """Digests of the floats in some generated traces. Whole numbers are taken to be discrete."""
 
     def __init__(self, variables: int = _VARIABLES) -> None:
@@ -99,7 +99,7 @@ class Draws:
 
     def add(self, rows: Rows, in_order: bool = False) -> None:
         """With `in_order`, the traces count as one seed's, in the order in which they come."""
-        variables = Variables(rows)
+        variables = VariableIndex(rows)
         ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
         if in_order:
             ids = ids.copy()
@@ -126,7 +126,7 @@ class Draws:
                 draws["digest"], draws["tag"] = digests, site.kind in (TAG, RESULT)
                 self._parts.append(draws)
 
-    def update(self, other: Draws) -> None:
+    def update(self, other: DrawDigests) -> None:
         self._parts += other._parts
         self._addresses |= other._addresses
         self._choices |= other._choices
@@ -215,9 +215,9 @@ def with_used_sites(rows: Rows) -> Rows:
     return rows.with_sites(ids, own)
 
 
-def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> Draws:
+def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> DrawDigests:
     """Takes several parts apart at a time, since that has a fixed cost."""
-    draws, waiting, size = Draws(variables), list[Rows](), 0
+    draws, waiting, size = DrawDigests(variables), list[Rows](), 0
     for rows in parts:
         if size > _WAITING_BYTES:
             draws.add(unite(waiting))
@@ -252,7 +252,7 @@ def fixed_observations(chunks: Iterable[Rows]) -> list[str]:
 
 
 def _parts(
-    variables: Variables, group: np.ndarray, site: Site
+    variables: VariableIndex, group: np.ndarray, site: Site
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For whole values, and then for their first and last elements: the variables in which these
     may be continuous, with their digests."""

@@ -34,7 +34,7 @@ from tracestore.simulate.files import flush_files
 from tracestore.simulate.generators import SEEDING
 from tracestore.simulate.model_identity import Call, arguments_digest, describe_value
 from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import Simulator, stop_program, warn_of_unknown_families
+from tracestore.simulate.simulator import ModelRunner, stop_program, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
@@ -49,7 +49,7 @@ _VECTORIZED_CHUNK_BYTES = 1 << 20
 
 
 def generate(
-    simulator: Simulator,
+    simulator: ModelRunner,
     destination: Location,
     num_traces: int,
     num_traces_per_file: int | None,
@@ -221,7 +221,7 @@ def _numbers(plan: Plan, part: int) -> range:
     return range(plan.options["start"], plan.options["num_traces"])[part * size : (part + 1) * size]
 
 
-def _check_call(simulator: Simulator, vectorize: int | None) -> None:
+def _check_call(simulator: ModelRunner, vectorize: int | None) -> None:
     """A mistyped argument is refused before it is written into a plan that can never finish."""
     if inspect.isfunction(simulator.model) or inspect.ismethod(simulator.model):
         try:

@@ -17,7 +17,14 @@ from functools import partial
 
 from tracestore.errors import RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.outcomes import ROUNDING, Outcome, Quantity, differences, run_again, run_check
+from tracestore.jobs.outcomes import (
+    ROUNDING,
+    Quantity,
+    RunOutcome,
+    differences,
+    run_again,
+    run_check,
+)
 from tracestore.jobs.simulation import Simulation
 
 ADVICE = (
@@ -99,7 +106,7 @@ def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]
     return suspects
 
 
-def _first_runs(simulation: Simulation, fewest: int) -> dict[int, Outcome]:
+def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
     simulation.first_try([])  # The time that its process takes to start doesn't count.
     deadline = time.monotonic() + _QUICK_SECONDS
     made = run_again(simulation, range(simulation.vectorize or 1))
@@ -111,7 +118,7 @@ def _first_runs(simulation: Simulation, fewest: int) -> dict[int, Outcome]:
 
 
 def _clearly_different(
-    old: Mapping[int, Outcome], new: Mapping[int, Outcome], tolerance: float = ROUNDING
+    old: Mapping[int, RunOutcome], new: Mapping[int, RunOutcome], tolerance: float = ROUNDING
 ) -> list[Quantity]:
     """Returns the quantities that differ so much that noise wouldn't do the same again."""
     evidence: Counter[Quantity] = Counter()

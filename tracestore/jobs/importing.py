@@ -88,7 +88,7 @@ class FileImporter(Importer, Protocol):
         """Up to `count` of the part's first traces."""
 
 
-class _Rest:
+class _RemainingSource:
     """A source without the traces that came from earlier versions of its files.
 
     Args:
@@ -135,7 +135,7 @@ def run_import(
         _require_unchanged(found, importer, starts)
     skipped, earlier = _compare(found, importer, starts)
     if earlier:
-        importer, files = _Rest(importer, skipped), [files[part] for part in skipped]
+        importer, files = _RemainingSource(importer, skipped), [files[part] for part in skipped]
         starts = [importer.start(part) for part in range(len(skipped))]
     if _catch_up(path, found, importer, starts, engine):
         found = lifecycle.prepare(path)
@@ -252,7 +252,7 @@ def _compare(
         reimports.refuse_sorted(found, ids, files())
     total, earlier = 0, None
     for file in files():
-        earlier = earlier or reimports.Earlier(found.folder.location(), _imported(found))
+        earlier = earlier or reimports.EarlierImports(found.folder.location(), _imported(found))
         held, whole = earlier.count_held(file)
         first = starts[parts[file.origin][0]]._replace(row=held)
         if not whole and file.origin in earlier.first_rows and _mark(first) not in known:

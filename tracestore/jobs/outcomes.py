@@ -19,7 +19,7 @@ from tracestore.lazy import cached_property
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import CONTENT, row_digests
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 
@@ -42,7 +42,7 @@ class Quantity(NamedTuple):
         return names.get(self.role, repr(self.address))
 
 
-class Outcome:
+class RunOutcome:
     """One trace, or a failed run if it has no rows."""
 
     def __init__(self, rows: Rows | None = None, row: int = 0, digest: int = 0) -> None:
@@ -54,7 +54,7 @@ class Outcome:
         if self._rows is None:
             return {}
         rows, numbers, tags = self._rows.cut(self._row, self._row + 1), {}, {}
-        variables = Variables(rows)
+        variables = VariableIndex(rows)
         for site, value, prior, _ in map(variables.contents, range(len(variables.sites))):
             if site.kind in (CONTROLLED, OBSERVED):
                 numbers[Quantity("value", site.address)] = _array(site.value, value)
@@ -65,16 +65,16 @@ class Outcome:
         return {**(numbers or tags), Quantity("weight"): rows.array(columns.WEIGHT, "f8", 1)}
 
 
-def outcomes_of(rows: Rows) -> dict[int, Outcome]:
+def outcomes_of(rows: Rows) -> dict[int, RunOutcome]:
     """Returns the generated traces among some rows, by their numbers."""
     numbers = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)["row"].tolist()
     digests = row_digests(rows, CONTENT).tolist()
-    return {n: Outcome(rows, row, digests[row]) for row, n in enumerate(numbers)}
+    return {n: RunOutcome(rows, row, digests[row]) for row, n in enumerate(numbers)}
 
 
-def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, Outcome]:
+def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, RunOutcome]:
     """Makes the runs with these numbers. One that takes too long is left out."""
-    made: dict[int, Outcome] = {}
+    made: dict[int, RunOutcome] = {}
     size = simulation.vectorize
     for call, own in groupby(numbers, lambda number: number // size if size else 0):
         wanted = list(own)
@@ -89,16 +89,16 @@ def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, Outco
                 for number in runs:
                     made |= run_again(simulation, [number])
             elif simulation.timeout is None or time.monotonic() - start < simulation.timeout:
-                made |= dict.fromkeys(runs, Outcome())
+                made |= dict.fromkeys(runs, RunOutcome())
             break
     return {number: made[number] for number in numbers if number in made}
 
 
 def differences(
-    old: Mapping[int, Outcome],
-    new: Mapping[int, Outcome],
+    old: Mapping[int, RunOutcome],
+    new: Mapping[int, RunOutcome],
     tolerance: float = ROUNDING,
-    usual: Mapping[int, Outcome] | None = None,
+    usual: Mapping[int, RunOutcome] | None = None,
 ) -> Iterator[tuple[int, Quantity]]:
     """Yields each run that is on both sides with each quantity in which it differs.
 

@@ -30,7 +30,7 @@ from tracestore.storage.columnar.digests import (
 from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.tally import as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
@@ -130,7 +130,7 @@ class Imported:
         return len(np.unique(self.digests.content)) >= 0.9 * self.entry.count
 
 
-class Earlier:
+class EarlierImports:
     """The shelves of a destination's finished imports.
 
     Attributes:
@@ -374,7 +374,7 @@ def _surprise(digests: np.ndarray) -> float:
 def _has_discrete_outcomes(rows: Rows) -> bool:
     """Says whether traces have observations, and only discrete ones. Other runs at the same
     parameters then repeat many of the traces by chance."""
-    variables = Variables(rows)
+    variables = VariableIndex(rows)
     continuous = [
         float_size(site) and looks_random(as_floats(variables.values(group, site), site)).any()
         for group, site in by_form(variables, np.arange(len(variables.sites)))

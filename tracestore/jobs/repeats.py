@@ -10,7 +10,14 @@ from functools import partial
 from itertools import chain, groupby, repeat
 
 from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
-from tracestore.jobs.draws import WHOLE_NUMBERS, Draws, Repeat, draws_of, fixed_observations, picked
+from tracestore.jobs.draws import (
+    WHOLE_NUMBERS,
+    DrawDigests,
+    Repeat,
+    draws_of,
+    fixed_observations,
+    picked,
+)
 from tracestore.jobs.results import listed
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
@@ -67,7 +74,7 @@ def refuse_repeats_between(store: Store) -> None:
             firsts.setdefault(
                 job.plan.options.get("seed"), (snapshot.folder, (job.shelves or ())[:1])
             )
-    draws, known = Draws(), set[str]()
+    draws, known = DrawDigests(), set[str]()
     for folder, entries in list(firsts.values())[:_SHELVES] if len(firsts) > 1 else ():
         own = _sample(folder, entries)
         known.update(own.repeats())
@@ -77,7 +84,7 @@ def refuse_repeats_between(store: Store) -> None:
 
 
 def judge(
-    draws: Draws, observed: list[str], is_drawn: Callable[[float], bool]
+    draws: DrawDigests, observed: list[str], is_drawn: Callable[[float], bool]
 ) -> tuple[list[str], bool]:
     """Returns what is suspect in some traces, and whether they must be refused for it.
 
@@ -148,7 +155,7 @@ def _chosen_shelves(
     return list(dict.fromkeys(chosen)), firsts[-_OTHER_JOBS:]
 
 
-def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> Draws:
+def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> DrawDigests:
     with closing(Connections(1)) as connections:
         shelves = (Shelf(folder, entry, connections) for entry in entries)
         counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))

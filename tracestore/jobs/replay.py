@@ -36,7 +36,7 @@ def require_same_model(
         "Write the changed model to another folder, or pass allow_changed_model=True "
         "(--allow-changed-model) to mix the two"
     )
-    replay = _Replay(stored, bool(known), num_traces, way_on, oldest=earlier[0])
+    replay = _ReplayCheck(stored, bool(known), num_traces, way_on, oldest=earlier[0])
     run_check(replay.check, _as_it_was(simulation, stored), engine)
 
 
@@ -50,12 +50,12 @@ def require_one_model(
     )
     for stored in own:
         runs = min(len(stored.sizes), max(num_traces // 8, 2))  # One from each shelf.
-        replay = _Replay(stored, True, round(runs / SHARE), way_on)
+        replay = _ReplayCheck(stored, True, round(runs / SHARE), way_on)
         run_check(replay.check, _as_it_was(simulation, stored), engine)
 
 
 @dataclass(frozen=True)
-class _Replay:
+class _ReplayCheck:
     """The check of some stored runs.
 
     Attributes:

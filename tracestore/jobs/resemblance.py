@@ -17,7 +17,7 @@ from xxhash import xxh32_intdigest
 from tracestore.storage.columnar.digests import looks_random
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.tally import as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, Site
 
@@ -37,7 +37,7 @@ _MOST_VARIABLES, _MOST_COLUMNS = 64, 16
 _SIGNED_ROWS, _SIGNED_COLUMNS = 8, 4
 
 
-class Key(NamedTuple):
+class ColumnKey(NamedTuple):
     """Names a column: one element of a variable, or the sum of several if it has many."""
 
     address: str
@@ -46,7 +46,7 @@ class Key(NamedTuple):
 
 
 #: Columns of float64 with a value for each of some traces, which is NaN where one has none.
-Sample = dict[Key, np.ndarray]
+Sample = dict[ColumnKey, np.ndarray]
 
 
 def is_sampled(rows: np.ndarray) -> np.ndarray:
@@ -130,17 +130,17 @@ def has_other_events(old: Sample, new: Sample) -> bool:
 
 
 def _columns(rows: Rows) -> Sample:
-    variables, found = Variables(rows), Sample()
+    variables, found = VariableIndex(rows), Sample()
     for number in list(dict.fromkeys(variables.sites.tolist()))[:_MOST_VARIABLES]:
         own, site = np.flatnonzero(variables.sites == number), rows.site_table.sites[number]
         for element, values in enumerate(_numbers(variables, own, site).T):
-            key = Key(site.address, element, site.kind == CONTROLLED)
+            key = ColumnKey(site.address, element, site.kind == CONTROLLED)
             found.setdefault(key, np.full(rows.count, np.nan))[variables.owners[own]] = values
     return found
 
 
 @np.errstate(all="ignore")
-def _numbers(variables: Variables, own: np.ndarray, site: Site) -> np.ndarray:
+def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> np.ndarray:
     """Returns a [variables, columns] matrix, in which a text counts as its digest."""
     if site.value == forms.JSON:
         return np.array([[xxh32_intdigest(variables.contents(each)[1])] for each in own], float)
@@ -152,7 +152,7 @@ def _numbers(variables: Variables, own: np.ndarray, site: Site) -> np.ndarray:
     return np.where(np.isfinite(sums), sums, np.nan)
 
 
-def _pairs(old: Sample, new: Sample) -> dict[Key, tuple[np.ndarray, np.ndarray]]:
+def _pairs(old: Sample, new: Sample) -> dict[ColumnKey, tuple[np.ndarray, np.ndarray]]:
     """Returns the columns that both have, cut to the rows that both have."""
     return {
         key: (old[key][: len(new[key])], new[key][: len(old[key])]) for key in old if key in new

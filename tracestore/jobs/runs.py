@@ -20,7 +20,7 @@ from tracestore.simulate.programs import ProgramError, UnreachableError
 from tracestore.simulate.recorder import TooLongError
 from tracestore.simulate.run_size import OversizedRunError
 from tracestore.simulate.seeding import Streams, borrowed_streams
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.simulator import ModelRunner
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.columns import make_column
 from tracestore.storage.columnar.packing import Packer
@@ -79,7 +79,7 @@ class Runs:
     first trace.
     """
 
-    simulator: Simulator
+    simulator: ModelRunner
     seed: int
     max_failures: int
     vectorize: int | None

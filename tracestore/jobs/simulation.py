@@ -15,7 +15,7 @@ from tracestore.jobs.executors.isolation import CrashError, Isolated
 from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.files import flush_files
 from tracestore.simulate.programs import UnreachableError
-from tracestore.simulate.simulator import Simulator, stop_program
+from tracestore.simulate.simulator import ModelRunner, stop_program
 from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.shelf.writer import CHUNK_BYTES
@@ -39,7 +39,7 @@ class Simulation:
 
     def __init__(
         self,
-        simulator: Simulator,
+        simulator: ModelRunner,
         seed: int,
         max_failures: int = 0,
         timeout: float | None = None,

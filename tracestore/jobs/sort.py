@@ -18,7 +18,7 @@ from tracestore.jobs.duplicates import distinct, refuse_mapped_copies, require_t
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.merge import Merge
 from tracestore.jobs.repeats import refuse_repeats_between
-from tracestore.jobs.sources import Source, Sources, require_other_folder
+from tracestore.jobs.sources import DatasetSource, Sources, require_other_folder
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
@@ -36,7 +36,7 @@ _EXECUTOR_TASKS = 16
 
 
 def sort(
-    sources: Sequence[Location | Source],
+    sources: Sequence[Location | DatasetSource],
     destination: Location,
     *,
     engine: Engine,
@@ -96,7 +96,7 @@ def sort(
         if engine.executor is None:
             merge = replace(merge, memory=max(memory // engine.workers, _SMALLEST_MEMORY))
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
-        task = _Task(path, plan, store, merge, counts, cuts, inputs.failures)
+        task = _SortTask(path, plan, store, merge, counts, cuts, inputs.failures)
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
     if finished := lifecycle.finish(path, plan, written, vet=partial(_vet, path, store)):
         for name in lifecycle.files_of(path, plan.replaces):
@@ -111,7 +111,7 @@ def _vet(path: Path, sources: Store, job: Job, found: FolderScan) -> None:
 
 
 @dataclass(frozen=True)
-class _Task:
+class _SortTask:
     path: Path
     plan: Plan
     store: Store
@@ -164,16 +164,16 @@ class _Task:
 
 
 def _open(
-    source: Location | Source,
+    source: Location | DatasetSource,
     destination: Path,
     allow_incomplete: bool,
     storage_options: Mapping[str, Any] | None,
-) -> Source:
-    if isinstance(source, Source):
+) -> DatasetSource:
+    if isinstance(source, DatasetSource):
         return source
     folder = open_folder(source, storage_options)
     require_other_folder(folder, destination, "sort")
-    return Source(take_snapshot(folder, allow_incomplete=allow_incomplete))
+    return DatasetSource(take_snapshot(folder, allow_incomplete=allow_incomplete))
 
 
 def _place(

@@ -25,7 +25,7 @@ from tracestore.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class DatasetSource:
     """A dataset, or a part of one.
 
     Attributes:
@@ -51,7 +51,7 @@ class Sources:
         count: How many of those the sources have.
     """
 
-    def __init__(self, sources: Sequence[Source], destination: Path, verb: str) -> None:
+    def __init__(self, sources: Sequence[DatasetSource], destination: Path, verb: str) -> None:
         if not sources:
             raise ValueError("no source was given")
         self._sources, self.store = sources, Store([each.snapshot for each in sources])

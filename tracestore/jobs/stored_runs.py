@@ -12,7 +12,7 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.draws import picked, with_used_sites
-from tracestore.jobs.outcomes import Outcome, Quantity, outcomes_of
+from tracestore.jobs.outcomes import Quantity, RunOutcome, outcomes_of
 from tracestore.simulate.model_identity import Call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
@@ -58,19 +58,19 @@ class StoredRuns:
         runs = islice((each for group in self.groups() for each in group.values()), _LARGEST_GROUP)
         return any(each.numbers[Quantity("weight")].any() for each in runs)
 
-    def first(self) -> dict[int, Outcome]:
+    def first(self) -> dict[int, RunOutcome]:
         """Returns an unsorted job's first trace by its number, or nothing if that is lost."""
         if 0 in self.sizes:
             with suppress(CorruptDatasetError), closing(self._open(0)) as shelf:
                 return outcomes_of(with_used_sites(shelf.first_written()))
         return {}
 
-    def groups(self) -> Iterator[dict[int, Outcome]]:
+    def groups(self) -> Iterator[dict[int, RunOutcome]]:
         """Yields fair samples of growing size, from one shelf after another."""
         samples = (self._groups(part) for part in reversed(list(self.sizes)))
         return (group for groups in zip_longest(*samples) for group in groups if group)
 
-    def _groups(self, part: int) -> Iterator[dict[int, Outcome]]:
+    def _groups(self, part: int) -> Iterator[dict[int, RunOutcome]]:
         origin, call = int(self.options["origin"], 16), self.vectorize or 1
         # Reporting damage is left to readers and to `verify`.
         with suppress(CorruptDatasetError), closing(self._open(part)) as shelf:

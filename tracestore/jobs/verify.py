@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.draws import Draws, Ruler, draws_of, picked
+from tracestore.jobs.draws import DrawDigests, SamplePlan, draws_of, picked
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.repeats import constants_texts, fixed_in, repeats_text
 from tracestore.storage.checksummed_json import digest
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import structure_key
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.storage.fs.folder import Folder, Location
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import MANIFEST, Plan, ShelfEntry, shelf_name
@@ -63,7 +63,7 @@ class _Checked:
     #: The first and the last key, if the shelf is in order throughout.
     bounds: tuple[bytes, bytes] | None = None
     sites: frozenset[bytes] = frozenset()
-    draws: Draws = field(default_factory=Draws)
+    draws: DrawDigests = field(default_factory=DrawDigests)
 
 
 def verify(
@@ -104,7 +104,7 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
     listed = {entry.name for entry in entries if entry.checksum}
     sound: dict[str, _Checked] = {}
     seeds = sum(len(plan.merged) + (plan.kind == "generate") for plan in plans.values())
-    draws, ruler = Draws(), Ruler.across(sum(entry.count for entry in entries), seeds)
+    draws, sampling = DrawDigests(), SamplePlan.across(sum(entry.count for entry in entries), seeds)
 
     def note(result: _Checked) -> None:
         if result.error is not None:
@@ -117,7 +117,7 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
             draws.update(result.draws)
 
     engine.expect(None if findings.unfinished else sum(entry.count for entry in entries))
-    engine.run(partial(_check, found.folder, plans, ruler), entries, note)
+    engine.run(partial(_check, found.folder, plans, sampling), entries, note)
     entries.sort(key=lambda entry: entry.part)  # Returned shelves were added last.
     for job_id in (plan.id for plan in plans.values() if plan.kind == "sort"):
         own = [sound[e.name] for e in entries if e.job == job_id and e.name in sound]
@@ -164,15 +164,17 @@ def _bounds(shelf: Shelf) -> tuple[bytes, bytes] | None:
     return bytes(fences[0, 0]), bytes(fences[-1, 1])
 
 
-def _check(folder: Folder, plans: dict[str, Plan], ruler: Ruler, entry: ShelfEntry) -> _Checked:
+def _check(
+    folder: Folder, plans: dict[str, Plan], sampling: SamplePlan, entry: ShelfEntry
+) -> _Checked:
     shelf = Shelf(folder, entry, Connections(1))
     try:
         # A digest, because a NaN among the options isn't equal to itself in a worker.
         if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
-        blocks = ((rows, ruler.places(rows)) for rows in checked_blocks(shelf))
+        blocks = ((rows, sampling.places(rows)) for rows in checked_blocks(shelf))
         sample = (picked(rows, places) for rows, places in blocks if places)
-        draws = draws_of(sample, ruler.variables)
+        draws = draws_of(sample, sampling.variables)
         sites = frozenset(shelf.site_table.texts)
         return _Checked(entry.name, None, shelf.header.count, _bounds(shelf), sites, draws)
     except CorruptDatasetError as error:
@@ -184,7 +186,7 @@ def _check(folder: Folder, plans: dict[str, Plan], ruler: Ruler, entry: ShelfEnt
 def _check_rows(rows: Rows) -> None:
     """The columns must fit the sites, and so must the keys by which traces are batched."""
     rows.array(columns.WEIGHT, np.float64, rows.count)
-    variables = Variables(rows)
+    variables = VariableIndex(rows)
     variables.check()
     ids, edges, sites = variables.sites.tolist(), variables.edges.tolist(), rows.site_table.sites
     structures = rows.structures().view(f"V{columns.STRUCTURE_FIELDS.itemsize}").tolist()

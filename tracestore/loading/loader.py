@@ -65,7 +65,7 @@ class TraceLoader:
         self._workers: DataLoader[Any] | None = None
         if workers["num_workers"]:
             self._workers = DataLoader(
-                _Reader(_fetcher(dataset), _store_of(dataset)),
+                _WorkerDataset(_fetcher(dataset), _store_of(dataset)),
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
@@ -255,7 +255,7 @@ class _Blocks(NamedTuple):
     ids: list[BlockId]
 
 
-class _Reader(Dataset[Any]):
+class _WorkerDataset(Dataset[Any]):
     def __init__(self, fetch: Callable[[Any], Step], store: Store | None) -> None:
         self._fetch, self._store = fetch, store
 

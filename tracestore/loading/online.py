@@ -25,7 +25,7 @@ from tracestore.loading.source import TraceDataset
 from tracestore.simulate.code import may_draw_with_fixed_seed
 from tracestore.simulate.proposals import handler_for
 from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import Simulator, warn_of_unknown_families
+from tracestore.simulate.simulator import ModelRunner, warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows, unite
@@ -39,7 +39,7 @@ class SimulatedTraces:
     """The source of an OnlineDataset."""
 
     def __init__(
-        self, simulator: Simulator, count: int, seed: int | None, vectorize: int | None
+        self, simulator: ModelRunner, count: int, seed: int | None, vectorize: int | None
     ) -> None:
         self.model, self.count, self._seed = _Model(simulator), count, seed
         self.epoch = SharedCounters(1)
@@ -126,7 +126,7 @@ class SimulatedTraces:
 
 
 class _Model(Portable):
-    def __init__(self, simulator: Simulator) -> None:
+    def __init__(self, simulator: ModelRunner) -> None:
         self.simulator, self.name = simulator, simulator.call.public
         self.repeats = RepeatCheck(partial(may_draw_with_fixed_seed, simulator.roots))
 
@@ -156,7 +156,7 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
         handler = handler_for(prior_inflation, proposal)
-        simulator = Simulator(model, args, kwargs or {}, handler, prune)
+        simulator = ModelRunner(model, args, kwargs or {}, handler, prune)
         self._source = SimulatedTraces(simulator, length, seed, vectorize)
 
     def __getitem__(self, index: int) -> Trace:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from tracestore.errors import RepeatedDrawsError
-from tracestore.jobs.draws import Draws, fixed_observations
+from tracestore.jobs.draws import DrawDigests, fixed_observations
 from tracestore.jobs.repeats import judge
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows, unite
@@ -32,7 +32,7 @@ class RepeatCheck:
                 trace = rows.cut(number, number + 1)  # One that is read again is no repeat.
                 waiting[bytes(trace.data(columns.IDENTITY))] = trace
             if len(waiting) >= _FEWEST_TRACES:
-                self._waiting, draws, first = None, Draws(), unite(_merged(waiting.values()))
+                self._waiting, draws, first = None, DrawDigests(), unite(_merged(waiting.values()))
                 draws.add(first, in_order=True)
                 doubts, refused = judge(draws, fixed_observations([first]), self._is_drawn)
                 self._fault = "; ".join(doubts) if refused else ""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tracestore.arguments import whole_number
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.stored import StoredTraces
 from tracestore.redaction import without_folders
 from tracestore.simulate.model_identity import describe_call
@@ -135,7 +135,7 @@ def as_list(keys: str | Iterable[str] | None) -> list[str]:
 def _narrow(
     mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests, batched: bool
 ) -> None:
-    decoder, site_table = Decoder(rows), rows.site_table
+    decoder, site_table = BatchDecoder(rows), rows.site_table
     owners = decoder.variables.owners
     for key in addresses:
         sites = site_table.by_address.get(key, []) + site_table.by_name.get(key, [])

@@ -1,6 +1,6 @@
 """Dividing a dataset into parts, such that no trace of one part turns up in another.
 
-A trace's *lot* is a 64-bit hash of its id and the seed. Each part has one range of lots.
+A trace's *split key* is a 64-bit hash of its id and the seed. Each part has one range of keys.
 """
 
 from __future__ import annotations
@@ -38,13 +38,13 @@ def split(
         raise ValueError(f"fractions must be positive and add up to 1, not {fractions}")
     ends = np.cumsum(fractions[:-1])
     earlier = source.store.snapshots[0].splits.followed_by(source.splits)
-    lots, known = _lots(source, seed, earlier if stable else Splits())
+    keys, known = _split_keys(source, seed, earlier if stable else Splits())
     labels = np.full(source.count, _NO_PART, np.int32)
     if stable:
-        labels[known] = ends.searchsorted(_fractions(lots), side="right")
+        labels[known] = ends.searchsorted(_fractions(keys), side="right")
     else:
-        labels[known] = _exact_labels(lots, ends, source.count)
-    _warn_of_losses(source, len(lots), int((labels == _NO_PART).sum()), stable)
+        labels[known] = _exact_labels(keys, ends, source.count)
+    _warn_of_losses(source, len(keys), int((labels == _NO_PART).sum()), stable)
     call, parts = f"split({fractions}, seed={seed}{'' if stable else ', stable=False'})", []
     for number, span in enumerate(pairwise([0.0, *ends.tolist(), 1.0])):
         part = source.part(source.indices()[labels == number], f"{call}[{number}]")
@@ -53,15 +53,15 @@ def split(
 
 
 def places(source: StoredTraces, seed: int) -> np.ndarray:
-    """Returns each trace's lot as a number from 0 to 1. A damaged trace gets 1.
+    """Returns each trace's split key as a number from 0 to 1. A damaged trace gets 1.
 
-    If many traces are copies of others, the lots are hashes of the values and not of the ids, so
+    If many traces are copies of others, the keys are hashes of the values and not of the ids, so
     that copies share their place. That takes a scan.
     """
     found = np.ones(source.count)
     if not source.count or count_copies(source) is None:
-        lots, known = _lots(source, seed, Splits())
-        found[known] = _fractions(lots)
+        keys, known = _split_keys(source, seed, Splits())
+        found[known] = _fractions(keys)
         return found
     for start in range(0, source.count, _ROWS_AT_ONCE):
         own = list(range(start, min(start + _ROWS_AT_ONCE, source.count)))
@@ -89,23 +89,23 @@ def hash_ids(ids: np.ndarray, salt: np.ndarray) -> np.ndarray:
     return salt
 
 
-def _lots(source: StoredTraces, seed: int, earlier: Splits) -> tuple[np.ndarray, np.ndarray]:
-    """The lots of the traces whose ids can be read, and a mask of those traces."""
-    lots, known = np.empty(source.store.count, np.uint64), np.empty(source.store.count, bool)
+def _split_keys(source: StoredTraces, seed: int, earlier: Splits) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the split keys of the traces whose ids can be read, and a mask of those traces."""
+    keys, known = np.empty(source.store.count, np.uint64), np.empty(source.store.count, bool)
     shelves = source.store.key_column(columns.IDENTITY, source.policy.tolerant)
     for start, ids in zip(source.store.starts, shelves):
         own = slice(start, start + len(ids))
-        lots[own] = hash_ids(ids, _salts(ids, seed, earlier))
+        keys[own] = hash_ids(ids, _salts(ids, seed, earlier))
         known[own] = (ids["origin"] | ids["row"] | ids["check"]) != 0
     if source.members is not None:
-        lots, known = lots[source.indices()], known[source.indices()]
-    return lots[known], known
+        keys, known = keys[source.indices()], known[source.indices()]
+    return keys[known], known
 
 
 def _salts(ids: np.ndarray, seed: int, earlier: Splits) -> np.ndarray:
     """Returns a salt for each id, or one for all, which changes with each earlier split of a seed.
 
-    A part has only some of its own seed's lots, so fixed ranges of them wouldn't divide it.
+    A part has only some of its own seed's keys, so fixed ranges of them wouldn't divide it.
     """
 
     def salt(splits: tuple[Split, ...]) -> np.uint64:
@@ -118,23 +118,23 @@ def _salts(ids: np.ndarray, seed: int, earlier: Splits) -> np.ndarray:
     return np.array([salt(earlier.of(origin)) for origin in origins.tolist()])[places]
 
 
-def _exact_labels(lots: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
-    """Cuts the sorted lots of `count` traces, of which some may be lost, at these fractions.
+def _exact_labels(keys: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+    """Cuts the sorted keys of `count` traces, of which some may be lost, at these fractions.
 
-    How many lost lots lie below a cut isn't known, but Bernstein's inequality bounds it. A trace
+    How many lost keys lie below a cut isn't known, but Bernstein's inequality bounds it. A trace
     that is on either side of the cut within those bounds goes into no part.
     """
-    cuts, lost = np.rint(ends * count), count - len(lots)
+    cuts, lost = np.rint(ends * count), count - len(keys)
     share = np.minimum(cuts / max(count, 1), 1)
     margin = np.sqrt(2 * _SURPRISE * lost * share * (1 - share)) + 2 * _SURPRISE / 3
     margin *= (share > 0) & (share < 1)
     labels = []
     for below in (np.ceil(lost * share + margin), np.floor(lost * share - margin)):
         ranks = np.maximum(cuts - below.clip(0, lost), 0).astype(np.int64)
-        ranks = np.sort(ranks[ranks < len(lots)])
+        ranks = np.sort(ranks[ranks < len(keys)])
         # By value and not by rank, so that two copies of a trace never land on different sides.
-        thresholds = np.partition(lots, ranks)[ranks] if len(ranks) else lots[:0]
-        labels.append(thresholds.searchsorted(lots, side="right"))
+        thresholds = np.partition(keys, ranks)[ranks] if len(ranks) else keys[:0]
+        labels.append(thresholds.searchsorted(keys, side="right"))
     return np.where(labels[0] == labels[1], labels[0], _NO_PART)
 
 
@@ -151,8 +151,8 @@ def _warn_of_losses(source: StoredTraces, known: int, left_out: int, stable: boo
         )
 
 
-def _fractions(lots: np.ndarray) -> np.ndarray:
-    return (lots >> np.uint64(11)) / 2**53
+def _fractions(keys: np.ndarray) -> np.ndarray:
+    return (keys >> np.uint64(11)) / 2**53
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

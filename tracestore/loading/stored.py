@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.sources import Source
+from tracestore.jobs.sources import DatasetSource
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.damage import DamagePolicy, scattered
 from tracestore.storage.block_cache import BlockCache
@@ -61,9 +61,9 @@ class StoredTraces:
         widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
         return max(stored // max(self.store.count, 1), widest, 1)
 
-    def as_source(self) -> Source:
+    def as_source(self) -> DatasetSource:
         """Returns the traces as the source of a sort or a map."""
-        return Source(self.store.snapshots[0], self.members, self.splits, self.cuts)
+        return DatasetSource(self.store.snapshots[0], self.members, self.splits, self.cuts)
 
     def strict(self) -> StoredTraces:
         """Returns the same traces, for a reader that must not skip damaged ones."""

@@ -60,7 +60,7 @@ class RepeatRun(Exception):
 
 
 @dataclass
-class Simulator:
+class ModelRunner:
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -102,7 +102,7 @@ class Simulator:
         inner = (each for wrapped in _hooks("wrapped") for each in wrapped(self.model))
         return describe_call(self.model, (*inner, *self.args), self.kwargs)
 
-    def variant(self, handler: Handler, seeding: int) -> Simulator:
+    def variant(self, handler: Handler, seeding: int) -> ModelRunner:
         """Returns the same model with another handler and version of the seeding."""
         other = replace(self, handler=handler)
         other.call, other.in_workers, other.generators.version = self.call, self.in_workers, seeding
@@ -221,7 +221,7 @@ def record(
     prune: bool = True,
 ) -> Trace:
     """Runs a model once, on the caller's random state, and returns its trace."""
-    trace = Simulator(model, args, kwargs or {}, handler_for(prior_inflation), prune).run_once()
+    trace = ModelRunner(model, args, kwargs or {}, handler_for(prior_inflation), prune).run_once()
     warn_of_unknown_families(map(site_of, trace.variables), set())
     return trace
 
@@ -265,8 +265,8 @@ def _arrive(
     kept: dict[str, Any],
     sender: tuple[str, int],
     states: dict[str, bytes],
-) -> Simulator:
-    simulator = Simulator(*values)
+) -> ModelRunner:
+    simulator = ModelRunner(*values)
     codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
     if sender != _process():  # Threads share the originals, which an optimizer may hold.
         simulator._states, simulator._modules = states, 0

@@ -85,7 +85,7 @@ class Site:
         return f"Site({self.text.decode()})"
 
 
-class _Layout(NamedTuple):
+class _SiteLayout(NamedTuple):
     """What sites have in common that differ only in address and name. A long trace has few."""
 
     sizes: tuple[int, int, int]
@@ -98,7 +98,7 @@ class _Layout(NamedTuple):
 
 def _lay_out(
     address: str, kind: str, value: Form, distribution: Form | None, notes: Fields
-) -> _Layout:
+) -> _SiteLayout:
     """The address is for error messages."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
@@ -119,12 +119,12 @@ def _lay_out(
                 extent = forms.extent(form[2])
                 limits.check(f"the extent of {address!r}", extent, limits.TRACE_BYTES)
     large = kind == OBSERVED and sizes[0] >= LARGE_BYTES
-    return _Layout(sizes, large, width, signature[1:], text[1:])
+    return _SiteLayout(sizes, large, width, signature[1:], text[1:])
 
 
 _VALUES = (*forms.ARRAYS, "json")
 _CACHED_LAYOUTS = 4096
-_layouts: dict[tuple[Any, ...], _Layout] = {}
+_layouts: dict[tuple[Any, ...], _SiteLayout] = {}
 CACHED_SITES = 1 << 17
 make_site = lru_cache(maxsize=CACHED_SITES)(Site)
 

@@ -265,7 +265,7 @@ def test_an_interrupt_within_a_block_leaves_later_epochs_right(path, monkeypatch
 
 def peak_bytes(loader, keys, steps, monkeypatch):
     """The most that is allocated in a loop that then lets the thread get as far ahead as it may."""
-    is_idle, has_room = threading.Event(), ahead._Queue._has_room
+    is_idle, has_room = threading.Event(), ahead._ReadyQueue._has_room
 
     def noted(queue):
         if answer := has_room(queue):
@@ -274,7 +274,7 @@ def peak_bytes(loader, keys, steps, monkeypatch):
             is_idle.set()
         return answer
 
-    monkeypatch.setattr(ahead._Queue, "_has_room", noted)
+    monkeypatch.setattr(ahead._ReadyQueue, "_has_room", noted)
     tracemalloc.start()
     try:
         batches = iter(loader)

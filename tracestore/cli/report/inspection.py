@@ -12,7 +12,7 @@ from tracestore.cli.report.sampling import choose_positions
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.tally import Tally, as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.storage.store import Store
 from tracestore.trace import forms
 from tracestore.trace.site import LARGE_BYTES
@@ -58,7 +58,7 @@ def inspect(store: Store, mean_length: float) -> Inspection:
         for block, start, stop in rows.pieces:
             assert isinstance(block, Block)
             _weigh(found, block, stop - start)
-        _look_at(found, Variables(rows), random)
+        _look_at(found, VariableIndex(rows), random)
     return found
 
 
@@ -70,7 +70,7 @@ def _weigh(found: Inspection, block: Block, traces: int) -> None:
         found.stored[column - gaps] += size * share
 
 
-def _look_at(found: Inspection, variables: Variables, random: np.random.Generator) -> None:
+def _look_at(found: Inspection, variables: VariableIndex, random: np.random.Generator) -> None:
     site_table, sites = variables.site_table, variables.sites
     addresses, form_ids = site_table.address_ids[sites], site_table.form_ids[sites]
     found.occurrences += np.bincount(addresses, minlength=len(found.occurrences))

@@ -59,7 +59,7 @@ def _ranks(order: tuple[str, ...]) -> dict[str, int]:
     return {address: rank for rank, address in enumerate(order)}
 
 
-class Entry(NamedTuple):
+class AddressEntry(NamedTuple):
     """What an address is to a network.
 
     Attributes:
@@ -73,7 +73,7 @@ class Entry(NamedTuple):
     repeat: float
 
 
-class AddressBook(Mapping[str, Entry]):
+class AddressBook(Mapping[str, AddressEntry]):
     """Has an entry for any address, made when it is first asked for, as `Batch.by_family` needs.
 
     A choice that training never saw is taken for the most similar one with the same stem.
@@ -83,12 +83,14 @@ class AddressBook(Mapping[str, Entry]):
         self._single = {o.address: n for n, o in enumerate(observations) if not o.counters}
         self._repeated, self._choices = _by_stem(observations), _by_stem(choices)
         self._observations = observations
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, AddressEntry] = {}
         self._table = np.empty((0, 4))
 
-    def __getitem__(self, address: str) -> Entry:
+    def __getitem__(self, address: str) -> AddressEntry:
         if (entry := self._entries.get(address)) is None:
-            entry = Entry(len(self._entries), self._choice(address), *self._observation(address))
+            entry = AddressEntry(
+                len(self._entries), self._choice(address), *self._observation(address)
+            )
             self._entries[address] = entry
         return entry
 

@@ -19,7 +19,7 @@ from torch.nn import functional as F
 import tracestore as ts
 from tracestore.inference.network.addresses import AddressBook
 from tracestore.inference.network.blueprint import Blueprint
-from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.priors import (
     CATEGORY,
     COUNT,
@@ -63,7 +63,7 @@ class Target(NamedTuple):
     log_prior: Tensor | None = None
 
 
-class Earlier(NamedTuple):
+class EarlierElements(NamedTuple):
     """Which elements come before each one. Positions count the elements trace after trace.
 
     Attributes:
@@ -99,13 +99,13 @@ class Elements(NamedTuple):
     start: Tensor
     told: Tensor
     categories: Tensor
-    earlier: Earlier
+    earlier: EarlierElements
     targets: list[Target]
     estimates: Tensor
     log_density: Tensor
 
 
-class _Group(NamedTuple):
+class _ChoiceGroup(NamedTuple):
     """Choices with one kind of prior and one shape. Those without a prior wait for a stand-in.
 
     Attributes:
@@ -156,7 +156,11 @@ class ChoiceReader:
         return self._slots.first[choices, None] + np.arange(size) % self._counts[choices, None]
 
     def __call__(
-        self, batch: ts.Batch, observed: Observed, widen: bool, live: Mapping[str, Tensor] | None
+        self,
+        batch: ts.Batch,
+        observed: ScaledObservations,
+        widen: bool,
+        live: Mapping[str, Tensor] | None,
     ) -> Elements | Tensor:
         """Returns the elements, or if there are none, only their `log_density`. It clears
         `observed.finite` for the traces whose choices have a NaN or an infinity.
@@ -205,7 +209,7 @@ class ChoiceReader:
         addresses = map(self._book.address_of, family.address_ids[family.rows == 0].tolist())
         return torch.stack([live[each] for each in addresses], 1).flatten(0, 1)
 
-    def _groups(self, family: Any, values: Tensor) -> Iterator[_Group]:
+    def _groups(self, family: Any, values: Tensor) -> Iterator[_ChoiceGroup]:
         ids, shape = family.address_ids.numpy(), values.shape[1:]
         choices = self._book.look_up(ids)[0]
         stand_ins = self.stand_ins[choices]
@@ -231,7 +235,7 @@ class ChoiceReader:
                     elements = prior.to_elements(values, fixed_noise)
                 rows, order = family.rows.numpy()[chosen], family.order.numpy()[chosen]
                 slots = self.slots_of(choices[chosen], size)
-                yield _Group(kind, prior, elements, chosen, rows, order, slots)
+                yield _ChoiceGroup(kind, prior, elements, chosen, rows, order, slots)
 
     def _saved_prior(self, address: str, count: int, shape: torch.Size) -> Prior | None:
         """Returns the prior for values that were stored without the one that the network knows."""
@@ -244,7 +248,11 @@ class ChoiceReader:
         return as_prior(saved_prior(self._blueprint, address), count, shape)
 
     def _elements(
-        self, groups: list[_Group], observed: Observed, log_density: Tensor, widen: bool
+        self,
+        groups: list[_ChoiceGroup],
+        observed: ScaledObservations,
+        log_density: Tensor,
+        widen: bool,
     ) -> Elements:
         table, sizes = self._slots, [group.slots.size for group in groups]
         slots = torch.from_numpy(np.concatenate([group.slots.ravel() for group in groups]))
@@ -271,7 +279,7 @@ class ChoiceReader:
         estimates = table.estimates(observed.summary)
         estimate = estimates[row_index, table.columns[slots]]
         residuals = table.residuals(slots, squashed, estimate)
-        layout = _Layout(groups, rows, slots.numpy(), self._by_slot)
+        layout = _ElementLayout(groups, rows, slots.numpy(), self._by_slot)
         ordinal, total = layout.repeats(squashed)
         places, gap, window = self._places(layout, ordinal, observed)
         numbers = torch.from_numpy(ordinal).float(), total, torch.from_numpy(gap).float()
@@ -282,7 +290,7 @@ class ChoiceReader:
         return Elements(row_index, slots, *described, list(targets), estimates, log_density)
 
     def _targets(
-        self, group: _Group, free: Tensor, slots: Tensor, scaling: Scaling
+        self, group: _ChoiceGroup, free: Tensor, slots: Tensor, scaling: Scaling
     ) -> tuple[Target, Tensor, Tensor, Tensor, Tensor]:
         """Returns a group's target, and for each element its prior's description, its standard
         score and its category. The last result is each choice's change of variables."""
@@ -316,7 +324,7 @@ class ChoiceReader:
         return target, described, scores, zeros, changes.nan_to_num(0.0, 0.0, 0.0)
 
     def _places(
-        self, layout: _Layout, ordinal: np.ndarray, observed: Observed
+        self, layout: _ElementLayout, ordinal: np.ndarray, observed: ScaledObservations
     ) -> tuple[Tensor, np.ndarray, Tensor]:
         """Returns each element's place, the elements since the last observation, and its window."""
         places, gap = np.full(len(ordinal), -1), np.zeros(len(ordinal))
@@ -341,7 +349,7 @@ class ChoiceReader:
         return torch.from_numpy(places % max(offset, 1)), gap, window
 
 
-class _Layout:
+class _ElementLayout:
     """Where the elements of a batch stand in their traces. The arrays have one entry for each.
 
     Attributes:
@@ -352,7 +360,7 @@ class _Layout:
     """
 
     def __init__(
-        self, groups: list[_Group], rows: np.ndarray, slots: np.ndarray, by_slot: np.ndarray
+        self, groups: list[_ChoiceGroup], rows: np.ndarray, slots: np.ndarray, by_slot: np.ndarray
     ) -> None:
         self.rows, self.slots = rows, slots
         self.axis, self.stride, parallel, shared, columns = by_slot[:, slots]
@@ -372,9 +380,9 @@ class _Layout:
         """Returns the position of the first element after each of some statements."""
         return self.statement[self._order].searchsorted(statements)
 
-    def earlier(self) -> Earlier:
+    def earlier(self) -> EarlierElements:
         last = self.position * (self.reach > 0)
-        return Earlier(*map(torch.from_numpy, (self._order, self.first, self.seen, last)))
+        return EarlierElements(*map(torch.from_numpy, (self._order, self.first, self.seen, last)))
 
     def lags(self, residuals: Tensor) -> Tensor:
         windows = F.pad(residuals[self._order], (LAGS, 0)).unfold(0, LAGS, 1)
@@ -419,7 +427,7 @@ def log_priors(batch: ts.Batch) -> Tensor:
     return total
 
 
-def _chosen(group: _Group, array: Tensor) -> Tensor:
+def _chosen(group: _ChoiceGroup, array: Tensor) -> Tensor:
     """Takes [n, size, ...] for all choices of a family to one row for each chosen element."""
     return (array if group.chosen.all() else array[group.chosen]).flatten(0, 1)
 

@@ -16,16 +16,16 @@ from tracestore.inference.network.blueprint import Blueprint
 from tracestore.inference.network.choices import ChoiceReader, Elements
 from tracestore.inference.network.encoders import Encoders
 from tracestore.inference.network.layers import Layers
-from tracestore.inference.network.observations import ObservationReader, Observed
+from tracestore.inference.network.observations import ObservationReader, ScaledObservations
 from tracestore.inference.network.priors import REAL
 from tracestore.inference.network.slots import Slots
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 
 #: Traces don't fit a network if it doesn't know more than this share of their choices.
 _MOST_UNKNOWN = 0.3
 
 
-class Ranked(NamedTuple):
+class RankedElements(NamedTuple):
     """For each element of some traces: its trace, its slot, the log density of its standard score
     under the network, and its rank there as the quantile of a standard normal."""
 
@@ -51,7 +51,7 @@ class Core(nn.Module):
     ) -> None:
         super().__init__()
         self.blueprint, self.batch_size = blueprint, blueprint.batch_size
-        self.statistics = Statistics(source if isinstance(source, Mapping) else None)
+        self.statistics = FittedStatistics(source if isinstance(source, Mapping) else None)
         self.addresses = AddressBook(blueprint.observations, blueprint.choices)
         self.slots = Slots(blueprint, self.statistics)
         self.read_observations = ObservationReader(blueprint, self.addresses, self.statistics)
@@ -82,13 +82,13 @@ class Core(nn.Module):
 
     def read(
         self, batch: ts.Batch, widen: bool = False, live: Mapping[str, Tensor] | None = None
-    ) -> tuple[Observed, Elements | Tensor]:
+    ) -> tuple[ScaledObservations, Elements | Tensor]:
         """Returns what the two readers make of a batch."""
         observed = self.read_observations(batch := batch.to("cpu"))
         return observed, self.read_choices(batch, observed, widen, live)
 
     @torch.no_grad()
-    def rank(self, batch: ts.Batch) -> Ranked | None:
+    def rank(self, batch: ts.Batch) -> RankedElements | None:
         """Compares the elements of some traces with the network's distributions for them. Returns
         None if it can't read the traces, or proposes none of their choices."""
         try:
@@ -105,7 +105,9 @@ class Core(nn.Module):
         # A single count or one of many categories may well be improbable.
         scores = scores.where(is_real | (normal_scores.abs() > 3), 0)
         fields = elements.rows, elements.slots, scores, normal_scores
-        return Ranked(*(each[torch.from_numpy(observed.finite)[elements.rows]] for each in fields))
+        return RankedElements(
+            *(each[torch.from_numpy(observed.finite)[elements.rows]] for each in fields)
+        )
 
     def frozen(self) -> Core:
         """Returns a copy on the CPU to draw from, which further training doesn't change."""

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from tracestore.inference.network.blueprint import OWN, Axis, Blueprint, Observation
 from tracestore.inference.network.images import PATCH, grid_of
-from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.series import Places
 
 #: How far apart the places are that each convolution of a series combines.
@@ -28,7 +28,7 @@ _LAST_CELLS = 64
 _SUMMARY_WEIGHT = 0.1
 
 
-class Block(nn.Module):
+class GatedLayer(nn.Module):
     """A gated residual layer. The product lets one input select among the others, and the bounded
     gate keeps an outlier from growing from layer to layer."""
 
@@ -78,14 +78,14 @@ class AxisEncoder(nn.Module):
         self._ordered, self._has_choices = axis.ordered, has_choices
         self._thinning = sum(axis.longest > _THINNED_LENGTH * 3**level for level in range(3))
         self._thinning *= axis.ordered and not has_choices
-        self.places = nn.Sequential(nn.Linear(features, inner), Block(inner))
+        self.places = nn.Sequential(nn.Linear(features, inner), GatedLayer(inner))
         self.convolutions = nn.ModuleList(
             _zeroed(nn.Linear(3 * inner, 2 * inner)) for _ in (_DILATIONS if axis.ordered else ())
         )
         if has_choices:
             self.local = nn.Linear(inner, width, bias=False)
         self.position = nn.Linear(2, inner, bias=False)
-        self.pooled = Block(inner)
+        self.pooled = GatedLayer(inner)
         self.attention = nn.Linear(inner, _ATTENTION_HEADS)
         means, attended = (3 + self._thinning) * inner, _ATTENTION_HEADS * (inner + 2)
         self.output = nn.Linear(means + attended, width)
@@ -219,7 +219,7 @@ class Encoders(nn.Module):
     def __init__(
         self,
         blueprint: Blueprint,
-        example: Observed,
+        example: ScaledObservations,
         separate: list[int],
         estimates: int,
         modules: Mapping[int, nn.Module],
@@ -238,9 +238,11 @@ class Encoders(nn.Module):
                 self.separate.append(OwnEncoder(observation, width, modules[number]))
             else:
                 self.separate.append(ImageEncoder(observation, width))
-        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.blocks = nn.Sequential(GatedLayer(width), GatedLayer(width))
 
-    def forward(self, observed: Observed, estimates: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, observed: ScaledObservations, estimates: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         """Returns a vector for each trace, [n, width], and for each axis on which choices lie, a
         vector for each place."""
         device = self.summary.device

@@ -29,7 +29,7 @@ MOST_GAIN = 40.0
 OVERHANG = 4.0
 
 
-class Mixture(NamedTuple):
+class TruncatedMixture(NamedTuple):
     """For each of n elements, a mixture of Gaussians that are each cut off at the same bounds.
 
     Attributes:
@@ -100,7 +100,7 @@ class NumberHead(nn.Linear):
 
     def mixture(
         self, state: Tensor, start: Tensor, bounds: tuple[Tensor, Tensor] | None
-    ) -> Mixture:
+    ) -> TruncatedMixture:
         """`start`, [n, 4], describes the Gaussian of a network that has learned nothing yet. Its
         columns are the logit of the gain, a pull, a unit and a log scale. Its mean is the product
         of the gain, the pull and the unit."""
@@ -117,7 +117,7 @@ class NumberHead(nn.Linear):
         if bounds is not None:
             overhang = OVERHANG * log_scale.exp()
             loc = loc.clamp(bounds[0] - overhang, bounds[1] + overhang)
-        return Mixture(logits - logits.logsumexp(1, keepdim=True), loc, log_scale, bounds)
+        return TruncatedMixture(logits - logits.logsumexp(1, keepdim=True), loc, log_scale, bounds)
 
 
 class CategoryHead(nn.Linear):

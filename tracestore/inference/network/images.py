@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tracestore.inference.network.blueprint import Shape
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 
 #: An image is averaged down to at most so many cells, and a volume to so many.
 _MOST_CELLS = {1: 16_384, 2: 16_384, 3: 4096}
@@ -49,7 +49,7 @@ def grid_of(shape: Shape) -> Grid:
 
 
 def read_images(
-    parts: list[Tensor], shape: Shape, statistics: Statistics, name: str
+    parts: list[Tensor], shape: Shape, statistics: FittedStatistics, name: str
 ) -> tuple[Tensor, Tensor]:
     """Takes images of one or several shapes. Returns them scaled, [n, *sides, channels], and a
     summary of each, [n, numbers]."""

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tracestore.inference.network.blueprint import Blueprint
-from tracestore.inference.network.choices import Earlier, Elements, Target
-from tracestore.inference.network.encoders import Block, Encoders
+from tracestore.inference.network.choices import EarlierElements, Elements, Target
+from tracestore.inference.network.encoders import Encoders, GatedLayer
 from tracestore.inference.network.heads import CategoryHead, NumberHead
-from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.priors import CATEGORY, COUNT
 from tracestore.inference.network.slots import FEATURES, Slots
 
@@ -42,7 +42,7 @@ class Layers(nn.Module):
         self.numbers = nn.Linear(3, size)
         self.categories = nn.Parameter(F.pad(torch.randn(blueprint.categories, size), (0, 0, 1, 0)))
         self.inputs = nn.Linear(FEATURES + 3 * size, width)
-        self.block, self.extra_block = Block(width), Block(width)
+        self.block, self.extra_block = GatedLayer(width), GatedLayer(width)
         self.number_head = NumberHead(width)
         self.category_head = CategoryHead(width, max(blueprint.categories, 1))
 
@@ -50,12 +50,12 @@ class Layers(nn.Module):
     def device(self) -> torch.device:
         return self.by_slot.device
 
-    def forward(self, observed: Observed, elements: Elements) -> Tensor:
+    def forward(self, observed: ScaledObservations, elements: Elements) -> Tensor:
         """Returns the heads' log density of each element."""
         return torch.cat([self.score(*each) for each in self.head_inputs(observed, elements)])
 
     def head_inputs(
-        self, observed: Observed, elements: Elements
+        self, observed: ScaledObservations, elements: Elements
     ) -> Iterator[tuple[Target, Tensor, Tensor]]:
         """Returns each target with its elements' states and the starts of their heads."""
         context, local = self.encode(observed, elements.estimates)
@@ -72,7 +72,9 @@ class Layers(nn.Module):
         sizes = [len(target.values) for target in elements.targets]
         return zip(elements.targets, state.split(sizes), start.split(sizes))
 
-    def encode(self, observed: Observed, estimates: Tensor) -> tuple[Tensor, Tensor | None]:
+    def encode(
+        self, observed: ScaledObservations, estimates: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """Returns the encoding of each trace, and that of each place if choices lie on any."""
         context, encoded = self.encoders(observed, estimates[:, : self._slots.shown_estimates])
         local = [F.pad(each, (0, 0, 0, 1)) for each in encoded]
@@ -134,7 +136,7 @@ def memory_scales(own: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
     return (own + 1).rsqrt(), 1 / (shared + 1)
 
 
-def _memory(messages: Tensor, shared: Tensor, earlier: Earlier) -> list[Tensor]:
+def _memory(messages: Tensor, shared: Tensor, earlier: EarlierElements) -> list[Tensor]:
     """Returns the three parts of each element's memory."""
     members = torch.stack([1 - shared, shared])[:, earlier.order]
     counts = F.pad(members.cumsum(1), (1, 0))

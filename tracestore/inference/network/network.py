@@ -66,7 +66,7 @@ class InferenceNetwork(nn.Module):
             posterior under the dataset's proposal, which only a likelihood can correct.
     """
 
-    core: Core | v1.Core
+    core: Core | v1.V1Core
     _arguments: Arguments | None
 
     def __init__(
@@ -180,11 +180,11 @@ class InferenceNetwork(nn.Module):
             require([*checks, of_observations], lambda: draws, rows)
         return draws
 
-    def proposal(self, observed: Mapping[str, Any]) -> NetworkProposal | v1.NetworkProposal:
+    def proposal(self, observed: Mapping[str, Any]) -> NetworkProposal | v1.V1Proposal:
         """For `save_dataset(proposal=...)`, to simulate near the posterior of an observation."""
         if isinstance(self.core, Core):
             return NetworkProposal(self.core.frozen(), observed)
-        return v1.NetworkProposal(self.core, observed)
+        return v1.V1Proposal(self.core, observed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which holds all that `load` needs but the code of your own encoders."""
@@ -235,7 +235,7 @@ class InferenceNetwork(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_arguments": None}
 
-    def _build(self, core: Core | v1.Core, own_encoders: dict[str, int]) -> None:
+    def _build(self, core: Core | v1.V1Core, own_encoders: dict[str, int]) -> None:
         super().__init__()
         self.core, self._own_encoders = core, own_encoders
         self._arguments = None
@@ -286,7 +286,7 @@ def identity_of(network: InferenceNetwork) -> dict[str, Any]:
 
 def rebuild_as_version_1(network: InferenceNetwork) -> None:
     """Gives a new network the core that its arguments gave in the first format version."""
-    if isinstance(network.core, v1.Core):
+    if isinstance(network.core, v1.V1Core):
         return
     if (made := network._arguments) is None:
         raise ValueError(

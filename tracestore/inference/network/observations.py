@@ -18,7 +18,7 @@ from tracestore.inference.network.addresses import UNKNOWN, AddressBook
 from tracestore.inference.network.blueprint import IMAGE, OWN, VECTOR, Blueprint, Shape
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash, varies
 from tracestore.inference.network.series import Places, Values
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 
 #: For a summary, the vectors are averaged down to at most so many numbers.
 _SUMMARIZED = 1024
@@ -26,7 +26,7 @@ _SUMMARIZED = 1024
 _SCALED_APART = 256
 
 
-class Observed(NamedTuple):
+class ScaledObservations(NamedTuple):
     """The scaled observations of n traces.
 
     Attributes:
@@ -46,13 +46,15 @@ class Observed(NamedTuple):
 
 
 class ObservationReader:
-    """Takes the observations of a batch to `Observed`.
+    """Takes the observations of a batch to `ScaledObservations`.
 
     Attributes:
-        separate: The numbers of the observations in `Observed.separate`.
+        separate: The numbers of the observations in `ScaledObservations.separate`.
     """
 
-    def __init__(self, blueprint: Blueprint, book: AddressBook, statistics: Statistics) -> None:
+    def __init__(
+        self, blueprint: Blueprint, book: AddressBook, statistics: FittedStatistics
+    ) -> None:
         self._blueprint, self._book, self._statistics = blueprint, book, statistics
         self._observations = known = blueprint.observations
         self.separate = [n for n, each in enumerate(known) if each.encoder in (IMAGE, OWN)]
@@ -64,7 +66,7 @@ class ObservationReader:
         self._masks = {book[a].id: torch.tensor(mask) for a, mask in blueprint.masks.items()}
         self._fitting: dict[tuple[int, ...], np.ndarray] = {}
 
-    def __call__(self, batch: ts.Batch) -> Observed:
+    def __call__(self, batch: ts.Batch) -> ScaledObservations:
         count, finite = len(batch), np.ones(len(batch), bool)
         vectors = torch.full([count, self._starts[-1]], math.nan, dtype=torch.float64)
         absent = np.ones((count, len(self._observations)), np.float32)
@@ -106,7 +108,9 @@ class ObservationReader:
             self._statistics.scaled(f"sorted from {span.start}", vectors[:, span].sort(1).values)
             for span in self._sorted
         ]
-        return Observed(torch.cat([scaled, flags, *ordered], 1), axes, separate, summary, finite)
+        return ScaledObservations(
+            torch.cat([scaled, flags, *ordered], 1), axes, separate, summary, finite
+        )
 
     def _groups(self, batch: ts.Batch, finite: np.ndarray) -> list[tuple[np.ndarray, Values]]:
         """Returns the known observations by shape, with their numbers, and clears `finite` for the

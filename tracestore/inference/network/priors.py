@@ -158,7 +158,7 @@ class Counts(Numbers):
         return row_sums(log_density(self._base, self._shaped(elements)))
 
 
-class StandIn(Numbers):
+class FittedPrior(Numbers):
     """Serves as the prior of choices that were stored without one. It is made from their values.
 
     Args:

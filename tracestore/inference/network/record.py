@@ -14,7 +14,7 @@ import tracestore as ts
 from tracestore.inference.network import typicality
 from tracestore.inference.network.choices import log_priors
 from tracestore.inference.network.core import Core
-from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.typicality import Reference
 from tracestore.inference.network.weights import CAP, Weighting
 from tracestore.loading.sketch import TraceSketch
@@ -63,7 +63,7 @@ class TrainingRecord:
             if (terms[1::2] @ model - logs[1::2]).square().mean().sqrt() < _MOST_ERROR:
                 self.weight_model = model
 
-    def unusualness(self, observed: Observed) -> Tensor:
+    def unusualness(self, observed: ScaledObservations) -> Tensor:
         """Returns each trace's unusualness for the dataset that it is most like."""
         scores = [each.unusualness(observed) for each in self.references]
         return torch.stack(scores).amin(0) if scores else torch.zeros(len(observed.finite))

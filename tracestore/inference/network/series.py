@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tracestore.inference.network.blueprint import Axis, Blueprint, Observation
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 from tracestore.lazy import cached_property
 
 #: A summary has the correlations of so many channels, with one another and at these lags.
@@ -109,7 +109,9 @@ class Places(_Stretch):
         made: How many places all traces have made before each of those values, and in all.
     """
 
-    def __init__(self, axis: Axis, runs: list[Run], statistics: Statistics, name: str) -> None:
+    def __init__(
+        self, axis: Axis, runs: list[SeriesValues], statistics: FittedStatistics, name: str
+    ) -> None:
         lengths = np.max([run.lengths for run in runs], 0)
         super().__init__(statistics.scaled(name, packed(runs, lengths)), lengths)
         self.summary = torch.cat([_summary(axis, each) for each in self.pieces()])
@@ -185,15 +187,17 @@ def read_axis(
     number: int,
     found: Mapping[int, list[Values]],
     count: int,
-    statistics: Statistics,
+    statistics: FittedStatistics,
 ) -> Places:
     """Reads one axis of `count` traces, from the values that were found for each observation."""
     axis = blueprint.axes[number]
-    runs = [Run(blueprint.observations[n], found.get(n, []), count) for n in axis.observations]
+    runs = [
+        SeriesValues(blueprint.observations[n], found.get(n, []), count) for n in axis.observations
+    ]
     return Places(axis, runs, statistics, f"axis {number}")
 
 
-def packed(runs: list[Run], lengths: np.ndarray) -> Tensor:
+def packed(runs: list[SeriesValues], lengths: np.ndarray) -> Tensor:
     """Returns the places of some observations side by side, [places, channels], with NaN where one
     has fewer than its trace's length."""
     channels = [run.channels for run in runs]
@@ -203,7 +207,7 @@ def packed(runs: list[Run], lengths: np.ndarray) -> Tensor:
     return values
 
 
-class Run:
+class SeriesValues:
     """The values of one observation, as a run of places in each trace.
 
     Attributes:

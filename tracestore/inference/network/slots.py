@@ -20,10 +20,10 @@ from torch.nn import functional as F
 
 from tracestore.inference.network.addresses import split_address
 from tracestore.inference.network.blueprint import Blueprint
-from tracestore.inference.network.priors import StandIn
+from tracestore.inference.network.priors import FittedPrior
 from tracestore.inference.network.regression import forward_selection, ridge
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 
 #: The first guess sees so many earlier elements, and the layers see the latest few of them.
 LAGS, SHOWN_LAGS = 32, 8
@@ -74,7 +74,7 @@ class Slots:
             that lie on no axis, and whether it follows the observations on an axis.
     """
 
-    def __init__(self, blueprint: Blueprint, statistics: Statistics) -> None:
+    def __init__(self, blueprint: Blueprint, statistics: FittedStatistics) -> None:
         self._statistics, choices = statistics, blueprint.choices
         counts = [choice.slots for choice in choices]
         self.first, self.choices = np.cumsum([0, *counts]), np.arange(len(counts)).repeat(counts)
@@ -101,12 +101,12 @@ class Slots:
     def scaling(self, slots: Tensor) -> Scaling:
         return Scaling.from_table(F.embedding(slots, self["slot scaling"]))
 
-    def stand_in(self, kind: str, shape: torch.Size, slots: Tensor) -> StandIn:
+    def stand_in(self, kind: str, shape: torch.Size, slots: Tensor) -> FittedPrior:
         """Returns the prior of choices that were stored without one. `slots` is [n, size]."""
         lowest, highest = self["lowest"][slots], self["highest"][slots]
         known = lowest <= highest
         ends = lowest.where(known, -math.inf), highest.where(known, math.inf)
-        return StandIn(kind, shape, self.scaling(slots), *ends)
+        return FittedPrior(kind, shape, self.scaling(slots), *ends)
 
     def widen(self, slots: Tensor, values: Tensor) -> None:
         """Makes the ranges of some slots include these values."""

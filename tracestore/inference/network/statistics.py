@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tracestore.inference.network.scaling import apply_scaling, fit_scaling
 
 
-class Statistics(nn.Module):
+class FittedStatistics(nn.Module):
     """Tensors by name. Each is fitted when it is first asked for, and so to the first batch that
     the network reads, which is a sample of its dataset.
 

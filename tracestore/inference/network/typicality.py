@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tracestore.inference.network.observations import Observed
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.scaling import squash
 
 #: The features are averaged down to at most so many, and a user's encoder's input to so many.
@@ -55,7 +55,7 @@ class Reference(NamedTuple):
     is_heavy: bool = False
 
     @classmethod
-    def fit(cls, observed: Observed) -> Reference:
+    def fit(cls, observed: ScaledObservations) -> Reference:
         features = features_of(observed)[torch.from_numpy(observed.finite)]
         order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
         first, second = features[order[::2]], features[order[1::2]]
@@ -83,7 +83,7 @@ class Reference(NamedTuple):
         tails = (1.3 * tails).maximum(torch.tensor(_LEAST_TAILS)) * (1 + 300 / count)
         return found._replace(limits=limits * (1 + 20 / count), tails=tuple(tails.tolist()))
 
-    def unusualness(self, observed: Observed) -> Tensor:
+    def unusualness(self, observed: ScaledObservations) -> Tensor:
         """Returns a number for each trace that is 1 at the limits. It is m ** GROWTH for a trace
         that is m times as rare as one there."""
         scores, limits = self._scores(features_of(observed)), self.limits[:, None]
@@ -108,7 +108,7 @@ def _mean_excess(ranked: Tensor, count: int) -> Tensor:
     return (highest[:, :-1].mean(1) - highest[:, -1]).nan_to_num(0.0, 0.0)
 
 
-def features_of(observed: Observed) -> Tensor:
+def features_of(observed: ScaledObservations) -> Tensor:
     """Returns fixed statistics of some observations, [n, features]. The summary lacks what goes to
     a user's encoder, so a few averages of that are added."""
     count, parts = len(observed.summary), [observed.summary]

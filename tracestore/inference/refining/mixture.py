@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from tracestore.inference.network.heads import LOG_ROOT_TWO_PI
 from tracestore.inference.network.priors import CATEGORY, COUNT
 from tracestore.inference.refining.regression import Gaussians, fit_gaussians
-from tracestore.inference.refining.table import Key, Table
+from tracestore.inference.refining.table import ChoiceKey, ChoiceTable
 
 WIDE_SHARE = 0.08
 #: An element sees so many of a run's first elements, or the second number in a run with more than
@@ -36,7 +36,7 @@ _CHUNK = 1 << 21
 
 @dataclass(frozen=True)
 class RunMixture:
-    """A distribution over the columns of a `Table`.
+    """A distribution over the columns of a `ChoiceTable`.
 
     Attributes:
         fitted: For each column, whether it is drawn from here and not from its prior.
@@ -47,7 +47,7 @@ class RunMixture:
         factors: For the columns of categories, the logs of the factors, [components, categories].
     """
 
-    columns: dict[Key, range]
+    columns: dict[ChoiceKey, range]
     fitted: Tensor
     seen: Tensor
     shift: Tensor
@@ -63,11 +63,11 @@ class RunMixture:
         length = max(int(self.fitted.sum()), 1)
         return 2.5 / math.sqrt(length), min(2 / length, 0.5)
 
-    def log_ratio(self, table: Table) -> Tensor:
+    def log_ratio(self, table: ChoiceTable) -> Tensor:
         """Returns the log of each run's density here over its density under the prior."""
         return self.by_component(table).logsumexp(0)
 
-    def by_component(self, table: Table) -> Tensor:
+    def by_component(self, table: ChoiceTable) -> Tensor:
         """Returns `log_ratio` as one term for each component, [components, runs]."""
         used, is_count = table.position.isfinite() & self.fitted[:, None], table.of_kind(COUNT)
         wider, even_share = self.widening
@@ -93,13 +93,13 @@ class RunMixture:
         )
         return mixed + self.shares.log()[:, None] - table.log_prior.where(used, 0).sum(0)
 
-    def standardized(self, table: Table) -> Tensor:
+    def standardized(self, table: ChoiceTable) -> Tensor:
         """Returns [3, columns, runs], with zeros where a run lacks an element."""
         fields = torch.stack([table.values, table.centre, table.log_spread])
         fields = ((fields - self.shift) / self.scale).nan_to_num(0.0, 0.0, 0.0)
         return fields.where(table.position.isfinite() & self.fitted[:, None], 0)
 
-    def chunks(self, table: Table, components: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def chunks(self, table: ChoiceTable, components: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields some columns at a time, with their regressions' inputs and targets."""
         values, centre, log_spread = self.standardized(table)
         padded = torch.cat([values, torch.zeros_like(values[:1])])
@@ -118,7 +118,7 @@ def category_probs(log_prior: Tensor, factors: Tensor, even_share: float) -> Ten
     return torch.stack([probs, probs.lerp(possible / possible.sum(-1, keepdim=True), even_share)])
 
 
-def fit_mixture(table: Table, weights: Tensor, guess: Tensor) -> RunMixture:
+def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixture:
     """Fits a mixture to weighted runs. Each common structure gets components of its own. It tries
     several numbers of those, and takes the best by the Bayesian information criterion.
 
@@ -152,7 +152,7 @@ def fit_mixture(table: Table, weights: Tensor, guess: Tensor) -> RunMixture:
     return max(candidates, key=lambda each: each[0])[1]
 
 
-def common_structures(table: Table, weights: Tensor) -> Tensor:
+def common_structures(table: ChoiceTable, weights: Tensor) -> Tensor:
     """Divides runs by the columns that they have. The rarest structures share the last group.
     Returns the runs' memberships, [groups, runs]."""
     present = table.position.isfinite()
@@ -164,7 +164,7 @@ def common_structures(table: Table, weights: Tensor) -> Tensor:
     return F.one_hot(ranks[structures].clamp(max=count - 1)).T.double()
 
 
-def _layout(table: Table, weights: Tensor) -> RunMixture:
+def _layout(table: ChoiceTable, weights: Tensor) -> RunMixture:
     """Returns a mixture with all that its components have in common."""
     count, own = len(table.values), table.position.isfinite() * weights
     own = own / own.sum(1, keepdim=True).clamp(min=1e-300)
@@ -183,7 +183,7 @@ def _layout(table: Table, weights: Tensor) -> RunMixture:
 
 
 def _fit_components(
-    layout: RunMixture, table: Table, weights: Tensor, memberships: Tensor
+    layout: RunMixture, table: ChoiceTable, weights: Tensor, memberships: Tensor
 ) -> RunMixture:
     present = table.position.isfinite()
     floors = torch.where(table.of_kind(COUNT)[:, None], 0.05 / layout.scale[0] ** 2, 1e-14)

@@ -12,7 +12,7 @@ from torch import Tensor
 from tracestore.inference.network.heads import draw_index
 from tracestore.inference.network.priors import COUNT, Categories, Numbers, as_prior
 from tracestore.inference.refining.mixture import WIDE_SHARE, RunMixture, category_probs
-from tracestore.inference.refining.table import Key, describe, to_elements
+from tracestore.inference.refining.table import ChoiceKey, describe, to_elements
 from tracestore.inference.sampling.proposals import prior_draws, where_rows
 from tracestore.simulate.densities import row_sums
 from tracestore.simulate.handlers import Handler, Statement, Weighted
@@ -39,7 +39,7 @@ class FittedProposal(Handler):
         shape = getattr(distribution, "batch_shape", ()) + getattr(distribution, "event_shape", ())
         shape = torch.Size(shape[at.rank :])
         prior = as_prior(distribution, at.count, shape)
-        if prior is None or (columns := self._columns.get(Key.of(at.address, prior))) is None:
+        if prior is None or (columns := self._columns.get(ChoiceKey.of(at.address, prior))) is None:
             return None
         rows = np.arange(1) if at.rows is None else at.rows.numpy()
         if isinstance(prior, Categories):

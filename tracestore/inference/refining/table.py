@@ -19,7 +19,7 @@ from tracestore.inference.network.heads import LOG_ROOT_TWO_PI
 from tracestore.inference.network.priors import COUNT, REAL, Categories, Numbers, Prior
 
 
-class Key(NamedTuple):
+class ChoiceKey(NamedTuple):
     """Tells which choices share columns. An address may have several kinds of prior and sizes."""
 
     address: str
@@ -28,12 +28,12 @@ class Key(NamedTuple):
     categories: int
 
     @classmethod
-    def of(cls, address: str, prior: Prior) -> Key:
+    def of(cls, address: str, prior: Prior) -> ChoiceKey:
         categories = prior.probs.shape[-1] if isinstance(prior, Categories) else 0
         return cls(address, prior.kind, prior.size, categories)
 
 
-class Table(NamedTuple):
+class ChoiceTable(NamedTuple):
     """The tensors are [columns, runs] and in float64.
 
     Attributes:
@@ -45,7 +45,7 @@ class Table(NamedTuple):
         log_probs: For the columns of categories, the prior's, [runs, categories].
     """
 
-    columns: dict[Key, range]
+    columns: dict[ChoiceKey, range]
     values: Tensor
     centre: Tensor
     log_spread: Tensor
@@ -68,10 +68,10 @@ class _Found(NamedTuple):
 
 
 def read_table(
-    batch: ts.Batch, addresses: Container[str], columns: dict[Key, range] | None = None
-) -> Table:
+    batch: ts.Batch, addresses: Container[str], columns: dict[ChoiceKey, range] | None = None
+) -> ChoiceTable:
     """Reads the choices at some addresses, into given columns or else into new ones."""
-    found: dict[Key, list[_Found]] = {}
+    found: dict[ChoiceKey, list[_Found]] = {}
     known = list(batch.by_address())
     for family in batch.by_family(known):
         if family.family is None or not (prior := stored_prior(family, family.values.shape[1:])):
@@ -81,7 +81,7 @@ def read_table(
         for number, own in zip(numbers.tolist(), ids.argsort(stable=True).split(counts.tolist())):
             if known[number] in addresses:
                 part = _Found(rows[own], [field[own] for field in fields])
-                found.setdefault(Key.of(known[number], prior), []).append(part)
+                found.setdefault(ChoiceKey.of(known[number], prior), []).append(part)
     if columns is None:
         keys = sorted(found, key=lambda key: found[key][0].fields[3][:, 0].mean())
         ends = np.cumsum([key.size for key in keys]).tolist()
@@ -98,7 +98,7 @@ def read_table(
         if key.categories:
             log_probs.update(zip(own, logs))
     values, centre, log_spread, position, log_prior, end = tensors
-    return Table(columns, values, centre, log_spread, position, log_prior, end, log_probs)
+    return ChoiceTable(columns, values, centre, log_spread, position, log_prior, end, log_probs)
 
 
 def describe(prior: Numbers) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ def to_elements(prior: Numbers, coordinates: Tensor) -> Tensor:
 
 
 def _fields(family: Any, prior: Prior) -> list[Tensor]:
-    """Returns the fields of `Table` for a group from `by_family`, each [n, size, ...]."""
+    """Returns the fields of `ChoiceTable` for a group from `by_family`, each [n, size, ...]."""
     elements = prior.to_elements(family.values, fixed_noise)
     zeros = torch.zeros_like(elements)
     position = family.positions[:, None] + (torch.arange(prior.size) / prior.size).double()

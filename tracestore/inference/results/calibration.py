@@ -21,7 +21,7 @@ _MOST_ROWS, _MOST_PANELS, _PANELS_IN_ROW = 20, 12, 4
 _JOINT = "jointly"
 
 
-class Ranked(NamedTuple):
+class RankedVariable(NamedTuple):
     """One variable of some traces. NaN stands for what a trace or a draw lacks.
 
     Attributes:
@@ -48,7 +48,9 @@ class Calibration:
         joint_ranks: [traces]: the share of the draws whose density is above that of the true trace.
     """
 
-    def __init__(self, variables: Mapping[str, Ranked], joint: Tensor, features: Tensor) -> None:
+    def __init__(
+        self, variables: Mapping[str, RankedVariable], joint: Tensor, features: Tensor
+    ) -> None:
         self.ranks, self.joint_ranks = {key: each.ranks for key, each in variables.items()}, joint
         shapes = [(key, each.shape[1:]) for key, each in self.ranks.items()]
         self._labels = [*(label for pair in shapes for label in element_labels(*pair)), _JOINT]

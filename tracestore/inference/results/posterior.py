@@ -33,7 +33,7 @@ from tracestore.loading.simulating import Simulated
 _SAVED_AT_ONCE = 1000
 
 
-class Outcome(NamedTuple):
+class PosteriorData(NamedTuple):
     """What a result is made from.
 
     Attributes:
@@ -69,7 +69,9 @@ class Posterior:
         fallback_rate: The share of the controlled choices that came from the prior.
     """
 
-    def __init__(self, outcome: Outcome, predictor: Predictor, seed: int, check: bool) -> None:
+    def __init__(
+        self, outcome: PosteriorData, predictor: Predictor, seed: int, check: bool
+    ) -> None:
         (self._batch, counts, self.failures), self.weighted = outcome.runs, outcome.weighted
         self.log_weights = logs = self._batch.log_importance_weights
         self._random, self._check = np.random.default_rng(seed), check

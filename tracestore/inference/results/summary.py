@@ -16,7 +16,7 @@ _MOST_ROWS, _FIRST_ROWS, _MOST_VARIABLES = 40, 3, 10
 _HEADER = "", "mean", "std", "5%", "95%", "MC error", "ESS", "P(made)"
 
 
-class Row(NamedTuple):
+class SummaryRow(NamedTuple):
     """The figures of one number, over the runs that have it.
 
     Attributes:
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     probability: float
 
 
-class Summary(Mapping[str, Row]):
+class Summary(Mapping[str, SummaryRow]):
     """Prints as a table, and maps labels such as "z" or "w[3]" to their rows. The only number
     of a value with the shape [1] is found by its key too.
 
@@ -46,7 +46,7 @@ class Summary(Mapping[str, Row]):
     """
 
     def __init__(self, marginals: list[Marginal], least_size: float, from_prior: set[str]) -> None:
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[str, SummaryRow] = {}
         self._shown: dict[str, str] = {}
         for each in marginals:
             mean, std, error = each.moments()
@@ -55,10 +55,10 @@ class Summary(Mapping[str, Row]):
             is_known = each.is_reliable(least_size) & (each.key not in from_prior)
             figures = torch.cat([figures.where(is_known, math.nan), size[None]])
             figures = torch.cat([figures, each.probability()[None]]).reshape(len(figures) + 1, -1)
-            self._rows.update(zip(each.labels(), map(Row._make, figures.T.tolist())))
+            self._rows.update(zip(each.labels(), map(SummaryRow._make, figures.T.tolist())))
             self._shown.update(zip(each.labels(), shown_labels(each.key, each.shape)))
 
-    def __getitem__(self, label: str) -> Row:
+    def __getitem__(self, label: str) -> SummaryRow:
         is_only_element = self._shown.get(first := f"{label}[0]") == label
         return self._rows[first if is_only_element else label]
 

@@ -16,7 +16,7 @@ _WHY = (
 )
 
 
-def require_same_choices(core: Core | v1.Core, runs: ts.Batch) -> None:
+def require_same_choices(core: Core | v1.V1Core, runs: ts.Batch) -> None:
     """Raises if a rebuild has moved one of the choices that a network knows."""
     if isinstance(core, Core):
         _require_unmoved([each.address for each in core.blueprint.choices], runs, "controlled")
@@ -24,7 +24,7 @@ def require_same_choices(core: Core | v1.Core, runs: ts.Batch) -> None:
         _require_unmoved(list(core.blueprint.addresses), runs, "controlled")
 
 
-def require_same_build(core: Core | v1.Core, runs: ts.Batch) -> None:
+def require_same_build(core: Core | v1.V1Core, runs: ts.Batch) -> None:
     """Raises if a rebuild has moved a choice or an observation. Without weights, nothing would
     correct a network for the change."""
     require_same_choices(core, runs)
@@ -33,7 +33,7 @@ def require_same_build(core: Core | v1.Core, runs: ts.Batch) -> None:
         _require_unmoved(required, runs, "observed")
 
 
-def rebuilding_hint(core: Core | v1.Core) -> str:
+def rebuilding_hint(core: Core | v1.V1Core) -> str:
     """Returns what to add to a message about a model whose choices a network doesn't know."""
     has_offsets = any(map(OFFSET.search, core.known_addresses()))
     return f" The simulator may have been rebuilt. {_WHY}" if has_offsets else ""

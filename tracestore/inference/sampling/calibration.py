@@ -19,11 +19,11 @@ from tracestore.inference.network.core import Core
 from tracestore.inference.network.network import InferenceNetwork, current_core, record_of
 from tracestore.inference.network.script import require_script, traces_of
 from tracestore.inference.results import ranks
-from tracestore.inference.results.calibration import Calibration, Ranked
+from tracestore.inference.results.calibration import Calibration, RankedVariable
 from tracestore.inference.results.lookup import Marginals
 from tracestore.inference.sampling import model_free
 from tracestore.inference.sampling.builds import rebuilding_hint, require_same_build
-from tracestore.inference.sampling.conditioning import Conditioning, Roles
+from tracestore.inference.sampling.conditioning import Conditioning, ObservationRoles
 from tracestore.inference.sampling.plain import check_choices
 from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.runner import Runner
@@ -41,7 +41,7 @@ _FEWEST_TRACES, _FEWEST_OF_CHOICE = 20, 10
 _OVERSAMPLING = 10
 
 
-class _Drawn(NamedTuple):
+class _DrawnTraces(NamedTuple):
     """The draws for m traces.
 
     Attributes:
@@ -155,7 +155,7 @@ def _tested_traces(
     return reweighted_rows(batch, rows)
 
 
-def _without_model(core: Core, batch: ts.Batch, count: int, seed: int) -> _Drawn:
+def _without_model(core: Core, batch: ts.Batch, count: int, seed: int) -> _DrawnTraces:
     """Draws for traces whose observations have the same shapes."""
     blueprint, kept = core.blueprint, min(count, _SCORED_DRAWS)
     observed = _observations(core, batch)
@@ -164,10 +164,10 @@ def _without_model(core: Core, batch: ts.Batch, count: int, seed: int) -> _Drawn
     repeated = {address: each.repeat_interleave(kept, 0) for address, each in observed.items()}
     first = {address: each[:, :kept].flatten(0, 1) for address, each in values.items()}
     flat = {address: each.flatten(0, 1).double() for address, each in values.items()}
-    return _Drawn(flat, truth, traces_of(blueprint, first, repeated))
+    return _DrawnTraces(flat, truth, traces_of(blueprint, first, repeated))
 
 
-def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Drawn:
+def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _DrawnTraces:
     names = {address: name for name, address in core.blueprint.names.items()}
     observations, parts = _observations(core, batch), []
     for row in range(len(batch)):
@@ -176,7 +176,9 @@ def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Dra
         }
         proposal = NetworkProposal(core, observed)
         proposal.weighted = False
-        made = runner.run(Conditioning(observed, proposal, Roles(), weighted=False), count)
+        made = runner.run(
+            Conditioning(observed, proposal, ObservationRoles(), weighted=False), count
+        )
         if not made.counts["known"]:
             raise ValueError(
                 f"the network proposes none of this model's choices.{rebuilding_hint(core)}"
@@ -196,7 +198,7 @@ def _with_model(core: Core, batch: ts.Batch, count: int, runner: Runner) -> _Dra
                 "it to the traces, pass a model that records it too"
             )
     first = np.flatnonzero(np.arange(len(runs)) % count < _SCORED_DRAWS)
-    return _Drawn(_choices(core, runs), batch, reweighted_rows(runs, first))
+    return _DrawnTraces(_choices(core, runs), batch, reweighted_rows(runs, first))
 
 
 def _observations(core: Core, batch: ts.Batch) -> dict[str, Tensor]:
@@ -221,13 +223,13 @@ class _Ranking:
     def __init__(self, core: Core, tested: ts.Batch, generator: torch.Generator) -> None:
         self._core, self._generator, self._key_of = core, generator, Marginals(tested).key_of
         self._joint, self._features = torch.zeros(len(tested), dtype=torch.float64), torch.empty(0)
-        self._values, self._made = dict[str, Ranked](), dict[str, Ranked]()
+        self._values, self._made = dict[str, RankedVariable](), dict[str, RankedVariable]()
         for address, truth in _choices(core, tested).items():
             if (made := _is_made(truth, 1)).sum() >= _FEWEST_OF_CHOICE:
                 self._values[address], self._made[address] = _unranked(truth), _unranked(made)
 
     @torch.no_grad()
-    def add(self, rows: Tensor, drawn: _Drawn, count: int) -> None:
+    def add(self, rows: Tensor, drawn: _DrawnTraces, count: int) -> None:
         """Takes in `count` draws for each of some traces."""
         for address, ranked in self._values.items():
             shape = ranked.truth.shape[1:]
@@ -264,6 +266,6 @@ def _is_made(values: Tensor, leading: int) -> Tensor:
     return (~values.isnan()).reshape(*values.shape[:leading], -1).any(-1).double()
 
 
-def _unranked(truth: Tensor) -> Ranked:
+def _unranked(truth: Tensor) -> RankedVariable:
     draws = truth.new_full([len(truth), _KEPT_DRAWS, *truth.shape[1:]], math.nan)
-    return Ranked(torch.full_like(truth, math.nan), truth, draws)
+    return RankedVariable(torch.full_like(truth, math.nan), truth, draws)

@@ -37,7 +37,7 @@ def noted(counts: Counter[str], fact: str) -> list[str]:
     return [key.removeprefix(fact) for key, _ in counts.most_common() if key.startswith(fact)]
 
 
-class Roles(NamedTuple):
+class ObservationRoles(NamedTuple):
     """What some observations are, by address, where the statement alone doesn't say it.
 
     Attributes:
@@ -63,7 +63,11 @@ class Conditioning(Handler):
     keeps_outputs = True
 
     def __init__(
-        self, observed: Mapping[str, Any], proposal: Handler, roles: Roles, weighted: bool = True
+        self,
+        observed: Mapping[str, Any],
+        proposal: Handler,
+        roles: ObservationRoles,
+        weighted: bool = True,
     ) -> None:
         given = {key: value for key, value in observed.items() if value is not None}
         self._exact = {key: exactly(key, value) for key, value in given.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from tracestore.errors import UnstorableError
 from tracestore.inference.network.addresses import OFFSET, UNKNOWN
 from tracestore.inference.network.core import Core
-from tracestore.inference.network.observations import Observed, as_real
+from tracestore.inference.network.observations import ScaledObservations, as_real
 from tracestore.inference.network.series import as_places
 from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.stacked import Stacked, batch_from
@@ -104,7 +104,7 @@ class Given:
         """Returns where some places of some sets are in `local` and `windows`."""
         return torch.from_numpy(self.observed.axes[axis].packed_index(sets.numpy(), places.numpy()))
 
-    def _read(self, core: Core) -> Observed:
+    def _read(self, core: Core) -> ScaledObservations:
         variables = [Stacked(a, None, "observed", values) for a, values in self.values.items()]
         nothing = Stacked("", None, "tag", torch.zeros(self.count))  # A batch needs a variable.
         return core.read_observations(batch_from(variables or [nothing], self.count))

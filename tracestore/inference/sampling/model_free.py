@@ -26,7 +26,7 @@ from tracestore.simulate.seeding import borrowed_streams
 _DRAWS, _DRAWN_NUMBERS, _OBSERVED_NUMBERS = 24_000, 2_000_000, 200_000
 
 
-class Draws(NamedTuple):
+class PosteriorDraws(NamedTuple):
     """The draws for m sets of observations.
 
     Attributes:
@@ -58,7 +58,7 @@ def draw(
     count: int,
     seed: int,
     record: TrainingRecord | None = None,
-) -> Draws:
+) -> PosteriorDraws:
     """Returns `count` draws for each set of observations.
 
     Args:
@@ -85,7 +85,7 @@ def draw(
                 unusualness[own] = proposal.unusualness(record)
             for some in _slices(count, rows):
                 _fill(proposal, {address: whole[own, some] for address, whole in values.items()})
-    return Draws(values, unusualness)
+    return PosteriorDraws(values, unusualness)
 
 
 def score(core: Core, values: Mapping[str, Any]) -> Tensor:

@@ -24,7 +24,7 @@ from tracestore.inference.network.network import (
 from tracestore.inference.network.script import require_script, saved_prior, traces_of
 from tracestore.inference.results import network_checks
 from tracestore.inference.results.checks import Check, effective_size
-from tracestore.inference.results.posterior import Outcome
+from tracestore.inference.results.posterior import PosteriorData
 from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling import fresh_runs, model_free
 from tracestore.inference.sampling.builds import require_same_build
@@ -46,12 +46,12 @@ _FRESH_RUNS, _NEARLY_EVEN = 500, 0.9
 def draw_plainly(
     runner: Runner,
     network: InferenceNetwork,
-    proposal: NetworkProposal | v1.NetworkProposal,
+    proposal: NetworkProposal | v1.V1Proposal,
     observed: Mapping[str, Any],
     finder: RoleFinder,
     runs: int,
     least_fresh: int,
-) -> Outcome:
+) -> PosteriorData:
     """Returns runs whose choices are the network's draws, with their checks, which make at least
     `least_fresh` further runs."""
     core, proposal.weighted = proposal.core, False
@@ -86,12 +86,12 @@ def draw_plainly(
     uncontrolled = list(batch.by_address("uncontrolled"))
     unproposed = [*noted(made.counts, facts.FROM_PRIOR), *uncontrolled]
     unproposed += noisy_tags(finder, batch, unproposed)
-    return Outcome(made._replace(batch=batch), False, checks, unproposed)
+    return PosteriorData(made._replace(batch=batch), False, checks, unproposed)
 
 
 def draw_without_model(
     network: InferenceNetwork, observed: Mapping[str, Any], runs: int, seed: int
-) -> Outcome:
+) -> PosteriorData:
     """Returns traces of the network's draws and the given observations, with their checks."""
     require_script((core := current_core(network, "a posterior without a model")).blueprint)
     given, _ = model_free.as_rows(observed, batched=False)
@@ -110,7 +110,7 @@ def draw_without_model(
         lost_weight,
     ]
     batch = reweighted_rows(batch, np.arange(runs), logs.numpy())
-    return Outcome(made._replace(batch=batch), False, checks)
+    return PosteriorData(made._replace(batch=batch), False, checks)
 
 
 def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torch.Tensor, Check]:

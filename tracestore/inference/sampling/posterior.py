@@ -12,9 +12,9 @@ import numpy as np
 from tracestore.arguments import timeout_seconds, whole_number
 from tracestore.inference import v1
 from tracestore.inference.network.network import InferenceNetwork
-from tracestore.inference.results.posterior import Outcome, Posterior, require_reliable
+from tracestore.inference.results.posterior import Posterior, PosteriorData, require_reliable
 from tracestore.inference.sampling.builds import rebuilding_hint, require_same_choices
-from tracestore.inference.sampling.conditioning import Conditioning, Roles
+from tracestore.inference.sampling.conditioning import Conditioning, ObservationRoles
 from tracestore.inference.sampling.plain import draw_plainly, draw_without_model
 from tracestore.inference.sampling.predictive import Predictor
 from tracestore.inference.sampling.proposals import NetworkProposal
@@ -93,13 +93,13 @@ def _infer(
     runs: int,
     refine: int | None,
     least: int,
-) -> tuple[Outcome, RoleFinder]:
+) -> tuple[PosteriorData, RoleFinder]:
     """Makes weighted runs if the model has a likelihood, and otherwise the network's draws."""
     proposal = _proposal_for(network, observed)
 
     # Two runs from the prior usually show what the observations are, and save making all twice.
     finder = RoleFinder(Trials(runner, observed, proposal))
-    if pilot := runner.explore(Conditioning(observed, Handler(), Roles()), min(runs, 2)):
+    if pilot := runner.explore(Conditioning(observed, Handler(), ObservationRoles()), min(runs, 2)):
         finder.update(pilot.counts)
     while not finder.unscored:
         first = runner.run(Conditioning(observed, proposal, finder.roles), runs, runner.seed)
@@ -116,7 +116,7 @@ def _infer(
         )
     if refine:
         raise ValueError(f"refining needs a likelihood, and {lacking}")
-    assert isinstance(proposal, NetworkProposal | v1.NetworkProposal)
+    assert isinstance(proposal, NetworkProposal | v1.V1Proposal)
     outcome = draw_plainly(runner, network, proposal, observed, finder, runs, least)
     _require_known(outcome.runs, proposal)
     return outcome, finder
@@ -135,9 +135,9 @@ def _proposal_for(network: Any, observed: Mapping[str, Any]) -> Handler:
 
 def _require_known(made: Simulated, proposal: Handler) -> None:
     """Raises if a proposal has nothing to do with the model."""
-    if isinstance(proposal, NetworkProposal | v1.NetworkProposal):
+    if isinstance(proposal, NetworkProposal | v1.V1Proposal):
         require_same_choices(proposal.core, made.batch)
-    if isinstance(proposal, NetworkProposal | v1.NetworkProposal) and not made.counts["known"]:
+    if isinstance(proposal, NetworkProposal | v1.V1Proposal) and not made.counts["known"]:
         raise ValueError(
             "the network proposed none of the model's choices, so it seems to be from another "
             f"model: it knows addresses such as {proposal.core.known_addresses()[:4]}, and the "
@@ -149,7 +149,7 @@ def _require_known(made: Simulated, proposal: Handler) -> None:
 
 
 def _result(
-    outcome: Outcome, finder: RoleFinder | None, wanted: int, seed: int, check: bool
+    outcome: PosteriorData, finder: RoleFinder | None, wanted: int, seed: int, check: bool
 ) -> Posterior:
     result = Posterior(outcome, Predictor(finder), seed, check)
     require_reliable(result, result.checks)

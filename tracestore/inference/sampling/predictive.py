@@ -44,7 +44,7 @@ class Predictor:
                 "has none. It was made without one, or it is a pickled copy"
             )
         # Without a likelihood the uncontrolled choices are noise, which the runs say nothing about.
-        handler = _Replay(posterior, finder.roles.inputs)
+        handler = _PredictiveReplay(posterior, finder.roles.inputs)
         handler.decides_uncontrolled = not finder.unscored
         with closing(finder.trials.runner) as runner:
             made = runner.run(handler, count, seed)
@@ -67,7 +67,7 @@ def noisy_tags(finder: RoleFinder, runs: ts.Batch, unproposed: Collection[str]) 
     rows = runs.log_importance_weights.isfinite().nonzero()[:2, 0].numpy()
     noisy = []
     for row in rows[:, None] if runs.by_address("tag") else []:
-        replay = _Replay(reweighted_rows(runs, row), fresh=unproposed)
+        replay = _PredictiveReplay(reweighted_rows(runs, row), fresh=unproposed)
         handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
         if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
             tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
@@ -84,7 +84,7 @@ def _is_real(values: Any) -> bool:
     return isinstance(values, Tensor) and values.is_floating_point()
 
 
-class _Replay(DrawingObservations):
+class _PredictiveReplay(DrawingObservations):
     """Each run takes its choices and inputs from one of some weighted runs, picked at random.
 
     Args:

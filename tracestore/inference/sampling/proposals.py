@@ -32,7 +32,7 @@ from tracestore.inference.sampling.given import Given
 from tracestore.inference.sampling.history import History, Rows
 from tracestore.inference.sampling.plain_priors import PLAIN_KINDS, draw_plainly, plain_base
 from tracestore.inference.sampling.scalars import ScalarSteps
-from tracestore.inference.sampling.steps import Fixed, Step
+from tracestore.inference.sampling.steps import ChoiceStep, Fixed
 from tracestore.simulate.densities import in_float64, like_draws, log_density, row_sums
 from tracestore.simulate.handlers import Handler, Statement, Weighted
 from tracestore.trace.distributions.equivalents import to_stored
@@ -262,7 +262,9 @@ class NetworkProposal(Handler):
                 rows = among
                 if at.rows is not None and at.count < len(self._history.last):
                     rows = at.rows.numpy()[among]
-                drawing = Step(core, self._given, self._history, rows, among, number, even_share)
+                drawing = ChoiceStep(
+                    core, self._given, self._history, rows, among, number, even_share
+                )
                 elements[among], log_prob[among] = drawing.draw(prior, fixed, self.weighted)
         return elements, log_prob
 
@@ -288,8 +290,8 @@ def _comparable(prior: Prior, own: Prior | None) -> bool:
 def _from_stand_in(
     prior: Any, elements: Tensor, distribution: Any, own: Prior | None, weighted: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the values of elements that were drawn relative to a `StandIn`, and their log density
-    under the model's own prior, if it has one."""
+    """Returns the values of elements that were drawn relative to a `FittedPrior`, and their log
+    density under the model's own prior, if it has one."""
     value = prior.to_value(elements if weighted else elements.clamp(*prior.range))
     if own is None or not _comparable(prior, own):
         return value, torch.zeros(len(value), dtype=torch.float64)

@@ -15,7 +15,7 @@ from collections import Counter
 import torch
 
 from tracestore.inference.sampling import conditioning as facts
-from tracestore.inference.sampling.conditioning import Roles, noted
+from tracestore.inference.sampling.conditioning import ObservationRoles, noted
 from tracestore.inference.sampling.given import exactly
 from tracestore.inference.sampling.trials import Dependence, Trials
 from tracestore.simulate.densities import like_draws
@@ -31,7 +31,7 @@ class RoleFinder:
 
     def __init__(self, trials: Trials) -> None:
         self.trials = trials
-        self.roles, self.unscored, self._tried = Roles(), list[str](), set[str]()
+        self.roles, self.unscored, self._tried = ObservationRoles(), list[str](), set[str]()
         self._constant = set[str]()
 
     def update(self, counts: Counter[str]) -> bool:
@@ -67,7 +67,7 @@ class RoleFinder:
         computed = {a for a in found.values.keys() - unscored if _is_computed(a, found, counts)}
         self._constant |= inputs - found.on_noise
         new = computed, suspects - unscored - computed, inputs
-        self.roles = Roles(*(old | each for old, each in zip(self.roles, new)))
+        self.roles = ObservationRoles(*(old | each for old, each in zip(self.roles, new)))
 
     def _is_input(self, address: str, found: Dependence) -> bool:
         """A constant that isn't the given value is a placeholder for a simulator's output."""

@@ -16,7 +16,7 @@ from tracestore.jobs.simulation import Simulation
 from tracestore.loading.simulating import Simulated, simulate_batch
 from tracestore.simulate.handlers import Handler
 from tracestore.simulate.programs import UnreachableError
-from tracestore.simulate.simulator import Simulator, stop_program
+from tracestore.simulate.simulator import ModelRunner, stop_program
 
 
 @dataclass
@@ -37,7 +37,9 @@ class Runner:
     def __post_init__(self) -> None:
         self._calls, self._can_restart = count(1), False
         # Making one searches the model for generators, which can take seconds.
-        self._simulator = Simulator(self.model, self.args, self.kwargs, max_length=self.max_length)
+        self._simulator = ModelRunner(
+            self.model, self.args, self.kwargs, max_length=self.max_length
+        )
 
     def close(self) -> None:
         """Ends the model's process, if it is a program of its own. A later run starts another."""

@@ -98,12 +98,12 @@ class ScalarSteps:
         self._vector = np.zeros(self._inputs.shape[1], np.float32)
 
     def begin(self, history: History) -> None:
-        """Takes the history of a single run, which it shares with `Step`."""
+        """Takes the history of a single run, which it shares with `ChoiceStep`."""
         self._history, self._sums, self._counts = history, history.sums[0], history.counts[0]
         self._last, self._lags = history.last[0], history.lags[0]
 
     def draw(self, choice: int, prior: Prior, even_share: float) -> tuple[Tensor, Tensor]:
-        """Does what `Step.draw` does, for real numbers or categories."""
+        """Does what `ChoiceStep.draw` does, for real numbers or categories."""
         elements: Sequence[float]
         if isinstance(prior, Categories):
             elements, log_prob = self.categories(choice, prior.probs[0].tolist(), even_share)
@@ -180,8 +180,8 @@ class ScalarSteps:
         which: float,
         share: float,
     ) -> tuple[float, float]:
-        """Returns a standard score and its log density, as `NumberHead` and `Mixture` do. The last
-        two arguments are uniform random numbers."""
+        """Returns a standard score and its log density, as `NumberHead` and `TruncatedMixture` do.
+        The last two arguments are uniform random numbers."""
         centre, described = standard.inverse(0.0), [0.0] * (PRIOR_COLUMNS - 2)
         log_spread = _clamp(slot.scaling.log_slope(centre) - standard.log_slope(centre), -30, 30)
         if ends is not None:

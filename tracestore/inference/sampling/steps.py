@@ -35,7 +35,7 @@ class Fixed(NamedTuple):
     rows: Tensor
 
 
-class _Drawn(NamedTuple):
+class _DrawnElements(NamedTuple):
     """One element for each of n rows, with its log density, standard score and category."""
 
     element: Tensor
@@ -44,7 +44,7 @@ class _Drawn(NamedTuple):
     category: Tensor
 
 
-class Step:
+class ChoiceStep:
     """The drawing of one choice in some runs.
 
     If the choice is `parallel`, each row of each value is treated as a run of its own.
@@ -106,7 +106,7 @@ class Step:
             history.add(rows, True, message, np.stack(residuals, 1).reshape(self._runs, -1))
         return torch.stack(elements, 1).view(self._runs, -1), total.view(self._runs, -1).sum(1)
 
-    def _number(self, prior: Numbers, fixed: Fixed | None, scored: bool) -> _Drawn:
+    def _number(self, prior: Numbers, fixed: Fixed | None, scored: bool) -> _DrawnElements:
         standard = prior.standard.select(self._of_column)
         if prior.coupling is not None:
             side = prior.coupling.shape[-1]
@@ -133,9 +133,11 @@ class Step:
             log_prob = mixture.log_prob(score.to(mixture.loc)).cpu() + standard.log_slope(free)
         if fixed is not None and ends is not None:
             log_prob = log_prob.masked_fill(fixed.rows & (inside != free), -math.inf)
-        return _Drawn(free, log_prob.double(), score, torch.zeros(len(free), dtype=torch.int64))
+        return _DrawnElements(
+            free, log_prob.double(), score, torch.zeros(len(free), dtype=torch.int64)
+        )
 
-    def _category(self, prior: Categories, fixed: Fixed | None) -> _Drawn:
+    def _category(self, prior: Categories, fixed: Fixed | None) -> _DrawnElements:
         probs = self._of_column(prior.probs)
         state, _ = self._state(describe_categories(probs))
         learned = self._core.layers.category_head.log_probs(state, probs.log().to(state))
@@ -146,7 +148,7 @@ class Step:
         if fixed is not None:
             index = fixed.elements.long().where(fixed.rows, index)
         log_prob = proposed.gather(1, index[:, None])[:, 0].log()
-        return _Drawn(index.double(), log_prob, torch.zeros_like(log_prob), index + 1)
+        return _DrawnElements(index.double(), log_prob, torch.zeros_like(log_prob), index + 1)
 
     def _state(self, described: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the state for the current element, and the `start` of its head."""
@@ -196,7 +198,7 @@ class Step:
         shared = self._core.slots.traits[slots, 0].expand(count)
         return layers.state(state, features.to(device), memory, shared), start.to(device)
 
-    def _tell(self, drawn: _Drawn) -> tuple[np.ndarray, np.ndarray]:
+    def _tell(self, drawn: _DrawnElements) -> tuple[np.ndarray, np.ndarray]:
         """Counts the current element as a repeat, and returns its message and its residual."""
         layers, slot = self._core.layers, self._slot
         scaled = squash(self._scaling()(drawn.element).clamp(-FAR, FAR))

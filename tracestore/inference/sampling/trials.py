@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import xxhash
 
-from tracestore.inference.sampling.conditioning import SCORED, Conditioning, Roles
+from tracestore.inference.sampling.conditioning import SCORED, Conditioning, ObservationRoles
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.simulating import Simulated
 from tracestore.simulate.handlers import Handler, Statement, Weighted
@@ -101,7 +101,9 @@ class Trials:
         """Compares one trial with another that differs in its noise, and one in its choices."""
 
         def trial(proposal: Handler, seed: int) -> Trial | None:
-            keeping = Conditioning(self.observed, proposal, Roles(computed=frozenset(addresses)))
+            keeping = Conditioning(
+                self.observed, proposal, ObservationRoles(computed=frozenset(addresses))
+            )
             return _observations(self.runner.explore(keeping, self._rows, seed))
 
         if not (base := trial(choices, seeds[0])) or base.keys().isdisjoint(addresses):
@@ -123,7 +125,9 @@ class Trials:
         alone = {key: each if key == address else None for key, each in self.observed.items()}
         weights = set[float]()
         for proposal in proposals:
-            made = self.runner.explore(Conditioning(alone, proposal, Roles()), self._rows, seed)
+            made = self.runner.explore(
+                Conditioning(alone, proposal, ObservationRoles()), self._rows, seed
+            )
             if made is None or not made.counts[SCORED + address]:
                 return False
             weights.update(made.batch.log_importance_weights.tolist())

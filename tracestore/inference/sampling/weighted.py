@@ -26,10 +26,10 @@ from tracestore.inference.refining.mixture import RunMixture
 from tracestore.inference.refining.proposal import FittedProposal
 from tracestore.inference.refining.rounds import Refiner, Unrefined
 from tracestore.inference.results.checks import Check, check_weights, effective_size
-from tracestore.inference.results.posterior import Outcome
+from tracestore.inference.results.posterior import PosteriorData
 from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling import fresh_runs
-from tracestore.inference.sampling.conditioning import Conditioning, Roles, noted
+from tracestore.inference.sampling.conditioning import Conditioning, ObservationRoles, noted
 from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE, NetworkProposal
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.batch.batch import joined, reweighted_rows
@@ -56,12 +56,16 @@ class ImportanceSampler:
     """Checks and improves the runs that a proposal gave."""
 
     def __init__(
-        self, runner: Runner, observed: Mapping[str, Any], proposal: Handler, roles: Roles
+        self,
+        runner: Runner,
+        observed: Mapping[str, Any],
+        proposal: Handler,
+        roles: ObservationRoles,
     ) -> None:
         self._runner, self._observed, self._proposal = runner, observed, proposal
         self._roles = roles
 
-    def complete(self, first: Simulated, refine: int | None, least_fresh: int) -> Outcome:
+    def complete(self, first: Simulated, refine: int | None, least_fresh: int) -> PosteriorData:
         """Returns the first runs if they are good enough, and otherwise runs after refining.
 
         Args:
@@ -70,17 +74,17 @@ class ImportanceSampler:
         logs, runs = first.batch.log_importance_weights, len(first.batch)
         misfits = sum(first.counts[facts.MISFIT + why] for why in noted(first.counts, facts.MISFIT))
         if logs.isnan().any() or (misfits >= runs and not effective_size(logs)):
-            return Outcome(first, True, [])
+            return PosteriorData(first, True, [])
         coverage = self._check_coverage(first.batch, least_fresh) if effective_size(logs) else []
         overlooks = not all(each.passed for each in coverage)
         passes = effective_size(logs) > 0 and not overlooks
         passes = passes and all(each.passed for each in check_weights(logs, True))
         budget = _budget(first.batch, passes) if refine is None else refine
         if not budget or (refined := self._refined(first, budget, overlooks)) is None:
-            return Outcome(first, True, coverage)
+            return PosteriorData(first, True, coverage)
         if refine is None and passes and _is_no_better(refined.batch, first.batch):
-            return Outcome(first, True, coverage)
-        return Outcome(refined, True, [] if overlooks else coverage)
+            return PosteriorData(first, True, coverage)
+        return PosteriorData(refined, True, [] if overlooks else coverage)
 
     def _check_coverage(self, first: ts.Batch, least: int) -> list[Check]:
         """Looks for mass where the proposal hardly goes."""
@@ -162,13 +166,13 @@ class ImportanceSampler:
         as_given = not self._roles.computed and all(v is not None for v in self._observed.values())
         if isinstance(self._proposal, Proposals):
             ratios = _mapping_log_ratio(self._proposal, batch)
-        elif isinstance(self._proposal, NetworkProposal | v1.NetworkProposal) and as_given:
+        elif isinstance(self._proposal, NetworkProposal | v1.V1Proposal) and as_given:
             ratios = _log_densities(self._proposal.core, batch) - log_priors(batch)
         ratios = ratios.nan_to_num(0.0, 0.0, -math.inf)
         return ratios.logaddexp(ratios.new_tensor(DEFENSIVE_SHARE).log())
 
 
-def _log_densities(core: Core | v1.Core, batch: ts.Batch) -> Tensor:
+def _log_densities(core: Core | v1.V1Core, batch: ts.Batch) -> Tensor:
     parts = np.array_split(np.arange(len(batch)), -(-len(batch) // (4 * core.batch_size)))
     return torch.cat([core(reweighted_rows(batch, part))[0] for part in parts]).double()
 

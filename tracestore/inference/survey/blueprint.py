@@ -20,7 +20,7 @@ from tracestore.inference.survey import dependence
 from tracestore.inference.survey.choices import ChoiceSurvey
 from tracestore.inference.survey.fixed import fixed_order, fixed_priors, script_of
 from tracestore.inference.survey.observations import FEW_REPEATS, Lengths, ObservationSurvey, dense
-from tracestore.inference.survey.sample import Variables, counters_of, grouped
+from tracestore.inference.survey.sample import SampledVariables, counters_of, grouped
 
 #: A training step takes about so many elements and places, and between so many traces. It takes
 #: fewer traces where they would have more than the last number.
@@ -39,7 +39,9 @@ def draw_up(
     encoders: Mapping[str, nn.Module | str],
 ) -> tuple[Blueprint, dict[int, nn.Module]]:
     """Returns the blueprint, and the user's modules by the numbers of their observations."""
-    choices, observed = (Variables(dataset, sample, kind) for kind in ("controlled", "observed"))
+    choices, observed = (
+        SampledVariables(dataset, sample, kind) for kind in ("controlled", "observed")
+    )
     if not choices.forms or not observed.forms:
         lack = "observations" if choices.forms else "controlled choices"
         raise ValueError(f"{dataset!r} has no {lack}, so there is nothing to learn")
@@ -72,7 +74,10 @@ def draw_up(
 
 
 def _better_encoders(
-    seen: ObservationSurvey, records: tuple[Choice, ...], choices: Variables, named: Collection[str]
+    seen: ObservationSurvey,
+    records: tuple[Choice, ...],
+    choices: SampledVariables,
+    named: Collection[str],
 ) -> dict[str, str]:
     """Returns the encoders, by address, that the choices show to be better than the first ones.
 
@@ -106,7 +111,7 @@ def _batch_size(work: float) -> int:
     return max(int(min(size, _LARGEST_STEP / work)), 1)
 
 
-def _lengths(choices: Variables) -> Lengths:
+def _lengths(choices: SampledVariables) -> Lengths:
     """Counts the rows of the wide choices, and the repeats of those in loops."""
     found = Lengths(set(), set())
     for addresses in choices.stems.values():
@@ -120,7 +125,7 @@ def _lengths(choices: Variables) -> Lengths:
     return found
 
 
-def _latents(choices: Variables, addresses: list[str], largest: int) -> Tensor:
+def _latents(choices: SampledVariables, addresses: list[str], largest: int) -> Tensor:
     """Returns the scaled values of some elements of some choices, [traces, k]. Choices with more
     elements than `largest` are left out."""
     columns = [torch.zeros(choices.count, 0, dtype=torch.float64)]

@@ -17,11 +17,11 @@ from tracestore.inference.network.blueprint import Choice, Observation
 from tracestore.inference.network.choices import stored_prior
 from tracestore.inference.network.observations import as_real
 from tracestore.inference.network.priors import CATEGORY, COUNT, REAL, Numbers, Prior
-from tracestore.inference.network.series import Run
+from tracestore.inference.network.series import SeriesValues
 from tracestore.inference.survey import dependence
 from tracestore.inference.survey.observations import FEW_REPEATS, SampledAxis, dense
 from tracestore.inference.survey.sample import (
-    Variables,
+    SampledVariables,
     common_shape,
     counters_of,
     grouped,
@@ -63,7 +63,7 @@ class ChoiceSurvey:
     """
 
     def __init__(
-        self, variables: Variables, axes: list[SampledAxis], infer: Collection[str] | None
+        self, variables: SampledVariables, axes: list[SampledAxis], infer: Collection[str] | None
     ) -> None:
         self._variables, self._axes, forms = variables, axes, variables.forms
         names = {address: own[0].name or address for address, own in forms.items()}
@@ -208,7 +208,7 @@ class ChoiceSurvey:
             return Alignment(found.axis, found.stride * int(count), shared=False)
         return found._replace(shared=False)
 
-    def _run(self, addresses: list[str], counters: tuple[bool, ...]) -> Run | None:
+    def _run(self, addresses: list[str], counters: tuple[bool, ...]) -> SeriesValues | None:
         """Returns the sample's values with one place for each repeat, or None if they have none."""
         forms = [form for address in addresses for form in self._variables.forms[address]]
         shape = common_shape(form.shape for form in forms)
@@ -221,10 +221,10 @@ class ChoiceSurvey:
         layout = Observation("", "", counters, shape, "", along, False, False)
         parts = self._variables.values(addresses)
         parts = [part._replace(values=as_real(part.values), repeats=part.order) for part in parts]
-        run = Run(layout, parts, self._variables.count)
+        run = SeriesValues(layout, parts, self._variables.count)
         return run if run.lengths.max() > (FEW_REPEATS if size else 1) else None
 
-    def _matching(self, run: Run) -> Alignment | None:
+    def _matching(self, run: SeriesValues) -> Alignment | None:
         """Returns the axis with one place, or a fixed number of places, for each repeat."""
         present = run.lengths > 0
         own = run.lengths[present]
@@ -254,7 +254,7 @@ def _selected(names: Mapping[str, str], keys: Collection[str]) -> list[str]:
     return [address for address, name in names.items() if address in texts or name in texts]
 
 
-def _paired(run: Run, axis: SampledAxis, stride: float) -> tuple[Tensor, Tensor]:
+def _paired(run: SeriesValues, axis: SampledAxis, stride: float) -> tuple[Tensor, Tensor]:
     """Returns some choices and the observations at their places: [traces, places, channels]."""
     (rows, choices), (their_rows, data) = dense([run]), dense(axis.runs)
     _, own, theirs = np.intersect1d(rows, their_rows, return_indices=True)

@@ -10,7 +10,7 @@ import numpy as np
 import tracestore as ts
 from tracestore.inference.network.addresses import AddressBook
 from tracestore.inference.network.blueprint import Blueprint, FixedChoice
-from tracestore.inference.survey.sample import Variables, unique_names
+from tracestore.inference.survey.sample import SampledVariables, unique_names
 from tracestore.trace.distributions.batched import capture_rows
 from tracestore.trace.distributions.codecs import capture_distribution
 
@@ -18,7 +18,7 @@ from tracestore.trace.distributions.codecs import capture_distribution
 _SAVED_PRIORS, _PRIOR_BYTES = 4096, 1 << 20
 
 
-def fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
+def fixed_order(choices: SampledVariables, sample: ts.Batch) -> list[str]:
     """Returns the addresses of the choices in their order, or none if traces differ in that."""
     first, *others = sample.sub_batches
     same = all(each.structure_hash == first.structure_hash for each in others)
@@ -26,7 +26,7 @@ def fixed_order(choices: Variables, sample: ts.Batch) -> list[str]:
 
 
 def fixed_priors(
-    choices: Variables, sample: ts.Batch, dataset: ts.OfflineDataset
+    choices: SampledVariables, sample: ts.Batch, dataset: ts.OfflineDataset
 ) -> dict[str, tuple[Any, list[int]]]:
     """Returns the stored form and bytes of each prior that is the same in every trace."""
     if len(choices.forms) > _SAVED_PRIORS:
@@ -47,7 +47,7 @@ def fixed_priors(
 
 
 def script_of(
-    blueprint: Blueprint, choices: Variables, observed: Variables
+    blueprint: Blueprint, choices: SampledVariables, observed: SampledVariables
 ) -> tuple[FixedChoice, ...]:
     """Returns the choices in their order, or none if drawing them needs the model."""
     book = AddressBook(blueprint.observations, blueprint.choices)
@@ -75,7 +75,7 @@ def script_of(
 
 
 def _follows(
-    blueprint: Blueprint, choices: Variables, observed: Variables
+    blueprint: Blueprint, choices: SampledVariables, observed: SampledVariables
 ) -> list[list[str]] | None:
     """Returns the observations just before each choice, where the network goes by them to find a
     choice's place. The result is None if they differ between traces."""

@@ -25,10 +25,10 @@ from tracestore.inference.network.blueprint import (
 )
 from tracestore.inference.network.observations import as_real
 from tracestore.inference.network.scaling import apply_scaling, fit_scaling
-from tracestore.inference.network.series import Run, packed
+from tracestore.inference.network.series import SeriesValues, packed
 from tracestore.inference.survey import dependence
 from tracestore.inference.survey.sample import (
-    Variables,
+    SampledVariables,
     common_shape,
     counters_of,
     grouped,
@@ -57,7 +57,7 @@ class SampledAxis:
     """
 
     axis: Axis
-    runs: list[Run]
+    runs: list[SeriesValues]
 
     @property
     def lengths(self) -> np.ndarray:
@@ -84,7 +84,11 @@ class ObservationSurvey:
     """
 
     def __init__(
-        self, variables: Variables, encoders: Mapping[str, Any], lengths: Lengths, latents: Tensor
+        self,
+        variables: SampledVariables,
+        encoders: Mapping[str, Any],
+        lengths: Lengths,
+        latents: Tensor,
     ) -> None:
         self._variables, self._lengths, self._latents = variables, lengths, latents
         used = Counter(forms[0].name for forms in variables.forms.values())
@@ -264,14 +268,14 @@ class ObservationSurvey:
         label = self._labels.get(first, first)
         return Observation(first, label, counters, shape, encoder, None, required, integer)
 
-    def _run(self, found: Observation) -> Run:
+    def _run(self, found: Observation) -> SeriesValues:
         members = self._members[found.address]
         parts = self._variables.values(members, partial(repeat_of, record=found))
         parts = [part._replace(values=as_real(part.values)) for part in parts]
-        return Run(found, parts, self._variables.count)
+        return SeriesValues(found, parts, self._variables.count)
 
     def _axes(self, observations: list[Observation]) -> list[SampledAxis]:
-        alike: dict[tuple[bytes, bool], list[tuple[int, Run]]] = {}
+        alike: dict[tuple[bytes, bool], list[tuple[int, SeriesValues]]] = {}
         numbers = [n for n, o in enumerate(observations) if o.encoder in (SERIES, SET, _UNDECIDED)]
         # A loop leads its axis, since its statements tell how far a run has come.
         for number in sorted(numbers, key=lambda n: not observations[n].counters):
@@ -294,7 +298,7 @@ class ObservationSurvey:
                 axes.append(SampledAxis(axis, runs))
         return axes
 
-    def _order_matters(self, runs: list[Run]) -> bool:
+    def _order_matters(self, runs: list[SeriesValues]) -> bool:
         """Where lengths differ, the longest traces are tested too, if there are enough of them."""
         tested = [dense(runs)]
         if np.ptp(runs[0].lengths) and len(runs[0].lengths) >= 500:
@@ -302,7 +306,7 @@ class ObservationSurvey:
         return any(dependence.order_matters(data, self._latents[rows]) for rows, data in tested)
 
 
-def dense(runs: list[Run], level: float = 0.5) -> tuple[np.ndarray, Tensor]:
+def dense(runs: list[SeriesValues], level: float = 0.5) -> tuple[np.ndarray, Tensor]:
     """Returns the rows of some traces whose lengths are above a quantile, and as many of their
     first places as they all have, scaled: [traces, places, channels]."""
     lengths = runs[0].lengths

@@ -39,7 +39,7 @@ def sample_size(pilot: ts.Batch) -> int:
     return int(np.clip(_NUMBERS * len(pilot) / max(numbers, 1), _FEWEST_TRACES, _MOST_TRACES))
 
 
-class Variables:
+class SampledVariables:
     """The choices or the observations of a dataset, with their values in a sample of it.
 
     Attributes:

@@ -18,7 +18,7 @@ from tracestore.inference.network.network import InferenceNetwork, record_of, we
 from tracestore.inference.network.weights import weighting_of
 from tracestore.inference.training import ranks
 from tracestore.inference.training.batch_norm import allowing_single_traces
-from tracestore.inference.training.run import Losses, Run, Settings
+from tracestore.inference.training.run import Losses, Settings, TrainingRun
 from tracestore.inference.training.schedule import LEARNING_RATE
 from tracestore.inference.training.scheduled_run import ScheduledRun
 from tracestore.inference.training.traces import divide, mixing_loader_for, refit
@@ -108,7 +108,7 @@ def _new_run(
     learning_rate: float | None,
     seed: int,
     device: torch.device,
-) -> Iterator[Run]:
+) -> Iterator[TrainingRun]:
     """Sets up a run. A stream is read through a copy, and is moved on when the run has ended."""
     if validation is False and num_traces is None:
         raise ValueError("with validation=False nothing tells when to stop; give num_traces too")

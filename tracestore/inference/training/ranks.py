@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tracestore.inference.network.statistics import Statistics
+from tracestore.inference.network.statistics import FittedStatistics
 
 
 def join(device: torch.device | str | int) -> torch.device:
@@ -70,7 +70,7 @@ def merge_buffers(network: nn.Module) -> None:
     for buffer in network.buffers():
         dist.broadcast(buffer, 0)
     device = next(network.parameters()).device
-    for statistics in (each for each in network.modules() if isinstance(each, Statistics)):
+    for statistics in (each for each in network.modules() if isinstance(each, FittedStatistics)):
         for name, reduction in (("lowest", dist.ReduceOp.MIN), ("highest", dist.ReduceOp.MAX)):
             dist.all_reduce(ends := statistics.tensors[name].to(device), reduction)
             statistics.tensors[name] = ends.cpu()

@@ -64,7 +64,7 @@ class _DivergedError(Exception):
     """Names the figure that is no longer finite."""
 
 
-class Run(ABC):
+class TrainingRun(ABC):
     """A subclass decides the learning rate, when to evaluate and when to stop.
 
     Attributes:

@@ -12,14 +12,14 @@ import tracestore as ts
 from tracestore.inference.network.network import InferenceNetwork, identity_of, record_of
 from tracestore.inference.training import ranks
 from tracestore.inference.training.averaging import AveragedWeights
-from tracestore.inference.training.run import Run, Settings, require_same
+from tracestore.inference.training.run import Settings, TrainingRun, require_same
 from tracestore.inference.training.schedule import BETAS, WEIGHT_DECAY, Schedule
 from tracestore.inference.training.validation import Validation
 from tracestore.loading.loader import TraceLoader
 from tracestore.loading.sketch import TraceSketch
 
 
-class ScheduledRun(Run):
+class ScheduledRun(TrainingRun):
     """Goes through `num_traces` traces, or without that number until the schedule is over.
 
     Args:

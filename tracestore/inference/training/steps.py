@@ -17,7 +17,7 @@ from tracestore.inference.training import ranks
 _SPIKE, _MEMORY = 3.0, 0.99
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """The mean loss of a step, its traces and those that were left out, on all ranks together."""
 
     loss: float
@@ -39,7 +39,9 @@ class Stepper:
         self._network, self._key = network, (seed, ranks.rank())
         self._parameters = optimizer.param_groups[0]["params"]
 
-    def step(self, batch: ts.Batch, number: int, rate: float, weight: float = 1.0) -> Step | None:
+    def step(
+        self, batch: ts.Batch, number: int, rate: float, weight: float = 1.0
+    ) -> StepResult | None:
         """Trains on a batch. Returns None, with the weights as they were, if the loss or its
         gradient isn't finite.
 
@@ -61,7 +63,7 @@ class Stepper:
             return None
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return Step(total / traces, round(traces), round(left_out))
+        return StepResult(total / traces, round(traces), round(left_out))
 
     def _seed(self, number: int) -> None:
         """Makes dropout in a user's encoder draw the same after resuming."""

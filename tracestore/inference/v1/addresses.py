@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class V1AddressEntry(NamedTuple):
     id: int
 
 
-class AddressBook(Mapping[str, Entry]):
+class V1AddressBook(Mapping[str, V1AddressEntry]):
     """Gives every address an id, for `Batch.by_family`.
 
     Addresses that differ only in their numbers, such as `x_1` and `x_2` or `z` and `z#7`, have one
@@ -24,17 +24,17 @@ class AddressBook(Mapping[str, Entry]):
     """
 
     def __init__(self, addresses: Sequence[str], proposed: Sequence[bool]) -> None:
-        self._known = {address: Entry(number) for number, address in enumerate(addresses)}
+        self._known = {address: V1AddressEntry(number) for number, address in enumerate(addresses)}
         self._stems: dict[str, int] = {}
         own = [self._stems.setdefault(_stem(each), len(self._stems)) for each in addresses]
         left_out = {stem for stem, chosen in zip(own, proposed) if not chosen}
         self.stems = [*own, *range(len(self._stems) + 1)]
         self.proposed = [*proposed, *(n not in left_out for n in range(len(self._stems))), False]
 
-    def __getitem__(self, address: str) -> Entry:
+    def __getitem__(self, address: str) -> V1AddressEntry:
         if (entry := self._known.get(address)) is not None:
             return entry
-        return Entry(len(self._known) + self._stems.get(_stem(address), len(self._stems)))
+        return V1AddressEntry(len(self._known) + self._stems.get(_stem(address), len(self._stems)))
 
     def __contains__(self, address: object) -> bool:
         return address in self._known

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.v1.priors import HeadKey, Prior, as_prior, stand_in
+from tracestore.inference.v1.priors import HeadKey, V1Prior, as_prior, stand_in
 from tracestore.loading.dataset import sample_of
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _LARGEST_VECTOR = 256
 
 
 @dataclass(frozen=True)
-class Observation:
+class V1Observation:
     """
     Attributes:
         shape: With None for each side that differs between traces.
@@ -60,7 +60,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class V1Blueprint:
     """
     Attributes:
         addresses, proposed: The controlled choices, and whether each is to be inferred.
@@ -74,10 +74,10 @@ class Blueprint:
     order: list[str]
     heads: list[HeadKey]
     ranges: dict[str, Range]
-    observations: list[Observation]
+    observations: list[V1Observation]
 
 
-def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None) -> Blueprint:
+def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None) -> V1Blueprint:
     choices, observed = _variants(dataset, "controlled"), _variants(dataset, "observed")
     if not len(dataset) or not choices or not observed:
         lack = "traces" if not len(dataset) else "observations" if choices else "controlled choices"
@@ -106,10 +106,10 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
         logger.warning("the network can't propose %s, which come from the prior", shown)
     chosen = [address in proposed and address not in refused for address in choices]
     order, observations = _fixed_order(dataset, len(choices)), _describe(dataset, observed)
-    return Blueprint(width, list(choices), chosen, order, sorted(heads), ranges, observations)
+    return V1Blueprint(width, list(choices), chosen, order, sorted(heads), ranges, observations)
 
 
-def stored_prior(group: Any, shape: torch.Size) -> Prior | None:
+def stored_prior(group: Any, shape: torch.Size) -> V1Prior | None:
     """That of a group from `by_family`; None if it can't be rebuilt or proposed for."""
     try:
         return as_prior(group.distribution, shape)
@@ -171,7 +171,7 @@ def _head_keys(
     return keys, refused
 
 
-def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> list[Observation]:
+def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> list[V1Observation]:
     size = sum(max(math.prod(form.shape) for form in forms) for forms in observed.values())
     wanted = max(_NUMBERS // max(size, 1), _FEWEST_TRACES)
     share = min(wanted / len(dataset), 1)
@@ -192,7 +192,7 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
         scale = scale.to(dtype).where(scale > 0, 1)
         required = found.count == len(part) and bool((found.std > 0).any())
         about = address, forms[0].name, shape, required, _whole(forms)
-        described.append(Observation(*about, centre.to(dtype), scale))
+        described.append(V1Observation(*about, centre.to(dtype), scale))
     return described
 
 

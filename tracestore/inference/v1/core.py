@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import tracestore as ts
-from tracestore.inference.v1.addresses import AddressBook
-from tracestore.inference.v1.blueprint import Blueprint, stored_prior
+from tracestore.inference.v1.addresses import V1AddressBook
+from tracestore.inference.v1.blueprint import V1Blueprint, stored_prior
 from tracestore.inference.v1.encoders import Observations
 from tracestore.inference.v1.heads import Head, make_head
-from tracestore.inference.v1.priors import Coded, Prior, stand_in
+from tracestore.inference.v1.priors import Coded, V1Prior, stand_in
 from tracestore.simulate.densities import row_sums
 
 
-class _Group(NamedTuple):
+class _FamilyGroup(NamedTuple):
     """The choices of one family that the network proposes."""
 
     head: Head
@@ -36,18 +36,18 @@ class _Group(NamedTuple):
     ids: Tensor
 
 
-class Core(nn.Module):
+class V1Core(nn.Module):
     stems: Tensor
     proposed: Tensor
     ranges: Tensor
     range_places: Tensor
     batch_size = 256
 
-    def __init__(self, blueprint: Blueprint, encoders: Mapping[str, nn.Module]) -> None:
+    def __init__(self, blueprint: V1Blueprint, encoders: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.blueprint, width = blueprint, blueprint.width
         self.own_encoders = sorted(encoders)
-        self.addresses = book = AddressBook(blueprint.addresses, blueprint.proposed)
+        self.addresses = book = V1AddressBook(blueprint.addresses, blueprint.proposed)
         self.observations = Observations(blueprint.observations, width, encoders)
         # An address has a query, which is a part of its state, and a key, which marks its token.
         self.by_stem = nn.Parameter(0.5 * torch.randn(max(book.stems) + 1, 2 * width))
@@ -86,10 +86,10 @@ class Core(nn.Module):
             for prior, chosen in self._priors(family, ids, values):
                 if prior is None or (head := self.head_for(prior)) is None or not chosen.any():
                     continue
-                group = _Group(head, prior.encode(values), rows, family.positions, ids)
+                group = _FamilyGroup(head, prior.encode(values), rows, family.positions, ids)
                 if not chosen.all():
                     coded = Coded(*(part[chosen] for part in group.coded))
-                    group = _Group(head, coded, *(part[chosen] for part in group[2:]))
+                    group = _FamilyGroup(head, coded, *(part[chosen] for part in group[2:]))
                 groups.append(group)
                 served = chosen if served is None else served | chosen
             if served is None or not served.all():
@@ -123,11 +123,11 @@ class Core(nn.Module):
             state = block(state)
         return state
 
-    def head_for(self, prior: Prior) -> Any:
+    def head_for(self, prior: V1Prior) -> Any:
         number = self._heads.get(prior.key)
         return None if number is None else self.heads[number]
 
-    def stand_in(self, ids: Tensor, shape: torch.Size) -> tuple[Prior | None, Tensor]:
+    def stand_in(self, ids: Tensor, shape: torch.Size) -> tuple[V1Prior | None, Tensor]:
         """The prior for choices that were stored without one, and which choices it is for.
 
         A head's output is relative to the prior that it was trained with. So these addresses keep
@@ -145,7 +145,7 @@ class Core(nn.Module):
 
     def _priors(
         self, family: Any, ids: Tensor, values: Tensor
-    ) -> list[tuple[Prior | None, Tensor]]:
+    ) -> list[tuple[V1Prior | None, Tensor]]:
         """The priors of a group from `by_family`, each with the choices that it is for."""
         shape, chosen, priors = values.shape[1:], self.proposed[ids], []
         if self.blueprint.ranges:
@@ -153,7 +153,7 @@ class Core(nn.Module):
             chosen &= self.range_places[ids, 1] == 0
         return priors if family.family is None else [*priors, (stored_prior(family, shape), chosen)]
 
-    def _score(self, groups: list[_Group], rows: Tensor, context: Tensor) -> Tensor:
+    def _score(self, groups: list[_FamilyGroup], rows: Tensor, context: Tensor) -> Tensor:
         query, key = self.embed(torch.cat([group.ids for group in groups]))
         tokens = key * torch.cat([group.head.embed(group.coded.features) for group in groups])
         before = _earlier(tokens, rows, torch.cat([group.positions for group in groups]))

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import tracestore as ts
-from tracestore.inference.v1.blueprint import Observation, as_real
+from tracestore.inference.v1.blueprint import V1Observation, as_real
 from tracestore.inference.v1.priors import squash
 
 #: An image or a volume is averaged down to at most this many cells before it is convolved.
 _MOST_CELLS = 4096
 
 
-class Scaling(nn.Module):
+class V1Scaling(nn.Module):
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, observation: Observation) -> None:
+    def __init__(self, observation: V1Observation) -> None:
         super().__init__()
         self.register_buffer("centre", observation.centre, persistent=False)
         self.register_buffer("scale", observation.scale, persistent=False)
@@ -36,15 +36,15 @@ class Scaling(nn.Module):
 class Encoder(nn.Module):
     """Takes one observation of the traces that have it to [n, width], and says which are finite."""
 
-    def __init__(self, observation: Observation) -> None:
+    def __init__(self, observation: V1Observation) -> None:
         super().__init__()
-        self.scaling = Scaling(observation)
+        self.scaling = V1Scaling(observation)
 
 
 class GridEncoder(Encoder):
     """Images and volumes: averaged to a coarse grid, then convolved in patches."""
 
-    def __init__(self, observation: Observation, width: int) -> None:
+    def __init__(self, observation: V1Observation, width: int) -> None:
         super().__init__(observation)
         sides = [side for side in observation.shape if side]
         # A short first dimension, and any beyond three, count as channels.
@@ -90,7 +90,7 @@ class GridEncoder(Encoder):
 class SequenceEncoder(Encoder):
     """Values of differing lengths: the mean over their items, each seen with its predecessor."""
 
-    def __init__(self, observation: Observation, width: int) -> None:
+    def __init__(self, observation: V1Observation, width: int) -> None:
         super().__init__(observation)
         shape = observation.shape
         self._item = math.prod(side or 1 for side in shape[1:]) if None not in shape[1:] else 1
@@ -112,10 +112,10 @@ class SequenceEncoder(Encoder):
         return mean + self.layers(torch.cat([mean, lengths.log1p() - 2], 1)), whole
 
 
-class OwnEncoder(Encoder):
+class V1OwnEncoder(Encoder):
     """The user's module, followed by a layer that takes its output to the network's width."""
 
-    def __init__(self, observation: Observation, width: int, module: nn.Module) -> None:
+    def __init__(self, observation: V1Observation, width: int, module: nn.Module) -> None:
         super().__init__(observation)
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         self.module, self._integer = module, observation.integer
@@ -151,7 +151,7 @@ class Observations(nn.Module):
     """
 
     def __init__(
-        self, observations: Sequence[Observation], width: int, own: Mapping[str, nn.Module]
+        self, observations: Sequence[V1Observation], width: int, own: Mapping[str, nn.Module]
     ) -> None:
         super().__init__()
         modules = {find(observations, key).address: module for key, module in own.items()}
@@ -160,11 +160,11 @@ class Observations(nn.Module):
         for each in observations:
             if each.address not in modules and each.layout == "vector":
                 self._shared.append(each)
-                self.scalings.append(Scaling(each))
+                self.scalings.append(V1Scaling(each))
                 continue
             self._separate.append(each)
             if each.address in modules:
-                self.encoders.append(OwnEncoder(each, width, modules[each.address]))
+                self.encoders.append(V1OwnEncoder(each, width, modules[each.address]))
             else:
                 kind = GridEncoder if each.layout == "grid" else SequenceEncoder
                 self.encoders.append(kind(each, width))
@@ -214,7 +214,7 @@ class Observations(nn.Module):
         return torch.cat(parts, 1)
 
 
-def find(observations: Sequence[Observation], key: str) -> Observation:
+def find(observations: Sequence[V1Observation], key: str) -> V1Observation:
     """The observation with this address, or else the only one with this name."""
     found = [each for each in observations if each.address == key]
     found = found or [each for each in observations if each.name == key]
@@ -227,13 +227,13 @@ def find(observations: Sequence[Observation], key: str) -> Observation:
     return found[0]
 
 
-def label(observations: Sequence[Observation], one: Observation) -> str:
+def label(observations: Sequence[V1Observation], one: V1Observation) -> str:
     """What a user calls an observation: its name if that is unique, and otherwise its address."""
     unique = one.name is not None and sum(each.name == one.name for each in observations) == 1
     return str(one.name) if unique else one.address
 
 
-def _checked(observation: Observation, values: Any) -> Tensor:
+def _checked(observation: V1Observation, values: Any) -> Tensor:
     if isinstance(values, list):  # They differ in dtype.
         values = torch.stack([as_real(each).double() for each in values])
     values = as_real(values)
@@ -263,7 +263,7 @@ def _columns(values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _size(observation: Observation) -> int:
+def _size(observation: V1Observation) -> int:
     return math.prod(side or 0 for side in observation.shape)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tracestore.inference.v1.flows import NSF, keep_own_base
-from tracestore.inference.v1.priors import WIDEST_FLOW, Categories, Coded, HeadKey, Prior
+from tracestore.inference.v1.priors import WIDEST_FLOW, Coded, HeadKey, V1Categories, V1Prior
 
 LEAST_PRIOR = 1e-3
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -44,7 +44,7 @@ class Head(nn.Module):
         """[n]"""
         raise NotImplementedError
 
-    def sample(self, parameters: tuple[Tensor, ...], prior: Prior) -> Tensor:
+    def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
         """[n, *prior.shape]"""
         raise NotImplementedError
 
@@ -69,7 +69,7 @@ class MixtureHead(Head):
         scores = torch.cat([coded.log_prior[..., None], self._score(coded, loc, log_scale)], -1)
         return (log_weights + scores).logsumexp(-1).sum(-1)
 
-    def sample(self, parameters: tuple[Tensor, ...], prior: Prior) -> Tensor:
+    def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
         log_weights, loc, log_scale = parameters
         component = _draw(log_weights.exp())
         learned = (component - 1).clamp(min=0)
@@ -109,8 +109,8 @@ class CategoriesHead(Head):
         chosen = self._probs(parameters[0], coded.extra).gather(-1, coded.z)
         return chosen.clamp(min=1e-37).log().sum((1, 2))
 
-    def sample(self, parameters: tuple[Tensor, ...], prior: Prior) -> Tensor:
-        assert isinstance(prior, Categories)
+    def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
+        assert isinstance(prior, V1Categories)
         return prior.decode(_draw(self._probs(parameters[0], prior.probs(len(parameters[0])))))
 
     def _probs(self, shift: Tensor, prior: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class FlowHead(Head):
         scores = torch.cat([coded.log_prior, learned[:, None] + coded.extra], -1)
         return (log_weights + scores).logsumexp(-1)
 
-    def sample(self, parameters: tuple[Tensor, ...], prior: Prior) -> Tensor:
+    def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
         log_weights, loc, log_scale, slant, state = parameters
         offset = self.flow.transform(state).inv(torch.randn_like(loc)) * log_scale.exp()
         if slant.numel():
@@ -169,7 +169,7 @@ def make_head(key: HeadKey, width: int) -> Head:
     return {"mixture": MixtureHead, "counts": CountsHead, "flow": FlowHead}[kind](width, size)
 
 
-def prior_where(prior: Prior, value: Tensor, chosen: Tensor) -> Tensor:
+def prior_where(prior: V1Prior, value: Tensor, chosen: Tensor) -> Tensor:
     """Puts draws of the prior in the place of some rows or elements."""
     if not chosen.any():
         return value

@@ -53,7 +53,7 @@ class Coded(NamedTuple):
     extra: Tensor
 
 
-class Prior:
+class V1Prior:
     """The priors of n choices, as one distribution that broadcasts against their values."""
 
     key: HeadKey
@@ -79,7 +79,7 @@ class Prior:
         return scores.float().nan_to_num(-math.inf, 80.0, -math.inf)
 
 
-class Continuous(Prior):
+class Continuous(V1Prior):
     """value = bijection(centre + spread * z), where a correlated prior's spread is a matrix."""
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
@@ -128,7 +128,7 @@ class Continuous(Prior):
         return value if edge is None else value.masked_fill(edge, math.nan)
 
 
-class Counts(Prior):
+class V1Counts(V1Prior):
     """Whole numbers in a range. A number stands for the interval of `z` that rounds to it."""
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
@@ -153,7 +153,7 @@ class Counts(Prior):
         return value.round().clamp(self._low, self._high)
 
 
-class Categories(Prior):
+class V1Categories(V1Prior):
     """One of a few possibilities. `z` is its index."""
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
@@ -201,7 +201,7 @@ class _Integers(td.Distribution):
         return self.low + (torch.rand_like(self.low) * self._count).floor()
 
 
-def as_prior(distribution: Any, shape: torch.Size) -> Prior | None:
+def as_prior(distribution: Any, shape: torch.Size) -> V1Prior | None:
     """None for a distribution that no head can propose for."""
     distribution = base = to_stored(distribution)
     while type(base) is td.Independent or type(base).__name__ == "ExpandedDistribution":
@@ -209,7 +209,7 @@ def as_prior(distribution: Any, shape: torch.Size) -> Prior | None:
     if not isinstance(base, td.Distribution) or not math.prod(shape):
         return None
     if isinstance(base, td.Categorical | td.OneHotCategorical | td.Bernoulli):
-        return Categories(distribution, base, shape)
+        return V1Categories(distribution, base, shape)
     try:
         support = base.support
         if support is None or type(base).log_prob is td.Distribution.log_prob:
@@ -217,12 +217,12 @@ def as_prior(distribution: Any, shape: torch.Size) -> Prior | None:
         if not support.is_discrete:
             return Continuous(distribution, base, shape) if _has_density(base) else None
         counts = hasattr(support, "lower_bound") and not base.event_shape
-        return Counts(distribution, base, shape) if counts else None
+        return V1Counts(distribution, base, shape) if counts else None
     except NotImplementedError:  # It declares no support, or one without a bijection.
         return None
 
 
-def stand_in(low: Tensor, high: Tensor, integer: bool) -> Prior | None:
+def stand_in(low: Tensor, high: Tensor, integer: bool) -> V1Prior | None:
     """What serves as the prior of choices that were stored without one: their range, [n, ...]."""
     if integer:
         return as_prior(_Integers(low, high), low.shape[1:])

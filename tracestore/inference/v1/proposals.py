@@ -13,11 +13,11 @@ import xxhash
 from torch import Tensor
 
 import tracestore as ts
-from tracestore.inference.v1.core import Core
+from tracestore.inference.v1.core import V1Core
 from tracestore.inference.v1.encoders import find, label
 from tracestore.inference.v1.heads import Head, prior_where
-from tracestore.inference.v1.priors import Coded, Continuous, Prior, as_prior
-from tracestore.inference.v1.scalars import ScalarSteps
+from tracestore.inference.v1.priors import Coded, Continuous, V1Prior, as_prior
+from tracestore.inference.v1.scalars import V1ScalarSteps
 from tracestore.simulate.densities import like_draws
 from tracestore.simulate.handlers import Handler, Statement, Weighted
 
@@ -27,7 +27,7 @@ _OWN_SHARE = 0.02
 _FARTHEST = 6
 
 
-class NetworkProposal(Handler):
+class V1Proposal(Handler):
     """A network as it was when this was made, together with the observations that it is given.
 
     Attributes:
@@ -38,11 +38,11 @@ class NetworkProposal(Handler):
 
     mixes_addresses = weighted = True
 
-    def __init__(self, core: Core, observed: Mapping[str, Any]) -> None:
+    def __init__(self, core: V1Core, observed: Mapping[str, Any]) -> None:
         super().__init__()
         self.core = copy.deepcopy(core).cpu().eval().requires_grad_(False)
         self._context, self._extremeness = _encode(self.core, observed)
-        self._scalars = ScalarSteps(self.core, self._context)
+        self._scalars = V1ScalarSteps(self.core, self._context)
 
     def options(self) -> dict[str, Any]:
         digest = xxhash.xxh3_64(" ".join(self.core.addresses).encode(errors="replace"))
@@ -117,7 +117,7 @@ class NetworkProposal(Handler):
         return answer
 
     def _draw(
-        self, head: Head, parameters: tuple[Tensor, ...], prior: Prior, own: Prior
+        self, head: Head, parameters: tuple[Tensor, ...], prior: V1Prior, own: V1Prior
     ) -> tuple[Tensor, Coded, Tensor]:
         """Values, coded too, and their log weights. `prior` is the model's `own` or a stand-in."""
         value = head.sample(parameters, prior)
@@ -140,14 +140,14 @@ class NetworkProposal(Handler):
         return f"<proposal of a {self.options()['proposal']}>"
 
 
-def _alike(stand_in: Prior | None, own: Prior | None) -> bool:
+def _alike(stand_in: V1Prior | None, own: V1Prior | None) -> bool:
     """Whether the ratio of their densities means something: not for a simplex in a box, say."""
     if stand_in is None or own is None or stand_in.key[1] != own.key[1]:
         return False
     return isinstance(stand_in, Continuous) == isinstance(own, Continuous)
 
 
-def _encode(core: Core, observed: Mapping[str, Any]) -> tuple[Tensor, float]:
+def _encode(core: V1Core, observed: Mapping[str, Any]) -> tuple[Tensor, float]:
     """Returns the observations as the network sees them, [1, width], and the largest scaled number
     of their vectors."""
     known = core.blueprint.observations

@@ -16,7 +16,7 @@ import torch
 
 import tracestore as ts
 from tracestore.inference.network.network import InferenceNetwork, rebuild_as_version_1
-from tracestore.inference.training.run import OtherRunError, Run, Settings
+from tracestore.inference.training.run import OtherRunError, Settings, TrainingRun
 from tracestore.inference.training.traces import loader_for
 from tracestore.inference.training.validation import Validation, require_usable
 from tracestore.loading.sample import Traces
@@ -37,7 +37,7 @@ def old_run(
     learning_rate: float | None,
     seed: int,
     device: torch.device,
-) -> Iterator[Run]:
+) -> Iterator[TrainingRun]:
     """Sets up a run from the arguments of `train`, with the defaults of version 1.
 
     The network becomes one of version 1, unless the checkpoint turns out to be another run's.
@@ -60,7 +60,7 @@ def old_run(
         raise
 
 
-class _CosineRun(Run):
+class _CosineRun(TrainingRun):
     version = 1
 
     def _optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:

@@ -1,7 +1,7 @@
 """One step of a network for a single normal, uniform or categorical number, without torch.
 
 These are the commonest choices. For one of them nearly all the time would go to the overhead of a
-hundred torch calls, so this repeats the arithmetic of `Core.state` and of two heads in NumPy and
+hundred torch calls, so this repeats the arithmetic of `V1Core.state` and of two heads in NumPy and
 plain floats. The tests hold it to the density that training scores.
 """
 
@@ -18,15 +18,15 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Normal, Uniform
 
-from tracestore.inference.v1.core import Core
+from tracestore.inference.v1.core import V1Core
 from tracestore.inference.v1.heads import LEAST_PRIOR, LOG_ROOT_TWO_PI
 from tracestore.inference.v1.supports import LOGISTIC_SPREAD
 
 _normal_quantile = NormalDist().inv_cdf
 
 
-class ScalarSteps:
-    def __init__(self, core: Core, context: Tensor) -> None:
+class V1ScalarSteps:
+    def __init__(self, core: V1Core, context: Tensor) -> None:
         self._core, self._context = core, context
         self._recall = _arrays(core.recall)
         self._blocks = [(*_arrays(each.first), *_arrays(each.second)) for each in core.blocks]

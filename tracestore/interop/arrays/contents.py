@@ -26,7 +26,7 @@ DESCRIPTION = "tracestore"
 Read = Callable[[Any], Any]
 
 
-class Header(NamedTuple):
+class ArrayHeader(NamedTuple):
     """
     Attributes:
         dtype: The name of one that tracestore stores, or TEXT.
@@ -101,7 +101,7 @@ class Contents:
         implied: The arrays that the file holds as links, metadata or the names of folders.
     """
 
-    headers: dict[str, Header] = field(default_factory=dict)
+    headers: dict[str, ArrayHeader] = field(default_factory=dict)
     readers: dict[str, Read] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
@@ -131,11 +131,11 @@ class Contents:
         if dtype != TEXT and dtype not in forms.CARRIERS:
             self.refuse(name, f"values of {dtype} can't be stored")
         else:
-            self._list(name, Header(tuple(map(int, shape)), dtype, chunk=chunk))
+            self._list(name, ArrayHeader(tuple(map(int, shape)), dtype, chunk=chunk))
             self.readers[name] = read
 
     def refuse(self, name: str, problem: str) -> None:
-        self._list(name, Header(problem=problem))
+        self._list(name, ArrayHeader(problem=problem))
 
     def amend(self, name: str, **changes: Any) -> None:
         """Changes the header of an array, or those of its fields if it is a record array."""
@@ -152,7 +152,7 @@ class Contents:
             with suppress(TypeError, ValueError, OSError):
                 self.attributes[f"{owner}.{name}" if owner else name] = as_json(attributes[name])
 
-    def _list(self, name: str, header: Header) -> None:
+    def _list(self, name: str, header: ArrayHeader) -> None:
         if self.headers.setdefault(name, header) is not header:
             raise ValueError(f"it has two arrays named {name!r}")
         limits.check_columns(len(self.headers))

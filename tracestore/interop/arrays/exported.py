@@ -18,9 +18,9 @@ import numpy as np
 
 from tracestore.errors import FormatVersionError, UnstorableError
 from tracestore.interop import npy, stored_forms
-from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
-from tracestore.interop.arrays.layout import Roles
-from tracestore.interop.arrays.sources import Source
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
+from tracestore.interop.arrays.layout import ArrayRoles
+from tracestore.interop.arrays.sources import ArraySource
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.jobs.results import quoted
 from tracestore.storage.columnar import columns
@@ -86,7 +86,7 @@ def describe(variables: Sequence[Stored] | None, metadata: dict[str, Any], sourc
 class Exported:
     """A source that tracestore exported. Its traces come back with their ids."""
 
-    def __init__(self, source: Source, roles: Roles) -> None:
+    def __init__(self, source: ArraySource, roles: ArrayRoles) -> None:
         self.source, headers = source, source.headers
         with npy.blaming(source):
             self._variables, self.shared = _parse(source.attributes[DESCRIPTION])
@@ -149,7 +149,7 @@ def _stored(entry: Any) -> Stored:
     raise ValueError(f"the attribute {DESCRIPTION!r} lists a malformed variable")
 
 
-def _fits(header: Header, form: Form, length: int) -> bool:
+def _fits(header: ArrayHeader, form: Form, length: int) -> bool:
     if form == forms.JSON:
         return (header.dtype, header.shape, header.problem) == (TEXT, (length,), None)
     dtype, shape = stored_forms.exported_dtype(form).name, (length, *form[2])

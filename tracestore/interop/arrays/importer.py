@@ -14,19 +14,19 @@ import torch
 
 from tracestore.errors import NotStackableError, TraceStoreError, UnstorableError
 from tracestore.interop.arrays import exported, formats
-from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, Header, Read, as_json
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
 from tracestore.interop.arrays.exported import WEIGHT
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import (
     LEAVE_OUT,
-    Column,
+    ArrayRoles,
+    ImportedVariable,
     Layout,
-    Roles,
     lay_out,
     numbered_alike,
     row_bytes,
 )
-from tracestore.interop.arrays.sources import File, Source, join, labels
+from tracestore.interop.arrays.sources import ArraySource, File, join, labels
 from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
@@ -65,7 +65,7 @@ class ArrayImporter:
     def __init__(
         self,
         inputs: Sequence[tuple[Input, Format]],
-        roles: Roles,
+        roles: ArrayRoles,
         text: TextOptions,
         held: Mapping[str, Any],
         earlier: Collection[str],
@@ -90,7 +90,7 @@ class ArrayImporter:
             _require_alike(tables)
             _require_named(sources)
             for table in tables:
-                if isinstance(table, _Foreign):
+                if isinstance(table, _ForeignSource):
                     table.require_clear(roles)
         self.metadata = _share(tables, held)
         self._parts = [(table, rows) for table in tables for rows in _cut(table)]
@@ -102,7 +102,7 @@ class ArrayImporter:
         """The names of the variables that come from columns of text in text tables."""
         return {
             column.name
-            for table in {table for table, _ in self._parts if isinstance(table, _Foreign)}
+            for table in {table for table, _ in self._parts if isinstance(table, _ForeignSource)}
             for column in table.columns
             if any(f.format is formats.TABLE for f in table.source.files)
             and table.source.headers[column.sources[0]].dtype == TEXT
@@ -134,7 +134,7 @@ class ArrayImporter:
                 yield from table.pack(readers, slice(start, min(start + step, rows.stop)))
 
 
-class _Foreign:
+class _ForeignSource:
     """A source that another program wrote.
 
     Args:
@@ -147,7 +147,7 @@ class _Foreign:
     """
 
     def __init__(
-        self, source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool
+        self, source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], weighs: bool
     ) -> None:
         headers = source.headers
         layout = lay_out(headers, roles, str(source))
@@ -155,7 +155,7 @@ class _Foreign:
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
         self.names, self._layout = [column.name for column in layout.columns], layout
         self.remarks: list[str] = []
-        weights = headers.get(WEIGHT, Header())
+        weights = headers.get(WEIGHT, ArrayHeader())
         self._weighted = weighs and weights.shape == (self.length,) and "float" in weights.dtype
         self._origin = int(checksummed_json.digest([source.digest, options]), 16)
         self.shared = {
@@ -169,7 +169,7 @@ class _Foreign:
                 for name, column in layout.shared.items():
                     self.shared[name] = self._whole(readers, column, headers[column.sources[0]])
 
-    def require_clear(self, roles: Roles) -> None:
+    def require_clear(self, roles: ArrayRoles) -> None:
         """Raises where only the user can tell how the arrays are to be read."""
         source, headers, layout = self.source, self.source.headers, self._layout
         for problem in source.misalignments({n for c in layout.columns for n in c.sources}):
@@ -237,7 +237,9 @@ class _Foreign:
             return torch.from_numpy(values.astype(values.dtype.name, order="C"))
         return values
 
-    def _whole(self, readers: Mapping[str, Read], column: Column, header: Header) -> Any:
+    def _whole(
+        self, readers: Mapping[str, Read], column: ImportedVariable, header: ArrayHeader
+    ) -> Any:
         rows = slice(0, header.shape[0]) if header.shape else ()
         return self._json(column.name, _values(readers, column, rows))
 
@@ -248,16 +250,18 @@ class _Foreign:
             raise UnstorableError(f"{self.source}: {name!r}: {error}; {LEAVE_OUT}") from None
 
 
-_Table = _Foreign | exported.Exported
+_Table = _ForeignSource | exported.Exported
 
 
-def _table(source: Source, roles: Roles, options: Mapping[str, Any], weighs: bool) -> _Table:
+def _table(
+    source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], weighs: bool
+) -> _Table:
     if DESCRIPTION in source.attributes and not roles.fields.select:
         return exported.Exported(source, roles)
-    return _Foreign(source, roles, options, weighs)
+    return _ForeignSource(source, roles, options, weighs)
 
 
-def _values(readers: Mapping[str, Read], column: Column, rows: Any) -> Any:
+def _values(readers: Mapping[str, Read], column: ImportedVariable, rows: Any) -> Any:
     values = [readers[source](rows) for source in column.sources]
     return np.stack(values, axis=1) if column.grouped else values[0]
 
@@ -270,7 +274,7 @@ def _is_axis(values: Any) -> bool:
     return len(array) > 3 and bool((array[1:] > array[:-1]).all() or (array[1:] < array[:-1]).all())
 
 
-def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
+def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
     """Arrays that differ only in a number may follow one another, and not lie side by side.
 
     A latent without a number shows that each of them has all the rows, unless they are as many as
@@ -299,7 +303,7 @@ def _refuse_numbered(source: Source, layout: Layout, roles: Roles) -> None:
             )
 
 
-def _refuse_listed_batches(source: Source, layout: Layout, roles: Roles) -> None:
+def _refuse_listed_batches(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
     """The items of lists may be batches if those of the latents and the data are equally long."""
     headers = {column.name: source.headers[column.sources[0]] for column in layout.columns}
     if roles.fields.select or not all(header.stacked for header in headers.values()):
@@ -322,7 +326,7 @@ def _refuse_listed_batches(source: Source, layout: Layout, roles: Roles) -> None
 def _require_alike(tables: Sequence[_Table]) -> None:
     """Files that follow one another may lack arrays. If two each have some that the other lacks,
     they are more likely the halves of the same traces."""
-    kinds = {frozenset(table.names): table for table in tables if isinstance(table, _Foreign)}
+    kinds = {frozenset(table.names): table for table in tables if isinstance(table, _ForeignSource)}
     for (first, one), (second, other) in itertools.combinations(kinds.items(), 2):
         if first - second and second - first:
             common = one.source.headers.keys() & other.source.headers.keys()
@@ -334,7 +338,7 @@ def _require_alike(tables: Sequence[_Table]) -> None:
             )
 
 
-def _require_named(sources: Sequence[Source]) -> None:
+def _require_named(sources: Sequence[ArraySource]) -> None:
     """Refuses files of different names that hold only `arr_0` and may describe the same traces.
     `np.savez` gives that name to any array, be it theta or x."""
     unnamed = {
@@ -362,10 +366,10 @@ def _cut(table: _Table) -> list[range]:
     return [rows[start : start + size] for start in rows[::size]]
 
 
-def _require_distinct(tables: Sequence[_Table], first: Source) -> None:
+def _require_distinct(tables: Sequence[_Table], first: ArraySource) -> None:
     if not tables:
         raise TraceStoreError(f"{first} has no rows to import")
-    firsts: dict[str, Source] = {}
+    firsts: dict[str, ArraySource] = {}
     for source in (table.source for table in tables):
         if (earlier := firsts.setdefault(source.digest, source)) is not source:
             raise ValueError(f"{earlier} and {source} hold the same arrays")
@@ -381,12 +385,12 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
             metadata[name] = values[0]
             continue
         for table in tables:
-            if name in table.shared and isinstance(table, _Foreign):
+            if name in table.shared and isinstance(table, _ForeignSource):
                 table.tags[name] = table.shared[name]
                 differing.add(name)
             elif name in table.shared:  # Exported traces stay as they were; a later job's keys win.
                 metadata[name] = table.shared[name]
-    if metadata and any(isinstance(table, _Foreign) for table in tables):
+    if metadata and any(isinstance(table, _ForeignSource) for table in tables):
         logger.warning("shared by all traces, and kept in dataset.metadata: %s", quoted(metadata))
     if differing:
         logger.warning(
@@ -397,7 +401,7 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _report(tables: Sequence[_Table]) -> None:
-    remarks: dict[str, Source] = {}
+    remarks: dict[str, ArraySource] = {}
     for table in tables:
         for remark in (*table.source.remarks, *table.remarks):
             remarks.setdefault(remark, table.source)

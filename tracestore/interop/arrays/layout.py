@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracestore.errors import NotStackableError, UnstorableError
-from tracestore.interop.arrays.contents import TEXT, Header
+from tracestore.interop.arrays.contents import TEXT, ArrayHeader
 from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.jobs.results import quoted
 from tracestore.trace import forms, limits
@@ -25,7 +25,7 @@ LEAVE_OUT = "leave it out by naming those to keep with select (--select)"
 
 
 @dataclass(frozen=True)
-class Roles:
+class ArrayRoles:
     """The user's choices. See `tracestore.import_dataset`."""
 
     fields: FieldSelection
@@ -40,7 +40,7 @@ class Roles:
         groups: Mapping[str, str | Iterable[str]],
         tags: str | Iterable[str],
         shared: str | Iterable[str],
-    ) -> Roles:
+    ) -> ArrayRoles:
         if not isinstance(groups, Mapping):
             raise TypeError(f"groups must be a dict such as {{'theta': 'theta_*'}}, not {groups!r}")
         lists = {name: [own] if isinstance(own, str) else list(own) for name, own in groups.items()}
@@ -65,7 +65,7 @@ class Roles:
         return name in given
 
 
-class Column(NamedTuple):
+class ImportedVariable(NamedTuple):
     """What becomes one variable of every trace.
 
     Attributes:
@@ -86,12 +86,12 @@ class Layout(NamedTuple):
     """
 
     length: int
-    columns: list[Column]
-    shared: dict[str, Column]
-    squares: list[Column]
+    columns: list[ImportedVariable]
+    shared: dict[str, ImportedVariable]
+    squares: list[ImportedVariable]
 
 
-def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
+def lay_out(headers: Mapping[str, ArrayHeader], roles: ArrayRoles, where: str) -> Layout:
     fields = roles.fields
     groups = {name: _members(name, own, headers, where) for name, own in roles.groups.items()}
     grouped = {member for members in groups.values() for member in members}
@@ -118,7 +118,7 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
             kind = CONTROLLED
         elif name not in groups and headers[name].is_tag:
             kind = TAG
-        columns[name] = Column(fields.name(name), kind, present[name], name in groups)
+        columns[name] = ImportedVariable(fields.name(name), kind, present[name], name in groups)
     if not fields.select and not fields.latents:
         _refuse_numbered_groups([name for name in kept if shapes[name]], where)
     length, shared, squares = _divide(shapes, columns, roles, where)
@@ -131,7 +131,7 @@ def lay_out(headers: Mapping[str, Header], roles: Roles, where: str) -> Layout:
     return Layout(length, own, {columns[name].name: columns[name] for name in shared}, squares)
 
 
-def row_bytes(headers: Iterable[Header]) -> int:
+def row_bytes(headers: Iterable[ArrayHeader]) -> int:
     return sum(
         math.prod(h.shape[1:])
         * (_TEXT_BYTES if h.dtype == TEXT else forms.CARRIERS[h.dtype].itemsize)
@@ -159,7 +159,7 @@ def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
 
 
 def _members(
-    group: str, patterns: list[str], headers: Mapping[str, Header], where: str
+    group: str, patterns: list[str], headers: Mapping[str, ArrayHeader], where: str
 ) -> tuple[str, ...]:
     members: list[str] = []
     for pattern in patterns:
@@ -177,7 +177,7 @@ def _numbers_by_value(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _check_names(roles: Roles, kept: list[str], present: Iterable[str], where: str) -> None:
+def _check_names(roles: ArrayRoles, kept: list[str], present: Iterable[str], where: str) -> None:
     fields, present = roles.fields, list(present)
     fields.require_matches(kept, present, f"{where} has")
     for option, given in (("tags", roles.tags), ("shared", roles.shared)):
@@ -192,7 +192,11 @@ def _check_names(roles: Roles, kept: list[str], present: Iterable[str], where: s
 
 
 def _shape(
-    name: str, sources: tuple[str, ...], grouped: bool, headers: Mapping[str, Header], where: str
+    name: str,
+    sources: tuple[str, ...],
+    grouped: bool,
+    headers: Mapping[str, ArrayHeader],
+    where: str,
 ) -> tuple[int, ...]:
     first = headers[sources[0]]
     for source in sources:
@@ -210,8 +214,11 @@ def _shape(
 
 
 def _divide(
-    shapes: Mapping[str, tuple[int, ...]], columns: Mapping[str, Column], roles: Roles, where: str
-) -> tuple[int, list[str], list[Column]]:
+    shapes: Mapping[str, tuple[int, ...]],
+    columns: Mapping[str, ImportedVariable],
+    roles: ArrayRoles,
+    where: str,
+) -> tuple[int, list[str], list[ImportedVariable]]:
     """The number of traces, the arrays that they share, and those that they may share.
 
     A latent tells the number, or else the largest array. An array of another length is shared,

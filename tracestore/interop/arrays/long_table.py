@@ -11,7 +11,7 @@ from tracestore.interop.arrays.exported import ID, WEIGHT
 from tracestore.interop.arrays.parquet import arrow
 from tracestore.jobs.executors.engine import advance
 from tracestore.loading.batch.batch import Batch, decoder_of
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
@@ -67,7 +67,7 @@ def _schema() -> Any:
     )
 
 
-def _numbers(variables: Variables, own: np.ndarray, site: Site) -> Any:
+def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
     pa, schema = arrow(), _schema()
     cells = {field.name: pa.nulls(len(own), field.type) for field in schema}
     if site.value == forms.JSON:

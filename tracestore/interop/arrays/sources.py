@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tracestore.interop.arrays import formats
-from tracestore.interop.arrays.contents import UNNAMED, Header, Read, TableIndex
+from tracestore.interop.arrays.contents import UNNAMED, ArrayHeader, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.inputs import Input, digests_of
 from tracestore.jobs.results import quoted
@@ -60,7 +60,7 @@ class File:
     arguments: tuple[Any, ...]
     digest: str
     stamp: str
-    headers: dict[str, Header]
+    headers: dict[str, ArrayHeader]
     attributes: dict[str, Any]
     remarks: list[str]
     omitted: set[str]
@@ -115,7 +115,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Source:
+class ArraySource:
     """One file, or several that hold different arrays of the same traces."""
 
     files: tuple[File, ...]
@@ -157,7 +157,7 @@ class Source:
         return digests[0] if len(digests) == 1 else checksummed_json.digest(digests)
 
     @cached_property
-    def headers(self) -> dict[str, Header]:
+    def headers(self) -> dict[str, ArrayHeader]:
         return {name: self.files[n].headers[name] for name, n in self._owners.items()}
 
     @cached_property
@@ -196,7 +196,7 @@ class Source:
             yield {name: opened[n][name] for name, n in self._owners.items() if name in opened[n]}
 
 
-def join(files: Sequence[File], repeats: bool) -> list[Source]:
+def join(files: Sequence[File], repeats: bool) -> list[ArraySource]:
     """Files that have no name in common are one source; or else, those of a batch or a folder.
 
     Args:
@@ -226,8 +226,8 @@ def join(files: Sequence[File], repeats: bool) -> list[Source]:
         for file in files:
             groups.setdefault(key(file), []).append(file)
         if all(map(complement, groups.values())):
-            return [Source(_with_failed_runs(some)) for some in groups.values()]
-    return [Source((file,)) for file in files]
+            return [ArraySource(_with_failed_runs(some)) for some in groups.values()]
+    return [ArraySource((file,)) for file in files]
 
 
 def _has_own_rows(file: File, names: set[str]) -> bool:

@@ -24,7 +24,7 @@ _SAMPLED = 16
 _FEW_VALUES = 16
 
 
-class Gaps(NamedTuple):
+class MissingChunks(NamedTuple):
     """The chunks that an array lacks.
 
     Attributes:
@@ -43,7 +43,7 @@ def paths(array: Any) -> dict[tuple[int, ...], str]:
     return {place: posixpath.join(array.path, keys(place)) for place in places}
 
 
-def find_gaps(array: Any, store: Input, files: Collection[str]) -> Gaps | None:
+def find_gaps(array: Any, store: Input, files: Collection[str]) -> MissingChunks | None:
     """Returns the chunks that an array lacks, given the paths of its store's files."""
     if array.size < 2 or not (missing := ~_stored(array, store, files)).any():
         return None
@@ -51,9 +51,9 @@ def find_gaps(array: Any, store: Input, files: Collection[str]) -> Gaps | None:
     text = f"{missing.sum():,} of its chunks aren't stored, and read as {fill}"
     # Any other fill value, such as NaN or -1, is the user's own mark for what is missing.
     if fill and np.asarray(fill).tolist() != 1:
-        return Gaps(text, True)
+        return MissingChunks(text, True)
     scattered = array.dtype == bool or _are_scattered(missing)
-    return Gaps(text, scattered and _is_sparse(array, missing))
+    return MissingChunks(text, scattered and _is_sparse(array, missing))
 
 
 def _are_scattered(missing: np.ndarray) -> bool:

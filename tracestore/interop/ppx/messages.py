@@ -23,7 +23,7 @@ _integer = struct.Struct("<i").unpack_from
 _MOST_FIELDS = 5
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     HANDSHAKE = 1
     HANDSHAKE_RESULT = 2
     RUN = 3
@@ -60,7 +60,7 @@ class Message(NamedTuple):
         address: The simulator's own, followed by the family, as in `[main+0x1f]__Normal`.
     """
 
-    kind: Kind
+    kind: MessageKind
     address: str = ""
     name: str | None = None
     family: Callable[..., td.Distribution] | None = None
@@ -72,20 +72,25 @@ class Message(NamedTuple):
 def read(data: bytes) -> Message:
     """Returns a simulator's message."""
     number, body, *_ = _table(data, 0)
-    kind = Kind(data[number] if number else 0)
-    if not body or kind not in (Kind.RUN_RESULT, Kind.SAMPLE, Kind.OBSERVE, Kind.TAG):
+    kind = MessageKind(data[number] if number else 0)
+    if not body or kind not in (
+        MessageKind.RUN_RESULT,
+        MessageKind.SAMPLE,
+        MessageKind.OBSERVE,
+        MessageKind.TAG,
+    ):
         return Message(kind)
     fields = _table(data, body)
-    if kind is Kind.RUN_RESULT:
+    if kind is MessageKind.RUN_RESULT:
         return Message(kind, value=_array(data, fields[0]))
     address, name = _text(data, fields[0]), _text(data, fields[1]) or None
-    if kind is Kind.TAG:
+    if kind is MessageKind.TAG:
         return Message(kind, f"{address}__None", name, value=_array(data, fields[2]))
     family, parameters = _distribution(data, fields[2], fields[3])
     address += f"__{family.__name__ if family else None}"
     if family is td.Categorical:
         address += f"(len_probs:{parameters[0].shape[-1]})"
-    if kind is Kind.OBSERVE:
+    if kind is MessageKind.OBSERVE:
         return Message(kind, address, name, family, parameters, _array(data, fields[4]))
     control = not fields[4] or bool(data[fields[4]])
     return Message(kind, address, name, family, parameters, None, control)
@@ -160,7 +165,7 @@ def _around_numbers(shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     builder, size = flatbuffers.Builder(64), math.prod(shape)
     data = builder.CreateNumpyVector(np.zeros(size))
     sides = builder.CreateNumpyVector(np.array(shape, np.int32))
-    message = _finish(builder, Kind.SAMPLE_RESULT, _build(builder, data, sides))
+    message = _finish(builder, MessageKind.SAMPLE_RESULT, _build(builder, data, sides))
     start = len(message) - data + 4  # A builder counts from the end, and the length comes first.
     return message[:start], message[start + 8 * size :]
 
@@ -172,7 +177,7 @@ def _build(builder: flatbuffers.Builder, *fields: int) -> int:
     return builder.EndObject()
 
 
-def _finish(builder: flatbuffers.Builder, kind: Kind, *fields: int) -> bytes:
+def _finish(builder: flatbuffers.Builder, kind: MessageKind, *fields: int) -> bytes:
     body = _build(builder, *fields)
     builder.StartObject(2)
     builder.PrependUint8Slot(0, kind, 0)
@@ -181,12 +186,12 @@ def _finish(builder: flatbuffers.Builder, kind: Kind, *fields: int) -> bytes:
     return bytes(builder.Output())
 
 
-def _fixed(kind: Kind, *texts: str) -> bytes:
+def _fixed(kind: MessageKind, *texts: str) -> bytes:
     builder = flatbuffers.Builder(64)
     return _finish(builder, kind, *map(builder.CreateString, texts))
 
 
-HANDSHAKE = _fixed(Kind.HANDSHAKE, "tracestore")
-RUN = _fixed(Kind.RUN)
-OBSERVE_RESULT = _fixed(Kind.OBSERVE_RESULT)
-TAG_RESULT = _fixed(Kind.TAG_RESULT)
+HANDSHAKE = _fixed(MessageKind.HANDSHAKE, "tracestore")
+RUN = _fixed(MessageKind.RUN)
+OBSERVE_RESULT = _fixed(MessageKind.OBSERVE_RESULT)
+TAG_RESULT = _fixed(MessageKind.TAG_RESULT)

@@ -52,7 +52,9 @@ class Process:
         self._first_memory, self._growth, self._next_look = 0, 0, 0.0
         try:
             self._launch(command, cwd, env)
-            if (kind := self.ask(messages.HANDSHAKE).kind) is not messages.Kind.HANDSHAKE_RESULT:
+            if (
+                kind := self.ask(messages.HANDSHAKE).kind
+            ) is not messages.MessageKind.HANDSHAKE_RESULT:
                 raise self.failure(f"answered the handshake with {kind.name}")
         except BaseException as error:
             self._cleanup.close()

@@ -10,7 +10,7 @@ import torch
 
 from tracestore.errors import UnstorableError
 from tracestore.interop.ppx import messages
-from tracestore.interop.ppx.messages import Kind, Message
+from tracestore.interop.ppx.messages import Message, MessageKind
 from tracestore.interop.ppx.process import Process
 from tracestore.interop.ppx.tensors import as_distribution, as_tensor, watch_rounding
 from tracestore.simulate.recorder import Recorder
@@ -27,24 +27,24 @@ def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
     """Has the simulator run once, reports its statements to the recorder and returns its result."""
     uses, given = _uses.setdefault(recorder, {}), set[str | None]()
     message = process.ask(messages.RUN)
-    while message.kind is not Kind.RUN_RESULT:
+    while message.kind is not MessageKind.RUN_RESULT:
         uses[message.address] = use = uses.get(message.address, 0) + 1
         address = _address(message.address, use)
-        if message.name in recorder.handler.observed and message.kind is not Kind.TAG:
+        if message.name in recorder.handler.observed and message.kind is not MessageKind.TAG:
             if message.name in given:
                 raise ValueError(
                     f"several statements are named {message.name!r}, and observed has one value "
                     f"for them. Name them apart, or give each by its address, such as {address!r}"
                 )
             given.add(message.name)
-        if message.kind is Kind.SAMPLE and message.family is not None:
+        if message.kind is MessageKind.SAMPLE and message.family is not None:
             reply = messages.sample_result(_sample(recorder, address, message))
-        elif message.kind is Kind.OBSERVE:
+        elif message.kind is MessageKind.OBSERVE:
             if message.family is None and message.value is None:
                 raise process.failure(f"observed neither a value nor a distribution at {address!r}")
             _observe(recorder, address, message)
             reply = messages.OBSERVE_RESULT
-        elif message.kind is Kind.TAG:
+        elif message.kind is MessageKind.TAG:
             recorder.add(address, message.name, TAG, as_tensor(message.value, exact=True), None)
             reply = messages.TAG_RESULT
         else:

@@ -13,7 +13,7 @@ import torch
 from torch import distributions as td
 
 from tracestore.errors import UnstorableError
-from tracestore.interop.ppx.messages import Kind, Message
+from tracestore.interop.ppx.messages import Message, MessageKind
 from tracestore.trace.rounding import RoundingCheck
 
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -64,7 +64,7 @@ def _example(message: Message) -> float | None:
     if _is_wide(message) or (extent := _extent(message)) is None:
         return None
     centre, width = extent
-    return centre + width * random.random() if message.kind is Kind.SAMPLE else centre
+    return centre + width * random.random() if message.kind is MessageKind.SAMPLE else centre
 
 
 def _is_wide(message: Message) -> bool:

@@ -41,7 +41,7 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
                 variable.value, variable.observed = recorder.accept(answer), True
 
 
-class Observed(dict[str, torch.Tensor]):
+class GivenObservations(dict[str, torch.Tensor]):
     """The given observations. pyprob looks here at each `sample` and `observe`, which is our chance
     to stop a run that has grown too long."""
 

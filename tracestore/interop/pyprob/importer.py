@@ -13,8 +13,8 @@ from typing import Any
 from tracestore.errors import CorruptDatasetError, JobConflictError, UnstorableError
 from tracestore.interop.pyprob.copies import WEIGHT_TAG, require_new
 from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
-from tracestore.interop.pyprob.pickles import Loader, plain
-from tracestore.interop.pyprob.pruned import Survey, doubtful_variables, unnamed_weight
+from tracestore.interop.pyprob.pickles import PickleLoader, plain
+from tracestore.interop.pyprob.pruned import WeightSurvey, doubtful_variables, unnamed_weight
 from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
@@ -67,7 +67,7 @@ class PyprobImporter:
         # `drop_tags` decides whether a part converts, not what it then holds. So it isn't an
         # option, and an import that stopped at a tag continues once that tag is named.
         self.options: dict[str, Any] = {"format": "pyprob"}
-        self._survey = Survey(source for source, _ in self._sample())
+        self._survey = WeightSurvey(source for source, _ in self._sample())
         others = ["factors and uncontrolled choices"] * self._survey.has_other_weights
         others += ["unnamed variables"] * (unnamed_weights == "keep")
         self.options[_OTHER_WEIGHTS] = " and ".join(others) or None
@@ -110,7 +110,7 @@ class PyprobImporter:
 
     def _readable(self, file: SourceFile, indices: range) -> Iterator[Any]:
         """Yields pyprob's traces up to any damage, which the import reports when it gets there."""
-        path, loader = self._folder / file.name, Loader()
+        path, loader = self._folder / file.name, PickleLoader()
         with (
             suppress(CorruptDatasetError, UnstorableError),
             blaming(path),
@@ -124,7 +124,7 @@ class PyprobImporter:
     def _traces(
         self, file: SourceFile, indices: range
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
-        path, loader = self._folder / file.name, Loader()
+        path, loader = self._folder / file.name, PickleLoader()
         inflated, surveyed = set(self._survey.inflated), {*self._survey.certain}
         with blaming(path), open_shelf(path) as fetch:
             for index in indices:
@@ -134,7 +134,7 @@ class PyprobImporter:
                         raise LookupError("it is missing")
                     source = loader.loads(stored)
                     if rare := {name for name, _ in doubtful_variables(source)} - surveyed:
-                        own = Survey(self._readable(file, range(index, indices.stop)), rare)
+                        own = WeightSurvey(self._readable(file, range(index, indices.stop)), rare)
                         self._survey.learn(own)
                         inflated |= rare & own.inflated
                         surveyed |= rare

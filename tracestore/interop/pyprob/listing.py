@@ -15,7 +15,7 @@ from tracestore.errors import (
     IncompleteDatasetError,
     TraceStoreError,
 )
-from tracestore.interop.pyprob.pickles import Loader, plain
+from tracestore.interop.pyprob.pickles import PickleLoader, plain
 from tracestore.interop.pyprob.shelves import blaming, open_shelf
 from tracestore.storage import checksummed_json
 
@@ -74,7 +74,7 @@ def _inspect(path: Path) -> SourceFile:
                 f"{path} records no length: it is cut short, or pyprob was stopped while writing "
                 "it. Write it again, or move it away to import the rest"
             )
-        count = Loader().loads(stored)
+        count = PickleLoader().loads(stored)
         if type(count) is not int or count < 1:
             raise ValueError("its length isn't a positive number")
         first, last = fetch("0"), fetch(str(count - 1))
@@ -141,7 +141,7 @@ def _hashed_count(path: Path) -> int:
     try:
         with blaming(path), open_shelf(path) as fetch:
             stored = fetch("hashes")
-            return 0 if stored is None else len(plain(Loader().loads(stored)))
+            return 0 if stored is None else len(plain(PickleLoader().loads(stored)))
     except TraceStoreError:
         return 0
 

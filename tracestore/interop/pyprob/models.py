@@ -84,7 +84,7 @@ def _owner(model: Any) -> Any:
 
 
 def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    handler, observed = recorder.handler, handling.Observed(recorder)
+    handler, observed = recorder.handler, handling.GivenObservations(recorder)
     settings = {
         "trace_mode": pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK,
         "prior_inflation": pyprob.PriorInflation.DISABLED,

@@ -1,6 +1,6 @@
 """Reads pyprob's pickles as data. No name in a pickle is imported, and none is called.
 
-Tensors become `Array`s and every other object a `StandIn` that holds its attributes.
+Tensors become `Array`s and every other object a `Placeholder` that holds its attributes.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ class Array(NamedTuple):
     data: bytes
 
 
-class StandIn:
+class Placeholder:
     """Takes the place of an object. Its class has the name and module of the object's."""
 
 
-class _Foreign(StandIn):
+class _ForeignObject(Placeholder):
     """For a class that may pickle itself in any way: accepts all, and does nothing with it."""
 
     _arguments: tuple[Any, ...] = ()
@@ -46,7 +46,7 @@ class _Foreign(StandIn):
         else:
             self._state = state
 
-    def __call__(self, *arguments: Any) -> _Foreign:
+    def __call__(self, *arguments: Any) -> _ForeignObject:
         return self
 
     def _ignore(self, *items: Any) -> None:
@@ -55,7 +55,7 @@ class _Foreign(StandIn):
     __setitem__ = append = extend = add = _ignore
 
 
-class Loader:
+class PickleLoader:
     """Loads pickles. Its stand-in classes are its own, so a pickle can alter no other's."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class _Unpickler(pickle.Unpickler):
         found = self.classes.get((module, name))
         if found is None:
             # The commonest classes pickle as plain attributes, which restore without a call.
-            base = StandIn if module in _ORDINARY else _Foreign
+            base = Placeholder if module in _ORDINARY else _ForeignObject
             found = self.classes[module, name] = type(name, (base,), {"__module__": module})
         return found
 
@@ -89,12 +89,12 @@ def plain(value: Any, depth: int = 0) -> Any:
         return kind(plain(item, depth + 1) for item in value)
     if kind is dict or kind is OrderedDict:
         return {plain(key, depth + 1): plain(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, _Foreign) and kind.__module__.startswith("numpy."):
+    if isinstance(value, _ForeignObject) and kind.__module__.startswith("numpy."):
         return _numpy_value(value)
     return value
 
 
-def _numpy_value(value: _Foreign) -> Any:
+def _numpy_value(value: _ForeignObject) -> Any:
     match type(value).__name__, value._arguments, value._state:
         case "scalar", (dtype, bytes(data)), _:
             return np.frombuffer(data, _numpy_dtype(dtype))[0]
@@ -108,7 +108,7 @@ def _numpy_value(value: _Foreign) -> Any:
     return value
 
 
-def _numpy_dtype(stand_in: _Foreign) -> np.dtype:
+def _numpy_dtype(stand_in: _ForeignObject) -> np.dtype:
     code, byte_order = stand_in._arguments[0], stand_in._state[1]
     if not re.fullmatch(r"[biufcU]\d+", code):
         raise UnstorableError(f"an array of the numpy type {code!r} can't be stored")

@@ -38,7 +38,7 @@ class _Weighed(NamedTuple):
     total_of_squares: float
 
 
-class Survey:
+class WeightSurvey:
     """What some traces of a source show about its weights.
 
     Args:
@@ -65,7 +65,7 @@ class Survey:
         self.inflated = {name for name, each in found.items() if _is_inflation(each)}
         self.certain = {name for name, each in found.items() if len(each) >= _ENOUGH}
 
-    def learn(self, other: Survey) -> None:
+    def learn(self, other: WeightSurvey) -> None:
         """Takes over what another survey is certain of."""
         self.inflated |= (other.certain - self.certain) & other.inflated
         self.certain |= other.certain

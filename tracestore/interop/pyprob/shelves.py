@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tracestore.errors import CorruptDatasetError, TraceStoreError
-from tracestore.interop.pyprob.pickles import Loader
+from tracestore.interop.pyprob.pickles import PickleLoader
 from tracestore.storage.shelf.connections import no_fork
 from tracestore.storage.shelf.failures import is_damage
 from tracestore.trace import limits
@@ -63,7 +63,7 @@ def damaged(where: object, error: Exception) -> CorruptDatasetError:
 
 @contextmanager
 def _sqlite(path: Path) -> Iterator[Fetch]:
-    loader = Loader()
+    loader = PickleLoader()
 
     def fetch(key: str) -> bytes | None:
         wanted = key.encode()

@@ -17,7 +17,7 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.pyro import sites
 from tracestore.interop.pyro.observations import ObservationCheck
 from tracestore.interop.pyro.params import initial_value
-from tracestore.interop.pyro.trials import Trial
+from tracestore.interop.pyro.trials import TrialHandler
 from tracestore.simulate.densities import log_density
 from tracestore.simulate.handlers import Handler, Statement
 from tracestore.simulate.recorder import Recorder, active_recorder, note_unrecorded
@@ -40,7 +40,7 @@ class Listener(Messenger):
 
     def __init__(self, recorder: Recorder, observations: ObservationCheck) -> None:
         self._recorder, self._observations = recorder, observations
-        self._trial = recorder.handler if isinstance(recorder.handler, Trial) else None
+        self._trial = recorder.handler if isinstance(recorder.handler, TrialHandler) else None
         self.heard = self.conditioned = False
         self.params: list[str] = []
         #: The plates that have drawn a random subsample.

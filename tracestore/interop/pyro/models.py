@@ -20,7 +20,7 @@ from tracestore.interop.pyro.families import CODECS
 from tracestore.interop.pyro.listener import Listener
 from tracestore.interop.pyro.observations import ObservationCheck
 from tracestore.interop.pyro.params import adopt_state, export_state, reinitialize
-from tracestore.interop.pyro.trials import RunTrial, Trial
+from tracestore.interop.pyro.trials import RunTrial, TrialHandler
 from tracestore.simulate.recorder import Recorder
 from tracestore.simulate.simulator import RepeatRun, Runner
 
@@ -49,7 +49,7 @@ class _Runner:
 
     def __call__(self, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         listener, known = Listener(recorder, self._observations), len(pyro.get_param_store())
-        if isinstance(recorder.handler, Trial):
+        if isinstance(recorder.handler, TrialHandler):
             return self._listen(listener, args, kwargs)
         try:
             result = self._listen(listener, args, kwargs)
@@ -86,7 +86,7 @@ class _Runner:
             _PYRO_STACK.remove(listener)
 
     def _trials(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RunTrial:
-        return partial(Trial.run, model=self._model, args=args, kwargs=kwargs)
+        return partial(TrialHandler.run, model=self._model, args=args, kwargs=kwargs)
 
     def _check_params(
         self, listener: Listener, known: int, recorder: Recorder, run_trial: RunTrial

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.interop.pyro.trials import RunTrial, Trial, differ, values_of
+from tracestore.interop.pyro.trials import RunTrial, TrialHandler, differ, values_of
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 _MOST_SITES = 10_000
@@ -57,7 +57,7 @@ class ObservationCheck:
     def check_first_run(self, attempt: int, run_trial: RunTrial) -> None:
         """Compares the only run so far with a trial, which draws other choices."""
         if self._first:
-            trial = run_trial(Trial({}, attempt=attempt))
+            trial = run_trial(TrialHandler({}, attempt=attempt))
             first = {address: given for (address, _), (given, _) in self._first.items()}
             if _differences(first, trial.given):
                 variables = next(iter(self._first.values()))[1]
@@ -74,7 +74,7 @@ def _compare(
     """Raises if two trials that differ in nothing but their choices differ in an `obs=`."""
 
     def given(values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return run_trial(Trial({**values, **observed}, labels=[""])).given
+        return run_trial(TrialHandler({**values, **observed}, labels=[""])).given
 
     first = given(choices)
     if changed := _differences(first, given(others)):

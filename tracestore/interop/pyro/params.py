@@ -21,7 +21,7 @@ import torch
 from pyro.nn import PyroModule
 
 from tracestore.errors import UnstorableError
-from tracestore.interop.pyro.trials import RunTrial, Trial, differ, select, values_of
+from tracestore.interop.pyro.trials import RunTrial, TrialHandler, differ, select, values_of
 from tracestore.simulate.numbering import closure, is_users, names_in
 from tracestore.simulate.reach import by_path, reachable
 from tracestore.simulate.seeding import borrowed_streams
@@ -132,7 +132,7 @@ def reinitialize(
         for attempt in range(1 + _ATTEMPTS):
             if missing := [name for name in made if name not in store]:
                 copied = (values, statements) if attempt else ({}, ())
-                run_trial(Trial(*copied, attempt, missing))
+                run_trial(TrialHandler(*copied, attempt, missing))
         return _remove(made)
 
     found = initialize()

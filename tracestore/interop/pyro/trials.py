@@ -17,21 +17,21 @@ from xxhash import xxh3_64_intdigest
 from tracestore.simulate.handlers import Handler, Statement, Weighted
 from tracestore.simulate.scalars import scalar_variable
 from tracestore.simulate.seeding import Streams, borrowed_streams
-from tracestore.simulate.simulator import Simulator
+from tracestore.simulate.simulator import ModelRunner
 from tracestore.trace.values import numeric_tensor
 
 #: A loop that the model ends by its own draws may never end in a trial.
 _SPARE_STATEMENTS = 10_000
 
 #: Runs the model with its arguments, and returns the trial that it was given.
-RunTrial = Callable[["Trial"], "Trial"]
+RunTrial = Callable[["TrialHandler"], "TrialHandler"]
 
 
 class _EndOfTrial(BaseException):
     """Ends a trial early. It isn't an Exception, which the model might catch."""
 
 
-class Trial(Handler):
+class TrialHandler(Handler):
     """The handler of a trial, which also collects what the trial shows.
 
     Args:
@@ -59,12 +59,12 @@ class Trial(Handler):
         self.given: dict[str, torch.Tensor] = {}
         self.drawn: dict[str, torch.Tensor] = {}
 
-    def run(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trial:
+    def run(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TrialHandler:
         """Runs the model as far as it gets. It leaves no params behind but those of `until`."""
         store = pyro.get_param_store()
         kept = {*store.keys(), *self._until}
         with borrowed_streams() as self._streams, suppress(Exception, SystemExit, _EndOfTrial):
-            Simulator(model, args, kwargs, self).run(lambda: self._after(""))
+            ModelRunner(model, args, kwargs, self).run(lambda: self._after(""))
         for name in store.keys() - kept:
             del store[name]
         return self

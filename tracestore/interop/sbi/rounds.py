@@ -37,7 +37,7 @@ class Rounds:
         validation_fraction: float = 0.1,
         resume_training: bool = False,
         dataloader_kwargs: Mapping[str, Any] | None = None,
-    ) -> tuple[Loader, Loader]:
+    ) -> tuple[RoundsLoader, RoundsLoader]:
         trainer = self._trainer
         # This splits the tensors that the trainer holds, and refuses to resume on other ones.
         type(trainer).get_dataloaders(
@@ -48,8 +48,8 @@ class Rounds:
         training, validation = zip(*self._split(starting_round))
         self.training = [each.data for each in training if isinstance(each.data, Simulations)]
         return (
-            Loader("training", training, training_batch_size, dataloader_kwargs or {}),
-            Loader("validation", validation, training_batch_size, dataloader_kwargs or {}),
+            RoundsLoader("training", training, training_batch_size, dataloader_kwargs or {}),
+            RoundsLoader("validation", validation, training_batch_size, dataloader_kwargs or {}),
         )
 
     def _split(self, starting_round: int) -> Iterator[list[Part]]:
@@ -77,7 +77,7 @@ class Part(NamedTuple):
     from_prior: bool
 
 
-class Loader:
+class RoundsLoader:
     """Full batches of `(theta, x, prior_mask)`, in which the rounds are shuffled together.
 
     A `collate_fn` among the options makes each batch from a list of such rows, as in sbi. The other
@@ -96,7 +96,7 @@ class Loader:
         self.batch_size = min(batch_size, sum(self._sizes))
         options = dict(options)
         self._collate = options.pop("collate_fn", None)
-        self._queues = [_Queue(part, self.batch_size, options) for part in parts]
+        self._queues = [_RowQueue(part, self.batch_size, options) for part in parts]
 
     def __len__(self) -> int:
         return sum(self._sizes) // self.batch_size
@@ -112,7 +112,7 @@ class Loader:
             yield batch if self._collate is None else self._collate(list(zip(*batch)))
 
 
-class _Queue:
+class _RowQueue:
     """The rows of a part, one shuffled pass after another. A pass's remainder opens the next."""
 
     def __init__(self, part: Part, batch_size: int, options: Mapping[str, Any]) -> None:

@@ -34,7 +34,7 @@ _PNG_DEPTH = 24  # The byte that gives the bits of a channel.
 _LEAVE_OUT = "leave it out by naming the members to keep with select (--select)"
 
 
-class Decoder:
+class SampleDecoder:
     """
     Args:
         integers: The addresses at which whole numbers in JSON become int64, and not float64.

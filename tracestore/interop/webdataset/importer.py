@@ -77,14 +77,20 @@ class WebDatasetImporter:
 
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
         origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
-        traces = self._traces(self._shards[part], foreign.Decoder(self._choice, self._integers))
+        traces = self._traces(
+            self._shards[part], foreign.SampleDecoder(self._choice, self._integers)
+        )
         return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
             for row, trace in enumerate(traces)
         )
 
     def _preview(self) -> None:
-        choice, decoder, count = self._choice, foreign.Decoder(self._choice, self._integers), 0
+        choice, decoder, count = (
+            self._choice,
+            foreign.SampleDecoder(self._choice, self._integers),
+            0,
+        )
         for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
             if (count := count + 1) == _PREVIEW or not choice.unmatched(decoder.kept):
                 break
@@ -94,7 +100,7 @@ class WebDatasetImporter:
             )
         choice.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
 
-    def _traces(self, shard: Shard, decoder: foreign.Decoder) -> Iterator[Trace]:
+    def _traces(self, shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Trace]:
         choice, count, where = self._choice, 0, _where(shard)
         for sample in _samples(shard, decoder):
             count += 1
@@ -132,7 +138,7 @@ def _checksum(shard: Shard) -> str:
     return digests_of(shard.archives.items()).together
 
 
-def _samples(shard: Shard, decoder: foreign.Decoder) -> Iterator[Sample]:
+def _samples(shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Sample]:
     """Where each data key has an archive of its own, the key is put before its members' names."""
 
     def read(data_key: str) -> Iterator[Sample]:

@@ -13,7 +13,7 @@ import torch
 from tracestore.loading.batch import masks, pickling
 from tracestore.loading.batch.by_address import AddressBatch, by_address
 from tracestore.loading.batch.by_family import FamilyBatch, by_family
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.batch.grouping import Grouping
 from tracestore.loading.batch.packed import Addresses, Packed, pack
 from tracestore.loading.batch.sub_batch import SubBatch
@@ -42,7 +42,7 @@ class Batch:
         skipped: int = 0,
         device: torch.device | None = None,
     ) -> None:
-        self._decoder = Decoder(rows, device)
+        self._decoder = BatchDecoder(rows, device)
         self._indices, self._sources, self.skipped = indices, sources, skipped
         self._grouped: Grouping | None = None
 
@@ -195,7 +195,7 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
     decoders = [batch._decoder for batch in batches]
     for decoder in decoders:
         decoder.asked = asked
-    whole = Decoder(Rows.join([decoder.rows for decoder in decoders]))
+    whole = BatchDecoder(Rows.join([decoder.rows for decoder in decoders]))
     edges = [0, *accumulate(map(len, batches))]
     for key in keys:
         # If the key doesn't stack for all these batches, each makes it or raises when it is asked.
@@ -209,7 +209,7 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
                 decoder.ready[key] = torch.from_numpy(array[start:stop])
 
 
-def decoder_of(batch: Batch) -> Decoder:
+def decoder_of(batch: Batch) -> BatchDecoder:
     return batch._decoder
 
 

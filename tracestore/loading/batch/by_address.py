@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tracestore.lazy import cached_property
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.batch.masks import mask_of
 from tracestore.trace import forms
 from tracestore.trace.site import KINDS
@@ -22,7 +22,7 @@ class _Pool:
         alike: They have one form, and are small enough to be gathered unasked.
     """
 
-    def __init__(self, decoder: Decoder, variables: np.ndarray, alike: bool) -> None:
+    def __init__(self, decoder: BatchDecoder, variables: np.ndarray, alike: bool) -> None:
         self.decoder, self.variables, self.alike = decoder, variables, alike
         self.site = decoder.variables.site(variables[0])
 
@@ -96,7 +96,7 @@ class AddressBatch:
         return f"<AddressBatch {self.address!r} in {len(self)} traces>"
 
 
-def by_address(decoder: Decoder, kind: str) -> dict[str, AddressBatch]:
+def by_address(decoder: BatchDecoder, kind: str) -> dict[str, AddressBatch]:
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
@@ -126,7 +126,7 @@ def by_address(decoder: Decoder, kind: str) -> dict[str, AddressBatch]:
     return {group.address: group for _, group in sorted(found)}
 
 
-def _pools(decoder: Decoder, chosen: np.ndarray) -> list[tuple[bool, np.ndarray]]:
+def _pools(decoder: BatchDecoder, chosen: np.ndarray) -> list[tuple[bool, np.ndarray]]:
     """Splits variables by form. Addresses that can't be pooled come together, marked False."""
     if not len(chosen):
         return []
@@ -144,5 +144,5 @@ def _starts(ids: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
 
 
-def _alone(address: str, decoder: Decoder, variables: np.ndarray) -> AddressBatch:
+def _alone(address: str, decoder: BatchDecoder, variables: np.ndarray) -> AddressBatch:
     return AddressBatch(address, _Pool(decoder, variables, False), slice(0, len(variables)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.batch.masks import mask_of
 from tracestore.loading.batch.numbering import Addresses, address_ids, no_addresses_error
 from tracestore.trace import forms
@@ -26,7 +26,7 @@ class FamilyBatch:
 
     __slots__ = ("_chosen", "_decoder", "_ids", "_site")
 
-    def __init__(self, decoder: Decoder, chosen: np.ndarray, ids: np.ndarray | None) -> None:
+    def __init__(self, decoder: BatchDecoder, chosen: np.ndarray, ids: np.ndarray | None) -> None:
         self._decoder, self._chosen, self._ids = decoder, chosen, ids
         self._site = decoder.variables.site(chosen[0])
 
@@ -88,7 +88,7 @@ class FamilyBatch:
         return f"<FamilyBatch of {len(self)} {self.family} choices, {dtype}{list(shape)}>"
 
 
-def by_family(decoder: Decoder, addresses: Addresses | None, kind: str) -> list[FamilyBatch]:
+def by_family(decoder: BatchDecoder, addresses: Addresses | None, kind: str) -> list[FamilyBatch]:
     if kind not in (CONTROLLED, OBSERVED):
         raise ValueError(f"kind must be {CONTROLLED!r} or {OBSERVED!r}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites

@@ -14,7 +14,7 @@ from tracestore.errors import CorruptDatasetError, NotStackableError, UnknownFam
 from tracestore.storage.columnar import columns, sparse
 from tracestore.storage.columnar.columns import Buffer
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.devices import to_device
 from tracestore.trace.distributions.codecs import restore_distribution
@@ -42,7 +42,7 @@ class Place(NamedTuple):
     item: np.dtype | None
 
 
-class Decoder:
+class BatchDecoder:
     """
     Attributes:
         structures: The STRUCTURE column.
@@ -70,14 +70,14 @@ class Decoder:
         self.staged: dict[str | None, torch.Tensor] = {}
         self.ready: dict[str, torch.Tensor] = {}
         self.asked: set[str] | None = None
-        self._variables: Variables | None = None
+        self._variables: VariableIndex | None = None
         self._observed: Buffer | None = None
         self._shared: dict[str, Place] | None = None
 
     @property
-    def variables(self) -> Variables:
+    def variables(self) -> VariableIndex:
         if self._variables is None:
-            self._variables = Variables(self.rows)
+            self._variables = VariableIndex(self.rows)
         return self._variables
 
     def deliver(self, value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 from numpy import ndarray
 from torch import from_numpy
 
-from tracestore.loading.batch.decoder import KEY_BYTES, Decoder
+from tracestore.loading.batch.decoder import KEY_BYTES, BatchDecoder
 from tracestore.storage.columnar import columns
 
 _FLOAT32 = np.dtype(np.float32)
@@ -40,7 +40,7 @@ class Grouping:
 
     __slots__ = ("counts", "decoder", "edges", "floats", "offsets", "order", "waiting", "widths")
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: BatchDecoder) -> None:
         structures, count = decoder.structures, decoder.rows.count
         self.order: np.ndarray | None = None
         self.waiting: dict[str | None, list[Any]] = {}
@@ -54,7 +54,7 @@ class Grouping:
         if len(self.floats) != 4 * self.offsets[-1]:
             raise decoder.rows.misfit(columns.LATENTS)
 
-    def _divide(self, decoder: Decoder) -> Decoder:
+    def _divide(self, decoder: BatchDecoder) -> BatchDecoder:
         """Finds the sub-batches, in the order in which their structures first occur."""
         count = decoder.rows.count
         read_keys, read_widths = _readers(count)
@@ -64,7 +64,7 @@ class Grouping:
             firsts: dict[bytes, int] = {}
             labels = np.array([firsts.setdefault(key, len(firsts)) for key in keys])
             self.order = np.argsort(labels, kind="stable")
-            decoder = Decoder(decoder.rows.take(self.order), decoder.device)
+            decoder = BatchDecoder(decoder.rows.take(self.order), decoder.device)
             starts = columns.boundaries(np.bincount(labels))[:-1].tolist()
         self.edges = [*starts, count]
         self.widths = list(map(read_widths(decoder.structures).__getitem__, starts))

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from tracestore.errors import NotStackableError, UnknownFamilyError
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.trace import forms
 from tracestore.trace.tensors import stack_rows, to_tensor, view_rows
 
 
-def mask_of(decoder: Decoder, chosen: np.ndarray) -> torch.Tensor:
+def mask_of(decoder: BatchDecoder, chosen: np.ndarray) -> torch.Tensor:
     """For variables of one shape, a mask with the shape of their log-probabilities."""
     variables, site_table = decoder.variables, decoder.rows.site_table
     shapes = {variables.site(group[0]).value[2:] for group in decoder.by_form(chosen)}
@@ -41,7 +41,7 @@ def mask_of(decoder: Decoder, chosen: np.ndarray) -> torch.Tensor:
     return decoder.tensor(mask)
 
 
-def padded(decoder: Decoder, key: str, fill: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def padded(decoder: BatchDecoder, key: str, fill: Any) -> tuple[torch.Tensor, torch.Tensor]:
     variables, count = decoder.variables, decoder.rows.count
     found = decoder.matches(key, 0, count)
     groups = decoder.by_form(found if len(found) else decoder.find(key, 0, count))
@@ -64,7 +64,7 @@ def padded(decoder: Decoder, key: str, fill: Any) -> tuple[torch.Tensor, torch.T
     return decoder.deliver(values), decoder.tensor(mask)
 
 
-def _scored_shape(decoder: Decoder, first: np.ndarray) -> tuple[int, ...]:
+def _scored_shape(decoder: BatchDecoder, first: np.ndarray) -> tuple[int, ...]:
     """That of a value, without the dimensions of one event."""
     site = decoder.variables.site(first[0])
     settings = dict(site.notes).get("pyro")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tracestore.loading.batch.decoder import KEY_BYTES, Decoder
+from tracestore.loading.batch.decoder import KEY_BYTES, BatchDecoder
 from tracestore.loading.batch.numbering import Addresses, NoAddressIds, address_ids
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import boundaries
@@ -52,7 +52,7 @@ class Packed(NamedTuple):
         return Padded(values, ids, mask)
 
 
-def pack(decoder: Decoder, addresses: Addresses | None) -> Packed:
+def pack(decoder: BatchDecoder, addresses: Addresses | None) -> Packed:
     rows, site_table = decoder.rows, decoder.rows.site_table
     sites = rows.site_ids()
     sites = sites[site_table.controlled.take(sites)]

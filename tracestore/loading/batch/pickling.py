@@ -11,7 +11,7 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import make_column
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.columnar.site_table import SiteTable, split_lines
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 
 _SHARED_FROM = 1 << 18  # Below this a pipe is quicker than shared memory.
 
@@ -52,7 +52,7 @@ def _wanted_columns(rows: Rows) -> list[int]:
     site_table = rows.site_table
     if not site_table.hidden:
         return list(range(rows.width))
-    variables = Variables(rows)
+    variables = VariableIndex(rows)
     shown = (site_table.large[variables.sites] > 0) & site_table.visible[variables.sites]
     slots = np.unique(variables.slots[shown]).tolist()
     return [*range(columns.LARGE), *(c for slot in slots for c in columns.large_columns(slot))]

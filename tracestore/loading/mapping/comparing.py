@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.storage.columnar.rows import Rows
 
 #: For each site of an observation, the rows that have it and their values.
@@ -17,7 +17,7 @@ _EPSILONS = 16
 
 
 def observations_of(rows: Rows) -> Observations:
-    decoder, found = Decoder(rows), {}
+    decoder, found = BatchDecoder(rows), {}
     variables = decoder.variables
     for number in np.unique(variables.sites[rows.site_table.observed[variables.sites]]).tolist():
         site, own = rows.site_table.site(number), variables.find([number], 0, rows.count)

@@ -13,7 +13,7 @@ import xxhash
 
 from tracestore.errors import UnstorableError
 from tracestore.loading.batch.batch import Batch, decoder_of
-from tracestore.loading.batch.decoder import Decoder
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.sampling.passes import Position
 from tracestore.simulate.recorder import address_of
@@ -73,7 +73,7 @@ def _digest(rows: Rows) -> int:
     return digest.intdigest()
 
 
-def _changed(decoder: Decoder, result: Mapping[str, Any]) -> Rows:
+def _changed(decoder: BatchDecoder, result: Mapping[str, Any]) -> Rows:
     variables, count = decoder.variables, decoder.rows.count
     dropped, added = [np.empty(0, np.intp)], list[NewObservation]()
     for key, values in result.items():

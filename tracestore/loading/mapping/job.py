@@ -19,7 +19,7 @@ from tracestore.jobs.results import quoted
 from tracestore.jobs.sources import Sources
 from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
 from tracestore.loading.mapping.function import Function, SeededFunction
-from tracestore.loading.mapping.trial import Trial, try_function
+from tracestore.loading.mapping.trial import MapTrial, try_function
 from tracestore.loading.stored import StoredTraces
 from tracestore.simulate.code import code_digest, keep_digest
 from tracestore.simulate.model_identity import describe_call
@@ -50,13 +50,13 @@ def map_traces(
     plan = _begun(path, found, source.fingerprint, seed, code)
     if seed is None:
         seed = plan.options["seed"] if plan else fresh_seed()
-    seeded, trials = SeededFunction(function, seed), list[Trial]()
+    seeded, trials = SeededFunction(function, seed), list[MapTrial]()
     try:
         engine.run(partial(try_function, seeded), [source], trials.append)
         if plan is None:
             options = {"source": source.fingerprint, "function": name, "seed": seed, "code": code}
             plan = _begin(path, found, sources, options, trials[0].trace_bytes)
-        task = _Task(path, plan, seeded, source, trials[0], sources.failures)
+        task = _MapTask(path, plan, seeded, source, trials[0], sources.failures)
         if found.parts.get(plan.id):
             _require_same_function(task, found, plan.options["code"] == code, engine)
         parts = found.missing_parts(plan)
@@ -68,12 +68,12 @@ def map_traces(
 
 
 @dataclass(frozen=True)
-class _Task:
+class _MapTask:
     path: Path
     plan: Plan
     function: SeededFunction
     source: StoredTraces
-    trial: Trial
+    trial: MapTrial
     failures: list[Failure]
 
     def span(self, part: int) -> range:
@@ -153,7 +153,9 @@ def _begin(
     return lifecycle.begin(path, plan)
 
 
-def _require_same_function(task: _Task, found: FolderScan, same_code: bool, engine: Engine) -> None:
+def _require_same_function(
+    task: _MapTask, found: FolderScan, same_code: bool, engine: Engine
+) -> None:
     """Maps stored traces again: a few batches, or all of them if the code has changed."""
     stored = Store([take_snapshot(found.folder, allow_incomplete=True)])
     count = len(stored.shelves)

@@ -27,7 +27,7 @@ _CALLS = 4
 
 
 @dataclass(frozen=True)
-class Trial:
+class MapTrial:
     """What a function made of a few traces.
 
     Attributes:
@@ -56,7 +56,7 @@ class Trial:
             )
 
 
-def try_function(function: SeededFunction, source: StoredTraces) -> Trial:
+def try_function(function: SeededFunction, source: StoredTraces) -> MapTrial:
     """Calls the function a few times on traces from all over the source."""
     count = min(max(_BYTES // source.trace_bytes, _FEWEST_TRACES), _MOST_TRACES, source.count)
     indices = np.linspace(0, source.count - 1, count).astype(np.int64).tolist()
@@ -69,7 +69,7 @@ def try_function(function: SeededFunction, source: StoredTraces) -> Trial:
         refuse_dependence(function, source, indices, unsteady)
     large = rows.site_table.large_sizes[rows.site_ids()].sum()  # Zeros aren't stored.
     size = int(rows.row_bytes().sum() + large) // count + source.trace_bytes
-    return Trial(indices, first, frozenset(unsteady), size)
+    return MapTrial(indices, first, frozenset(unsteady), size)
 
 
 def _refuse_hidden_state(function: SeededFunction, batch: Batch, unsteady: Collection[str]) -> None:

@@ -31,7 +31,7 @@ def ahead(
             go on with the loop.
         room: The thread waits while the items that are ready take more than so many bytes.
     """
-    queue = _Queue(items, lock, room)
+    queue = _ReadyQueue(items, lock, room)
     stop = weakref.finalize(queue, queue.stop)  # It runs once: below, or else at exit.
     try:
         while (item := queue.take()) is not None:
@@ -41,7 +41,7 @@ def ahead(
         stop()
 
 
-class _Queue(Generic[T]):
+class _ReadyQueue(Generic[T]):
     """The items that are ready, and the thread that makes more."""
 
     def __init__(self, items: Iterator[tuple[T, int] | None], lock: threading.RLock, room: int):

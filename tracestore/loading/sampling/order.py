@@ -61,7 +61,7 @@ def count_epoch_steps(count: int, world_size: int, batch_size: int, drop_last: b
     return steps
 
 
-class Gaps:
+class RemovedRanges:
     """A line less some ranges. Maps places on what is left to places on the whole."""
 
     def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
@@ -96,7 +96,7 @@ class EpochPlan:
         self._world_size = world_size
         self._kept = min(count, self.steps * world_size * size)
         dropped = random.choice(count, count - self._kept, replace=False)
-        self._dropped = Gaps(dropped, np.ones_like(dropped))
+        self._dropped = RemovedRanges(dropped, np.ones_like(dropped))
         self._sizes = window_sizes(self._kept, self.steps, world_size, size, min(options.mix, size))
         by_place = arrange(self._sizes.size, options, random)
         starts = np.empty(self._sizes.size, np.int64)
@@ -104,7 +104,7 @@ class EpochPlan:
         self._starts = starts.reshape(self._sizes.shape)
         shuffled = options.shuffle_batches and self._kept
         self._turn = int(random.integers(self._kept)) if shuffled else 0
-        self._seats = random.integers(world_size, size=self._sizes.shape, dtype=np.int32)
+        self._rank_shifts = random.integers(world_size, size=self._sizes.shape, dtype=np.int32)
 
     def chunks(self, rank: int, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """A rank's batches from step `first` on, many at a time: their places, and their edges."""
@@ -113,9 +113,10 @@ class EpochPlan:
         for step in range(first, self.steps, at_once):
             chunk = slice(step, step + at_once)
             each, extra = np.divmod(self._sizes[chunk].astype(np.int64), world)
-            seat = (self._seats[chunk] + rank) % world  # So that no rank always has the shortest.
-            sizes = each + (seat < extra)
-            starts = self._starts[chunk] + seat * each + np.minimum(seat, extra)
+            # The shift differs between windows, so that no rank always has the shortest share.
+            share = (self._rank_shifts[chunk] + rank) % world
+            sizes = each + (share < extra)
+            starts = self._starts[chunk] + share * each + np.minimum(share, extra)
             starts = (starts + self._turn) % self._kept
             if mix > 1:  # In order, so that stretches of one structure lie side by side.
                 order = starts.argsort(axis=1)
@@ -124,14 +125,14 @@ class EpochPlan:
             places[places >= self._kept] -= self._kept
             yield self._dropped.widen(places), boundaries(sizes.sum(axis=1))
 
-    def taken(self, steps: int) -> Gaps:
+    def taken(self, steps: int) -> RemovedRanges:
         """What all the ranks together have had after some steps."""
         starts, sizes = self._starts[:steps].reshape(-1), self._sizes[:steps].reshape(-1)
         places = (expand_ranges(starts, sizes) + self._turn) % max(self._kept, 1)
         mask = np.zeros(self._kept + self._dropped.size + 2, np.int8)
         mask[self._dropped.widen(places) + 1] = 1
         edges = np.flatnonzero(np.diff(mask))
-        return Gaps(edges[::2], edges[1::2] - edges[::2])
+        return RemovedRanges(edges[::2], edges[1::2] - edges[::2])
 
 
 def split(places: np.ndarray, edges: np.ndarray) -> Iterator[list[int]]:
@@ -167,8 +168,8 @@ def arrange(count: int, options: Options, random: np.random.Generator) -> np.nda
     if buckets == count:
         return random.permutation(count) if options.shuffle_buckets else np.arange(count)
     bucket = np.arange(count) * buckets // count
-    lots = random.random(count) if options.shuffle_batches else np.arange(count)
+    sort_keys = random.random(count) if options.shuffle_batches else np.arange(count)
     turn = np.empty(count, np.int64)
-    turn[np.lexsort((lots, bucket))] = np.arange(count) - bucket.searchsorted(bucket)
+    turn[np.lexsort((sort_keys, bucket))] = np.arange(count) - bucket.searchsorted(bucket)
     order = np.lexsort((random.random(count) if options.shuffle_buckets else bucket, turn))
     return np.argsort(order)

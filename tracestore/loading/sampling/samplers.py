@@ -18,7 +18,7 @@ from tracestore.loading.reading.executor import Buffers, Executor
 from tracestore.loading.reading.plan import Extent, Fill, Plan
 from tracestore.loading.sampling import callers, order
 from tracestore.loading.sampling.cursor import RUNS, SHUFFLED, Cursor
-from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Gaps, Options
+from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Options, RemovedRanges
 from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.shuffle import BlockLine
 from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, lost_shelves
@@ -227,9 +227,9 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
                 places = gaps.widen(places)
             yield places if self._line is None else self._line[places], edges
 
-    def _plan(self, position: Position) -> tuple[EpochPlan, list[Gaps]]:
+    def _plan(self, position: Position) -> tuple[EpochPlan, list[RemovedRanges]]:
         """After each resize, what is left of the epoch is dealt afresh."""
-        count, taken = self._source.count, list[Gaps]()
+        count, taken = self._source.count, list[RemovedRanges]()
         options = replace(self._options, mix=position.mix or self._mix)
         # Unshuffled epochs are all alike, unless they must drop other traces or vary the buckets.
         varies = self._options.shuffle_batches or self._options.shuffle_buckets

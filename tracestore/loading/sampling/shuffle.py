@@ -24,7 +24,7 @@ from tracestore.loading.sampling.order import (
 )
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
 
-_FILLS, _SEATS, _WINDOWS, _ROWS = range(4)
+_FILLS, _RANKS, _WINDOWS, _ROWS = range(4)
 # If a buffer would have fewer blocks than the first number, ranks share them, and it has the second
 # number of shorter stretches. Unlike lengths take more to balance than values take to mix.
 _FEWEST_IF_ALIKE, _FEWEST_IF_UNLIKE = (16, 16), (32, 128)
@@ -108,7 +108,9 @@ class ShufflePlan:
         # least to a rank's lengths and values.
         along = np.roll(stretches.argsort(), len(stretches) // world // 2 * world)
         starts, counts = (self._starts[stretches] + skips)[along], counts[along]
-        by_rank = _seats(counts, world, generator(*self._key, _SEATS, fill)).argsort(kind="stable")
+        by_rank = _assign_ranks(counts, world, generator(*self._key, _RANKS, fill)).argsort(
+            kind="stable"
+        )
         starts, edges = starts[by_rank], boundaries(counts[by_rank])
         # A rank needs an exact number of traces, so its share is cut to size from its neighbours'.
         each, extra = np.divmod(self._step_totals(fill), world)
@@ -187,17 +189,17 @@ def _joined(line: BlockLine, length: int) -> tuple[np.ndarray, np.ndarray]:
     return line.starts[begins], np.add.reduceat(line.counts, np.flatnonzero(begins))
 
 
-def _seats(counts: np.ndarray, world_size: int, random: np.random.Generator) -> np.ndarray:
+def _assign_ranks(counts: np.ndarray, world_size: int, random: np.random.Generator) -> np.ndarray:
     """A rank for each stretch. Each run of `world_size` neighbours goes to all the ranks, at random
     but with the larger stretches to those that have had fewer traces, so that they keep level."""
-    seats, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
+    ranks, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
     for start in range(0, len(counts), world_size) if world_size > 1 else ():
         run = counts[start : start + world_size]
         neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
         largest = (-run).argsort(kind="stable")
-        seats[start + largest] = neediest
+        ranks[start + largest] = neediest
         loads[neediest] += run[largest]
-    return seats
+    return ranks
 
 
 def _cut(edges: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, ...]:

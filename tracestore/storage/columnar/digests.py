@@ -12,7 +12,7 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.tally import as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 #: The columns of the choices and observations. PARAMETERS has the choices that aren't float32.
@@ -36,7 +36,7 @@ def are_continuous(rows: Rows) -> bool:
     if they differ where the choices are the same.
     """
     rows = rows.cut(0, min(rows.count, _EXAMPLES))
-    variables, found = Variables(rows), dict[str, bool]()
+    variables, found = VariableIndex(rows), dict[str, bool]()
     for group, site in by_form(variables, np.arange(len(variables.sites))):
         random = float_size(site) and looks_random(as_floats(variables.values(group, site), site))
         found[site.kind] = found.get(site.kind, False) or bool(np.any(random))

@@ -15,7 +15,7 @@ from tracestore.storage.columnar.columns import Buffer, Column, boundaries, colu
 SMALL = 512
 
 
-class _Layout(NamedTuple):
+class _CellLayout(NamedTuple):
     """How the cells lie in a column's data.
 
     Attributes:
@@ -51,7 +51,7 @@ class GrowingColumn:
 
     def __init__(self, number: int, capacity: int, expected: int) -> None:
         self._number, self._capacity, self._expected = number, capacity, expected
-        self._layout, self._data, self.count = _Layout(b""), memoryview(b""), 0
+        self._layout, self._data, self.count = _CellLayout(b""), memoryview(b""), 0
 
     def decode(self, block: Block) -> Column | None:
         """Returns a block's cells for `append`, or None if they only repeat the one cell here."""
@@ -92,7 +92,7 @@ class GrowingColumn:
         words = np.frombuffer(data, f"u{unit}", len(data) // unit)
         return Column(words.take(sources).view(np.uint8).data, 0, edges.data)
 
-    def _appended(self, block: Block, cells: Column, start: int) -> _Layout:
+    def _appended(self, block: Block, cells: Column, start: int) -> _CellLayout:
         """Stores some rows after the others, and returns the layout that describes them all."""
         cell, stride, offsets, unit, _ = self._layout
         count, stop = block.count, start + block.count
@@ -101,17 +101,17 @@ class GrowingColumn:
         has_stride = cells.offsets is None and cells.stride == stride
         if cell is not None:
             if has_stride and (cell * count).startswith(cells.data):
-                return _Layout(cell, stride, mark=block.repeat_mark(self._number))
+                return _CellLayout(cell, stride, mark=block.repeat_mark(self._number))
             self._write(cell * start, 0, start)
         self._write(cells.data, start * stride if offsets is None else offsets.item(start), stop)
         if offsets is None:
             if has_stride:
-                return _Layout(None, stride)
+                return _CellLayout(None, stride)
             offsets, unit = np.empty(self._capacity + 1, np.int64), math.gcd(stride, unit)
             offsets[: start + 1] = np.arange(start + 1) * stride
         own = np.arange(count + 1) * cells.stride if cells.offsets is None else cells.offsets
         np.add(own, offsets[start], out=offsets[start : stop + 1], dtype=np.int64)
-        return _Layout(None, 0, offsets, math.gcd(np.bitwise_or.reduce(own).item(), unit))
+        return _CellLayout(None, 0, offsets, math.gcd(np.bitwise_or.reduce(own).item(), unit))
 
     def _write(self, data: Buffer, at: int, rows: int) -> None:
         """Stores bytes from an offset on, after which the data holds so many rows."""

@@ -15,7 +15,7 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import as_floats
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 
@@ -42,7 +42,7 @@ def count_nonfinite(rows: Rows) -> Counter[str]:
         if column < columns.LARGE or not (column - columns.LARGE) % 2:
             doubted[_doubted(rows, column, sizes.get(min(column, columns.LARGE), set()))] = True
     if doubted.any():
-        variables = Variables(rows)
+        variables = VariableIndex(rows)
         chosen = np.flatnonzero(doubted[variables.owners] & floating[variables.sites])
         found = [np.empty(0, np.intp)]
         for group, site in by_form(variables, chosen):
@@ -53,7 +53,7 @@ def count_nonfinite(rows: Rows) -> Counter[str]:
     return counts
 
 
-def by_form(variables: Variables, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Site]]:
+def by_form(variables: VariableIndex, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Site]]:
     """Groups of bounded size whose values stack, each with a site that has their form."""
     form_ids = variables.site_table.form_ids[variables.sites[chosen]]
     for form_id in np.flatnonzero(np.bincount(form_ids)).tolist():

@@ -13,7 +13,7 @@ from tracestore.storage.columnar.columns import Column, boundaries, make_column
 from tracestore.storage.columnar.packing import check_limits
 from tracestore.storage.columnar.rows import Rows, Table
 from tracestore.storage.columnar.site_table import SiteTable
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace.site import Site
 
 _WORDS, _GAPS = columns.large_columns(0)
@@ -36,7 +36,9 @@ class NewObservation(NamedTuple):
     places: np.ndarray
 
 
-def with_observations(old: Variables, dropped: np.ndarray, added: Sequence[NewObservation]) -> Rows:
+def with_observations(
+    old: VariableIndex, dropped: np.ndarray, added: Sequence[NewObservation]
+) -> Rows:
     """Returns the rows of some variables with other observations.
 
     Args:
@@ -69,7 +71,7 @@ def with_observations(old: Variables, dropped: np.ndarray, added: Sequence[NewOb
     return Rows.of(table, count, SiteTable(list(numbers)))
 
 
-def _small_cells(old: Variables) -> Rows:
+def _small_cells(old: VariableIndex) -> Rows:
     """Returns a row for each variable, with its bytes in OBSERVED and EXTRAS."""
     sizes = {
         columns.OBSERVED: old.site_table.observed_sizes,
@@ -86,7 +88,7 @@ def _new_small_cells(new: NewObservation) -> Rows:
 
 
 def _large_columns(
-    old: Variables, added: Sequence[NewObservation], chosen: np.ndarray, owners: np.ndarray
+    old: VariableIndex, added: Sequence[NewObservation], chosen: np.ndarray, owners: np.ndarray
 ) -> Table:
     """Puts the chosen variables into slots. They are numbered as the old and then the added."""
     if not len(chosen):

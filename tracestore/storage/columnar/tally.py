@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracestore.storage.columnar.site_table import SiteTable
-from tracestore.storage.columnar.unpacking import Variables
+from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
@@ -55,7 +55,7 @@ class Tally:
         self._whole, self._forms = _no_moments((count,)), dict[int, Moments]()
 
     @np.errstate(all="ignore")
-    def add(self, variables: Variables, chosen: np.ndarray) -> None:
+    def add(self, variables: VariableIndex, chosen: np.ndarray) -> None:
         """Counts some variables, with a few array operations for each form among them."""
         sites = variables.sites[chosen]
         np.add.at(self.counts, sites, 1)

@@ -21,7 +21,7 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 _SCANS, _LONG_SCAN = 8, 8192
 
 
-class Variables:
+class VariableIndex:
     """Numbers the variables of some rows, trace after trace, and finds each one's bytes.
 
     Attributes:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tracestore.storage.fs.folder import is_url
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     name: str
     #: None for a link whose target can't be reached, which may be a file or a folder.
     is_folder: bool | None
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 #: Lists a folder, given its path relative to some root, which is itself "".
-Lister = Callable[[str], list[Entry]]
+Lister = Callable[[str], list[FolderEntry]]
 
 
 def lister(root: str, storage_options: Mapping[str, Any]) -> Lister:
@@ -37,11 +37,11 @@ def lister(root: str, storage_options: Mapping[str, Any]) -> Lister:
 
     remote = Remote(root, storage_options)
     return lambda folder: [
-        Entry(name, details["type"] == "directory") for name, details in remote.ls(folder)
+        FolderEntry(name, details["type"] == "directory") for name, details in remote.ls(folder)
     ]
 
 
-def entries(ls: Lister) -> list[Entry]:
+def entries(ls: Lister) -> list[FolderEntry]:
     """Returns what the root holds, which is nothing if it isn't a folder."""
     try:
         return ls("")
@@ -52,7 +52,7 @@ def entries(ls: Lister) -> list[Entry]:
 def walk(ls: Lister) -> list[str]:
     """Returns the relative paths of all the files below the root, hidden ones too."""
 
-    def files(folder: str, held: list[Entry]) -> Iterator[str]:
+    def files(folder: str, held: list[FolderEntry]) -> Iterator[str]:
         for name, is_folder, is_loop in held:
             path = posixpath.join(folder, name)
             if is_loop:
@@ -79,7 +79,9 @@ def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
         step, *rest = steps
         if step == "**":
             yield from matches(folder, rest or ["*"])
-        for name, is_folder, is_loop in [Entry(step, True)] if step in (".", "..") else ls(folder):
+        for name, is_folder, is_loop in (
+            [FolderEntry(step, True)] if step in (".", "..") else ls(folder)
+        ):
             hidden = name.startswith(".") and not step.startswith(".")
             if hidden or not fnmatch.fnmatchcase(name, step):
                 continue
@@ -97,14 +99,14 @@ def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
     return sorted(set(matches("", steps))) if entries(ls) else []
 
 
-def _list_local(root: str, folder: str) -> list[Entry]:
+def _list_local(root: str, folder: str) -> list[FolderEntry]:
     """Lists a folder on disk, in which a link counts as what it leads to."""
     steps = [Path(folder), *Path(folder).parents]
     way_here = [Path(os.path.realpath(root / step)) for step in steps]
     above = {str(each) for step in way_here for each in [step, *step.parents]}
     with os.scandir(Path(root, folder)) as found:
         return [
-            Entry(
+            FolderEntry(
                 each.name,
                 None if _is_broken_link(each) else each.is_dir(),
                 each.is_symlink() and os.path.realpath(each) in above,

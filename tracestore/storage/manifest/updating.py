@@ -44,7 +44,7 @@ class _Known:
     sites: SitesText
 
 
-class _Rest(LocalFolder):
+class _PartialFolder(LocalFolder):
     """Some of a folder's files."""
 
     def __init__(self, path: Path, names: set[str]) -> None:
@@ -152,10 +152,10 @@ def _extended(
     if job is None and not _sizes_agree(path, old):
         return None
     if settled := old.job(job) if job in old.parts else None:
-        own = scan_folder(_Rest(path, _files_of(settled)), thorough=True)
+        own = scan_folder(_PartialFolder(path, _files_of(settled)), thorough=True)
         if _has_faults(own) or own.jobs != [settled]:
             return None
-    new = scan_folder(_Rest(path, rest - {MANIFEST}), thorough=True)
+    new = scan_folder(_PartialFolder(path, rest - {MANIFEST}), thorough=True)
     if (
         _has_faults(new)
         or new.replaced

@@ -39,7 +39,7 @@ INDEX_ARRAYS = 4
 
 
 @dataclass(frozen=True)
-class Header:
+class ShelfHeader:
     count: int
     checksum: str
     records: dict[str, Any]
@@ -109,7 +109,7 @@ class Shelf:
 
     @cached_property
     @_renewing
-    def header(self) -> Header:
+    def header(self) -> ShelfHeader:
         try:
             [data] = self._connections.query(self._file, _ONE, ("header",))
         except FormatVersionError as error:
@@ -130,7 +130,7 @@ class Shelf:
                     raise CorruptDatasetError(
                         f"{self.location} isn't the shelf that was written under this name"
                     )
-                return Header(count, checksum, records)
+                return ShelfHeader(count, checksum, records)
         raise self._damaged("its header is malformed")
 
     @cached_property

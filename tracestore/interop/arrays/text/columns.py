@@ -9,17 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tracestore.interop.arrays.contents import RowLabels, TableIndex
-from tracestore.interop.arrays.text.numbers import Kind, kinds_of
+from tracestore.interop.arrays.text.numbers import CellKind, kinds_of
 from tracestore.interop.arrays.text.parsing import parse_strings
-from tracestore.interop.arrays.text.rows import Record, Table, count_rows, single_rows
+from tracestore.interop.arrays.text.rows import Record, TableLayout, count_rows, single_rows
 from tracestore.jobs.results import quoted
 
 #: After so many numbers, a column is known to hold numbers, and any word in it is an error.
 _ENOUGH = 100
-_MARKS = {".": (Kind.POINT, Kind.POINT_OR_THOUSANDS), ",": (Kind.COMMA, Kind.COMMA_OR_THOUSANDS)}
+_MARKS = {
+    ".": (CellKind.POINT, CellKind.POINT_OR_THOUSANDS),
+    ",": (CellKind.COMMA, CellKind.COMMA_OR_THOUSANDS),
+}
 
 
-class Column(NamedTuple):
+class TextColumn(NamedTuple):
     """A column that is imported.
 
     Attributes:
@@ -36,10 +39,10 @@ class Column(NamedTuple):
 class ColumnContents:
     """Counts the kinds of cells in each column, for as long as more could change how it is read."""
 
-    def __init__(self, table: Table, decimal: str | None) -> None:
+    def __init__(self, table: TableLayout, decimal: str | None) -> None:
         self._table, self._decimal = table, decimal
         names, header = table.names, any(table.names)
-        self._counts = np.zeros((len(names), len(Kind)), np.int64)
+        self._counts = np.zeros((len(names), len(CellKind)), np.int64)
         self._unclear: dict[tuple[int, int], str] = {}  # The first cell of an ambiguous kind.
         self._labels = RowLabels() if header and not names[0] else None
         self._unnamed = [n for n, name in enumerate(names) if header and n and not name]
@@ -64,18 +67,18 @@ class ColumnContents:
     def _undecided(self, enough: int) -> list[int]:
         """Returns the columns that may still turn out to be text, or to have a decimal comma."""
         counts = self._counts
-        numbers = counts[:, Kind.WHOLE : Kind.DECORATED].sum(axis=1)
-        marked = counts[:, Kind.POINT] + counts[:, Kind.COMMA] > 0
+        numbers = counts[:, CellKind.WHOLE : CellKind.DECORATED].sum(axis=1)
+        marked = counts[:, CellKind.POINT] + counts[:, CellKind.COMMA] > 0
         marked |= bool(self._decimal) or self._table.separator == ","
-        undecided = (numbers < enough) | ~marked | (counts[:, Kind.TEXT] > 0)
+        undecided = (numbers < enough) | ~marked | (counts[:, CellKind.TEXT] > 0)
         return np.flatnonzero(undecided).tolist()
 
     def _count_kinds(self, block: Sequence[Record], columns: list[int]) -> None:
         cells, rows = parse_strings(self._table, block, columns), len(block)
         kinds = kinds_of(cells).reshape(-1, rows)
-        for kind in Kind:
+        for kind in CellKind:
             found = kinds == kind
-            if kind in (Kind.POINT_OR_THOUSANDS, Kind.COMMA_OR_THOUSANDS):
+            if kind in (CellKind.POINT_OR_THOUSANDS, CellKind.COMMA_OR_THOUSANDS):
                 for n in np.flatnonzero(found.any(axis=1) & (self._counts[columns, kind] == 0)):
                     row = found[n].argmax()
                     cell = cells[n * rows + row].as_py().strip()
@@ -99,7 +102,7 @@ class ColumnContents:
     def index(self) -> TableIndex | None:
         return self._labels.summary() if self._labels else None
 
-    def columns(self, is_text: Callable[[str], bool], remarks: list[str]) -> dict[int, Column]:
+    def columns(self, is_text: Callable[[str], bool], remarks: list[str]) -> dict[int, TextColumn]:
         """Decides how each column is read, and adds remarks on what the user may not expect."""
         names, counts = self._names(remarks), self._counts.tolist()
         texts = {n for n, name in names.items() if name and (is_text(name) or _is_text(counts[n]))}
@@ -108,7 +111,9 @@ class ColumnContents:
         numeric = names.keys() - texts
         shown = {m for m, (kind, _) in _MARKS.items() if any(counts[n][kind] for n in numeric)}
         return {
-            n: Column(name, True) if n in texts else Column(name, False, *self._mark(n, shown))
+            n: TextColumn(name, True)
+            if n in texts
+            else TextColumn(name, False, *self._mark(n, shown))
             for n, name in names.items()
         }
 
@@ -138,13 +143,13 @@ class ColumnContents:
         counts, separator = self._counts[column], self._table.separator
         if self._decimal:
             return self._decimal, None
-        if counts[Kind.POINT] or counts[Kind.COMMA]:
-            return "." if counts[Kind.POINT] >= counts[Kind.COMMA] else ",", None
+        if counts[CellKind.POINT] or counts[CellKind.COMMA]:
+            return "." if counts[CellKind.POINT] >= counts[CellKind.COMMA] else ",", None
         for mark, (_, kind) in _MARKS.items():
             if unclear := self._unclear.get((column, kind)):
-                if mark == "," and counts[Kind.WHOLE] and shown == {"."}:
+                if mark == "," and counts[CellKind.WHOLE] and shown == {"."}:
                     return ".", None  # As with 12,000 among 950 and 7, next to 0.25.
-                usual = separator in ", " or (separator != ";" and not counts[Kind.WHOLE])
+                usual = separator in ", " or (separator != ";" and not counts[CellKind.WHOLE])
                 clear = shown == {mark} or (mark == "." and usual and not shown)
                 doubt = (
                     f"{unclear}, where {mark!r} may be the decimal mark or may mark thousands; "
@@ -156,5 +161,5 @@ class ColumnContents:
 
 def _is_text(counts: Sequence[int]) -> bool:
     """Numbers with some words among them are no text, and neither are numbers with units."""
-    words, fractions = counts[Kind.TEXT], sum(counts[Kind.POINT : Kind.DECORATED])
-    return words > max(100 * fractions, 4 * counts[Kind.WHOLE], counts[Kind.DECORATED])
+    words, fractions = counts[CellKind.TEXT], sum(counts[CellKind.POINT : CellKind.DECORATED])
+    return words > max(100 * fractions, 4 * counts[CellKind.WHOLE], counts[CellKind.DECORATED])

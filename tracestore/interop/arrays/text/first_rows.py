@@ -25,7 +25,7 @@ _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     """One of the first lines, split into cells.
 
     Attributes:
@@ -50,7 +50,7 @@ class Row(NamedTuple):
         return filled(self.cells) <= width <= len(self.cells)
 
 
-def first_rows(file: TextFile) -> tuple[str, list[Row]]:
+def first_rows(file: TextFile) -> tuple[str, list[TextRow]]:
     """Returns a file's separator, and its first lines that hold anything."""
     lines, separator = _first_lines(file), file.options.separator
     if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
@@ -79,10 +79,10 @@ def _first_lines(file: TextFile) -> list[Line]:
     return found
 
 
-def _split_rows(lines: list[Line], separator: str) -> list[Row]:
+def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
     for number, text in lines:
         require_few_cells(number, text, separator)
-    rows: list[Row] = []
+    rows: list[TextRow] = []
     left = iter(lines)
     for number, text in left:
         marked = has_comment_mark(text, separator)
@@ -103,7 +103,7 @@ def _split_rows(lines: list[Line], separator: str) -> list[Row]:
             numbers = frozenset(n for n, cell in enumerate(cells) if is_number(cell))
             if numbers or rows:  # In a first line of words, `true` is a name.
                 numbers |= {n for n, cell in enumerate(cells) if is_truth(cell)}
-            rows.append(Row(number, last, text, cells, comment, apart, numbers))
+            rows.append(TextRow(number, last, text, cells, comment, apart, numbers))
     if not rows:
         raise ValueError("it is empty")
     return rows

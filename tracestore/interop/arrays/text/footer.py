@@ -11,7 +11,7 @@ from tracestore.interop.arrays.text.numbers import (
     is_word,
     without_digits,
 )
-from tracestore.interop.arrays.text.rows import NOT_A_ROW, NUMBER_STARTS, Record, Role, Table
+from tracestore.interop.arrays.text.rows import NOT_A_ROW, NUMBER_STARTS, Record, Role, TableLayout
 
 _END = re.compile(r"end|eof|```|[-=*_]{3,}|\x1a", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
@@ -24,7 +24,7 @@ _STATISTIC = re.compile(
 _LINES, _CHARACTERS = 100, 10_000
 
 
-def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
+def mark_footer(table: TableLayout, records: Iterable[Record]) -> Iterator[Record]:
     """Yields the records, of which those that end the file and look like no rows are a FOOTER."""
     held: list[Record] = []  # They are a footer unless a row follows.
     previous: Record | None = None
@@ -61,13 +61,13 @@ def mark_footer(table: Table, records: Iterable[Record]) -> Iterator[Record]:
         yield Record(number, text, Role.FOOTER if role in (row, Role.RAGGED) else role, count)
 
 
-def _label(table: Table, record: Record) -> str:
+def _label(table: TableLayout, record: Record) -> str:
     """Returns the first cell of a record's last row."""
     line = record.text.rpartition("\n")[2] if record.rows > 1 else record.text
     return line.partition(table.delimiter)[0].strip('" ')
 
 
-def _continues(table: Table, previous: Record, record: Record) -> bool:
+def _continues(table: TableLayout, previous: Record, record: Record) -> bool:
     """Says whether a line starts like a row: `run 3` below `run 2`, or `1.5-2.5` below numbers."""
     label = _label(table, record)
     if table.labelled:
@@ -75,7 +75,7 @@ def _continues(table: Table, previous: Record, record: Record) -> bool:
     return bool(SPOILED_NUMBER.fullmatch(label))
 
 
-def _may_be_footer(table: Table, text: str, fits: bool, apart: bool) -> bool:
+def _may_be_footer(table: TableLayout, text: str, fits: bool, apart: bool) -> bool:
     """Says whether a line reads like a footer, and not like a row that is cut or has failed.
 
     Args:

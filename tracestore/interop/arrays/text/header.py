@@ -10,16 +10,16 @@ from collections.abc import Callable
 import numpy as np
 
 from tracestore.interop.arrays.text.files import TextFile
-from tracestore.interop.arrays.text.first_rows import Row, first_rows
+from tracestore.interop.arrays.text.first_rows import TextRow, first_rows
 from tracestore.interop.arrays.text.numbers import is_truth, is_word, without_digits
-from tracestore.interop.arrays.text.rows import Table, filled
+from tracestore.interop.arrays.text.rows import TableLayout, filled
 from tracestore.interop.arrays.text.units import are_units
 
 #: What a program may write in place of a number, and no one would call a column.
 _FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
 
 
-def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str]) -> Table:
+def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str]) -> TableLayout:
     """Returns the layout of a file's table, and adds a remark on the lines that it passes over."""
     separator, rows = first_rows(file)
     head = _Head(rows, separator, is_text)
@@ -47,7 +47,7 @@ def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str
     if file.options.header and head.has_only_marked_rows(first):
         tagged |= {0}
     labelled = file.options.header and (0 in tagged or 0 not in head.numeric)
-    return Table(separator, tuple(names), first.line, start, labelled, tagged)
+    return TableLayout(separator, tuple(names), first.line, start, labelled, tagged)
 
 
 class _Head:
@@ -60,7 +60,7 @@ class _Head:
         data: The rows that have numbers in most of those columns, and no words there.
     """
 
-    def __init__(self, rows: list[Row], separator: str, is_text: Callable[[str], bool]) -> None:
+    def __init__(self, rows: list[TextRow], separator: str, is_text: Callable[[str], bool]) -> None:
         self._separator, self._is_text = separator, is_text
         self._all, self.rows = rows, [row for row in rows if not row.comment]
         weights: Counter[int] = Counter()
@@ -82,13 +82,13 @@ class _Head:
             and not any(is_word(row.cells[n]) for n in self.numeric - row.numbers)
         ]
 
-    def has_only_marked_rows(self, header: Row) -> bool:
+    def has_only_marked_rows(self, header: TextRow) -> bool:
         """Says whether all rows below a header start like comments, as with the colour #f00."""
         below = [row for row in self._all if row.line > header.line]
         marked = [row for row in below if row.comment and not row.text.startswith(" ")]
         return bool(below) and marked == below and all(row.fits(len(header.cells)) for row in below)
 
-    def first_row(self) -> Row:
+    def first_row(self) -> TextRow:
         """Returns the first row of a table without a header."""
         if not self.data:
             first = (self.rows or self._all)[0]
@@ -96,7 +96,7 @@ class _Head:
             return first
         return next(row for row in self.rows if row.fits(self.width) or 0 in row.numbers)
 
-    def header(self, remarks: list[str]) -> tuple[Row, Row | None]:
+    def header(self, remarks: list[str]) -> tuple[TextRow, TextRow | None]:
         """Returns the row of names, and the row of units if there is one."""
         if not self.data:
             return self._header_of_text(), None
@@ -130,7 +130,7 @@ class _Head:
                 return row, None
         raise self._no_names()
 
-    def _header_of_text(self) -> Row:
+    def _header_of_text(self) -> TextRow:
         """Without numbers to go by, the header is the first line of the usual length."""
         rows = [row for row in self.rows if any(map(is_word, row.cells))] or self._all
         for row in (self._all[0], rows[0]):
@@ -142,7 +142,7 @@ class _Head:
         rows = [row for row in rows if len(row.cells) == usual]
         return rows[0] if usual < 3 else next((r for r in rows if filled(r.cells) > 1), rows[0])
 
-    def _as_names(self, row: Row) -> Row:
+    def _as_names(self, row: TextRow) -> TextRow:
         """Splits a line above the rows as the programs do that write names unlike values."""
         first = self.data[0]
         quoted = row.text.startswith('"') and first.text.startswith('"')
@@ -155,7 +155,7 @@ class _Head:
                     return row._replace(cells=cells)
         return row
 
-    def _has_names(self, row: Row) -> bool:
+    def _has_names(self, row: TextRow) -> bool:
         """The first column may lack a name, as the index of pandas does."""
         if not self.width <= filled(row.cells) <= len(self.data[0].cells):
             return False
@@ -163,7 +163,7 @@ class _Head:
         complete = all(row.cells[n] for n in self.numeric if n)
         return complete and any(is_word(name) or is_truth(name) for name in names)
 
-    def _has_units(self, row: Row, header: Row) -> bool:
+    def _has_units(self, row: TextRow, header: TextRow) -> bool:
         """Says whether a row has units in the columns of numbers. A first 1 may number a run."""
         if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
             return False
@@ -172,12 +172,14 @@ class _Head:
         columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
         return row.cells[0] != "1" and are_units([row.cells[n] for n in columns if row.cells[n]])
 
-    def _is_tagged(self, row: Row) -> bool:
+    def _is_tagged(self, row: TextRow) -> bool:
         """Says whether a whole line of words has a name that the user has given."""
         whole = len(row.cells) >= self.width and not row.numbers
         return whole and any(map(self._is_text, filter(None, row.cells)))
 
-    def _choose(self, candidates: list[Row], above: list[Row]) -> tuple[Row, Row | None]:
+    def _choose(
+        self, candidates: list[TextRow], above: list[TextRow]
+    ) -> tuple[TextRow, TextRow | None]:
         """Picks the header among several lines of words, or raises if two of them could be it."""
         units = None
         alike = [row for row in above if row.comment == candidates[-1].comment]
@@ -187,7 +189,7 @@ class _Head:
                 candidates, units = candidates[: candidates.index(upper) + 1], lower
                 break
         last = candidates[-1]
-        preferences: list[Callable[[Row], bool]] = [
+        preferences: list[Callable[[TextRow], bool]] = [
             self._is_tagged,
             lambda row: all(map(is_word, filter(None, row.cells))),
             lambda row: not any(re.search(r"=|:$|: ", cell) for cell in row.cells),
@@ -205,7 +207,7 @@ class _Head:
             )
         return candidates[0], units if candidates[0] is last else None
 
-    def _numbers_the_columns(self, row: Row) -> bool:
+    def _numbers_the_columns(self, row: TextRow) -> bool:
         """Tells a header such as `id,400,410` from a row, by a tag or an order that no row has."""
         labels = {n: without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
         later = self.data[1:]
@@ -234,13 +236,13 @@ class _Head:
         )
 
 
-def _has_numbers_as_names(row: Row) -> bool:
+def _has_numbers_as_names(row: TextRow) -> bool:
     """Tells a header such as `y,0.5,0.9` from a row such as `failed,0.9,0.5`."""
     few = 2 * len(row.numbers) < filled(row.cells)
     return (few or bool(_orders(row))) and not any(map(_FAILURE.search, row.cells))
 
 
-def _names_the_numbers(upper: Row, lower: Row) -> bool:
+def _names_the_numbers(upper: TextRow, lower: TextRow) -> bool:
     """Says whether a line has another word directly above each of the next line's numbers."""
     if upper.numbers or upper.comment or upper.last != lower.line - 1:
         return False
@@ -248,19 +250,19 @@ def _names_the_numbers(upper: Row, lower: Row) -> bool:
     return len(upper.cells) == len(lower.cells) and len(names) == len(lower.numbers) > 0
 
 
-def _looks_failed(row: Row) -> bool:
+def _looks_failed(row: TextRow) -> bool:
     """Says whether a line looks like a run without results, such as `failed,failed`."""
     cells = row.cells[: filled(row.cells)]
     same = len(cells) > 1 and len({*cells[len(cells) > 2 :]}) == 1
     return same or all(map(_FAILURE.search, cells))
 
 
-def _has_groups(row: Row) -> bool:
+def _has_groups(row: TextRow) -> bool:
     """Says whether neighbouring cells are equal, as in `parameters,parameters,output`."""
     return any(left and left == right for left, right in zip(row.cells, row.cells[1:]))
 
 
-def _orders(row: Row) -> set[str]:
+def _orders(row: TextRow) -> set[str]:
     """Returns the ways in which a row's numbers are ordered like the points of an axis."""
     cells = [row.cells[n].replace(",", ".") for n in sorted(row.numbers)]
     try:

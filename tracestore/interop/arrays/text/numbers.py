@@ -41,7 +41,7 @@ _BY_MARK = {
 }
 
 
-class Kind(IntEnum):
+class CellKind(IntEnum):
     """What a cell holds."""
 
     MISSING = 0
@@ -56,13 +56,13 @@ class Kind(IntEnum):
 
 #: A cell has the kind of the first pattern that it matches.
 _PATTERNS = {
-    Kind.MISSING: "|".join([*map(re.escape, MISSING), "nan"]),
-    Kind.WHOLE: rf"{_SIGN}\d+(?:e[-+]?\d+|(?:[{_SPACES}]\d{{3}})*)|{_SPECIAL}|true|false",
-    Kind.POINT_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
-    Kind.COMMA_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
-    Kind.POINT: _WITH_POINT,
-    Kind.COMMA: _WITH_COMMA,
-    Kind.DECORATED: (
+    CellKind.MISSING: "|".join([*map(re.escape, MISSING), "nan"]),
+    CellKind.WHOLE: rf"{_SIGN}\d+(?:e[-+]?\d+|(?:[{_SPACES}]\d{{3}})*)|{_SPECIAL}|true|false",
+    CellKind.POINT_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
+    CellKind.COMMA_OR_THOUSANDS: rf"{_SIGN}[1-9]\d{{0,2}},\d{{3}}",
+    CellKind.POINT: _WITH_POINT,
+    CellKind.COMMA: _WITH_COMMA,
+    CellKind.DECORATED: (
         rf"(?:[\w.]*[(\[]+|[<>~≈$€£¥])\s*{_SIGN}\.?\d.*"
         rf"|{_SIGN}\d[\d.,]*(?:\s*[%‰°±$€£¥].*|-|\s+\pL\S{{0,7}})|{_SIGN}\d+[.,]\d+\pL+"
     ),
@@ -88,8 +88,8 @@ def without_digits(label: str) -> str:
 
 
 def kinds_of(cells: pa.Array) -> np.ndarray:
-    """Returns the `Kind` of each cell."""
-    kinds, left = np.full(len(cells), Kind.TEXT, np.int8), np.arange(len(cells))
+    """Returns the `CellKind` of each cell."""
+    kinds, left = np.full(len(cells), CellKind.TEXT, np.int8), np.arange(len(cells))
     cells = pc.utf8_trim_whitespace(cells)
     for kind, pattern in _PATTERNS.items():
         matches = _matches(cells, pattern)

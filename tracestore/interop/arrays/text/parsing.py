@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from tracestore.interop.arrays.text.numbers import EXACT, MISSING, to_numpy
-from tracestore.interop.arrays.text.rows import Record, Table, count_rows
+from tracestore.interop.arrays.text.rows import Record, TableLayout, count_rows
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 2 << 20, 1 << 15
 #: pyarrow takes kilobytes for each column, so a table this wide is parsed as one long column.
@@ -29,13 +29,13 @@ def blocks(rows: Iterable[Record]) -> Iterator[list[Record]]:
         yield block
 
 
-def parse_strings(table: Table, rows: Sequence[Record], columns: Sequence[int]) -> pa.Array:
+def parse_strings(table: TableLayout, rows: Sequence[Record], columns: Sequence[int]) -> pa.Array:
     """Returns the cells of some columns, one whole column after the other."""
     return _parse(table, rows, columns, pa.string(), ".")
 
 
 def parse_floats(
-    table: Table, rows: Sequence[Record], columns: Sequence[int], mark: str
+    table: TableLayout, rows: Sequence[Record], columns: Sequence[int], mark: str
 ) -> np.ndarray | None:
     """Returns the numbers in some columns, or None if any of them needs a closer look."""
     try:
@@ -46,7 +46,7 @@ def parse_floats(
 
 
 def _parse(
-    table: Table, rows: Sequence[Record], columns: Sequence[int], kind: pa.DataType, mark: str
+    table: TableLayout, rows: Sequence[Record], columns: Sequence[int], kind: pa.DataType, mark: str
 ) -> pa.Array:
     def read(text: str, width: int, columns: Sequence[int]) -> pa.Array:
         data, names = f"{text}\n".encode(), list(map(str, range(width)))

@@ -83,7 +83,7 @@ def filled(cells: Sequence[str]) -> int:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableLayout:
     """How a table is laid out in its file.
 
     Attributes:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracestore.interop.arrays.contents import TableIndex
-from tracestore.interop.arrays.text.columns import Column, ColumnContents
+from tracestore.interop.arrays.text.columns import ColumnContents, TextColumn
 from tracestore.interop.arrays.text.files import TextFile
 from tracestore.interop.arrays.text.footer import mark_footer
 from tracestore.interop.arrays.text.header import find_table
 from tracestore.interop.arrays.text.parsing import blocks
-from tracestore.interop.arrays.text.rows import Record, Role, Table, count_rows
+from tracestore.interop.arrays.text.rows import Record, Role, TableLayout, count_rows
 
 _LEFT_OUT = {
     Role.COMMENT: "comments",
@@ -32,7 +32,7 @@ class Bookmark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class TextSurvey:
     """What the first pass found.
 
     Attributes:
@@ -42,8 +42,8 @@ class Survey:
         labels, gaps: The `index` and the `gaps` of `Contents`.
     """
 
-    table: Table
-    columns: dict[int, Column]
+    table: TableLayout
+    columns: dict[int, TextColumn]
     rows: int
     empty: int
     bookmarks: list[Bookmark]
@@ -52,7 +52,7 @@ class Survey:
     remarks: list[str]
 
 
-def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
+def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> TextSurvey:
     remarks: list[str] = []
     table = find_table(file, is_text, remarks)
     rows, contents = _RowCount(table), ColumnContents(table, file.options.decimal)
@@ -61,7 +61,7 @@ def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
             rows.bookmark(block)
             contents.add(block)
     columns = contents.columns(is_text, remarks)
-    return Survey(
+    return TextSurvey(
         *(table, columns, rows.counts[Role.ROW], rows.counts[Role.EMPTY], rows.bookmarks),
         *(contents.index(), tuple(rows.gaps), remarks + rows.remarks()),
     )
@@ -70,7 +70,7 @@ def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> Survey:
 class _RowCount:
     """Counts the records of each role, and notes where reading can start."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TableLayout) -> None:
         self._table = table
         self._firsts: dict[Role, Record] = {}
         self._marked = 0

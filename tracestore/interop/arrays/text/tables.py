@@ -16,7 +16,7 @@ from tracestore.interop.arrays.text.files import COMPRESSIONS, TextFile, TextOpt
 from tracestore.interop.arrays.text.numbers import is_number, to_floats
 from tracestore.interop.arrays.text.parsing import blocks, parse_floats, parse_strings
 from tracestore.interop.arrays.text.rows import Record, Role, count_rows, single_rows
-from tracestore.interop.arrays.text.survey import Survey, survey_table
+from tracestore.interop.arrays.text.survey import TextSurvey, survey_table
 from tracestore.interop.inputs import Input
 
 TABLES = (".csv", ".tsv", ".txt", ".dat")
@@ -31,7 +31,7 @@ def open_table(
     file: Input,
     options: TextOptions,
     is_text: Callable[[str], bool],
-    survey: Survey | None = None,
+    survey: TextSurvey | None = None,
     length: int | None = None,
 ) -> Iterator[Contents]:
     """Each column is an array of float64, or of text. A table without a header is one array.
@@ -44,7 +44,7 @@ def open_table(
     with file.local_copy() as path, ExitStack() as stack:
         text = TextFile(path, file.name.lower(), options)
         survey = found = survey or survey_table(text, is_text)
-        reader = _Reader(text, survey, stack, keep_empty=length is not None)
+        reader = _PieceReader(text, survey, stack, keep_empty=length is not None)
         contents = Contents(remarks=[*survey.remarks], index=lambda: found.labels)
         if length is None:
             length, contents.gaps, contents.hints = survey.rows, survey.gaps, (survey,)
@@ -67,10 +67,12 @@ def open_table(
         yield contents
 
 
-class _Reader:
+class _PieceReader:
     """Parses the piece of the table that is asked for, and hands out its columns."""
 
-    def __init__(self, file: TextFile, survey: Survey, stack: ExitStack, keep_empty: bool) -> None:
+    def __init__(
+        self, file: TextFile, survey: TextSurvey, stack: ExitStack, keep_empty: bool
+    ) -> None:
         self._file, self._survey, self._stack, self._keep_empty = file, survey, stack, keep_empty
         groups = defaultdict(list)
         for position, column in survey.columns.items():
