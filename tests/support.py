@@ -72,3 +72,7 @@ def walk(n=1):
         x = torch.where(going, ts.sample("x", Normal(x, 1.0), where=going), x)
         going = going & (x.abs() < 2)
     ts.observe("y", Normal(x, 0.1))
+
+
+def num_choices(batch):
+    return sum(trace.length_controlled for trace in batch.traces)

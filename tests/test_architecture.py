@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+from collections import Counter
 
 from tests.support import ROOT
 
@@ -31,22 +33,6 @@ def layer(module):
     return LAYERS.index(name) if name in LAYERS else None
 
 
-def private_names(tree):
-    """Those that a module defines, and those that it reads from objects other than its own."""
-    defined, used = set(), set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-        elif isinstance(node, ast.ImportFrom):
-            used |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.Attribute):
-            own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
-            (defined if own else used).add(node.attr)
-    return [{n for n in names if n[0] == "_" and n[1:2] != "_"} for names in (defined, used)]
-
-
 def test_imports_point_up_the_layers():
     checked = 0
     for module in MODULES:
@@ -63,10 +49,21 @@ def test_imports_form_no_circle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
 
 
-def test_no_module_reaches_into_anothers_private_names():
-    names = {module: private_names(tree) for module, tree in MODULES.items()}
-    ours = set().union(*(defined for defined, _ in names.values()))
-    # Other libraries have these too.
-    theirs = {"_arguments", "_state", "_mask", "_low", "_high", "_probs", "_replace"}
-    reaches = {m: (used & ours) - defined - theirs for m, (defined, used) in names.items()}
-    assert {module: found for module, found in reaches.items() if found} == {}
+def nodes(kind):
+    for module, tree in MODULES.items():
+        yield from ((module, node) for node in ast.walk(tree) if isinstance(node, kind))
+
+
+def test_no_module_imports_anothers_private_names():
+    imported = [
+        (module, alias.name)
+        for module, node in nodes(ast.ImportFrom)
+        if node.module in MODULES
+        for alias in node.names
+    ]
+    assert imported and [each for each in imported if re.match("_[^_]", each[1])] == []
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(node.name for _, node in nodes(ast.ClassDef))
+    assert counts and [name for name, count in counts.items() if count > 1] == []

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tracestore as ts
-from tests.support import imaging, python, shelves
+from tests.support import imaging, num_choices, python, shelves
 from tracestore.cli.report import census, forecast, inspection
 from tracestore.storage.shelf.reader import Shelf
 
@@ -84,7 +84,7 @@ def batches_as_dealt(path, batch_size, mix, world_size):
         sampler = ts.DistributedTraceBatchSampler(dataset, batch_size, **options)
         batches = [dataset.__getitems__(indices) for _ in range(4) for indices in sampler]
         sub_batches += [len(batch.sub_batches) for batch in batches]
-        loads.append([batch.mean_length_controlled * len(batch) for batch in batches])
+        loads.append([num_choices(batch) for batch in batches])
     return np.mean(sub_batches), np.max(loads, axis=0).sum() / np.mean(loads, axis=0).sum() - 1
 
 

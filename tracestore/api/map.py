@@ -10,7 +10,6 @@ from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.mapping.function import Function
 from tracestore.loading.mapping.job import map_traces
-from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import Location, local_path
 
 
@@ -42,5 +41,5 @@ def map_dataset(
     seed = None if seed is None else whole_number("seed", seed, minimum=0)
     dataset = source if isinstance(source, OfflineDataset) else OfflineDataset(source)
     engine = Engine(workers, executor, progress)
-    map_traces(function, source_of(dataset), local_path(destination), seed, engine)
+    map_traces(function, dataset._source, local_path(destination), seed, engine)
     return written_dataset(destination)

@@ -12,7 +12,6 @@ from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.sort import DEFAULT_MEMORY, sort
 from tracestore.jobs.sources import DatasetSource
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import LocalFolder, Location
 
 
@@ -68,6 +67,6 @@ def sort_dataset(
 
 def _source(dataset: OfflineDataset) -> Location | DatasetSource:
     """A whole local dataset is opened again, so that it comes with what was appended since."""
-    source = source_of(dataset).as_source()
+    source = dataset._source.as_source()
     folder = source.snapshot.folder
     return folder.path if source.members is None and isinstance(folder, LocalFolder) else source

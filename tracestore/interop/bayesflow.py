@@ -15,11 +15,9 @@ import torch
 
 from tracestore.arguments import whole_number
 from tracestore.errors import NotStackableError
-from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.held_out import require_held_out
 from tracestore.loading.sampling.callers import keras_validation_data
-from tracestore.loading.source import source_of
 
 __all__ = ["Dataset"]
 
@@ -120,8 +118,8 @@ class _ShapeGroup(NamedTuple):
 
 def _groups(dataset: OfflineDataset) -> list[_ShapeGroup]:
     pieces, dtype = defaultdict(list), np.min_scalar_type(len(dataset))
-    for batch in source_of(dataset).scan():
-        shapes = decoder_of(batch).rows.structures()["observations"].copy().view(np.uint64)
+    for batch in dataset._source.scan():
+        shapes = batch._decoder.rows.structures()["observations"].copy().view(np.uint64)
         indices, log_weights = batch.indices.astype(dtype), batch.log_importance_weights.numpy()
         possible = log_weights != -np.inf
         for shape in np.unique(shapes[possible]).tolist():

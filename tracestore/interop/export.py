@@ -15,7 +15,6 @@ from tracestore.interop.arrays.exporter import export_file
 from tracestore.interop.webdataset.exporter import export_shards
 from tracestore.jobs.executors.engine import Engine
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import LocalFolder, Location, local_path
 
 logger = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ def _open(
         source = OfflineDataset(source, storage_options=storage_options)
     elif storage_options:
         raise ValueError("storage_options doesn't apply to a dataset that is already open")
-    home = source_of(source).store.snapshots[0].folder
+    home = source._source.store.snapshots[0].folder
     if isinstance(home, LocalFolder) and home.path.resolve() == folder.resolve():
         raise ValueError(f"the destination {folder} is the source; export to another folder")
     if not len(source):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from tracestore.loading.batch.batch import Batch, staged_tensors
+from tracestore.loading.batch.batch import Batch
 
 Step = Batch | None
 
@@ -40,6 +40,6 @@ def _receive(batch: Step, copied: torch.cuda.Event | None, device: torch.device)
     if batch is not None and copied is not None:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
-        for tensor in staged_tensors(batch):
+        for tensor in batch._staged_tensors().values():
             tensor.record_stream(current)  # Or its memory could be reused while it is being read.
     return batch

@@ -15,9 +15,8 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.online import OnlineDataset, SimulatedTraces, reseeded
 from tracestore.loading.sample import Traces, sample_batches, sample_of_parts
-from tracestore.loading.source import source_of
 from tracestore.loading.stored import StoredTraces
-from tracestore.loading.stream.stream import TraceStream, datasets_of, reader_of, stream_of_parts
+from tracestore.loading.stream.stream import TraceStream, stream_of_parts
 
 #: A tenth of a dataset is held out, or about so many traces if that is fewer.
 MOST_HELD_OUT, _LARGEST_SHARE = 8192, 0.1
@@ -57,8 +56,8 @@ def hold_out_sample(traces: Traces, count: int, batch_size: int) -> tuple[Traces
     if isinstance(traces, OfflineDataset):
         training, held = hold_out(traces)
         return training, sample_batches(held, count, batch_size)
-    datasets = datasets_of(traces)
-    weights = reader_of(traces).weights or list(map(len, datasets))
+    datasets = traces._datasets
+    weights = traces._reader.weights or list(map(len, datasets))
     pairs = [hold_out(d, MOST_HELD_OUT * w / sum(weights)) for d, w in zip(datasets, weights)]
     kept, parts = map(list, zip(*pairs))
     return stream_of_parts(traces, kept), sample_of_parts(traces, parts, count, batch_size)
@@ -74,7 +73,7 @@ def require_held_out(
     Args:
         num_traces: How many traces the run trains on at least, or None if it has no known end.
     """
-    datasets = datasets_of(training) if isinstance(training, TraceStream) else [training]
+    datasets = training._datasets if isinstance(training, TraceStream) else [training]
     # Comparing the values of a trace takes under a twentieth of the time of training on it.
     sample = max((num_traces or 0) // (2 * len(datasets)), _FEWEST_COMPARED)
     for dataset in datasets:
@@ -94,14 +93,14 @@ def require_held_out(
 
 
 def _divide(dataset: OfflineDataset, share: float) -> tuple[OfflineDataset, OfflineDataset]:
-    is_held = splitting.places(source_of(dataset), _SEED) < share
+    is_held = splitting.places(dataset._source, _SEED) < share
     if is_held.all():
         is_held[:] = False
     return dataset[~is_held], dataset[is_held]
 
 
 def _source(dataset: Any) -> SimulatedTraces | StoredTraces:
-    return source_of(dataset)
+    return dataset._source
 
 
 def _makes_some_of(

@@ -22,11 +22,9 @@ from tracestore.loading.noise import SeededCalls
 from tracestore.loading.online import OnlineDataset
 from tracestore.loading.reading.buffer import BlockId, Buffer, read_records
 from tracestore.loading.reading.executor import Buffers
-from tracestore.loading.sampling.cursor import batches_from, buffers_from, follow, requests_from
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
-from tracestore.loading.source import source_of
-from tracestore.loading.stream.stream import TraceStream, fetcher_of, reader_of
+from tracestore.loading.stream.stream import TraceStream
 from tracestore.storage.store import Store
 
 #: The start of the keys that seed a transform. Those of a stream's functions start with a seed.
@@ -93,7 +91,7 @@ class TraceLoader:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._deliver(follow(self.sampler, self._noted_steps))
+        return self._deliver(self.sampler._follow(self._noted_steps))
 
     def __repr__(self) -> str:
         return f"<TraceLoader over {self.dataset!r}, epoch {self.epoch}>"
@@ -136,12 +134,12 @@ class TraceLoader:
         steps: Iterable[Step]
         must_pin = self._pin_memory
         if self._workers is None:
-            steps = batches_from(self.sampler, position)
-        elif (buffers := buffers_from(self.sampler, position)) is not None:
+            steps = self.sampler._batches(position)
+        elif (buffers := self.sampler._buffers(position)) is not None:
             # No name refers to a buffer, so each is freed before the next is read.
             steps = chain.from_iterable(map(itemgetter(1), self._filled(self._workers, buffers)))
         else:
-            requests = requests_from(self.sampler, position)
+            requests = self.sampler._requests(position)
             if isinstance(self.dataset, OnlineDataset):
                 requests = zip(repeat(position.epoch), requests)
             steps, must_pin = self._from_workers(self._workers, requests), False
@@ -214,7 +212,7 @@ def make_loader(
             raise ValueError(
                 f"give {', '.join(sampler_options)} to the TraceStream, not the loader"
             )
-        sampler, seed = dataset, reader_of(dataset).seed
+        sampler, seed = dataset, dataset._reader.seed
     else:
         batch_size = whole_number("batch_size", batch_size)
         known = list(inspect.signature(DistributedTraceBatchSampler).parameters)[2:]
@@ -267,14 +265,14 @@ class _WorkerDataset(Dataset[Any]):
 
 def _store_of(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Store | None:
     if isinstance(dataset, TraceStream):
-        return reader_of(dataset).store
-    return None if isinstance(dataset, OnlineDataset) else source_of(dataset).store
+        return dataset._reader.store
+    return None if isinstance(dataset, OnlineDataset) else dataset._source.store
 
 
 def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:
     if isinstance(dataset, TraceStream):
-        return fetcher_of(dataset)
-    return source_of(dataset).fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
+        return dataset._readers.fetch
+    return dataset._source.fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__
 
 
 def _unchanged(batch: Any) -> Any:

@@ -7,14 +7,14 @@ import numpy as np
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.stream.stream import TraceStream, datasets_of, read_alone
+from tracestore.loading.stream.stream import TraceStream, read_alone
 
 Traces = OfflineDataset | OnlineDataset | TraceStream
 
 
 def count_traces(traces: Traces) -> int:
     """Returns the length of a dataset, or of all of a stream's sources together."""
-    return sum(map(len, datasets_of(traces))) if isinstance(traces, TraceStream) else len(traces)
+    return sum(map(len, traces._datasets)) if isinstance(traces, TraceStream) else len(traces)
 
 
 def sample_batches(traces: Traces, count: int, batch_size: int) -> list[Batch]:
@@ -24,7 +24,7 @@ def sample_batches(traces: Traces, count: int, batch_size: int) -> list[Batch]:
     without a seed. A stream stays where it is.
     """
     if isinstance(traces, TraceStream):
-        return sample_of_parts(traces, datasets_of(traces), count, batch_size)
+        return sample_of_parts(traces, traces._datasets, count, batch_size)
     count = min(count, len(traces))
     indices = np.arange(count)
     if isinstance(traces, OfflineDataset):

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from tracestore.loading import overlap
-from tracestore.loading.batch.batch import Batch, decoder_of
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.source import source_of
 from tracestore.loading.splitting import hash_ids
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import are_continuous, row_digests
@@ -47,20 +46,18 @@ class TraceSketch:
         if any(np.isin(_id_hashes(ids), self.ids).any() for ids in _all_ids(dataset, sample)):
             return True
         copies = np.flatnonzero(np.isin(_value_hashes(sample), self.values))
-        return len(copies) >= _FEWEST_COPIES and are_continuous(
-            decoder_of(sample).rows.take(copies)
-        )
+        return len(copies) >= _FEWEST_COPIES and are_continuous(sample._decoder.rows.take(copies))
 
 
 def _all_ids(dataset: object, sample: Batch) -> Iterator[np.ndarray]:
     yield _ids(sample)
     if isinstance(dataset, OfflineDataset):
-        yield from overlap.ids_of(source_of(dataset))
+        yield from overlap.ids_of(dataset._source)
 
 
 def _ids(batch: Batch) -> np.ndarray:
     """Returns the ids that came from a job. Traces that were collated from a list may have none."""
-    ids = np.frombuffer(decoder_of(batch).rows.data(columns.IDENTITY), columns.IDENTITY_FIELDS)
+    ids = np.frombuffer(batch._decoder.rows.data(columns.IDENTITY), columns.IDENTITY_FIELDS)
     return ids[ids["origin"] != 0]
 
 
@@ -69,7 +66,7 @@ def _id_hashes(ids: np.ndarray) -> np.ndarray:
 
 
 def _value_hashes(batch: Batch) -> np.ndarray:
-    return row_digests(decoder_of(batch).rows, (columns.LATENTS, columns.OBSERVED)).view(np.int64)
+    return row_digests(batch._decoder.rows, (columns.LATENTS, columns.OBSERVED)).view(np.int64)
 
 
 def _merged(kept: Tensor, hashes: np.ndarray) -> Tensor:

@@ -37,7 +37,3 @@ class TraceDataset(torch.utils.data.Dataset[Trace], Generic[S]):
 
     def __len__(self) -> int:
         return self._source.count
-
-
-def source_of(dataset: TraceDataset[S]) -> S:
-    return dataset._source

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.stored import StoredTraces
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import Tally
@@ -70,7 +69,7 @@ def _tally(source: StoredTraces, sites: Mapping[str, list[int]]) -> Tally:
         by_element[own] |= _count_shapes(site_table, own) == 1
     tally = Tally(site_table, by_element)
     for batch in source.scan():
-        variables = decoder_of(batch).variables
+        variables = batch._decoder.variables
         tally.add(variables, np.flatnonzero(wanted[variables.sites]))
     return tally
 

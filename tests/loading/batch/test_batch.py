@@ -38,7 +38,7 @@ def test_a_batch_is_in_the_order_of_its_indices(images, batch):
     assert batch["label"] == [trace["label"] for trace in traces]
     assert [len(each) for each in batch["ragged"]] == batch["k"].tolist()
     assert batch.log_importance_weights.tolist() == [t.log_importance_weight for t in traces]
-    assert batch.mean_length_controlled == 2
+    assert "mean length 2.0" in repr(batch)
 
 
 def test_sub_batches_partition_the_batch_by_structure(batch):

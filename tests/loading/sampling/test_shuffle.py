@@ -21,7 +21,6 @@ from tests.storage.harm import copy
 from tests.support import imaging, shelves
 from tracestore.loading.reading import executor
 from tracestore.loading.sampling.shuffle import spread
-from tracestore.loading.source import source_of
 from tracestore.storage.columnar import gathering
 from tracestore.storage.shelf.reader import Shelf
 
@@ -116,7 +115,7 @@ def test_small_blocks_go_to_a_rank_with_the_neighbours_that_share_their_pages(tm
         writer.add_arrays({"theta": np.linspace(-3, 3, SWEEP, dtype="f4")}, {})
     batches = list(LOADERS[kind](ts.OfflineDataset(tmp_path), rank=1, world_size=2))
     indices = np.sort(np.concatenate([batch.indices for batch in batches]))
-    [shelf] = source_of(ts.OfflineDataset(tmp_path)).store.shelves
+    [shelf] = ts.OfflineDataset(tmp_path)._source.store.shelves
     stretches = np.count_nonzero(np.diff(indices) > 1)
     assert stretches < len(shelf.index.ends) / 6 and draws(batches) > 50
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracestore as ts
-from tests.support import branching, by_id, ids, imaging, shelves
+from tests.support import branching, by_id, ids, imaging, num_choices, shelves
 from tracestore.storage.columnar import block, columns
 
 
@@ -172,7 +172,7 @@ def test_shelves_and_dropped_traces_change_with_the_epoch(raw_path):
 def test_unsorted_data_gives_large_sub_batches_of_changing_structure(raw_path):
     batches = list(ts.TraceStream(raw_path, 10, mix=1))
     assert np.mean([len(batch.sub_batches) for batch in batches]) < 1.1  # Free draws give 2.9.
-    lengths = [round(batch.mean_length_controlled) for batch in batches]
+    lengths = [round(num_choices(batch) / len(batch)) for batch in batches]
     assert max(len(list(run)) for _, run in itertools.groupby(lengths)) <= 6  # Of 13 or so.
 
 

@@ -17,7 +17,8 @@ from tests.support import branching, ids, shelves
 from tracestore.storage.fs import retry
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.fs.patterns import expand
-from tracestore.storage.fs.remote import open_url, redact
+from tracestore.storage.fs.remote import open_url
+from tracestore.storage.fs.urls import redact
 from tracestore.storage.manifest.snapshot import take_snapshot
 
 

@@ -238,7 +238,10 @@ class InferenceNetwork(nn.Module):
     def _build(self, core: Core | v1.V1Core, own_encoders: dict[str, int]) -> None:
         super().__init__()
         self.core, self._own_encoders = core, own_encoders
+        # What the network was made with. A loaded or copied one doesn't know.
         self._arguments = None
+        # The "steps" and "traces" of all its training, how many traces were "left_out" as not
+        # finite, and how many traces' worth of weight was "capped" or ignored.
         self._counts: Any = Counter()
         self._record = TrainingRecord()
 
@@ -260,16 +263,6 @@ def check_training(network: InferenceNetwork) -> list[Check]:
         gain, elements = network._record.recent_gain, network.core.blueprint.length
         checks.append(network_checks.check_convergence(gain, elements))
     return checks
-
-
-def arguments_of(network: InferenceNetwork) -> Arguments | None:
-    """Returns what a network was made with, unless it was loaded or copied."""
-    return network._arguments
-
-
-def record_of(network: InferenceNetwork) -> TrainingRecord:
-    """Returns what a network remembers of its training. That of version 1 is empty."""
-    return network._record
 
 
 def identity_of(network: InferenceNetwork) -> dict[str, Any]:
@@ -306,9 +299,3 @@ def weighted_by(network: InferenceNetwork, weighting: Weighting) -> Iterator[Non
         yield
     finally:
         network._weighting = before
-
-
-def training_counts(network: InferenceNetwork) -> Counter[str]:
-    """Of all that it was trained on: the "steps", the "traces", how many were "left_out" as not
-    finite, and how many traces' worth of weight was "capped" or ignored."""
-    return network._counts

@@ -15,7 +15,6 @@ from tracestore.inference.network.addresses import OFFSET, split_address
 from tracestore.inference.results.marginal import Marginal
 from tracestore.inference.survey.sample import some_of, unique_names
 from tracestore.lazy import cached_property
-from tracestore.loading.batch.batch import decoder_of
 from tracestore.loading.batch.by_address import AddressBatch
 from tracestore.simulate.recorder import address_of
 
@@ -33,7 +32,7 @@ class Marginals:
             try:
                 return Marginal(key, *self._batch.padded(key), self._log_weights)
             except KeyError as error:
-                if any(site.name == key for site in decoder_of(self._batch).rows.site_table.sites):
+                if any(site.name == key for site in self._batch._decoder.rows.site_table.sites):
                     raise
                 known = some_of(self._groups)
                 raise KeyError(f"no run has {key!r}; their choices and tags are {known}") from error
@@ -80,7 +79,7 @@ class Marginals:
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        sites = decoder_of(self._batch).rows.site_table.sites
+        sites = self._batch._decoder.rows.site_table.sites
         names = {site.address: site.name for site in sites}
         return _loop_names(names) | unique_names(names)
 

@@ -16,7 +16,7 @@ from tracestore.arguments import whole_number
 from tracestore.inference.network import typicality
 from tracestore.inference.network.addresses import UNKNOWN
 from tracestore.inference.network.core import Core
-from tracestore.inference.network.network import InferenceNetwork, current_core, record_of
+from tracestore.inference.network.network import InferenceNetwork, current_core
 from tracestore.inference.network.script import require_script, traces_of
 from tracestore.inference.results import ranks
 from tracestore.inference.results.calibration import Calibration, RankedVariable
@@ -132,7 +132,7 @@ def _tested_traces(
         [batch] = sample_batches(dataset, count, count)
         if batch.log_importance_weights.diff().any():
             [batch] = sample_batches(dataset, _OVERSAMPLING * count, _OVERSAMPLING * count)
-        if record_of(network).seen.shares_traces(dataset, batch):
+        if network._record.seen.shares_traces(dataset, batch):
             raise ValueError(
                 f"the network was trained on traces of {dataset!r}, so it would look better than "
                 "it is. Simulate others with a new seed, or split some off before training"

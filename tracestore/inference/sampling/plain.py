@@ -18,8 +18,6 @@ from tracestore.inference.network.network import (
     InferenceNetwork,
     check_training,
     current_core,
-    record_of,
-    training_counts,
 )
 from tracestore.inference.network.script import require_script, saved_prior, traces_of
 from tracestore.inference.results import network_checks
@@ -70,7 +68,7 @@ def draw_plainly(
     require_same_build(core, made.batch)
     _require_order(made.batch, core.blueprint.order)
     logs, lost_weight = _with_lost_weights(made, network)
-    of_observation, _ = network_checks.check_observations(proposal.unusualness(record_of(network)))
+    of_observation, _ = network_checks.check_observations(proposal.unusualness(network._record))
     checks = [
         *check_training(network),
         of_observation,
@@ -95,7 +93,7 @@ def draw_without_model(
     """Returns traces of the network's draws and the given observations, with their checks."""
     require_script((core := current_core(network, "a posterior without a model")).blueprint)
     given, _ = model_free.as_rows(observed, batched=False)
-    values, unusualness = model_free.draw(core.frozen(), given, 1, runs, seed, record_of(network))
+    values, unusualness = model_free.draw(core.frozen(), given, 1, runs, seed, network._record)
     observations = {
         address: value.expand(runs, *value.shape[1:])
         for address, key in keys_by_address(core, given).items()
@@ -116,8 +114,8 @@ def draw_without_model(
 def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torch.Tensor, Check]:
     """Returns the runs' log weights with what training left out of the dataset's weights, where
     that can be worked out, and the check of what is still left out."""
-    record, logs = record_of(network), made.batch.log_importance_weights
-    lost = network_checks.lost_weight(training_counts(network))
+    record, logs = network._record, made.batch.log_importance_weights
+    lost = network_checks.lost_weight(network._counts)
     same_prior = not logs[logs.isfinite()].any() and not noted(made.counts, UNCOVERED)
     if lost > network_checks.MOST_LOST_WEIGHT and same_prior and record.weight_model is not None:
         assert isinstance(network.core, Core)
@@ -150,7 +148,7 @@ def _check_model(
         return []
     checks = fresh_runs.check_stand_ins(core, fresh)
     if finder.is_simulator():
-        checks += fresh_runs.check_calibration(core, record_of(network), fresh)
+        checks += fresh_runs.check_calibration(core, network._record, fresh)
     return checks
 
 

@@ -14,7 +14,7 @@ import torch
 import tracestore as ts
 from tracestore.arguments import whole_number
 from tracestore.inference.network import files
-from tracestore.inference.network.network import InferenceNetwork, record_of, weighted_by
+from tracestore.inference.network.network import InferenceNetwork, weighted_by
 from tracestore.inference.network.weights import weighting_of
 from tracestore.inference.training import ranks
 from tracestore.inference.training.batch_norm import allowing_single_traces
@@ -87,7 +87,7 @@ def train(
         if path and saved:
             run.resume(path, saved)
         history = run.complete(path)
-        record_of(network).recent_gain = _recent_gain(history)
+        network._record.recent_gain = _recent_gain(history)
         return history
 
 

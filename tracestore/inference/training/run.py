@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 import tracestore as ts
 from tracestore.inference.network import files
-from tracestore.inference.network.network import InferenceNetwork, training_counts
+from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.training import ranks
 from tracestore.inference.training.steps import Stepper
 from tracestore.inference.training.validation import Validation
@@ -194,7 +194,7 @@ class TrainingRun(ABC):
             "optimizer": self.stepper.optimizer.state_dict(),
             "largest_norm": self.stepper.largest_norm,
             "history": list(map(astuple, self.history)),
-            "counts": dict(training_counts(self.network)),
+            "counts": dict(self.network._counts),
             **{name: getattr(self, name) for name in _PROGRESS},
         }
 
@@ -209,7 +209,7 @@ class TrainingRun(ABC):
         self.stepper.optimizer.load_state_dict(saved["optimizer"])
         self.stepper.largest_norm = saved["largest_norm"]
         self.history = [Losses(*entry) for entry in saved["history"]]
-        dict.update(training_counts(self.network), saved["counts"])
+        dict.update(self.network._counts, saved["counts"])
         vars(self).update({name: saved[name] for name in _PROGRESS})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import tracestore as ts
-from tracestore.inference.network.network import InferenceNetwork, identity_of, record_of
+from tracestore.inference.network.network import InferenceNetwork, identity_of
 from tracestore.inference.training import ranks
 from tracestore.inference.training.averaging import AveragedWeights
 from tracestore.inference.training.run import Settings, TrainingRun, require_same
@@ -69,7 +69,7 @@ class ScheduledRun(TrainingRun):
             "identity": identity_of(self.network),
             "schedule": vars(self._schedule),
             "average": self._average.tensors,
-            "seen": vars(record_of(self.network).seen),
+            "seen": vars(self.network._record.seen),
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -79,7 +79,7 @@ class ScheduledRun(TrainingRun):
         super()._restore(saved)
         self._schedule = Schedule(**saved["schedule"])
         self._average.load(saved["average"])
-        record_of(self.network).seen = TraceSketch(**saved.get("seen", {}))
+        self.network._record.seen = TraceSketch(**saved.get("seen", {}))
         self._score_best_again()
 
     def _score_best_again(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import tracestore as ts
-from tracestore.inference.network.network import InferenceNetwork, training_counts
+from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.training import ranks
 
 #: A gradient is clipped at this many times the largest of late. A fixed limit would shrink the
@@ -50,7 +50,7 @@ class Stepper:
             weight: The factor of this batch's gradient.
         """
         self._seed(number)
-        counts = training_counts(self._network)
+        counts = self._network._counts
         before = counts["left_out"]
         for parameter in self._parameters:
             parameter.grad = None

@@ -8,7 +8,7 @@ import torch
 
 import tracestore as ts
 from tracestore.inference.network.core import Core
-from tracestore.inference.network.network import InferenceNetwork, arguments_of, record_of
+from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.network.stored import fixed_settings
 from tracestore.inference.network.weights import Weighting
 from tracestore.inference.survey.sample import draw_sample, sample_size
@@ -18,7 +18,7 @@ from tracestore.loading import held_out
 from tracestore.loading.loader import TraceLoader
 from tracestore.loading.sample import Traces, sample_batches
 from tracestore.loading.sampling.samplers import mix_freely
-from tracestore.loading.stream.stream import datasets_of, stream_of_parts
+from tracestore.loading.stream.stream import stream_of_parts
 
 #: A validation sample has from the first to the second number of the network's batches, and at
 #: least the third number of traces, if there are that many.
@@ -67,7 +67,7 @@ def refit(network: InferenceNetwork, dataset: Traces, training: Traces) -> None:
     An untrained network fits its scalings and first guesses afresh. Any network takes note of what
     these observations and weights are like.
     """
-    core, made, record = network.core, arguments_of(network), record_of(network)
+    core, made, record = network.core, network._arguments, network._record
     if not isinstance(core, Core) or (made and made.dataset is dataset and record.datasets == 1):
         return
     if isinstance(training, ts.OnlineDataset):  # A sample would cost many runs of the simulator.
@@ -112,7 +112,7 @@ def mixing_loader_for(
     those, and it learns the choices that decide the structure badly.
     """
     if isinstance(dataset, ts.TraceStream):
-        return loader_for(stream_of_parts(dataset, datasets_of(dataset)), batch_size, seed, device)
+        return loader_for(stream_of_parts(dataset, dataset._datasets), batch_size, seed, device)
     loader = loader_for(dataset, batch_size, seed, device)
     mix_freely(cast(ts.DistributedTraceBatchSampler, loader.sampler))
     return loader

@@ -28,9 +28,8 @@ from tracestore.interop.arrays.parquet import write_parquet
 from tracestore.interop.inputs import Input
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.results import quoted
-from tracestore.loading.batch.batch import Batch, decoder_of
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.source import source_of
 from tracestore.storage.fs import atomic
 from tracestore.trace import forms
 from tracestore.trace.site import Site
@@ -45,7 +44,7 @@ def export_file(
     dataset: OfflineDataset, path: Path, format: Format, compress: bool, engine: Engine
 ) -> None:
     """The file appears whole or not at all, and none is ever overwritten."""
-    fingerprint = source_of(dataset).fingerprint
+    fingerprint = dataset._source.fingerprint
     if path.exists():
         if _source_of(path, format) != fingerprint:
             raise JobConflictError(f"{path} holds something else; delete it, or name another file")
@@ -90,7 +89,7 @@ def _source_of(path: Path, format: Format) -> str | None:
 
 def _scan(dataset: OfflineDataset) -> Iterator[Batch]:
     count = 0
-    for batch in source_of(dataset).scan():
+    for batch in dataset._source.scan():
         if batch.skipped:
             break
         yield batch
@@ -101,7 +100,7 @@ def _scan(dataset: OfflineDataset) -> Iterator[Batch]:
 
 def _places(batch: Batch) -> np.ndarray:
     """The numbers of a batch's variables, as a [traces, variables] matrix."""
-    variables = decoder_of(batch).variables
+    variables = batch._decoder.variables
     shown = np.flatnonzero(variables.site_table.visible[variables.sites])
     counts = np.bincount(variables.owners[shown], minlength=len(batch))
     if counts.min() != counts.max():
@@ -116,7 +115,7 @@ def _one_shape(dataset: OfflineDataset) -> list[exported.Stored]:
     first: list[Site] | None = None
     strings: set[Site] = set()
     for batch in _scan(dataset):
-        variables, places = decoder_of(batch).variables, _places(batch)
+        variables, places = batch._decoder.variables, _places(batch)
         sites = [variables.site(variable) for variable in places[0]]
         if first is None:
             first, strings = sites, {site for site in sites if site.value == forms.JSON}
@@ -156,7 +155,7 @@ def _pieces(
 
 
 def _arrays(batch: Batch, stored: Sequence[exported.Stored]) -> dict[str, Any]:
-    variables = decoder_of(batch).variables
+    variables = batch._decoder.variables
     values = {exported.ID: np.array(batch.ids, object)}
     rest = {exported.WEIGHT: batch.log_importance_weights.numpy()}
     for (site, name, parameters, strings), own in zip(stored, _places(batch).T):

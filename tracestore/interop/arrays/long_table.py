@@ -10,7 +10,7 @@ from tracestore.interop import stored_forms
 from tracestore.interop.arrays.exported import ID, WEIGHT
 from tracestore.interop.arrays.parquet import arrow
 from tracestore.jobs.executors.engine import advance
-from tracestore.loading.batch.batch import Batch, decoder_of
+from tracestore.loading.batch.batch import Batch
 from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import Site
@@ -20,7 +20,7 @@ _EXACT = 2**53
 
 def columns(batch: Batch) -> dict[str, Any]:
     """The rows are in the order of the traces, and of execution within each."""
-    pa, variables = arrow(), decoder_of(batch).variables
+    pa, variables = arrow(), batch._decoder.variables
     site_table = variables.site_table
     shown = np.flatnonzero(site_table.visible[variables.sites])
     used, codes = np.unique(variables.sites[shown], return_inverse=True)

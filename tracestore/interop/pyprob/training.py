@@ -18,7 +18,6 @@ from tracestore.loading.addresses import Address
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.held_out import require_held_out
 from tracestore.loading.online import OnlineDataset
-from tracestore.loading.source import source_of
 from tracestore.storage.fs.folder import Location
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace
@@ -106,7 +105,7 @@ class _Adapter(pyprob.nn.OfflineDataset):
         if not isinstance(dataset, OfflineDataset):
             dataset = OfflineDataset(dataset)
         self.dataset = dataset
-        order = source_of(dataset).structure_order()
+        order = dataset._source.structure_order()
         order = np.arange(len(dataset)) if order is None else order
         # pyprob's batches refuse a trace without controlled choices. Such traces sort first.
         empty = len(dataset.filter(length=0)) if len(dataset) else 0

@@ -10,7 +10,6 @@ from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_
 
 from tracestore.interop.sbi.priors import fits_stored_prior, stored_log_prior
 from tracestore.interop.sbi.simulations import Simulations
-from tracestore.loading.source import source_of
 from tracestore.simulate.densities import log_density
 from tracestore.trace.distributions.equivalents import as_distribution
 
@@ -105,7 +104,7 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
     device = method.prior.sample().device
     # With the trainer's prior, and with the stored one.
     extremes = [torch.empty(0, dtype=torch.float64)] * 2
-    for batch in source_of(simulations.dataset).scan():
+    for batch in simulations.dataset._source.scan():
         theta, log_weights = simulations.pairs(batch)[0], batch.log_importance_weights
         log_prior, log_proposal = (
             log_density(each, theta.to(device)).reshape(len(theta), -1).sum(1).cpu()

@@ -18,7 +18,6 @@ from sbi.utils.sbiutils import within_support
 from tracestore.errors import NotStackableError, UnknownFamilyError
 from tracestore.interop.sbi.simulations import Simulations
 from tracestore.loading.batch.batch import Batch
-from tracestore.loading.source import source_of
 from tracestore.simulate.densities import in_support, log_density, row_sums
 
 #: For each address of theta, the distributions and the values of some traces.
@@ -59,7 +58,7 @@ def _fits(simulations: Simulations, distribution: Any, weighted: bool) -> bool:
     given, first = None, None
     gaps, tolerance = torch.empty(0, dtype=torch.float64), _ABSOLUTE
     count, equal, is_conditional = 0, 0, False
-    for batch in source_of(simulations.dataset).scan():
+    for batch in simulations.dataset._source.scan():
         stored = stored_log_prior(simulations, batch)
         if not (known := stored.isfinite()).any():
             continue

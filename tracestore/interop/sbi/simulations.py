@@ -13,7 +13,6 @@ from tracestore.errors import NotStackableError
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.loader import make_loader
-from tracestore.loading.source import source_of
 from tracestore.trace.site import CONTROLLED, TAG, Site
 
 #: theta and x, as float32 tensors with a row for each simulation.
@@ -42,7 +41,7 @@ class Simulations:
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for the same simulations, even if their dataset was opened again."""
-        return source_of(self.dataset).fingerprint, self.theta, self.x
+        return self.dataset._source.fingerprint, self.theta, self.x
 
     def pairs(self, batch: Batch) -> Pairs:
         return _values(batch, self.theta), _values(batch, self.x)
@@ -50,7 +49,7 @@ class Simulations:
     def scan(self) -> Iterator[tuple[Pairs, torch.Tensor]]:
         """Every pair with its log importance weight, in pieces of a bounded size."""
         shapes = set()
-        for batch in source_of(self.dataset).scan():
+        for batch in self.dataset._source.scan():
             pairs = self.pairs(batch)
             shapes.add(tuple(each.shape[1:] for each in pairs))
             if len(shapes) > 1:
@@ -100,7 +99,7 @@ class Simulations:
 
     def factors(self) -> list[str]:
         """The addresses at which the model itself adds to the weights."""
-        sites = source_of(self.dataset).store.site_table.sites
+        sites = self.dataset._source.store.site_table.sites
         return sorted({site.address for site in sites if _is_factor(site)})
 
 

@@ -22,7 +22,6 @@ from tracestore.interop.webdataset.listing import (
 )
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.loading.source import source_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs import atomic
 
@@ -74,7 +73,7 @@ def export_shards(
     compress: bool,
     engine: Engine,
 ) -> list[Path]:
-    site_table = source_of(dataset).store.site_table
+    site_table = dataset._source.store.site_table
     sites = [site_table.site(number) for number in range(len(site_table.texts))]
     stems = native.member_names(sites)
     probes = range(0, len(dataset), -(-len(dataset) // _PROBES))
@@ -112,7 +111,7 @@ def _begin(shards: _Shards) -> None:
     if taken and not target.exists():
         raise JobConflictError(f"{folder} already has shards called {split!r}; {advice}")
     plan = {
-        "source": source_of(shards.dataset).fingerprint,
+        "source": shards.dataset._source.fingerprint,
         "num_traces_per_file": shards.length,
         "compress": shards.compress,
     }

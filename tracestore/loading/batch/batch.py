@@ -79,10 +79,6 @@ class Batch:
         return self._decoder.weights(0, len(self))
 
     @property
-    def mean_length_controlled(self) -> float:
-        return float(self._decoder.rows.structures()["length"].sum()) / max(len(self), 1)
-
-    @property
     def traces(self) -> list[Trace]:
         """One object for each trace, on the CPU. Far slower than the other views."""
         return self._decoder.traces(self.sources.tolist())
@@ -166,9 +162,10 @@ class Batch:
 
     def __repr__(self) -> str:
         device = f", on {self._decoder.device}" if self._decoder.device else ""
+        mean_length = self._decoder.rows.structures()["length"].sum() / max(len(self), 1)
         return (
             f"<Batch of {len(self)} traces in {len(self.sub_batches)} sub-batches, "
-            f"mean length {self.mean_length_controlled:.1f}{device}>"
+            f"mean length {mean_length:.1f}{device}>"
         )
 
 
@@ -207,15 +204,6 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
             array = values.numpy()
             for decoder, (start, stop) in zip(decoders, pairwise(edges)):
                 decoder.ready[key] = torch.from_numpy(array[start:stop])
-
-
-def decoder_of(batch: Batch) -> BatchDecoder:
-    return batch._decoder
-
-
-def staged_tensors(batch: Batch) -> Iterable[torch.Tensor]:
-    """What `to` or `pin_memory` has moved."""
-    return batch._staged_tensors().values()
 
 
 def collate(items: Batch | Iterable[Trace]) -> Batch:

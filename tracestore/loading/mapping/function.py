@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from tracestore.errors import UnstorableError
-from tracestore.loading.batch.batch import Batch, decoder_of
+from tracestore.loading.batch.batch import Batch
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.sampling.passes import Position
@@ -55,7 +55,7 @@ class SeededFunction:
             stream: Selects the random streams. By default the traces' ids and values do, so that
                 under one seed neither another part nor a second map repeats the noise.
         """
-        decoder = decoder_of(batch)
+        decoder = batch._decoder
         at = Position(0, _digest(decoder.rows) if stream is None else stream)
         result = self._seeded(at, partial(self.function, batch))
         if not isinstance(result, Mapping) or not all(isinstance(key, str) for key in result):

@@ -338,23 +338,3 @@ class _AskedAhead(Iterator[T]):
 
 
 # A cursor is the base of public classes. What a loader needs of it is no part of their interface.
-
-
-def follow(cursor: Cursor, read: Callable[[Position], Iterable[T]]) -> Generator[T, None, None]:
-    """Yields a loader's own steps, and keeps the cursor with what has been handed over."""
-    return cursor._follow(read)
-
-
-def requests_from(cursor: Cursor, position: Position) -> Iterable[Any]:
-    """What a loader's workers are to read from a position on. The cursor stays where it is."""
-    return cursor._requests(position)
-
-
-def batches_from(cursor: Cursor, position: Position) -> Iterator[Batch | None]:
-    """Makes the batches from a position on, without workers. The cursor stays where it is."""
-    return cursor._batches(position)
-
-
-def buffers_from(cursor: Cursor, position: Position) -> Buffers | None:
-    """Returns the shuffle buffers from a position on, or None if workers can't fill any."""
-    return cursor._buffers(position)

@@ -22,7 +22,7 @@ from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Options, R
 from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.shuffle import BlockLine
 from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, lost_shelves
-from tracestore.loading.source import TraceDataset, TraceSource, source_of
+from tracestore.loading.source import TraceDataset, TraceSource
 from tracestore.loading.stored import StoredTraces
 
 
@@ -296,4 +296,4 @@ def _require_source(dataset: Any) -> TraceSource:
             f"expected an OfflineDataset, not a {type(dataset).__name__}; its split() and filter() "
             "give parts that samplers take, and sort_dataset merges several"
         )
-    return source_of(dataset)
+    return dataset._source

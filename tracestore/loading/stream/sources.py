@@ -12,7 +12,6 @@ import numpy as np
 from tracestore.loading import overlap
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.selection import as_list
-from tracestore.loading.source import source_of
 from tracestore.loading.stream.schedule import ShelfSlice
 from tracestore.storage.fs.folder import Location
 from tracestore.storage.fs.patterns import expand
@@ -38,7 +37,7 @@ def open_source(
 def refuse_overlaps(datasets: list[OfflineDataset]) -> None:
     """Raises if two sources share traces, which an epoch would then have twice."""
     sample = _COMPARED_TRACES // len(datasets)
-    if pair := overlap.find_shared([source_of(dataset) for dataset in datasets], sample):
+    if pair := overlap.find_shared([dataset._source for dataset in datasets], sample):
         first, second = (f"source {place}, {datasets[place]!r}," for place in pair)
         raise ValueError(
             f"{first} and {second} share traces, which the stream would repeat. {overlap.ADVICE}. "
@@ -51,7 +50,7 @@ def join(
     observations: str | Iterable[str] | None,
     memory_limit: int | str,
 ) -> Store:
-    snapshots = [source_of(dataset).store.snapshots[0] for dataset in datasets]
+    snapshots = [dataset._source.store.snapshots[0] for dataset in datasets]
     store = Store(snapshots, memory_limit=memory_limit)
     if observations is None:
         return store
@@ -66,7 +65,7 @@ def join(
 def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
     sources, first = [], 0
     for dataset in datasets:
-        chosen, starts, members = source_of(dataset).members, source_of(dataset).store.starts, []
+        chosen, starts, members = dataset._source.members, dataset._source.store.starts, []
         for number, (start, stop) in enumerate(itertools.pairwise(starts), first):
             own = None
             if chosen is not None:
@@ -80,7 +79,7 @@ def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
 
 def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
     """A key that only other sources have isn't a mistake: this one has no such trace."""
-    own, every = source_of(dataset).store.site_table, store.site_table
+    own, every = dataset._source.store.site_table, store.site_table
     tests = where if isinstance(where := conditions.get("where"), Mapping) else ()
     for key in (*as_list(conditions.get("address")), *tests):
         if not own.knows(key) and every.knows(key):

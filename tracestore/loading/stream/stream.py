@@ -21,7 +21,6 @@ from tracestore.loading.sampling import callers
 from tracestore.loading.sampling.cursor import CYCLES, RUNS, SHUFFLED, Cursor
 from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.ranks import Ranks
-from tracestore.loading.source import source_of
 from tracestore.loading.stream import sources as stream_sources
 from tracestore.loading.stream.reader import StreamReader
 from tracestore.loading.stream.sources import Source
@@ -84,7 +83,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         items = (
             [sources] if isinstance(sources, str | os.PathLike | OfflineDataset) else list(sources)
         )
-        given = [source_of(item) for item in items if isinstance(item, OfflineDataset)]
+        given = [item._source for item in items if isinstance(item, OfflineDataset)]
         if on_damage is None:
             on_damage = given[0].policy.choice if given else "raise"
         if memory_limit is None:
@@ -117,7 +116,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     @property
     def sources(self) -> list[str]:
         """The datasets, with patterns expanded. `batch.sources` and `trace.source` point here."""
-        return [source_of(dataset).store.location for dataset in self._datasets]
+        return [dataset._source.store.location for dataset in self._datasets]
 
     @property
     def addresses(self) -> Mapping[str, Address]:
@@ -205,7 +204,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         return self._readers.of(Position(0, world_size=self._ranks().world_size)).steps
 
     def _fingerprint(self) -> str:
-        return checksummed_json.digest([source_of(each).fingerprint for each in self._datasets])
+        return checksummed_json.digest([each._source.fingerprint for each in self._datasets])
 
     @property
     def _latest(self) -> Pass:
@@ -337,20 +336,8 @@ class _Readers:
         return self.reading(position).fetch(position, position.step)
 
 
-def fetcher_of(stream: TraceStream) -> Callable[[Position], Batch | None]:
-    return stream._readers.fetch
-
-
 def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
-
-
-def datasets_of(stream: TraceStream) -> list[OfflineDataset]:
-    return stream._datasets
-
-
-def reader_of(stream: TraceStream) -> StreamReader:
-    return stream._reader
 
 
 def stream_of_parts(stream: TraceStream, parts: list[OfflineDataset]) -> TraceStream:

@@ -30,8 +30,6 @@ from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.trace import limits
 
-__all__ = ["RemoteFolder", "open_url", "redact"]
-
 logger = logging.getLogger(__name__)
 
 _COPY_BYTES = 1 << 20
