@@ -12,7 +12,7 @@ import torch
 
 import tracestore as ts
 from benchmarks import harness, with_pyprob, workloads
-from tracestore.simulate import drawing
+from tracestore.simulate.values import drawing
 
 #: About a second's worth.
 TRACES = {"gauss": 2500, "decay": 500, "grammar": 300}

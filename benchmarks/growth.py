@@ -16,7 +16,7 @@ from benchmarks import harness
 from benchmarks.scale import fresh, watched
 from tracestore.cli.main import run
 from tracestore.inference import InferenceNetwork
-from tracestore.simulate.generators import PrivateGenerators
+from tracestore.simulate.randomness.generators import PrivateGenerators
 
 
 def main():

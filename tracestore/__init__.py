@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         TraceSampler,
     )
     from tracestore.loading.stream.stream import TraceStream
-    from tracestore.simulate.simulator import record
+    from tracestore.simulate.runner import record
     from tracestore.simulate.statements import covariate, observe, sample, tag
     from tracestore.trace.distributions.codecs import register_codec
     from tracestore.trace.trace import Trace

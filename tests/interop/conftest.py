@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 
-from tracestore.simulate import simulator
+from tracestore.simulate import runner
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Elsewhere models run as in a program that has imported neither, not under Pyro's handler."""
-    with mock.patch.dict(simulator._PLUGINS, clear=Path(__file__).parent not in item.path.parents):
+    with mock.patch.dict(runner._PLUGINS, clear=Path(__file__).parent not in item.path.parents):
         return (yield)

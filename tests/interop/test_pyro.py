@@ -18,7 +18,8 @@ import tracestore as ts
 from tests.support import ROOT, branching
 from tracestore.inference import posterior
 from tracestore.interop.pyro import OfflineCSIS, to_pyro_trace
-from tracestore.simulate import pickling, simulator
+from tracestore.simulate import runner
+from tracestore.simulate.model import pickling
 from tracestore.trace import forms
 
 DATA = torch.arange(6.0)
@@ -283,8 +284,8 @@ def test_the_params_of_the_users_own_process_are_never_replaced(tmp_path, monkey
         assert ts.save_dataset(shifted, tmp_path, 1, executor=threads)[0]["sum"] == 11
     assert pyro.param("a") is held
 
-    sent = pickling.dumps(simulator.ModelRunner(shifted))
-    monkeypatch.setattr(simulator, "_PROGRAM", "another")
+    sent = pickling.dumps(runner.ModelRunner(shifted))
+    monkeypatch.setattr(runner, "_PROGRAM", "another")
     pyro.clear_param_store()
     pyro.param("a", torch.tensor(2.0))
     assert pickle.loads(sent).run()["sum"] == 12

@@ -10,7 +10,7 @@ from tests.storage.harm import contents, copy, flip, flip_record, read
 from tests.support import branching, shelves
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.generate import generate as run_generate
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.runner import ModelRunner
 
 
 def generate(path, seed=0, noise=0.1):

@@ -18,7 +18,7 @@ from tests.jobs.rig import files
 from tests.support import ROOT, branching
 from tracestore.inference import InferenceNetwork
 from tracestore.jobs import comparison, generate, outcomes
-from tracestore.simulate.code import code_digest
+from tracestore.simulate.model.code import code_digest
 from tracestore.storage.manifest import records
 
 WORK = ROOT / "tests/format/work"

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Gamma, Normal, Uniform
 
-from tracestore.simulate.drawing import draw
+from tracestore.simulate.values.drawing import draw
 
 
 class Shifted(Normal):

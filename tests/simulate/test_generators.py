@@ -17,10 +17,10 @@ from numpy.random import normal
 import tracestore as ts
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.generate import generate
-from tracestore.simulate import generators
-from tracestore.simulate.pickling import dumps, generator_types
-from tracestore.simulate.reach import reachable
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.model.pickling import dumps, generator_types
+from tracestore.simulate.model.reach import reachable
+from tracestore.simulate.randomness import generators
+from tracestore.simulate.runner import ModelRunner
 
 MODULE_LEVEL = np.random.default_rng()
 FROZEN = scipy.stats.norm()

@@ -10,7 +10,7 @@ import torch
 from torch.distributions import Categorical, Normal
 
 from tests.jobs.rig import quick
-from tracestore.simulate.model_identity import describe_call
+from tracestore.simulate.model.identity import describe_call
 
 
 @dataclass(slots=True)

@@ -9,8 +9,8 @@ import torch
 from torch.distributions import Bernoulli, Categorical, Independent, Normal, Uniform
 
 import tracestore as ts
-from tracestore.simulate import seeding
-from tracestore.simulate.seeding import borrowed_streams
+from tracestore.simulate.randomness import seeding
+from tracestore.simulate.randomness.seeding import borrowed_streams
 
 
 def everything():

@@ -10,8 +10,8 @@ from tracestore.api.written import written_dataset
 from tracestore.jobs.executors.engine import Engine, Progress
 from tracestore.jobs.generate import generate
 from tracestore.loading.dataset import OfflineDataset
-from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.runner import ModelRunner
+from tracestore.simulate.values.proposals import handler_for
 from tracestore.storage.fs.folder import Location
 
 

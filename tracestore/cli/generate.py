@@ -21,12 +21,12 @@ from tracestore.cli import options
 from tracestore.cli.outcome import report_outcome
 from tracestore.errors import SimulatorError
 from tracestore.jobs.executors.forking import can_fork, native_threads, without_forks
-from tracestore.simulate.directory import WorkingDirectory
-from tracestore.simulate.pickling import dumps
+from tracestore.simulate.model.directory import WorkingDirectory
+from tracestore.simulate.model.pickling import dumps
 from tracestore.storage.fs.folder import local_path
 
 if TYPE_CHECKING:
-    from tracestore.simulate.simulator import ModelRunner
+    from tracestore.simulate.runner import ModelRunner
 
 
 @click.command()
@@ -73,9 +73,9 @@ def generate(
     it is a program, in whose command {address} stands for the ZeroMQ address to serve.
     """
     from tracestore.jobs.generate import generate as run
-    from tracestore.simulate.files import flush_files
-    from tracestore.simulate.proposals import handler_for
-    from tracestore.simulate.simulator import ModelRunner
+    from tracestore.simulate.model.files import flush_files
+    from tracestore.simulate.runner import ModelRunner
+    from tracestore.simulate.values.proposals import handler_for
 
     given = [*models] if ppx is None else [*models, ppx]
     if len(given) != 1:

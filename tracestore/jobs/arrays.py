@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.distributions.batched import capture_rows

@@ -29,12 +29,12 @@ from tracestore.jobs.repeats import refuse_repeats
 from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import Simulation
 from tracestore.jobs.stored_runs import comparable_runs, runs_of
-from tracestore.simulate.code import code_digest, keep_digest, may_draw_with_fixed_seed
-from tracestore.simulate.files import flush_files
-from tracestore.simulate.generators import SEEDING
-from tracestore.simulate.model_identity import Call, arguments_digest, describe_value
-from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import ModelRunner, stop_program, warn_of_unknown_families
+from tracestore.simulate.model.code import code_digest, keep_digest, may_draw_with_fixed_seed
+from tracestore.simulate.model.files import flush_files
+from tracestore.simulate.model.identity import Call, arguments_digest, describe_value
+from tracestore.simulate.randomness.generators import SEEDING
+from tracestore.simulate.randomness.seeding import fresh_seed
+from tracestore.simulate.runner import ModelRunner, stop_program, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path

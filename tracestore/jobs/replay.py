@@ -16,8 +16,8 @@ from tracestore.jobs.hidden_state import ADVICE, find_hidden_state
 from tracestore.jobs.outcomes import Quantity, differences, run_again, run_check
 from tracestore.jobs.simulation import Simulation
 from tracestore.jobs.stored_runs import StoredRuns
-from tracestore.simulate.generators import SEEDING
-from tracestore.simulate.proposals import handler_for
+from tracestore.simulate.randomness.generators import SEEDING
+from tracestore.simulate.values.proposals import handler_for
 
 
 def require_same_model(

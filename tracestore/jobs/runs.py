@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from tracestore.errors import RepeatedDrawsError, SimulatorError, UnstorableError
 from tracestore.jobs.executors.isolation import IDLE
 from tracestore.redaction import without_folders
-from tracestore.simulate.code import texts_in
-from tracestore.simulate.files import close_files_at_exit
-from tracestore.simulate.programs import ProgramError, UnreachableError
-from tracestore.simulate.recorder import TooLongError
-from tracestore.simulate.run_size import OversizedRunError
-from tracestore.simulate.seeding import Streams, borrowed_streams
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.model.code import texts_in
+from tracestore.simulate.model.files import close_files_at_exit
+from tracestore.simulate.model.programs import ProgramError, UnreachableError
+from tracestore.simulate.randomness.seeding import Streams, borrowed_streams
+from tracestore.simulate.recording.recorder import TooLongError
+from tracestore.simulate.recording.run_size import OversizedRunError
+from tracestore.simulate.runner import ModelRunner
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.columns import make_column
 from tracestore.storage.columnar.packing import Packer

@@ -13,9 +13,9 @@ from tracestore.errors import SimulatorError, UnstorableError
 from tracestore.jobs.executors.engine import advance, should_isolate
 from tracestore.jobs.executors.isolation import CrashError, Isolated
 from tracestore.jobs.runs import Piece, Request, Runs
-from tracestore.simulate.files import flush_files
-from tracestore.simulate.programs import UnreachableError
-from tracestore.simulate.simulator import ModelRunner, stop_program
+from tracestore.simulate.model.files import flush_files
+from tracestore.simulate.model.programs import UnreachableError
+from tracestore.simulate.runner import ModelRunner, stop_program
 from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import Failure
 from tracestore.storage.shelf.writer import CHUNK_BYTES

@@ -13,7 +13,7 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError
 from tracestore.jobs.draws import picked, with_used_sites
 from tracestore.jobs.outcomes import Quantity, RunOutcome, outcomes_of
-from tracestore.simulate.model_identity import Call
+from tracestore.simulate.model.identity import Call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder

@@ -24,7 +24,7 @@ from tracestore.jobs.reruns import (
     refuse_sorted_copies,
     withdraw,
 )
-from tracestore.simulate.simulator import warn_of_unknown_families
+from tracestore.simulate.runner import warn_of_unknown_families
 from tracestore.storage.columnar.packing import Packer
 from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.fs.folder import Location, local_path

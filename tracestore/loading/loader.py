@@ -139,7 +139,7 @@ class TraceLoader:
             # No name refers to a buffer, so each is freed before the next is read.
             steps = chain.from_iterable(map(itemgetter(1), self._filled(self._workers, buffers)))
         else:
-            requests = self.sampler._requests(position)
+            requests: Iterable[Any] = self.sampler._requests(position)
             if isinstance(self.dataset, OnlineDataset):
                 requests = zip(repeat(position.epoch), requests)
             steps, must_pin = self._from_workers(self._workers, requests), False

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from tracestore.loading.sampling.passes import Position
-from tracestore.simulate.generators import PrivateGenerators
-from tracestore.simulate.seeding import borrowed_streams
+from tracestore.simulate.randomness.generators import PrivateGenerators
+from tracestore.simulate.randomness.seeding import borrowed_streams
 
 T = TypeVar("T")
 _DEVICES = ("cuda", "xpu")

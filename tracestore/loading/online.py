@@ -22,10 +22,10 @@ from tracestore.loading.portable import Portable
 from tracestore.loading.repeat_check import RepeatCheck
 from tracestore.loading.sampling.counters import SharedCounters
 from tracestore.loading.source import TraceDataset
-from tracestore.simulate.code import may_draw_with_fixed_seed
-from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.seeding import fresh_seed
-from tracestore.simulate.simulator import ModelRunner, warn_of_unknown_families
+from tracestore.simulate.model.code import may_draw_with_fixed_seed
+from tracestore.simulate.randomness.seeding import fresh_seed
+from tracestore.simulate.runner import ModelRunner, warn_of_unknown_families
+from tracestore.simulate.values.proposals import handler_for
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows, unite

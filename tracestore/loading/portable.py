@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 
-from tracestore.simulate.pickling import dumps
+from tracestore.simulate.model.pickling import dumps
 
 
 class Portable:

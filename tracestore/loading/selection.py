@@ -13,7 +13,7 @@ from tracestore.arguments import whole_number
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.stored import StoredTraces
 from tracestore.redaction import without_folders
-from tracestore.simulate.model_identity import describe_call
+from tracestore.simulate.model.identity import describe_call
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store, ignoring_damage

@@ -15,7 +15,7 @@ from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.hidden_state import guard_restarts, refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch, joined
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.runner import ModelRunner
 from tracestore.storage.manifest.records import Failure
 
 

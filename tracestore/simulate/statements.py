@@ -1,10 +1,14 @@
-"""The statements of a model."""
+"""The statements of a model.
+
+This module can't move: a job describes a model's arguments by their qualified names, and a model
+may take these functions as arguments.
+"""
 
 from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from tracestore.simulate.recorder import active_recorder, note_unrecorded
+from tracestore.simulate.recording.recorder import active_recorder, note_unrecorded
 
 T = TypeVar("T")
 

@@ -40,7 +40,7 @@ from tracestore.inference.network.slots import (
     describe_categories,
     describe_numbers,
 )
-from tracestore.simulate.densities import log_density, row_sums
+from tracestore.simulate.values.densities import log_density, row_sums
 
 #: Row `k` keeps the latest `k` lags.
 _LATEST = torch.ones(LAGS + 1, LAGS, dtype=torch.float32).tril(-1).flip(1)

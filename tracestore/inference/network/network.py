@@ -36,7 +36,7 @@ from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.survey.blueprint import draw_up
 from tracestore.inference.survey.sample import draw_sample
 from tracestore.loading.held_out import never_held_out
-from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.randomness.seeding import fresh_seed
 
 
 class Arguments(NamedTuple):

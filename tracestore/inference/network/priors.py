@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tracestore.inference.network.scaling import Scaling
 from tracestore.inference.network.supports import Noise, free_prior, moments, without_wrappers
-from tracestore.simulate.densities import in_float64, log_density, row_sums
+from tracestore.simulate.values.densities import in_float64, log_density, row_sums
 from tracestore.trace.distributions.equivalents import to_stored
 
 REAL, COUNT, CATEGORY = "real", "count", "category"

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn import functional as F
 
-from tracestore.simulate.densities import log_density, row_sums
+from tracestore.simulate.values.densities import log_density, row_sums
 
 #: Returns uniform random numbers in the shape of a tensor.
 Noise = Callable[[Tensor], Tensor]

@@ -14,8 +14,8 @@ from tracestore.inference.network.priors import COUNT, Categories, Numbers, as_p
 from tracestore.inference.refining.mixture import WIDE_SHARE, RunMixture, category_probs
 from tracestore.inference.refining.table import ChoiceKey, describe, to_elements
 from tracestore.inference.sampling.proposals import prior_draws, where_rows
-from tracestore.simulate.densities import row_sums
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.densities import row_sums
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
 
 class FittedProposal(Handler):

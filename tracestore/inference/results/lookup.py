@@ -16,7 +16,7 @@ from tracestore.inference.results.marginal import Marginal
 from tracestore.inference.survey.sample import some_of, unique_names
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.by_address import AddressBatch
-from tracestore.simulate.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of
 
 
 class Marginals:

@@ -29,7 +29,7 @@ from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.batch.batch import joined, reweighted_rows
 from tracestore.loading.sample import sample_batches
-from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.randomness.seeding import fresh_seed
 
 #: The joint ranks are among so many of the draws, since scoring one encodes its observations anew.
 _SCORED_DRAWS = 19

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tracestore.inference.sampling.given import exactly
-from tracestore.simulate.densities import like_draws, log_density
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.densities import like_draws, log_density
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.values import numeric_tensor
 
 #: A handler counts all controlled choices under the first key, and those from the prior under the

@@ -17,7 +17,7 @@ from tracestore.inference.network.core import Core
 from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.results.checks import Check
 from tracestore.inference.sampling.runner import Runner
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.values import numeric_tensor
 
 #: Fewer runs or elements than this show nothing.

@@ -18,9 +18,9 @@ from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.network.script import dtype_of, proposed_choices, saved_prior, traces_of
 from tracestore.inference.sampling.given import exactly, keys_by_address
 from tracestore.inference.sampling.proposals import NetworkProposal
-from tracestore.simulate.densities import in_support, like_draws, row_sums
-from tracestore.simulate.handlers import Statement
-from tracestore.simulate.seeding import borrowed_streams
+from tracestore.simulate.randomness.seeding import borrowed_streams
+from tracestore.simulate.values.densities import in_support, like_draws, row_sums
+from tracestore.simulate.values.handlers import Statement
 
 #: A piece has at most so many draws, so many drawn numbers and so many observed numbers.
 _DRAWS, _DRAWN_NUMBERS, _OBSERVED_NUMBERS = 24_000, 2_000_000, 200_000

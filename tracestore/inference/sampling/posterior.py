@@ -25,9 +25,9 @@ from tracestore.inference.sampling.weighted import ImportanceSampler
 from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.randomness.seeding import fresh_seed
+from tracestore.simulate.values.handlers import Handler
+from tracestore.simulate.values.proposals import handler_for
 
 #: Fewer runs than this can't fail a check, so this many are made, and the first few returned.
 _FEWEST_CHECKED = 40

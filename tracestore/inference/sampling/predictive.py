@@ -18,7 +18,7 @@ from tracestore.inference.sampling.fresh_runs import DrawingObservations
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
-from tracestore.simulate.handlers import Statement, Weighted
+from tracestore.simulate.values.handlers import Statement, Weighted
 
 _DIVERGED = "diverged: "
 #: A run is repeated so often to see what its tags depend on.

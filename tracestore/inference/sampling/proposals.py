@@ -33,8 +33,8 @@ from tracestore.inference.sampling.history import History, Rows
 from tracestore.inference.sampling.plain_priors import PLAIN_KINDS, draw_plainly, plain_base
 from tracestore.inference.sampling.scalars import ScalarSteps
 from tracestore.inference.sampling.steps import ChoiceStep, Fixed
-from tracestore.simulate.densities import in_float64, like_draws, log_density, row_sums
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.densities import in_float64, like_draws, log_density, row_sums
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.distributions.equivalents import to_stored
 
 #: About this share of the weighted runs has a draw that doesn't come from the network.

@@ -18,7 +18,7 @@ from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling.conditioning import ObservationRoles, noted
 from tracestore.inference.sampling.given import exactly
 from tracestore.inference.sampling.trials import Dependence, Trials
-from tracestore.simulate.densities import like_draws
+from tracestore.simulate.values.densities import like_draws
 
 
 class RoleFinder:

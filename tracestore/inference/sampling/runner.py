@@ -14,9 +14,9 @@ from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.hidden_state import refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.simulating import Simulated, simulate_batch
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.programs import UnreachableError
-from tracestore.simulate.simulator import ModelRunner, stop_program
+from tracestore.simulate.model.programs import UnreachableError
+from tracestore.simulate.runner import ModelRunner, stop_program
+from tracestore.simulate.values.handlers import Handler
 
 
 @dataclass

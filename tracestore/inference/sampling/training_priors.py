@@ -10,8 +10,8 @@ import torch
 
 from tracestore.inference.network.priors import as_prior
 from tracestore.inference.sampling.proposals import prior_draws, where_rows
-from tracestore.simulate.densities import log_density, row_sums
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.densities import log_density, row_sums
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.distributions.equivalents import to_stored
 
 #: Counted with the address of a choice whose prior reaches beyond that of training.

@@ -16,7 +16,7 @@ import xxhash
 from tracestore.inference.sampling.conditioning import SCORED, Conditioning, ObservationRoles
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.simulating import Simulated
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
 #: Trials go on until each observation has been in so many runs, out of at most so many. A
 #: vectorized model makes so many at a time.

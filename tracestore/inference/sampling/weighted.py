@@ -34,9 +34,9 @@ from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE, NetworkProp
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.batch.batch import joined, reweighted_rows
 from tracestore.loading.simulating import Simulated
-from tracestore.simulate.densities import log_density, row_sums
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.proposals import Proposals
+from tracestore.simulate.values.densities import log_density, row_sums
+from tracestore.simulate.values.handlers import Handler
+from tracestore.simulate.values.proposals import Proposals
 
 #: A result is weak if less than this share of its runs counts. With up to so many elements in a
 #: run, refining is quick and nearly always helps, so the second share applies.

@@ -23,7 +23,7 @@ from tracestore.inference.v1.blueprint import V1Blueprint, stored_prior
 from tracestore.inference.v1.encoders import Observations
 from tracestore.inference.v1.heads import Head, make_head
 from tracestore.inference.v1.priors import Coded, V1Prior, stand_in
-from tracestore.simulate.densities import row_sums
+from tracestore.simulate.values.densities import row_sums
 
 
 class _FamilyGroup(NamedTuple):

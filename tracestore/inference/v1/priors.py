@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from tracestore.inference.v1.supports import at_edge, moments, standardization
-from tracestore.simulate.densities import log_density
+from tracestore.simulate.values.densities import log_density
 from tracestore.trace.distributions.equivalents import to_stored
 
 #: A vector of up to this many elements is proposed as a whole, and a wider one element by element.

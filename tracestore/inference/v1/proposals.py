@@ -18,8 +18,8 @@ from tracestore.inference.v1.encoders import find, label
 from tracestore.inference.v1.heads import Head, prior_where
 from tracestore.inference.v1.priors import Coded, Continuous, V1Prior, as_prior
 from tracestore.inference.v1.scalars import V1ScalarSteps
-from tracestore.simulate.densities import like_draws
-from tracestore.simulate.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.densities import like_draws
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
 #: A stand-in ends where its dataset did, so this share of the draws is from the model's own prior.
 _OWN_SHARE = 0.02

@@ -21,7 +21,7 @@ from tracestore.interop.ppx import messages
 from tracestore.interop.ppx.connection import Connection
 from tracestore.jobs.executors.child import ChildDiedError
 from tracestore.jobs.executors.isolation import explain_timeout
-from tracestore.simulate.programs import ProgramError, UnreachableError
+from tracestore.simulate.model.programs import ProgramError, UnreachableError
 
 logger = logging.getLogger(__name__)
 

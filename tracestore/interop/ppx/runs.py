@@ -13,7 +13,7 @@ from tracestore.interop.ppx import messages
 from tracestore.interop.ppx.messages import Message, MessageKind
 from tracestore.interop.ppx.process import Process
 from tracestore.interop.ppx.tensors import as_distribution, as_tensor, watch_rounding
-from tracestore.simulate.recorder import Recorder
+from tracestore.simulate.recording.recorder import Recorder
 from tracestore.trace.site import CACHED_SITES, TAG, UNCONTROLLED
 from tracestore.trace.variable import Variable
 

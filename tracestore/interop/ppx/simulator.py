@@ -11,9 +11,9 @@ import torch
 
 from tracestore.interop.ppx import runs
 from tracestore.interop.ppx.process import PLACEHOLDER, Process
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.programs import Program
-from tracestore.simulate.recorder import Recorder, active_recorder
+from tracestore.simulate.model.programs import Program
+from tracestore.simulate.recording.recorder import Recorder, active_recorder
+from tracestore.simulate.values.handlers import Handler
 from tracestore.trace.rounding import RoundingCheck
 
 Word = str | os.PathLike[str]

@@ -10,8 +10,8 @@ import torch
 
 from tracestore.interop.pyprob.distributions import to_torch
 from tracestore.interop.pyprob.pruned import is_factor
-from tracestore.simulate.handlers import Statement
-from tracestore.simulate.recorder import Recorder
+from tracestore.simulate.recording.recorder import Recorder
+from tracestore.simulate.values.handlers import Statement
 
 #: About how much memory one of pyprob's variables takes beside its value.
 _VARIABLE_BYTES = 2000

@@ -18,7 +18,7 @@ from tracestore.interop.pyprob.pruned import WeightSurvey, doubtful_variables, u
 from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.simulate.simulator import warn_of_unknown_families
+from tracestore.simulate.runner import warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import LocalFolder, Location, is_url, local_path

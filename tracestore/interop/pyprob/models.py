@@ -12,9 +12,9 @@ import pyprob
 
 from tracestore.interop.pyprob import handling, remote
 from tracestore.interop.pyprob.traces import convert
-from tracestore.simulate.handlers import Handler, InflatedPrior
-from tracestore.simulate.recorder import Recorder
-from tracestore.simulate.simulator import Runner
+from tracestore.simulate.recording.recorder import Recorder
+from tracestore.simulate.runner import Runner
+from tracestore.simulate.values.handlers import Handler, InflatedPrior
 
 
 def runner(model: Any) -> Runner | None:

@@ -11,7 +11,7 @@ from typing import Any
 from pyprob.remote import ModelServer
 
 from tracestore.interop.ppx.connection import Connection
-from tracestore.simulate.programs import ProgramError, UnreachableError
+from tracestore.simulate.model.programs import ProgramError, UnreachableError
 
 #: A simulator that was started together with the job has this long to open its socket.
 _CONNECT_SECONDS = 20

@@ -18,9 +18,9 @@ from tracestore.interop.pyro import sites
 from tracestore.interop.pyro.observations import ObservationCheck
 from tracestore.interop.pyro.params import initial_value
 from tracestore.interop.pyro.trials import TrialHandler
-from tracestore.simulate.densities import log_density
-from tracestore.simulate.handlers import Handler, Statement
-from tracestore.simulate.recorder import Recorder, active_recorder, note_unrecorded
+from tracestore.simulate.recording.recorder import Recorder, active_recorder, note_unrecorded
+from tracestore.simulate.values.densities import log_density
+from tracestore.simulate.values.handlers import Handler, Statement
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED
 

@@ -21,8 +21,8 @@ from tracestore.interop.pyro.listener import Listener
 from tracestore.interop.pyro.observations import ObservationCheck
 from tracestore.interop.pyro.params import adopt_state, export_state, reinitialize
 from tracestore.interop.pyro.trials import RunTrial, TrialHandler
-from tracestore.simulate.recorder import Recorder
-from tracestore.simulate.simulator import RepeatRun, Runner
+from tracestore.simulate.recording.recorder import Recorder
+from tracestore.simulate.runner import RepeatRun, Runner
 
 __all__ = ["CODECS", "adopt_state", "export_state", "runner"]
 

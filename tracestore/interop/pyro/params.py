@@ -22,9 +22,9 @@ from pyro.nn import PyroModule
 
 from tracestore.errors import UnstorableError
 from tracestore.interop.pyro.trials import RunTrial, TrialHandler, differ, select, values_of
-from tracestore.simulate.numbering import closure, is_users, names_in
-from tracestore.simulate.reach import by_path, reachable
-from tracestore.simulate.seeding import borrowed_streams
+from tracestore.simulate.model.reach import by_path, reachable
+from tracestore.simulate.randomness.numbering import closure, is_users, names_in
+from tracestore.simulate.randomness.seeding import borrowed_streams
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 #: How many trials look for a param on a branch that the model takes by its own draws.

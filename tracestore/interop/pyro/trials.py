@@ -14,10 +14,10 @@ import pyro
 import torch
 from xxhash import xxh3_64_intdigest
 
-from tracestore.simulate.handlers import Handler, Statement, Weighted
-from tracestore.simulate.scalars import scalar_variable
-from tracestore.simulate.seeding import Streams, borrowed_streams
-from tracestore.simulate.simulator import ModelRunner
+from tracestore.simulate.randomness.seeding import Streams, borrowed_streams
+from tracestore.simulate.recording.scalars import scalar_variable
+from tracestore.simulate.runner import ModelRunner
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.values import numeric_tensor
 
 #: A loop that the model ends by its own draws may never end in a trial.

@@ -10,7 +10,7 @@ from sbi.utils.sbiutils import nle_nre_apt_msg_on_invalid_x, npe_msg_on_invalid_
 
 from tracestore.interop.sbi.priors import fits_stored_prior, stored_log_prior
 from tracestore.interop.sbi.simulations import Simulations
-from tracestore.simulate.densities import log_density
+from tracestore.simulate.values.densities import log_density
 from tracestore.trace.distributions.equivalents import as_distribution
 
 # How far a stored log weight may stray from the expected one. A proposal may normalize its

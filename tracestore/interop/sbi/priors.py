@@ -18,7 +18,7 @@ from sbi.utils.sbiutils import within_support
 from tracestore.errors import NotStackableError, UnknownFamilyError
 from tracestore.interop.sbi.simulations import Simulations
 from tracestore.loading.batch.batch import Batch
-from tracestore.simulate.densities import in_support, log_density, row_sums
+from tracestore.simulate.values.densities import in_support, log_density, row_sums
 
 #: For each address of theta, the distributions and the values of some traces.
 _Parts = list[tuple[Any, torch.Tensor]]

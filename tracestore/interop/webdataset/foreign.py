@@ -20,7 +20,7 @@ from tracestore.interop.optional import require
 from tracestore.interop.webdataset import native
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
-from tracestore.simulate.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of
 from tracestore.trace import limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 from tracestore.trace.trace import Trace

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple, NoReturn
 import cloudpickle
 
 from tracestore.jobs.executors.forking import can_fork, die_with, reopen_inputs
-from tracestore.simulate.pickling import dumps
+from tracestore.simulate.model.pickling import dumps
 
 #: Sends the parent a message in the middle of a request.
 Tell = Callable[[Any], None]

@@ -15,7 +15,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.child import ChildDiedError, Tell, Warned
 from tracestore.jobs.executors.pool import run_in_pool
-from tracestore.simulate.pickling import dumps
+from tracestore.simulate.model.pickling import dumps
 
 #: Called with the number of traces done and the total, if that is known.
 Progress = Callable[[int, int | None], None]

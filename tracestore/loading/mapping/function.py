@@ -16,7 +16,7 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.sampling.passes import Position
-from tracestore.simulate.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import VALUES
 from tracestore.storage.columnar.observations import NewObservation, with_observations

@@ -21,9 +21,9 @@ from tracestore.loading.mapping.comparing import ROUNDING, differences, observat
 from tracestore.loading.mapping.function import Function, SeededFunction
 from tracestore.loading.mapping.trial import MapTrial, try_function
 from tracestore.loading.stored import StoredTraces
-from tracestore.simulate.code import code_digest, keep_digest
-from tracestore.simulate.model_identity import describe_call
-from tracestore.simulate.seeding import fresh_seed
+from tracestore.simulate.model.code import code_digest, keep_digest
+from tracestore.simulate.model.identity import describe_call
+from tracestore.simulate.randomness.seeding import fresh_seed
 from tracestore.storage.block_cache import BlockCache
 from tracestore.storage.columnar.rows import Rows, unite
 from tracestore.storage.manifest.records import Failure, Plan

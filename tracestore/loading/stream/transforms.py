@@ -18,7 +18,7 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.portable import Portable
 from tracestore.loading.sampling.passes import Position
-from tracestore.simulate.pickling import dumps
+from tracestore.simulate.model.pickling import dumps
 from tracestore.trace.trace import Trace
 
 # The check for draws that can't be seeded tries some traces, and then one of them many times.

@@ -21,7 +21,7 @@ _SENDERS = {
     "multiprocessing.reduction",
     "distributed.protocol.pickle",
     "joblib.externals.loky.backend.reduction",
-    "tracestore.simulate.pickling",
+    "tracestore.simulate.model.pickling",
 }
 #: The options whose text says where the data is. Any other text may be a secret.
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "project", "account_name", "host"}

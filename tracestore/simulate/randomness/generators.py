@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.simulate.numbering import needs_no_seed, numbered_generators
-from tracestore.simulate.pickling import generator_types
-from tracestore.simulate.reach import by_path, reachable
+from tracestore.simulate.model.pickling import generator_types
+from tracestore.simulate.model.reach import by_path, reachable
+from tracestore.simulate.randomness.numbering import needs_no_seed, numbered_generators
 
 #: What selects a generator's stream: its number, or else the path from the model to it.
 Name = int | str

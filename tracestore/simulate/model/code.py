@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.simulate.numbering import is_users, names_in
-from tracestore.simulate.pickling import generator_types
-from tracestore.simulate.reach import PLAIN, references
+from tracestore.simulate.model.pickling import generator_types
+from tracestore.simulate.model.reach import PLAIN, references
+from tracestore.simulate.randomness.numbering import is_users, names_in
 
 _MOST_REFERENCES, _MOST_NUMBERS = 10_000, 1000
 _SEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "PRNGKey", "srand"}

@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.densities import in_support
-from tracestore.simulate.drawing import draw
-from tracestore.simulate.handlers import Handler, Statement, Weighted
-from tracestore.simulate.recorder import Recorder, TooLongError, address_of, plain_name
-from tracestore.simulate.some_rows import SomePriors, SomeRows, among_draws, by_row, is_on_cpu
+from tracestore.simulate.recording.recorder import Recorder, TooLongError, address_of, plain_name
+from tracestore.simulate.recording.some_rows import (
+    SomePriors,
+    SomeRows,
+    among_draws,
+    by_row,
+    is_on_cpu,
+)
+from tracestore.simulate.values.densities import in_support
+from tracestore.simulate.values.drawing import draw
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace import limits
 from tracestore.trace.distributions.batched import capture_rows, restore_rows
 from tracestore.trace.executed import Executed, byte_rows, take_rows

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.simulate.numbering import closure, is_users, names_in
+from tracestore.simulate.randomness.numbering import closure, is_users, names_in
 
 #: A step's label, and where it leads.
 _Step = tuple[Any, Any]

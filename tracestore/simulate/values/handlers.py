@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributions import Categorical, Independent, Normal
 
-from tracestore.simulate.densities import row_sums
-from tracestore.simulate.drawing import draw
+from tracestore.simulate.values.densities import row_sums
+from tracestore.simulate.values.drawing import draw
 from tracestore.trace.values import numeric_tensor
 
 #: A value, and what it adds to the log weight: a number, or a tensor with one for each row.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from tracestore.simulate.densities import in_support, log_density
+from tracestore.simulate.values.densities import in_support, log_density
 
 
 class SomeRows:

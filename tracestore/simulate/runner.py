@@ -15,17 +15,17 @@ from typing import Any
 
 from tracestore.arguments import whole_number
 from tracestore.lazy import cached_property
-from tracestore.simulate.directory import WorkingDirectory
-from tracestore.simulate.fixed_seeds import FixedSeedCheck
-from tracestore.simulate.generators import PrivateGenerators
-from tracestore.simulate.handlers import Handler
-from tracestore.simulate.model_identity import Call, describe_call
-from tracestore.simulate.programs import Program
-from tracestore.simulate.proposals import handler_for
-from tracestore.simulate.reach import reachable
-from tracestore.simulate.recorder import Recorder, unrecorded_error
-from tracestore.simulate.run_size import OversizedRunError, StopRun
-from tracestore.simulate.vectorized import VectorizedRecorder
+from tracestore.simulate.model.directory import WorkingDirectory
+from tracestore.simulate.model.identity import Call, describe_call
+from tracestore.simulate.model.programs import Program
+from tracestore.simulate.model.reach import reachable
+from tracestore.simulate.randomness.fixed_seeds import FixedSeedCheck
+from tracestore.simulate.randomness.generators import PrivateGenerators
+from tracestore.simulate.recording.recorder import Recorder, unrecorded_error
+from tracestore.simulate.recording.run_size import OversizedRunError, StopRun
+from tracestore.simulate.recording.vectorized import VectorizedRecorder
+from tracestore.simulate.values.handlers import Handler
+from tracestore.simulate.values.proposals import handler_for
 from tracestore.trace import limits
 from tracestore.trace.distributions import codecs
 from tracestore.trace.rounding import RoundingCheck
@@ -61,6 +61,15 @@ class RepeatRun(Exception):
 
 @dataclass
 class ModelRunner:
+    """Runs a model of any supported framework, and returns what each run recorded.
+
+    Attributes:
+        handler: Decides where the values of the choices come from.
+        prune: Whether to record only what training needs.
+        max_length: The most choices that a run may make, or None for the default limit.
+        tags: Values to add to every trace, by name.
+    """
+
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)

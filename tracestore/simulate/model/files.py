@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from tracestore.simulate.reach import reachable
+from tracestore.simulate.model.reach import reachable
 
 _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedIOBase)
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints
 
-from tracestore.simulate.densities import in_support, like_draws, log_density
-from tracestore.simulate.handlers import Handler, InflatedPrior, Statement, Weighted
-from tracestore.simulate.model_identity import describe_value
+from tracestore.simulate.model.identity import describe_value
+from tracestore.simulate.values.densities import in_support, like_draws, log_density
+from tracestore.simulate.values.handlers import Handler, InflatedPrior, Statement, Weighted
 from tracestore.trace.distributions.equivalents import as_distribution, to_stored
 
 #: How many candidates are drawn where the prior may rule some out, and how many numbers at most.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracestore.errors import SimulatorError
-from tracestore.simulate.recorder import Recorder
+from tracestore.simulate.recording.recorder import Recorder
 
 
 class ProgramError(SimulatorError):

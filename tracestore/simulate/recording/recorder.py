@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from tracestore.errors import UnstorableError
-from tracestore.simulate.drawing import draw
-from tracestore.simulate.handlers import Handler, Statement, Weighted
-from tracestore.simulate.run_size import RunSize
-from tracestore.simulate.scalars import Scalars, read_scalars, scalar_variable
+from tracestore.simulate.recording.run_size import RunSize
+from tracestore.simulate.recording.scalars import Scalars, read_scalars, scalar_variable
+from tracestore.simulate.values.drawing import draw
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.rounding import RoundingCheck
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, UNCONTROLLED
 from tracestore.trace.trace import RESULT_ADDRESS, Trace
