@@ -144,7 +144,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(place: str, by_value: bool) -> ModuleType:
-    """As Python would run it, with its neighbours importable, but not as `__main__`.
+    """Imports a file as Python would run it, with its neighbours importable, but not as `__main__`.
 
     Workers on other machines lack the file, and get its code by value. Local ones import it, so
     that its globals may be things that can't be pickled, such as a native library.

@@ -131,7 +131,7 @@ def _earlier_sources(jobs: list[Job]) -> set[str]:
 
 
 def _integer_latents_in(path: Path) -> set[str]:
-    """Of earlier imports of shards, finished or not, which kept JSON's integers as int64."""
+    """Returns the latents that earlier imports of shards, finished or not, stored as int64."""
     if not path.is_dir():
         return set()
     found = lifecycle.prepare(path)
@@ -182,7 +182,7 @@ def _is_pyprob(inputs: list[Input]) -> bool:
 
 
 def _kind(file: Input) -> str | None:
-    """By the name alone. None for a folder, other than a zarr store."""
+    """Returns the kind of input that a name shows, or None for a folder that isn't a zarr store."""
     if formats.format_of(file):
         return "arrays"
     if file.is_remote or not os.path.isdir(file.location):
@@ -197,7 +197,8 @@ def _with_formats(files: list[Input]) -> _Files:
 
 
 def _arrays_in(folder: Input, files: list[Input]) -> _Files:
-    """Those of one format. A folder's .npz files come first, and its text, often notes, last."""
+    """Returns a folder's files of one format. It prefers .npz files, and takes text last, since
+    text files are often notes."""
     every = _with_formats(files)
     kinds = {format for _, format in every}
     kinds = kinds & {formats.NPZ} or kinds - {formats.TABLE} or kinds

@@ -11,7 +11,10 @@ from tracestore.jobs.results import quoted
 
 @dataclass(frozen=True)
 class FieldSelection:
-    """Its methods take all the spellings of one thing, such as `x.npy` and `x`."""
+    """Which fields to import, under which names, and which of them are latents.
+
+    Its methods take all the spellings of one field, such as `x.npy` and `x`.
+    """
 
     select: frozenset[str]
     rename: dict[str, str]

@@ -26,7 +26,8 @@ def parameters(site: Site) -> list[tuple[str, Form, int]]:
 
 
 def parameter_arrays(variables: VariableIndex, own: np.ndarray, site: Site) -> list[np.ndarray]:
-    """Those arrays, with a row for each of some variables that have the forms of `site`."""
+    """Returns the parameters and notes of some variables with the forms of `site`, a row for
+    each."""
     data, arrays = variables.distributions(own, site), []
     if site.notes_size:
         notes = b"".join(variables.contents(variable)[3] for variable in own)
@@ -43,7 +44,7 @@ def exported_dtype(form: Form) -> np.dtype:
 
 
 def to_array(form: Form, matrix: np.ndarray) -> np.ndarray:
-    """From a [values, bytes] matrix."""
+    """Turns a [values, bytes] matrix into an array of values of this form."""
     data = np.ascontiguousarray(matrix).reshape(-1).view(forms.CARRIERS[form[1]])
     if form[1] == "bfloat16":
         data = (data.astype(np.uint32) << 16).view(np.float32)

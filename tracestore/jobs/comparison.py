@@ -128,13 +128,16 @@ class Comparison:
 
     def _drop_unsteady(self) -> None:
         """Unsteady values may also decide which statements a run has."""
-        for number in list(self._changed) if self.unsteady else ():
-            both = self._old[number].numbers.keys() & self._new[number].numbers.keys()
-            self._changed[number] = [
-                each for each in self._changed[number] if each in both and each not in self.unsteady
-            ]
-            if not self._changed[number]:
-                del self._changed[number]
+        if self.unsteady:
+            for number in list(self._changed):
+                both = self._old[number].numbers.keys() & self._new[number].numbers.keys()
+                self._changed[number] = [
+                    each
+                    for each in self._changed[number]
+                    if each in both and each not in self.unsteady
+                ]
+                if not self._changed[number]:
+                    del self._changed[number]
 
 
 def _sample(outcomes: Mapping[int, RunOutcome], quantity: Quantity) -> np.ndarray:

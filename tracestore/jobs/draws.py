@@ -98,7 +98,10 @@ class DrawDigests:
         self._kinds: set[str] = set()
 
     def add(self, rows: Rows, in_order: bool = False) -> None:
-        """With `in_order`, the traces count as one seed's, in the order in which they come."""
+        """Adds the digests of some traces.
+
+        With `in_order`, the traces count as one seed's, in the order in which they come.
+        """
         variables = VariableIndex(rows)
         ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
         if in_order:
@@ -254,8 +257,10 @@ def fixed_observations(chunks: Iterable[Rows]) -> list[str]:
 def _parts(
     variables: VariableIndex, group: np.ndarray, site: Site
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For whole values, and then for their first and last elements: the variables in which these
-    may be continuous, with their digests."""
+    """Yields the variables that may be continuous, with their digests.
+
+    It does so for whole values, and then for their first and last elements.
+    """
     if not float_size(site):
         return
     if site.large:  # As they are stored, which is far less where they are mostly zero.
@@ -279,7 +284,7 @@ def _parts(
 
 
 def _sizes(*keys: np.ndarray) -> np.ndarray:
-    """For each item, how many agree with it in all keys."""
+    """Returns, for each item, how many items agree with it in all keys."""
     order = np.lexsort(keys)
     starts = np.zeros(len(order), bool)
     for key in keys:

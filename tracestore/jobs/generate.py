@@ -154,8 +154,9 @@ class _Run:
                 finished &= lifecycle.finish(self._path, plan, todo[plan.id], vet=vet)
             before = found.job(plan.id)
             self._earlier += self._current or len(before.failures if before else ())
-        for doubt in self._simulation.simulator.handler.doubts(self._counts) if left else ():
-            warnings.warn(doubt, stacklevel=4)
+        if left:
+            for doubt in self._simulation.simulator.handler.doubts(self._counts):
+                warnings.warn(doubt, stacklevel=4)
         return finished
 
     def _write(self, plan: Plan, parts: list[int]) -> None:
@@ -399,8 +400,11 @@ def _generating(path: Path, found: FolderScan) -> list[Job]:
 
 
 def _file_size(request: dict[str, Any], count: int, tasks: int, vectorize: int | None) -> int:
-    """By default there are enough shelves to keep workers busy and lose little in a crash. That
-    depends on the count and the size of the job array alone, so that independent tasks agree."""
+    """Returns the number of traces in a shelf.
+
+    By default there are enough shelves to keep workers busy and lose little in a crash. That
+    depends on the count and the size of the job array alone, so that independent tasks agree.
+    """
     if "num_traces_per_file" in request:
         return request["num_traces_per_file"]
     size = min(max(-(-count // 16), 100), 200_000 if vectorize else 20_000, max(count // tasks, 1))

@@ -69,9 +69,9 @@ def _can_restart(simulation: Simulation) -> bool:
 def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
     if num_traces < SMALL_JOB:
         simulation.timeout = _SMALL_JOB_SECONDS
-    for quantity in find_hidden_state(simulation, num_traces) if in_child else ():
+    if in_child and (found := find_hidden_state(simulation, num_traces)):
         raise RepeatedDrawsError(
-            f"{quantity} of {simulation.model} depends on state that no seed sets and that starts "
+            f"{found[0]} of {simulation.model} depends on state that no seed sets and that starts "
             f"again in each process, so the processes' traces wouldn't be independent draws of one "
             f"model. {ADVICE}, or make all traces in one process"
         )

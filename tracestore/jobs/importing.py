@@ -360,7 +360,7 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
 
 
 def _first_id(found: FolderScan, entry: ShelfEntry) -> tuple[int, int, int]:
-    """Of the trace that was written first."""
+    """Returns the id of the trace that was written first to a shelf."""
     with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
         row = 0 if shelf.order is None else int(shelf.order[0])
         block = bisect_right(shelf.index.ends, row)

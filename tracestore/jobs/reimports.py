@@ -46,7 +46,7 @@ _APART = "import it into a folder of its own, and join the two with `tracestore 
 
 
 class Digests(NamedTuple):
-    """For each of some traces, a digest of its choices and observations, and one of all it has."""
+    """Two digests for each of some traces: of its choices and observations, and of all it has."""
 
     values: np.ndarray
     content: np.ndarray
@@ -293,11 +293,12 @@ def refuse_sorted(
                         raise refusal(where)
                 if len(first := np.flatnonzero(own["row"] < HEAD)):
                     heads.update(row_digests(shelf.rows(number).take(first)).tolist())
-    for file in files if entries else ():
-        held = [digest in heads for digest in row_digests(file.head).tolist()]
-        most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
-        if (all(held) or most) and are_continuous(file.head):
-            raise refusal(file.where)
+    if entries:
+        for file in files:
+            held = [digest in heads for digest in row_digests(file.head).tolist()]
+            most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
+            if (all(held) or most) and are_continuous(file.head):
+                raise refusal(file.where)
 
 
 @lru_cache(maxsize=1 << 12)

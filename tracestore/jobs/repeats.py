@@ -69,13 +69,14 @@ def refuse_repeats(
 def refuse_repeats_between(store: Store) -> None:
     """Raises if the sources of a sort have different seeds, and yet repeat one another's draws."""
     firsts: dict[object, tuple[Folder, Sequence[ShelfEntry]]] = {}
-    for snapshot in store.snapshots if len(store.snapshots) > 1 else ():
-        for job in (job for job in snapshot.jobs if job.plan.kind == "generate" and job.shelves):
-            firsts.setdefault(
-                job.plan.options.get("seed"), (snapshot.folder, (job.shelves or ())[:1])
-            )
+    for snapshot in store.snapshots:
+        for job in snapshot.jobs:
+            if job.plan.kind == "generate" and job.shelves:
+                firsts.setdefault(job.plan.options.get("seed"), (snapshot.folder, job.shelves[:1]))
+    if len(store.snapshots) < 2 or len(firsts) < 2:
+        return
     draws, known = DrawDigests(), set[str]()
-    for folder, entries in list(firsts.values())[:_SHELVES] if len(firsts) > 1 else ():
+    for folder, entries in list(firsts.values())[:_SHELVES]:
         own = _sample(folder, entries)
         known.update(own.repeats())
         draws.update(own)

@@ -182,7 +182,7 @@ class Runs:
         return unite(parts), size, self._has_leaked()
 
     def error(self, what: str, number: int, attempt: int) -> SimulatorError:
-        """For a failed run that can't be drawn again."""
+        """Returns the error for a failed run that can't be drawn again."""
         past = ", one failure more than max_failures allows" if self.max_failures else ""
         where = f"trace {number}"
         if self.vectorize:
@@ -295,7 +295,7 @@ class Runs:
         return ""
 
     def inflation_advice(self) -> str:
-        """For a run that didn't end."""
+        """Returns advice on a run that didn't end, or empty text if the prior isn't inflated."""
         if not self.simulator.inflates:
             return ""
         return (

@@ -246,8 +246,9 @@ def _ranges(parts: list[int], tasks: int) -> list[range]:
     """Splits the parts evenly, and again wherever a finished one lies between."""
     ranges = []
     for share in np.array_split(np.array(parts, np.int64), tasks):
-        for run in np.split(share, np.flatnonzero(np.diff(share) != 1) + 1) if len(share) else ():
-            ranges.append(range(run[0], run[-1] + 1))
+        if len(share):
+            for run in np.split(share, np.flatnonzero(np.diff(share) != 1) + 1):
+                ranges.append(range(run[0], run[-1] + 1))
     return ranges
 
 

@@ -136,7 +136,10 @@ def examine(found: FolderScan, engine: Engine) -> Findings:
 
 
 def _out_of_order(shelves: list[_Checked]) -> set[str]:
-    """Of two neighbours that overlap, either may be the wrong one, so both are named."""
+    """Returns the names of the shelves that are out of order.
+
+    If two neighbours overlap, either may be the wrong one, so both are named.
+    """
     names = {shelf.name for shelf in shelves if shelf.bounds is None}
     ordered = [(shelf.name, shelf.bounds) for shelf in shelves if shelf.bounds is not None]
     for (before, (_, last)), (after, (first, _)) in itertools.pairwise(ordered):

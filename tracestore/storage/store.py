@@ -167,7 +167,7 @@ class Store:
         return Rows(pieces, len(positions), self.site_table)
 
     def key_column(self, column: int, tolerant: bool = False) -> Iterator[np.ndarray]:
-        """For each shelf, STRUCTURE or IDENTITY of its traces in the order of writing.
+        """Yields each shelf's STRUCTURE or IDENTITY column, in the order of writing.
 
         If tolerant, damaged keys come as zeros: reading those traces will report the damage.
         """

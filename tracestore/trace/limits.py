@@ -37,7 +37,7 @@ def check_columns(count: int) -> None:
 
 
 def check_nesting(what: str, value: Any) -> None:
-    """For a JSON value. It doesn't recurse, so no depth can exhaust the stack."""
+    """Raises if a JSON value is nested too deeply. It doesn't recurse, so any depth is safe."""
     level = [value]
     for _ in range(NESTING + 1):
         holders = (each for each in level if isinstance(each, list | dict))
@@ -48,7 +48,8 @@ def check_nesting(what: str, value: Any) -> None:
 
 
 def check_items(text: bytes) -> None:
-    """For JSON text, in which each item may become an object thirty times its size."""
+    """Raises if JSON text has too many items, since each may take thirty times its size in
+    memory."""
     if len(text) > JSON_ITEMS:
         marks = sum(map(text.count, (b",", b"[", b"{")))
         check("the number of commas and opening brackets in a JSON value", marks, JSON_ITEMS)

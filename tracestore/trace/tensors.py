@@ -64,7 +64,8 @@ def view_rows(form: Form, rows: np.ndarray) -> np.ndarray:
 
 
 def stack_rows(form: Form, rows: np.ndarray) -> torch.Tensor:
-    """Likewise as a tensor, for a matrix that is fresh."""
+    """Returns a matrix of bytes as a tensor of values. They may share memory, so pass a fresh
+    one."""
     return to_tensor(view_rows(form, rows), form[1])
 
 

@@ -68,7 +68,7 @@ def _summary(tally: Tally, sites: list[int], histogram: tuple[float, str] | None
 
 
 def _histograms(owners: np.ndarray, values: np.ndarray) -> dict[int, tuple[float, str]]:
-    """By address: the median, and the heights of the bars."""
+    """Returns, for each address, the median of its values and the heights of its histogram."""
     finite = np.isfinite(values)
     owners, values = owners[finite], values[finite]
     if not len(values):

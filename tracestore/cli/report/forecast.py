@@ -104,7 +104,7 @@ def _play(store: Store, census: Census, setting: Setting) -> BatchQuality:
 def _runs(
     store: Store, line: np.ndarray, world: int, options: Options, key: tuple[int, ...]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each rank, the places on the line in its first batches, and the edges of those."""
+    """Yields each rank's first batches under `mix`: their places on the line, and their edges."""
     plan = EpochPlan(len(line), world, options, key)
     return (next(plan.chunks(rank, 0)) for rank in range(world))
 
@@ -112,7 +112,10 @@ def _runs(
 def _shuffled(
     store: Store, line: np.ndarray, world: int, options: Options, key: tuple[int, ...]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Likewise in the default order, as if all blocks were like those of one shelf."""
+    """Yields each rank's first batches in the default order, as places and edges.
+
+    It assumes that all blocks are like those of one shelf.
+    """
     shelf = store.shelves[len(store.shelves) // 2]
     index, alike = shelf.index, bool(line[0] == line[-1])
     starts = np.arange(0, len(line), index.ends[-1] // len(index.ends))

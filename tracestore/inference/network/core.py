@@ -26,8 +26,11 @@ _MOST_UNKNOWN = 0.3
 
 
 class RankedElements(NamedTuple):
-    """For each element of some traces: its trace, its slot, the log density of its standard score
-    under the network, and its rank there as the quantile of a standard normal."""
+    """How the network ranks the elements of some traces.
+
+    Each element has its trace, its slot, the log density of its standard score under the network,
+    and its rank there as the quantile of a standard normal.
+    """
 
     rows: Tensor
     slots: Tensor

@@ -125,8 +125,10 @@ class AxisEncoder(nn.Module):
 
 
 class _Packing(NamedTuple):
-    """For each of some packed places: its trace, its number in that trace, and the trace's length.
-    `traces` is the number of traces."""
+    """Where packed places come from: each one's trace, its number there, and the trace's length.
+
+    `traces` is the number of traces.
+    """
 
     rows: Tensor
     numbers: Tensor

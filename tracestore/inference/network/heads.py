@@ -30,7 +30,7 @@ OVERHANG = 4.0
 
 
 class TruncatedMixture(NamedTuple):
-    """For each of n elements, a mixture of Gaussians that are each cut off at the same bounds.
+    """A mixture of Gaussians for each of n elements. Its components share their bounds.
 
     Attributes:
         log_weights, loc, log_scale: [n, COMPONENTS].

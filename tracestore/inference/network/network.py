@@ -181,7 +181,11 @@ class InferenceNetwork(nn.Module):
         return draws
 
     def proposal(self, observed: Mapping[str, Any]) -> NetworkProposal | v1.V1Proposal:
-        """For `save_dataset(proposal=...)`, to simulate near the posterior of an observation."""
+        """Returns a proposal for `save_dataset(proposal=...)`, to simulate near one posterior.
+
+        `observed` has the observations by name or address, as for `posterior`. Later training
+        doesn't change the proposal.
+        """
         if isinstance(self.core, Core):
             return NetworkProposal(self.core.frozen(), observed)
         return v1.V1Proposal(self.core, observed)

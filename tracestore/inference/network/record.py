@@ -29,7 +29,7 @@ _MOST_ERROR = 0.15
 
 @dataclass
 class TrainingRecord:
-    """Its fields are a part of the saved file.
+    """What a network remembers of its training. Its fields are a part of the saved file.
 
     Attributes:
         references: The observations of the latest datasets.

@@ -57,7 +57,10 @@ class FreePrior:
 
 
 class _Flat(FreePrior):
-    """It keeps its bounds, since a bijection would bend a posterior that is simple without one."""
+    """A uniform prior, which keeps its bounds.
+
+    A bijection would bend a posterior that is simple without one.
+    """
 
     def __init__(self, base: td.Uniform) -> None:
         super().__init__(base, base.mean, base.stddev)
@@ -143,7 +146,7 @@ class _Dirichlet(_Beta):
 
 
 class _Transformed(FreePrior):
-    """It has the free numbers of the distribution that it transforms."""
+    """A transformed prior, whose free numbers are those of its base distribution."""
 
     def __init__(self, base: td.TransformedDistribution) -> None:
         if not all(transform.bijective for transform in base.transforms):

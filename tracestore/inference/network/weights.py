@@ -55,13 +55,16 @@ class Weighting:
 
 
 def weighting_of(dataset: Any) -> Weighting:
-    """That of a stored or an online dataset, the same on every rank."""
+    """Returns how to weigh the traces of a stored or online dataset. All ranks get the same."""
     glance = _log_weights(dataset, _GLANCE)
     return Weighting.fit(_log_weights(dataset, _SAMPLE)) if glance.any() else Weighting()
 
 
 def _log_weights(dataset: Any, count: int) -> Tensor:
-    """Those of about `count` traces from all over a dataset; fewer if they must be simulated."""
+    """Returns the log weights of about `count` traces from all over a dataset.
+
+    An online dataset gives fewer, since its traces must be simulated.
+    """
     count = count if isinstance(dataset, ts.OfflineDataset) else count // 8
     chosen = range(0, len(dataset), max(len(dataset) // count, 1))
     batches = (dataset.__getitems__(chosen[n : n + 64]) for n in range(0, len(chosen), 64))

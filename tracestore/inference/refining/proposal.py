@@ -19,7 +19,10 @@ from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
 
 class FittedProposal(Handler):
-    """It adds no weight of its own. `RunMixture.log_ratio` gives that once the runs are over."""
+    """Draws the choices of a run from a fitted mixture.
+
+    It adds no weight of its own. `RunMixture.log_ratio` gives the weights once the runs are over.
+    """
 
     def __init__(self, mixture: RunMixture) -> None:
         super().__init__()

@@ -156,10 +156,13 @@ class Conditioning(Handler):
 
     def end(self) -> Any:
         weights: Any = 0.0
-        for key, made in self._made.items() if self._weighted else ():
-            if not made.all():
-                self.counts[f"{MISFIT}the model makes no observation {key!r}"] += int((~made).sum())
-                weights = weights + np.where(made, 0, -math.inf)
+        if self._weighted:
+            for key, made in self._made.items():
+                if not made.all():
+                    self.counts[f"{MISFIT}the model makes no observation {key!r}"] += int(
+                        (~made).sum()
+                    )
+                    weights = weights + np.where(made, 0, -math.inf)
         return weights
 
     def _counted(self, at: Statement, fact: str, answer: Weighted | None) -> Weighted | None:

@@ -66,12 +66,13 @@ def noisy_tags(finder: RoleFinder, runs: ts.Batch, unproposed: Collection[str]) 
     the observations stay the same. Without a likelihood, part of such a tag is only its prior."""
     rows = runs.log_importance_weights.isfinite().nonzero()[:2, 0].numpy()
     noisy = []
-    for row in rows[:, None] if runs.by_address("tag") else []:
-        replay = _PredictiveReplay(reweighted_rows(runs, row), fresh=unproposed)
-        handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
-        if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
-            tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
-            noisy += [a for a, values in tags if isinstance(values, Tensor) and _varies(values)]
+    if runs.by_address("tag"):
+        for row in rows[:, None]:
+            replay = _PredictiveReplay(reweighted_rows(runs, row), fresh=unproposed)
+            handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
+            if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
+                tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
+                noisy += [a for a, values in tags if isinstance(values, Tensor) and _varies(values)]
     return noisy
 
 

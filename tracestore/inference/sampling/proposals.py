@@ -46,7 +46,7 @@ _LENGTH_MARGIN = 1.25
 
 
 class _Plan(NamedTuple):
-    """For each row of a statement, the number of its choice, and whether the network draws it."""
+    """A statement's prior, each row's choice number, and the rows that the network draws."""
 
     prior: Prior
     numbers: np.ndarray
@@ -159,7 +159,10 @@ class NetworkProposal(Handler):
         return self._propose(at, prior, shape, share, torch.as_tensor(from_prior).view(-1))
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
-        """With weights, the model's own value stays: the model may have used it already."""
+        """Answers a choice whose value the model supplied.
+
+        With weights, the model's own value stays, because the model may have used it already.
+        """
         own = at.as_rows(value)
         if not self.weighted:
             none = torch.zeros(at.count, dtype=torch.bool)

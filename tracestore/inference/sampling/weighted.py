@@ -128,7 +128,10 @@ class ImportanceSampler:
         return _together(parts or [first]), budget - spent
 
     def _refined(self, first: Simulated, budget: int, from_prior: bool) -> Simulated | None:
-        """With `from_prior`, the fit starts from the prior, which overlooks nothing."""
+        """Fits a proposal to the observation, and returns its runs.
+
+        With `from_prior`, the fit starts from the prior, which overlooks nothing.
+        """
         (start, counts, _), budget = self._start(first, budget, from_prior)
         runs = len(first.batch)
         addresses = set(noted(counts, facts.ASKED)) - set(noted(counts, facts.SELF_DRAWN))

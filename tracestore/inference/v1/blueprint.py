@@ -110,7 +110,8 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
 
 
 def stored_prior(group: Any, shape: torch.Size) -> V1Prior | None:
-    """That of a group from `by_family`; None if it can't be rebuilt or proposed for."""
+    """Returns the prior of a group from `by_family`, or None if it can't be rebuilt or proposed
+    for."""
     try:
         return as_prior(group.distribution, shape)
     except (ts.UnknownFamilyError, ts.NotStackableError):
@@ -122,7 +123,7 @@ def as_real(values: Tensor) -> Tensor:
 
 
 def _variants(dataset: ts.OfflineDataset, kind: str) -> dict[str, list[Any]]:
-    """By address, the forms in which it is a variable of this kind."""
+    """Returns, for each address, the forms in which it is a variable of this kind."""
     found = {
         address: [form for form in entry.variants or [entry] if form.kind == kind]
         for address, entry in dataset.addresses.items()
@@ -145,7 +146,7 @@ def _fixed_order(dataset: ts.OfflineDataset, addresses: int) -> list[str]:
 def _head_keys(
     dataset: ts.OfflineDataset, choices: dict[str, list[Any]]
 ) -> tuple[set[HeadKey], dict[str, str | None]]:
-    """Those that the choices need, and the families of the addresses that no head can serve.
+    """Returns the heads that the choices need, and the families of the addresses that have none.
 
     Only a distribution itself tells its support, so this reads until it has met each form.
     """
@@ -156,18 +157,19 @@ def _head_keys(
                 key = form.family, form.dtype, form.shape, *form.parameters.items()
                 waiting.setdefault(key, []).append(address)
     keys, refused = set(), dict[str, str | None]()
-    for batch in _batches(dataset, 256) if waiting else ():
-        for group in batch.by_family():
-            dtype, shape = group.values.dtype, group.values.shape[1:]
-            if addresses := waiting.pop(
-                (group.family, dtype, shape, *group.parameters.items()), []
-            ):
-                if prior := stored_prior(group, shape):
-                    keys.add(prior.key)
-                else:
-                    refused.update(dict.fromkeys(addresses, group.family))
-        if not waiting:
-            break
+    if waiting:
+        for batch in _batches(dataset, 256):
+            for group in batch.by_family():
+                dtype, shape = group.values.dtype, group.values.shape[1:]
+                if addresses := waiting.pop(
+                    (group.family, dtype, shape, *group.parameters.items()), []
+                ):
+                    if prior := stored_prior(group, shape):
+                        keys.add(prior.key)
+                    else:
+                        refused.update(dict.fromkeys(addresses, group.family))
+            if not waiting:
+                break
     return keys, refused
 
 
@@ -197,8 +199,11 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
 
 
 def _scaling(found: Any, shape: tuple[int | None, ...], group: Any) -> tuple[Tensor, Tensor]:
-    """For each element of a vector, and for all of anything else: a rarely lit pixel has no spread
-    of its own to go by."""
+    """Returns the centre and scale of an observation.
+
+    A vector has them for each element. Anything else has one pair, because a rarely lit pixel has
+    no spread of its own to go by.
+    """
     centre, scale = found.mean.nan_to_num(), found.std.nan_to_num()
     pooled = _layout(shape) != "vector"
     if pooled:
@@ -228,7 +233,7 @@ def _layout(shape: tuple[int | None, ...]) -> str:
 
 
 def _batches(dataset: ts.OfflineDataset, size: int) -> Iterator[ts.Batch]:
-    """The same on every rank, which must all build the same network."""
+    """Returns the same batches on every rank, since all ranks must build the same network."""
     return iter(ts.make_loader(dataset, size, rank=0, world_size=1))
 
 

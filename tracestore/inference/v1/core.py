@@ -175,7 +175,7 @@ class _Block(nn.Module):
 
 
 def _earlier(tokens: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token, those before it in its trace: their sum, their number, and the last."""
+    """Returns the sum, the number and the last of the tokens that precede each one in its trace."""
     order = (rows * (positions.max() + 1) + positions).argsort()
     place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=rows.device))
     first = torch.searchsorted(rows[order], rows)

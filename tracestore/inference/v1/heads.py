@@ -50,7 +50,8 @@ class Head(nn.Module):
 
 
 class MixtureHead(Head):
-    """For each element, a mixture of Gaussians, since a posterior may have several modes."""
+    """Proposes each element from a mixture of Gaussians, since a posterior may have several
+    modes."""
 
     def __init__(self, width: int, size: int) -> None:
         # Eight components together resemble the prior, so they can start with half of the weight.
@@ -118,7 +119,7 @@ class CategoriesHead(Head):
 
 
 class FlowHead(Head):
-    """For vectors, whose elements are correlated: an affine map, then a spline flow.
+    """Proposes a vector of correlated elements, by an affine map and then a spline flow.
 
     The affine map places a narrow or slanted posterior, which leaves its shape to the splines.
     """
@@ -178,7 +179,7 @@ def prior_where(prior: V1Prior, value: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _log_weights(logits: Tensor) -> Tensor:
-    """Those of a mixture whose first component is the prior."""
+    """Returns the log weights of a mixture whose first component is the prior."""
     least = logits.new_full(logits.shape[-1:], 1e-20)
     least[0] = LEAST_PRIOR
     return torch.add(least, logits.softmax(-1), alpha=1 - LEAST_PRIOR).log()

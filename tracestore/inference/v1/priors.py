@@ -74,7 +74,7 @@ class V1Prior:
         return distribution.sample().reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """In the layout of `Coded.log_prior`."""
+        """Returns the log density of each value, in the layout of `Coded.log_prior`."""
         scores = log_density(self.base, value).reshape(len(value), -1)
         return scores.float().nan_to_num(-math.inf, 80.0, -math.inf)
 

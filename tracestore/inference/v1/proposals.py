@@ -71,7 +71,10 @@ class V1Proposal(Handler):
         return self._step(at, prior, torch.Size(shape[at.rank :]), None)
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
-        """With weights, the model's own value stays: the model may have used it already."""
+        """Answers a choice whose value the model supplied.
+
+        With weights, the model's own value stays, because the model may have used it already.
+        """
         own = at.as_rows(value)
         answer = self._step(at, prior, own.shape[1:], own if self.weighted else None)
         return answer and (like_draws(answer[0], own), answer[1])

@@ -75,7 +75,7 @@ class V1ScalarSteps:
 
 
 def _category(shifts: list[float], prior: list[float]) -> tuple[int, float]:
-    """As `CategoriesHead`."""
+    """Draws a category as `CategoriesHead` does, and returns it with its log weight."""
     learned = _softmax([s + math.log(p) if p else -math.inf for s, p in zip(shifts, prior)])
     probs = [(1 - LEAST_PRIOR) * q + LEAST_PRIOR * p for q, p in zip(learned, prior)]
     index = _pick(probs, torch.rand((), dtype=torch.float64).item())
@@ -83,7 +83,7 @@ def _category(shifts: list[float], prior: list[float]) -> tuple[int, float]:
 
 
 def _number(parameters: list[float], prior: Any) -> tuple[Tensor, list[float], float]:
-    """As `MixtureHead` and `Continuous`: a value, its features and its log weight."""
+    """Draws a number as `MixtureHead` does, and returns it with its features and its log weight."""
     count, uniform = len(parameters) // 3, type(prior) is Uniform
     weights = [(1 - LEAST_PRIOR) * each + 1e-20 for each in _softmax(parameters[: count + 1])]
     weights[0] += LEAST_PRIOR

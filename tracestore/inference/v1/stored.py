@@ -48,7 +48,8 @@ def content_of(core: V1Core) -> dict[str, Any]:
 
 
 def _build(blueprint: V1Blueprint, encoders: Mapping[str, nn.Module]) -> V1Core:
-    """The same blueprint gives the same core, whatever torch's global settings are."""
+    """Builds a core. The same blueprint gives the same one, whatever torch's global settings
+    are."""
     default_dtype = torch.get_default_dtype()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)

@@ -130,5 +130,5 @@ class _Simplex(td.StickBreakingTransform):
 
 
 def _remainders(shares: Tensor) -> Tensor:
-    """For each share but the last, the sum of those after it."""
+    """Returns, for each share but the last, the sum of the shares after it."""
     return shares[..., 1:].flip(-1).cumsum(-1).flip(-1)

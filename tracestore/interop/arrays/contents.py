@@ -147,7 +147,8 @@ class Contents:
         self.headers.update({each: self.headers[each]._replace(**changes) for each in own})
 
     def add_attributes(self, owner: str, attributes: Mapping[str, Any]) -> None:
-        """Those that aren't JSON, such as references within the file, are passed over."""
+        """Keeps a file's attributes, except those that aren't JSON, such as references within
+        it."""
         for name in attributes:
             with suppress(TypeError, ValueError, OSError):
                 self.attributes[f"{owner}.{name}" if owner else name] = as_json(attributes[name])

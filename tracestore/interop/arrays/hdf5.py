@@ -81,7 +81,10 @@ def open_hdf5(file: Input) -> Iterator[Contents]:
 
 
 def _missing_chunks(h5py: Any, node: Any) -> int:
-    """As a killed job leaves them. With a fill value of the user's own, they are meant."""
+    """Counts the chunks of an array that were never written, as after a killed job.
+
+    If the array has a fill value of the user's own, such chunks are intended and don't count.
+    """
     fill = node.id.get_create_plist().fill_value_defined()
     if not node.chunks or fill == h5py.h5d.FILL_VALUE_USER_DEFINED:
         return 0

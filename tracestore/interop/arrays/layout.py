@@ -48,7 +48,7 @@ class ArrayRoles:
         return cls(fields, lists, names("tags", tags), names("shared", shared))
 
     def to_json(self) -> dict[str, Any]:
-        """Of the options that only arrays take, those that were given."""
+        """Returns the options that were given, among those that only arrays take."""
         own = {"groups": self.groups, "tags": sorted(self.tags), "shared": sorted(self.shared)}
         return {option: value for option, value in own.items() if value}
 
@@ -148,7 +148,10 @@ def numbered_alike(names: Iterable[str]) -> list[str]:
 
 
 def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
-    """With a group for each simulation, the elements of its arrays would be taken for traces."""
+    """Raises if a file has a group for each simulation.
+
+    The elements of its arrays would be taken for traces.
+    """
     groups = {name.rpartition("/")[0] for name in arrays} - {""}
     if groups and len(numbered_alike(groups)) == len(groups):
         raise NotStackableError(

@@ -74,7 +74,8 @@ def _next_rows(stream: IO[bytes], header: npy.NpyHeader, rows: Any) -> np.ndarra
 
 
 def _extracted(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: ExitStack) -> str:
-    """For an array that can't be read in one pass, row after row."""
+    """Copies an array that can't be read row after row to a temporary file, and returns its
+    path."""
     copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
     with archive.open(entry) as stream:
         shutil.copyfileobj(stream, copy)

@@ -138,8 +138,8 @@ class ArraySource:
                     f"the index of {first.input} and that of {second.input} differ; join the "
                     "tables by their index, or drop it if their rows are in one order"
                 )
-        for file in indexed if len(indexed) < len(files) else ():
-            if file.index and file.index.shuffled:
+        for file in indexed:
+            if file.index and file.index.shuffled and len(indexed) < len(files):
                 yield (
                     f"{file.input} is shuffled, as its index shows, and another file has no index; "
                     "sort the table by its index, or drop that if their rows are in one order"
@@ -162,8 +162,11 @@ class ArraySource:
 
     @cached_property
     def _owners(self) -> dict[str, int]:
-        """For each array, the number of the file that it is read from. Several may have an index
-        or a partition column: then it is one that has it as a column of its own, or the longest."""
+        """The number of the file that each array is read from.
+
+        Several files may have an index or a partition column. It is then read from one that has it
+        as a column of its own, or from the longest.
+        """
         owners: dict[str, list[tuple[bool, tuple[int, ...], int]]] = {}
         for number, file in enumerate(self.files):
             for name, header in file.headers.items():

@@ -54,7 +54,10 @@ def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
 
 
 def _sample(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
-    """As in pyprob, a named choice may be observed, and so pruning keeps its value."""
+    """Answers a sample message.
+
+    As in pyprob, a named choice may be observed, and so pruning keeps its value.
+    """
     name, handler = message.name, recorder.handler
     if name in handler.observed:
         return _observe(recorder, address, message)

@@ -32,7 +32,8 @@ class Placeholder:
 
 
 class _ForeignObject(Placeholder):
-    """For a class that may pickle itself in any way: accepts all, and does nothing with it."""
+    """Replaces an object that may pickle itself in any way. It accepts any state, and runs
+    nothing."""
 
     _arguments: tuple[Any, ...] = ()
     _state: Any = None

@@ -71,17 +71,17 @@ class Simulations:
         return next(iter(self.loader(rows, {})))
 
     def valid(self) -> Simulations:
-        """Those whose x has no NaN or infinity."""
+        """Returns the simulations whose x has no NaN or infinity."""
         return replace(self, dataset=self.dataset.filter(where=dict.fromkeys(self.x, _is_finite)))
 
     def split(self, validation_fraction: float) -> list[Simulations]:
-        """For training and for validation. A trace has the same side in every round."""
+        """Returns a training and a validation part. A trace is in the same part in every round."""
         fractions = [1 - validation_fraction, validation_fraction]
         parts = self.dataset.split(fractions, _SPLIT_SEED)
         return [replace(self, dataset=part) for part in parts]
 
     def moments(self) -> list[Moments]:
-        """Those of theta and of x."""
+        """Returns the mean and standard deviation of theta, and those of x."""
         found = self.dataset.statistics([*self.theta, *self.x])
         return [
             (_join([found[k].mean[None] for k in keys]), _join([found[k].std[None] for k in keys]))

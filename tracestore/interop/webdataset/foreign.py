@@ -176,7 +176,7 @@ def _split(suffix: str) -> tuple[str, str]:
 
 
 def _deep_png(data: bytes) -> np.ndarray:
-    """For colour at 16 bits, of which Pillow would keep only the high 8."""
+    """Decodes a PNG with 16 bits of colour, of which Pillow would keep only the high 8."""
     png = require("png", "pypng", "16-bit colour PNGs")
     try:
         width, height, rows, info = png.Reader(bytes=data).read()

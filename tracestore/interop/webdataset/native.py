@@ -45,7 +45,7 @@ _AS_FOREIGN = "to import its members as plain data, name them with select (--sel
 
 
 def member_names(sites: Iterable[Site]) -> dict[str, str]:
-    """For each address outside latents.npz, a stem that survives WebDataset's rules for names."""
+    """Returns a file stem that WebDataset accepts, for each address outside latents.npz."""
     names = {site.address: site.name for site in sites if not _is_choice(site)}
     uses = Counter(names.values())
     wishes = {a: name if name and uses[name] == 1 else a for a, name in names.items()}

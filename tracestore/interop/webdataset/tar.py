@@ -95,7 +95,7 @@ def read_samples(shard: Input, wanted: Callable[[str], bool]) -> Iterator[Sample
 def write_samples(
     path: Path, samples: Iterable[tuple[str, dict[str, bytes]]], compress: bool
 ) -> None:
-    """The same samples always give the same bytes: no time or owner is recorded."""
+    """Writes a tar file. It records no time or owner, so the same samples give the same bytes."""
     with (
         open(path, "wb") as file,
         gzip.GzipFile("", "wb", 6, file, mtime=0) if compress else nullcontext(file) as stream,

@@ -26,7 +26,7 @@ def decode_text(data: bytes) -> str:
 
 
 def decode_json(data: bytes, *, edited: bool = False) -> Any:
-    """With `edited`, the comments and trailing commas of a hand-edited file are passed over."""
+    """Parses JSON text. With `edited`, it allows comments and trailing commas."""
     limits.check("the size of JSON text in bytes", len(data), JSON_BYTES)
     try:
         return _parse(data, edited)
@@ -63,7 +63,8 @@ def _undecodable(error: UnicodeDecodeError) -> ValueError:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
-    for name, value in pairs if len(fields) < len(pairs) else ():
-        if fields[name] is not value and fields[name] != value:
-            raise ValueError(f"it gives {name!r} two different values")
+    if len(fields) < len(pairs):
+        for name, value in pairs:
+            if fields[name] is not value and fields[name] != value:
+                raise ValueError(f"it gives {name!r} two different values")
     return fields

@@ -150,7 +150,7 @@ class _Sent:
 
 
 def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, bytes]:
-    """For an executor, which can tell of progress and warnings only with the result."""
+    """Runs a task for an executor, and returns its progress and warnings with its result."""
     messages: list[Any] = []
     with task_context(messages.append, isolate=True):
         return pickle.loads(payload)(argument), dumps(messages)

@@ -19,7 +19,7 @@ Doing = Callable[[str], None]
 
 @dataclass
 class ChildResult:
-    """With no result, error or exit code, the child ran out of time.
+    """How a child process ended. If it has no result, error or exit code, it ran out of time.
 
     Attributes:
         error: The names of the exception's classes, the most specific first, and its message.

@@ -67,7 +67,8 @@ class Batch:
 
     @property
     def sources(self) -> np.ndarray:
-        """For each trace, the position of its source in the stream's list; otherwise zero."""
+        """The position of each trace's source in the stream's list, [traces]. Zero without a
+        stream."""
         return np.array([0] * len(self) if self._sources is None else self._sources, np.int64)
 
     @property

@@ -61,7 +61,7 @@ class AddressBatch:
 
     @property
     def positions(self) -> torch.Tensor:
-        """For each, how many variables of the same kind come before this one."""
+        """How many variables of the same kind come before this one in its trace, [variables]."""
         return self._pool.decoder.tensor(self._pool.positions[self._own].copy())
 
     @property

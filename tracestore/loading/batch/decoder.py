@@ -144,7 +144,7 @@ class BatchDecoder:
         return self.deliver(stack_rows(place.site.value, matrix))
 
     def matches(self, key: str, start: int, stop: int) -> np.ndarray:
-        """For those of the rows that have the key, the variable: by address, else by name."""
+        """Returns the variable with this address, or else this name, in each row that has one."""
         if not isinstance(key, str):
             raise TypeError(
                 f"a batch is indexed by address or name, not by {key!r}; "

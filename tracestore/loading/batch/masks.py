@@ -18,7 +18,7 @@ from tracestore.trace.tensors import stack_rows, to_tensor, view_rows
 
 
 def mask_of(decoder: BatchDecoder, chosen: np.ndarray) -> torch.Tensor:
-    """For variables of one shape, a mask with the shape of their log-probabilities."""
+    """Returns the mask of some variables of one shape, in the shape of their log-probabilities."""
     variables, site_table = decoder.variables, decoder.rows.site_table
     shapes = {variables.site(group[0]).value[2:] for group in decoder.by_form(chosen)}
     if len(shapes) > 1 or shapes == {()}:
@@ -65,7 +65,7 @@ def padded(decoder: BatchDecoder, key: str, fill: Any) -> tuple[torch.Tensor, to
 
 
 def _scored_shape(decoder: BatchDecoder, first: np.ndarray) -> tuple[int, ...]:
-    """That of a value, without the dimensions of one event."""
+    """Returns the shape of a value without the dimensions of one event."""
     site = decoder.variables.site(first[0])
     settings = dict(site.notes).get("pyro")
     event_dim = json.loads(settings[1]).get("event_dim", 0) if settings else 0

@@ -42,7 +42,7 @@ class Packed(NamedTuple):
     value_offsets: torch.Tensor
 
     def padded(self) -> Padded:
-        """The same as rectangles, for sequence models."""
+        """Returns the choices padded to the length of the longest trace, for sequence models."""
         mask, filled = _mask(self.offsets), _mask(self.value_offsets)
         choices = self.values.new_zeros(filled.shape).masked_scatter_(filled, self.values)
         values = self.values.new_zeros((*mask.shape, filled.shape[1]))

@@ -112,8 +112,10 @@ class Buffer:
 
     @cached_property
     def _rows(self) -> np.ndarray:
-        """For each place, its row in the pool, or else its position in the store. It is negative
-        if the block is known to be damaged."""
+        """The row of each place in the pool, or its position in the store if there is no pool.
+
+        It is negative if the block is known to be damaged.
+        """
         extent = self._extent
         firsts = extent.starts if self._pool is None else self._pool.find(extent.starts)
         firsts = np.where(extent.lost | (firsts < 0), -self._store.count, firsts)

@@ -137,7 +137,7 @@ class Cursor(ABC):
 
     @abstractmethod
     def _requests(self, position: Position) -> Iterable[Any]:
-        """For each step from the position on, what a worker needs to know to read its batch."""
+        """Yields, for each step from the position on, what a worker needs to read its batch."""
 
     @abstractmethod
     def _batches(self, position: Position) -> Iterator[Batch | None]:
@@ -261,9 +261,10 @@ class Cursor(ABC):
                 else:
                     self._hand_over(this, asked - ahead, moves)
                 yield item
-            for beyond in range(1, ahead) if waits else ():
-                self._hand_over(this, asked + beyond - ahead, moves)
-                yield _NO_MORE
+            if waits:
+                for beyond in range(1, ahead):
+                    self._hand_over(this, asked + beyond - ahead, moves)
+                    yield _NO_MORE
             if self._moves == moves:
                 this.taken = asked
                 self._keep(Pass.at(self._after(this)))

@@ -51,7 +51,7 @@ def count_steps(count: int, world_size: int, batch_size: int, drop_last: bool) -
 
 
 def count_epoch_steps(count: int, world_size: int, batch_size: int, drop_last: bool) -> int:
-    """Likewise for a whole epoch, which must have at least one."""
+    """Returns the number of steps in a whole epoch, and raises if there is none."""
     if not count:
         raise ValueError("the dataset has no traces")
     if not (steps := count_steps(count, world_size, batch_size, drop_last)):
@@ -160,7 +160,7 @@ def window_sizes(count: int, steps: int, world_size: int, batch_size: int, mix: 
 
 
 def arrange(count: int, options: Options, random: np.random.Generator) -> np.ndarray:
-    """For each window along the line, its place in the schedule.
+    """Returns the place in the schedule of each window along the line.
 
     Buckets take turns, a window each, so that training never stays among like lengths.
     """

@@ -193,18 +193,21 @@ def _assign_ranks(counts: np.ndarray, world_size: int, random: np.random.Generat
     """A rank for each stretch. Each run of `world_size` neighbours goes to all the ranks, at random
     but with the larger stretches to those that have had fewer traces, so that they keep level."""
     ranks, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
-    for start in range(0, len(counts), world_size) if world_size > 1 else ():
-        run = counts[start : start + world_size]
-        neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
-        largest = (-run).argsort(kind="stable")
-        ranks[start + largest] = neediest
-        loads[neediest] += run[largest]
+    if world_size > 1:
+        for start in range(0, len(counts), world_size):
+            run = counts[start : start + world_size]
+            neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
+            largest = (-run).argsort(kind="stable")
+            ranks[start + largest] = neediest
+            loads[neediest] += run[largest]
     return ranks
 
 
 def _cut(edges: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, ...]:
-    """Of stretches that lie end to end, those between two points: their numbers, and how many rows
-    of each are skipped and taken."""
+    """Selects the stretches between two points, from some that lie end to end.
+
+    Returns their numbers, and how many rows of each are skipped and taken.
+    """
     chosen = np.arange(edges.searchsorted(start, side="right") - 1, edges.searchsorted(stop))
     lows = np.maximum(edges[chosen], start)
     return chosen, lows - edges[chosen], np.minimum(edges[chosen + 1], stop) - lows

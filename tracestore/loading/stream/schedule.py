@@ -52,7 +52,8 @@ class FixedShare:
     span: range
 
     def locate(self, place: int) -> tuple[int, int, range]:
-        """For a place in the rank's sequence: its cycle, its place in the share, and the share."""
+        """Returns the cycle of a place in the rank's sequence, its place in the share, and the
+        share."""
         return *divmod(place, len(self.span)), self.span
 
 
@@ -68,7 +69,8 @@ class LevelShare:
     world_size: int
 
     def locate(self, place: int) -> tuple[int, int, range]:
-        """For a place in the rank's sequence: its cycle, its place in the share, and the share."""
+        """Returns the cycle of a place in the rank's sequence, its place in the share, and the
+        share."""
         cycle = (place * self.world_size + self.rank) // self.total
         (low, high), (next_low, next_high) = map(self._dealt, (cycle, cycle + 1))
         return cycle, place - (high - low), range(next_low - low, next_high - high)

@@ -62,7 +62,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
     @cached_property
     def _homes(self) -> dict[int, tuple[str, str]]:
-        """For each generator that is a global of an importable module: the module, and its name."""
+        """The module and name of each generator that is a global of an importable module, by
+        `id`."""
         by_value = {"__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
         homes: dict[int, tuple[str, str]] = {}
         for module in (*_FIRST, *sorted(sys.modules.keys() - by_value)):

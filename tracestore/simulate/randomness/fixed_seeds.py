@@ -69,15 +69,16 @@ class FixedSeedCheck:
     def add(self, run: Hashable) -> None:
         """Takes a run that has just ended. Raises from the time that several have ended alike."""
         self._count += 1
-        for generator in _GLOBALS if self._count <= _CHECKED_RUNS else ():
-            runs = self._runs[generator.seeding, drawn := generator.draw()]
-            runs.add(run)
-            if len(runs) == _REFUSED_RUNS and not generator.is_unused(drawn):
-                self._fault = (
-                    f"the model calls {generator.seeding} with the same seed in several runs, so "
-                    "they repeat one another's draws. Remove that call, since tracestore seeds "
-                    "each run. Draw numbers that should stay fixed outside the model, or from a "
-                    "generator of their own"
-                )
+        if self._count <= _CHECKED_RUNS:
+            for generator in _GLOBALS:
+                runs = self._runs[generator.seeding, drawn := generator.draw()]
+                runs.add(run)
+                if len(runs) == _REFUSED_RUNS and not generator.is_unused(drawn):
+                    self._fault = (
+                        f"the model calls {generator.seeding} with the same seed in several runs, "
+                        "so they repeat one another's draws. Remove that call, since tracestore "
+                        "seeds each run. Draw numbers that should stay fixed outside the model, or "
+                        "from a generator of their own"
+                    )
         if self._fault:
             raise RepeatedDrawsError(self._fault)

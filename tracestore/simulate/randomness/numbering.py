@@ -25,7 +25,7 @@ _MOST_OBJECTS, _MOST_ITEMS = 5000, 64
 
 
 def numbered_generators(*roots: Any) -> dict[int, int]:
-    """From a generator's `id` to its number. Those below 3 belong to the global generators."""
+    """Returns each generator's number, by its `id`. The global generators have those below 3."""
     found, seen, waiting = [], dict[int, Any](), deque(roots)
     while waiting and len(seen) < _MOST_OBJECTS:
         thing = waiting.popleft()

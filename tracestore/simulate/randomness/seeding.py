@@ -30,7 +30,8 @@ _Start = tuple[bytes, np.random.PCG64, torch.Tensor, int, int]
 
 
 def fresh_seed() -> int:
-    """From the system, so that a script that seeds torch doesn't get one dataset twice."""
+    """Returns a seed from the system, so that a script that seeds torch gets a new dataset each
+    time."""
     return secrets.randbits(53)  # Exact in every JSON parser.
 
 

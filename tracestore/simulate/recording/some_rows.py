@@ -34,7 +34,7 @@ class SomeRows:
 
 
 class SomePriors(SomeRows):
-    """With a support, within which a proposal can then stay."""
+    """The priors of some rows. They have a support, within which a proposal can stay."""
 
     @property
     def support(self) -> Any:

@@ -45,7 +45,7 @@ class _Place(NamedTuple):
     which: np.ndarray | None
 
     def only(self, own: np.ndarray) -> _Place:
-        """Those of its rows that a mask over them selects."""
+        """Returns the place with only the rows that a mask over its own rows selects."""
         rows = own.nonzero()[0] if self.rows is None else self.rows[own]
         if self.which is None:
             return self._replace(rows=rows)

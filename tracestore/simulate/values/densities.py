@@ -58,7 +58,7 @@ def _has_large_counts(distribution: Any, value: torch.Tensor) -> bool:
 
 
 def in_support(distribution: Any, value: torch.Tensor) -> torch.Tensor:
-    """For each event, whether the distribution can draw it, as far as the distribution says."""
+    """Returns, for each event, whether the distribution declares that it can draw it."""
     if isinstance(distribution, MixtureSameFamily):  # It declares what all its components share.
         each = value.unsqueeze(-1 - len(distribution.event_shape))
         inside = in_support(distribution.component_distribution, each)

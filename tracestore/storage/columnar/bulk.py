@@ -33,7 +33,7 @@ def pack_statements(
     first_row: int,
     check: int | None = 0,
 ) -> Rows:
-    """The same rows as `Packer` would make of the traces, one for each weight.
+    """Returns the rows that `Packer` would make of the same traces, one for each weight.
 
     With `check=None` the check in their ids is a digest of the content of them all.
     """

@@ -35,7 +35,7 @@ def float_size(site: Site) -> int:
 
 
 def count_nonfinite(rows: Rows) -> Counter[str]:
-    """By address, as `Tally.nonfinite` has it."""
+    """Returns the counts for `Tally.nonfinite`, by address."""
     counts, doubted = Counter[str](), np.zeros(rows.count, bool)
     floating, sizes = _float_sizes(rows.site_table)
     for column in range(columns.LATENTS, rows.width):

@@ -180,11 +180,11 @@ class Rows:
         return Rows.of(table, len(order), self.site_table)
 
     def compacted(self) -> Rows:
-        """The same rows as a single piece."""
+        """Returns the same rows as a single piece."""
         return Rows.of(self._table(), self.count, self.site_table)
 
     def with_sites(self, ids: np.ndarray, site_table: SiteTable) -> Rows:
-        """The same traces under another site table, in which their sites have these ids."""
+        """Returns the same traces under another site table, in which their sites have these ids."""
         table = self._table()
         table[columns.SITES] = make_column(ids.astype(np.uint32), self.sizes(columns.SITES))
         return Rows.of(table, self.count, site_table)

@@ -27,7 +27,7 @@ class Moments(NamedTuple):
     greatest: np.ndarray
 
     def pooled(self) -> Moments:
-        """Those of all the numbers along the first dimension."""
+        """Returns the moments of all the numbers along the first dimension together."""
         numbers = self.numbers.sum(0)
         mean = (self.mean * (self.numbers / np.maximum(numbers, 1))).sum(0)
         between = np.where(self.numbers, self.numbers * (self.mean - mean) ** 2, 0)
@@ -126,7 +126,7 @@ def as_floats(rows: np.ndarray, site: Site) -> np.ndarray:
 
 
 def _moments(values: np.ndarray, finite: np.ndarray, starts: np.ndarray) -> Moments:
-    """Those of each stretch of rows."""
+    """Returns the moments of each stretch of rows."""
 
     def reduced(operation: np.ufunc, array: np.ndarray, neutral: float) -> np.ndarray:
         array = array if whole else np.where(finite, array, neutral)

@@ -97,7 +97,7 @@ class VariableIndex:
         return self.gather(column, variables, 0, site.value_size)
 
     def distributions(self, variables: np.ndarray, site: Site) -> np.ndarray:
-        """Likewise for the parameters of their distributions."""
+        """Returns the bytes of some variables' distribution parameters, with a row for each."""
         if site.kind == CONTROLLED:
             column, skip = columns.PARAMETERS, value_in_parameters(site)
         else:

@@ -65,7 +65,7 @@ _ERRNOS: dict[type[OSError], int] = {
 
 
 def timeout() -> float:
-    """For how many seconds a server may be silent."""
+    """Returns the number of seconds for which a server may be silent."""
     return _setting("TRACESTORE_TIMEOUT", 30, minimum=0.001)
 
 

@@ -9,7 +9,10 @@ from tracestore.storage.manifest.records import Job, Plan
 
 
 def overlaps(jobs: Sequence[Job], location: str) -> dict[str, str]:
-    """By job id, what it overlaps and the way out. The jobs come in the dataset's order."""
+    """Returns a message for each job that overlaps another, by its id, which says what to do.
+
+    The jobs come in the dataset's order.
+    """
     plans, found = [job.plan for job in jobs], {}
     for first, second, why in (*_beside_a_sort(plans), *_overlapping(plans), *_imported(jobs)):
         found[first.id] = found[second.id] = (

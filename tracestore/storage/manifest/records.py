@@ -103,7 +103,7 @@ class Plan:
 
     @property
     def merged(self) -> list[str]:
-        """For a sort or a map, the marks of the jobs whose traces it holds."""
+        """The marks of the jobs whose traces a sort or a map holds."""
         return self.listed("merged")
 
     @property
@@ -135,7 +135,7 @@ class Plan:
 
     @property
     def starts(self) -> list[str]:
-        """For an import, a digest of each part's first id; empty text for an empty part."""
+        """A digest of the first id in each part of an import. An empty part has empty text."""
         starts = self.listed("starts")
         return starts if len(starts) == self.parts else []
 

@@ -71,7 +71,7 @@ class Snapshot:
 
     @property
     def missing(self) -> list[str]:
-        """For a person: what is left out now, or else what was given up earlier."""
+        """Messages about what is left out now, or else about what was given up earlier."""
         return list(self.gaps) or self.losses
 
     @property

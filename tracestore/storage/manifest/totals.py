@@ -56,7 +56,10 @@ class Totals:
 
     @classmethod
     def from_json(cls, raw: Any, count: int) -> Totals | None:
-        """Those of `count` traces. No trace depends on them, so malformed ones are unknown."""
+        """Reads the totals of `count` traces.
+
+        No trace depends on them, so it returns None if they are malformed.
+        """
         match raw:
             case {"nonfinite": dict(nonfinite)} if all(type(n) is int for n in nonfinite.values()):
                 match raw.get("log_weight_sums"):

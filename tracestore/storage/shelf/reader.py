@@ -46,7 +46,8 @@ class ShelfHeader:
 
 
 class Index(NamedTuple):
-    """For each block: where its rows end, its two checksums and its decoded size."""
+    """A shelf's list of blocks: where each one's rows end, its two checksums and its decoded
+    size."""
 
     ends: Any
     key_checksums: Any

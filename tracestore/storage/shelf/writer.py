@@ -45,8 +45,9 @@ def write_shelf(
     with new_database(path) as database:
         contents = _Contents()
         for rows in chunks:
-            for records in contents.add(rows) if rows.count else ():
-                database.put(records)
+            if rows.count:
+                for records in contents.add(rows):
+                    database.put(records)
             del rows  # Before the next chunk is made.
         for records in contents.flush():
             database.put(records)
