@@ -1,3 +1,4 @@
+import doctest
 import re
 import runpy
 import shlex
@@ -9,9 +10,11 @@ from torch.distributions import Normal
 
 import tracestore as ts
 from tests.support import ROOT
+from tracestore import inference
 from tracestore.cli.main import commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC = {name: getattr(module, name) for module in (ts, inference) for name in module.__all__}
 
 
 def blocks(page, language):
@@ -92,7 +95,15 @@ def test_every_command_is_documented_with_exactly_its_flags(name):
 
 def test_every_public_name_is_documented():
     text = (ROOT / "docs/interface.md").read_text()
-    assert [name for name in ts.__all__ if not re.search(rf"`{name}\b", text)] == []
+    assert [name for name in PUBLIC if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("name", [name for name, each in PUBLIC.items() if ">>>" in each.__doc__])
+def test_the_example_in_a_docstring_gives_what_it_shows(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [example] = doctest.DocTestFinder(recurse=False).find(PUBLIC[name], name, module=False)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -59,7 +59,7 @@ _MODULES = {
     "loading.batch.sub_batch": "SubBatch",
     "trace.distributions.codecs": "register_codec",
     "simulate.statements": "covariate observe sample tag",
-    "simulate.simulator": "record",
+    "simulate.runner": "record",
     "trace.trace": "Trace",
     "trace.variable": "Variable",
 }

@@ -44,6 +44,9 @@ def save_dataset(
 
     Args:
         model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        path: The dataset's folder, which is made if it doesn't exist.
+        num_traces_per_file: How many traces a shelf holds. The default depends on `num_traces`.
+        args, kwargs: The arguments of the model.
         seed: Decides the traces, whatever the workers and file size. The same seed again finishes
             or extends its job, and another one appends. With none, an interrupted job with the
             same options is resumed, or else a fresh seed is drawn and recorded.
@@ -67,6 +70,18 @@ def save_dataset(
         task, num_tasks: Do one share of a job array. Until all are done, the dataset that is
             returned holds what there is so far.
         progress: Called with the number of traces done and their total.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> len(ts.save_dataset(model, "runs", 100, seed=0))
+        100
+        >>> len(ts.save_dataset(model, "runs", 150, seed=0))  # The same seed extends its job.
+        150
+        >>> len(ts.save_dataset(model, "runs", 50, seed=1))  # Another seed appends.
+        200
     """
     handler = handler_for(prior_inflation, proposal)
     finished = generate(

@@ -32,9 +32,21 @@ def map_dataset(
         function: Gets a `Batch`, and returns a dict of observations with a row for each trace.
             They are added, or replace those of the same address or name, and None drops one. In a
             list, the rows may differ in shape, and a trace whose row is None goes without.
+        source: A path, a URL, a dataset or a part of one.
+        destination: The folder of the new dataset.
         seed: Decides what the function draws, whatever the workers. By default it is that of the
             job in the destination, or else a fresh one, which `history` records.
         workers, executor, progress: As for save_dataset.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> runs = ts.save_dataset(model, "runs", 100, seed=0)
+        >>> mapped = ts.map_dataset(lambda batch: {"size": batch["y"].abs()}, runs, "mapped")
+        >>> mapped[0].id == runs[0].id, bool(mapped[0]["size"] == runs[0]["y"].abs())
+        (True, True)
     """
     if not callable(function):
         raise TypeError(f"the first argument must be a function of a Batch, not {function!r:.60}")

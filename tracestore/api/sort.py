@@ -36,6 +36,8 @@ def sort_dataset(
 
     Args:
         source: A path, a URL, a dataset or a part of one, or a list of these.
+        destination: The folder of the sorted dataset, which is returned.
+        num_traces_per_file, num_files: How many traces a shelf holds, or the number of shelves.
         begin_file_index, end_file_index: Write only the files from the first up to, but not
             including, the second. Until all are done the call returns None, since the first files
             hold only the shortest traces.
@@ -46,6 +48,16 @@ def sort_dataset(
             Two versions of a trace or of a seed are still refused.
         allow_incomplete, storage_options: How to open the sources; see OfflineDataset.
         workers, executor, progress: As for save_dataset.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> sources = [ts.save_dataset(model, f"runs-{seed}", 50, seed=seed) for seed in (0, 1)]
+        >>> dataset = ts.sort_dataset(sources, "sorted")
+        >>> len(dataset), dataset.is_sorted
+        (100, True)
     """
     sources = [source] if isinstance(source, str | os.PathLike | OfflineDataset) else source
     finished = sort(

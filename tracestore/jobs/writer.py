@@ -49,8 +49,18 @@ class TraceWriter:
     the `len(writer)` traces that it has taken.
 
     Args:
+        path: The dataset's folder.
         num_traces_per_file: A shelf is published at this many traces, or sooner at 64 MB.
         metadata: JSON that readers find in `dataset.metadata`.
+
+    Example:
+        >>> import numpy as np
+        >>> import tracestore as ts
+        >>> theta = np.random.default_rng(0).normal(size=(100, 2))
+        >>> with ts.TraceWriter("runs") as writer:
+        ...     writer.add_arrays(latents={"theta": theta}, observed={"x": theta.sum(1)})
+        >>> ts.OfflineDataset("runs").stack("theta")["theta"].shape
+        torch.Size([100, 2])
     """
 
     def __init__(
@@ -99,8 +109,10 @@ class TraceWriter:
         They may be tensors or numpy arrays. Arrays on disk, such as h5py's, are read in pieces.
 
         Args:
+            latents, observed, tags: The choices, observations and tags by name, each [rows, ...].
             distributions: For some of the latents, the prior that all their rows share, or a batch
                 of priors whose first dimension counts the rows.
+            log_importance_weights: One for each row. By default the rows count equally.
         """
         self._job.require_open()
         parts = latents or {}, observed or {}, tags or {}, distributions or {}

@@ -34,9 +34,12 @@ _Part = slice | Sequence[int] | np.ndarray | torch.Tensor
 
 
 class OfflineDataset(TraceDataset[StoredTraces]):
-    """The traces that a folder or URL held when it was opened. Opening never writes to it.
+    """A stored dataset, with the traces that it held when it was opened.
+
+    Opening it never writes to it.
 
     Args:
+        path: The folder or URL of the dataset.
         allow_incomplete: Read what there is of unfinished jobs, and leave out missing shelves.
         on_damage: "raise"; "warn", to log damaged traces and leave them out of their batches; or
             a function, which is given the error and may raise it, and otherwise acts as "warn".
@@ -94,6 +97,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @property
     def is_sorted(self) -> bool:
+        """Whether the traces are in order of controlled length and then of structure hash."""
         return self._source.is_sorted
 
     @property
@@ -127,9 +131,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     def split(
         self, fractions: Sequence[float], seed: int = 0, *, stable: bool = True
     ) -> list[OfflineDataset]:
-        """Disjoint parts that hold every trace, the same ones before and after sorting.
+        """Divides the traces at random into parts, which are the same before and after sorting.
 
         Args:
+            fractions: The share of each part, such as [0.9, 0.1]. They add up to 1.
+            seed: Decides which trace goes into which part.
             stable: A trace's part depends on its id and the seed alone, so that none moves when
                 traces are added or lost, and the sizes are approximate. If false, the sizes are
                 exact, and an append moves traces from one part to another.
@@ -147,7 +153,7 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         where: selection.Tests | selection.Test | None = None,
         batched: bool = False,
     ) -> OfflineDataset:
-        """The traces that meet every condition given.
+        """Returns the part of the dataset whose traces meet every condition given.
 
         Args:
             structure: A `structure_hash`, or several, of which a trace must have one.
@@ -187,7 +193,10 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return self._part(self._source.part(indices, by))
 
     def stack(self, keys: str | Iterable[str]) -> dict[str, torch.Tensor]:
-        """The values at some addresses or names, each as one tensor with a row for every trace."""
+        """Returns, for each of some addresses or names, its values as one tensor, [traces, ...].
+
+        Raises a NotStackableError unless every trace has each of the `keys`, with one shape.
+        """
         keys, stacked, done = selection.as_list(keys), dict[str, torch.Tensor](), 0
         if not len(self):
             raise NotStackableError("the dataset is empty, so there is nothing to stack")
@@ -201,7 +210,10 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return {key: each[:done] for key, each in stacked.items()}
 
     def statistics(self, keys: str | Iterable[str] | None = None) -> dict[str, Statistics]:
-        """The count, mean, spread and range at some addresses or names; by default at all."""
+        """Returns the count, mean, spread and range of the values at each address or name.
+
+        `keys` chooses among them. By default all addresses are described.
+        """
         return statistics(self._source, None if keys is None else selection.as_list(keys))
 
     def close(self) -> None:

@@ -191,9 +191,12 @@ def make_loader(
     timeout: float = 0,
     **sampler_options: Any,
 ) -> TraceLoader:
-    """Picks the sampler, workers, pinning and device, for one process or for many ranks.
+    """Returns a loader of shuffled batches, for one process or for many ranks.
+
+    Each pass over it is a new epoch, and yields a `Batch` for each step.
 
     Args:
+        dataset: A dataset, a part of one, an online dataset or a stream.
         batch_size: For each rank. A stream has its own.
         device: Batches are moved here one step ahead.
         transform: Applied to each batch in the training process, after the move. On several
@@ -203,6 +206,15 @@ def make_loader(
             a DataLoader.
         sampler_options: `seed`, `mix`, `drop_last` and the other options of
             DistributedTraceBatchSampler. A stream has its own.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> dataset = ts.save_dataset(model, "runs", 96, seed=0)
+        >>> [batch["y"].shape for batch in ts.make_loader(dataset, batch_size=32)]
+        [torch.Size([32]), torch.Size([32]), torch.Size([32])]
     """
     sampler: DistributedTraceBatchSampler | TraceStream
     if isinstance(dataset, TraceStream):

@@ -229,7 +229,22 @@ def record(
     prior_inflation: bool = False,
     prune: bool = True,
 ) -> Trace:
-    """Runs a model once, on the caller's random state, and returns its trace."""
+    """Runs a model once, on the caller's random state, and returns its trace.
+
+    Args:
+        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        args, kwargs: The arguments of the model.
+        prior_inflation, prune: As for `save_dataset`.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> trace = ts.record(model)
+        >>> trace.length_controlled, trace["y"].shape
+        (1, torch.Size([]))
+    """
     trace = ModelRunner(model, args, kwargs or {}, handler_for(prior_inflation), prune).run_once()
     warn_of_unknown_families(map(site_of, trace.variables), set())
     return trace

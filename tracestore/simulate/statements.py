@@ -19,6 +19,9 @@ def sample(
     """Draws a random choice and returns it.
 
     Args:
+        name: Names the choice. If a run uses a name again, as in a loop, each use gets an address
+            of its own.
+        distribution: The prior, such as a distribution of torch's. The value has its shape.
         control: If false, the choice isn't inferred, and pruning drops it.
         value: What your own code drew, for example with scipy. It is recorded in place of a draw,
             and the distribution may then be None. Go on with the value that is returned.
@@ -34,7 +37,14 @@ def sample(
 
 
 def observe(name: str, distribution: Any, value: Any = None, *, where: Any = None) -> Any:
-    """Records an observation and returns it. It is drawn, unless a value is given."""
+    """Records an observation, and returns its value.
+
+    Args:
+        name: Names the observation. `posterior` takes the measured value under this name.
+        distribution: The likelihood. It may be None if there is a value.
+        value: What the model computed. By default a value is drawn from the distribution.
+        where: In a vectorized model, a boolean mask of the rows that execute this statement.
+    """
     if not hasattr(distribution, "sample") and (value is None or distribution is not None):
         raise _not_a_distribution("observe", name, distribution)
     if (recorder := active_recorder()) is None:
@@ -48,6 +58,11 @@ def covariate(name: str, value: T, *, where: Any = None) -> T:
 
     It is stored as an observation without a likelihood, so a network sees it. In `posterior` it
     returns the value that was given for it, and the runs keep their weights.
+
+    Args:
+        name: Names the input.
+        value: A number, an array or a tensor.
+        where: In a vectorized model, a boolean mask of the rows that execute this statement.
     """
     if value is None:
         raise TypeError(f"covariate({name!r}, ...) needs a value")
@@ -58,7 +73,13 @@ def covariate(name: str, value: T, *, where: Any = None) -> T:
 
 
 def tag(name: str, value: T, *, where: Any = None) -> T:
-    """Keeps a tensor, array, number, text, or lists and dicts of these, and returns it."""
+    """Keeps a value in the trace that is neither a choice nor an observation, and returns it.
+
+    Args:
+        name: Names the value.
+        value: A tensor, an array, a number, text, or lists and dicts of these.
+        where: In a vectorized model, a boolean mask of the rows that execute this statement.
+    """
     if (recorder := active_recorder()) is None:
         note_unrecorded(name)
     else:

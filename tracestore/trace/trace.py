@@ -63,6 +63,7 @@ class Trace:
 
     @property
     def length_controlled(self) -> int:
+        """The number of controlled choices."""
         return len(self.variables_controlled)
 
     @property
@@ -76,7 +77,7 @@ class Trace:
         return next((v.value for v in self.variables if v.kind == RESULT), None)
 
     def variable(self, key: str) -> Variable:
-        """The variable with this address, or else the only one with this name."""
+        """Returns the variable whose address is `key`, or else the only one with that name."""
         if (variable := self._by_address.get(key)) is not None:
             return variable
         named = self._by_name.get(key, [])

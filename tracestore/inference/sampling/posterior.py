@@ -62,12 +62,23 @@ def posterior(
         network: Proposes the choices. It may also be anything that `save_dataset` takes as a
             `proposal`, or None for the prior.
         observed: The value of each observation, by address or name, or None if it is missing.
+        args, kwargs: The arguments of the model.
         seed: Decides the result, whatever the number of workers.
         vectorize: As for `save_dataset`. The network is then called once for each statement.
         refine: Always refines, with at most this many further runs, or never with 0. By default
             only a weak result is refined, with up to 100 times `num_traces`.
         check: If false, a result that fails its checks is returned too.
         max_failures, timeout, max_length: As for `save_dataset`. A failed run has no weight.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> from tracestore.inference import posterior
+        >>> result = posterior(model, None, {"y": 2.0}, 2000, seed=0)
+        >>> abs(result.mean("x").item() - 1.0) < 0.1  # The exact mean is 1.
+        True
     """
     if not isinstance(observed, Mapping):
         raise TypeError("observed must be a dict of values by name, such as {'y': 1.5}")

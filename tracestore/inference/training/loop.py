@@ -58,6 +58,7 @@ def train(
         batch_size: For each rank. By default a stream's own, or else one that suits the length of
             the traces.
         learning_rate: The largest. It is cut whenever the validation loss stalls.
+        seed: Decides the order of the batches.
         checkpoint: A file that is written as training goes. If it exists, the run goes on from it.
         device: By default, the one that the network is on. Under torchrun, "cuda" is the rank's.
     """

@@ -67,16 +67,17 @@ class Batch:
 
     @property
     def sources(self) -> np.ndarray:
-        """The position of each trace's source in the stream's list, [traces]. Zero without a
-        stream."""
+        """The position of each trace's source in a stream's list, [traces]; otherwise zero."""
         return np.array([0] * len(self) if self._sources is None else self._sources, np.int64)
 
     @property
     def ids(self) -> list[str]:
+        """The id of each trace."""
         return columns.format_ids(self._decoder.rows.data(columns.IDENTITY))
 
     @property
     def log_importance_weights(self) -> torch.Tensor:
+        """The log importance weight of each trace, [traces]."""
         return self._decoder.weights(0, len(self))
 
     @property
@@ -102,8 +103,15 @@ class Batch:
         return by_family(self._decoder, addresses, kind)
 
     def padded(self, key: str, fill: Any = 0) -> tuple[torch.Tensor, torch.Tensor]:
-        """Values of differing lengths as one tensor with a row for each trace, and a mask of the
-        same shape that is false in the padding. A trace without the key is all padding."""
+        """Returns values of differing lengths as one tensor, [traces, ...], together with a mask.
+
+        The mask has the same shape, and is false in the padding. A trace without the key is all
+        padding.
+
+        Args:
+            key: An address, or a name that only one variable of each trace has.
+            fill: The value of the padding.
+        """
         return masks.padded(self._decoder, key, fill)
 
     def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
@@ -121,9 +129,10 @@ class Batch:
         return pack(self._decoder, addresses)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
-        """A batch that gives its tensors on a device.
+        """Returns a batch that gives its tensors on a device.
 
         The latents and observations move now, as a few tensors, and the rest when it is asked for.
+        `non_blocking` is as for `Tensor.to`.
         """
         target = torch.device(device)
         if target.type == "cpu":
@@ -208,7 +217,10 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
 
 
 def collate(items: Batch | Iterable[Trace]) -> Batch:
-    """The `collate_fn` for a DataLoader. It also makes a batch of any list of traces."""
+    """Returns a batch of some traces. Give it to a DataLoader as its `collate_fn`.
+
+    `items` is any list of traces, or a batch that the dataset has already made.
+    """
     if isinstance(items, Batch):
         return items
     traces = list(items)

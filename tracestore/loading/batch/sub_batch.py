@@ -47,6 +47,7 @@ class SubBatch:
 
     @property
     def structure_hash(self) -> str:
+        """The hash of the structure that these traces share, in hexadecimal."""
         return self._grouping.decoder.rows.structures()["hash"][self._span[0]].tobytes().hex()
 
     @property
@@ -57,6 +58,7 @@ class SubBatch:
 
     @property
     def log_importance_weights(self) -> torch.Tensor:
+        """The log importance weight of each trace, [traces]."""
         return self._grouping.decoder.weights(*self._span)
 
     def distribution(self, address: str) -> Any:
@@ -70,9 +72,9 @@ class SubBatch:
         return mask_of(decoder, decoder.find(address, *self._span))
 
     def latents(self, dtype: torch.dtype = _FLOAT32) -> torch.Tensor:
-        """All controlled values as one [traces, width] matrix, in execution order.
+        """Returns all controlled values as one [traces, width] matrix of `dtype`.
 
-        A complex number takes two columns.
+        The columns are in execution order, and a complex number takes two.
         """
         if dtype is not _FLOAT32:
             return self._exact_latents(dtype)

@@ -120,6 +120,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
 
     @property
     def addresses(self) -> Mapping[str, Address]:
+        """Every address of the sources, with its family, dtype and shape."""
         return describe_addresses(self._reader.store.site_table)
 
     def filter(self, **conditions: Any) -> TraceStream:
