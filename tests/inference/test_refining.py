@@ -173,5 +173,5 @@ def test_even_a_single_run_is_checked_and_refined():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_prior_that_never_changes_explains_nothing(seed):
-    model, observed = suite_models.SECOND["class and offset"], {"y": torch.full([2], seed / 2)}
+    model, observed = suite_models.FIRST["class and offset"], {"y": torch.full([2], seed / 2)}
     assert_exact(inferred(model, None, observed, seed=seed, refine=3000), *model.exact(observed))
