@@ -13,7 +13,9 @@ from tests.support import branching
 
 def line(count):
     """A dataset whose indices are in structure order. Samplers read none of its traces."""
-    return ts.OnlineDataset(branching, count, seed=0)
+    dataset = ts.OnlineDataset(branching, count, seed=0)
+    dataset._source._can_be_shared = True  # Finding that out takes a fork, for every example.
+    return dataset
 
 
 def ranks(dataset, batch_size, world_size, **options):

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -26,8 +26,10 @@ def open_npy(file: Input) -> Iterator[Contents]:
     with file.local_copy() as path:
         with path.open("rb") as stream:
             header = _header(contents, UNNAMED, stream, path.stat().st_size)
+            offset = stream.tell()
         if header:
-            contents.add(UNNAMED, header.shape, header.dtype, partial(_mapped, lambda: str(path)))
+            read = partial(_mapped, lambda: str(path), header, offset)
+            contents.add(UNNAMED, header.shape, header.dtype, read)
         yield contents
 
 
@@ -46,7 +48,8 @@ def open_npz(file: Input) -> Iterator[Contents]:
             if not (header := _header(contents, name, stream, entry.file_size)):
                 continue
             if header.fortran_order or header.dtype.names:
-                read = partial(_mapped, cache(partial(_extracted, archive, entry, stack)))
+                copy = cache(partial(_extracted, archive, entry, stack))
+                read = partial(_mapped, copy, header, stream.tell())
             else:
                 read = partial(_next_rows, stream, header)
             contents.add(name, header.shape, header.dtype, read)
@@ -61,9 +64,10 @@ def _header(contents: Contents, name: str, stream: IO[bytes], size: int) -> npy.
         return None
 
 
-def _mapped(path: Callable[[], str], rows: Any) -> np.ndarray:
+def _mapped(path: Callable[[], str], header: npy.NpyHeader, offset: int, rows: Any) -> np.ndarray:
     """The file is mapped afresh each time, so that the pages already read don't stay resident."""
-    return np.array(np.load(path(), mmap_mode="r", max_header_size=npy.HEADER_BYTES)[rows])
+    order: Literal["C", "F"] = "F" if header.fortran_order else "C"
+    return np.array(np.memmap(path(), header.dtype, "r", offset, header.shape, order)[rows])
 
 
 def _next_rows(stream: IO[bytes], header: npy.NpyHeader, rows: Any) -> np.ndarray:
@@ -74,8 +78,7 @@ def _next_rows(stream: IO[bytes], header: npy.NpyHeader, rows: Any) -> np.ndarra
 
 
 def _extracted(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: ExitStack) -> str:
-    """Copies an array that can't be read row after row to a temporary file, and returns its
-    path."""
+    """Returns the path of a temporary copy, for an array that can't be read row after row."""
     copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
     with archive.open(entry) as stream:
         shutil.copyfileobj(stream, copy)
