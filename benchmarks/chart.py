@@ -10,6 +10,7 @@ from benchmarks.harness import RESULTS
 #: tracestore at its defaults, and the others with their shuffling on.
 STORES = [
     "tracestore",
+    "tracestore, first epoch",
     "memmap",
     "Arrow, uncompressed",
     "Arrow, lz4",
@@ -19,7 +20,7 @@ STORES = [
     "webdataset",
     "pyprob",
 ]
-COLOURS = {"tracestore": "#1c64c8"}
+COLOURS = {"tracestore": "#1c64c8", "tracestore, first epoch": "#6f9fe0"}
 
 
 def main():
@@ -34,7 +35,7 @@ def main():
         axes.set(title=workload, xlim=(50, max(rates) * 200))
         axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
-    figure.supxlabel("shuffled traces a second as tensors, one core (log scale)", size=10)
+    figure.supxlabel("shuffled traces a second as tensors (log scale)", size=10)
     figure.savefig(Path(__file__).parent.parent / "docs/images/speed.png")
 
 
