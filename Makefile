@@ -4,13 +4,21 @@ BIN = $(VENV)/bin
 PIP = -W "ignore:Editable installation" -m pip install --quiet
 INSTALL = $(BIN)/python $(PIP) --constraint constraints.txt --build-constraint constraints.txt
 
-.PHONY: demo test test-oldest lint benchmark pins
+.PHONY: demo check test test-oldest lint benchmark pins
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# These tests need no other framework, and train few networks.
+QUICK_TESTS = trace storage/manifest storage/shelf loading/batch loading/reading \
+	simulate/test_statements.py simulate/test_vectorized.py jobs/test_writer.py jobs/test_sort.py \
+	format inference/test_posterior.py test_architecture.py
+
+check: lint
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(QUICK_TESTS:%=tests/%)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
