@@ -7,13 +7,15 @@ beyond the reach of `numpy.random`'s seed.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import pickle
 import random
 import sys
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +26,24 @@ _FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules only borrow
 _SMALL_BYTES = 1 << 20
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pauses the garbage collector, whose passes would take half the time for a large model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
+def loads(data: bytes) -> Any:
+    return pickle.loads(data)
+
+
+@_without_collections()
 def dumps(thing: Any) -> bytes:
     file = io.BytesIO()
     try:
@@ -62,8 +82,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
     @cached_property
     def _homes(self) -> dict[int, tuple[str, str]]:
-        """The module and name of each generator that is a global of an importable module, by
-        `id`."""
+        """By `id`, the module and name of each generator that is an importable global."""
         by_value = {"__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
         homes: dict[int, tuple[str, str]] = {}
         for module in (*_FIRST, *sorted(sys.modules.keys() - by_value)):
@@ -78,9 +97,8 @@ def _as_array(tensor: Any) -> np.ndarray | None:
 
     torch writes a file in memory for each tensor, which takes seconds for a model of thousands.
     """
-    with suppress(
-        RuntimeError, TypeError
-    ):  # It is sparse, on a GPU, or of a dtype that numpy lacks.
+    # A tensor raises if it is sparse, on a GPU, or of a dtype that numpy lacks.
+    with suppress(RuntimeError, TypeError):
         if (
             tensor.nbytes <= _SMALL_BYTES
             and tensor.is_contiguous()
