@@ -15,7 +15,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.child import ChildDiedError, Tell, Warned
 from tracestore.jobs.executors.pool import run_in_pool
-from tracestore.simulate.model.pickling import dumps, loads
+from tracestore.simulate.model.pickling import dumps
 
 #: Called with the number of traces done and the total, if that is known.
 Progress = Callable[[int, int | None], None]
@@ -144,7 +144,7 @@ class _Sent:
         self._task: Callable[[Any], Any] | None = None
 
     def __call__(self, argument: Any, tell: Tell) -> Any:
-        self._task = self._task or loads(self.payload)
+        self._task = self._task or pickle.loads(self.payload)
         with task_context(tell, isolate=True):
             return self._task(argument)
 
@@ -153,7 +153,7 @@ def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, byte
     """Runs a task for an executor, and returns its progress and warnings with its result."""
     messages: list[Any] = []
     with task_context(messages.append, isolate=True):
-        return loads(payload)(argument), dumps(messages)
+        return pickle.loads(payload)(argument), dumps(messages)
 
 
 def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[Any]:

@@ -7,15 +7,13 @@ beyond the reach of `numpy.random`'s seed.
 
 from __future__ import annotations
 
-import gc
 import importlib
 import io
 import pickle
 import random
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -26,24 +24,6 @@ _FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules only borrow
 _SMALL_BYTES = 1 << 20
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Pauses the garbage collector, whose passes would take half the time for a large model."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
-def loads(data: bytes) -> Any:
-    return pickle.loads(data)
-
-
-@_without_collections()
 def dumps(thing: Any) -> bytes:
     file = io.BytesIO()
     try:
