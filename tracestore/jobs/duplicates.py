@@ -82,13 +82,14 @@ def refuse_mapped_copies(store: Store, merge: Merge) -> None:
     for share in range(shares):
         parts = [np.empty(0, columns.KEY)]
         for shelf, mask in zip(store.shelves, merge.masks):
-            if mask is None or mask.any():
-                for number in range(len(shelf.index.ends)):
-                    rows = shelf.rows(number, keys_only=True)
-                    ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
-                    own = ids["row"] % shares == share
-                    own &= True if mask is None else mask[slice(*shelf.span(number))]
-                    parts.append(rows.keys()[own])
+            if mask is not None and not mask.any():
+                continue
+            for number in range(len(shelf.index.ends)):
+                rows = shelf.rows(number, keys_only=True)
+                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                own = ids["row"] % shares == share
+                own &= True if mask is None else mask[slice(*shelf.span(number))]
+                parts.append(rows.keys()[own])
         ids = np.sort(np.unique(np.concatenate(parts)).view(_KEY_FIELDS)["id"])
         for twice in ids[1:][ids[1:] == ids[:-1]][:1].tolist():
             raise JobConflictError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -362,10 +361,7 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
 def _first_id(found: FolderScan, entry: ShelfEntry) -> tuple[int, int, int]:
     """Returns the id of the trace that was written first to a shelf."""
     with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
-        row = 0 if shelf.order is None else int(shelf.order[0])
-        block = bisect_right(shelf.index.ends, row)
-        row -= shelf.span(block)[0]
-        data = shelf.rows(block, keys_only=True).cut(row, row + 1).data(columns.IDENTITY)
+        data = shelf.first_written(keys_only=True).data(columns.IDENTITY)
     return columns.IDENTITY_STRUCT.unpack(data)
 
 

@@ -293,12 +293,13 @@ def refuse_sorted(
                         raise refusal(where)
                 if len(first := np.flatnonzero(own["row"] < HEAD)):
                     heads.update(row_digests(shelf.rows(number).take(first)).tolist())
-    if entries:
-        for file in files:
-            held = [digest in heads for digest in row_digests(file.head).tolist()]
-            most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
-            if (all(held) or most) and are_continuous(file.head):
-                raise refusal(file.where)
+    if not entries:
+        return
+    for file in files:
+        held = [digest in heads for digest in row_digests(file.head).tolist()]
+        most = 2 * sum(held) > len(held) and not _has_discrete_outcomes(file.head)
+        if (all(held) or most) and are_continuous(file.head):
+            raise refusal(file.where)
 
 
 @lru_cache(maxsize=1 << 12)

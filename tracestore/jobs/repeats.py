@@ -68,12 +68,14 @@ def refuse_repeats(
 
 def refuse_repeats_between(store: Store) -> None:
     """Raises if the sources of a sort have different seeds, and yet repeat one another's draws."""
+    if len(store.snapshots) < 2:
+        return
     firsts: dict[object, tuple[Folder, Sequence[ShelfEntry]]] = {}
     for snapshot in store.snapshots:
         for job in snapshot.jobs:
             if job.plan.kind == "generate" and job.shelves:
                 firsts.setdefault(job.plan.options.get("seed"), (snapshot.folder, job.shelves[:1]))
-    if len(store.snapshots) < 2 or len(firsts) < 2:
+    if len(firsts) < 2:
         return
     draws, known = DrawDigests(), set[str]()
     for folder, entries in list(firsts.values())[:_SHELVES]:

@@ -50,12 +50,13 @@ def jobs_beginning_with(found: FolderScan, digest: str) -> list[Job]:
 def refuse_reordered(found: FolderScan, chunks: list[Rows]) -> None:
     """Raises if new traces include those of an earlier writer, though not at their start."""
     words = np.frombuffer(bytes.fromhex("".join(_firsts(found))), ">u4")[::3]
+    if not len(words):
+        return
     suspects = set()
-    if len(words):
-        for rows in chunks:
-            own = first_words(rows)
-            for at in np.flatnonzero(np.isin(own, words))[:_MOST_SUSPECTS].tolist():
-                suspects.add(first_digest(rows.cut(at, at + 1)))
+    for rows in chunks:
+        own = first_words(rows)
+        for at in np.flatnonzero(np.isin(own, words))[:_MOST_SUSPECTS].tolist():
+            suspects.add(first_digest(rows.cut(at, at + 1)))
     for job in (job for first in suspects for job in jobs_beginning_with(found, first)):
         with closing(store := _StoredTraces(found, job).store):
             stored = store.read(store.positions(list(range(min(store.count, _COMPARED)))))

@@ -64,15 +64,16 @@ class Predictor:
 def noisy_tags(finder: RoleFinder, runs: ts.Batch, unproposed: Collection[str]) -> list[str]:
     """Returns the tags that differ between repeats of a run in which only the proposed choices and
     the observations stay the same. Without a likelihood, part of such a tag is only its prior."""
+    if not runs.by_address("tag"):
+        return []
     rows = runs.log_importance_weights.isfinite().nonzero()[:2, 0].numpy()
     noisy = []
-    if runs.by_address("tag"):
-        for row in rows[:, None]:
-            replay = _PredictiveReplay(reweighted_rows(runs, row), fresh=unproposed)
-            handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
-            if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
-                tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
-                noisy += [a for a, values in tags if isinstance(values, Tensor) and _varies(values)]
+    for row in rows[:, None]:
+        replay = _PredictiveReplay(reweighted_rows(runs, row), fresh=unproposed)
+        handler = Conditioning(finder.trials.observed, replay, finder.roles, weighted=False)
+        if (made := finder.trials.runner.explore(handler, _REPEATS)) is not None:
+            tags = ((a, each.values) for a, each in made.batch.by_address("tag").items())
+            noisy += [a for a, values in tags if isinstance(values, Tensor) and _varies(values)]
     return noisy
 
 

@@ -156,20 +156,20 @@ def _head_keys(
             if math.prod(form.shape):
                 key = form.family, form.dtype, form.shape, *form.parameters.items()
                 waiting.setdefault(key, []).append(address)
-    keys, refused = set(), dict[str, str | None]()
-    if waiting:
-        for batch in _batches(dataset, 256):
-            for group in batch.by_family():
-                dtype, shape = group.values.dtype, group.values.shape[1:]
-                if addresses := waiting.pop(
-                    (group.family, dtype, shape, *group.parameters.items()), []
-                ):
-                    if prior := stored_prior(group, shape):
-                        keys.add(prior.key)
-                    else:
-                        refused.update(dict.fromkeys(addresses, group.family))
-            if not waiting:
-                break
+    keys, refused = set[HeadKey](), dict[str, str | None]()
+    if not waiting:
+        return keys, refused
+    for batch in _batches(dataset, 256):
+        for group in batch.by_family():
+            dtype, shape = group.values.dtype, group.values.shape[1:]
+            form_key = group.family, dtype, shape, *group.parameters.items()
+            if addresses := waiting.pop(form_key, []):
+                if prior := stored_prior(group, shape):
+                    keys.add(prior.key)
+                else:
+                    refused.update(dict.fromkeys(addresses, group.family))
+        if not waiting:
+            break
     return keys, refused
 
 

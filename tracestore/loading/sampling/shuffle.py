@@ -193,13 +193,14 @@ def _assign_ranks(counts: np.ndarray, world_size: int, random: np.random.Generat
     """A rank for each stretch. Each run of `world_size` neighbours goes to all the ranks, at random
     but with the larger stretches to those that have had fewer traces, so that they keep level."""
     ranks, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
-    if world_size > 1:
-        for start in range(0, len(counts), world_size):
-            run = counts[start : start + world_size]
-            neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
-            largest = (-run).argsort(kind="stable")
-            ranks[start + largest] = neediest
-            loads[neediest] += run[largest]
+    if world_size == 1:
+        return ranks
+    for start in range(0, len(counts), world_size):
+        run = counts[start : start + world_size]
+        neediest = (loads + random.random(world_size) * run.max()).argsort()[: len(run)]
+        largest = (-run).argsort(kind="stable")
+        ranks[start + largest] = neediest
+        loads[neediest] += run[largest]
     return ranks
 
 

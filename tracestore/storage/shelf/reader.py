@@ -231,12 +231,12 @@ class Shelf:
         start, stop = self.span(number)
         return Rows.of(self.block(number, keys_only), stop - start, self.site_table)
 
-    def first_written(self) -> Rows:
+    def first_written(self, keys_only: bool = False) -> Rows:
         """Returns the trace that the shelf was given first."""
         row = 0 if self.order is None else int(self.order[0])
         number = int(np.searchsorted(self.index.ends, row, side="right"))
         row -= self.span(number)[0]
-        return self.rows(number).cut(row, row + 1)
+        return self.rows(number, keys_only).cut(row, row + 1)
 
     def span(self, number: int) -> tuple[int, int]:
         """The rows on disk that a block holds."""
