@@ -12,7 +12,6 @@ demo: $(VENV)/.package
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-# These tests need no other framework, and train few networks.
 QUICK_TESTS = trace storage/manifest storage/shelf loading/batch loading/reading \
 	simulate/test_statements.py simulate/test_vectorized.py jobs/test_writer.py jobs/test_sort.py \
 	format inference/test_posterior.py test_architecture.py
