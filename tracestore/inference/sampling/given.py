@@ -94,7 +94,7 @@ class Given:
     def state(self, slot: int, sets: Tensor) -> Tensor:
         """Returns what a slot's state gets from the slot itself and from each of some sets."""
         states = torch.addcmul(self._query[slot], self._focus[slot], self._context)
-        return states.index_select(0, sets.to(states.device))
+        return states.index_select(0, sets)
 
     def estimate(self, slot: int, sets: Tensor) -> Tensor:
         """Returns a slot's linear estimate from some of the sets."""

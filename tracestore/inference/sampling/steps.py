@@ -117,7 +117,7 @@ class ChoiceStep:
         ends = prior.bounds and (self._of_column(prior.bounds[0]), self._of_column(prior.bounds[1]))
         described, bounds = describe_numbers(standard, ends, self._scaling())
         mixture = self._core.layers.number_head.mixture(*self._state(described), bounds)
-        free = standard.inverse(mixture.sample().cpu())
+        free = standard.inverse(mixture.sample())
         if prior.kind == COUNT and ends is not None:
             free = free.round().clamp(ends[0] + 0.5, ends[1] - 0.5)
         if fixed is not None:
@@ -128,9 +128,9 @@ class ChoiceStep:
             log_prob = torch.zeros_like(score)
         elif prior.kind == COUNT:
             below, width = interval_of(free, standard).to(mixture.loc).unbind(1)
-            log_prob = mixture.log_mass(below, width).cpu()
+            log_prob = mixture.log_mass(below, width)
         else:
-            log_prob = mixture.log_prob(score.to(mixture.loc)).cpu() + standard.log_slope(free)
+            log_prob = mixture.log_prob(score.to(mixture.loc)) + standard.log_slope(free)
         if fixed is not None and ends is not None:
             log_prob = log_prob.masked_fill(fixed.rows & (inside != free), -math.inf)
         return _DrawnElements(
@@ -143,7 +143,7 @@ class ChoiceStep:
         learned = self._core.layers.category_head.log_probs(state, probs.log().to(state))
         possible = (probs > 0).double()
         even = possible / possible.sum(1, keepdim=True)
-        proposed = torch.lerp(learned.cpu().double().exp(), even, self._even_share)
+        proposed = torch.lerp(learned.double().exp(), even, self._even_share)
         index = draw_index(proposed)[:, 0]
         if fixed is not None:
             index = fixed.elements.long().where(fixed.rows, index)
@@ -162,7 +162,7 @@ class ChoiceStep:
         sets, first, which = np.unique(history.sets[rows], return_index=True, return_inverse=True)
         some = np.arange(len(history.sets))[rows][first]
         state, start = self._state_of(described[first], some, torch.from_numpy(sets))
-        return F.embedding(index := torch.from_numpy(which).to(state.device), state), start[index]
+        return F.embedding(index := torch.from_numpy(which), state), start[index]
 
     def _state_of(self, described: Tensor, rows: Rows, sets: Tensor) -> tuple[Tensor, Tensor]:
         choice, given, history, layers = self._choice, self._given, self._history, self._core.layers
@@ -188,15 +188,14 @@ class ChoiceStep:
             place = given.place_index(choice.axis, sets, place)
             place = place[:1] if (place == place[0]).all() else place
             window = given.windows[choice.axis].index_select(0, place)
-            state = state + given.local[choice.axis].index_select(0, place.to(layers.device))
+            state = state + given.local[choice.axis].index_select(0, place)
         estimate = given.estimate(self._slot, sets).expand(count)
         at = Situation(slots, described, estimate, ordinal, total, gap, lags, window)
         features, start = self._core.slots.features(at)
         scales = torch.stack(memory_scales(*counts.unbind(1)), 1)
-        sums, device = of_runs(history.sums) * scales[..., None], layers.device
-        memory = [sums.flatten(1).to(device), last.to(device)]
+        memory = [(of_runs(history.sums) * scales[..., None]).flatten(1), last]
         shared = self._core.slots.traits[slots, 0].expand(count)
-        return layers.state(state, features.to(device), memory, shared), start.to(device)
+        return layers.state(state, features, memory, shared), start
 
     def _tell(self, drawn: _DrawnElements) -> tuple[np.ndarray, np.ndarray]:
         """Counts the current element as a repeat, and returns its message and its residual."""
@@ -204,13 +203,13 @@ class ChoiceStep:
         scaled = squash(self._scaling()(drawn.element).clamp(-FAR, FAR))
         estimate = self._given.estimate(slot, self._sets)
         residual = self._core.slots.residuals(torch.tensor([slot]), scaled, estimate)
-        told = torch.stack([scaled, squash(drawn.score), residual], 1).to(layers.device)
-        message = layers.message(self._given.keys[slot], told, drawn.category.to(layers.device))
+        told = torch.stack([scaled, squash(drawn.score), residual], 1)
+        message = layers.message(self._given.keys[slot], told, drawn.category)
         if self._choice.shared:
             repeats = self._history.repeats(slot)
             repeats[self._rows, 0] += self._copies
             repeats[self._rows, 1] += scaled.view(self._runs, -1).sum(1).numpy()
-        return message.cpu().numpy(), residual.numpy()
+        return message.numpy(), residual.numpy()
 
     def _scaling(self) -> Scaling:
         return self._core.slots.scaling(torch.tensor([self._slot]))

@@ -44,7 +44,8 @@ class ScheduledRun(TrainingRun):
         self._scored_batches = math.ceil(batches / ranks.world_size())
 
     def _optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(parameters, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+        fused = parameters[0].device.type in ("cpu", "cuda")  # Not every device has the kernel.
+        return torch.optim.AdamW(parameters, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=fused)
 
     def _advance(self, batch: ts.Batch) -> None:
         rate = self.settings.learning_rate * self._schedule.rate_share(self.steps)
