@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 class OnDevice(torch.Tensor):
@@ -47,9 +47,10 @@ class MetaWithData(TorchDispatchMode):
 def run_on_cpu(func, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     from_device = any(isinstance(each, OnDevice) for each in tensors)
-    if from_device and any(each.is_cpu and each.ndim for each in tensors):
-        if func.overloadpacket not in MAY_MIX or (args[0].is_cpu and func != aten.copy_.default):
-            raise RuntimeError(f"{func} got tensors on two devices")
+    mixes = from_device and any(each.is_cpu and each.ndim for each in tensors)
+    is_indexing = func.overloadpacket in INDEXING and not args[0].is_cpu
+    if mixes and not is_indexing and func != aten.copy_.default:
+        raise RuntimeError(f"{func} got tensors on two devices")
     to_device = from_device
     if kwargs.get("device") is not None:
         to_device, kwargs = kwargs["device"].type == "meta", {**kwargs, "device": "cpu"}

@@ -33,12 +33,12 @@ def split_address(address: str) -> tuple[str, tuple[int, ...]]:
 
 
 def without_counters(address: str, counters: Sequence[bool]) -> tuple[int, ...]:
-    """Returns those numbers of an address that its repeats have in common."""
+    """Returns the numbers in an address that aren't counters, and so are shared by its repeats."""
     return tuple(n for n, counts in zip(split_address(address)[1], counters) if not counts)
 
 
 def repeat_of(address: str, record: Observation) -> float:
-    """Returns a number that is 1 for an observation's first repeat, and rises to each later one."""
+    """Returns the position of an address among the repeats of an observation, from 1 upwards."""
     if record.order:
         ranks = _ranks(record.order)
         return ranks.get(address, len(ranks) + _counted(address, record.counters)) + 1
@@ -60,10 +60,11 @@ def _ranks(order: tuple[str, ...]) -> dict[str, int]:
 
 
 class AddressEntry(NamedTuple):
-    """What an address is to a network.
+    """Says which choice or observation of a network an address belongs to.
 
     Attributes:
-        choice, observation: Its numbers in the blueprint, or UNKNOWN.
+        id: The number of this entry in its `AddressBook`.
+        choice, observation: The index of the choice or observation in the blueprint, or UNKNOWN.
         repeat: A number that rises from each repeat of an observation to the next.
     """
 
@@ -74,9 +75,10 @@ class AddressEntry(NamedTuple):
 
 
 class AddressBook(Mapping[str, AddressEntry]):
-    """Has an entry for any address, made when it is first asked for, as `Batch.by_family` needs.
+    """Maps any address to its `AddressEntry`, which is made when it is first asked for.
 
-    A choice that training never saw is taken for the most similar one with the same stem.
+    It can be passed to `Batch.by_family`. A choice that training never saw is treated as the most
+    similar known choice with the same stem.
     """
 
     def __init__(self, observations: Sequence[Observation], choices: Sequence[Choice]) -> None:
@@ -101,7 +103,7 @@ class AddressBook(Mapping[str, AddressEntry]):
         return len(self._entries)
 
     def look_up(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the `choice`, `observation` and `repeat` of the entries with some ids."""
+        """Returns the `choice`, `observation` and `repeat` of the entries with these ids."""
         if len(self._table) < len(self._entries):
             self._table = np.vstack([self._table, list(self._entries.values())[len(self._table) :]])
         _, choices, observations, repeats = self._table.take(ids, 0).T
@@ -135,7 +137,8 @@ class AddressBook(Mapping[str, AddressEntry]):
 def _by_stem(
     records: Sequence[Observation | Choice],
 ) -> dict[str, tuple[tuple[bool, ...], dict[tuple[int, ...], int]]]:
-    """Returns each stem's counters, and the numbers of its records by their other numbers."""
+    """Indexes the repeated records by their stems. For each stem, it returns which of the numbers
+    are counters, and the index of each record by its remaining numbers."""
     stems: dict[str, tuple[tuple[bool, ...], dict[tuple[int, ...], int]]] = {}
     for number, record in enumerate(records):
         if record.counters:
@@ -145,5 +148,5 @@ def _by_stem(
 
 
 def _differences(first: tuple[int, ...], second: tuple[int, ...]) -> list[bool]:
-    """Compares as less the more of the leading numbers agree."""
+    """Returns a sort key that is smaller the more of the leading numbers of two addresses agree."""
     return [a != b for a, b in zip(first, second)]

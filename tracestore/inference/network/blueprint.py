@@ -1,11 +1,11 @@
-"""What a network is made for: its observations and choices, and how they line up.
+"""The blueprint of a network lists its observations and choices, and says how they line up.
 
 Repeats are treated as an *axis*, whether they are written as a loop or as one long value. Each
 *place* on an axis holds one row of observations, such as one step of a series. A choice that lies
 on an axis sees the observations near its own place.
 
-These records are plain data. Their fields are the schema of a saved network, so they keep their
-names.
+These records are plain data. Their fields are the schema of a saved network, so they must keep
+their names.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Observation:
-    """One observation, or all the repeats of one in a loop.
+    """Describes one observation, or all the repeats of an observation in a loop.
 
     Attributes:
-        address: Its address, or that of its first repeat.
+        address: Its address, or the address of its first repeat.
         label: What a user calls it.
         counters: For each number in the address, whether it counts the repeats. It is empty if the
             observation isn't repeated.
-        shape: That of one value, with None for each side that may differ between traces. A complex
-            number adds a side of two.
+        shape: The shape of one value, with None for each dimension that may differ between traces.
+            A complex number adds a dimension of two.
         along: For a series or a set, the dimension of a value that holds its places. With None,
             each value is one place. With -1, each number is one.
         required: Whether every trace has it, with values that vary.
-        integer: Whether its dtype is one of whole numbers.
+        integer: Whether it has an integer dtype.
         order: The addresses of its repeats in the order in which runs make them. It is empty if
             that is the order of their numbers.
         places: For a loop that skips some repeats, how many it can have. Each then keeps the place
@@ -57,12 +57,12 @@ class Observation:
 
 @dataclass(frozen=True)
 class Axis:
-    """Observations that have the same number of places, and are encoded side by side.
+    """Describes observations that have the same number of places, and are encoded side by side.
 
     Attributes:
-        observations: Their numbers in the blueprint.
+        observations: The indices of the observations in the blueprint.
         ordered: Whether the order of the places matters, as in a series.
-        shortest, longest: The numbers of places that were seen, apart from zero.
+        shortest, longest: The least and greatest number of places in training, apart from zero.
     """
 
     observations: tuple[int, ...]
@@ -73,16 +73,17 @@ class Axis:
 
 @dataclass(frozen=True)
 class Choice:
-    """One controlled choice, or all the repeats of one that share their weights.
+    """Describes one controlled choice, or all the repeats of a choice that share their weights.
 
     Attributes:
-        address, counters: As for an observation.
+        address: Its address, or the address of its first repeat.
+        counters: For each number in the address, whether it counts the repeats.
         kinds: The kinds of prior that it has: "real", "count" or "category". It is empty if the
             network doesn't propose it.
         slots: How many sets of weights its elements have. Element `i` uses set `i % slots`.
         size: The number of elements in a value, or None if any multiple of `slots` will do.
         shared: Whether one set of weights serves many elements of a trace.
-        repeats: How many that typically is.
+        repeats: How many elements of a trace one set of weights typically serves.
         stand_in: "real" or "count" if it was stored without a prior, and otherwise None.
         axis: The number of the axis that it lies on, if any.
         offset, stride: Its elements in a trace lie evenly along the axis: element `i` is at the
@@ -107,7 +108,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class FixedChoice:
-    """A choice that every trace makes, in the same form and at the same point.
+    """Describes a choice that every trace makes, in the same form and at the same point.
 
     Attributes:
         key: What a user calls it: its name if no other choice has that, and otherwise its address.
@@ -125,7 +126,7 @@ class FixedChoice:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that decides the layers of a network and how it reads traces.
+    """Holds everything that decides the layers of a network and how it reads traces.
 
     Attributes:
         categories: The most categories that a choice has.

@@ -42,14 +42,14 @@ from tracestore.inference.network.slots import (
 )
 from tracestore.simulate.values.densities import log_density, row_sums
 
-#: Row `k` keeps the latest `k` lags.
+#: Row `k` is a mask that keeps the latest `k` lags.
 _LATEST = torch.ones(LAGS + 1, LAGS, dtype=torch.float32).tril(-1).flip(1)
-#: The density beyond the range of a stand-in holds as much as so many scaled units within it.
+#: The penalty beyond a stand-in's range leaves as much mass there as in this many scaled units.
 _FRINGE = 1e-3
 
 
 class Target(NamedTuple):
-    """The values of some elements of one kind, for a head to score.
+    """Holds the values of some elements of one kind, in the form that a head scores.
 
     Attributes:
         values: For real numbers, their standard scores, [n]. For counts, the results of
@@ -64,7 +64,10 @@ class Target(NamedTuple):
 
 
 class EarlierElements(NamedTuple):
-    """Which elements come before each one. Positions count the elements trace after trace.
+    """Says which elements come before each element in its trace.
+
+    The *position* of an element is its index when the elements are listed in the order in which
+    they were drawn, one trace after another.
 
     Attributes:
         order: The elements by position.
@@ -79,17 +82,20 @@ class EarlierElements(NamedTuple):
 
 
 class Elements(NamedTuple):
-    """The elements that the network proposes in a batch.
+    """Holds the inputs and targets of the layers, for all the elements that a batch has.
 
     Attributes:
-        places: Where each lies among the places of all axes, each axis followed by an empty place.
-        features, start: From `Slots.features`.
-        told, categories: What later elements learn of each: [n, 3] numbers, and for a category one
-            more than its index.
-        targets: The elements' values, in stretches.
-        estimates: [traces, columns].
-        log_density: For each trace, what its log density has beside the heads' part: the changes
-            of variables, and the choices that come from the prior.
+        rows, slots: The trace and the slot of each element.
+        places: The index of each element's place, among the places of all axes. Each axis is
+            followed by one empty place, for the elements that have none.
+        features, start: The inputs of the layers and the head's initial Gaussian, as
+            `Slots.features` returns them.
+        revealed, categories: What later elements get to know of each element. That is [n, 3]
+            numbers, and for a category its index plus one.
+        targets: The values of the elements, with one `Target` for each consecutive group.
+        estimates: The linear estimates of each trace's choices, [traces, columns].
+        log_density: The part of each trace's log density that the heads don't supply. It comes from
+            changes of variables, and from the choices that are drawn from the prior.
     """
 
     rows: Tensor
@@ -97,7 +103,7 @@ class Elements(NamedTuple):
     places: Tensor
     features: Tensor
     start: Tensor
-    told: Tensor
+    revealed: Tensor
     categories: Tensor
     earlier: EarlierElements
     targets: list[Target]
@@ -106,11 +112,12 @@ class Elements(NamedTuple):
 
 
 class _ChoiceGroup(NamedTuple):
-    """Choices with one kind of prior and one shape. Those without a prior wait for a stand-in.
+    """Holds choices that have one kind of prior and one shape.
 
     Attributes:
-        elements: [n, size], for all choices of a family.
-        chosen: Which of them belong to the group. The other arrays describe only those.
+        prior: The prior, or None if the choices were stored without one and need a stand-in.
+        elements: The elements of all the choices of one family, [n, size].
+        chosen: Which of the n choices belong to the group. The later arrays cover only those.
     """
 
     kind: str
@@ -123,11 +130,11 @@ class _ChoiceGroup(NamedTuple):
 
 
 class ChoiceReader:
-    """Takes the choices of a batch to `Elements`.
+    """Converts the choices of a batch to `Elements`.
 
     Attributes:
-        axes: The numbers of the axes on which choices lie.
-        stand_ins: For each choice its `stand_in`, or an empty text.
+        axes: The indices of the axes on which choices lie.
+        stand_ins: The `stand_in` of each choice in the blueprint, or "" if it has none.
     """
 
     def __init__(self, blueprint: Blueprint, book: AddressBook, slots: Slots) -> None:
@@ -146,7 +153,8 @@ class ChoiceReader:
         self._by_slot = np.array(by_slot, float)[slots.choices].T
 
     def serves(self, choices: Any, kind: str, size: int) -> Any:
-        """Returns whether the network proposes choices of these numbers with such a prior."""
+        """Returns whether the network proposes the choices with these indices, if their prior is of
+        this kind and their values have this many elements."""
         sizes = self._sizes[choices]
         fits = np.where(sizes > 0, sizes == size, size % self._counts[choices] == 0)
         return self._kinds[kind][choices] & fits & (size > 0)
@@ -162,8 +170,11 @@ class ChoiceReader:
         widen: bool,
         live: Mapping[str, Tensor] | None,
     ) -> Elements | Tensor:
-        """Returns the elements, or if there are none, only their `log_density`. It clears
-        `observed.finite` for the traces whose choices have a NaN or an infinity.
+        """Returns the `Elements` of a batch, or only their `log_density` if the network proposes
+        none of its choices.
+
+        It also sets `observed.finite` to False for the traces whose choices have a NaN or an
+        infinity.
 
         Args:
             widen: Whether the ranges of choices without a prior grow to include these values.
@@ -182,10 +193,11 @@ class ChoiceReader:
         return self._elements(groups, observed, log_density, widen) if groups else log_density
 
     def beyond_ranges(self, batch: ts.Batch, live: Mapping[str, Tensor] | None = None) -> Tensor:
-        """Returns what each trace's log density loses by values outside the range of a stand-in.
+        """Returns a penalty on each trace's log density, for values that were stored without a
+        prior and lie outside the range that the network has seen.
 
-        The heads score such a value as if it were at the end of the range. The loss grows steeply
-        but is finite, since values just beyond those of a dataset are ordinary.
+        The heads score such a value as if it were at the end of the range. The penalty grows
+        steeply but is finite, since values just beyond those of a dataset are ordinary.
         """
         losses = torch.zeros(len(batch), dtype=torch.float64)
         if not any(self.stand_ins):
@@ -238,7 +250,7 @@ class ChoiceReader:
                 yield _ChoiceGroup(kind, prior, elements, chosen, rows, order, slots)
 
     def _saved_prior(self, address: str, count: int, shape: torch.Size) -> Prior | None:
-        """Returns the prior for values that were stored without the one that the network knows."""
+        """Returns the prior that the network saved for a choice, for traces that lack it."""
         if address not in self._blueprint.priors:
             raise ValueError(
                 f"the choice {address!r} is stored without a prior, but the network learned it "
@@ -285,8 +297,8 @@ class ChoiceReader:
         numbers = torch.from_numpy(ordinal).float(), total, torch.from_numpy(gap).float()
         at = Situation(slots, torch.cat(priors), estimate, *numbers, layout.lags(residuals), window)
         table.fit_guesses(at, squashed, (category := torch.cat(categories)) == 0)
-        told = torch.stack([squashed, squash(torch.cat(scores)), residuals], 1)
-        described = places, *table.features(at), told, category, layout.earlier()
+        revealed = torch.stack([squashed, squash(torch.cat(scores)), residuals], 1)
+        described = places, *table.features(at), revealed, category, layout.earlier()
         return Elements(row_index, slots, *described, list(targets), estimates, log_density)
 
     def _targets(
@@ -350,13 +362,14 @@ class ChoiceReader:
 
 
 class _ElementLayout:
-    """Where the elements of a batch stand in their traces. The arrays have one entry for each.
+    """Says where the elements of a batch stand in their traces. Each array has one entry for each
+    element.
 
     Attributes:
-        statement: The `order` of its choice among all variables of the batch.
-        position: Its number among all elements, trace after trace.
-        first, seen: It sees the positions from `first` up to `seen`.
-        reach: How many of the elements just before it it sees as lags.
+        statement: The `order` of the element's choice among all variables of the batch.
+        position: The element's index among all elements, one trace after another.
+        first, seen: The element may depend on the positions from `first` up to `seen`.
+        reach: How many of the elements just before it are available to it as lags.
     """
 
     def __init__(
@@ -385,6 +398,7 @@ class _ElementLayout:
         return EarlierElements(*map(torch.from_numpy, (self._order, self.first, self.seen, last)))
 
     def lags(self, residuals: Tensor) -> Tensor:
+        """Returns the residuals of the elements just before each element, [n, LAGS]."""
         windows = F.pad(residuals[self._order], (LAGS, 0)).unfold(0, LAGS, 1)
         kept = F.embedding(torch.from_numpy(self.reach.clip(max=LAGS)), _LATEST)
         return windows.index_select(0, torch.from_numpy(self.position)) * kept
@@ -420,7 +434,8 @@ def stored_prior(family: Any, shape: torch.Size) -> Prior | None:
 
 
 def log_priors(batch: ts.Batch) -> Tensor:
-    """Returns the prior's density of each trace's choices, as far as their priors are stored."""
+    """Returns the log prior density of each trace's choices, [n]. A choice that was stored without
+    a prior adds nothing."""
     total = torch.zeros(len(batch), dtype=torch.float64)
     for family in batch.by_family():
         total.index_add_(0, family.rows, _log_prior(family, family.values))
@@ -428,7 +443,7 @@ def log_priors(batch: ts.Batch) -> Tensor:
 
 
 def _chosen(group: _ChoiceGroup, array: Tensor) -> Tensor:
-    """Takes [n, size, ...] for all choices of a family to one row for each chosen element."""
+    """Selects a group's choices from [n, size, ...], and returns one row for each element."""
     return (array if group.chosen.all() else array[group.chosen]).flatten(0, 1)
 
 

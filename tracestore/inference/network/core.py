@@ -26,10 +26,12 @@ _MOST_UNKNOWN = 0.3
 
 
 class RankedElements(NamedTuple):
-    """How the network ranks the elements of some traces.
+    """Says where the true values of some elements lie in the network's distributions for them.
 
-    Each element has its trace, its slot, the log density of its standard score under the network,
-    and its rank there as the quantile of a standard normal.
+    Attributes:
+        rows, slots: The trace and the slot of each element.
+        log_density: The network's log density at the element's standard score.
+        normal_score: The element's rank under the network, as the quantile of a standard normal.
     """
 
     rows: Tensor
@@ -39,7 +41,7 @@ class RankedElements(NamedTuple):
 
 
 class Core(nn.Module):
-    """The readers, statistics and layers of a network.
+    """Holds the readers, statistics and layers of a network.
 
     Args:
         source: The statistics of a saved network, or a sample of traces to fit them to.
@@ -86,7 +88,7 @@ class Core(nn.Module):
     def read(
         self, batch: ts.Batch, widen: bool = False, live: Mapping[str, Tensor] | None = None
     ) -> tuple[ScaledObservations, Elements | Tensor]:
-        """Returns what the two readers make of a batch."""
+        """Returns the observations and the choices of a batch, in the form that the layers take."""
         observed = self.read_observations(batch := batch.to("cpu"))
         return observed, self.read_choices(batch, observed, widen, live)
 

@@ -1,4 +1,4 @@
-"""What `print(network)` shows."""
+"""Describes a network's observations and choices in words, for `print(network)`."""
 
 from __future__ import annotations
 

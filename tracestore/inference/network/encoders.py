@@ -22,15 +22,15 @@ _THINNED_LENGTH = 48
 _ATTENTION_HEADS = 2
 #: The number of terms in each sum of squares of a vector.
 _SQUARES = 6
-#: An image is convolved until it has at most so many cells.
+#: An image is convolved until it has at most this many cells.
 _LAST_CELLS = 64
 #: The summary has hundreds of columns. This factor slows their learning, which would overfit.
 _SUMMARY_WEIGHT = 0.1
 
 
 class GatedLayer(nn.Module):
-    """A gated residual layer. The product lets one input select among the others, and the bounded
-    gate keeps an outlier from growing from layer to layer."""
+    """A residual layer with a gate. The gate lets one input select among the others. It is bounded,
+    so that an outlier doesn't grow from layer to layer."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class GatedLayer(nn.Module):
 
 
 class VectorEncoder(nn.Module):
-    """A linear layer, and beside it the logarithms of some learned sums of squares.
+    """Encodes a vector by a linear layer, plus the logarithms of some learned sums of squares.
 
     Noise levels and amplitudes show in such sums, over a range that other layers resolve badly.
     """
@@ -125,9 +125,12 @@ class AxisEncoder(nn.Module):
 
 
 class _Packing(NamedTuple):
-    """Where packed places come from: each one's trace, its number there, and the trace's length.
+    """Says where the places of several traces came from, once they are packed into one tensor.
 
-    `traces` is the number of traces.
+    Attributes:
+        rows, numbers, lengths: For each place, its trace, its index within that trace, and the
+            number of places in that trace.
+        traces: The number of traces.
     """
 
     rows: Tensor
@@ -142,6 +145,7 @@ class _Packing(NamedTuple):
         return sums.index_add(0, self.rows.to(values.device), values) / sizes
 
     def only(self, mask: Tensor, values: Tensor) -> tuple[_Packing, Tensor]:
+        """Returns the packing and the values of the places that a mask selects."""
         kept = mask.nonzero()[:, 0]
         packing = _Packing(self.rows[kept], self.numbers[kept], self.lengths[kept], self.traces)
         return packing, values.index_select(0, kept.to(values.device))
@@ -173,13 +177,13 @@ class ImageEncoder(nn.Module):
         fine = hidden.flatten(2).mean(2)
         for convolution in self.convolutions:
             hidden = F.silu(convolution(hidden))
-        # Beside each cell in its place, the means tell what is there wherever it is.
+        # The cells say where a feature is, and their means say whether it occurs anywhere.
         means = torch.cat([fine, hidden.flatten(2).mean(2)], 1)
         return self.output(hidden.movedim(1, -1).flatten(1)) + self.anywhere(means)
 
 
 class OwnEncoder(nn.Module):
-    """The user's module, followed by a layer that takes its output to the network's width."""
+    """Wraps a user's encoder, and projects its output to the network's width."""
 
     def __init__(self, observation: Observation, width: int, module: nn.Module) -> None:
         super().__init__()
@@ -214,8 +218,10 @@ class Encoders(nn.Module):
     """Encodes all the observations of a trace.
 
     Args:
-        example: Any observations as they are read, which give the sizes of the layers.
-        modules: The user's encoders, by the numbers of their observations.
+        example: The scaled observations of any batch. Their shapes give the sizes of the layers.
+        separate: The indices of the observations that have an image encoder or a user's encoder.
+        estimates: How many linear estimates of the choices the encoders get as further inputs.
+        modules: The user's encoders, by the indices of their observations.
     """
 
     def __init__(

@@ -1,4 +1,5 @@
-"""Saved networks and checkpoints: tensors and plain data, which load without running any code."""
+"""Reads and writes saved networks and checkpoints. They hold only tensors and plain data, so
+loading them runs no code."""
 
 from __future__ import annotations
 
@@ -17,7 +18,7 @@ _NEWEST_VERSION = 2
 
 
 def write(path: str | os.PathLike[str], kind: str, version: int, content: dict[str, Any]) -> None:
-    """A kill at any moment leaves the old file or the new one."""
+    """Writes a file with a checksum. A kill at any moment leaves the old file or the new one."""
     inner, outer = io.BytesIO(), io.BytesIO()
     torch.save(content, inner)
     # torch.load doesn't check its archive's checksums, so the content is wrapped with our own.

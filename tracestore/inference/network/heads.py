@@ -25,7 +25,7 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 NARROWEST, WIDEST = -9.0, 2.5
 #: The limit of the gain's logit.
 MOST_GAIN = 40.0
-#: A component's centre lies at most so many of its standard deviations outside the bounds.
+#: A component's centre lies at most this many of its standard deviations outside the bounds.
 OVERHANG = 4.0
 
 
@@ -43,12 +43,12 @@ class TruncatedMixture(NamedTuple):
     bounds: tuple[Tensor, Tensor] | None
 
     def log_prob(self, scores: Tensor) -> Tensor:
-        """Returns the density at standard scores, [n]."""
+        """Returns the log density at some standard scores, [n]."""
         offset = (scores[:, None] - self.loc) * (-self.log_scale).exp()
         return self._total(-0.5 * offset.square() - self.log_scale) - LOG_ROOT_TWO_PI
 
     def log_mass(self, below: Tensor, width: Tensor) -> Tensor:
-        """Returns the probability of an interval of standard scores, [n]."""
+        """Returns the log probability of an interval of standard scores, [n]."""
         sharpness = (-self.log_scale).exp()
         low, width = (below[:, None] - self.loc) * sharpness, width[:, None] * sharpness
         high, width = low + width, width.clamp(min=1e-18)
@@ -70,7 +70,7 @@ class TruncatedMixture(NamedTuple):
         return (self.log_weights.exp() * (below - low) / (high - low).clamp(min=1e-30)).sum(1)
 
     def sample(self) -> Tensor:
-        """Returns standard scores in float64, [n]."""
+        """Draws a standard score for each element, [n], in float64."""
         component = draw_index(self.log_weights.exp())
         loc, scale = self.loc.gather(1, component), self.log_scale.gather(1, component).exp()
         loc, scale = loc.double(), scale.double()
@@ -89,6 +89,8 @@ class TruncatedMixture(NamedTuple):
 
 
 class NumberHead(nn.Linear):
+    """Maps the state of each numeric element to a mixture of Gaussians."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width, 2 + 3 * COMPONENTS)
         # Together these resemble a standard normal. They differ, so that they can go separate ways.
@@ -101,9 +103,13 @@ class NumberHead(nn.Linear):
     def mixture(
         self, state: Tensor, start: Tensor, bounds: tuple[Tensor, Tensor] | None
     ) -> TruncatedMixture:
-        """`start`, [n, 4], describes the Gaussian of a network that has learned nothing yet. Its
-        columns are the logit of the gain, a pull, a unit and a log scale. Its mean is the product
-        of the gain, the pull and the unit."""
+        """Returns the distribution of the standard scores of n elements.
+
+        Args:
+            start: The Gaussian of a network that has learned nothing yet, [n, 4]. Its columns are
+                the logit of the gain, a pull, a unit and a log scale. Its mean is the product of
+                the gain, the pull and the unit.
+        """
         sizes = [1, 1, COMPONENTS, COMPONENTS, COMPONENTS]
         # With each column contiguous, the arithmetic on these narrow tensors is vectorized.
         outputs = torch.addmm(self.bias[:, None], self.weight, state.T).T
@@ -121,13 +127,16 @@ class NumberHead(nn.Linear):
 
 
 class CategoryHead(nn.Linear):
+    """Maps the state of each categorical element to a factor for each category."""
+
     def __init__(self, width: int, categories: int) -> None:
         super().__init__(width, categories)
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
     def log_probs(self, state: Tensor, log_prior: Tensor) -> Tensor:
-        """Returns [n, categories]. What the prior rules out stays ruled out."""
+        """Returns the log probabilities, [n, categories]. What the prior rules out stays
+        impossible."""
         count = log_prior.shape[1]
         factors = F.linear(state, self.weight[:count], self.bias[:count])
         return (log_prior + F.pad(factors, (0, count - factors.shape[1]))).log_softmax(1)

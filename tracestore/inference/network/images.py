@@ -1,4 +1,4 @@
-"""Brings images and volumes to the grid that their encoder takes."""
+"""Resizes and scales images and volumes to the grid that their encoder takes."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from torch import Tensor
 from tracestore.inference.network.blueprint import Shape
 from tracestore.inference.network.statistics import FittedStatistics
 
-#: An image is averaged down to at most so many cells, and a volume to so many.
+#: The greatest number of cells in a grid, by its number of dimensions.
 _MOST_CELLS = {1: 16_384, 2: 16_384, 3: 4096}
 #: A first or last side of at most this length counts channels.
 _MOST_CHANNELS = 4
-#: The side of a patch, and of the grid for a side that differs between traces.
+#: The side of a patch, and the number of cells for a dimension whose length varies.
 PATCH, _VARYING_SIDE = 4, 32
 #: About how many cells the summary of an image has.
 _SUMMARY_CELLS = 128
 
 
 class Grid(NamedTuple):
-    """How the values of a shape are laid out for the encoder.
+    """Describes the grid to which the images of one observation are resized.
 
     Attributes:
         channels_last: Whether the last dimension of a value counts channels.
-        sides: Those of the grid.
+        sides: The number of cells along each dimension of the grid.
     """
 
     channels: int
@@ -36,6 +36,7 @@ class Grid(NamedTuple):
 
 
 def grid_of(shape: Shape) -> Grid:
+    """Returns the grid for images or volumes of a shape."""
     sides = [side or _VARYING_SIDE for side in shape]
     last = len(sides) > 2 and sides[-1] <= _MOST_CHANNELS < sides[0]
     sides = [sides[-1], *sides[:-1]] if last else sides
@@ -51,8 +52,8 @@ def grid_of(shape: Shape) -> Grid:
 def read_images(
     parts: list[Tensor], shape: Shape, statistics: FittedStatistics, name: str
 ) -> tuple[Tensor, Tensor]:
-    """Takes images of one or several shapes. Returns them scaled, [n, *sides, channels], and a
-    summary of each, [n, numbers]."""
+    """Returns images resized and scaled, [n, *sides, channels], and a summary of each, [n,
+    numbers]. Each of the `parts` is a stack of images of one shape."""
     grid, grids = grid_of(shape), []
     sizes = [torch.tensor(part.shape[1:]).log1p().expand(len(part), -1) for part in parts]
     for part in parts:
@@ -75,7 +76,8 @@ def read_images(
 
 
 def _resized(values: Tensor, sides: tuple[int, ...]) -> Tensor:
-    """Averages [n, channels, ...] by a product with a matrix for each axis, as that is quickest."""
+    """Resizes [n, channels, ...] by averaging. One matrix product for each dimension is quicker
+    than torch's adaptive pooling."""
     shape = list(values.shape)
     for axis, cells in enumerate(sides, 2):
         if shape[axis] != cells:

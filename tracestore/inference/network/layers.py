@@ -24,7 +24,7 @@ from tracestore.inference.network.slots import FEATURES, Slots
 
 
 class Layers(nn.Module):
-    """All the parameters of a network.
+    """Holds all the parameters of a network, and computes the density of each element.
 
     Attributes:
         message_size: The length of a message.
@@ -57,9 +57,9 @@ class Layers(nn.Module):
     def head_inputs(
         self, observed: ScaledObservations, elements: Elements
     ) -> Iterator[tuple[Target, Tensor, Tensor]]:
-        """Returns each target with its elements' states and the starts of their heads."""
+        """Returns each target with the states and the initial Gaussians of its elements."""
         context, local = self.encode(observed, elements.estimates)
-        rows, slots, places, features, start, told, categories = (
+        rows, slots, places, features, start, revealed, categories = (
             each.to(self.device) for each in elements[:7]
         )
         query, focus, key = (F.embedding(slots, each) for each in self.slot_vectors())
@@ -67,7 +67,7 @@ class Layers(nn.Module):
         if local is not None:
             given = given + local.index_select(0, places)
         shared = self._slots.traits[elements.slots, 0]
-        memory = _memory(self.message(key, told, categories), shared, elements.earlier)
+        memory = _memory(self.message(key, revealed, categories), shared, elements.earlier)
         state = self.state(given, features, memory, shared)
         sizes = [len(target.values) for target in elements.targets]
         return zip(elements.targets, state.split(sizes), start.split(sizes))
@@ -86,14 +86,16 @@ class Layers(nn.Module):
         query, focus, key = table.split(self.inputs.out_features, 1)
         return query, 1 + focus, key
 
-    def message(self, key: Tensor, told: Tensor, categories: Tensor) -> Tensor:
+    def message(self, key: Tensor, revealed: Tensor, categories: Tensor) -> Tensor:
+        """Returns the message that each drawn element leaves for the later ones."""
         known = categories.where(categories < len(self.categories), 0)
-        return key * (self.numbers(told) + F.embedding(known, self.categories))
+        return key * (self.numbers(revealed) + F.embedding(known, self.categories))
 
     def state(
         self, given: Tensor, features: Tensor, memory: list[Tensor], shared: Tensor
     ) -> Tensor:
-        """Repeats are many, so they skip the second block."""
+        """Returns the state from which each element is drawn, [n, width]. Elements whose slot is
+        `shared` skip the second block, since there are many of them."""
         state, parts = given.expand(len(features), -1) + self.inputs.bias, [features, *memory]
         for part, weight in zip(parts, self.inputs.weight.split([p.shape[1] for p in parts], 1)):
             state.addmm_(part, weight.T)
@@ -106,6 +108,7 @@ class Layers(nn.Module):
         return state.index_copy(0, own, self.extra_block(state.index_select(0, own)))
 
     def score(self, target: Target, state: Tensor, start: Tensor) -> Tensor:
+        """Returns the log density of each element of a target, [n]."""
         values = target.values.to(self.device)
         if target.kind == CATEGORY:
             assert target.log_prior is not None

@@ -40,7 +40,7 @@ from tracestore.simulate.randomness.seeding import fresh_seed
 
 
 class Arguments(NamedTuple):
-    """What a network was made with. Neither a copy of the network nor its file keeps them."""
+    """Holds the arguments that a network was made with. Copies and saved files don't keep them."""
 
     dataset: ts.OfflineDataset
     width: int
@@ -99,10 +99,14 @@ class InferenceNetwork(nn.Module):
         self._record.add(core, sample, self._weighting if weighted else None)
 
     def forward(self, batch: ts.Batch) -> Tensor:
-        """The loss: the mean of -log_prob, under the traces' importance weights.
+        """Returns the training loss of a batch, as a scalar tensor.
 
-        No trace counts for more than eight times the mean of the dataset that the network was made
-        from, and one that isn't finite counts for nothing.
+        The loss is the mean of `-log_prob(batch)`, under the traces' importance weights. A weight
+        is capped at eight times the mean weight of the network's dataset, and a trace with a NaN or
+        an infinity is left out.
+
+        Args:
+            batch: Traces of the model, as a loader yields them.
         """
         if isinstance(self.core, Core) and self.training and torch.is_grad_enabled():
             log_prob, usable = self.core(batch, widen=True)
@@ -155,6 +159,7 @@ class InferenceNetwork(nn.Module):
 
         Args:
             observed: The value of each observation, by address or name.
+            n: The number of draws for each observation.
             batched: Each observation then has a first dimension of m, and the tensors have the
                 shape [m, n, ...].
             seed: Decides the draws. By default they are new each time.
@@ -183,15 +188,22 @@ class InferenceNetwork(nn.Module):
     def proposal(self, observed: Mapping[str, Any]) -> NetworkProposal | v1.V1Proposal:
         """Returns a proposal for `save_dataset(proposal=...)`, to simulate near one posterior.
 
-        `observed` has the observations by name or address, as for `posterior`. Later training
-        doesn't change the proposal.
+        Later training doesn't change the proposal.
+
+        Args:
+            observed: The value of each observation, by address or name.
         """
         if isinstance(self.core, Core):
             return NetworkProposal(self.core.frozen(), observed)
         return v1.V1Proposal(self.core, observed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, which holds all that `load` needs but the code of your own encoders."""
+        """Writes the network to one file, which `InferenceNetwork.load` reads.
+
+        Args:
+            path: The file, which is replaced atomically. It holds the weights of your own encoders,
+                but not their code.
+        """
         content = {
             "counts": dict(self._counts),
             "weighted": self.weighted,
@@ -208,8 +220,13 @@ class InferenceNetwork(nn.Module):
     def load(
         cls, path: str | os.PathLike[str], *, encoders: Mapping[str, nn.Module | str] | None = None
     ) -> InferenceNetwork:
-        """Reads a saved network onto the CPU. Your own modules must be given again, and get the
-        saved weights. The file knows the built-in encoders, so their names are ignored."""
+        """Returns a saved network, on the CPU.
+
+        Args:
+            path: A file that `save` wrote.
+            encoders: Your own modules again, by observation. They get the saved weights. The file
+                knows the built-in encoders, so their names are ignored here.
+        """
         version, content = files.read(path, "network")
         modules, own = _modules(encoders or {}), content["encoders"]
         if sorted(modules) != sorted(own):
@@ -298,6 +315,7 @@ def _modules(encoders: Mapping[str, nn.Module | str]) -> dict[str, nn.Module]:
 
 @contextmanager
 def weighted_by(network: InferenceNetwork, weighting: Weighting) -> Iterator[None]:
+    """Makes a network's loss use another dataset's weighting within a `with` block."""
     before, network._weighting = network._weighting, weighting
     try:
         yield

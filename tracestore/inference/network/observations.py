@@ -20,21 +20,23 @@ from tracestore.inference.network.scaling import Scaling, fit_scaling, squash, v
 from tracestore.inference.network.series import Places, Values
 from tracestore.inference.network.statistics import FittedStatistics
 
-#: For a summary, the vectors are averaged down to at most so many numbers.
+#: For a summary, the vectors are averaged down to at most this many numbers.
 _SUMMARIZED = 1024
-#: A user's encoder gets a value of up to so many elements with each scaled by itself.
+#: For a user's encoder, each element of a value gets its own scaling if there are at most this
+#: many. Otherwise they share one.
 _SCALED_APART = 256
 
 
 class ScaledObservations(NamedTuple):
-    """The scaled observations of n traces.
+    """Holds the scaled observations of n traces.
 
     Attributes:
-        vectors: [n, numbers]: all that have the vector encoder, flags for those that a trace
-            lacks, and the sorted copies.
-        separate: For each image and each observation with a user's encoder, the traces that have
-            it and the encoder's arguments.
-        summary: [n, numbers]: fixed statistics of all observations, for a linear first guess.
+        vectors: The input of the vector encoder, [n, numbers]. It holds the values, then a flag for
+            each observation that a trace may lack, and then the sorted copies.
+        axes: The series and sets, with one entry for each axis.
+        separate: For each image and each observation with a user's encoder, the traces that have it
+            and the encoder's arguments.
+        summary: Fixed statistics of all observations, [n, numbers], for a linear first guess.
         finite: For each trace, whether its observations are free of NaN and infinity.
     """
 
@@ -46,10 +48,10 @@ class ScaledObservations(NamedTuple):
 
 
 class ObservationReader:
-    """Takes the observations of a batch to `ScaledObservations`.
+    """Converts the observations of a batch to `ScaledObservations`.
 
     Attributes:
-        separate: The numbers of the observations in `ScaledObservations.separate`.
+        separate: The indices of the observations in `ScaledObservations.separate`.
     """
 
     def __init__(
@@ -113,8 +115,8 @@ class ObservationReader:
         )
 
     def _groups(self, batch: ts.Batch, finite: np.ndarray) -> list[tuple[np.ndarray, Values]]:
-        """Returns the known observations by shape, with their numbers, and clears `finite` for the
-        traces that have a NaN or an infinity."""
+        """Returns the known observations in groups of one shape, each with its indices in the
+        blueprint. It sets `finite` to False for the traces that have a NaN or an infinity."""
         groups = []
         for family in batch.by_family(self._book, kind="observed"):  # type: ignore[arg-type]
             ids, values = family.address_ids.numpy(), as_real(family.values)
@@ -151,7 +153,8 @@ class ObservationReader:
             raise ValueError(message)
 
     def _standardized(self, summaries: list[Tensor], count: int) -> Tensor:
-        """A statistic that never varied in training, such as a fixed length, stays at zero."""
+        """Joins and scales some summaries. A statistic that never varied in training, such as a
+        fixed length, is set to zero."""
         if not summaries:
             return torch.zeros(count, 0, dtype=torch.float32)
         summary = torch.cat(summaries, 1)
@@ -204,6 +207,6 @@ def _rows(array: Any, mask: np.ndarray) -> Any:
 
 
 def _padded(values: Tensor, sides: list[int]) -> Tensor:
-    """Pads with NaN."""
+    """Pads values, [n, ...], with NaN to the given sides."""
     padding = [n for side, own in zip(sides[::-1], values.shape[:0:-1]) for n in (0, side - own)]
     return F.pad(values, padding, value=math.nan) if any(padding) else values

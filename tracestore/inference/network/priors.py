@@ -1,4 +1,4 @@
-"""Priors as the network sees them.
+"""Converts torch's distributions to the form in which the network uses priors.
 
 The network proposes a value one *element* at a time. An element is a number, or one of a few
 categories. For a number it works on the *standard score*: the free number (see `supports`), scaled
@@ -39,11 +39,11 @@ _NO_DENSITY = (
 
 
 class Prior:
-    """The priors of n choices of one family and shape.
+    """Holds the priors of n choices of one family and shape.
 
     Attributes:
         inner: The shape of one value's elements, which is smaller than the value's for a simplex.
-        dtype: That of the values.
+        dtype: The dtype of the values.
     """
 
     kind: str
@@ -55,14 +55,15 @@ class Prior:
         return math.prod(self.inner)
 
     def to_elements(self, value: Tensor, noise: Noise = torch.rand_like) -> Tensor:
-        """Returns free numbers or the indices of categories, in float64."""
+        """Returns the elements of some values, as free numbers or category indices in float64."""
         return value.double().reshape(len(value), -1)
 
     def to_value(self, elements: Tensor) -> Tensor:
+        """Returns the values that have these elements, in the prior's own shape and dtype."""
         return self._shaped(elements).to(self.dtype)
 
     def log_prob(self, elements: Tensor) -> Tensor:
-        """Returns the prior's density of each choice's elements, [n]."""
+        """Returns the log prior density of each choice's elements, [n]."""
         raise NotImplementedError
 
     def log_jacobian(self, elements: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ class Prior:
 
 
 class Numbers(Prior):
-    """The priors of choices whose elements are real or whole numbers.
+    """Holds the priors of choices whose elements are real or whole numbers.
 
     Attributes:
         standard: Takes free numbers to standard scores. Its fields are [n, size].
@@ -91,7 +92,8 @@ class Numbers(Prior):
     coupling: Tensor | None = None
 
     def conditional(self, elements: Tensor) -> Scaling:
-        """Returns `standard` for each element given the earlier ones of its value."""
+        """Returns the scaling of each element to its standard score, given the earlier elements of
+        the same value."""
         if self.coupling is None:
             return self.standard
         origin, unit, _ = self.standard
@@ -103,6 +105,8 @@ class Numbers(Prior):
 
 
 class Reals(Numbers):
+    """Holds continuous priors."""
+
     kind = REAL
 
     def __init__(self, base: Any, count: int, shape: torch.Size) -> None:
@@ -140,7 +144,7 @@ class Reals(Numbers):
 
 
 class Counts(Numbers):
-    """Whole numbers. Each stands for the interval of real numbers that rounds to it."""
+    """Holds priors over whole numbers. Each stands for the interval of reals that rounds to it."""
 
     kind = COUNT
 
@@ -159,10 +163,11 @@ class Counts(Numbers):
 
 
 class FittedPrior(Numbers):
-    """Serves as the prior of choices that were stored without one. It is made from their values.
+    """Stands in for the prior of choices that were stored without one. It is fitted to their values
+    in the dataset.
 
     Args:
-        lowest, highest: The range of those values, [n, size].
+        lowest, highest: The range of the dataset's values, [n, size].
     """
 
     bounds: tuple[Tensor, Tensor]
@@ -180,10 +185,11 @@ class FittedPrior(Numbers):
 
 
 class Categories(Prior):
-    """The priors of choices whose elements are each one of a few categories.
+    """Holds the priors of choices whose elements are each one of a few categories.
 
     Attributes:
-        probs: [n, size, categories]. torch's logits won't do, since they make the impossible rare.
+        probs: The probabilities, [n, size, categories]. torch's logits can't be used, since they
+            give an impossible category a small probability.
     """
 
     kind = CATEGORY

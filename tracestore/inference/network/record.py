@@ -1,4 +1,4 @@
-"""What a network remembers of its training, so that draws without weights can be checked."""
+"""Records facts about a network's training, so that draws without weights can be checked."""
 
 from __future__ import annotations
 
@@ -19,21 +19,22 @@ from tracestore.inference.network.typicality import Reference
 from tracestore.inference.network.weights import CAP, Weighting
 from tracestore.loading.sketch import TraceSketch
 
-#: The observations of so many of the latest datasets count as ordinary.
+#: The observations of this many of the latest datasets count as ordinary.
 _DATASETS = 4
-#: The weights are regressed on so many slots, the products of so many, and so many categories.
+#: The regression of the log weights uses the values of `_SLOTS` slots, the products of the first
+#: `_PAIRED_SLOTS` of them, and `_CATEGORIES` categories of each.
 _SLOTS, _PAIRED_SLOTS, _CATEGORIES = 32, 10, 8
-#: The regression of the log weights must be this exact on other traces.
+#: The regression is used only if its error on other traces is below this.
 _MOST_ERROR = 0.15
 
 
 @dataclass
 class TrainingRecord:
-    """What a network remembers of its training. Its fields are a part of the saved file.
+    """Holds what a network remembers of its training. The fields are part of the saved file.
 
     Attributes:
         references: The observations of the latest datasets.
-        datasets: How many it has taken note of.
+        datasets: The number of datasets that were recorded.
         recent_gain: By how much the validation loss fell in the last third of the latest run.
         weight_model: The coefficients that give the latest dataset's log importance weights from
             the choices, if it has weights and a quadratic function describes them.
@@ -50,7 +51,7 @@ class TrainingRecord:
 
     @torch.no_grad()
     def add(self, core: Core, sample: ts.Batch, weighting: Weighting | None) -> None:
-        """Takes note of a dataset. `weighting` is None if its weights are ignored."""
+        """Records a dataset from a sample of it. `weighting` is None if its weights are ignored."""
         observed, logs = core.read_observations(sample), sample.log_importance_weights
         if observed.finite.sum() >= typicality.FEWEST:
             self.references = [*self.references, Reference.fit(observed)][-_DATASETS:]
@@ -70,8 +71,8 @@ class TrainingRecord:
 
     @torch.no_grad()
     def lost_log_weights(self, core: Core, batch: ts.Batch) -> Tensor:
-        """Returns the part of some runs' log importance weights that training left out, but for a
-        constant. The network draws from its posterior divided by those weights."""
+        """Returns the part of some runs' log importance weights that training left out, up to a
+        constant. Multiplying the network's density by these weights gives the posterior."""
         assert self.weight_model is not None
         return (_terms(core, batch) @ self.weight_model).clamp(min=self.log_cap)
 
@@ -91,7 +92,7 @@ def _terms(core: Core, batch: ts.Batch) -> Tensor:
     elements, slots = core.read(batch)[1], min(len(core.slots), _SLOTS)
     sums = torch.zeros(len(batch) * slots, 4 + _CATEGORIES, dtype=torch.float64)
     if not isinstance(elements, Tensor):
-        value, score = elements.told[:, :2].double().unbind(1)
+        value, score = elements.revealed[:, :2].double().unbind(1)
         categories = F.one_hot(elements.categories.clamp(max=_CATEGORIES - 1), _CATEGORIES)
         own = torch.cat([torch.stack([value, value**2, score, score**2], 1), categories], 1)
         sums.index_add_(0, elements.rows * slots + elements.slots.clamp(max=slots - 1), own)

@@ -1,4 +1,4 @@
-"""Linear regressions in closed form, which give a network its start."""
+"""Linear regressions in closed form. They give a network a good first guess before training."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-#: A ridge regression spends at most one degree of freedom on so many rows, so that its residuals
-#: on those rows are nearly as large as on new ones.
+#: A regression spends at most one degree of freedom on this many rows, so that its residuals on the
+#: training rows are nearly as large as on new ones.
 _ROWS_FOR_EACH_WEIGHT = 20
 #: A feature is selected if it is this many standard errors from zero.
 _SIGNIFICANT = 3.5

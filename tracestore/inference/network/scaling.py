@@ -29,7 +29,7 @@ _PIECE = 1 << 19
 
 
 class Scaling(NamedTuple):
-    """An increasing map for each element. The fields broadcast against the values.
+    """Maps each element by an increasing function. The fields broadcast against the values.
 
     Attributes:
         curve: None if every element has the straight form. Otherwise its last dimension holds
@@ -52,6 +52,7 @@ class Scaling(NamedTuple):
         return Scaling(take(self.origin), take(self.unit), curve)
 
     def __call__(self, values: Tensor) -> Tensor:
+        """Returns the scaled values."""
         scaled = (values - self.origin) / self.unit
         if self.curve is None:
             return scaled
@@ -59,6 +60,7 @@ class Scaling(NamedTuple):
         return (torch.where(curved > 0, _asinh(scaled), scaled) - shift) / spread
 
     def inverse(self, scaled: Tensor) -> Tensor:
+        """Returns the values that have these scaled values."""
         if self.curve is not None:
             curved, shift, spread = self.curve.unbind(-1)
             scaled = scaled * spread + shift
@@ -74,8 +76,8 @@ class Scaling(NamedTuple):
 
 
 def squash(values: Tensor) -> Tensor:
-    """Leaves ordinary scaled values as they are, and makes outliers grow only logarithmically.
-    What isn't finite becomes zero."""
+    """Leaves ordinary scaled values as they are, and makes outliers grow only logarithmically. A
+    NaN or an infinity becomes zero."""
     if not values.numel() or values.abs().amax() <= LINEAR_RANGE:
         return values.float()
     values = values.nan_to_num(0.0, 0.0, 0.0)
@@ -129,6 +131,7 @@ def varies(values: Tensor) -> Tensor:
 
 
 def _straight(quantiles: Tensor, ordered: Tensor, least: Tensor, most: Tensor) -> Tensor:
+    """Returns the table of a linear scaling for each column."""
     origin = quantiles.mean(1)
     unit = quantiles.std(1) / torch.special.ndtri(_LEVELS).std()
     # A column that is nearly always the same is measured by its exceptions.
@@ -144,7 +147,8 @@ def _straight(quantiles: Tensor, ordered: Tensor, least: Tensor, most: Tensor) -
 def _curved(
     quantiles: Tensor, scores: Tensor, least: Tensor, most: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Tries some origins and units. Returns the table of the best, and their misfits."""
+    """Returns the table of the best asinh scaling for each column, and its misfit. The best is
+    chosen from a few candidate origins and units."""
     origins = torch.stack([quantiles.median(1).values, torch.zeros_like(least), least, most], 1)
     offsets = quantiles[:, None] - origins[..., None]
     distances = offsets.abs().where(offsets != 0, torch.nan)
@@ -176,6 +180,6 @@ def _constant(least: Tensor, most: Tensor) -> Tensor:
 
 
 def _asinh(values: Tensor) -> Tensor:
-    """Several times quicker than torch's own."""
+    """Returns the inverse hyperbolic sine, several times faster than `torch.asinh` does."""
     size = values.abs()
     return (size + torch.hypot(size, size.new_ones(()))).log().copysign(values)

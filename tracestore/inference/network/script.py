@@ -1,4 +1,8 @@
-"""The statements that every run of a model makes, for a network that is used without that model."""
+"""Stands in for the model when a network is used without one.
+
+That is possible if every run makes the same choices in the same order, with fixed priors. The list
+of those choices is the network's *script*.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ def proposed_choices(blueprint: Blueprint) -> list[FixedChoice]:
 
 
 def require_script(blueprint: Blueprint) -> None:
-    """Raises unless a network can do without its model."""
+    """Raises a ValueError if a network needs its model in order to draw."""
     if not blueprint.script:
         raise ValueError(
             "the network's traces differ in which choices they make, or a prior depends on an "
@@ -48,7 +52,8 @@ def require_script(blueprint: Blueprint) -> None:
 def traces_of(
     blueprint: Blueprint, choices: Mapping[str, Tensor], observations: Mapping[str, Tensor]
 ) -> ts.Batch:
-    """Returns traces that follow the script. The values are by address, with a row for each."""
+    """Returns a batch of traces that follow the script. The choices and observations are given by
+    address, with one row for each trace."""
     names = {address: name for name, address in blueprint.names.items()}
     waiting = {a: Stacked(a, names.get(a), "observed", v) for a, v in observations.items()}
     variables = []

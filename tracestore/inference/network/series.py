@@ -18,25 +18,26 @@ from tracestore.inference.network.blueprint import Axis, Blueprint, Observation
 from tracestore.inference.network.statistics import FittedStatistics
 from tracestore.lazy import cached_property
 
-#: A summary has the correlations of so many channels, with one another and at these lags.
+#: A summary has the correlations of this many channels, with one another and at these lags.
 _CORRELATED, _LAGS = 6, (1, 2, 3, 5, 8)
-#: A profile is a series averaged into about so many numbers.
+#: A profile is a series that is averaged down to about this many numbers.
 _PROFILE = 128
-#: So many places are described by how they differ from the others in the dataset.
+#: This many of the first places have a row of their own in `_place_statistics`.
 _DESCRIBED = 4096
 _FARTHEST_PLACE = 1_000_000
-#: Statistics are taken of about so many numbers at a time, and a value of so many places is long.
+#: Statistics are computed on about `_PIECE` numbers at a time. Values that average more than
+#: `_LONG` places are copied one by one.
 _PIECE, _LONG = 1 << 19, 2048
 #: How many scaled numbers a choice's window holds, and over how many places at most.
 WINDOW, _WINDOW_PLACES = 48, 24
 
 
 class Values(NamedTuple):
-    """Some values of one shape.
+    """Holds some observed values of one shape.
 
     Attributes:
-        rows: The trace of each.
-        order: Its place among all variables of the batch.
+        rows: The trace of each value.
+        order: The index of each value among all variables of the batch.
         repeats: A number that orders the repeats of one observation.
     """
 
@@ -47,9 +48,9 @@ class Values(NamedTuple):
 
 
 class _Stretch:
-    """The scaled places of some traces that follow one another, [places, channels].
+    """Holds the scaled places of some consecutive traces, [places, channels].
 
-    What is worked out from them takes many times their memory, so it is made only on demand.
+    Their statistics take many times as much memory, so each is computed only on demand.
 
     Attributes:
         rows, numbers: For each place, its trace and its number within that trace.
@@ -100,13 +101,14 @@ class _Stretch:
 
 
 class Places(_Stretch):
-    """The places on one axis, in n traces.
+    """Holds the places on one axis, for n traces.
 
     Attributes:
-        summary: [n, numbers]: fixed statistics of each trace, not yet scaled.
+        summary: Fixed statistics of each trace, [n, numbers], not yet scaled.
         made_at, made_rows: The `order` of each value of the axis's first observation, ascending,
             and its trace.
-        made: How many places all traces have made before each of those values, and in all.
+        made: The number of places before each of those values, counted over all traces. A last
+            entry holds the total.
     """
 
     def __init__(
@@ -115,10 +117,10 @@ class Places(_Stretch):
         lengths = np.max([run.lengths for run in runs], 0)
         super().__init__(statistics.scaled(name, packed(runs, lengths)), lengths)
         self.summary = torch.cat([_summary(axis, each) for each in self.pieces()])
-        self._peculiarities = None
+        self._place_statistics = None
         if axis.ordered:
-            self._peculiarities = statistics.get(
-                f"{name} places", lambda: _peculiarities(axis, self)
+            self._place_statistics = statistics.get(
+                f"{name} places", lambda: _place_statistics(axis, self)
             )
         self._loops = [
             run
@@ -131,9 +133,10 @@ class Places(_Stretch):
 
     @cached_property
     def features(self) -> Tensor:
-        """[places, features]: the values, and what else is known of each place."""
+        """Returns the encoder's input, [places, features]: the values at each place, and its
+        position in the series and in the loop that made it."""
         features, numbers = [self.values, self.standard], self.numbers
-        if (table := self._peculiarities) is not None:
+        if (table := self._place_statistics) is not None:
             ends = torch.stack([numbers, self.sizes[self.rows, 0] - 1 - numbers], 1)
             features += [(-ends).exp(), (-ends / 6).exp(), table[numbers.clamp(max=len(table) - 1)]]
         starts = self.lengths.cumsum() - self.lengths
@@ -142,8 +145,8 @@ class Places(_Stretch):
         )
 
     def packed_index(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Returns where some places of some traces are. One past its trace's end gets the number
-        of all places."""
+        """Returns the packed indices of some places of some traces. A place beyond the end of its
+        trace gets the index after the last of all places."""
         starts = self.lengths.cumsum() - self.lengths
         return np.where(places < self.lengths[rows], starts[rows] + places, len(self.values))
 
@@ -152,7 +155,7 @@ class Places(_Stretch):
         return self.made[made] - self.made[self.made_rows.searchsorted(rows)]
 
     def windows(self, places: np.ndarray, ordered: bool) -> Tensor:
-        """Returns [n, WINDOW]: the values around some results of `packed_index`. Most lie ahead,
+        """Returns the values around some packed indices, [n, WINDOW]. Most of a window lies ahead,
         since a run makes its choices in order, and later observations have the most to add."""
         values = self.values[:, :WINDOW]
         count = min(WINDOW // values.shape[1], _WINDOW_PLACES) if ordered else 1
@@ -208,11 +211,11 @@ def packed(runs: list[SeriesValues], lengths: np.ndarray) -> Tensor:
 
 
 class SeriesValues:
-    """The values of one observation, as a run of places in each trace.
+    """Holds the values of one observation, laid out as consecutive places in each trace.
 
     Attributes:
         rows, order, sizes, firsts: For each value, its trace, its order among the batch's
-            variables, its number of places, and the first of those within its trace.
+            variables, its number of places, and the index of its first place within its trace.
         gaps: For each value, by how much its repeat's number has risen since the one before.
     """
 
@@ -238,7 +241,8 @@ class SeriesValues:
         self.gaps[ranked[1:]] -= repeats[ranked[:-1]] * (np.diff(self.rows[ranked]) == 0)
 
     def fill(self, columns: Tensor, starts: np.ndarray) -> None:
-        """Writes the values to their places in [places, channels], where each trace has a start."""
+        """Writes the values into `columns`, [places, channels]. `starts` holds the packed index of
+        each trace's first place."""
         if self.sizes.sum() > _LONG * len(self.sizes):  # An index would be larger than the values.
             values = (value for part in self._parts for value in part)
             for first, value in zip((starts[self.rows] + self.firsts).tolist(), values):
@@ -249,8 +253,11 @@ class SeriesValues:
             )
 
     def statements(self, values: Tensor, starts: np.ndarray) -> Tensor:
-        """Describes the statement of a loop that made each place: that there is one, how many
-        numbers its address skipped, and if it has several places, their number and their mean."""
+        """Returns features of the `observe` statement that made each place, [places, features].
+
+        They say whether there was such a statement, and how many repeats its address skipped. If a
+        statement makes several places, they also hold their number and their mean.
+        """
         places, sizes = self._places(starts), torch.from_numpy(self.sizes)
         gaps = torch.from_numpy(self.gaps.clip(1, 1000)).float()
         described = torch.stack([torch.ones_like(gaps), gaps.log(), (1 - gaps).exp()], 1)
@@ -270,6 +277,7 @@ class SeriesValues:
 
 
 def _summary(axis: Axis, traces: _Stretch) -> Tensor:
+    """Returns fixed statistics of each trace's places, such as means, spreads and correlations."""
     few, numbers = traces.standard[:, :_CORRELATED], traces.numbers
     first, second = torch.triu_indices(few.shape[1], few.shape[1], 1)
     correlations = traces.mean(few[:, first] * few[:, second])
@@ -291,10 +299,12 @@ def _profile(axis: Axis, values: Tensor, rows: Tensor, index: Tensor, count: int
     return sums.view(count, cells + 1, -1)[:, :cells].flatten(1) * (cells / span)
 
 
-def _peculiarities(axis: Axis, places: _Stretch) -> Tensor:
+def _place_statistics(axis: Axis, places: _Stretch) -> Tensor:
     """Returns how each place's mean and spread over the dataset differ from those of all places.
-    That tells shared weights of, say, a group that is always measured less precisely. The last row
-    is for all later places."""
+
+    That lets shared weights recognize, say, a group that is always measured less precisely. The
+    last row serves all later places.
+    """
     described = min(axis.longest, _DESCRIBED)
     sums = places.values.new_zeros(described + 1, 3)
     for each in places.pieces():

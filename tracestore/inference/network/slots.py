@@ -1,10 +1,11 @@
-"""What a network knows of each *slot*: one element of a choice, with all the repeats that share its
-weights. Training and proposing both describe an element to the layers through this module.
+"""Holds the statistics of each *slot*, which is one element of a choice together with all the
+repeats that share its weights. Training and proposing both describe an element to the layers
+through this module.
 
 Each slot has a scaling for its values, and a *first guess* of them from two linear regressions. The
-first one gives an *estimate* from the summary of the observations. The second corrects that by the
-prior's centre, the observations near the element's place and the earlier elements. The layers only
-have to learn what the guess misses, in units of its typical error.
+first regression gives an *estimate* from the summary of the observations. The second corrects the
+estimate by the prior's centre, the observations near the element's place and the earlier elements.
+The layers only have to learn what the guess misses, in units of its typical error.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ from tracestore.inference.network.regression import forward_selection, ridge
 from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
 from tracestore.inference.network.statistics import FittedStatistics
 
-#: The first guess sees so many earlier elements, and the layers see the latest few of them.
+#: The first guess sees the latest `LAGS` elements, and the layers the latest `SHOWN_LAGS`.
 LAGS, SHOWN_LAGS = 32, 8
-#: The number of columns that describe a prior, and that the layers get in all.
+#: The number of features that describe a prior, and the number that the layers get in all.
 PRIOR_COLUMNS = 8
 FEATURES = PRIOR_COLUMNS + 6 + SHOWN_LAGS
-#: So many slots get an estimate, and the encoders are shown so many of those.
+#: At most `_ESTIMATED` slots get an estimate, and the encoders see `_SHOWN_ESTIMATES` of them.
 _ESTIMATED, _SHOWN_ESTIMATES = 256, 32
-#: A slot with fewer elements in the sample gets no first guess. No more than so many are used.
+#: A first guess needs `_FEWEST` elements in the sample, and uses at most `_MOST`.
 _FEWEST, _MOST = 40, 100_000
 _LEAST_GAIN, _LEAST_ERROR = 0.2, 1e-5
 #: Standard scores and their bounds are kept within this distance from zero.
@@ -40,7 +41,7 @@ FAR = 1e6
 
 
 class Situation(NamedTuple):
-    """All that is known when each of n elements is about to be drawn.
+    """Holds what is known about each of n elements just before it is drawn.
 
     Attributes:
         slots: The slot of each element, or one for all of them.
@@ -63,7 +64,7 @@ class Situation(NamedTuple):
 
 
 class Slots:
-    """The slots of a network, with the tables that were fitted to each.
+    """Holds the slots of a network, with the tables that were fitted to each.
 
     Attributes:
         first: For each choice, the number of its first slot.
@@ -102,7 +103,7 @@ class Slots:
         return Scaling.from_table(F.embedding(slots, self["slot scaling"]))
 
     def stand_in(self, kind: str, shape: torch.Size, slots: Tensor) -> FittedPrior:
-        """Returns the prior of choices that were stored without one. `slots` is [n, size]."""
+        """Returns a fitted prior for choices that were stored without one. `slots` is [n, size]."""
         lowest, highest = self["lowest"][slots], self["highest"][slots]
         known = lowest <= highest
         ends = lowest.where(known, -math.inf), highest.where(known, math.inf)
@@ -119,6 +120,7 @@ class Slots:
         return torch.addmm(weights[-1], summary, weights[:-1])
 
     def residuals(self, slots: Tensor, scaled: Tensor, estimate: Tensor) -> Tensor:
+        """Returns how far scaled values are from their estimates, in units of the typical error."""
         return squash((scaled - estimate) / self["estimate errors"][slots])
 
     def features(self, at: Situation) -> tuple[Tensor, Tensor]:
@@ -144,6 +146,8 @@ class Slots:
     # Each of the following fits its tables if they aren't there yet, and otherwise does nothing.
 
     def fit_scalings(self, slots: Tensor, values: Tensor) -> None:
+        """Fits the scaling and the range of each slot's values."""
+
         def fit() -> Tensor:
             members, tables = _members(slots, len(self), 20_000), []
             for start in range(0, len(self), 64):
@@ -163,6 +167,8 @@ class Slots:
         self._statistics.get("highest", lambda: extremes("amax", -math.inf))
 
     def fit_estimates(self, slots: Tensor, rows: Tensor, scaled: Tensor, summary: Tensor) -> None:
+        """Fits the regression of each slot's values on the summary of the observations."""
+
         def fit() -> Tensor:
             weights = summary.new_zeros(summary.shape[1] + 1, int(self.columns.max()) + 1)
             members, alike = _members(slots, len(self), _MOST), defaultdict(list)
@@ -190,7 +196,8 @@ class Slots:
         self._statistics.get("estimate errors", errors)
 
     def fit_guesses(self, at: Situation, scaled: Tensor, numeric: Tensor) -> None:
-        """`numeric` says which of the elements are numbers and not categories."""
+        """Fits the regression that corrects each slot's estimate. `numeric` says which of the
+        elements are numbers and not categories."""
         if "guess" in self._statistics.tensors:
             return
         regressors, target = torch.cat(_regressors(at), 1), scaled - at.prior[:, 0]
@@ -214,8 +221,12 @@ class Slots:
 def describe_numbers(
     standard: Scaling, bounds: tuple[Tensor, Tensor] | None, scaling: Scaling
 ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-    """Describes the priors of n numbers: their centres and the logs of their spreads in the units
-    of `scaling`, and their bounds. Returns that, and the bounds as standard scores, each [n, 1]."""
+    """Returns the features of the priors of n numbers, and their bounds as standard scores, each
+    [n, 1].
+
+    The features hold each prior's centre and the log of its spread, in the units of `scaling`, and
+    how near its bounds are.
+    """
     centre = standard.inverse(torch.zeros_like(standard.origin))
     log_spread = (scaling.log_slope(centre) - standard.log_slope(centre)).clamp(-30, 30)
     columns, scores = [scaling(centre).clamp(-FAR, FAR), log_spread], None
@@ -239,7 +250,7 @@ def _regressors(at: Situation) -> list[Tensor]:
 
 
 def _members(slots: Tensor, count: int, most: int) -> list[Tensor]:
-    """Returns the places of each slot's elements. Of more than `most`, it takes a random sample."""
+    """Returns the indices of each slot's elements, or a random sample if there are over `most`."""
     members = slots.argsort(stable=True).split(torch.bincount(slots, minlength=count).tolist())
     generator = torch.Generator().manual_seed(0)
     return [

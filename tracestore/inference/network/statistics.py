@@ -1,4 +1,4 @@
-"""The numbers that a network takes from its dataset before training, such as its scalings."""
+"""Holds the statistics that a network takes from its dataset before training, such as scalings."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from tracestore.inference.network.scaling import apply_scaling, fit_scaling
 
 
 class FittedStatistics(nn.Module):
-    """Tensors by name. Each is fitted when it is first asked for, and so to the first batch that
-    the network reads, which is a sample of its dataset.
+    """Keeps tensors by name, and fits each one when it is first asked for.
 
-    They stay on the CPU and keep their precision wherever the network goes. In a `state_dict`
-    they are one flat tensor.
+    They are therefore fitted to the first batch that the network reads, which is a sample of its
+    dataset. They stay on the CPU and keep their precision wherever the network goes. In a
+    `state_dict` they are one flat tensor.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor] | None = None) -> None:

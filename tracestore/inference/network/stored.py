@@ -1,4 +1,4 @@
-"""Makes a core from a dataset or from a saved file, and says what such a file holds.
+"""Converts a network's core to and from the content of a saved file.
 
 The file names each tensor by the table below, so the modules' attributes are free to change.
 """
@@ -66,7 +66,7 @@ def load_core(content: Mapping[str, Any], modules: Mapping[int, nn.Module]) -> C
 
 
 def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
-    """Replaces the start of each name."""
+    """Returns a state dict in which the start of each key is replaced according to `names`."""
     return {
         new + key.removeprefix(old): tensor
         for key, tensor in weights.items()

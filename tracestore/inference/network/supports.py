@@ -1,7 +1,8 @@
-"""Continuous priors as distributions of *free* numbers, which a bijection takes to their support.
+"""Expresses continuous priors as distributions of unconstrained numbers, called *free* numbers.
 
-The free number of a positive value is its logarithm, for example. Everything here is in float64,
-and has a first dimension that counts choices or broadcasts against it.
+A bijection takes the free numbers to the prior's support. The free number of a positive value is
+its logarithm, for example. Every tensor here is in float64, and has a first dimension that counts
+choices or broadcasts against it.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ Noise = Callable[[Tensor], Tensor]
 
 
 class FreePrior:
-    """A continuous prior, with the bijection from its free numbers to its values.
+    """Holds a continuous prior, with the bijection from its free numbers to its values.
 
     Attributes:
-        centre, spread: About the mean and standard deviation of the free numbers.
-        bounds: Their least and greatest values, if they have any.
-        heavy: Whether their tails are far heavier than a Gaussian's.
+        centre, spread: The approximate mean and standard deviation of the free numbers.
+        bounds: The least and greatest free numbers, if there are any.
+        heavy: Whether the tails of the free numbers are far heavier than a Gaussian's.
     """
 
     bounds: tuple[Tensor, Tensor] | None = None
@@ -41,10 +42,12 @@ class FreePrior:
         self.bijection = bijection or td.identity_transform
 
     def to_free(self, value: Tensor, stored: torch.finfo, noise: Noise) -> Tensor:
-        """`stored` describes the dtype that the values were rounded to."""
+        """Returns the free numbers of some values. `stored` describes the dtype that the values
+        were rounded to."""
         return self.bijection.inv(value)
 
     def to_value(self, free: Tensor, stored: torch.finfo) -> Tensor:
+        """Returns the values of some free numbers, within what the `stored` dtype can hold."""
         return self.bijection(free)
 
     def log_jacobian(self, free: Tensor) -> Tensor:
@@ -68,7 +71,7 @@ class _Flat(FreePrior):
 
 
 class _Angle(FreePrior):
-    """The circle is cut open opposite the prior's mode, where it has the least mass."""
+    """A von Mises prior. The circle is cut open opposite the mode, where it has the least mass."""
 
     def __init__(self, base: td.VonMises) -> None:
         super().__init__(base, base.loc, (base.concentration + 3 / math.pi**2).rsqrt())
@@ -85,6 +88,8 @@ class _Angle(FreePrior):
 
 
 class _Gamma(FreePrior):
+    """A gamma prior, whose free number is the logarithm."""
+
     def __init__(self, base: td.Gamma) -> None:
         centre = base.concentration.digamma() - base.rate.log()
         super().__init__(base, centre, base.concentration.polygamma(1).sqrt(), td.ExpTransform())
@@ -101,7 +106,7 @@ class _Gamma(FreePrior):
 
 
 class _Beta(FreePrior):
-    """The free number is the log odds."""
+    """A beta prior, whose free number is the log odds."""
 
     def __init__(self, base: Any, first: Tensor, second: Tensor) -> None:
         spread = (first.polygamma(1) + second.polygamma(1)).sqrt()
@@ -125,7 +130,8 @@ class _Beta(FreePrior):
 
 
 class _Dirichlet(_Beta):
-    """Each share is broken off what the earlier ones left, and each break is a beta variable."""
+    """A Dirichlet prior, by stick-breaking. Each share is broken off what the earlier ones left,
+    and each break is a beta variable."""
 
     def __init__(self, base: td.Dirichlet) -> None:
         later = base.concentration[..., 1:].flip(-1).cumsum(-1).flip(-1)
@@ -182,7 +188,8 @@ _FAMILIES: dict[type, Callable[[Any], FreePrior]] = {
 
 
 def free_prior(base: Any) -> FreePrior:
-    """Raises NotImplementedError if there is no bijection to the prior's support."""
+    """Returns a continuous distribution as a `FreePrior`. Raises NotImplementedError if there is no
+    bijection to its support."""
     if type(base) in _FAMILIES:
         return _FAMILIES[type(base)](base)
     support = _support(base)

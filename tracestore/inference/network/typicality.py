@@ -17,14 +17,14 @@ from torch.nn import functional as F
 from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.scaling import squash
 
-#: The features are averaged down to at most so many, and a user's encoder's input to so many.
+#: All features are averaged down to `_FEATURES`, and a user's encoder's input to `_OWN_FEATURES`.
 _FEATURES, _OWN_FEATURES = 256, 16
-#: So many examples are kept, in so many principal components. Half are the most isolated ones.
+#: The number of examples, half of which are the most isolated ones, and of their components.
 _EXAMPLES, _COMPONENTS = 1000, 16
 #: For each score: the quantile of the other traces, the margin on it, and the lowest limit.
 _LEVELS, _MARGINS, _LOWEST = (0.9997, 0.9997, 0.999), (1.1, 1.15, 1.5), (3.5, 3.5, 0.5)
 _FEW = 4
-#: So many of the highest scores show how their tail falls, but it is never steeper than these say.
+#: The number of high scores that show how a tail falls, and the least value of each of the `tails`.
 _TAIL, _LEAST_TAILS = 20, (0.3, 0.3, 0.1)
 #: The Mahalanobis distance has a heavy tail if its highest values differ by this share on average.
 _HEAVY = 0.15
@@ -35,12 +35,14 @@ FEWEST = 40
 
 
 class Reference(NamedTuple):
-    """What ordinary observations look like.
+    """Describes the ordinary observations of one dataset.
 
     Attributes:
-        whitening, components: Take centred features to uncorrelated ones, and to the first
-            principal components.
-        limits: Of each score. About one ordinary trace in a few thousand exceeds them.
+        mean: The mean of the features.
+        whitening, components: The matrices that take centred features to uncorrelated ones, and to
+            their first principal components.
+        examples: The principal components of some of the dataset's observations.
+        limits: The limit of each score. About one ordinary trace in a few thousand exceeds them.
         tails: By how much each score rises until it is e times as rare.
         is_heavy: Whether the logarithm of the Mahalanobis distance rises in that way instead. The
             other scores can't have a heavy tail, since the features are squashed.
@@ -56,6 +58,8 @@ class Reference(NamedTuple):
 
     @classmethod
     def fit(cls, observed: ScaledObservations) -> Reference:
+        """Returns the reference for a sample. One half defines the scores, and the other their
+        limits."""
         features = features_of(observed)[torch.from_numpy(observed.finite)]
         order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
         first, second = features[order[::2]], features[order[1::2]]
@@ -84,8 +88,8 @@ class Reference(NamedTuple):
         return found._replace(limits=limits * (1 + 20 / count), tails=tuple(tails.tolist()))
 
     def unusualness(self, observed: ScaledObservations) -> Tensor:
-        """Returns a number for each trace that is 1 at the limits. It is m ** GROWTH for a trace
-        that is m times as rare as one there."""
+        """Returns how unusual each trace's observations are, [n]. The figure is 1 at the limits,
+        and m ** GROWTH for observations that are m times as rare as that."""
         scores, limits = self._scores(features_of(observed)), self.limits[:, None]
         excess = self._on_tail_scale(scores) - self._on_tail_scale(limits)
         rarity = excess / torch.tensor(self.tails)[:, None]

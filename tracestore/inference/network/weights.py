@@ -1,11 +1,11 @@
-"""Importance weights in the loss.
+"""Turns a dataset's importance weights into the weights of the training loss.
 
 With its weights, a dataset drawn from a proposal teaches the network the model's own posterior.
 Without them it teaches the posterior under the proposal. But weights vary enormously when many
 choices were proposed, and then a few traces would carry the loss. So the largest are capped.
 
-The cap and the mean are those of the dataset. A batch has only a few structures, so dividing by its
-own mean would cancel the weights that tell how likely each structure is.
+The cap and the mean are taken over the whole dataset. A batch has only a few structures, so
+dividing by its own mean would cancel the weights that tell how likely each structure is.
 """
 
 from __future__ import annotations
@@ -21,15 +21,16 @@ import tracestore as ts
 
 #: No trace counts for more than this many times the mean.
 CAP = 8
-#: So many traces show whether a dataset has weights, and so many what they are like.
+#: `_GLANCE` traces show whether a dataset has weights at all, and `_SAMPLE` fit the weighting.
 _GLANCE, _SAMPLE = 32, 4096
 
 
 @dataclass(frozen=True)
 class Weighting:
-    """
+    """Normalizes and caps the importance weights of one dataset.
+
     Attributes:
-        log_mean: That of the weights once they are capped.
+        log_mean: The log of the mean weight, after capping.
         capped: The share of the weight that the cap moves to other traces.
     """
 
@@ -37,11 +38,13 @@ class Weighting:
     capped: float = 0.0
 
     def __call__(self, log_weights: Tensor) -> Tensor:
+        """Returns each trace's weight in the loss. The mean over the dataset is 1."""
         weights = (log_weights - self.log_mean).exp().nan_to_num(0.0, 0.0).clamp(max=CAP)
         return weights.float()
 
     @classmethod
     def fit(cls, log_weights: Tensor) -> Weighting:
+        """Returns the weighting for a dataset that has this sample of log weights."""
         logs = log_weights[log_weights.isfinite()].double().sort(descending=True).values
         if not logs.any():
             return cls()
@@ -55,7 +58,7 @@ class Weighting:
 
 
 def weighting_of(dataset: Any) -> Weighting:
-    """Returns how to weigh the traces of a stored or online dataset. All ranks get the same."""
+    """Returns the weighting for a stored or online dataset. It is the same on all ranks."""
     glance = _log_weights(dataset, _GLANCE)
     return Weighting.fit(_log_weights(dataset, _SAMPLE)) if glance.any() else Weighting()
 

@@ -1,4 +1,4 @@
-"""The records of a result's checks, and the checks that need only its weights."""
+"""Defines the record of a check, and the checks that need only a result's weights."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor
 
 #: The effective size that a result needs, unless it is this share of the runs.
 _LEAST_SIZE, _LEAST_SHARE = 100, 0.4
-#: Likewise for the figures of a choice that only some runs make.
+#: The effective size that a choice needs if only some runs make it, unless it is this share.
 _LEAST_SIZE_OF_CHOICE, _LEAST_SHARE_OF_CHOICE = 50, 0.05
 #: Above this Pareto k, averages converge too slowly to trust (Vehtari et al., arXiv 1507.02646).
 _MOST_PARETO_K = 0.7
 #: The shape of the tail doesn't matter while its heaviest run has less than this share of the
-#: weight, or less than so many times the mean.
+#: weight, or less than this many times the mean.
 _HEAVY_SHARE, _HEAVY_FACTOR = 0.03, 10
 _MOST_EVIDENCE_ERROR = 0.15
 _MORE = (
@@ -27,7 +27,7 @@ _MORE = (
 
 @dataclass(frozen=True)
 class Check:
-    """One check of a result.
+    """Records one check of a result.
 
     Attributes:
         name: What was measured.
@@ -45,10 +45,12 @@ class Check:
 
     @classmethod
     def at_most(cls, name: str, figure: Any, limit: float, cause: str, advice: str) -> Check:
+        """Returns a check that passes if the figure doesn't exceed the limit."""
         return cls(name, float(figure), float(limit), bool(figure <= limit), cause, advice)
 
     @classmethod
     def at_least(cls, name: str, figure: Any, limit: float, cause: str, advice: str) -> Check:
+        """Returns a check that passes if the figure reaches the limit."""
         return cls(name, float(figure), float(limit), bool(figure >= limit), cause, advice)
 
     def __str__(self) -> str:
@@ -107,7 +109,7 @@ def check_weights(log_weights: Tensor, has_evidence: bool) -> list[Check]:
 
 
 def least_size_of_choice(runs: int) -> float:
-    """Returns the effective size that a choice needs if only some of so many runs make it."""
+    """Returns the effective size that a choice needs if only some of the runs make it."""
     return min(_LEAST_SIZE_OF_CHOICE, _LEAST_SHARE_OF_CHOICE * runs)
 
 

@@ -1,5 +1,5 @@
-"""The checks of plain draws that need neither weights nor a model: how the network was trained, and
-whether an observation is like those that it was trained on."""
+"""Checks a network's draws without weights or a model. The checks ask how the network was trained,
+and whether an observation is like those that it was trained on."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from tracestore.inference.network.typicality import GROWTH
 from tracestore.inference.results.checks import Check
 
-#: A network needs so many steps of training. Old files count only traces, of so many in a step.
+#: A network needs `_FEWEST_STEPS` of training. Files of version 1 count only traces, so their steps
+#: are estimated with `_OLD_BATCH_SIZE`.
 _FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
-#: The loss may have fallen by so much in the last third of training, and so much more per element.
+#: The most that the loss may have fallen in the last third of training: a fixed amount, plus an
+#: amount for each element of a trace.
 _MOST_GAIN, _MOST_GAIN_PER_ELEMENT = 0.25, 0.02
 #: Training may leave out this share of the importance weight without a correction.
 MOST_LOST_WEIGHT = 0.02
@@ -21,12 +23,14 @@ _TRAIN = "Call train(network, dataset) without num_traces, so that it goes on un
 
 
 def check_steps(counts: Counter[str]) -> Check:
+    """Checks that a network has been trained at all, given the counts that it keeps."""
     steps = counts["steps"] or counts["traces"] / _OLD_BATCH_SIZE
     cause = "The network is untrained, or nearly so"
     return Check.at_least("steps of training", steps, _FEWEST_STEPS, cause, _TRAIN)
 
 
 def check_convergence(recent_gain: float, elements: int) -> Check:
+    """Checks that the validation loss had stopped falling when training ended."""
     limit = _MOST_GAIN + _MOST_GAIN_PER_ELEMENT * elements
     cause = "The network was still learning when its training ended"
     return Check.at_most("late fall of the loss", recent_gain, limit, cause, _TRAIN)
@@ -38,7 +42,8 @@ def lost_weight(counts: Counter[str]) -> float:
 
 
 def check_lost_weight(lost: float, correctable: bool) -> Check:
-    """`correctable` says whether weights on the draws could put the lost share back."""
+    """Checks how much importance weight training left out. `correctable` says whether weights on
+    the draws could put that share back."""
     cause = (
         "Training capped or ignored that share of the dataset's importance weights, so the draws "
         "lean towards the dataset's proposal"

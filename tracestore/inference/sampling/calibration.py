@@ -31,22 +31,24 @@ from tracestore.loading.batch.batch import joined, reweighted_rows
 from tracestore.loading.sample import sample_batches
 from tracestore.simulate.randomness.seeding import fresh_seed
 
-#: The joint ranks are among so many of the draws, since scoring one encodes its observations anew.
+#: The joint ranks use only this many of the draws, since scoring one encodes its observations anew.
 _SCORED_DRAWS = 19
-#: So many draws for each trace show whether they follow the observations.
+#: This many draws are kept for each trace, to show whether they follow the observations.
 _KEPT_DRAWS = 4
 #: Fewer traces than this can't show even a gross error, for all choices or for one.
 _FEWEST_TRACES, _FEWEST_OF_CHOICE = 20, 10
-#: Traces with importance weights are thinned out to a sample of the prior, from so many times more.
+#: Traces with importance weights are thinned to a sample of the prior, so this many times more of
+#: them are read.
 _OVERSAMPLING = 10
 
 
 class _DrawnTraces(NamedTuple):
-    """The draws for m traces.
+    """Holds the network's draws for the observations of m traces.
 
     Attributes:
-        values: By address, [m * draws, ...], with NaN where a draw lacks an element.
-        truth, scored: The m traces, and the first few draws of each, in a form that scores alike.
+        values: The draws by address, [m * draws, ...], with NaN where a draw lacks an element.
+        truth, scored: The m traces, and the first few draws for each, as batches whose log
+            densities can be compared.
     """
 
     values: dict[str, Tensor]
@@ -72,11 +74,12 @@ def calibration(
     table, and has `passed`, `coverage(key, level)` and `plot()`.
 
     Args:
+        network: A trained network.
         dataset: Simulations of the model. Those that the network was trained on are refused.
         model: It is needed, and run, only if the network can't draw without it. That is the case
             if traces differ in their choices, or a prior depends on an earlier value.
-        num_traces: At most so many traces are used. More of them show smaller errors.
-        num_draws: For each trace.
+        num_traces: At most this many traces are used. More of them show smaller errors.
+        num_draws: The number of draws for each trace.
         seed: Decides the draws and how ties are broken.
         args, kwargs, vectorize: As for `posterior`.
     """
@@ -86,26 +89,17 @@ def calibration(
         )
     if not isinstance(dataset, ts.OfflineDataset | ts.OnlineDataset):
         raise TypeError(f"calibration takes a dataset second, not a {type(dataset).__name__}")
-    core, num_draws = (
-        current_core(network, "calibration").frozen(),
-        whole_number("num_draws", num_draws),
-    )
+    core = current_core(network, "calibration").frozen()
+    num_traces = whole_number("num_traces", num_traces, minimum=_FEWEST_TRACES)
+    num_draws = whole_number("num_draws", num_draws)
     if model is None:
         require_script(core.blueprint)
     seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
     random = np.random.default_rng(seed)
-    tested = _tested_traces(
-        network,
-        core,
-        dataset,
-        whole_number("num_traces", num_traces, minimum=_FEWEST_TRACES),
-        random,
-    )
-    runner = (
-        Runner(model, args, kwargs or {}, seed, 1, vectorize, 0, None, None)
-        if not core.blueprint.script
-        else None
-    )
+    tested = _tested_traces(network, core, dataset, num_traces, random)
+    runner = None
+    if not core.blueprint.script:
+        runner = Runner(model, args, kwargs or {}, seed, 1, vectorize, 0, None, None)
     ranking = _Ranking(core, tested, torch.Generator().manual_seed(int(random.integers(2**32))))
     with closing(runner) if runner else nullcontext():
         for alike in tested.sub_batches:
@@ -144,9 +138,8 @@ def _tested_traces(
         require_same_build(core, batch)
         core.require_fit(reweighted_rows(batch, rows[: 4 * core.batch_size]), repr(dataset))
         pieces = np.array_split(rows, -(-len(rows) // (4 * core.batch_size)))
-        rows = rows[
-            np.concatenate([core.read(reweighted_rows(batch, p))[0].finite for p in pieces])
-        ]
+        finite = [core.read(reweighted_rows(batch, piece))[0].finite for piece in pieces]
+        rows = rows[np.concatenate(finite)]
     if len(rows) < _FEWEST_TRACES:
         raise ValueError(
             f"calibration needs at least {_FEWEST_TRACES} finite traces from the prior, and has "
@@ -210,15 +203,14 @@ def _choices(core: Core, batch: ts.Batch) -> dict[str, Tensor]:
     """Returns the choices that a network proposes, with a row for each trace and NaN as padding."""
     variables, found = Marginals(batch), {}
     for address in batch.by_address():
-        if (number := core.addresses[address].choice) != UNKNOWN and core.blueprint.choices[
-            number
-        ].kinds:
+        number = core.addresses[address].choice
+        if number != UNKNOWN and core.blueprint.choices[number].kinds:
             found[address] = variables[address].with_nan()
     return found
 
 
 class _Ranking:
-    """Collects the ranks of some traces, a few at a time."""
+    """Collects the ranks of the true values among the draws, for a few traces at a time."""
 
     def __init__(self, core: Core, tested: ts.Batch, generator: torch.Generator) -> None:
         self._core, self._generator, self._key_of = core, generator, Marginals(tested).key_of

@@ -16,11 +16,10 @@ from tracestore.simulate.values.densities import like_draws, log_density
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.values import numeric_tensor
 
-#: A handler counts all controlled choices under the first key, and those from the prior under the
-#: second.
+#: The keys under which a handler counts all controlled choices, and those drawn from the prior.
 CHOICES, FALLBACKS = "all choices", "all fallbacks"
 
-# What else it counts, each followed by an address or a reason. See `noted`.
+# The other keys are prefixes, each followed by an address or a reason. `noted` reads them.
 #: Choices that a proposal was asked for, that it left to the prior, and that the model drew itself.
 ASKED, FROM_PRIOR, SELF_DRAWN = "asked: ", "from the prior: ", "self-drawn: "
 #: Observations with a likelihood, without one, and with a value in `observed`.
@@ -33,17 +32,18 @@ LACKING, MISFIT = "lacking: ", "misfit: "
 
 
 def noted(counts: Counter[str], fact: str) -> list[str]:
-    """Returns the addresses or reasons that were counted for a fact, the commonest first."""
+    """Returns the addresses or reasons that were counted under a prefix, the commonest first."""
     return [key.removeprefix(fact) for key, _ in counts.most_common() if key.startswith(fact)]
 
 
 class ObservationRoles(NamedTuple):
-    """What some observations are, by address, where the statement alone doesn't say it.
+    """Says how to treat observations whose `observe` statement is ambiguous. Each field is a set of
+    addresses.
 
     Attributes:
-        computed: The model's own value stays, and is scored.
-        replaced: The model's own value varies, but the given one replaces it.
-        inputs: They have no likelihood, and need none, since they don't depend on the choices.
+        computed: The model computes the value from its choices, so that value stays and is scored.
+        replaced: The model's own value varies, but is only a draw, and the given value replaces it.
+        inputs: The value has no likelihood, and needs none, since it doesn't depend on the choices.
     """
 
     computed: frozenset[str] = frozenset()
@@ -52,7 +52,9 @@ class ObservationRoles(NamedTuple):
 
 
 class Conditioning(Handler):
-    """A run that makes other observations than the given ones, or makes them in other shapes, can't
+    """A handler that gives the observations their values, and gets the choices from a proposal.
+
+    A run that makes other observations than the given ones, or makes them in other shapes, can't
     have led to them. It gets a weight of zero.
 
     Args:
@@ -188,8 +190,8 @@ class Conditioning(Handler):
         return given.expand(at.count, *given.shape).clone() if at.rank else given.clone()
 
     def _note_change(self, fact: str, at: Statement, values: Tensor) -> bool:
-        """Counts a fact if the values differ from the first that this statement had. Returns
-        whether they do, or are the first."""
+        """Counts a `fact` if a statement's values differ from its first value. Returns True if they
+        differ, or if this is its first value."""
         rows, key = values.detach() if at.rank else values.detach()[None], fact + at.address
         if is_first := key not in self._first:
             self._first[key] = rows[0].clone()
@@ -200,6 +202,7 @@ class Conditioning(Handler):
         return is_first
 
     def _misfit(self, at: Statement, likelihood: Any, own: Any, why: str) -> Weighted:
+        """Counts why a run can't have led to the observations, and gives it no weight."""
         self.counts[MISFIT + why] += at.count
         return likelihood.sample() if own is None else own, -math.inf
 

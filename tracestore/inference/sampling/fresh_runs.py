@@ -22,10 +22,11 @@ from tracestore.trace.values import numeric_tensor
 
 #: Fewer runs or elements than this show nothing.
 _FEWEST = 30
-#: A true value is overlooked if its log density, in the prior's units, is below this.
+#: A true value is overlooked if its log density, in the prior's units, is below `_OVERLOOKED`. The
+#: check fails if more than the share `_MOST_OVERLOOKED` are.
 _OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
-#: A mean may be off by so many standard deviations, and a log spread by so much. In a small sample
-#: they may be off by so many standard errors.
+#: A mean may be off by `_MOST_SHIFT` standard deviations, and a log spread by `_MOST_WIDENING`. In
+#: a small sample, both may be off by `_ERRORS` standard errors.
 _MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
 
 
@@ -62,7 +63,8 @@ def simulate_afresh(runner: Runner, runs: int) -> ts.Batch | None:
 
 
 def check_coverage(core: Core, fresh: ts.Batch) -> list[Check]:
-    """Looks for parts of the prior that the network never proposes. Weights can't show those."""
+    """Checks that there is no part of the prior which the network never proposes. Importance
+    weights can't show such a part."""
     if (ranked := core.rank(fresh)) is None:
         return []
     counts = torch.bincount(ranked.slots).double()
@@ -105,7 +107,7 @@ def check_stand_ins(core: Core, fresh: ts.Batch) -> list[Check]:
         return []
     own = tested[core.slots.choices][elements.slots]
     moments = core.slots["moments"][elements.slots[own]]
-    scores = (elements.told[own, 0].double() - moments[:, 0]) / moments[:, 1].clamp(min=1e-3)
+    scores = (elements.revealed[own, 0].double() - moments[:, 0]) / moments[:, 1].clamp(min=1e-3)
     errors = _errors(elements.slots[own], scores)
     cause = f"The model's prior of {_name(core, errors)!r} isn't that of the network's dataset"
     advice = "Use the prior that made the dataset, or None as the distribution"

@@ -1,4 +1,4 @@
-"""Observations as a network has encoded them, once for all the runs that are given them."""
+"""Encodes the given observations once, for all the runs that are conditioned on them."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Given:
                 self.steps[address] = leads[number], as_places(as_real(value), along).shape[1]
 
     def state(self, slot: int, sets: Tensor) -> Tensor:
-        """Returns what a slot's state gets from the slot itself and from each of some sets."""
+        """Returns the part of a slot's state that doesn't depend on the run, for some sets."""
         states = torch.addcmul(self._query[slot], self._focus[slot], self._context)
         return states.index_select(0, sets)
 
@@ -111,7 +111,7 @@ class Given:
 
 
 def exactly(key: str, value: Any) -> Tensor:
-    """Returns an observation as a tensor. Python's floats keep their precision."""
+    """Returns an observation as a tensor. Python's floats keep their double precision."""
     is_plain = isinstance(value, float | list | tuple)
     try:
         return numeric_tensor(np.asarray(value) if is_plain else value)
@@ -120,7 +120,8 @@ def exactly(key: str, value: Any) -> Tensor:
 
 
 def keys_by_address(core: Core, observed: Mapping[str, Any]) -> dict[str, str]:
-    """Raises if a key names no observation, or if one that every trace had is missing."""
+    """Returns the user's key for the address of each given observation. Raises a ValueError if a
+    key names no observation, or if one that every training trace had is missing."""
     known, keys, numbers = core.blueprint.observations, {}, set()
     for key in observed:
         address = core.blueprint.names.get(key, key)

@@ -1,4 +1,4 @@
-"""What a network remembers of some runs that are under way."""
+"""Holds the network's memory of the earlier choices in runs that are under way."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ Rows = slice | np.ndarray
 
 
 class History:
-    """Each array has one row for each run. Training computes the same with running sums.
+    """Holds the memory of some runs, with one row of each array for each run. Training computes the
+    same values with running sums.
 
     Attributes:
         sets: Which set of observations each run is given. Each set has equally many runs in a row.

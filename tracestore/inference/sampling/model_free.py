@@ -22,16 +22,17 @@ from tracestore.simulate.randomness.seeding import borrowed_streams
 from tracestore.simulate.values.densities import in_support, like_draws, row_sums
 from tracestore.simulate.values.handlers import Statement
 
-#: A piece has at most so many draws, so many drawn numbers and so many observed numbers.
+#: The most draws, drawn numbers and observed numbers in one piece.
 _DRAWS, _DRAWN_NUMBERS, _OBSERVED_NUMBERS = 24_000, 2_000_000, 200_000
 
 
 class PosteriorDraws(NamedTuple):
-    """The draws for m sets of observations.
+    """Holds the draws for m sets of observations.
 
     Attributes:
-        values: By address, [m, n, ...].
-        unusualness: Of each set, [m]. It is zero if there was no record to compare with.
+        values: The draws by address, [m, n, ...].
+        unusualness: How unusual each set is, [m]. It is zero if there was no record to compare
+            with.
     """
 
     values: dict[str, Tensor]
@@ -62,8 +63,8 @@ def draw(
     """Returns `count` draws for each set of observations.
 
     Args:
-        core: From `Core.frozen`.
-        observed, sets: From `as_rows`.
+        core: A copy of the network from `Core.frozen`.
+        observed, sets: The observations and the number of sets, as `as_rows` returns them.
         record: If it is given, the observations are compared with those of training.
     """
     if sets > 1:

@@ -1,5 +1,8 @@
-"""Posteriors without a likelihood. The runs are the network's draws, and no weight would show its
-errors. So the network, the observation and the model are checked in other ways."""
+"""Makes posteriors without a likelihood.
+
+The runs are then the network's own draws, and no weight would show its errors. So the network, the
+observation and the model are checked in other ways.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,8 @@ from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
 
-#: The model is checked on at most so many fresh runs, if corrections leave this share of the runs.
+#: The network is checked on at most `_FRESH_RUNS` simulations. That is only meaningful if
+#: corrective weights leave an effective share of at least `_NEARLY_EVEN` of the runs.
 _FRESH_RUNS, _NEARLY_EVEN = 500, 0.9
 
 
@@ -50,8 +54,8 @@ def draw_plainly(
     runs: int,
     least_fresh: int,
 ) -> PosteriorData:
-    """Returns runs whose choices are the network's draws, with their checks, which make at least
-    `least_fresh` further runs."""
+    """Returns runs of the model whose choices are the network's draws, together with their checks.
+    The checks make at least `least_fresh` further runs."""
     core, proposal.weighted = proposal.core, False
     followed = set[str]()
     if isinstance(proposal, NetworkProposal):
@@ -112,8 +116,8 @@ def draw_without_model(
 
 
 def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torch.Tensor, Check]:
-    """Returns the runs' log weights with what training left out of the dataset's weights, where
-    that can be worked out, and the check of what is still left out."""
+    """Returns the runs' log weights, corrected where possible for importance weights that training
+    capped or ignored. It also returns the check of the weight that remains uncorrected."""
     record, logs = network._record, made.batch.log_importance_weights
     lost = network_checks.lost_weight(network._counts)
     same_prior = not logs[logs.isfinite()].any() and not noted(made.counts, UNCOVERED)
@@ -124,7 +128,8 @@ def _with_lost_weights(made: Simulated, network: InferenceNetwork) -> tuple[torc
 
 
 def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list[Check]:
-    """Checks that a network could draw the choices of some runs, given what those counted."""
+    """Checks that the network was able to propose the choices of some runs, given their handler's
+    counts."""
     uncovered = noted(counts, UNCOVERED)
     cause = f"The prior of {some_of(uncovered)} now allows values that it didn't in training"
     advice = "Train on simulations from this prior or a wider one"
@@ -143,7 +148,8 @@ def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list
 def _check_model(
     runner: Runner, core: Core, network: InferenceNetwork, finder: RoleFinder, runs: int
 ) -> list[Check]:
-    """A model that only names some arrays has placeholders, which say nothing of the network."""
+    """Checks the network against fresh simulations. Calibration is skipped if the model only names
+    some arrays, since its observations are then placeholders."""
     if (fresh := fresh_runs.simulate_afresh(runner, runs)) is None:
         return []
     checks = fresh_runs.check_stand_ins(core, fresh)
@@ -166,7 +172,8 @@ def _can_observe(made: Simulated, finder: RoleFinder, followed: set[str]) -> tor
 
 
 def _require_order(batch: ts.Batch, order: list[str]) -> None:
-    """Each choice is proposed given the earlier ones, and no weight would show a mistake."""
+    """Raises if the model makes its choices in another order than the network's dataset. Each
+    choice is proposed given the earlier ones, and no weight would show the mistake."""
     [first] = reweighted_rows(batch, np.arange(1)).traces
     made = [each.address for each in first.variables_controlled if each.address in order]
     if made != order[: len(made)]:

@@ -62,8 +62,10 @@ def posterior(
         network: Proposes the choices. It may also be anything that `save_dataset` takes as a
             `proposal`, or None for the prior.
         observed: The value of each observation, by address or name, or None if it is missing.
+        num_traces: The number of runs in the result.
         args, kwargs: The arguments of the model.
         seed: Decides the result, whatever the number of workers.
+        workers: The number of processes that run the model.
         vectorize: As for `save_dataset`. The network is then called once for each statement.
         refine: Always refines, with at most this many further runs, or never with 0. By default
             only a weak result is refined, with up to 100 times `num_traces`.

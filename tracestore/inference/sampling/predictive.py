@@ -1,4 +1,4 @@
-"""Posterior predictive runs: the model runs again with a posterior's choices, and draws its
+"""Makes posterior predictive runs. The model runs again with a posterior's choices, and draws its
 observations afresh."""
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.simulate.values.handlers import Statement, Weighted
 
 _DIVERGED = "diverged: "
-#: A run is repeated so often to see what its tags depend on.
+#: A run is repeated this many times to see what its tags depend on.
 _REPEATS = 16
 
 
@@ -62,8 +62,9 @@ class Predictor:
 
 
 def noisy_tags(finder: RoleFinder, runs: ts.Batch, unproposed: Collection[str]) -> list[str]:
-    """Returns the tags that differ between repeats of a run in which only the proposed choices and
-    the observations stay the same. Without a likelihood, part of such a tag is only its prior."""
+    """Returns the tags that vary when a run is repeated with the same proposed choices and
+    observations. Without a likelihood, such a tag partly follows its prior, so its figures are
+    refused."""
     if not runs.by_address("tag"):
         return []
     rows = runs.log_importance_weights.isfinite().nonzero()[:2, 0].numpy()
@@ -82,12 +83,13 @@ def _varies(values: Tensor) -> bool:
 
 
 def _is_real(values: Any) -> bool:
-    """Pyro's plates are uncontrolled choices too, but their values are only indices."""
+    """Returns whether values are real numbers. That leaves out the indices of Pyro's plates, which
+    are recorded as uncontrolled choices too."""
     return isinstance(values, Tensor) and values.is_floating_point()
 
 
 class _PredictiveReplay(DrawingObservations):
-    """Each run takes its choices and inputs from one of some weighted runs, picked at random.
+    """A handler that repeats the choices and inputs of runs which it picks at random by weight.
 
     Args:
         inputs: The observations that the model treats as covariates.

@@ -28,9 +28,9 @@ from tracestore.inference.network.priors import (
 )
 from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.sampling.builds import rebuilding_hint
+from tracestore.inference.sampling.common_priors import COMMON_KINDS, common_base, draw_common
 from tracestore.inference.sampling.given import Given
 from tracestore.inference.sampling.history import History, Rows
-from tracestore.inference.sampling.plain_priors import PLAIN_KINDS, draw_plainly, plain_base
 from tracestore.inference.sampling.scalars import ScalarSteps
 from tracestore.inference.sampling.steps import ChoiceStep, Fixed
 from tracestore.simulate.values.densities import in_float64, like_draws, log_density, row_sums
@@ -39,14 +39,14 @@ from tracestore.trace.distributions.equivalents import to_stored
 
 #: About this share of the weighted runs has a draw that doesn't come from the network.
 DEFENSIVE_SHARE = 0.01
-#: The layers take about so many rows at a time, which bounds the memory and suits the cache.
+#: The layers take about this many rows at a time, which bounds the memory and suits the cache.
 _STEP_ROWS = 6000
 #: Without a likelihood, a length that varies may lie this factor outside the range of training.
 _LENGTH_MARGIN = 1.25
 
 
 class _Plan(NamedTuple):
-    """A statement's prior, each row's choice number, and the rows that the network draws."""
+    """Holds a statement's prior, each row's choice index, and which rows the network draws."""
 
     prior: Prior
     numbers: np.ndarray
@@ -54,14 +54,15 @@ class _Plan(NamedTuple):
 
 
 class NetworkProposal(Handler):
-    """A network together with the observations that it is given.
+    """A handler that draws each choice from a network, given some observations.
 
     Args:
-        core: From `Core.frozen`.
-        batched: As for `Given`. Each set of observations then gets an equal share of the rows.
+        core: A copy of the network from `Core.frozen`.
+        batched: Whether each observation has a first dimension that counts several sets. Each set
+            then gets an equal share of the runs.
 
     Attributes:
-        followed: Those of `Given.steps` that tell some choices their places.
+        followed: The entries of `Given.steps` whose observations tell choices their places.
         weighted: If false, nothing will use the weights. All draws are then the network's, and
             values that the model drew itself are replaced too.
         counts: How many statements had a "known" address.
@@ -75,7 +76,7 @@ class NetworkProposal(Handler):
         self._scalars = ScalarSteps(self.core, self._given)
         axes = {each.axis for each in core.blueprint.choices if each.stride is None}
         self.followed = {a: step for a, step in self._given.steps.items() if step[0] in axes}
-        self._plain: dict[tuple[int, str, int], bool] = {}
+        self._common: dict[tuple[int, str, int], bool] = {}
 
     def options(self) -> dict[str, Any]:
         digest = xxhash.xxh3_64(self.core.layout_digest().encode())
@@ -114,7 +115,8 @@ class NetworkProposal(Handler):
             )
 
     def unusualness(self, record: TrainingRecord) -> Tensor:
-        """Compares each set of observations with those of training. Other lengths don't compare."""
+        """Returns how unusual each set of observations is, compared with those of training. It is
+        zero for observations of other lengths, which can't be compared."""
         return record.unusualness(self._given.observed) * (not self._untrained_lengths())
 
     def _untrained_lengths(self) -> list[str]:
@@ -150,10 +152,10 @@ class NetworkProposal(Handler):
         shape = shape[at.rank :]
         share = self._share(shape.numel())
         from_prior = torch.rand(at.count) < share if at.rank else _uniform() < share
-        if not at.rank and not from_prior and (base := plain_base(prior)) is not None:
-            number, kind = self.core.addresses[at.address].choice, PLAIN_KINDS[type(base)]
-            if self._is_plain(number, kind, shape.numel()):
-                value, log_ratio = draw_plainly(self._scalars, number, base, share / shape.numel())
+        if not at.rank and not from_prior and (base := common_base(prior)) is not None:
+            number, kind = self.core.addresses[at.address].choice, COMMON_KINDS[type(base)]
+            if self._is_common(number, kind, shape.numel()):
+                value, log_ratio = draw_common(self._scalars, number, base, share / shape.numel())
                 self.counts["known"] += 1
                 return value, -log_ratio if kind == CATEGORY else _log_weight(log_ratio, share)
         return self._propose(at, prior, shape, share, torch.as_tensor(from_prior).view(-1))
@@ -175,20 +177,20 @@ class NetworkProposal(Handler):
         return None
 
     def _share(self, size: int) -> float:
-        """Returns the share of draws that don't come from the network, for a value of this size."""
+        """Returns the probability with which a value of this size is drawn from the prior."""
         if not self.weighted:
             return 0.0
         self._elements += size
         return DEFENSIVE_SHARE * size / max(self.core.blueprint.length, self._elements)
 
-    def _is_plain(self, number: int, kind: str, size: int) -> bool:
-        """Returns whether `draw_plainly` can draw a choice with such a prior."""
-        if (plain := self._plain.get((number, kind, size))) is None:
+    def _is_common(self, number: int, kind: str, size: int) -> bool:
+        """Returns whether `draw_common` can draw a choice with such a prior."""
+        if (common := self._common.get((number, kind, size))) is None:
             choice = self.core.blueprint.choices[number]
-            plain = bool(self.core.read_choices.serves(number, kind, size))
-            plain = plain and not choice.stand_in and not choice.parallel
-            self._plain[number, kind, size] = plain
-        return plain
+            common = bool(self.core.read_choices.serves(number, kind, size))
+            common = common and not choice.stand_in and not choice.parallel
+            self._common[number, kind, size] = common
+        return common
 
     def _plan(self, at: Statement, own: Prior | None, shape: torch.Size) -> _Plan | None:
         """Decides which rows the network draws, and relative to which prior."""
@@ -284,7 +286,8 @@ def _in_parts(mask: np.ndarray, size: int) -> list[Rows]:
 
 
 def _comparable(prior: Prior, own: Prior | None) -> bool:
-    """Returns whether the ratio of their densities means something: not for a simplex in a box."""
+    """Returns whether two priors have densities on the same space, so that their ratio is a weight.
+    A simplex and a box that contains it don't."""
     if prior is own or own is None:
         return prior is own
     return own.inner == prior.inner and (own.kind == REAL) == (prior.kind == REAL)

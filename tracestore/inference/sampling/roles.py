@@ -35,8 +35,8 @@ class RoleFinder:
         self._constant = set[str]()
 
     def update(self, counts: Counter[str]) -> bool:
-        """Takes in what `Conditioning` counted in some runs. Returns whether those runs treated an
-        observation wrongly."""
+        """Updates the roles from what `Conditioning` counted in some runs. Returns True if those
+        runs treated an observation wrongly, and so must be made again."""
         for address in noted(counts, facts.LACKING):
             raise ValueError(
                 f"observed lacks the covariate {address!r}, which differs from run to run; give "
@@ -70,7 +70,9 @@ class RoleFinder:
         self.roles = ObservationRoles(*(old | each for old, each in zip(self.roles, new)))
 
     def _is_input(self, address: str, found: Dependence) -> bool:
-        """A constant that isn't the given value is a placeholder for a simulator's output."""
+        """Returns whether an observation without a likelihood is an input of the model. A constant
+        that differs from the given value is no input, but a placeholder for a simulator's output.
+        """
         if address in found.on_choices or address not in found.values:
             return False
         if (given := self.trials.observed.get(address)) is None:
@@ -80,7 +82,8 @@ class RoleFinder:
 
 
 def _is_computed(address: str, found: Dependence, counts: Counter[str]) -> bool:
-    """Decides for an observation whose own value differs between runs."""
+    """Returns whether the model computes an observation's value from its choices, given that the
+    value differs between runs."""
     if address in found.on_noise:  # It isn't a draw, if its distribution ignores the choices.
         return address in found.uninformative
     if facts.GIVEN + address not in counts or facts.MOVES + address not in counts:

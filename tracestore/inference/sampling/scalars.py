@@ -1,8 +1,8 @@
 """Draws one choice of a single run without torch.
 
-For a single run, nearly all the time of `steps.Step` would go to the overhead of two hundred torch
-calls. So this repeats its arithmetic for real numbers and categories in NumPy and plain floats.
-The tests hold both to the density that training scores.
+For a single run, nearly all the time of `ChoiceStep` would go to the overhead of two hundred torch
+calls. So this repeats its arithmetic for real numbers and categories in NumPy and plain floats. The
+tests hold both to the density that training scores.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _ROOT_HALF = math.sqrt(0.5)
 
 
 class Standard(NamedTuple):
-    """The `Scaling` of one element."""
+    """Does what `Scaling` does, for one element in Python's floats."""
 
     origin: float
     unit: float
@@ -62,7 +62,7 @@ class Standard(NamedTuple):
 
 
 class _Slot:
-    """The numbers of one slot, for one set of observations."""
+    """Holds the weights and statistics of one slot, for one set of observations."""
 
     def __init__(self, core: Core, given: Given, number: int) -> None:
         slots, layers = core.slots, core.layers
@@ -81,7 +81,7 @@ class _Slot:
         self.state = (given.state(number, ONLY_SET)[0] + layers.inputs.bias).numpy()
         self.local = None if axis is None else given.local[axis].numpy()
         key = given.keys[number]
-        self.told = (key[:, None] * layers.numbers.weight).numpy()
+        self.revealed = (key[:, None] * layers.numbers.weight).numpy()
         self.messages = (key * (layers.numbers.bias + layers.categories)).numpy()
 
 
@@ -98,12 +98,12 @@ class ScalarSteps:
         self._vector = np.zeros(self._inputs.shape[1], np.float32)
 
     def begin(self, history: History) -> None:
-        """Takes the history of a single run, which it shares with `ChoiceStep`."""
+        """Starts a run. Its history is shared with `ChoiceStep`, which draws the other choices."""
         self._history, self._sums, self._counts = history, history.sums[0], history.counts[0]
         self._last, self._lags = history.last[0], history.lags[0]
 
     def draw(self, choice: int, prior: Prior, even_share: float) -> tuple[Tensor, Tensor]:
-        """Does what `ChoiceStep.draw` does, for real numbers or categories."""
+        """Returns the elements of a real or categorical choice, and their log density."""
         elements: Sequence[float]
         if isinstance(prior, Categories):
             elements, log_prob = self.categories(choice, prior.probs[0].tolist(), even_share)
@@ -255,12 +255,13 @@ class ScalarSteps:
         return state, (gain + 2 * wider, deviation / error, unit * math.exp(-wider), start_spread)
 
     def _remember(self, slot: _Slot, free: float, score: float, category: int) -> None:
+        """Adds a drawn element to the run's history."""
         scaled = _squash(_clamp(slot.scaling.scaled(free), -FAR, FAR))
         shared = int(slot.choice.shared)
         residual = _squash((scaled - slot.estimate) / slot.error)
-        told = np.array([scaled, _squash(score), residual], np.float32)
+        revealed = np.array([scaled, _squash(score), residual], np.float32)
         known = category if category < len(slot.messages) else 0
-        np.add(slot.told.dot(told), slot.messages[known], out=self._last)
+        np.add(slot.revealed.dot(revealed), slot.messages[known], out=self._last)
         self._sums[shared] += self._last
         self._counts[shared] += 1
         self._lags[:-1] = self._lags[1:]
@@ -295,6 +296,7 @@ def _arrays(layer: nn.Linear) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _block_arrays(block: Any) -> tuple[np.ndarray, ...]:
-    """The weights are halved, since sigmoid(x) = (1 + tanh(x / 2)) / 2, which can't overflow."""
+    """Returns the weights of a `GatedLayer`, halved so that its sigmoids can be computed as
+    sigmoid(x) = (1 + tanh(x / 2)) / 2, which can't overflow."""
     (first, first_bias), (second, second_bias) = _arrays(block.first), _arrays(block.second)
     return first / 2, first_bias / 2, second / 2, second_bias

@@ -29,14 +29,14 @@ from tracestore.inference.sampling.history import History, Rows
 
 
 class Fixed(NamedTuple):
-    """Elements that are scored and remembered in place of draws: [n, size], and in which rows."""
+    """Holds elements, [n, size], that are used in place of draws in the `rows` of a mask."""
 
     elements: Tensor
     rows: Tensor
 
 
 class _DrawnElements(NamedTuple):
-    """One element for each of n rows, with its log density, standard score and category."""
+    """Holds one element for each of n rows, with its log density, standard score and category."""
 
     element: Tensor
     log_prob: Tensor
@@ -45,12 +45,13 @@ class _DrawnElements(NamedTuple):
 
 
 class ChoiceStep:
-    """The drawing of one choice in some runs.
+    """Draws one choice in some runs.
 
     If the choice is `parallel`, each row of each value is treated as a run of its own.
 
     Args:
-        rows, among: Where those runs are in the history, and among the rows of the prior.
+        rows, among: The indices of the runs in the history, and among the rows of the prior.
+        number: The index of the choice in the blueprint.
         even_share: The probability with which a category is drawn evenly from the possible ones.
     """
 
@@ -203,8 +204,8 @@ class ChoiceStep:
         scaled = squash(self._scaling()(drawn.element).clamp(-FAR, FAR))
         estimate = self._given.estimate(slot, self._sets)
         residual = self._core.slots.residuals(torch.tensor([slot]), scaled, estimate)
-        told = torch.stack([scaled, squash(drawn.score), residual], 1)
-        message = layers.message(self._given.keys[slot], told, drawn.category)
+        revealed = torch.stack([scaled, squash(drawn.score), residual], 1)
+        message = layers.message(self._given.keys[slot], revealed, drawn.category)
         if self._choice.shared:
             repeats = self._history.repeats(slot)
             repeats[self._rows, 0] += self._copies
@@ -215,10 +216,10 @@ class ChoiceStep:
         return self._core.slots.scaling(torch.tensor([self._slot]))
 
     def _of_column(self, array: Tensor) -> Tensor:
-        """Takes [runs, size, ...] to the current element of each row."""
+        """Returns the entries of [runs, size, ...] that belong to each row's current element."""
         return array[self._among].reshape(len(self._scores), -1, *array.shape[2:])[:, self._column]
 
     def _of_runs(self, rows: Rows, array: np.ndarray) -> Tensor:
-        """Takes an array of the history to one entry for each row of some runs."""
+        """Returns the entries of a history array for some runs, repeated for each parallel row."""
         own = array[rows]
         return torch.from_numpy(own.repeat(self._copies, 0) if self._copies > 1 else own)

@@ -19,11 +19,13 @@ UNCOVERED = "uncovered: "
 
 
 class TrainingPriors(Handler):
-    """The network draws under the prior that it was trained with, and the run is weighted by the
-    model's prior over that one. A draw that the model's prior rules out gets no weight.
+    """A handler that lets the network draw under the prior that it was trained with, and weights
+    the run by the model's prior over that one.
+
+    A draw that the model's prior rules out gets no weight.
 
     Args:
-        priors: By address, those that were the same in every trace of training.
+        priors: The priors that were the same in every trace of training, by address.
     """
 
     def __init__(self, proposal: Handler, priors: Mapping[str, Any]) -> None:
@@ -85,7 +87,7 @@ def _shape(at: Statement, prior: Any) -> torch.Size:
 
 
 def _unweighted(answer: Weighted | None) -> Weighted | None:
-    """Keeps a weight only if it is zero."""
+    """Returns a proposal's answer without its weight, unless that weight is zero."""
     if answer is None:
         return None
     value, log_weight = answer

@@ -1,5 +1,5 @@
-"""Trial runs, which vary a model's choices and its other randomness separately. They show what the
-values that it passes to `observe` depend on."""
+"""Makes trial runs, which vary a model's choices and its other randomness separately. They show
+what the values that it passes to `observe` depend on."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.simulating import Simulated
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
-#: Trials go on until each observation has been in so many runs, out of at most so many. A
-#: vectorized model makes so many at a time.
+#: Trials go on until each observation has been in `_ENOUGH_RUNS` runs, or `_MOST_RUNS` have been
+#: made. A vectorized model makes `_ROWS` runs at a time.
 _ENOUGH_RUNS, _MOST_RUNS, _ROWS = 8, 256, 64
 
 #: The values of each observation in a trial, by address and row.
@@ -28,14 +28,15 @@ Trial = dict[str, dict[int, torch.Tensor]]
 
 @dataclass
 class Dependence:
-    """What trial runs have shown of some observations, by address.
+    """Holds what trial runs have shown about some observations, by address.
 
     Attributes:
-        on_choices, on_noise: Those whose own values change with the choices, and with the model's
-            other randomness.
-        by_chance: Those that a run may or may not make, with the same choices.
-        uninformative: Those of `on_choices` whose given value has one likelihood for all choices.
-        values, runs: One value of each that was seen, and in how many runs it was.
+        on_choices, on_noise: The observations whose own values change with the choices, and with
+            the model's other randomness.
+        by_chance: The observations that a run may or may not make, even with the same choices.
+        uninformative: The observations in `on_choices` whose given value has the same likelihood
+            for all choices.
+        values, runs: One value of each observation, and the number of runs that made it.
     """
 
     on_choices: set[str] = field(default_factory=set)
@@ -169,7 +170,8 @@ class _SeededChoices(Handler):
 
 
 def _observations(made: Simulated | None) -> Trial | None:
-    """Returns None if any run has failed, since it was then drawn again with other noise."""
+    """Returns the observed values of a trial. Returns None if any run failed, since that run was
+    then drawn again with other noise."""
     if made is None or made.failures:
         return None
     groups = made.batch.by_address("observed")

@@ -38,17 +38,21 @@ from tracestore.simulate.values.densities import log_density, row_sums
 from tracestore.simulate.values.handlers import Handler
 from tracestore.simulate.values.proposals import Proposals
 
-#: A result is weak if less than this share of its runs counts. With up to so many elements in a
-#: run, refining is quick and nearly always helps, so the second share applies.
-_WEAK_SHARE, _FEW_ELEMENTS, _WEAK_SHARE_OF_FEW = 0.3, 30, 0.75
-#: Refining may make so many times the runs of the result, or the second number of times if the
-#: result passes its checks as it is. It needs at least the third number of runs.
-_BUDGET, _OPTIONAL_BUDGET, _LEAST_BUDGET = 100, 10, 3000
+#: A result is weak if its effective size is less than this share of its runs.
+_WEAK_SHARE = 0.3
+#: For runs of few elements, refining is quick and nearly always helps, so the share is higher.
+_FEW_ELEMENTS, _WEAK_SHARE_OF_FEW = 30, 0.75
+#: Refining may make this many times the runs of a result that fails its checks.
+_BUDGET = 100
+#: A result that is only weak gets a smaller multiple, and only if that is enough runs to help.
+_OPTIONAL_BUDGET, _LEAST_BUDGET = 10, 3000
 #: This share of the final runs comes from the unrefined proposal.
 _UNREFINED_SHARE = 0.08
-#: A network is checked on at most so many fresh runs. A dict may miss this share of the mass.
-_FRESH_RUNS, _MOST_MISSED = 100, 0.03
-#: The first fit should have so many runs with any weight.
+#: A network's coverage is checked on at most this many fresh simulations.
+_FRESH_RUNS = 100
+#: A dict of distributions may overlook at most this share of the posterior's mass.
+_MOST_MISSED = 0.03
+#: The first fit should have this many runs whose weight isn't zero.
 _FEWEST_POSSIBLE = 12
 
 
@@ -69,7 +73,7 @@ class ImportanceSampler:
         """Returns the first runs if they are good enough, and otherwise runs after refining.
 
         Args:
-            least_fresh: The checks make at least so many further runs.
+            least_fresh: The checks make at least this many further runs.
         """
         logs, runs = first.batch.log_importance_weights, len(first.batch)
         misfits = sum(first.counts[facts.MISFIT + why] for why in noted(first.counts, facts.MISFIT))
@@ -114,8 +118,8 @@ class ImportanceSampler:
         )
 
     def _start(self, first: Simulated, budget: int, from_prior: bool) -> tuple[Simulated, int]:
-        """Returns runs for the first fit, of which enough have any weight if the budget allows it,
-        and what is left of the budget."""
+        """Returns the runs for the first fit, and what is left of the budget. If too few runs have
+        any weight, it spends some of the budget on more."""
         parts, runs, spent = [] if from_prior else [first], len(first.batch), 0
         proposal = Handler() if from_prior else self._proposal
         while (possible := _possible(parts)) < _FEWEST_POSSIBLE and spent < budget / 2:
@@ -163,7 +167,7 @@ class ImportanceSampler:
 
     @torch.no_grad()
     def _log_ratio(self, batch: ts.Batch) -> Tensor:
-        """Returns about the log of the unrefined proposal's density over the prior's."""
+        """Returns the approximate log of the unrefined proposal's density over the prior's."""
         ratios = torch.zeros(len(batch), dtype=torch.float64)
         # A network can score only runs that hold the observations which it was given.
         as_given = not self._roles.computed and all(v is not None for v in self._observed.values())

@@ -1,4 +1,5 @@
-"""The commonest priors of a single run as plain floats, which is far quicker than `as_prior`."""
+"""Draws from the network under the commonest priors, for a single run. It uses Python's floats,
+which is far quicker than `as_prior`."""
 
 from __future__ import annotations
 
@@ -14,22 +15,22 @@ from tracestore.inference.network.priors import CATEGORY, REAL
 from tracestore.inference.network.supports import without_wrappers
 from tracestore.inference.sampling.scalars import ScalarSteps, Standard
 
-#: The kinds of the families that `draw_plainly` takes.
-PLAIN_KINDS = {Normal: REAL, Uniform: REAL, Categorical: CATEGORY}
+#: The kinds of the families that `draw_common` takes.
+COMMON_KINDS = {Normal: REAL, Uniform: REAL, Categorical: CATEGORY}
 
 
-def plain_base(distribution: Any) -> Any | None:
-    """Returns the distribution inside any wrappers, if `draw_plainly` takes it."""
-    if type(distribution) in PLAIN_KINDS:
+def common_base(distribution: Any) -> Any | None:
+    """Returns the distribution inside any wrappers, if `draw_common` takes it."""
+    if type(distribution) in COMMON_KINDS:
         return distribution
     base = without_wrappers(distribution)
-    is_whole = type(base) in PLAIN_KINDS and (
+    is_whole = type(base) in COMMON_KINDS and (
         base.batch_shape == distribution.batch_shape + distribution.event_shape
     )
     return base if is_whole else None
 
 
-def draw_plainly(
+def draw_common(
     steps: ScalarSteps, choice: int, base: Any, even_share: float
 ) -> tuple[Tensor, float]:
     """Returns a value, and the log of its density under the network over that under the prior."""
