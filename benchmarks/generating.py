@@ -2,6 +2,9 @@
 
 The differences are smaller than a shared machine's drift. So turns are short and many, and each
 is compared with the bare model's turn just before it.
+
+The bare model records nothing. tracestore draws from the commonest families more quickly than torch
+does, which pays for a part of the recording. The contender "bare model, our draws" shows how much.
 """
 
 import shutil

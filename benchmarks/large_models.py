@@ -3,9 +3,9 @@
     python -m benchmarks.large_models --workloads Tracking Clinics --repeats 1
 
 For each model and seed, it simulates a dataset, trains a network at the default settings, and calls
-`posterior`, without refining, on fresh observations.
-Tracking's network is also used on a longer series than it was
-trained on. Training time is CPU time on one core, and includes making the network.
+`posterior`, without refining, on fresh observations. Tracking's network is also used on a longer
+series than it was trained on. Training time is CPU time on one core, and includes making the
+network.
 
 The errors of the means are root mean squares over all the choices. Each error is also given in
 Monte Carlo standard errors, which are estimated from the effective size. Values of about 1 or less

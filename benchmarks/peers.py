@@ -1,5 +1,10 @@
 """The other stores, each laid out as its best user would: sorted by structure, numbers only.
 
+The peers shuffle as tracestore does, with a buffer of the same size. Only litdata uses its own
+shuffle, and webdataset's buffer holds one shard. Arrow is memory-mapped, with the quickest of four
+record batch sizes. memmap uses `take`. LMDB, Lance, litdata and webdataset fetch row by row, and
+hold at most 20,000 rows.
+
 A peer yields each batch as *pieces*: for some traces, their structure numbers, the offsets
 and values of their latents, and their observations. Pieces are plain arrays, which cross from a
 worker cheaply, and `tensors` makes per-structure tensors of them, without a copy where it can.

@@ -1,4 +1,8 @@
-"""How well the default order shuffles, how much it reads, and how fast reads by index are."""
+"""How well the default order shuffles, how much it reads, and how fast reads by index are.
+
+Each rank reads whole blocks. A tiny dataset has too few of them to go round, so several ranks read
+it several times in an epoch.
+"""
 
 from functools import partial
 from itertools import islice
