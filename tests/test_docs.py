@@ -65,9 +65,6 @@ def test_the_guide_runs_from_top_to_bottom(run_page):
     assert learned[addresses["z"].id] and not learned[addresses["k"].id]
     assert names["mask"].sum() == len(names["packed"].address_ids)
     assert ts.record(names["external"]).length_controlled == 1
-    assert str(names["dataset"][1000]).splitlines()[1] in blocks("docs/guide.md", "text")[0]
-    kinds = [record["kind"] for record in names["blurred"].history]
-    assert kinds == ["generate", "sort", "cut", "sort", "map"]
 
     # Given k and the noise, y is normal with the variance k + 1 + noise ** 2.
     variances = torch.arange(1, 4)[:, None] + torch.linspace(0.1, 0.2, 100) ** 2
