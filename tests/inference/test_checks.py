@@ -137,6 +137,30 @@ def test_a_network_that_has_not_finished_learning_is_refused(num_traces, cause, 
         inferred(squared, trained(squared, tmp_path, num_traces=num_traces), 1.0)
 
 
+def test_a_network_that_has_seen_few_simulations_is_refused_however_long_it_trained(tmp_path):
+    dataset = ts.save_dataset(gaussian, tmp_path, 300, seed=0, vectorize=300)
+    train(network := InferenceNetwork(dataset, width=8), dataset, num_traces=15_000)
+    for model in (gaussian, None):
+        with refusal("simulations trained on: 2"):
+            inferred(model, network, 1.0)
+    with refusal("Train on more simulations"):
+        network.sample({"y": 1.0}, 10)
+
+
+def two_readings(n, second_informs):
+    z = ts.sample("z", UNIT.expand([n]))
+    second = 0.6 * z + 0.8 * torch.randn(n) if second_informs else torch.randn(n)
+    ts.observe("y", None, torch.stack([0.2 * z + torch.randn(n), second], 1))
+
+
+def test_a_network_that_is_calibrated_but_ignores_an_observation_is_refused(tmp_path):
+    network = trained(two_readings, tmp_path, args=(False,))
+    assert inferred(two_readings, network, [0.0, 1.0], args=(False,)).reliable
+    with refusal("the observations predict how the network's draws of 'z' miss") as error:
+        inferred(two_readings, network, [0.0, 1.0], args=(True,))
+    assert sum(not check.passed for check in error.value.result.checks) == 1
+
+
 @pytest.mark.parametrize("noise", [0.2, 1.0])
 def test_a_network_for_another_simulator_is_refused(plain, noise):
     with refusal("draws of 'z' are shifted, too narrow or too wide"):

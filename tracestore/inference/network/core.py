@@ -32,12 +32,14 @@ class RankedElements(NamedTuple):
         rows, slots: The trace and the slot of each element.
         log_density: The network's log density at the element's standard score.
         normal_score: The element's rank under the network, as the quantile of a standard normal.
+        states: The state from which the network would draw the element, [n, width].
     """
 
     rows: Tensor
     slots: Tensor
     log_density: Tensor
     normal_score: Tensor
+    states: Tensor
 
 
 class Core(nn.Module):
@@ -109,7 +111,8 @@ class Core(nn.Module):
         normal_scores = torch.special.ndtri(ranks.clamp(1e-12, 1 - 1e-12))
         # A single count or one of many categories may well be improbable.
         scores = scores.where(is_real | (normal_scores.abs() > 3), 0)
-        fields = elements.rows, elements.slots, scores, normal_scores
+        states = torch.cat([state for _, state, _ in inputs]).cpu()
+        fields = elements.rows, elements.slots, scores, normal_scores, states
         return RankedElements(
             *(each[torch.from_numpy(observed.finite)[elements.rows]] for each in fields)
         )

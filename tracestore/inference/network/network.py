@@ -280,6 +280,10 @@ def current_core(network: InferenceNetwork, purpose: str) -> Core:
 def check_training(network: InferenceNetwork) -> list[Check]:
     """Returns the checks of whether a network was trained enough for plain draws."""
     checks = [network_checks.check_steps(network._counts)]
+    seen = network._record.seen
+    # The sketch counts different traces, up to far more than are needed. Old files have none.
+    if simulations := max(len(seen.ids), len(seen.values)):
+        checks.append(network_checks.check_simulations(simulations))
     if isinstance(network.core, Core):
         gain, elements = network._record.recent_gain, network.core.blueprint.length
         checks.append(network_checks.check_convergence(gain, elements))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +15,21 @@ _ROWS_FOR_EACH_WEIGHT = 20
 _SIGNIFICANT = 3.5
 
 
-def ridge(features: Tensor, targets: Tensor) -> Tensor:
-    """Regresses each column of `targets`, [n, k], on `features`, [n, p], with the penalty that
-    generalized cross-validation prefers. Returns the weights, [p + 1, k], with the intercept last.
+class RidgeFit(NamedTuple):
+    """Holds the ridge regressions of k targets on p features.
+
+    Attributes:
+        weights: The coefficients, [p + 1, k], with the intercept last.
+        explained: The cross-validated share of each target's variance that they explain, [k].
     """
+
+    weights: Tensor
+    explained: Tensor
+
+
+def ridge(features: Tensor, targets: Tensor) -> RidgeFit:
+    """Regresses each column of `targets`, [n, k], on `features`, [n, p], with the penalty that
+    generalized cross-validation prefers."""
     count, centre, mean = len(features), features.mean(0).double(), targets.mean(0).double()
     features, targets = features - centre, targets - mean
     strengths, directions = torch.linalg.eigh(features.T @ features)
@@ -27,9 +39,10 @@ def ridge(features: Tensor, targets: Tensor) -> Tensor:
     freedom = (strengths * inverse).sum(1, keepdim=True)
     explained = (inverse * (2 - strengths * inverse)) @ projected.square()
     errors = (targets.square().sum(0) - explained) / (1 - freedom / count).square()
-    best = errors.masked_fill(freedom * _ROWS_FOR_EACH_WEIGHT > count, math.inf).argmin(0)
+    least, best = errors.masked_fill(freedom * _ROWS_FOR_EACH_WEIGHT > count, math.inf).min(0)
     weights = directions @ (inverse[best].T * projected)
-    return torch.cat([weights, (mean - centre @ weights)[None]]).float()
+    weights = torch.cat([weights, (mean - centre @ weights)[None]]).float()
+    return RidgeFit(weights, 1 - least / targets.square().sum(0))
 
 
 def forward_selection(features: Tensor, target: Tensor) -> Tensor:

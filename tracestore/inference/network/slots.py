@@ -177,7 +177,8 @@ class Slots:
                     alike[rows[members[slot]].numpy().tobytes()].append(slot)
             for own in list(alike.values())[:64]:  # Slots of the same traces share a regression.
                 targets = torch.stack([scaled[members[slot]] for slot in own], 1)
-                weights[:, self.columns[own]] = ridge(summary[rows[members[own[0]]]], targets)
+                features = summary[rows[members[own[0]]]]
+                weights[:, self.columns[own]] = ridge(features, targets).weights
             return weights
 
         def errors() -> Tensor:

@@ -14,6 +14,8 @@ from tracestore.inference.results.checks import Check
 #: A network needs `_FEWEST_STEPS` of training. Files of version 1 count only traces, so their steps
 #: are estimated with `_OLD_BATCH_SIZE`.
 _FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
+#: After 300 simulations, over a third of the results on small models are wrong.
+_FEWEST_SIMULATIONS = 500
 #: The most that the loss may have fallen in the last third of training: a fixed amount, plus an
 #: amount for each element of a trace.
 _MOST_GAIN, _MOST_GAIN_PER_ELEMENT = 0.25, 0.02
@@ -27,6 +29,13 @@ def check_steps(counts: Counter[str]) -> Check:
     steps = counts["steps"] or counts["traces"] / _OLD_BATCH_SIZE
     cause = "The network is untrained, or nearly so"
     return Check.at_least("steps of training", steps, _FEWEST_STEPS, cause, _TRAIN)
+
+
+def check_simulations(count: int) -> Check:
+    """Checks that a network has learned from enough different simulations."""
+    cause = "A network that has learned from so few is wrong for many observations"
+    advice = "Train on more simulations, or give the model a likelihood"
+    return Check.at_least("simulations trained on", count, _FEWEST_SIMULATIONS, cause, advice)
 
 
 def check_convergence(recent_gain: float, elements: int) -> Check:

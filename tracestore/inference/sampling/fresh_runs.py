@@ -9,12 +9,16 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import tracestore as ts
-from tracestore.inference.network.core import Core
+from tracestore.inference.network.core import Core, RankedElements
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.record import TrainingRecord
+from tracestore.inference.network.regression import ridge
 from tracestore.inference.results.checks import Check
 from tracestore.inference.sampling.runner import Runner
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
@@ -28,6 +32,11 @@ _OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
 #: A mean may be off by `_MOST_SHIFT` standard deviations, and a log spread by `_MOST_WIDENING`. In
 #: a small sample, both may be off by `_ERRORS` standard errors.
 _MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
+#: A regression may explain this share of the errors' variance. That is a typical shift of over a
+#: fifth of a standard deviation. Among n traces, chance alone stays below the second number over n.
+_MOST_EXPLAINED, _EXPLAINED_BY_CHANCE = 0.05, 30
+#: The errors of this many slots are regressed, on at most this many features of the observations.
+_REGRESSED_SLOTS, _REGRESSORS = 32, 96
 
 
 class DrawingObservations(Handler):
@@ -85,15 +94,54 @@ def check_calibration(core: Core, record: TrainingRecord, fresh: ts.Batch) -> li
     that are like its training data."""
     if (ranked := core.rank(fresh)) is None:
         return []
-    usual = record.unusualness(core.read_observations(fresh))[ranked.rows] <= 1
-    errors = _errors(ranked.slots[usual], ranked.normal_score[usual].double().clamp(-4, 4))
+    observed = core.read_observations(fresh)
+    usual = record.unusualness(observed)[ranked.rows] <= 1
+    ranked = RankedElements(*(each[usual] for each in ranked))
+    errors = _errors(ranked.slots, ranked.normal_score.double().clamp(-4, 4))
     cause = (
         f"In fresh simulations of this model, the network's draws of {_name(core, errors)!r} are "
         "shifted, too narrow or too wide. It may be for another simulator or prior, or for a cut "
         "of the data"
     )
     advice = "Train it on enough simulations of this very model"
-    return [Check.at_most("miscalibration", errors.max(), 1, cause, advice)]
+    on_average = Check.at_most("miscalibration", errors.max(), 1, cause, advice)
+    return [on_average, _check_predictable_errors(core, ranked, observed)]
+
+
+def _check_predictable_errors(
+    core: Core, ranked: RankedElements, observed: ScaledObservations
+) -> Check:
+    """Checks that the network's errors can't be predicted from the observations.
+
+    A network that has learned from too few simulations is often calibrated on average, and yet
+    off at most observations, in one direction or the other. A regression of the normal scores, or
+    of their sizes, then explains some of their variance. For an exact posterior it explains none.
+    """
+    features = torch.cat([observed.vectors, observed.summary], 1)
+    if features.shape[1] > _REGRESSORS:
+        features = F.adaptive_avg_pool1d(features, _REGRESSORS)
+    errors = torch.zeros(len(core.slots))
+    counts = torch.bincount(ranked.slots, minlength=len(core.slots))
+    for slot in counts.argsort(descending=True, stable=True)[:_REGRESSED_SLOTS].tolist():
+        if len(own := _one_of_each_trace(ranked, slot)) < _FEWEST:
+            continue
+        inputs = torch.cat([ranked.states[own], features[ranked.rows[own]]], 1).double()
+        scores = ranked.normal_score[own].double().clamp(-4, 4)
+        fit = ridge(inputs / inputs.std(0).clamp(min=1e-3), torch.stack([scores, scores.abs()], 1))
+        errors[slot] = fit.explained.max() / max(_MOST_EXPLAINED, _EXPLAINED_BY_CHANCE / len(own))
+    cause = (
+        f"In fresh simulations of this model, the observations predict how the network's draws of "
+        f"{_name(core, errors)!r} miss the true value, so it hasn't learned all that they say"
+    )
+    advice = "Train on more simulations of this model"
+    return Check.at_most("predictability of the errors", errors.max(), 1, cause, advice)
+
+
+def _one_of_each_trace(ranked: RankedElements, slot: int) -> np.ndarray:
+    """Returns the index of a random element of a slot from each trace that has one. The errors
+    within a trace may be correlated, which a regression would mistake for a pattern."""
+    own = np.random.default_rng(0).permutation(np.flatnonzero(ranked.slots == slot))
+    return own[np.unique(ranked.rows.numpy()[own], return_index=True)[1]]
 
 
 def check_stand_ins(core: Core, fresh: ts.Batch) -> list[Check]:

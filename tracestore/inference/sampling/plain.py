@@ -42,7 +42,7 @@ from tracestore.loading.simulating import Simulated
 
 #: The network is checked on at most `_FRESH_RUNS` simulations. That is only meaningful if
 #: corrective weights leave an effective share of at least `_NEARLY_EVEN` of the runs.
-_FRESH_RUNS, _NEARLY_EVEN = 500, 0.9
+_FRESH_RUNS, _NEARLY_EVEN = 2000, 0.9
 
 
 def draw_plainly(
