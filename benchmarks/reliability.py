@@ -4,8 +4,9 @@
 
 Each model of the suite gets a well-trained network, and one bad proposal, which takes turns among a
 network trained for a few steps, one trained on a cut of the data, one trained on 300 simulations,
-and an untrained one. Both are called at the default settings on fresh observations, with the
-model's likelihood and, where it can be hidden, without. With a likelihood, None is tried too.
+one on 1,500, and an untrained one. Both are called at the default settings on fresh observations,
+with the model's likelihood and, where it can be hidden, without. With a likelihood, None is tried
+too.
 
 A result is wrong if a mean is off by more than a third of the exact standard deviation, or a
 standard deviation by more than 30%. Discrete choices that are nearly certain, with an exact
@@ -25,12 +26,13 @@ from benchmarks.two_moons import show
 from tracestore.inference import InferenceNetwork, UnreliableError, posterior, train
 
 HALVES = {"first": suite_models.FIRST, "second": suite_models.SECOND}
-FAULTS = "few steps", "cut", "few simulations", "untrained"
+FAULTS = "few steps", "cut", "300 simulations", "1,500 simulations", "untrained"
+SIZES = {"300 simulations": 300, "1,500 simulations": 1500}
 
 
 def network_for(dataset, fault=None):
-    if fault == "few simulations":
-        dataset = dataset[:300]
+    if fault in SIZES:
+        dataset = dataset[: SIZES[fault]]
     elif fault == "cut":
         key = dataset[0].variables_controlled[0].address
         middle = dataset.stack(key)[key].reshape(len(dataset), -1)[:, 0].double().median()

@@ -172,41 +172,89 @@ FIRST = {
     "regimes": exact_models.Regimes(15),
 }
 
+
+def _columns(*parts):
+    return torch.cat(torch.broadcast_tensors(*parts), 1)
+
+
+ANGLES, DOSES = torch.linspace(0, 5.5, 8), torch.logspace(-1, 1, 6)
+
 SECOND = {
-    "two coins": OnGrid(
-        lambda p, q: td.Binomial(25, torch.cat([p, p * q], 1)), p=_uniform(0, 1), q=_uniform(0, 1)
+    "dose response": OnGrid(
+        lambda m, s: td.Binomial(15, logits=s * (DOSES.log() - m)), m=UNIT, s=_uniform(0.5, 3)
     ),
-    "lifetimes": OnGrid(
-        lambda s, k: td.Weibull(s.expand(-1, 10), k), s=_uniform(0.5, 3), k=_uniform(0.8, 3)
+    "test accuracy": OnGrid(
+        lambda p, f: td.Binomial(60, _columns(0.9 * p + f * (1 - p), f)),
+        p=_uniform(0, 1),
+        f=(td.Beta(2.0, 12.0), (0, 1)),
     ),
-    "first success": OnGrid(lambda p: td.Geometric(p.expand(-1, 5)), p=_uniform(0.05, 0.9)),
-    "distance": OnGrid(lambda d: Normal(1 / d, 0.05), d=(td.Gamma(3.0, 1.0), (0, 25))),
-    "two beacons": OnGrid(
-        lambda a, b: Normal(torch.cat([(a - 1).hypot(b), (a + 1).hypot(b)], 1), 0.2), a=UNIT, b=UNIT
+    "alleles": OnGrid(
+        lambda p: td.Poisson(40 * _columns(p**2, 2 * p * (1 - p), (1 - p) ** 2)),
+        p=_uniform(0.02, 0.98),
     ),
-    "growth": OnGrid(
-        lambda r, t: Normal((r * (TIMES - t)).sigmoid(), 0.1),
-        r=_uniform(1, 5),
-        t=_uniform(0.5, 2.5),
+    "rainfall": OnGrid(
+        lambda k, r: td.Gamma(k.expand(-1, 9), r), k=_uniform(1, 6), r=_uniform(0.5, 2)
     ),
-    "on and off": OnGrid(
-        lambda s, b: td.Poisson(torch.cat([s + b, 3 * b], 1)), s=_uniform(0, 20), b=_uniform(1, 8)
+    "floods": OnGrid(lambda m, s: td.Gumbel(m.expand(-1, 8), s), m=UNIT, s=_uniform(0.7, 2)),
+    "incomes": OnGrid(lambda a: td.Pareto(torch.ones(10), a), a=_uniform(1.5, 6)),
+    "shares": OnGrid(
+        lambda m, c: td.Beta((m * c).expand(-1, 5), (1 - m) * c),
+        m=_uniform(0.2, 0.8),
+        c=_uniform(6, 30),
     ),
-    "phase": OnGrid(lambda a: Normal((2 * TIMES + a).cos(), 0.8), a=_uniform(-2, 2)),
-    "sharp noise": OnGrid(
-        lambda m, s: td.Laplace(m.expand(-1, 7), s), m=UNIT, s=(td.Gamma(4.0, 5.0), (0, 6))
+    "volatility": OnGrid(lambda v: Normal(0.0, (v / 2).exp().expand(-1, 15)), v=UNIT),
+    "cooling": OnGrid(
+        lambda end, k: Normal(end + (5 - end) * (-k * TIMES).exp(), 0.4),
+        end=UNIT,
+        k=(td.LogNormal(0.0, 0.4), (0, 10)),
     ),
-    "population": OnGrid(
-        lambda k: Normal(0.3 * k.expand(-1, 2), (0.21 * k + 1).sqrt()),
-        k=(td.Binomial(80, 0.4), range(81)),
+    "absorption": OnGrid(
+        lambda a, k: Normal(a * TIMES * (-k * TIMES).exp(), 0.15),
+        a=_uniform(1, 4),
+        k=_uniform(0.5, 2),
     ),
-    "power law": OnGrid(
-        lambda a, g: td.LogNormal(a - g * (1 + TIMES).log(), 0.3), a=UNIT, g=_uniform(0, 3)
+    "projectile": OnGrid(
+        lambda v, a: Normal(_columns(v**2 * (2 * a).sin(), 2 * v * a.sin()), 0.3),
+        v=_uniform(1, 3),
+        a=_uniform(0.2, 1.4),
     ),
-    "unknown sign": OnGrid(lambda z: Normal((z - 0.5).abs(), 0.3), z=UNIT),
-    "linear 20": Linear(_matrix(25, 20, 2), 1.0),
-    "quiet bursts": Bursts(3, 0.1),
-    "slow drift": exact_models.Tracking(40, memory=0.98, noise=2.0),
-    "unknown dynamics": exact_models.UnknownDynamics(20),
-    "single visits": exact_models.Clinics(20, visits=1),
+    "polarization": OnGrid(
+        lambda d, a: td.Poisson(20 * (1 + d * (2 * (ANGLES - a)).cos())),
+        d=_uniform(0.1, 0.9),
+        a=_uniform(0.3, 2.8),
+    ),
+    "threshold": OnGrid(lambda t: Normal((TIMES - t).clamp(min=0), 0.25), t=_uniform(0, 3)),
+    "attenuation": OnGrid(
+        lambda m: td.Poisson(500 * (-m * TIMES[1:5]).exp()), m=(td.Gamma(3.0, 2.0), (0, 12))
+    ),
+    "cubic": OnGrid(lambda z: Normal(z**3 - 2 * z, 0.4), z=UNIT),
+    "ratio": OnGrid(lambda a, b: Normal(_columns(a / b, b), 0.2), a=UNIT, b=_uniform(0.5, 3)),
+    "larger of two": OnGrid(lambda a, b: Normal(a.maximum(b), 0.2), a=UNIT, b=UNIT),
+    "tiny scale": OnGrid(
+        lambda z: Normal(z.expand(-1, 3), 2e-6), z=(Normal(5e-5, 1e-5), (-2e-5, 12e-5))
+    ),
+    "large counts": OnGrid(lambda r: td.Poisson(r), r=_uniform(20_000, 30_000)),
+    "vague location": OnGrid(
+        lambda z: td.Laplace(z.expand(-1, 4), 3.0), z=(Normal(0.0, 100.0), (-700, 700))
+    ),
+    "rare defects": OnGrid(lambda p: td.Binomial(200, p), p=(td.Beta(1.0, 60.0), (0, 0.5))),
+    "molecules": OnGrid(
+        lambda k, g: Normal((1 + k) * g.expand(-1, 3), 0.5),
+        k=(td.Poisson(3.0), range(25)),
+        g=(Normal(1.0, 0.1), (0.3, 1.7)),
+    ),
+    "signal or none": OnGrid(
+        lambda on, a: Normal(on * a * TIMES[6:], 2.0),
+        on=(td.Bernoulli(0.4), range(2)),
+        a=(Normal(1.0, 0.3), (-1, 3)),
+    ),
+    "linear 5": Linear(_matrix(30, 5, 3), 2.0),
+    "blurred": Linear((-(TIMES[:, None] - TIMES).square() / 0.2).exp(), 0.3),
+    "differences": Linear(torch.eye(7).diff(dim=0), 0.2),
+    "noisy bursts": Bursts(6, 1.0),
+    "alternating drift": exact_models.Tracking(30, memory=-0.8, noise=0.3),
+    "short unknown dynamics": exact_models.UnknownDynamics(12),
+    "three clinics": exact_models.Clinics(3, visits=8),
+    "noisy oscillator": exact_models.PositionAndVelocity(15, noise=1.5),
+    "long change point": hard_models.ChangePoint(50),
 }
