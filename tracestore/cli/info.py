@@ -11,9 +11,6 @@ import click
 from tracestore.cli import console, options
 from tracestore.jobs.results import nonfinite_text, weights_text
 from tracestore.jobs.summary import summarize
-from tracestore.storage.fs.opening import open_folder
-from tracestore.storage.manifest.snapshot import take_snapshot
-from tracestore.storage.store import Store
 
 _ADDRESS_COLUMNS = 60
 
@@ -23,12 +20,9 @@ _ADDRESS_COLUMNS = 60
 @options.as_json
 @options.allow_incomplete
 @options.storage_options
-def info(
-    path: str, as_json: bool, allow_incomplete: bool, storage_options: dict[str, Any] | None
-) -> None:
+def info(path: str, as_json: bool, **opening: Any) -> None:
     """Show counts, size, lengths, jobs, history and the commonest structures."""
-    folder = open_folder(path, storage_options)
-    summary = summarize(Store([take_snapshot(folder, allow_incomplete=allow_incomplete)]))
+    summary = summarize(options.open_store(path, **opening))
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -71,7 +72,7 @@ def _watched(arguments: Sequence[str]) -> int:
 
 
 def _run_in_child(arguments: Sequence[str], tell: object) -> int:
-    _show_warnings()
+    _set_up_output()
     run_native_exit()
     return run(arguments)
 
@@ -127,7 +128,10 @@ def _warn(message: object, *details: Any, **more: Any) -> None:
     console.complain(message, "warning:", "yellow")
 
 
-def _show_warnings() -> None:
+def _set_up_output() -> None:
+    """Prints each warning as one line, and escapes the characters that stdout can't encode."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = _warn  # type: ignore[assignment]
     logging.getLogger("tracestore").addHandler(_LOG_HANDLER)
 
@@ -149,7 +153,7 @@ def _as_program(command: click.Command, name: str, arguments: Sequence[str]) -> 
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     sys.unraisablehook = _unraisable
-    _show_warnings()
+    _set_up_output()
     status = run(arguments, command, name)
     # Python takes a while to exit, and there is nothing left to unwind.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -11,6 +11,9 @@ import click
 
 from tracestore.cli import console
 from tracestore.jobs.executors.engine import Engine
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.snapshot import take_snapshot
+from tracestore.storage.store import Store
 
 
 class Json(click.ParamType):
@@ -46,6 +49,12 @@ def engine(verb: str, workers: int, scheduler: str | None = None) -> Iterator[En
     with ExitStack() as stack:
         client = None if scheduler is None else stack.enter_context(_dask_client()(scheduler))
         yield Engine(workers, client, stack.enter_context(console.progress(verb)))
+
+
+def open_store(path: str, allow_incomplete: bool, storage_options: dict[str, Any] | None) -> Store:
+    """Opens a dataset without importing torch, using the flags of these names."""
+    folder = open_folder(path, storage_options)
+    return Store([take_snapshot(folder, allow_incomplete=allow_incomplete)])
 
 
 def _dask_client() -> Callable[[str], Any]:

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tracestore.cli.options import open_store
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.supervision import Doing
 from tracestore.storage.columnar.unpacking import VariableIndex
-from tracestore.storage.fs.opening import open_folder
-from tracestore.storage.manifest.snapshot import take_snapshot
-from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 if TYPE_CHECKING:
@@ -81,8 +79,7 @@ class Stages:
 
     def _blocks(self, reading: Reading, doing: Doing) -> Iterator[int]:
         doing("opening the dataset")
-        folder = open_folder(self.path, self.opening["storage_options"])
-        store = Store([take_snapshot(folder, allow_incomplete=self.opening["allow_incomplete"])])
+        store = open_store(self.path, **self.opening)
         if not store.count:
             raise TraceStoreError(f"{store.location} holds no traces")
         reading.is_sorted = store.is_sorted

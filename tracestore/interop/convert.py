@@ -23,7 +23,7 @@ from tracestore.interop.webdataset.listing import Listing
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 
 
 @dataclass(frozen=True)

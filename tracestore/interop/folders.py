@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from tracestore.interop.arrays import formats, zarr_stores
 from tracestore.interop.inputs import Input
 from tracestore.interop.webdataset import listing, tar
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage.fs.urls import is_http
 from tracestore.storage.manifest import records
 

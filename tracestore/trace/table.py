@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tracestore.messages import printable
 from tracestore.trace import forms
 from tracestore.trace.forms import Form
 from tracestore.trace.tensors import restore_array
@@ -83,8 +84,7 @@ def _without_shared_words(addresses: list[str]) -> list[str]:
 
 def _cell(text: str, width: int | None) -> str:
     """Escapes what would act on a terminal, and cuts the middle out of a text that is too long."""
-    runs = (("".join(run), plain) for plain, run in groupby(text, str.isprintable))
-    text = "".join(run if plain else run.encode("unicode_escape").decode() for run, plain in runs)
+    text = printable(text)
     if width is None or len(text) <= width:
         return text
     kept = width - len(_GAP)

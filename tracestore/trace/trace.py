@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tracestore.lazy import cached_property
+from tracestore.messages import counted, listed
 from tracestore.trace.site import CONTROLLED, RESULT
 from tracestore.trace.structure import structure_digest
 from tracestore.trace.table import variable_table
@@ -83,7 +84,7 @@ class Trace:
         named = self._by_name.get(key, [])
         if len(named) == 1:
             return named[0]
-        raise lookup_error(key, [v.address for v in (named or self.variables)[:9]], bool(named))
+        raise lookup_error(key, [v.address for v in named or self.variables], bool(named))
 
     @cached_property
     def _by_address(self) -> dict[str, Variable]:
@@ -127,13 +128,13 @@ def trace_lines(trace: Trace, full: bool = False) -> list[str]:
     """Returns a heading and the table of a trace's variables, shortened unless `full`."""
     count, weight = len(trace.variables), trace.log_importance_weight
     heading = f"Trace {trace.id}" if trace.id else "Trace"
-    heading += f": {count:,} variable{'s' * (count != 1)}, {trace.length_controlled:,} controlled"
+    heading += f": {counted(count, 'variable')}, {trace.length_controlled:,} controlled"
     heading += f", log importance weight {weight:.4g}" if weight else ""
     return [heading, *variable_table(trace.variables, full)]
 
 
 def lookup_error(key: str, addresses: list[str], ambiguous: bool) -> KeyError:
-    shown = ", ".join(map(repr, addresses[:8])) + (", ..." if len(addresses) > 8 else "")
+    shown = listed(list(map(repr, addresses)), 8) if addresses else "none"
     if ambiguous:
         return KeyError(f"the name {key!r} is used more than once; choose an address: {shown}")
-    return KeyError(f"no address or name {key!r}; there are {shown or 'none'}")
+    return KeyError(f"no address or name {key!r}; there are {shown}")

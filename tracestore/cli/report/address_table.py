@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.cli.console import printable
 from tracestore.cli.report.inspection import Inspection
+from tracestore.messages import listed, printable
 from tracestore.storage.columnar.columns import boundaries
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import Tally
@@ -36,10 +36,10 @@ def address_table(site_table: SiteTable, found: Inspection) -> dict[str, Any]:
     for at, address in enumerate(site_table.addresses):
         sites = [site_table.sites[site] for site in site_table.by_address[address]]
         about = (
-            _some(site.kind for site in sites),
-            _some(site.distribution[1] for site in sites if site.distribution),
-            _some(map(_form, sites)),
-            _some(site.name for site in sites if site.name and site.name != address),
+            _distinct(site.kind for site in sites),
+            _distinct(site.distribution[1] for site in sites if site.distribution),
+            _distinct(map(_form, sites)),
+            _distinct(site.name for site in sites if site.name and site.name != address),
         )
         summary = _summary(found.tally, site_table.by_address[address], histograms.get(at))
         pieces = [number(piece) for piece in _PIECE.findall(address)]
@@ -53,9 +53,9 @@ def _form(site: Site) -> str:
     return site.value[1] + (str(list(site.value[2])) if site.value[2] else "")
 
 
-def _some(texts: Iterable[str]) -> str:
+def _distinct(texts: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(texts))
-    return " | ".join(distinct[:3]) + (" | …" if len(distinct) > 3 else "")
+    return listed(distinct, 3) if distinct else ""
 
 
 def _summary(tally: Tally, sites: list[int], histogram: tuple[float, str] | None) -> Any:

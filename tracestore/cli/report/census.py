@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,6 @@ import numpy as np
 from tracestore.cli.report.sampling import choose_positions
 from tracestore.jobs.summary import count_keys, stretch_starts
 from tracestore.storage.columnar import columns
-from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
 _MOST_TRACES, _MOST_BLOCKS, _MOST_SHELVES = 4_000_000, 40_000, 256
@@ -89,21 +87,15 @@ def take_census(store: Store) -> Census:
 
 
 def _keys_at(store: Store, positions: np.ndarray) -> np.ndarray:
-    """The positions must be in ascending order."""
-    keys = np.empty(len(positions), _KEY)
-    cuts = positions.searchsorted(store.starts)
-    for number in np.flatnonzero(np.diff(cuts)):
-        shelf, own = store.shelves[number], slice(cuts[number], cuts[number + 1])
-        rows, found = positions[own] - store.starts[number], keys[own]
-        blocks = np.asarray(shelf.index.ends).astype(np.int64).searchsorted(rows, side="right")
-        for start, stop in itertools.pairwise([*stretch_starts(blocks).tolist(), len(rows)]):
-            at = int(blocks[start])
-            found[start:stop] = _block_keys(shelf, at)[rows[start:stop] - shelf.span(at)[0]]
-    return keys
-
-
-def _block_keys(shelf: Shelf, at: int) -> np.ndarray:
-    return shelf.rows(at, keys_only=True).structures().view(_KEY)
+    """Returns the sort keys of the traces at some ascending positions."""
+    keys = []
+    for number, own in store.by_shelf(positions):
+        shelf, rows = store.shelves[number], positions[own] - store.starts[number]
+        blocks = np.searchsorted(shelf.index.ends, rows, side="right")
+        for block in np.unique(blocks).tolist():
+            in_block = shelf.rows(block, keys_only=True).structures().view(_KEY)
+            keys.append(in_block[rows[blocks == block] - shelf.span(block)[0]])
+    return np.concatenate(keys)
 
 
 def _structures_in(keys: np.ndarray) -> int:

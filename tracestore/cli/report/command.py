@@ -14,10 +14,7 @@ from tracestore.cli.report.forecast import Setting, forecast
 from tracestore.cli.report.inspection import inspect
 from tracestore.cli.report.page import render
 from tracestore.storage.fs import atomic
-from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import MANIFEST, parse_name
-from tracestore.storage.manifest.snapshot import take_snapshot
-from tracestore.storage.store import Store
 
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "show_default": True, "metavar": "N"}
 
@@ -38,21 +35,14 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "show_default": True, "
 @options.allow_incomplete
 @options.storage_options
 def report(
-    path: str,
-    output: Path,
-    batch_size: int,
-    mix: int | None,
-    world_size: int,
-    allow_incomplete: bool,
-    storage_options: dict[str, Any] | None,
+    path: str, output: Path, batch_size: int, mix: int | None, world_size: int, **opening: Any
 ) -> None:
     """Write a page on lengths, structures, addresses, bytes and batches."""
     if output.name == MANIFEST or parse_name(output.name):
         raise click.UsageError(f"{output} is named like a dataset's own file; choose a FILE.html")
     if not output.parent.is_dir():
         raise click.UsageError(f"there is no folder {output.parent} to write {output.name} in")
-    folder = open_folder(path, storage_options)
-    store = Store([take_snapshot(folder, allow_incomplete=allow_incomplete)])
+    store = options.open_store(path, **opening)
     findings = None
     with closing(store.connections):
         if store.count:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from tracestore.cli.console import printable
+from tracestore.messages import printable
 
 
 class Html(str):

@@ -18,6 +18,7 @@ from tracestore.cli.report.charts import length_chart, percent, rank_chart
 from tracestore.cli.report.forecast import BatchQuality, Forecast
 from tracestore.cli.report.inspection import Inspection
 from tracestore.cli.report.markup import Html, element, join, meter, table
+from tracestore.messages import counted, listed
 from tracestore.storage.columnar import columns
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
@@ -68,7 +69,7 @@ def _tiles(store: Store, size: int, census: Census | None) -> Html:
     controlled = len({site.address for site in store.site_table.sites if site.kind == CONTROLLED})
     tiles = [
         (f"{store.count:,}", "traces", "sorted" if store.is_sorted else "not sorted"),
-        (size_text(size), "on disk", _counted(len(store.shelves), "shelf", "shelves")),
+        (size_text(size), "on disk", counted(len(store.shelves), "shelf", "shelves")),
         (f"{len(store.site_table.addresses):,}", "addresses", f"{controlled:,} controlled"),
     ]
     if census:
@@ -92,7 +93,7 @@ def _lengths(census: Census) -> Html:
     return _card(
         "Lengths",
         _basis(census.seen, census.total),
-        f"Half of the traces make at most {_counted(half, 'controlled choice')}, "
+        f"Half of the traces make at most {counted(half, 'controlled choice')}, "
         f"90% at most {most:,} and 99% at most {nearly_all:,}.",
         Html(length_chart(census.lengths, census.counts)),
     )
@@ -110,7 +111,7 @@ def _structures(census: Census) -> Html:
     return _card(
         "Structures",
         _basis(census.seen, census.total),
-        f"Half of the{among} traces fall in {_counted(half, 'structure')} and 90% in {most:,}; "
+        f"Half of the{among} traces fall in {counted(half, 'structure')} and 90% in {most:,}; "
         f"{percent(alone)} have one of their own.",
         Html(rank_chart(counts)),
         element("details", element("summary", "The commonest"), commonest),
@@ -139,9 +140,8 @@ def _bytes(count: int, size: int, found: Inspection) -> Html:
 
 
 def _large_field(addresses: set[str]) -> str:
-    first = min(addresses)
-    more = f" and {len(addresses) - 1:,} more" if len(addresses) > 1 else ""
-    return f"observation {first if len(first) <= 40 else '…' + first[-39:]}{more}"
+    ends = [each if len(each) <= 40 else "…" + each[-39:] for each in sorted(addresses)]
+    return f"observation {listed(ends, 1)}"
 
 
 def _batches(census: Census, batches: Forecast) -> Html:
@@ -151,7 +151,7 @@ def _batches(census: Census, batches: Forecast) -> Html:
     order = f"mix {setting.mix:,}" if setting.mix else "the default shuffle"
     words = (
         f"With batch size {setting.batch_size:,}, {order} and "
-        f"{_counted(setting.world_size, 'rank')}, an epoch has {_counted(chosen.steps, 'step')}. "
+        f"{counted(setting.world_size, 'rank')}, an epoch has {counted(chosen.steps, 'step')}. "
         f"A batch has {bound} {chosen.sub_batches:,.1f} sub-batches. Imbalance is how many more "
         "choices the busiest rank gets in a step than the mean. Only the default shuffles the "
         "traces of a structure; with a mix, a batch is that many runs of neighbours."
@@ -205,7 +205,7 @@ def _origin(store: Store) -> Html:
         if len(group) > _MOST_NOTES:
             more = f"{len(group) - _MOST_NOTES:,} more; `tracestore info` lists them"
             items += [element("dt", "…"), element("dd", more)]
-    words = f"{_counted(len(snapshot.failures), 'run')} of the model raised and had to be redrawn."
+    words = f"{counted(len(snapshot.failures), 'run')} of the model raised and had to be redrawn."
     words = words if snapshot.failures else ""
     return _card("Jobs and metadata", Html(), words, element("dl", *items), style="wide")
 
@@ -219,10 +219,6 @@ def _basis(seen: int, total: int) -> Html:
     if seen == total:
         return element("span", "all traces", style="basis")
     return element("span", f"estimated from {seen:,} traces", style="basis estimated")
-
-
-def _counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _asset(name: str) -> str:

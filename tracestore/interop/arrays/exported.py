@@ -22,7 +22,7 @@ from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, R
 from tracestore.interop.arrays.layout import ArrayRoles
 from tracestore.interop.arrays.sources import ArraySource
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace import forms

@@ -27,9 +27,9 @@ from tracestore.interop.arrays.hdf5 import write_hdf5
 from tracestore.interop.arrays.parquet import write_parquet
 from tracestore.interop.inputs import Input
 from tracestore.jobs.executors.engine import Engine, advance
-from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
+from tracestore.messages import quoted
 from tracestore.storage.fs import atomic
 from tracestore.trace import forms
 from tracestore.trace.site import Site

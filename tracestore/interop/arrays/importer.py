@@ -31,7 +31,7 @@ from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.inputs import Input
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.simulate.recording.recorder import address_of
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows

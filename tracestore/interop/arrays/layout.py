@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tracestore.errors import NotStackableError, UnstorableError
 from tracestore.interop.arrays.contents import TEXT, ArrayHeader
 from tracestore.interop.field_selection import FieldSelection, names
-from tracestore.jobs.results import quoted
+from tracestore.messages import listed, quoted
 from tracestore.trace import forms, limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 
@@ -250,9 +250,7 @@ def _divide(
                     f"traces; transpose it so that each has a row{share}"
                 )
             if name in latents or large or (not axis and (close or len(own) == 1)):
-                shown = ", ".join(
-                    f"{n!r} has {s[0]:,}" for n, s in itertools.islice(rows.items(), 12)
-                )
+                shown = listed([f"{n!r} has {s[0]:,}" for n, s in rows.items()], 12)
                 raise NotStackableError(
                     f"{where}: the arrays must have one row for each trace, but {shown}; "
                     f"choose those that belong together with select (--select){share}"

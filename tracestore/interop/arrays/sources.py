@@ -17,7 +17,7 @@ from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.contents import UNNAMED, ArrayHeader, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.inputs import Input, digests_of
-from tracestore.jobs.results import quoted
+from tracestore.messages import listed, quoted
 from tracestore.storage import checksummed_json
 
 #: About how many values of two arrays are compared at a time.
@@ -121,8 +121,7 @@ class ArraySource:
     files: tuple[File, ...]
 
     def __str__(self) -> str:
-        more = f" and {len(self.files) - 3:,} more" if len(self.files) > 3 else ""
-        return " and ".join(str(file.input) for file in self.files[:3]) + more
+        return listed([str(file.input) for file in self.files], 3)
 
     @property
     def remarks(self) -> list[str]:

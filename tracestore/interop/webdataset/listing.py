@@ -14,7 +14,7 @@ from tracestore.interop.inputs import Input, read_up_to
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
 from tracestore.jobs.importing import Total
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage.fs.folder import is_url
 from tracestore.storage.fs.urls import redact
 

@@ -27,7 +27,7 @@ from tracestore.errors import FormatVersionError
 from tracestore.interop import npy, stored_forms
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage import checksummed_json
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form

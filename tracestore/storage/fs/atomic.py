@@ -68,8 +68,7 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        path.unlink()
+    path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tracestore.interop.arrays.contents import RowLabels, TableIndex
 from tracestore.interop.arrays.text.numbers import CellKind, kinds_of
 from tracestore.interop.arrays.text.parsing import parse_strings
 from tracestore.interop.arrays.text.rows import Record, TableLayout, count_rows, single_rows
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 
 #: After so many numbers, a column is known to hold numbers, and any word in it is an error.
 _ENOUGH = 100
