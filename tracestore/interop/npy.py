@@ -6,16 +6,13 @@ import io
 import math
 import tokenize
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tracestore.errors import CorruptDatasetError, UnstorableError
+from tracestore.errors import UnstorableError
 from tracestore.interop.inputs import read_up_to
 from tracestore.trace import limits
 
@@ -31,24 +28,6 @@ class NpyHeader(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-@contextmanager
-def blaming(where: object) -> Iterator[None]:
-    """Turns what decoders raise into errors about data, which say where it is."""
-    try:
-        yield
-    except (CorruptDatasetError, UnstorableError) as error:
-        raise type(error)(f"{where}: {error}") from None
-    except (
-        ValueError,
-        EOFError,
-        RecursionError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise CorruptDatasetError(f"{where}: {str(error) or 'it ends early'}") from None
 
 
 def read_header(file: IO[bytes], size: int) -> NpyHeader:

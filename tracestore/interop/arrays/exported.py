@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError, UnstorableError
-from tracestore.interop import npy, stored_forms
+from tracestore.interop import stored_forms
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
 from tracestore.interop.arrays.layout import ArrayRoles
 from tracestore.interop.arrays.sources import ArraySource
@@ -88,7 +89,7 @@ class Exported:
 
     def __init__(self, source: ArraySource, roles: ArrayRoles) -> None:
         self.source, headers = source, source.headers
-        with npy.blaming(source):
+        with reporting_damage(source):
             self._variables, self.shared = _parse(source.attributes[DESCRIPTION])
             expected: dict[str, Form] = {ID: forms.JSON, WEIGHT: ("number", "float64", ())}
             for site, value, parameters, _ in self._variables:
@@ -113,13 +114,13 @@ class Exported:
         self.remarks: list[str] = []
 
     def start(self, row: int) -> Start:
-        with self.source.open() as readers, npy.blaming(self.source):
+        with self.source.open() as readers, reporting_damage(self.source):
             [first] = as_json(readers[ID](slice(row, row + 1)))
             return Start(str(self.source), *columns.parse_id(first))
 
     def pack(self, readers: Mapping[str, Read], rows: slice) -> Iterator[Rows]:
         piece = {name: read(rows) for name, read in readers.items()}
-        with npy.blaming(self.source):
+        with reporting_damage(self.source):
             ids = [columns.parse_id(text) for text in as_json(piece[ID])]
             cells = [_variables(stored, piece, len(ids)) for stored in self._variables]
         traces = (Trace(own, weight) for weight, *own in zip(piece[WEIGHT].tolist(), *cells))

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import (
     CorruptDatasetError,
     JobConflictError,
@@ -81,7 +82,7 @@ def _source_of(path: Path, format: Format) -> str | None:
     """The fingerprint of the dataset that a file was exported from."""
     file = Input(str(path))
     try:
-        with formats.blaming(file), format.open(file) as contents:
+        with reporting_damage(file, *formats.LIBRARY_ERRORS), format.open(file) as contents:
             return json.loads(contents.attributes[DESCRIPTION])["source"]
     except (TraceStoreError, KeyError, TypeError):
         return None

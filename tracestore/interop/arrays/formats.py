@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from tracestore.interop import npy
 from tracestore.interop.arrays import hdf5, numpy_files, parquet, zarr_stores
 from tracestore.interop.arrays.contents import Contents
 from tracestore.interop.arrays.partitions import add_partitions
 from tracestore.interop.arrays.text import tables as text_tables
 from tracestore.interop.arrays.torch_files import open_torch
 from tracestore.interop.inputs import Input
+
+#: The exceptions by which the libraries of these formats report a damaged file.
+LIBRARY_ERRORS = (OSError, RuntimeError, lzma.LZMAError, zstandard.ZstdError)
 
 
 class Format(NamedTuple):
@@ -68,15 +70,3 @@ def stem(file: Input) -> str:
     """The file's name without the suffix of its format."""
     suffix = next(filter(file.name.lower().endswith, SUFFIXES), "")
     return file.name[: len(file.name) - len(suffix)]
-
-
-@contextmanager
-def blaming(file: Input) -> Iterator[None]:
-    """Turns what the formats' libraries raise into errors about data, which name the file."""
-    with npy.blaming(file):
-        try:
-            yield
-        except (OSError, RuntimeError, lzma.LZMAError, zstandard.ZstdError) as error:
-            if isinstance(error, OSError) and error.errno:  # The system's fault, not the file's.
-                raise
-            raise ValueError(f"it is damaged, or isn't what its suffix says ({error})") from None

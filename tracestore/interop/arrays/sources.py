@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from tracestore.damage import reporting_damage
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.contents import UNNAMED, ArrayHeader, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
@@ -77,7 +78,10 @@ class File:
     ) -> File:
         """Opens a file. `implied` says whether to take the arrays that it only implies."""
         stamp = _stamp(file)
-        with formats.blaming(file), format.open(file, *arguments) as found:
+        with (
+            reporting_damage(file, *formats.LIBRARY_ERRORS),
+            format.open(file, *arguments) as found,
+        ):
             digest, index = found.digest or digests_of([("", file)]).together, found.index()
         omitted = set() if implied else found.implied
         headers = {n or label.name: h for n, h in found.headers.items() if n not in omitted}
@@ -97,7 +101,7 @@ class File:
     @contextmanager
     def open(self) -> Iterator[dict[str, Read]]:
         with ExitStack() as stack:
-            with formats.blaming(self.input):
+            with reporting_damage(self.input, *formats.LIBRARY_ERRORS):
                 found = stack.enter_context(self.format.open(self.input, *self.arguments))
                 kept = [h for name, h in found.headers.items() if name not in self.omitted]
                 same = kept == list(self.headers.values())
@@ -105,12 +109,12 @@ class File:
                     raise ValueError("it changed during the import")
             readers = (each for each in found.readers.items() if each[0] not in self.omitted)
             yield {name or self.label.name: partial(self._read, read) for name, read in readers}
-            with formats.blaming(self.input):
+            with reporting_damage(self.input, *formats.LIBRARY_ERRORS):
                 if _stamp(self.input) != self.stamp:
                     raise ValueError("it changed during the import")
 
     def _read(self, read: Read, rows: Any) -> Any:
-        with formats.blaming(self.input):
+        with reporting_damage(self.input, *formats.LIBRARY_ERRORS):
             return read(rows)
 
 

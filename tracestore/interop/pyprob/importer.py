@@ -10,12 +10,13 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError, JobConflictError, UnstorableError
 from tracestore.interop.pyprob.copies import WEIGHT_TAG, require_new
 from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
 from tracestore.interop.pyprob.pickles import PickleLoader, plain
 from tracestore.interop.pyprob.pruned import WeightSurvey, doubtful_variables, unnamed_weight
-from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
+from tracestore.interop.pyprob.shelves import open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.simulate.runner import warn_of_unknown_families
@@ -113,8 +114,8 @@ class PyprobImporter:
         path, loader = self._folder / file.name, PickleLoader()
         with (
             suppress(CorruptDatasetError, UnstorableError),
-            blaming(path),
             open_shelf(path) as fetch,
+            reporting_damage(path, Exception),
         ):
             for index in indices:
                 source = loader.loads(fetch(str(index)) or b"")
@@ -126,12 +127,12 @@ class PyprobImporter:
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
         path, loader = self._folder / file.name, PickleLoader()
         inflated, surveyed = set(self._survey.inflated), {*self._survey.certain}
-        with blaming(path), open_shelf(path) as fetch:
+        with open_shelf(path) as fetch:
             for index in indices:
-                try:
+                with reporting_damage(f"trace {index} of {path}", Exception):
                     stored = fetch(str(index))
                     if stored is None:
-                        raise LookupError("it is missing")
+                        raise ValueError("it is missing")
                     source = loader.loads(stored)
                     if rare := {name for name, _ in doubtful_variables(source)} - surveyed:
                         own = WeightSurvey(self._readable(file, range(index, indices.stop)), rare)
@@ -139,19 +140,17 @@ class PyprobImporter:
                         inflated |= rare & own.inflated
                         surveyed |= rare
                     trace = self._convert(source, inflated)
-                except UnstorableTagError as error:
-                    raise UnstorableError(
-                        f"trace {index} of {path}: {error}. To import without it, add "
-                        f"--drop-tag {shlex.quote(error.args[1])} (in Python, drop_tags)"
-                    ) from None
-                except UnstorableError as error:
-                    raise UnstorableError(f"trace {index} of {path}: {error}") from None
-                except Exception as error:
-                    raise damaged(f"trace {index} of {path}", error) from error
                 yield trace, (file.origin, index, None)
 
     def _convert(self, source: Any, inflated: Collection[str]) -> Trace:
-        variables, weight = convert(source, False, self._drop_tags, inflated)
+        try:
+            variables, weight = convert(source, False, self._drop_tags, inflated)
+            result = convert_result(source, self._drop_tags)
+        except UnstorableTagError as error:
+            raise UnstorableError(
+                f"{error}. To import without it, add --drop-tag {shlex.quote(error.args[1])} "
+                "(in Python, drop_tags)"
+            ) from None
         if self._unnamed_weights != "drop" and (unnamed := unnamed_weight(source)):
             if self._unnamed_weights is None:
                 raise UnstorableError(
@@ -165,4 +164,4 @@ class PyprobImporter:
         # pyprob's weight includes the likelihood, which can't be derived later.
         own_weight = struct.pack("<d", float(plain(source.log_importance_weight)))
         variables.append(from_bytes(_WEIGHT_SITE, own_weight, b"", b""))
-        return Trace(variables + convert_result(source, self._drop_tags), weight)
+        return Trace(variables + result, weight)

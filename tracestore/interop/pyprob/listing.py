@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import (
     CorruptDatasetError,
     DatasetNotFoundError,
@@ -16,7 +17,7 @@ from tracestore.errors import (
     TraceStoreError,
 )
 from tracestore.interop.pyprob.pickles import PickleLoader, plain
-from tracestore.interop.pyprob.shelves import blaming, open_shelf
+from tracestore.interop.pyprob.shelves import open_shelf
 from tracestore.storage import checksummed_json
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def list_files(folder: Path) -> list[SourceFile]:
 
 
 def _inspect(path: Path) -> SourceFile:
-    with blaming(path), open_shelf(path) as fetch:
+    with open_shelf(path) as fetch, reporting_damage(path, Exception):
         stored = fetch("__length")
         if stored is None and _SORTED.fullmatch(path.name):
             # Without this file the others would pass for a whole sort, less the longest traces.
@@ -139,7 +140,7 @@ def _check_unsorted(folder: Path, files: list[SourceFile]) -> None:
 def _hashed_count(path: Path) -> int:
     """How many traces pyprob's cache of hashes covers; 0 if there is none that can be read."""
     try:
-        with blaming(path), open_shelf(path) as fetch:
+        with open_shelf(path) as fetch, reporting_damage(path, Exception):
             stored = fetch("hashes")
             return 0 if stored is None else len(plain(PickleLoader().loads(stored)))
     except TraceStoreError:

@@ -7,10 +7,11 @@ import importlib
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from tracestore.errors import CorruptDatasetError, TraceStoreError
+from tracestore.damage import reporting_damage
+from tracestore.errors import TraceStoreError
 from tracestore.interop.pyprob.pickles import PickleLoader
 from tracestore.storage.shelf.connections import no_fork
 from tracestore.storage.shelf.failures import is_damage
@@ -29,36 +30,34 @@ _SELECT = "SELECT key, value FROM unnamed WHERE rowid = (SELECT rowid FROM unnam
 @contextmanager
 def open_shelf(path: Path) -> Iterator[Fetch]:
     """Opens a file without writing to it or locking it."""
-    with path.open("rb") as file:
-        head = file.read(len(_SQLITE_MAGIC))
-    if head == _SQLITE_MAGIC:
-        opened = _sqlite(path)
-    elif _GDBM_MAGIC in (head[:3], head[3:0:-1]):
-        opened = _gdbm(path)
-    else:
-        raise CorruptDatasetError(f"{path} is damaged: it is neither an SQLite nor a gdbm file")
-    with opened as fetch:
+    with ExitStack() as stack:
+        with reporting_damage(path, Exception):
+            fetch = stack.enter_context(_open_database(path))
         yield fetch
 
 
+def _open_database(path: Path) -> AbstractContextManager[Fetch]:
+    if not path.exists():
+        raise ValueError("it is missing")
+    with path.open("rb") as file:
+        head = file.read(len(_SQLITE_MAGIC))
+    if head == _SQLITE_MAGIC:
+        return _sqlite(path)
+    if _GDBM_MAGIC in (head[:3], head[3:0:-1]):
+        return _gdbm(path)
+    raise ValueError("it is neither an SQLite nor a gdbm file")
+
+
 @contextmanager
-def blaming(where: object) -> Iterator[None]:
-    """Reports whatever goes wrong as damage, since a broken pickle can raise nearly anything.
-    Errors of the machine stay what they are."""
+def _calling_sqlite(path: Path) -> Iterator[None]:
+    """Delays forks during a call to SQLite, and raises a failure of the disk as an OSError."""
     try:
-        yield
-    except TraceStoreError:
-        raise
-    except Exception as error:
-        if isinstance(error, sqlite3.Error) and not is_damage(error):
-            raise OSError(errno.EIO, f"can't read {where}: {error}") from None
-        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+        with no_fork():
+            yield
+    except sqlite3.Error as error:
+        if is_damage(error):
             raise
-        raise damaged(where, error) from error
-
-
-def damaged(where: object, error: Exception) -> CorruptDatasetError:
-    return CorruptDatasetError(f"{where} is damaged: {type(error).__name__}: {error}")
+        raise OSError(errno.EIO, f"can't read {path}: {error}") from None
 
 
 @contextmanager
@@ -67,7 +66,7 @@ def _sqlite(path: Path) -> Iterator[Fetch]:
 
     def fetch(key: str) -> bytes | None:
         wanted = key.encode()
-        with no_fork():
+        with _calling_sqlite(path):
             row = connection.execute(_SELECT, (wanted,)).fetchone()
         if row is None:
             return None
@@ -80,17 +79,17 @@ def _sqlite(path: Path) -> Iterator[Fetch]:
         return loader.loads(data)  # pyprob pickles the bytes of a pickle.
 
     uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
-    with no_fork():
+    with _calling_sqlite(path):
         connection = sqlite3.connect(uri, uri=True)
     try:
-        with no_fork():
+        with _calling_sqlite(path):
             connection.execute("PRAGMA trusted_schema = OFF")
             kinds = connection.execute(_KIND).fetchall()
         if kinds != [("table",)]:
             raise ValueError("it lacks pyprob's table")
         yield fetch
     finally:
-        with no_fork():
+        with _calling_sqlite(path):
             connection.close()
 
 

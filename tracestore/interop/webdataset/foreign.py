@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import UnstorableError
 from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
@@ -62,7 +63,7 @@ class SampleDecoder:
             self.present.add(suffix)
             if data is None:
                 continue
-            with npy.blaming(f"{sample.key}.{suffix}"):
+            with reporting_damage(f"{sample.key}.{suffix}"):
                 if suffix == native.RECORD:
                     weight = native.weight_of(data)
                     if not self._choice.keeps(suffix, _split(suffix)[0]):
@@ -123,7 +124,7 @@ class SampleDecoder:
                 if whole or choice.keeps(own):
                     self.kept.update((suffix, name))
                     self._spend(entry.file_size)
-                    with npy.blaming(f"the array {array!r}"):
+                    with reporting_damage(f"the array {array!r}"):
                         value = npy.load(npy.read_entry(archive, entry))
                     yield (own,), value
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError, TraceStoreError
-from tracestore.interop import npy
 from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import digests_of
 from tracestore.interop.webdataset import foreign, native, tar
@@ -105,7 +105,7 @@ class WebDatasetImporter:
         for sample in _samples(shard, decoder):
             count += 1
             if choice.select or native.RECORD not in sample.members:
-                with npy.blaming(where):
+                with reporting_damage(where):
                     trace = decoder.decode(sample)
             elif choice.rename or choice.latents:
                 raise ValueError(
@@ -113,7 +113,7 @@ class WebDatasetImporter:
                     "rename and latents apply only to members named with select (--select)"
                 )
             else:
-                with npy.blaming(f"{where}: the sample {sample.key}"):
+                with reporting_damage(f"{where}: the sample {sample.key}"):
                     trace = native.decode(sample.members)
                     columns.parse_id(trace.id or "")
             yield trace

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, IncompleteDatasetError
-from tracestore.interop import npy
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
@@ -77,7 +77,7 @@ def of_info(info: Input, split: str | None) -> Listing:
 
 
 def read_object(file: Input) -> dict[str, Any]:
-    with file.open() as stream, npy.blaming(file):
+    with file.open() as stream, reporting_damage(file):
         fields = decode_json(read_up_to(stream, JSON_BYTES + 1), edited=True)
         if not isinstance(fields, dict):
             raise ValueError(f"expected a JSON object, not {fields!r:.40}")
@@ -117,7 +117,7 @@ def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listin
     if split is not None and split not in splits:
         raise ValueError(f"{info} has no split {split!r}, only {quoted(splits)}")
     split = next(iter(splits)) if split is None else split
-    with npy.blaming(f"{info}, split {split!r}"):
+    with reporting_damage(f"{info}, split {split!r}"):
         if not isinstance(entry := splits[split], dict):
             raise ValueError(f"expected an object, not {entry!r:.40}")
         files = [f for name in _texts(entry, "filenames") for f in _resolve(info, name).expand()]
@@ -139,7 +139,7 @@ def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listin
 
 
 def _of_data_list(info: Input, fields: dict[str, Any], split: str | None) -> Listing:
-    with npy.blaming(info):
+    with reporting_damage(info):
         names = _texts(fields, "data_list")
         keys = _texts(fields, "data_keys") if _field(fields, "data_keys") else []
         [root, *_] = _texts(fields, "root") if _field(fields, "root") else ["."]

@@ -23,6 +23,7 @@ from typing import Any
 
 import xxhash
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError
 from tracestore.interop import npy, stored_forms
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
@@ -157,7 +158,7 @@ def _variable(
     member = entry["member"]
     if member not in members:
         raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
-    with npy.blaming(member):
+    with reporting_damage(member):
         if site.value != forms.JSON:
             value = _from_npy(
                 site.value, next(latents, b"") if _is_choice(site) else members[member]
@@ -167,7 +168,7 @@ def _variable(
             value = stored_forms.json_bytes(
                 restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)
             )
-    with npy.blaming(PARAMETERS):
+    with reporting_damage(PARAMETERS):
         data = b"".join(
             _from_npy(form, next(parameters, b"")) for _, form, _ in stored_forms.parameters(site)
         )
@@ -239,7 +240,7 @@ def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
 def _from_npz(members: Mapping[str, Any], member: str) -> Iterator[bytes]:
     if member not in members:
         return iter(())
-    with npy.blaming(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:
+    with reporting_damage(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:
         entries = npy.entries(archive).values()
         limits.check("its size in bytes", sum(e.file_size for e in entries), SAMPLE_BYTES)
         return iter([npy.read_entry(archive, entry) for entry in entries])

@@ -19,8 +19,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import xxhash
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError
-from tracestore.interop import npy
 from tracestore.interop.inputs import Input, read_up_to
 from tracestore.trace import limits
 
@@ -72,7 +72,7 @@ def fingerprint(shard: Input) -> str:
             file.seek(max(size - _EDGE_BYTES, 0))
             tail = read_up_to(file, _EDGE_BYTES)
     if not head.startswith(_GZIP):
-        with npy.blaming(shard):
+        with reporting_damage(shard):
             _header(head[:_BLOCK], 0)
             if any(tail[-_BLOCK:]):
                 raise ValueError(f"{_TRUNCATED}: a tar archive ends with zeros")
@@ -80,7 +80,7 @@ def fingerprint(shard: Input) -> str:
 
 
 def read_samples(shard: Input, wanted: Callable[[str], bool]) -> Iterator[Sample]:
-    with shard.open() as file, npy.blaming(shard):
+    with shard.open() as file, reporting_damage(shard):
         stream: Any = _Peeked(file)
         if stream.first == _GZIP:
             stream = gzip.GzipFile(fileobj=stream, mode="rb")
