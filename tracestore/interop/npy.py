@@ -57,6 +57,7 @@ def load(data: bytes) -> np.ndarray:
     return flat.reshape(header.shape, order="F" if header.fortran_order else "C")
 
 
+@lru_cache(maxsize=4096)
 def header_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     buffer = io.BytesIO()
     fields: Any = {"descr": dtype.str, "fortran_order": False, "shape": shape}

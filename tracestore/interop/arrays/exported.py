@@ -14,11 +14,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError, UnstorableError
-from tracestore.interop import stored_forms
+from tracestore.interop import variable_arrays
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
 from tracestore.interop.arrays.layout import ArrayRoles
 from tracestore.interop.arrays.sources import ArraySource
@@ -31,7 +29,7 @@ from tracestore.trace.forms import Form
 from tracestore.trace.site import CONTROLLED, Site
 from tracestore.trace.trace import Trace
 from tracestore.trace.values import restore_value
-from tracestore.trace.variable import Variable, from_bytes
+from tracestore.trace.variable import Variable
 
 ID, WEIGHT = "trace_id", "log_importance_weight"
 _VERSION = 1
@@ -67,7 +65,7 @@ def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[Stored
         Stored(
             site,
             value,
-            [unique(f"{value}.{path}") for path, _, _ in stored_forms.parameters(site)],
+            [unique(f"{value}.{path}") for path, _ in variable_arrays.parameters(site)],
             site in strings,
         )
         for site, value in zip(sites, values)
@@ -95,7 +93,7 @@ class Exported:
             for site, value, parameters, _ in self._variables:
                 expected[value] = site.value
                 expected.update(
-                    zip(parameters, (form for _, form, _ in stored_forms.parameters(site)))
+                    zip(parameters, (form for _, form in variable_arrays.parameters(site)))
                 )
             if odd := expected.keys() ^ headers.keys():
                 raise ValueError(f"it has gained or lost {quoted(odd)}; {_AS_FOREIGN}")
@@ -122,7 +120,7 @@ class Exported:
         piece = {name: read(rows) for name, read in readers.items()}
         with reporting_damage(self.source):
             ids = [columns.parse_id(text) for text in as_json(piece[ID])]
-            cells = [_variables(stored, piece, len(ids)) for stored in self._variables]
+            cells = [_variables(stored, piece) for stored in self._variables]
         traces = (Trace(own, weight) for weight, *own in zip(piece[WEIGHT].tolist(), *cells))
         return pack_runs(zip(traces, ids))
 
@@ -144,8 +142,8 @@ def _parse(text: Any) -> tuple[list[Stored], dict[str, Any]]:
 def _stored(entry: Any) -> Stored:
     match entry:
         case {"site": site, "value": str(value), "parameters": list(names), "strings": bool(plain)}:
-            site = stored_forms.site_from_json(site, "an exported file")
-            if len(names) == len(stored_forms.parameters(site)):
+            site = variable_arrays.site_from_json(site, "an exported file")
+            if len(names) == len(variable_arrays.parameters(site)):
                 return Stored(site, value, list(map(str, names)), plain)
     raise ValueError(f"the attribute {DESCRIPTION!r} lists a malformed variable")
 
@@ -153,26 +151,18 @@ def _stored(entry: Any) -> Stored:
 def _fits(header: ArrayHeader, form: Form, length: int) -> bool:
     if form == forms.JSON:
         return (header.dtype, header.shape, header.problem) == (TEXT, (length,), None)
-    dtype, shape = stored_forms.exported_dtype(form).name, (length, *form[2])
+    dtype, shape = variable_arrays.exported_dtype(form).name, (length, *form[2])
     if 0 in form[2]:  # Parquet knows no sizes within an empty list.
         return header.shape[:1] == (length,) and 0 in header.shape
     parts = {"complex64": "float32", "complex128": "float64"}.get(dtype)
     return (header.dtype, header.shape) in ((dtype, shape), (parts, (*shape, 2)))
 
 
-def _variables(stored: Stored, piece: Mapping[str, Any], count: int) -> Iterator[Variable]:
-    site, cut = stored.site, stored.site.distribution_size
-    if site.value == forms.JSON:
-        texts = as_json(piece[stored.value])
-        values = [
-            stored_forms.json_bytes(
-                text if stored.strings else restore_value(forms.JSON, str(text).encode())
-            )
-            for text in texts
-        ]
-    else:
-        values = list(map(bytes, stored_forms.to_matrix(site.value, piece[stored.value])))
-    leaves = zip(stored_forms.parameters(site), stored.parameters)
-    matrices = [stored_forms.to_matrix(form, piece[name]) for (_, form, _), name in leaves]
-    rest = map(bytes, np.concatenate([np.empty((count, 0), np.uint8), *matrices], axis=1))
-    return (from_bytes(site, value, data[:cut], data[cut:]) for value, data in zip(values, rest))
+def _variables(stored: Stored, piece: Mapping[str, Any]) -> list[Variable]:
+    values = piece[stored.value]
+    if stored.site.value == forms.JSON:
+        values = as_json(values)
+        if not stored.strings:
+            values = [restore_value(forms.JSON, str(text).encode()) for text in values]
+    arrays = [piece[name] for name in stored.parameters]
+    return variable_arrays.to_variables(stored.site, values, arrays)

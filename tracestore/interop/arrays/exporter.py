@@ -20,7 +20,7 @@ from tracestore.errors import (
     NotStackableError,
     TraceStoreError,
 )
-from tracestore.interop import stored_forms
+from tracestore.interop import variable_arrays
 from tracestore.interop.arrays import exported, formats, long_table
 from tracestore.interop.arrays.contents import DESCRIPTION
 from tracestore.interop.arrays.formats import Format
@@ -164,6 +164,6 @@ def _arrays(batch: Batch, stored: Sequence[exported.Stored]) -> dict[str, Any]:
             texts = [variables.contents(variable)[1].decode() for variable in own]
             values[name] = np.array([json.loads(t) if strings else t for t in texts], object)
         else:
-            values[name] = stored_forms.to_array(site.value, variables.values(own, site))
-        rest.update(zip(parameters, stored_forms.parameter_arrays(variables, own, site)))
+            values[name] = variable_arrays.to_array(site.value, variables.values(own, site))
+        rest.update(zip(parameters, variable_arrays.read_parameters(variables, own, site)))
     return values | rest

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.interop import stored_forms
+from tracestore.interop import variable_arrays
 from tracestore.interop.arrays.exported import ID, WEIGHT
 from tracestore.interop.arrays.parquet import arrow
 from tracestore.jobs.executors.engine import advance
@@ -73,7 +73,7 @@ def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
     if site.value == forms.JSON:
         cells["json"] = [variables.contents(variable)[1].decode() for variable in own]
     else:
-        array = stored_forms.to_array(site.value, variables.values(own, site))
+        array = variable_arrays.to_array(site.value, variables.values(own, site))
         floats = _floats(array)
         if array.ndim == 1 and array.dtype.kind != "c":
             cells["value"] = floats[:, 0]
@@ -81,10 +81,10 @@ def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
             cells["elements"] = _lists(floats.reshape(-1), np.full(len(own), floats.shape[1]))
         if array.dtype.kind in "iu" and (rounded := (np.abs(floats) >= _EXACT).any(axis=1)).any():
             cells["json"] = [str(v.tolist()) if r else None for v, r in zip(array, rounded)]
-    if arrays := stored_forms.parameter_arrays(variables, own, site):
+    if arrays := variable_arrays.read_parameters(variables, own, site):
         matrices = list(map(_floats, arrays))
         sizes = np.tile([matrix.shape[1] for matrix in matrices], len(own))
-        paths = pa.array([path for path, _, _ in stored_forms.parameters(site)])
+        paths = pa.array([path for path, _ in variable_arrays.parameters(site)])
         cells["parameters"] = pa.MapArray.from_arrays(
             pa.array(np.arange(len(own) + 1) * len(arrays), pa.int32()),
             paths.take(np.tile(np.arange(len(arrays)), len(own))),

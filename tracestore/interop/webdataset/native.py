@@ -18,14 +18,14 @@ import struct
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError
-from tracestore.interop import npy, stored_forms
+from tracestore.interop import npy, variable_arrays
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
 from tracestore.messages import quoted
@@ -35,7 +35,7 @@ from tracestore.trace.forms import Form
 from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site
 from tracestore.trace.trace import Trace
 from tracestore.trace.values import restore_value
-from tracestore.trace.variable import Variable, from_bytes, to_bytes
+from tracestore.trace.variable import Variable, to_bytes
 
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
@@ -64,7 +64,9 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
 def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
     members = {RECORD}
     for site in sites:
-        members.update([_member(site, stems), *[PARAMETERS] * bool(stored_forms.parameters(site))])
+        members.update(
+            [_member(site, stems), *[PARAMETERS] * bool(variable_arrays.parameters(site))]
+        )
     return sorted(members)
 
 
@@ -75,25 +77,23 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
     variables = []
     for variable in trace.variables:
         site, value, distribution, notes = to_bytes(variable)
-        typed = False
-        member = _member(site, stems)
-        if _is_choice(site):
-            latents.append((site.address, _to_npy(site.value, value)))
-        elif site.value == forms.JSON:
+        member, typed = _member(site, stems), False
+        if site.value == forms.JSON:
             members[member], typed = _to_json(value)
+        elif _is_choice(site):
+            latents.append((site.address, _value_to_npy(site, value)))
         else:
-            members[member] = _to_npy(site.value, value)
-        data, start = distribution + notes, 0
-        for path, form, size in stored_forms.parameters(site):
-            parameters.append((f"{site.address}/{path}", _to_npy(form, data[start : start + size])))
-            start += size
+            members[member] = _value_to_npy(site, value)
+        arrays = variable_arrays.to_parameters(site, _one_row(distribution + notes))
+        for (path, _), array in zip(variable_arrays.parameters(site), arrays):
+            parameters.append((f"{site.address}/{path}", _to_npy(array)))
         variables.append(
             b'{"member":%s,%s"site":%s}'
             % (json.dumps(member).encode(), b'"typed":true,' * typed, site.text)
         )
-    for member, arrays in ((LATENTS, latents), (PARAMETERS, parameters)):
-        if arrays:
-            members[member] = _to_npz(arrays)
+    for member, files in ((LATENTS, latents), (PARAMETERS, parameters)):
+        if files:
+            members[member] = _to_npz(files)
     weight = trace.log_importance_weight
     record = {
         "format": _VERSION,
@@ -154,26 +154,21 @@ def _variable(
 ) -> Variable:
     if not _is_entry(entry):
         raise ValueError(f"{RECORD} lists a malformed variable")
-    site = stored_forms.site_from_json(entry["site"], RECORD)
+    site = variable_arrays.site_from_json(entry["site"], RECORD)
     member = entry["member"]
     if member not in members:
         raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
-    with reporting_damage(member):
-        if site.value != forms.JSON:
-            value = _from_npy(
-                site.value, next(latents, b"") if _is_choice(site) else members[member]
-            )
-        else:
-            data = members[member]
-            value = stored_forms.json_bytes(
-                restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)
-            )
+    data = next(latents, b"") if _is_choice(site) else members[member]
     with reporting_damage(PARAMETERS):
-        data = b"".join(
-            _from_npy(form, next(parameters, b"")) for _, form, _ in stored_forms.parameters(site)
-        )
-    cut = site.distribution_size
-    return from_bytes(site, value, data[:cut], data[cut:])
+        expected = variable_arrays.parameters(site)
+        arrays = [_from_npy(form, next(parameters, b"")) for _, form in expected]
+    with reporting_damage(member):
+        values: Any
+        if site.value != forms.JSON:
+            values = _from_npy(site.value, data)
+        else:
+            values = [restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)]
+        return variable_arrays.to_variables(site, values, arrays)[0]
 
 
 def _is_choice(site: Site) -> bool:
@@ -194,30 +189,35 @@ def _checksum(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-@lru_cache(maxsize=1 << 12)
-def _npy_header(form: Form) -> bytes:
-    return npy.header_bytes(stored_forms.exported_dtype(form), form[2])
+def _one_row(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint8)[None]
 
 
-def _to_npy(form: Form, data: bytes) -> bytes:
-    return _npy_header(form) + (forms.as_float32(data, form[1]) if form[1] == "bfloat16" else data)
+def _value_to_npy(site: Site, value: bytes) -> bytes:
+    return _to_npy(variable_arrays.to_array(site.value, _one_row(value)))
 
 
-def _from_npy(form: Form, data: bytes) -> bytes:
+def _to_npy(array: np.ndarray) -> bytes:
+    """Returns the only row of a [1, *shape] array as an .npy file."""
+    return npy.header_bytes(array.dtype, array.shape[1:]) + array.tobytes()
+
+
+def _from_npy(form: Form, data: bytes) -> np.ndarray:
+    """Reads an .npy file as a [1, *shape] array. Raises if it doesn't have the given form."""
     array = npy.load(data)
-    if array.dtype != stored_forms.exported_dtype(form) or array.shape != form[2]:
+    if array.dtype != variable_arrays.exported_dtype(form) or array.shape != form[2]:
         raise ValueError(
             f"{array.dtype}{list(array.shape)} was {form[1]}{list(form[2])} when it was exported; "
             + _AS_FOREIGN
         )
-    return stored_forms.to_matrix(form, array[None]).tobytes()
+    return array[None]
 
 
 def _to_json(stored: bytes) -> tuple[bytes, bool]:
     """Plain JSON where that loses nothing; else the stored text, which names each type."""
     try:
         plain = json.dumps(restore_value(forms.JSON, stored)).encode()
-        if stored_forms.json_bytes(decode_json(plain)) == stored:
+        if variable_arrays.json_bytes(decode_json(plain)) == stored:
             return plain, False
     except (TypeError, ValueError):
         pass
