@@ -168,8 +168,8 @@ def test_a_tag_is_dropped_only_on_request_and_the_import_continues(tmp_path, cli
     dataset = ts.OfflineDataset(tmp_path / "new")
     assert [trace["extra"] for trace in dataset if "extra" in trace] == [1, 2, 3]
     assert (len(dataset), done.stat().st_mtime_ns) == (4, written)
-    with pytest.raises(TypeError, match="list of names"):
-        importer.PyprobImporter(source, drop_tags="extra")
+    with pytest.raises(TypeError, match="drop_tags takes names"):
+        ts.import_dataset(source, tmp_path / "new", drop_tags=[1])
 
 
 class Touches:

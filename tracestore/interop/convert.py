@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ from tracestore.interop import folders
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
-from tracestore.interop.arrays.layout import ArrayRoles
-from tracestore.interop.arrays.text.files import TextOptions
-from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.interop.inputs import Input
+from tracestore.interop.options import ImportOptions
+from tracestore.interop.pyprob.importer import PREFIX, PyprobImporter, recognizes
 from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.importer import WebDatasetImporter
@@ -31,15 +30,6 @@ from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.manifest.updating import rescan
 from tracestore.trace.site import CONTROLLED, OBSERVED, parse_site
 
-_FLAGS = {
-    "latents": "--latent",
-    "drop_tags": "--drop-tag",
-    "unnamed_weights": "--unnamed-weights",
-    "groups": "--group",
-    "tags": "--tag",
-    "header": "--no-header",
-    "skip_rows": "--skip-rows",
-}
 _SOURCES = (
     "import takes .npy, .npz, .h5, .hdf5, .zarr, .pt and .parquet files, text tables (.csv, .tsv, "
     ".txt, .dat; also with .gz, .bz2, .xz or .zst), WebDataset shards (.tar, .tar.gz, .tgz), "
@@ -53,55 +43,44 @@ def convert(
     destination: Location,
     *,
     engine: Engine,
-    split: str | None = None,
-    select: str | Iterable[str] = (),
-    rename: Mapping[str, str] | None = None,
-    latents: str | Iterable[str] = (),
-    drop_tags: str | Iterable[str] = (),
-    unnamed_weights: str | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    tags: str | Iterable[str] = (),
-    shared: str | Iterable[str] = (),
     storage_options: Mapping[str, Any] | None = None,
-    **text_options: Any,
+    **given: Any,
 ) -> None:
-    """See `tracestore.import_dataset`."""
-    choice, dropped = (
-        FieldSelection.of(select, rename or {}, latents),
-        names("drop_tags", drop_tags),
-    )
-    roles, text = ArrayRoles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
-    given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
-    given |= {**roles.to_json(), **dict.fromkeys(text.to_json(), True)}
-    given["unnamed_weights"] = unnamed_weights
-    inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
+    """Imports a source into a dataset. `tracestore.import_dataset` describes the arguments."""
+    options, path = ImportOptions(**given), local_path(destination)
+    inputs = _inputs(source, path, dict(storage_options or {}))
     if _is_pyprob(inputs):
-        from tracestore.interop.pyprob.importer import PyprobImporter
-
-        _allow_only(given, "a pyprob dataset", "drop_tags", "unnamed_weights")
-        path = Path(inputs[0].location)
-        files = PyprobImporter(path, drop_tags=sorted(dropped), unnamed_weights=unnamed_weights)
-        files.check_destination(local_path(destination))
-        run_import(files, destination, engine)
-    elif isinstance(found := _recognize(inputs, split), Listing):
-        if found.info is None:
-            _allow_only(given, "shards without an info file", *choice.to_json())
-        _allow_only(given, "WebDataset shards", "split", *choice.to_json())
-        integers = _integer_latents_in(local_path(destination)) if choice.latents else ()
-        run_import(WebDatasetImporter(found, choice, integers), destination, engine, found.total)
+        _import_pyprob(Path(inputs[0].location), path, options, engine)
+    elif isinstance(found := _recognize(inputs, options.split), Listing):
+        _import_shards(found, path, options, engine)
     else:
-        kinds = {format for _, format in found}
-        allowed = [
-            *choice.to_json(),
-            *roles.to_json(),
-            *(text.to_json() if formats.TABLE in kinds else ()),
-        ]
-        _allow_only(given, f"{found[0][1].suffixes[0]} files", *allowed)
-        path = local_path(destination)
-        jobs = rescan(path).jobs if path.is_dir() else []
-        importer = ArrayImporter(found, roles, text, _metadata_of(jobs), _earlier_sources(jobs))
-        _require_still_text(path, importer.text_columns)
-        run_import(importer, destination, engine)
+        _import_arrays(found, path, options, engine)
+
+
+def _import_pyprob(folder: Path, path: Path, options: ImportOptions, engine: Engine) -> None:
+    options.allow_only("a pyprob dataset", "drop_tags", "unnamed_weights")
+    importer = PyprobImporter(folder, options.drop_tags, options.unnamed_weights)
+    importer.check_destination(path)
+    run_import(importer, path, engine)
+
+
+def _import_shards(listing: Listing, path: Path, options: ImportOptions, engine: Engine) -> None:
+    if listing.info is None:
+        options.allow_only("shards without an info file", *options.fields.to_json())
+    options.allow_only("WebDataset shards", "split", *options.fields.to_json())
+    integers = _integer_latents_in(path) if options.fields.latents else ()
+    run_import(WebDatasetImporter(listing, options.fields, integers), path, engine, listing.total)
+
+
+def _import_arrays(files: _Files, path: Path, options: ImportOptions, engine: Engine) -> None:
+    allowed = [*options.fields.to_json(), *options.roles.to_json()]
+    if any(format is formats.TABLE for _, format in files):
+        allowed += options.text.to_json()
+    options.allow_only(f"{files[0][1].suffixes[0]} files", *allowed)
+    jobs = rescan(path).jobs if path.is_dir() else []
+    importer = ArrayImporter(files, options, _metadata_of(jobs), _earlier_sources(jobs))
+    _require_still_text(path, importer.text_columns)
+    run_import(importer, path, engine)
 
 
 def _require_still_text(path: Path, columns: set[str]) -> None:
@@ -159,19 +138,10 @@ def _inputs(
     return inputs
 
 
-def _allow_only(given: Mapping[str, Any], what: str, *allowed: str) -> None:
-    for option in given:
-        if given[option] and option not in allowed:
-            flag = _FLAGS.get(option, f"--{option}")
-            raise ValueError(f"{option} ({flag}) doesn't apply to {what}")
-
-
 def _is_pyprob(inputs: list[Input]) -> bool:
     first = inputs[0]
     if first.is_remote or _kind(first):
         return False
-    from tracestore.interop.pyprob.importer import PREFIX, recognizes
-
     if first.name.startswith(PREFIX) and first.is_file():
         raise ValueError(f"{first} is a file of a pyprob dataset; name its folder")
     if not recognizes(Path(first.location)):

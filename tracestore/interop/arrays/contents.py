@@ -107,7 +107,7 @@ class Contents:
     remarks: list[str] = field(default_factory=list)
     digest: str | None = None
     hints: tuple[Any, ...] = ()
-    index: Callable[[], TableIndex | None] = lambda: None
+    read_index: Callable[[], TableIndex | None] | None = None
     gaps: tuple[int, ...] = ()
     lengths: tuple[int, ...] = ()
     keys: set[str] = field(default_factory=set)

@@ -19,7 +19,6 @@ from tracestore.interop.arrays.exported import WEIGHT
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import (
     LEAVE_OUT,
-    ArrayRoles,
     ImportedVariable,
     Layout,
     lay_out,
@@ -27,8 +26,8 @@ from tracestore.interop.arrays.layout import (
     row_bytes,
 )
 from tracestore.interop.arrays.sources import ArraySource, File, join, labels
-from tracestore.interop.arrays.text.files import TextOptions
 from tracestore.interop.inputs import Input
+from tracestore.interop.options import ArrayRoles, ImportOptions
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.messages import quoted
@@ -65,11 +64,11 @@ class ArrayImporter:
     def __init__(
         self,
         inputs: Sequence[tuple[Input, Format]],
-        roles: ArrayRoles,
-        text: TextOptions,
+        options: ImportOptions,
         held: Mapping[str, Any],
         earlier: Collection[str],
     ) -> None:
+        roles, text = options.roles, options.text
         arguments = {formats.TABLE: (text, roles.is_tag), formats.TORCH: (roles.mentions,)}
         files = [
             File.inspect(file, format, label, arguments.get(format, ()), not earlier)

@@ -8,12 +8,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracestore.errors import NotStackableError, UnstorableError
 from tracestore.interop.arrays.contents import TEXT, ArrayHeader
-from tracestore.interop.field_selection import FieldSelection, names
+from tracestore.interop.options import ArrayRoles
 from tracestore.messages import listed, quoted
 from tracestore.trace import forms, limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
@@ -22,47 +21,6 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 _MOST_SHARED = 100_000
 _TEXT_BYTES = 256  # A guess at the memory for a string.
 LEAVE_OUT = "leave it out by naming those to keep with select (--select)"
-
-
-@dataclass(frozen=True)
-class ArrayRoles:
-    """The user's choices. See `tracestore.import_dataset`."""
-
-    fields: FieldSelection
-    groups: dict[str, list[str]]
-    tags: frozenset[str]
-    shared: frozenset[str]
-
-    @classmethod
-    def of(
-        cls,
-        fields: FieldSelection,
-        groups: Mapping[str, str | Iterable[str]],
-        tags: str | Iterable[str],
-        shared: str | Iterable[str],
-    ) -> ArrayRoles:
-        if not isinstance(groups, Mapping):
-            raise TypeError(f"groups must be a dict such as {{'theta': 'theta_*'}}, not {groups!r}")
-        lists = {name: [own] if isinstance(own, str) else list(own) for name, own in groups.items()}
-        names("groups", itertools.chain(lists, *lists.values()))
-        return cls(fields, lists, names("tags", tags), names("shared", shared))
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns the options that were given, among those that only arrays take."""
-        own = {"groups": self.groups, "tags": sorted(self.tags), "shared": sorted(self.shared)}
-        return {option: value for option, value in own.items() if value}
-
-    def is_tag(self, name: str) -> bool:
-        return not self.tags.isdisjoint((name, self.fields.name(name)))
-
-    def is_shared(self, name: str) -> bool:
-        return not self.shared.isdisjoint((name, self.fields.name(name)))
-
-    def mentions(self, name: str) -> bool:
-        """Says whether an option names the array, so that the user has seen what it is."""
-        fields = self.fields
-        given = {*fields.select, *fields.rename, *fields.latents, *self.tags, *self.shared}
-        return name in given
 
 
 class ImportedVariable(NamedTuple):

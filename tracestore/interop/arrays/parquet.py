@@ -51,7 +51,7 @@ def open_parquet(file: Input) -> Iterator[Contents]:
                 contents.keys.add(name)
                 if numbers is not None:
                     contents.add(name, (count,), "int64", partial(_numbers, numbers))
-        contents.index = partial(_index, table, levels)
+        contents.read_index = partial(_index, table, levels)
         contents.implied = contents.headers.keys() - stored
         if not description:
             add_partitions(contents, file, as_tags=False)

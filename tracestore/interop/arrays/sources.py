@@ -9,13 +9,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tracestore.damage import reporting_damage
 from tracestore.interop.arrays import formats
-from tracestore.interop.arrays.contents import UNNAMED, ArrayHeader, Read, TableIndex
+from tracestore.interop.arrays.contents import UNNAMED, ArrayHeader, Contents, Read, TableIndex
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.inputs import Input, digests_of
 from tracestore.messages import listed, quoted
@@ -62,15 +62,9 @@ class File:
     digest: str
     stamp: str
     headers: dict[str, ArrayHeader]
-    attributes: dict[str, Any]
-    remarks: list[str]
     omitted: set[str]
     index: TableIndex | None
-    gaps: tuple[int, ...]
-    lengths: tuple[int, ...]
-    keys: set[str]
-    partitions: dict[str, str]
-    implied: set[str]
+    contents: Contents
 
     @classmethod
     def inspect(
@@ -82,7 +76,8 @@ class File:
             reporting_damage(file, *formats.LIBRARY_ERRORS),
             format.open(file, *arguments) as found,
         ):
-            digest, index = found.digest or digests_of([("", file)]).together, found.index()
+            digest = found.digest or digests_of([("", file)]).together
+            index = found.read_index() if found.read_index else None
         omitted = set() if implied else found.implied
         headers = {n or label.name: h for n, h in found.headers.items() if n not in omitted}
         if UNNAMED in found.headers:  # The same values under another name are another source.
@@ -92,11 +87,9 @@ class File:
             found.remarks.append(f"read from the names of folders: {quoted(found.partitions)}")
         if omitted:
             found.remarks.append(f"{quoted(omitted)} left out, as in the dataset's first import")
-        return cls(
-            *(file, format, label, arguments + found.hints, digest, stamp, headers),
-            *(found.attributes, found.remarks, omitted, index, found.gaps, found.lengths),
-            *(found.keys, found.partitions, found.implied),
-        )
+        arguments += found.hints
+        closed = replace(found, headers={}, readers={}, read_index=None)
+        return cls(file, format, label, arguments, digest, stamp, headers, omitted, index, closed)
 
     @contextmanager
     def open(self) -> Iterator[dict[str, Read]]:
@@ -129,11 +122,13 @@ class ArraySource:
 
     @property
     def remarks(self) -> list[str]:
-        return [remark for file in self.files for remark in file.remarks]
+        return [remark for file in self.files for remark in file.contents.remarks]
 
     def misalignments(self, arrays: Collection[str]) -> Iterator[str]:
         """Says why row i of one of these arrays may not belong with row i of another."""
-        files = [f for f in self.files if (f.headers.keys() - f.partitions.keys()) & {*arrays}]
+        files = [
+            f for f in self.files if (f.headers.keys() - f.contents.partitions.keys()) & {*arrays}
+        ]
         indexed = [file for file in files if file.index]
         for first, second in itertools.pairwise(indexed):
             if first.index != second.index:
@@ -147,8 +142,8 @@ class ArraySource:
                     f"{file.input} is shuffled, as its index shows, and another file has no index; "
                     "sort the table by its index, or drop that if their rows are in one order"
                 )
-        for first, second in itertools.pairwise(file for file in files if file.lengths):
-            if first.gaps != second.gaps:
+        for first, second in itertools.pairwise(file for file in files if file.contents.lengths):
+            if first.contents.gaps != second.contents.gaps:
                 yield (
                     f"{first.input} and {second.input} don't have the same rows of empty cells, "
                     "which are left out; write NA in those cells"
@@ -173,18 +168,18 @@ class ArraySource:
         owners: dict[str, list[tuple[bool, tuple[int, ...], int]]] = {}
         for number, file in enumerate(self.files):
             for name, header in file.headers.items():
-                claim = name not in file.partitions, header.shape[:1], number
+                claim = name not in file.contents.partitions, header.shape[:1], number
                 owners.setdefault(name, []).append(claim)
         return {name: max(claims)[-1] for name, claims in owners.items()}
 
     @property
     def attributes(self) -> dict[str, Any]:
         if len(self.files) == 1:
-            return self.files[0].attributes
+            return self.files[0].contents.attributes
         return {
             f"{file.label.name}.{name}": value
             for file in self.files
-            for name, value in file.attributes.items()
+            for name, value in file.contents.attributes.items()
         }
 
     @property
@@ -211,10 +206,15 @@ def join(files: Sequence[File], repeats: bool) -> list[ArraySource]:
     _require_named_columns(files)
 
     def complement(some: Sequence[File]) -> bool:
-        own = [file.headers.keys() - file.keys - file.partitions.keys() for file in some]
-        counts = Counter(itertools.chain(*own, {name for file in some for name in file.keys}))
+        own = [
+            file.headers.keys() - file.contents.keys - file.contents.partitions.keys()
+            for file in some
+        ]
+        counts = Counter(
+            itertools.chain(*own, {name for file in some for name in file.contents.keys})
+        )
         common = {name for name, count in counts.items() if count > 1}
-        partitions = {pair for file in some for pair in file.partitions.items()}
+        partitions = {pair for file in some for pair in file.contents.partitions.items()}
         if len(dict(partitions)) < len(partitions):
             return False
         return not common or (
@@ -268,10 +268,12 @@ def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
         return {header.shape[0] for header in file.headers.values() if header.shape}
 
     def aligned(file: File) -> File:
-        others = [other for other in files if file.lengths and rows(other) != rows(file)]
-        known = {n for other in others for n in (*rows(other), *other.lengths[:1])}
-        known |= {n for other in others for n in other.lengths if n == file.lengths[0]}
-        if lengths := known.intersection(file.lengths) - rows(file):
+        others = [other for other in files if file.contents.lengths and rows(other) != rows(file)]
+        known = {n for other in others for n in (*rows(other), *other.contents.lengths[:1])}
+        known |= {
+            n for other in others for n in other.contents.lengths if n == file.contents.lengths[0]
+        }
+        if lengths := known.intersection(file.contents.lengths) - rows(file):
             arguments = (*file.arguments, max(lengths))
             return File.inspect(file.input, file.format, file.label, arguments, True)
         return file
@@ -286,7 +288,10 @@ def _require_named_columns(files: Sequence[File]) -> None:
         re.sub(r"[0-9]+", "", file.label.name): file.input
         for file in files
         if file.format in (formats.TABLE, formats.PARQUET)
-        and all(re.fullmatch(r"[VX]?[0-9]+", name) for name in file.headers.keys() - file.implied)
+        and all(
+            re.fullmatch(r"[VX]?[0-9]+", name)
+            for name in file.headers.keys() - file.contents.implied
+        )
         and file.label.name not in file.headers
     }
     if len(numbered) > 1:

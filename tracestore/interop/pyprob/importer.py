@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -49,14 +49,9 @@ class PyprobImporter:
     """
 
     def __init__(
-        self, path: Location, *, drop_tags: Iterable[str] = (), unnamed_weights: str | None = None
+        self, path: Location, drop_tags: Collection[str] = (), unnamed_weights: str | None = None
     ) -> None:
-        if unnamed_weights not in (None, "keep", "drop"):
-            raise ValueError(f"unnamed_weights must be 'keep' or 'drop', not {unnamed_weights!r}")
-        self._unnamed_weights = unnamed_weights
-        self._drop_tags = frozenset(drop_tags)
-        if isinstance(drop_tags, str) or not all(isinstance(n, str) for n in self._drop_tags):
-            raise TypeError(f"drop_tags must be a list of names, not {drop_tags!r}")
+        self._drop_tags, self._unnamed_weights = drop_tags, unnamed_weights
         self._folder = local_path(path)
         self._files = files = list_files(self._folder)
         self._parts = [

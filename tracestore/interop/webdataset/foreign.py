@@ -15,9 +15,9 @@ import numpy as np
 from tracestore.damage import reporting_damage
 from tracestore.errors import UnstorableError
 from tracestore.interop import npy
-from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import read_up_to
 from tracestore.interop.optional import require
+from tracestore.interop.options import FieldSelection
 from tracestore.interop.webdataset import native
 from tracestore.interop.webdataset.tar import Sample
 from tracestore.interop.webdataset.text import decode_json, decode_text
@@ -44,8 +44,8 @@ class SampleDecoder:
         present, kept: The spellings of all that was met so far, and of what was kept.
     """
 
-    def __init__(self, choice: FieldSelection, integers: Collection[str] = ()) -> None:
-        self._choice, self._integers = choice, integers
+    def __init__(self, fields: FieldSelection, integers: Collection[str] = ()) -> None:
+        self._fields, self._integers = fields, integers
         self._room = 0
         self.present: set[str] = set()
         self.kept: set[str] = set()
@@ -54,7 +54,7 @@ class SampleDecoder:
         """Whether a member has to be read. An .npz may hold a chosen array, and the record of
         an exported sample has its weight."""
         name, extension = _split(suffix)
-        return extension == "npz" or suffix == native.RECORD or self._choice.keeps(suffix, name)
+        return extension == "npz" or suffix == native.RECORD or self._fields.keeps(suffix, name)
 
     def decode(self, sample: Sample) -> Trace:
         self._room = limits.TRACE_BYTES
@@ -66,9 +66,9 @@ class SampleDecoder:
             with reporting_damage(f"{sample.key}.{suffix}"):
                 if suffix == native.RECORD:
                     weight = native.weight_of(data)
-                    if not self._choice.keeps(suffix, _split(suffix)[0]):
+                    if not self._fields.keeps(suffix, _split(suffix)[0]):
                         continue
-                all_latent = self._choice.is_latent(suffix, _split(suffix)[0])
+                all_latent = self._fields.is_latent(suffix, _split(suffix)[0])
                 for spellings, value in self._values(suffix, data):
                     variable = self._variable(spellings, value, all_latent, _split(suffix)[1])
                     if variables.setdefault(variable.address, variable) is not variable:
@@ -101,8 +101,8 @@ class SampleDecoder:
         self, spellings: tuple[str, ...], value: Any, latent: bool, extension: str
     ) -> Variable:
         self.kept.update(spellings)
-        name, kind = self._choice.name(*spellings), TAG
-        if latent or self._choice.is_latent(*spellings):
+        name, kind = self._fields.name(*spellings), TAG
+        if latent or self._fields.is_latent(*spellings):
             kind = CONTROLLED
             if not isinstance(value, np.ndarray):
                 value = _numbers(value, extension in _CLASSES or address_of(name) in self._integers)
@@ -113,15 +113,15 @@ class SampleDecoder:
         return Variable(address_of(name), value, kind=kind, name=name)
 
     def _arrays(self, suffix: str, name: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
-        choice, prefix = self._choice, "" if name == "npz" else f"{name}."
-        whole = choice.keeps(suffix, name)
-        if choice.name(suffix, name) != name:
-            prefix = f"{choice.name(suffix, name)}."
+        fields, prefix = self._fields, "" if name == "npz" else f"{name}."
+        whole = fields.keeps(suffix, name)
+        if fields.name(suffix, name) != name:
+            prefix = f"{fields.name(suffix, name)}."
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             for array, entry in npy.entries(archive).items():
                 own = prefix + array
                 self.present.add(own)
-                if whole or choice.keeps(own):
+                if whole or fields.keeps(own):
                     self.kept.update((suffix, name))
                     self._spend(entry.file_size)
                     with reporting_damage(f"the array {array!r}"):

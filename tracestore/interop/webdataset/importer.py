@@ -10,8 +10,8 @@ from typing import Any
 
 from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError, TraceStoreError
-from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import digests_of
+from tracestore.interop.options import FieldSelection
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
@@ -33,9 +33,9 @@ class WebDatasetImporter:
         integers: The latents that the destination holds as int64, which they then remain.
     """
 
-    def __init__(self, listing: Listing, choice: FieldSelection, integers: Collection[str]) -> None:
+    def __init__(self, listing: Listing, fields: FieldSelection, integers: Collection[str]) -> None:
         self._integers = integers
-        self._shards, self._info, self._choice = listing.shards, listing.info, choice
+        self._shards, self._info, self._fields = listing.shards, listing.info, fields
         archives = Counter(file for shard in self._shards for file in shard.archives.values())
         [(file, times)] = archives.most_common(1)
         if times > 1:
@@ -53,7 +53,7 @@ class WebDatasetImporter:
                 self._digests[part] = checksummed_json.digest([digest, checksum])
             taken.add(digest)
         self.source = checksummed_json.digest(self._digests)
-        self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
+        self.options: dict[str, Any] = {"format": "webdataset", **fields.to_json()}
         self.metadata = listing.metadata
         self.counts = [shard.length for shard in self._shards]
         self._preview()
@@ -78,7 +78,7 @@ class WebDatasetImporter:
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
         origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
         traces = self._traces(
-            self._shards[part], foreign.SampleDecoder(self._choice, self._integers)
+            self._shards[part], foreign.SampleDecoder(self._fields, self._integers)
         )
         return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
@@ -86,28 +86,25 @@ class WebDatasetImporter:
         )
 
     def _preview(self) -> None:
-        choice, decoder, count = (
-            self._choice,
-            foreign.SampleDecoder(self._choice, self._integers),
-            0,
-        )
+        fields, count = self._fields, 0
+        decoder = foreign.SampleDecoder(fields, self._integers)
         for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
-            if (count := count + 1) == _PREVIEW or not choice.unmatched(decoder.kept):
+            if (count := count + 1) == _PREVIEW or not fields.unmatched(decoder.kept):
                 break
         if not count:
             raise TraceStoreError(
                 "the shards hold no samples; the members of one are named KEY.TYPE, as in 001.npy"
             )
-        choice.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
+        fields.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
 
     def _traces(self, shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Trace]:
-        choice, count, where = self._choice, 0, _where(shard)
+        fields, count, where = self._fields, 0, _where(shard)
         for sample in _samples(shard, decoder):
             count += 1
-            if choice.select or native.RECORD not in sample.members:
+            if fields.select or native.RECORD not in sample.members:
                 with reporting_damage(where):
                     trace = decoder.decode(sample)
-            elif choice.rename or choice.latents:
+            elif fields.rename or fields.latents:
                 raise ValueError(
                     f"{where} was exported by tracestore, and its traces come back as they were; "
                     "rename and latents apply only to members named with select (--select)"

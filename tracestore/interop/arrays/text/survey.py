@@ -62,8 +62,14 @@ def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> TextSurvey:
             contents.add(block)
     columns = contents.columns(is_text, remarks)
     return TextSurvey(
-        *(table, columns, rows.counts[Role.ROW], rows.counts[Role.EMPTY], rows.bookmarks),
-        *(contents.index(), tuple(rows.gaps), remarks + rows.remarks()),
+        table,
+        columns,
+        rows=rows.counts[Role.ROW],
+        empty=rows.counts[Role.EMPTY],
+        bookmarks=rows.bookmarks,
+        labels=contents.index(),
+        gaps=tuple(rows.gaps),
+        remarks=remarks + rows.remarks(),
     )
 
 

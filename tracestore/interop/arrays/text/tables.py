@@ -45,7 +45,7 @@ def open_table(
         text = TextFile(path, file.name.lower(), options)
         survey = found = survey or survey_table(text, is_text)
         reader = _PieceReader(text, survey, stack, keep_empty=length is not None)
-        contents = Contents(remarks=[*survey.remarks], index=lambda: found.labels)
+        contents = Contents(remarks=[*survey.remarks], read_index=lambda: found.labels)
         if length is None:
             length, contents.gaps, contents.hints = survey.rows, survey.gaps, (survey,)
             if survey.empty:
