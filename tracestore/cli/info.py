@@ -76,9 +76,8 @@ def _job_lines(label: str, job: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield label, f"{job['id']} {job['kind']}{details}"
     if proposal := job["options"].get("proposal"):
         yield "  proposal", str(proposal)
-    # A sort's own metadata is only that of its sources together.
-    for key in () if job["sources"] else ("tags", "metadata"):
-        if job[key]:
+    if not job["sources"]:  # The tags and metadata of a sort only repeat those of its sources.
+        for key in filter(job.get, ("tags", "metadata")):
             yield f"  {key}", json.dumps(job[key], ensure_ascii=False)
     for source in job["sources"]:
         yield from _job_lines("mapped from" if job["kind"] == "map" else "sorted from", source)

@@ -18,6 +18,8 @@ import xxhash
 from tracestore.errors import DatasetNotFoundError
 from tracestore.storage.fs import listing, patterns
 from tracestore.storage.fs.folder import is_url, local_path, refuse_pipe
+from tracestore.storage.fs.remote import open_url
+from tracestore.storage.fs.transfer import Remote
 from tracestore.storage.fs.urls import is_http, redact, split_query
 
 
@@ -94,8 +96,6 @@ class Input:
         """The size as stored, before any Content-Encoding is undone; None if it isn't told."""
         if not self.is_remote:
             return os.path.getsize(self.location)
-        from tracestore.storage.fs.transfer import Remote
-
         try:
             return Remote(self.location, self.storage_options).call(lambda fs, path: fs.size(path))
         except (FileNotFoundError, PermissionError):  # A URL may be signed for GET alone.
@@ -116,8 +116,6 @@ class Input:
         with ExitStack() as stack:
             try:
                 if self.is_remote:
-                    from tracestore.storage.fs.remote import open_url  # fsspec is slow to import.
-
                     file = stack.enter_context(open_url(self.location, self.storage_options))
                 else:
                     file = stack.enter_context(open(self.location, "rb"))

@@ -56,7 +56,7 @@ def to_parameters(site: Site, matrix: np.ndarray) -> list[np.ndarray]:
 
 
 def read_parameters(variables: VariableIndex, chosen: np.ndarray, site: Site) -> list[np.ndarray]:
-    """Returns the parameter arrays of the chosen variables of a batch, which have `site`'s forms."""
+    """Returns the parameter arrays of some variables of a batch, which have `site`'s forms."""
     matrix = variables.distributions(chosen, site)
     if site.notes_size:
         notes = b"".join(variables.contents(variable)[3] for variable in chosen)

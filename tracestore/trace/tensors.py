@@ -12,7 +12,7 @@ from tracestore.errors import UnstorableError
 from tracestore.trace import limits
 from tracestore.trace.forms import CARRIERS, Form
 
-_NAMES = {getattr(torch, name): name for name in CARRIERS if hasattr(torch, name)}
+_NAMES = {getattr(torch, name): name for name in CARRIERS}
 FLOAT_SCALAR: Form = ("tensor", "float32", ())
 _INTEGER_SCALAR: Form = ("tensor", "int64", ())
 _pack_float, _pack_integer = struct.Struct("<f").pack, struct.Struct("<q").pack

@@ -12,7 +12,7 @@ import torch
 
 from tracestore.errors import UnknownFamilyError, UnstorableError
 from tracestore.trace import forms
-from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
+from tracestore.trace.distributions.codecs import capture_distribution, restore_single
 from tracestore.trace.forms import Fields
 from tracestore.trace.rounding import RoundingCheck, largest_float
 from tracestore.trace.site import CONTROLLED, RESULT, TAG, Site, make_site
@@ -91,9 +91,8 @@ class Variable:
         """The distribution, or None if there was none or it was pruned."""
         if self._site.distribution is None:
             return None
-        rows = np.frombuffer(self._distribution, np.uint8)[None]
         try:
-            return restore_distribution(self._site.distribution, rows, None)
+            return restore_single(self._site.distribution, self._distribution)
         except UnknownFamilyError as error:
             raise UnknownFamilyError(f"{self.address!r}: {error}") from None
 

@@ -19,9 +19,8 @@ def length_chart(lengths: np.ndarray, counts: np.ndarray) -> str:
     low, span = int(lengths.min()), int(np.ptp(lengths)) + 1
     each = math.ceil(span / _MOST_BARS)
     shares = np.bincount((lengths - low) // each, counts) / counts.sum()
-    margin = (
-        max(9 - len(shares), 0) / 2
-    )  # Or a single length would be one bar as wide as the chart.
+    # Without a margin, a single length would be one bar as wide as the chart.
+    margin = max(9 - len(shares), 0) / 2
     slots = len(shares) + 2 * margin
     step = _round_step(shares.max() / 4)
     top = math.ceil(shares.max() / step - 1e-9) * step

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from tracestore.json_values import as_json
 from tracestore.trace import forms, limits
 
 #: The dtype of an array of strings.
@@ -157,19 +157,6 @@ class Contents:
         if self.headers.setdefault(name, header) is not header:
             raise ValueError(f"it has two arrays named {name!r}")
         limits.check_columns(len(self.headers))
-
-
-def as_json(value: Any) -> Any:
-    """Arrays as lists, and bytes as text. Raises TypeError or ValueError if there is no JSON."""
-    return json.loads(json.dumps(value, default=_plain))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode()
-    if hasattr(value, "tolist") and not isinstance(value, np.longdouble | np.clongdouble):
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} isn't a JSON value")
 
 
 def _field(read: Read, name: str, rows: Any) -> Any:

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError, UnstorableError
 from tracestore.interop import variable_arrays
-from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read
 from tracestore.interop.arrays.sources import ArraySource
 from tracestore.interop.options import ArrayRoles
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.json_values import as_json
 from tracestore.messages import quoted
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows

@@ -75,7 +75,7 @@ def export_file(
     with atomic.publishing(path) as temporary:
         engine.run(write, [temporary], lambda result: None)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # From a killed export.
-        atomic.remove(leftover)
+        leftover.unlink(missing_ok=True)
 
 
 def _source_of(path: Path, format: Format) -> str | None:

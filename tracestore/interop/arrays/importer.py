@@ -14,7 +14,7 @@ import torch
 
 from tracestore.errors import NotStackableError, TraceStoreError, UnstorableError
 from tracestore.interop.arrays import exported, formats
-from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read, as_json
+from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read
 from tracestore.interop.arrays.exported import WEIGHT
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.layout import (
@@ -30,6 +30,7 @@ from tracestore.interop.inputs import Input
 from tracestore.interop.options import ArrayRoles, ImportOptions
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.json_values import as_json
 from tracestore.messages import quoted
 from tracestore.simulate.recording.recorder import address_of
 from tracestore.storage import checksummed_json

@@ -52,9 +52,8 @@ class Process:
         self._first_memory, self._growth, self._next_look = 0, 0, 0.0
         try:
             self._launch(command, cwd, env)
-            if (
-                kind := self.ask(messages.HANDSHAKE).kind
-            ) is not messages.MessageKind.HANDSHAKE_RESULT:
+            kind = self.ask(messages.HANDSHAKE).kind
+            if kind is not messages.MessageKind.HANDSHAKE_RESULT:
                 raise self.failure(f"answered the handshake with {kind.name}")
         except BaseException as error:
             self._cleanup.close()

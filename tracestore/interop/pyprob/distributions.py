@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from tracestore.errors import UnknownFamilyError
 from tracestore.interop.pyprob.pickles import Array
-from tracestore.trace.distributions.codecs import capture_distribution, restore_distribution
+from tracestore.trace.distributions.codecs import capture_distribution, restore_single
 from tracestore.trace.distributions.extra_families import Mixture, ScaledBeta, TruncatedNormal
 from tracestore.trace.distributions.families import PLAIN
 from tracestore.trace.forms import Form
@@ -44,7 +43,7 @@ def to_torch(distribution: Any) -> Any:
     form, data = capture(distribution)
     if form[0] == "opaque":
         return distribution
-    return restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
+    return restore_single(form, data)
 
 
 def capture_numbers(value: Any) -> Captured:
@@ -84,10 +83,7 @@ def _truncated_normal(normal: Any) -> Captured:
 
 
 def _mixture(mixture: Any) -> Captured:
-    components = [
-        restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
-        for form, data in map(capture, mixture._distributions)
-    ]
+    components = [restore_single(*capture(each)) for each in mixture._distributions]
     return capture_distribution(Mixture(_tensor(mixture._probs), components, validate_args=False))
 
 

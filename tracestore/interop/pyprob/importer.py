@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import shlex
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tracestore.damage import reporting_damage
-from tracestore.errors import CorruptDatasetError, JobConflictError, UnstorableError
-from tracestore.interop.pyprob.copies import WEIGHT_TAG, require_new
+from tracestore.errors import (
+    CorruptDatasetError,
+    JobConflictError,
+    TraceStoreError,
+    UnstorableError,
+)
 from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
 from tracestore.interop.pyprob.pickles import PickleLoader, plain
 from tracestore.interop.pyprob.pruned import WeightSurvey, doubtful_variables, unnamed_weight
 from tracestore.interop.pyprob.shelves import open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.loading.dataset import OfflineDataset
 from tracestore.simulate.runner import warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
@@ -34,6 +41,7 @@ _PART_TRACES = 50_000
 _SURVEYED_TRACES = 128
 #: The option that says what the weights hold besides the inflation of controlled choices.
 _OTHER_WEIGHTS = "other weights"
+WEIGHT_TAG = "pyprob_log_weight"
 _WEIGHT_SITE = make_site(WEIGHT_TAG, WEIGHT_TAG, TAG, ("number", "float64", ()), None, ())
 
 
@@ -84,7 +92,7 @@ class PyprobImporter:
             for source, file in self._sample():
                 with suppress(Exception):  # The import itself reports it.
                     sample.append((self._convert(source, ()), file.origin))
-            require_new(sample, self._folder, destination)
+            _require_new(sample, self._folder, destination)
 
     def start(self, part: int) -> Start:
         file, indices = self._parts[part]
@@ -160,3 +168,31 @@ class PyprobImporter:
         own_weight = struct.pack("<d", float(plain(source.log_importance_weight)))
         variables.append(from_bytes(_WEIGHT_SITE, own_weight, b"", b""))
         return Trace(variables + result, weight)
+
+
+def _require_new(sample: Sequence[tuple[Trace, int]], source: Path, destination: Path) -> None:
+    """Raises if some traces of a source, each given with its origin, are there under other ids."""
+    origins = {_key(trace): origin for trace, origin in sample if _cannot_recur(trace)}
+    weights, found = {trace[WEIGHT_TAG] for trace, _ in sample}, []
+    with suppress(TraceStoreError):  # The import may be about to finish or restore the dataset.
+        if origins and WEIGHT_TAG in (held := OfflineDataset(destination)).addresses:
+            found = list(held.filter(where={WEIGHT_TAG: lambda weight: float(weight) in weights}))
+    for trace in found:
+        origin = origins.get(_key(trace))
+        if origin is not None and not str(trace.id).startswith(f"{origin:016x}"):
+            raise JobConflictError(
+                f"{destination} already holds traces of {source} from other files, so one of them "
+                "is a sorted copy of the other, or pyprob made both with one seed. Import only "
+                "one of the two, or import into another folder"
+            )
+
+
+def _key(trace: Trace) -> tuple[object, ...]:
+    return trace.variables_controlled, trace[WEIGHT_TAG]
+
+
+def _cannot_recur(trace: Trace) -> bool:
+    """Returns whether a trace has too many fractions for another run to repeat them by chance."""
+    values = (each.value for each in trace.variables if each.kind in ("controlled", "observed"))
+    floats = (each for each in values if torch.is_tensor(each) and each.is_floating_point())
+    return sum(int((each != each.round()).sum()) for each in floats) >= 2

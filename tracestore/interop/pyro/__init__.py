@@ -4,6 +4,6 @@ Importing this package also teaches tracestore the families that only Pyro has.
 """
 
 from tracestore.interop.pyro.csis import OfflineCSIS
-from tracestore.interop.pyro.traces import to_pyro_trace
+from tracestore.interop.pyro.sites import to_pyro_trace
 
 __all__ = ["OfflineCSIS", "to_pyro_trace"]

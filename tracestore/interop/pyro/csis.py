@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.infer import CSIS
 
 from tracestore.errors import TraceStoreError
-from tracestore.interop.pyro.traces import to_pyro_trace
+from tracestore.interop.pyro.sites import to_pyro_trace
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import OfflineDataset
 from tracestore.loading.held_out import require_held_out

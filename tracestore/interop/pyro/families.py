@@ -44,7 +44,7 @@ _PLAIN = {
 
 def equivalent(distribution: Any) -> Any:
     """A wrapper as the torch family that it wraps; any other distribution as it is."""
-    if type(distribution) is pd.InverseGamma and hasattr(td, "InverseGamma"):
+    if type(distribution) is pd.InverseGamma:
         return td.InverseGamma(distribution.concentration, distribution.rate, validate_args=False)
     family = _FAMILY_OF.get(type(distribution))
     return recast(distribution, family) if family else distribution

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyro.distributions as pd
 import torch
+from pyro import poutine
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.subsample_messenger import _Subsample
 
@@ -19,6 +20,7 @@ from tracestore.errors import UnknownFamilyError
 from tracestore.interop.pyro.families import to_pyro
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, UNCONTROLLED
+from tracestore.trace.trace import Trace
 from tracestore.trace.variable import Variable
 
 PLATE, FACTOR, DETERMINISTIC = "plate", "factor", "deterministic"
@@ -81,7 +83,29 @@ def to_variable(message: Any, address: str, prune: bool) -> Variable:
     return Variable(address, value, distribution, kind=kind, name=message["name"], notes=notes)
 
 
-def to_site(variable: Variable, name: str) -> dict[str, Any] | None:
+def to_pyro_trace(trace: Trace) -> poutine.Trace:
+    """What `poutine.trace(poutine.uncondition(model))` would have given, less params and inputs.
+
+    `poutine.replay` accepts it, and if it wasn't pruned its `log_prob_sum` is that of the run.
+    Sites go by their names, and repeats of a name by their addresses, such as "z#2".
+    """
+    if not isinstance(trace, Trace):
+        raise TypeError(
+            f"expected a tracestore.Trace, not a {type(trace).__name__}; "
+            "take one from dataset[index] or batch.traces"
+        )
+    converted = poutine.Trace()
+    for variable in trace.variables:
+        name = variable.name
+        if name is None or name in converted:
+            name = variable.address
+        if (site := _to_site(variable, name)) is not None:
+            converted.add_node(name, **site)
+    converted.add_node("_RETURN", name="_RETURN", type="return", value=trace.result)
+    return converted
+
+
+def _to_site(variable: Variable, name: str) -> dict[str, Any] | None:
     """The site as `poutine.trace(poutine.uncondition(model))` has it; None for a tag or result."""
     notes, value = variable.notes, variable.value
     settings = notes.get("pyro", {})

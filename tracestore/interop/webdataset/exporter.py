@@ -92,7 +92,7 @@ def export_shards(
     own = re.compile(rf"\.{re.escape(split)}-[0-9]+\.tar(\.gz)?\.[0-9a-f]+\.tmp")
     for leftover in folder.iterdir():
         if own.fullmatch(leftover.name):
-            atomic.remove(leftover)
+            leftover.unlink(missing_ok=True)
     return [shards.path(number) for number in range(len(shards))]
 
 

@@ -52,7 +52,10 @@ def of_folder(folder: Input, split: str | None) -> Listing | None:
             raise IncompleteDatasetError(
                 f"the export of {name!r} in {folder} is unfinished; run it again to finish it"
             )
-    for name in (INFO, "info.json", WDINFO, *[f"{split}/{WDINFO}"] * (split is not None)):
+    names = [INFO, "info.json", WDINFO]
+    if split is not None:
+        names.append(f"{split}/{WDINFO}")
+    for name in names:
         # Many a file is called info.json.
         if (info := folder / name).is_file() and (name != "info.json" or _has_splits(info)):
             return of_info(info, split)
@@ -167,7 +170,7 @@ def _roots(info: Input, root: str) -> list[Input]:
 def _find_shards(info: Input, roots: list[Input], names: list[str], keys: list[str]) -> list[Shard]:
     """Shards are under the root, or else once under each data key's folder in it."""
     for root in roots:
-        for folders in ([""], keys)[: 1 + bool(keys)]:
+        for folders in filter(None, [[""], keys]):
             places = {key: root / key for key in folders}
             if _resolve(info, names[0], places[folders[0]]).expand()[0].is_file():
                 columns = [
@@ -199,10 +202,12 @@ def _metadata(*folders: Input) -> dict[str, Any]:
 
 def _field(fields: dict[str, Any], name: str) -> Any:
     """A count under another spelling, such as numSamples, mustn't go unchecked."""
-    for key in () if name in fields else fields:
+    if name in fields:
+        return fields[name]
+    for key in fields:
         if re.sub(r"[\W_]", "", key.lower()) == name.replace("_", ""):
             return fields[key]
-    return fields.get(name)
+    return None
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -64,9 +64,9 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
 def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
     members = {RECORD}
     for site in sites:
-        members.update(
-            [_member(site, stems), *[PARAMETERS] * bool(variable_arrays.parameters(site))]
-        )
+        members.add(_member(site, stems))
+        if variable_arrays.parameters(site):
+            members.add(PARAMETERS)
     return sorted(members)
 
 

@@ -20,7 +20,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracestore.arguments import byte_size
-from tracestore.storage.fs.atomic import remove
 from tracestore.storage.shelf.connections import no_fork
 
 _DEFAULT_SIZE = "20GB"
@@ -117,7 +116,7 @@ class Cache:
                 return None
             file.truncate(item.size)
             if not self._evict(ahead) and ahead:
-                remove(part)
+                part.unlink(missing_ok=True)
                 file.close()
                 return None
         try:
@@ -127,7 +126,7 @@ class Cache:
                 fcntl.flock(file, fcntl.LOCK_SH)
                 os.replace(part, self._path(item))
         except BaseException:
-            remove(part)
+            part.unlink(missing_ok=True)
             file.close()
             raise
         return file
@@ -146,10 +145,10 @@ class Cache:
             with suppress(FileNotFoundError):
                 if file := _locked(self.path / name, "r+", fcntl.LOCK_EX | fcntl.LOCK_NB):
                     with file:
-                        remove(self.path / name)
+                        (self.path / name).unlink(missing_ok=True)
                     total -= size
         if total <= self.limit:
-            remove(self.path / ".overfull")
+            (self.path / ".overfull").unlink(missing_ok=True)
         elif not ahead:
             (self.path / ".overfull").touch()  # Waiting for room could be waiting for ever.
         return total <= self.limit

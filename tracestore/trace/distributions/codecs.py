@@ -158,6 +158,11 @@ def restore_distribution(
         ) from error
 
 
+def restore_single(form: Form, data: bytes) -> Any:
+    """Rebuilds one distribution from what `capture_distribution` returned for it."""
+    return restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
+
+
 class _NoCodec(Exception):
     """Carries the name of a nested class that has no codec."""
 

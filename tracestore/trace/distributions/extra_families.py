@@ -153,9 +153,8 @@ class Mixture(Distribution):
         return Mixture(self.probs.expand(*batch_shape, -1), self.components, validate_args=False)
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
-        return (self.probs.log() + _stack([_score(c, value) for c in self.components])).logsumexp(
-            -1
-        )
+        scores = _stack([_score(each, value) for each in self.components])
+        return (self.probs.log() + scores).logsumexp(-1)
 
     def sample(self, sample_shape: Any = ()) -> torch.Tensor:
         chosen = Categorical(self.probs, validate_args=False).sample(sample_shape)

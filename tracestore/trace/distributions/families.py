@@ -312,10 +312,13 @@ _HOLDERS = {family: type(name, (_Placed,), {}) for family, (name, _, _) in _PLAC
 def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
     """(class, stored name, encode, decode). Nothing is validated again: it was when recorded."""
     for name, fields in PLAIN.items():
-        if family := getattr(td, name, None):  # Older releases of torch lack a few.
-            build: Any = partial(_assemble, family) if name in _ELEMENTWISE else None
-            build = _decode_lkj if family is td.LKJCholesky else build
-            yield family, name, fields, build or partial(family, validate_args=False)
+        family = getattr(td, name)
+        if name in _ELEMENTWISE:
+            yield family, name, fields, partial(_assemble, family)
+        elif family is td.LKJCholesky:
+            yield family, name, fields, _decode_lkj
+        else:
+            yield family, name, fields, partial(family, validate_args=False)
     for family, fields in extra_families.FIELDS.items():
         yield family, family.__name__, fields, partial(family, validate_args=False)
     yield MultipleIndependent, "sbi.MultipleIndependent", "components", MultipleIndependent

@@ -18,7 +18,7 @@ import torch
 
 from tracestore.errors import UnstorableError
 from tracestore.trace import forms
-from tracestore.trace.distributions.codecs import added_codec, restore_distribution
+from tracestore.trace.distributions.codecs import added_codec, restore_single
 from tracestore.trace.forms import Form
 
 _FEWEST_ROWS, _MOST_TRIALS, _MOST_KNOWN = 7, 256, 1024
@@ -97,10 +97,7 @@ def _find(
 def _test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..., bool]:
     """Returns a test of whether the chosen rows come out right if some tensors are left whole."""
 
-    def build(form: Form, data: bytes) -> Any:
-        return restore_distribution(form, np.frombuffer(data, np.uint8)[None], None)
-
-    whole = build(form, data)
+    whole = restore_single(form, data)
     values, scores = whole.sample(), None
     with suppress(NotImplementedError, AttributeError):
         scores = whole.log_prob(values)[chosen]
@@ -122,7 +119,7 @@ def _test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..
             return own
 
         with suppress(Exception):
-            few = build(_with_arrays(form, take), b"".join(parts))
+            few = restore_single(_with_arrays(form, take), b"".join(parts))
             if few.sample().shape == values.shape:
                 return scores is None or torch.allclose(
                     few.log_prob(values), scores, rtol=1e-3, atol=1e-3, equal_nan=True

@@ -53,7 +53,9 @@ class ColumnContents:
 
     def add(self, block: Sequence[Record]) -> None:
         enough = min(_ENOUGH, count_rows(block))
-        watched = [*self._unnamed, *self._copies, *self._copies.values(), *[0] * bool(self._labels)]
+        watched = [*self._unnamed, *self._copies, *self._copies.values()]
+        if self._labels:
+            watched.append(0)
         if not watched and not self._undecided(enough):
             return
         # The first rows decide most columns, so the others are spared a look at every cell.

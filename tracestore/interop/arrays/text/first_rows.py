@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from operator import length_hint
 from typing import NamedTuple
@@ -11,16 +12,20 @@ from typing import NamedTuple
 from tracestore.interop.arrays.text.files import Line, TextFile
 from tracestore.interop.arrays.text.numbers import is_number, is_truth
 from tracestore.interop.arrays.text.rows import (
+    COMMENT_MARKS,
     SPREADSHEET_ERROR,
     bad_quotes,
     filled,
     has_comment_mark,
     split,
 )
-from tracestore.interop.arrays.text.separators import find_separator, require_few_cells
+from tracestore.trace import limits
 
 #: The header is looked for in so many lines and comments, or in fewer lines if they are long.
 _LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
+#: A comma comes last, since it may be a decimal mark.
+_SEPARATORS = "\t;|,"
+_CELLS = 20  # So many cells of a line are looked at.
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 
@@ -57,7 +62,7 @@ def first_rows(file: TextFile) -> tuple[str, list[TextRow]]:
         separator, lines = separator or declared[1], lines[1:]
     if not lines:
         raise ValueError("it is empty")
-    separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
+    separator = separator or _find_separator(file, [text.lstrip(" ") for _, text in lines])
     return separator, _split_rows(lines, separator)
 
 
@@ -81,7 +86,7 @@ def _first_lines(file: TextFile) -> list[Line]:
 
 def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
     for number, text in lines:
-        require_few_cells(number, text, separator)
+        _require_few_cells(number, text, separator)
     rows: list[TextRow] = []
     left = iter(lines)
     for number, text in left:
@@ -107,3 +112,53 @@ def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
     if not rows:
         raise ValueError("it is empty")
     return rows
+
+
+def _find_separator(file: TextFile, lines: Sequence[str]) -> str:
+    """Returns the separator that splits all lines alike, or else the one that finds most numbers.
+
+    A space stands for any run of spaces and tabs. A table of one column gets a tab.
+    """
+    options = file.options
+    text = "\n".join(line.strip("\r\n") for line in lines if not line.startswith(COMMENT_MARKS))
+    candidates = _SEPARATORS if options.decimal != "," or '"' in text else _SEPARATORS[:-1]
+    text = re.sub(r'"([^"]*)"', lambda match: "0" if is_number(match[1]) else "x", text)
+    texts = text.split("\n") if text else list(lines)
+    spaced = (
+        not options.header
+        or lines[0].startswith("# ")
+        or {"csv", "tsv"}.isdisjoint(file.name.split("."))
+    )
+    scores = {
+        separator: _score_split([t.split(separator, _CELLS) for t in texts])
+        for separator in candidates
+    }
+
+    # Words are split at spaces only where no other separator is in sight.
+    def at_spaces(text: str) -> list[str]:
+        cells = text.split(None, _CELLS)
+        free = spaced and not any(separator in text for separator in candidates)
+        return cells if free or all(map(is_number, cells[:_CELLS])) else [text]
+
+    scores[" "] = _score_split(list(map(at_spaces, texts)))
+    best = max(scores, key=scores.__getitem__)
+    alone = [t for t in map(str.strip, texts) if is_number(t) and not {*t} & {" ", *candidates}]
+    if scores[best] > (False, sum(len(cell) + 1 for cell in alone)):
+        return best
+    in_header = (separator for separator in candidates if separator in texts[0])
+    return "\t" if alone else next(in_header, " " if spaced else "\t")
+
+
+def _score_split(rows: list[list[str]]) -> tuple[bool, int]:
+    """Returns whether all rows have one length, and how many characters their numbers take."""
+    cells = (cell.strip() for row in rows if len(row) > 1 for cell in row[:_CELLS])
+    alike = len({*map(len, rows)}) == 1 and len(rows[0]) > 1
+    return alike, sum(len(cell) + 1 for cell in cells if is_number(cell))
+
+
+def _require_few_cells(number: int, line: str, separator: str) -> None:
+    if len(line.split(None if separator == " " else separator, limits.COLUMNS)) > limits.COLUMNS:
+        raise ValueError(
+            f"line {number} has over {limits.COLUMNS:,} cells, the limit for a table; "
+            "save such wide data as .npy or HDF5"
+        )

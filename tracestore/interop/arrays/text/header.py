@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,8 +13,17 @@ from tracestore.interop.arrays.text.files import TextFile
 from tracestore.interop.arrays.text.first_rows import TextRow, first_rows
 from tracestore.interop.arrays.text.numbers import is_truth, is_word, without_digits
 from tracestore.interop.arrays.text.rows import TableLayout, filled
-from tracestore.interop.arrays.text.units import are_units
 
+_UNIT_SYMBOL = r"[pnuµμmcdhkMGT]?(m|s|g|l|L|A|K|N|V|W|J|T|Hz|Pa|eV|mol|rad|bar|pc|yr|Jy|Ω|B|Wh)"
+_UNIT_NAME = (
+    r"(?i:(sec|second|min|minute|hr|hour|day|week|month|year|deg|degree|radian|met(er|re)|count"
+    r"|unit|percent|mile|lb|volt)s?|h|d|ft|in|au|a\.u\.|arb\.?|mag|msun|db|ppm|rpm|psi|kelvin"
+    r"|deg ?[cf]|usd|eur|none|unitless|dimensionless|1)"
+)
+_UNIT_FACTOR = rf"({_UNIT_SYMBOL}|{_UNIT_NAME}|°[CF]?|[%‰$€Å])(\^?-?\d|[²³])?"
+_UNIT = re.compile(rf"[-=\u2013\u2014]*|\[.*\]|\(.*\)|{_UNIT_FACTOR}([/*·. ]{_UNIT_FACTOR}){{0,5}}")
+#: These stand for no unit, but just as well for no value.
+_NO_UNIT = re.compile(r"[-\u2013\u2014]|none|1", re.IGNORECASE)
 #: What a program may write in place of a number, and no one would call a column.
 _FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
 
@@ -170,7 +179,7 @@ class _Head:
         if 0 not in self.numeric and not row.cells[0] and {*row.cells} == {"", "-"}:
             return True  # A failed run would have its label.
         columns = (n for n in self.numeric if not self._is_text(header.cells[n]))
-        return row.cells[0] != "1" and are_units([row.cells[n] for n in columns if row.cells[n]])
+        return row.cells[0] != "1" and _are_units([row.cells[n] for n in columns if row.cells[n]])
 
     def _is_tagged(self, row: TextRow) -> bool:
         """Says whether a whole line of words has a name that the user has given."""
@@ -277,3 +286,9 @@ def _orders(row: TextRow) -> set[str]:
         "long": monotonic and len(steps) > 6,
     }
     return {order for order, holds in orders.items() if holds}
+
+
+def _are_units(cells: Sequence[str]) -> bool:
+    """Says whether at least half of some cells are units, of which one can't be a value."""
+    units = [cell for cell in cells if _UNIT.fullmatch(cell)]
+    return not all(map(_NO_UNIT.fullmatch, units)) and 2 * len(units) >= len(cells)

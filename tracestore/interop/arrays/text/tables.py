@@ -57,7 +57,8 @@ def open_table(
             )
         if not options.header:
             width = len(survey.columns)
-            contents.add(UNNAMED, (length, width)[: 1 + (width > 1)], "float64", reader.matrix)
+            shape = (length, width) if width > 1 else (length,)
+            contents.add(UNNAMED, shape, "float64", reader.matrix)
         for position, column in survey.columns.items():
             if options.header:
                 dtype, read = (TEXT, reader.text) if column.text else ("float64", reader.numbers)
