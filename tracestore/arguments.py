@@ -1,4 +1,4 @@
-"""Checks of the arguments that many functions share."""
+"""Checks the kinds of argument that many functions take: counts, timeouts and sizes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LIMITS = {"num_traces_per_file": limits.SHELF_TRACES}
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
-    """Returns `value` as an int, or raises an error that names the argument."""
+    """Returns an argument as an int. Raises, naming it, if it is no integer or is out of range."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
@@ -37,7 +37,7 @@ def timeout_seconds(timeout: Any) -> float | None:
 
 
 def byte_size(name: str, value: int | float | str) -> int:
-    """Reads a number of bytes, or a text such as "512MB" or "2GiB"."""
+    """Returns an argument in bytes. It may be a number, or text such as "512MB" or "2GiB"."""
     if isinstance(value, str):
         text = value.strip().upper().removesuffix("B")
         base = 1024 if text.endswith("I") else 1000

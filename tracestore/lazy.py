@@ -1,7 +1,7 @@
-"""A cached property without a lock, as Python has it from 3.12 on.
+"""Provides a `cached_property` without a lock, like the one in Python 3.12.
 
-Before that, one lock serves every instance of a class. A reader that waits for a download would
-hold it against the downloading thread, and a fork could leave it held for ever in a worker.
+In Python 3.11, one lock serves every instance of a class. A reader that waits for a download would
+block the downloading thread with it, and a fork could leave it locked for ever in a worker.
 """
 
 from __future__ import annotations

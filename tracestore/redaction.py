@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import re
 
-# Text or bytes as `repr` writes them. A description that was shortened may end within one.
+# Matches a string or bytes literal as `repr` writes it. In a description that was shortened, the
+# last literal may lack its closing quote.
 _LITERAL = re.compile(r"""b?(['"])(?:\\.|(?!\1)[^\\])*?(?:(\1)|\\?(?=\.\.\. [0-9a-f]{16}\)?$))""")
 _FOLDERS = re.compile(r"(?<![\w/.*])(?:file://|~\w*)?/(?:[^\s/'\"]+(?: [^\s/'\"]+)?/)+")
 
 
 def without_text(description: str) -> str:
-    """Replaces each quoted text in the description of a call or a value by a digest.
+    """Replaces each string literal in the description of a call or a value by a digest.
 
-    So `f(3, key='secret')` becomes `f(3, key=<text 1a2b...>)`. Applying it twice changes nothing.
+    For example, `f(3, key='secret')` becomes `f(3, key=<text 1a2b...>)`. A second call changes
+    nothing.
     """
 
     def replacement(literal: re.Match[str]) -> str:

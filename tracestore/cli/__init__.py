@@ -1,1 +1,1 @@
-"""The commands, and all that they print."""
+"""Implements the command line. Nothing outside this package prints or uses colour."""

@@ -1,4 +1,4 @@
-"""tracestore check"""
+"""Implements `tracestore check`, which finds out why a loader hangs or is slow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from tracestore.cli import console, options
-from tracestore.cli.stages import Reading, Stages
+from tracestore.cli.stages import StageResult, Stages
 from tracestore.errors import TraceStoreError
 from tracestore.jobs.executors.supervision import ChildResult, supervise
 from tracestore.storage.fs.folder import is_url
@@ -22,7 +22,7 @@ from tracestore.storage.fs.folder import is_url
 _SHAPES_SHOWN = 12
 _SMALL_SUB_BATCH = 2
 _NETWORK = "the store is unreachable or overloaded; check the URL, the endpoint and the network"
-#: By what an error is or says, the most specific first.
+#: The likely cause of an error, by its class or a phrase in its message. The first match wins.
 _CAUSES = {
     "DatasetNotFoundError": "the path or URL isn't that of a dataset's folder",
     "CorruptDatasetError": "files are damaged or missing; `tracestore verify` lists them",
@@ -83,7 +83,7 @@ def check(
     stages = Stages(
         path, batch_size, batches, timeout / 2, stream, multiprocessing_context, opening
     )
-    readings: dict[str, Reading] = {}
+    results: dict[str, StageResult] = {}
     warnings: dict[str, None] = {}
     failure = None
     for name, work in _plan(stages, num_workers):
@@ -93,30 +93,32 @@ def check(
             problem, cause = _diagnose(name, outcome, timeout, is_url(path))
             failure = {"stage": name, "problem": problem, "cause": cause}
             break
-        readings[name] = outcome.result
+        results[name] = outcome.result
         if not as_json:
             console.say(_describe(outcome.result), f"{name + ':':<8}", "green")
-    notes = [*list(warnings)[-3:], *_advice(readings, stages, num_workers)]
+    notes = [*list(warnings)[-3:], *_advice(results, stages, num_workers)]
     if as_json:
-        done = {name: asdict(reading) for name, reading in readings.items()}
+        done = {name: asdict(result) for name, result in results.items()}
         report = {"ok": not failure, "stages": done, "failure": failure, "notes": notes}
         print(json.dumps(report, indent=2))
     else:
-        _show(readings, notes, failure)
+        _show(results, notes, failure)
     if failure:
         raise TraceStoreError(f"the {failure['stage']} stage failed: {failure['problem']}")
 
 
 def _plan(stages: Stages, workers: int) -> Iterator[tuple[str, Any]]:
+    """Yields the name and the function of each stage, in the order in which they run."""
     yield "raw", stages.raw
-    importlib.import_module("tracestore.loading.loader")  # Once, and outside the time limits.
+    # Importing torch is slow, so it is done once here, outside the stages' time limits.
+    importlib.import_module("tracestore.loading.loader")
     yield "loader", partial(stages.loader, 0)
     if workers:
         yield "workers", partial(stages.loader, workers)
 
 
 def _diagnose(stage: str, outcome: ChildResult, timeout: float, remote: bool) -> tuple[str, str]:
-    """What went wrong, and its likely cause."""
+    """Returns what went wrong in a failed stage, and its likely cause."""
     if outcome.error is not None:
         kinds, message = outcome.error
         found = (cause for sign, cause in _CAUSES.items() if sign in kinds or sign in message)
@@ -143,15 +145,15 @@ def _diagnose(stage: str, outcome: ChildResult, timeout: float, remote: bool) ->
     return problem, "a loader reads the keys of every unsorted shelf; sort them, or try --stream"
 
 
-def _advice(readings: dict[str, Reading], stages: Stages, workers: int) -> Iterator[str]:
-    """Why a loader that works may still be slow."""
-    if (alone := readings.get("loader")) is None:
+def _advice(results: dict[str, StageResult], stages: Stages, workers: int) -> Iterator[str]:
+    """Yields the reasons why a loader that works may still be slow."""
+    if (alone := results.get("loader")) is None:
         return
-    if not readings["raw"].is_sorted and not stages.stream:
+    if not results["raw"].is_sorted and not stages.stream:
         yield "the dataset isn't sorted; `tracestore sort` makes it quicker to open and to read"
     if stages.batch_size / (alone.sub_batches or 1) < min(_SMALL_SUB_BATCH, stages.batch_size):
         yield "few traces share a structure; by_address() and packed() suit them, not sub_batches"
-    if (together := readings.get("workers")) is None:
+    if (together := results.get("workers")) is None:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if cores and workers > cores:
@@ -160,17 +162,19 @@ def _advice(readings: dict[str, Reading], stages: Stages, workers: int) -> Itera
         yield "the loader is quicker without workers: sending a batch costs more than reading it"
 
 
-def _describe(reading: Reading) -> str:
-    text = f"{reading.traces:,} traces, the first after {reading.first_seconds:.2f} s"
-    if reading.traces_per_second is not None:
-        text += f", then {reading.traces_per_second:,.0f} a second"
-    if reading.sub_batches is not None:
-        text += f", {reading.sub_batches:.1f} sub-batches a batch"
+def _describe(result: StageResult) -> str:
+    text = f"{result.traces:,} traces, the first after {result.first_seconds:.2f} s"
+    if result.traces_per_second is not None:
+        text += f", then {result.traces_per_second:,.0f} a second"
+    if result.sub_batches is not None:
+        text += f", {result.sub_batches:.1f} sub-batches a batch"
     return text
 
 
-def _show(readings: dict[str, Reading], notes: list[str], failure: dict[str, str] | None) -> None:
-    shapes = list(readings.get("loader", Reading()).shapes.items())
+def _show(
+    results: dict[str, StageResult], notes: list[str], failure: dict[str, str] | None
+) -> None:
+    shapes = list(results.get("loader", StageResult()).shapes.items())
     for address, shape in shapes[:_SHAPES_SHOWN]:
         console.say(f"{address} {shape}", "shape:  ")
     if len(shapes) > _SHAPES_SHOWN:

@@ -1,4 +1,4 @@
-"""Printing: bars and colour on a terminal, plain lines in a log."""
+"""Prints the commands' output: bars and colour on a terminal, and plain lines in a log."""
 
 from __future__ import annotations
 
@@ -19,19 +19,22 @@ _LOG_SECONDS = 10
 
 
 def say(text: object, label: str = "", colour: str | None = None) -> None:
-    """A line of a command's result."""
+    """Prints one line of a command's result to stdout, after an optional coloured label."""
     _write(sys.stdout, text, label, colour)
 
 
 def complain(text: object, label: str = "error:", colour: str = "red") -> None:
+    """Prints one line of an error or a warning to stderr, after a coloured label."""
     _write(sys.stderr, text, label, colour)
 
 
 def holding_text(traces: int, shelves: int) -> str:
+    """Returns a phrase such as "2,000 traces in 1 shelf"."""
     return f"{counted(traces, 'trace')} in {counted(shelves, 'shelf', 'shelves')}"
 
 
 def size_text(size: float) -> str:
+    """Formats a number of bytes in decimal units, as in "1.5 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
@@ -41,7 +44,7 @@ def size_text(size: float) -> str:
 
 @contextmanager
 def progress(verb: str) -> Iterator[Progress]:
-    """Shows the traces done, their rate and the time left."""
+    """Yields a function `(done, total)` that shows progress on stderr, labelled with `verb`."""
     display = _ProgressBar(verb) if sys.stderr.isatty() else _ProgressLog(verb)
     with closing(display):
         yield display.update

@@ -1,4 +1,4 @@
-"""tracestore import and tracestore export"""
+"""Implements `tracestore import` and `tracestore export`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tracestore.cli.outcome import report_outcome
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """Parses the values of a repeatable KEY=VALUE flag into a dict."""
     renamed: dict[str, str] = {}
     for text in texts:
         old, _, new = text.partition("=")

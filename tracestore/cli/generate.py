@@ -1,4 +1,4 @@
-"""tracestore generate"""
+"""Implements `tracestore generate`, including the import of the user's model."""
 
 from __future__ import annotations
 
@@ -82,7 +82,8 @@ def generate(
         raise click.UsageError("give one model, as FILE.py:FUNCTION or with --ppx, and then DIR")
     model, destination = given[0], local_path(path)
     with ExitStack() as stack:
-        stack.enter_context(WorkingDirectory().entered())  # Importing the model may change it.
+        # Importing the model may change the working directory.
+        stack.enter_context(WorkingDirectory().entered())
         threads = native_threads()
         function = _load(model, by_value=scheduler is not None) if models else _program(model)
         if workers <= 1 and native_threads() - threads:
@@ -90,7 +91,8 @@ def generate(
             stack.enter_context(without_forks())
         call, handler = (function, tuple(args or ()), kwargs or {}), handler_for(prior_inflation)
         simulator = ModelRunner(*call, handler, prune, max_length, tags or {})
-        stack.callback(flush_files, *simulator.roots)  # This process is a fork.
+        # This process is a fork, and exits without flushing the files that the model has open.
+        stack.callback(flush_files, *simulator.roots)
         with options.engine("generating", workers, scheduler) as engine:
             engine.isolate = _can_isolate(simulator)
             try:
@@ -101,7 +103,7 @@ def generate(
 
 
 def _can_isolate(simulator: ModelRunner) -> bool:
-    """A model that can't move to a child process runs in this one, where a crash ends the job."""
+    """Returns whether the model can run in a child process, where a crash doesn't end the job."""
     try:
         simulator.check_parallel()
         return can_fork() or bool(dumps(simulator))
@@ -116,6 +118,7 @@ def _program(command: str) -> Any:
 
 
 def _load(reference: str, by_value: bool) -> Any:
+    """Imports the model that FILE.py:NAME or MODULE:NAME names, and instantiates it if a class."""
     place, _, name = reference.rpartition(":")
     if not place or not name:
         raise click.UsageError(f"give the model as FILE.py:FUNCTION, not {reference!r}")
@@ -144,10 +147,11 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(place: str, by_value: bool) -> ModuleType:
-    """Imports a file as Python would run it, with its neighbours importable, but not as `__main__`.
+    """Imports a file as a module, with its folder on `sys.path` as when Python runs it.
 
-    Workers on other machines lack the file, and get its code by value. Local ones import it, so
-    that its globals may be things that can't be pickled, such as a native library.
+    With `by_value`, its code is pickled for the workers, since those on other machines lack the
+    file. Otherwise workers import it, so its globals may be things that can't be pickled, such as a
+    native library.
     """
     path = Path(place).expanduser().resolve()
     sys.path.insert(0, str(path.parent))

@@ -1,4 +1,4 @@
-"""tracestore info"""
+"""Implements `tracestore info`, which summarizes a dataset."""
 
 from __future__ import annotations
 

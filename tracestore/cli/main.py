@@ -1,4 +1,4 @@
-"""The entry points. Whatever goes wrong ends as one line and a non-zero exit."""
+"""Defines the programs' entry points. Any failure ends as one line and a non-zero status."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _COMMANDS = {
 
 
 class _Commands(click.Group):
+    """A click group that imports a command's module only when the command is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -59,8 +61,11 @@ def commands() -> None:
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def _watched(arguments: Sequence[str]) -> int:
-    """Runs a command in a child process. Native code that exits while the model is imported, as
-    Fortran's STOP does with status 0, could otherwise pass for success."""
+    """Runs a command in a child process, and fails if that process ends before the command.
+
+    Native code can exit while the model is being imported, as Fortran's STOP does with status 0.
+    That would otherwise look like success.
+    """
     with closing(Child(_run_in_child, Warned.issue)) as child:
         child.ask(arguments)
         try:
@@ -78,11 +83,13 @@ def _run_in_child(arguments: Sequence[str], tell: object) -> int:
 
 
 def main() -> NoReturn:
+    """Runs the `tracestore` program."""
     command = _watched if sys.argv[1:2] == ["generate"] else commands
     _as_program(command, "tracestore", sys.argv[1:] or ["--help"])
 
 
 def sort_main() -> NoReturn:
+    """Runs the `sort_dataset` program, which is the same as `tracestore sort`."""
     _as_program(_load("sort"), "sort_dataset", sys.argv[1:])
 
 
@@ -112,6 +119,8 @@ def run(
 
 
 class _Signalled(BaseException):
+    """Raised on SIGINT or SIGTERM, so that the command cleans up before it exits."""
+
     def __init__(self, number: int) -> None:
         self.signal = signal.Signals(number)
 
@@ -141,7 +150,7 @@ def _stop(number: int, frame: Any) -> NoReturn:
 
 
 def _unraisable(failure: Any) -> None:
-    """Python drops an exception in a finalizer, so a signal that lands in one is sent again."""
+    """Raises a signal again if it arrived in a finalizer, where Python drops exceptions."""
     if isinstance(stop := failure.exc_value, _Signalled):
         signal.signal(signal.SIGALRM, lambda number, frame: _stop(stop.signal, frame))
         signal.setitimer(signal.ITIMER_REAL, _RESEND_SECONDS)
@@ -150,12 +159,13 @@ def _unraisable(failure: Any) -> None:
 
 
 def _as_program(command: click.Command, name: str, arguments: Sequence[str]) -> NoReturn:
+    """Installs the handlers for signals and warnings, runs a command, and exits."""
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     sys.unraisablehook = _unraisable
     _set_up_output()
     status = run(arguments, command, name)
-    # Python takes a while to exit, and there is nothing left to unwind.
+    # Python takes a while to exit. Nothing is left to clean up, so a signal may end it at once.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.exit(status)

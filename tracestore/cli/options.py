@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Defines the flags that several commands share, and builds the objects that they describe."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from tracestore.storage.store import Store
 
 
 class Json(click.ParamType):
+    """The type of a flag whose value is JSON text for a `kind`, which is list or dict."""
+
     name = "json"
 
     def __init__(self, kind: type) -> None:
@@ -45,7 +47,7 @@ scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Das
 
 @contextmanager
 def engine(verb: str, workers: int, scheduler: str | None = None) -> Iterator[Engine]:
-    """What `--workers` and `--scheduler` ask for, with a progress display."""
+    """Yields the engine that `--workers` and `--scheduler` ask for, with a progress display."""
     with ExitStack() as stack:
         client = None if scheduler is None else stack.enter_context(_dask_client()(scheduler))
         yield Engine(workers, client, stack.enter_context(console.progress(verb)))

@@ -1,4 +1,4 @@
-"""The last line of a command that wrote to a dataset."""
+"""Prints the closing lines of a command that wrote to a dataset."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tracestore.storage.manifest.totals import Totals
 
 
 def report_outcome(path: str) -> None:
+    """Prints what a dataset now holds, its failed runs and weights, and what is unfinished."""
     found = scan_folder(LocalFolder(path))
     shelves = [entry for job in found.finished for entry in job.shelves or ()]
     if shelves:

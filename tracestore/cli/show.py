@@ -1,4 +1,4 @@
-"""tracestore show"""
+"""Implements `tracestore show`, which prints one trace."""
 
 from __future__ import annotations
 

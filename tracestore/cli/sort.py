@@ -1,4 +1,4 @@
-"""tracestore sort"""
+"""Implements `tracestore sort`, which merges datasets into a sorted one."""
 
 from __future__ import annotations
 

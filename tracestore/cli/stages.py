@@ -1,4 +1,4 @@
-"""The ways in which `tracestore check` reads a dataset. Each adds one layer to the one before."""
+"""Implements the stages of `tracestore check`. Each reads through one more layer of code."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ _SHELVES = 8
 
 
 @dataclass
-class Reading:
-    """
+class StageResult:
+    """Holds what one stage measured.
+
     Attributes:
-        first_seconds: From the start, opening included, to the first block or batch.
-        traces_per_second: After that; None if there was no second one.
-        sub_batches: How many a batch has, on average.
-        shapes: Of the first batch's latents and observations, by address.
+        traces: The number of traces that were read.
+        first_seconds: The time to the first block or batch, including opening the dataset.
+        traces_per_second: The rate after the first block or batch, or None if there was only one.
+        sub_batches: The mean number of sub-batches in a batch.
+        shapes: The dtype and shape of each latent and observation in the first batch, by address.
     """
 
     traces: int = 0
@@ -40,10 +42,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class Stages:
-    """
+    """Runs the stages on one dataset. Each method reports its current step by calling `doing`.
+
     Attributes:
-        seconds: After so long a stage stops reading, so that a slow one isn't taken for a hang.
-        opening: Keyword arguments for the dataset.
+        batches: The number of batches that each stage reads.
+        seconds: A stage stops reading after this time, so that a slow one isn't taken for a hang.
+        stream: Whether to load through a `TraceStream`.
+        opening: The keyword arguments for opening the dataset.
     """
 
     path: str
@@ -54,35 +59,36 @@ class Stages:
     start_method: str | None
     opening: dict[str, Any] = field(repr=False)
 
-    def raw(self, doing: Doing) -> Reading:
-        """Blocks from some shelves across the dataset, checksummed and decoded without torch."""
-        reading = Reading()
-        return self._measure(reading, self._blocks(reading, doing))
+    def raw(self, doing: Doing) -> StageResult:
+        """Reads, checks and decodes blocks from a few shelves across the dataset, without torch."""
+        result = StageResult()
+        return self._measure(result, self._blocks(result, doing))
 
-    def loader(self, workers: int, doing: Doing) -> Reading:
-        reading = Reading()
-        return self._measure(reading, self._batches(reading, workers, doing))
+    def loader(self, workers: int, doing: Doing) -> StageResult:
+        """Reads batches through `make_loader`, with this many worker processes."""
+        result = StageResult()
+        return self._measure(result, self._batches(result, workers, doing))
 
-    def _measure(self, reading: Reading, counts: Iterator[int]) -> Reading:
+    def _measure(self, result: StageResult, counts: Iterator[int]) -> StageResult:
         began, first = time.monotonic(), 0
         for count in counts:
-            reading.traces += count
+            result.traces += count
             elapsed = time.monotonic() - began
             if not first:
-                first, reading.first_seconds = count, elapsed
+                first, result.first_seconds = count, elapsed
             else:
-                later = max(elapsed - reading.first_seconds, 1e-9)
-                reading.traces_per_second = (reading.traces - first) / later
+                later = max(elapsed - result.first_seconds, 1e-9)
+                result.traces_per_second = (result.traces - first) / later
             if elapsed > self.seconds:
                 break
-        return reading
+        return result
 
-    def _blocks(self, reading: Reading, doing: Doing) -> Iterator[int]:
+    def _blocks(self, result: StageResult, doing: Doing) -> Iterator[int]:
         doing("opening the dataset")
         store = open_store(self.path, **self.opening)
         if not store.count:
             raise TraceStoreError(f"{store.location} holds no traces")
-        reading.is_sorted = store.is_sorted
+        result.is_sorted = store.is_sorted
         shelves = store.shelves[:: -(-len(store.shelves) // _SHELVES)]
         for shelf in shelves:
             doing(f"reading {shelf.location}")
@@ -93,7 +99,7 @@ class Stages:
                 if (left := left - rows.count) <= 0:
                     break
 
-    def _batches(self, reading: Reading, workers: int, doing: Doing) -> Iterator[int]:
+    def _batches(self, result: StageResult, workers: int, doing: Doing) -> Iterator[int]:
         import torch
 
         from tracestore.loading.dataset import OfflineDataset
@@ -102,7 +108,8 @@ class Stages:
 
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
         doing("opening the dataset")
-        alone: dict[str, Any] = {"rank": 0, "world_size": 1}  # Whatever a launcher has set.
+        # These override what a launcher such as torchrun has set.
+        alone: dict[str, Any] = {"rank": 0, "world_size": 1}
         options: dict[str, Any] = {"num_workers": workers, "persistent_workers": False}
         options["multiprocessing_context"] = self.start_method
         if self.stream:
@@ -119,8 +126,8 @@ class Stages:
             for sub in batch.sub_batches:
                 sub.latents()
                 sub_batches += 1
-            reading.sub_batches = sub_batches / number
-            reading.shapes = reading.shapes or _shapes(batch)
+            result.sub_batches = sub_batches / number
+            result.shapes = result.shapes or _shapes(batch)
             yield len(batch)
 
 

@@ -1,4 +1,4 @@
-"""tracestore verify and tracestore repair"""
+"""Implements `tracestore verify` and `tracestore repair`."""
 
 from __future__ import annotations
 

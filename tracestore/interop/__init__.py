@@ -1,1 +1,1 @@
-"""Models and datasets of other tools: pyprob, Pyro, WebDataset, arrays and tables."""
+"""Connects tracestore to other tools: pyprob, PPX, Pyro, sbi, BayesFlow and file formats."""

@@ -1,4 +1,4 @@
-"""BayesFlow: a dataset in the form that its `fit(dataset=...)` takes."""
+"""Feeds a stored dataset to BayesFlow's `fit(dataset=...)`."""
 
 from __future__ import annotations
 
@@ -21,24 +21,32 @@ from tracestore.loading.sampling.callers import keras_validation_data
 
 __all__ = ["Dataset"]
 
-#: Weights are too uneven to learn from if they leave less than this share and fewer than so many.
+#: A dataset is refused if its effective sample size is below both this share of its traces and this
+#: number.
 _LOW_EFFECTIVE_SHARE, _FEWEST_EFFECTIVE = 0.1, 100
 
 
 class Dataset(keras.utils.PyDataset):
-    """Shuffled batches, each of traces whose observations have the same shapes.
+    """Serves shuffled batches of a stored dataset to BayesFlow, as a `keras.utils.PyDataset`.
 
-    A batch is a dict of numpy arrays by address, with every value that its traces have in one
-    shape. As from BayesFlow's simulators, a number is an array of shape `[batch, 1]`.
+    A batch is a dict from addresses to numpy arrays of shape `[batch, ...]`. As in BayesFlow's
+    simulators, a scalar has the shape `[batch, 1]`. The observations of one batch always have the
+    same shapes. Any other address is included only if it has one shape in all the batch's traces.
 
-    An epoch has each trace once. But traces from a proposal or an inflated prior are drawn by their
-    importance weights, so that the posterior is the one under the prior. BayesFlow's own
-    `sample_weight` can't do that: several of its losses broadcast it along the wrong dimension.
+    An epoch has each trace once. But if the traces came from a proposal or an inflated prior, they
+    are drawn with replacement by their importance weights, so that the network learns the posterior
+    under the prior. BayesFlow's own `sample_weight` can't do this, because several of its losses
+    broadcast it along the wrong dimension.
 
     Args:
-        batch_size: The most traces in a batch.
-        adapter: The `bayesflow.Adapter` that is applied to each batch, or None.
+        dataset: An `OfflineDataset`, or a part of one from `split` or `filter`.
+        batch_size: The largest number of traces in a batch.
+        adapter: The `bayesflow.Adapter` to apply to each batch, or None.
+        seed: The seed for shuffling.
         options: `workers`, `use_multiprocessing` and `max_queue_size`, as for any `PyDataset`.
+
+    Raises:
+        ValueError: If the dataset is empty, or its weights are too uneven to learn from.
     """
 
     def __init__(
@@ -70,12 +78,14 @@ class Dataset(keras.utils.PyDataset):
 
     @property
     def num_batches(self) -> int:
+        """Returns the number of batches in an epoch."""
         return len(self._batches)
 
     def __len__(self) -> int:
         return self.num_batches
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Returns the batch at `index` in the current epoch, after the adapter."""
         batch, arrays = self._dataset.__getitems__(self._batches[index]), {}
         for address in self._dataset.addresses:
             with suppress(NotStackableError):
@@ -92,21 +102,23 @@ class Dataset(keras.utils.PyDataset):
             self._held_out = validation._dataset
 
     def on_epoch_end(self) -> None:
+        """Draws the batches of the next epoch."""
         batches = []
         for indices, chances in self._groups:
             drawn = self._generator.choice(indices, len(indices), chances is not None, chances)
-            # Of even size, because each counts as one step however few traces it has.
+            # The batches get even sizes, because a small one would count as a full step.
             batches += np.array_split(drawn, math.ceil(len(drawn) / self.batch_size))
         self._batches = [batches[number] for number in self._generator.permutation(len(batches))]
 
 
 class _ShapeGroup(NamedTuple):
-    """Traces whose observations have the same shapes.
+    """Holds the traces whose observations have the same shapes.
 
     The network is given those shapes, so how often a group is drawn doesn't change what it learns.
 
     Attributes:
-        chances: Their normalized importance weights; None if these are all equal.
+        indices: The traces' indices in the dataset.
+        chances: Their normalized importance weights, or None if the weights are all equal.
     """
 
     indices: np.ndarray
@@ -117,6 +129,7 @@ class _ShapeGroup(NamedTuple):
 
 
 def _groups(dataset: OfflineDataset) -> list[_ShapeGroup]:
+    """Groups a dataset's traces by their observations' shapes, leaving out those of weight zero."""
     pieces, dtype = defaultdict(list), np.min_scalar_type(len(dataset))
     for batch in dataset._source.scan():
         shapes = batch._decoder.rows.structures()["observations"].copy().view(np.uint64)

@@ -1,4 +1,4 @@
-"""Recognizes what a source is, and runs its importer."""
+"""Recognizes what kind of source an import was given, and runs the importer for it."""
 
 from __future__ import annotations
 
@@ -84,7 +84,11 @@ def _import_arrays(files: _Files, path: Path, options: ImportOptions, engine: En
 
 
 def _require_still_text(path: Path, columns: set[str]) -> None:
-    """A column without values is NaN. If it gains text, its old rows would pass for new ones."""
+    """Raises if a column of text was stored as numbers by an earlier import into `path`.
+
+    An empty column is imported as NaN. If it later gains text, its old rows would look new, and
+    would be imported twice.
+    """
     if not columns or not path.is_dir():
         return
     found = lifecycle.prepare(path)
@@ -98,12 +102,16 @@ def _require_still_text(path: Path, columns: set[str]) -> None:
 
 
 def _metadata_of(jobs: list[Job]) -> dict[str, Any]:
+    """Returns the merged metadata of the finished jobs."""
     finished = (job for job in jobs if job.shelves is not None)
     return {key: value for job in finished for key, value in job.plan.metadata.items()}
 
 
 def _earlier_sources(jobs: list[Job]) -> set[str]:
-    """The sources of the imports that an earlier release began, whose plans list no files."""
+    """Returns the digests of the array sources that an earlier release began to import.
+
+    The plans of such imports list no files.
+    """
     imports = (job.plan.options for job in jobs if job.plan.kind == "import")
     arrays = (each for each in imports if each.get("format") not in ("pyprob", "webdataset"))
     return {str(each.get("source")) for each in arrays if "files" not in each}
@@ -124,6 +132,7 @@ def _integer_latents_in(path: Path) -> set[str]:
 def _inputs(
     source: Location | Sequence[Location], destination: Path, storage_options: dict[str, Any]
 ) -> list[Input]:
+    """Expands the source's patterns. Raises if a local file is missing or is the destination."""
     patterns = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not patterns:
         raise ValueError("no source was given")
@@ -139,6 +148,7 @@ def _inputs(
 
 
 def _is_pyprob(inputs: list[Input]) -> bool:
+    """Returns whether the source is a pyprob folder, which must be the only source."""
     first = inputs[0]
     if first.is_remote or _kind(first):
         return False
@@ -152,7 +162,7 @@ def _is_pyprob(inputs: list[Input]) -> bool:
 
 
 def _kind(file: Input) -> str | None:
-    """Returns the kind of input that a name shows, or None for a folder that isn't a zarr store."""
+    """Returns "arrays", "shard" or "info" by a file's name, or None for anything else."""
     if formats.format_of(file):
         return "arrays"
     if file.is_remote or not os.path.isdir(file.location):
@@ -167,8 +177,10 @@ def _with_formats(files: list[Input]) -> _Files:
 
 
 def _arrays_in(folder: Input, files: list[Input]) -> _Files:
-    """Returns a folder's files of one format. It prefers .npz files, and takes text last, since
-    text files are often notes."""
+    """Returns the array files to import from a folder, which are all of one format.
+
+    It prefers .npz files, and takes text files last, since those are often notes.
+    """
     every = _with_formats(files)
     kinds = {format for _, format in every}
     kinds = kinds & {formats.NPZ} or kinds - {formats.TABLE} or kinds
@@ -182,7 +194,7 @@ def _arrays_in(folder: Input, files: list[Input]) -> _Files:
 
 
 def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
-    """A listing of shards, or the files of arrays and tables."""
+    """Returns the listing of a source's shards, or else its array files with their formats."""
     kinds = {_kind(file): file for file in inputs}
     if kinds.keys() == {"shard"}:
         return shards.of_files(inputs)

@@ -1,4 +1,4 @@
-"""Checks what an export was asked for, and runs the exporter of its format."""
+"""Checks the arguments of an export, and runs the exporter for its format."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def export(
     compress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """See `tracestore.export_dataset`."""
+    """Exports a dataset and returns the paths. `tracestore.export_dataset` has the arguments."""
     if format not in ("webdataset", *_FILES):
         raise ValueError(f"format must be 'webdataset', 'hdf5' or 'parquet', not {format!r}")
     if not isinstance(split, str) or not re.fullmatch(r"\w[\w.-]{0,99}", split):
@@ -65,6 +65,7 @@ def export(
 def _open(
     source: Location | OfflineDataset, folder: Path, storage_options: Mapping[str, Any] | None
 ) -> OfflineDataset:
+    """Returns the source as a dataset. Raises if it is empty, or is the destination `folder`."""
     if not isinstance(source, OfflineDataset):
         source = OfflineDataset(source, storage_options=storage_options)
     elif storage_options:

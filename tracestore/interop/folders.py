@@ -1,4 +1,4 @@
-"""Makes sure that the import of a folder leaves none of its files out silently."""
+"""Makes sure that importing a folder never leaves one of its files out silently."""
 
 from __future__ import annotations
 
@@ -17,20 +17,21 @@ from tracestore.storage.manifest import records
 
 logger = logging.getLogger(__name__)
 
-#: Files of data that no importer reads.
+#: The suffixes of data files that no importer reads.
 _UNREADABLE = (
     *(".mat", ".nc", ".nc4", ".fits", ".root", ".feather", ".arrow", ".safetensors", ".jsonl"),
     *(".xls", ".xlsx", ".pkl", ".pickle", ".rds", ".rdata", ".jld2"),
     *(".tzst", ".txz", ".tbz2"),
 )
-#: In a subfolder, such files are taken for logs and checkpoints, unless others are imported.
+#: In a subfolder, files with these suffixes are taken for logs and checkpoints, unless the import
+#: takes other files with the same suffix.
 _LOGS = (".csv", ".tsv", ".txt", ".dat", ".jsonl", ".pt", ".pth", ".safetensors", ".pkl", ".pickle")
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
 _PARTITION = re.compile(r"([^/=]+=[^/=]*/)+[^/]+\.(parquet|pq)")
 
 
 def require_all_taken(folder: Input, taken: Collection[Input]) -> None:
-    """Refuses a folder that holds other data than the files taken from it, and names its notes."""
+    """Raises if a folder holds data besides the `taken` files, and warns of any other files."""
     suffixes = [PurePosixPath(file.name).suffix for file in taken]
     logs = {*_LOGS} - {suffix.lower() for suffix in suffixes}
     known = set(taken)
@@ -85,8 +86,10 @@ def patterns_below(folder: Input) -> list[str]:
 
 
 def _paths(folder: Input) -> list[str]:
-    """Returns the paths of the files below a folder, without hidden ones and those of datasets.
-    A zarr store counts as one, and its path ends with a slash."""
+    """Returns the paths of the files below a folder, except hidden ones and tracestore datasets.
+
+    A zarr store counts as one file, and its path ends with a slash.
+    """
     every = [] if is_http(folder.location) else folder.walk()
     split = [posixpath.split(path) for path in every]
     stores = {f"{parent}/" for parent, name in split if name in zarr_stores.MARKERS}
@@ -101,8 +104,10 @@ def _paths(folder: Input) -> list[str]:
 
 
 def _holds_data(folder: Input, path: str) -> bool:
-    """Says whether a file seems to hold data. A .txt file is taken for notes, unless it begins
-    with several words, most of them numbers."""
+    """Returns whether a file seems to hold data, going by its suffix.
+
+    A .txt file is taken for notes, unless most of its first words are numbers.
+    """
     if not path.lower().endswith(".txt"):
         suffixes = (*formats.SUFFIXES, *tar.SUFFIXES, *_UNREADABLE, "/")
         return _COMPRESSED.sub("", path.lower()).endswith(suffixes)
@@ -113,7 +118,7 @@ def _holds_data(folder: Input, path: str) -> bool:
 
 
 def _series(shard: Input) -> tuple[Input, str]:
-    """Returns what shards that differ only in their numbers have in common."""
+    """Returns a key that is equal for shards whose names differ only in their numbers."""
     return shard.parent, re.sub(r"[0-9]+", "", shard.name)
 
 

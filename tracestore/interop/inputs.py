@@ -1,4 +1,4 @@
-"""The files that imports read, by path or by URL."""
+"""Gives importers one interface to the files that they read, by path or by URL."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ from tracestore.storage.fs.urls import is_http, redact, split_query
 
 @dataclass(frozen=True)
 class Input:
-    """A file or a folder. As text it is what a message may show: it has no credentials."""
+    """Refers to a local or remote file or folder, with methods like those of `pathlib.Path`.
+
+    `str` gives the location without credentials, so that it can be shown in a message.
+    """
 
     location: str
     storage_options: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -67,13 +70,14 @@ class Input:
         return self / (quote(relative) if is_http(self.location) else relative)
 
     def expand(self) -> list[Input]:
-        """What this names if it is a glob or a brace pattern, and otherwise itself."""
-        stores = self.name.lower().endswith(".zarr")  # The one format whose files are folders.
+        """Returns the matches of a glob or a brace pattern. Any other location gives itself."""
+        # zarr is the only format that is stored as a folder.
+        stores = self.name.lower().endswith(".zarr")
         matches = patterns.expand(self.location, self.storage_options, folders=stores)
         return [Input(match, self.storage_options) for match in matches]
 
     def files(self) -> list[Input]:
-        """What a folder holds, apart from hidden files. Over HTTP, which can't list, nothing."""
+        """Returns the visible files in a folder. HTTP can't list folders, and gives none."""
         found = [] if is_http(self.location) else listing.entries(self._lister())
         names = sorted(entry.name for entry in found if not entry.is_folder)
         return [self / name for name in names if not name.startswith(".")]
@@ -87,13 +91,13 @@ class Input:
         except (DatasetNotFoundError, IsADirectoryError, NotADirectoryError):
             return False
         except PermissionError:
-            # Stores say this of a missing file too, to one who may not list its folder.
+            # A store also denies access to a missing file, if the user may not list its folder.
             if self._is_listed():
                 raise
             return False
 
     def size(self) -> int | None:
-        """The size as stored, before any Content-Encoding is undone; None if it isn't told."""
+        """Returns the size in bytes before any Content-Encoding is undone, or None."""
         if not self.is_remote:
             return os.path.getsize(self.location)
         try:
@@ -112,7 +116,7 @@ class Input:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """A remote file can only be read in sequence."""
+        """Opens the file for reading. A remote file can be read only in sequence."""
         with ExitStack() as stack:
             try:
                 if self.is_remote:
@@ -125,7 +129,7 @@ class Input:
 
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
-        """The file itself, or a temporary copy of a remote one."""
+        """Yields the path of a local file, or of a temporary copy of a remote one."""
         if not self.is_remote:
             yield Path(self.location)
             return
@@ -146,19 +150,19 @@ class Input:
         return False
 
     def _split(self) -> tuple[str, str]:
-        """The query of a URL, which may hold a signature, isn't part of its path."""
+        """Returns the location's path, and its query, which may hold a URL's signature."""
         return split_query(self.location) if self.is_remote else (self.location, "")
 
 
 class FileDigests(NamedTuple):
-    """One digest of some files together with their names, and the digest of each by its name."""
+    """Holds one digest of several files and their names, and each file's own digest by name."""
 
     together: str
     each: dict[str, int]
 
 
 def digests_of(files: Iterable[tuple[str, Input]]) -> FileDigests:
-    """Reads every byte of some files, each of which comes with a name."""
+    """Returns the digests of all the bytes of some files, given as (name, file) pairs."""
     together, each = xxhash.xxh3_64(), {}
     for name, file in files:
         together.update(name.encode(errors="replace") + b"\0")
@@ -172,7 +176,10 @@ def digests_of(files: Iterable[tuple[str, Input]]) -> FileDigests:
 
 
 def read_up_to(file: IO[bytes], size: int) -> bytes:
-    """Stops short only at the end. Memory follows what the file has, not what was asked for."""
+    """Reads `size` bytes, or fewer at the end of the file.
+
+    It reads in chunks, so a huge `size` from a damaged header takes no more memory than the file.
+    """
     chunks = []
     while size and (chunk := file.read(min(size, 16 << 20))):
         chunks.append(chunk)

@@ -1,4 +1,4 @@
-"""numpy's file formats, read without pickle and without trusting the sizes that they declare."""
+"""Reads numpy's file formats, without pickle and without trusting the sizes that they declare."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tracestore.errors import UnstorableError
 from tracestore.interop.inputs import read_up_to
 from tracestore.trace import limits
 
-#: Enough for a record array with a few thousand fields.
+#: This is enough for a record array with a few thousand fields.
 HEADER_BYTES = 1 << 16
 
 
@@ -31,7 +31,7 @@ class NpyHeader(NamedTuple):
 
 
 def read_header(file: IO[bytes], size: int) -> NpyHeader:
-    """Reads up to the data of an array whose file has `size` bytes."""
+    """Reads and checks the header of an .npy file of `size` bytes, stopping at the data."""
     magic = file.read(8)
     if magic[:6] != npy_format.MAGIC_PREFIX or magic[6:7] not in (b"\1", b"\2", b"\3"):
         raise ValueError("it isn't an .npy array")
@@ -48,9 +48,9 @@ def read_header(file: IO[bytes], size: int) -> NpyHeader:
 
 
 def load(data: bytes) -> np.ndarray:
-    """A read-only view of the bytes."""
+    """Returns the array in the bytes of an .npy file, as a read-only view."""
     header = read_header(io.BytesIO(data), len(data))
-    # Beside a zero, a dimension of any size takes no bytes.
+    # An empty array takes no bytes, so the file's size doesn't bound its other dimensions.
     elements = math.prod(max(n, 1) for n in header.shape)
     limits.check("the number of elements", elements, limits.TRACE_BYTES)
     flat = np.frombuffer(data, header.dtype, offset=len(data) - header.nbytes)
@@ -59,6 +59,7 @@ def load(data: bytes) -> np.ndarray:
 
 @lru_cache(maxsize=4096)
 def header_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """Returns the header of an .npy file for an array in C order."""
     buffer = io.BytesIO()
     fields: Any = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     npy_format.write_array_header_1_0(buffer, fields)
@@ -66,7 +67,7 @@ def header_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 
 
 def entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The arrays of an .npz by name, in the order of writing."""
+    """Returns the zip entries of an .npz file by array name, in the order of writing."""
     limits.check_columns(len(archive.infolist()))
     found = {}
     for entry in archive.infolist():
@@ -87,11 +88,12 @@ def entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 def read_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    """Returns the bytes of a zip entry, reading on to its end so that its CRC is checked."""
     with archive.open(entry) as file:
         return read_up_to(file, entry.file_size + 1)
 
 
-@lru_cache(maxsize=4096)  # Parsing takes longer than all else that is done with a small array.
+@lru_cache(maxsize=4096)  # For a small array, parsing the header is the slowest step.
 def _parse_header(text: bytes, version: int) -> NpyHeader:
     try:
         if version == 3:  # It is version 2 in UTF-8, for which numpy has no public reader.

@@ -1,4 +1,4 @@
-"""Which members or arrays of a foreign source are kept, under what name, and as what."""
+"""Checks and holds the options of an import: what to keep, under which name, and as what."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FLAGS = {
 
 
 class ImportOptions:
-    """The options of `tracestore.import_dataset`, checked and grouped by what they apply to.
+    """Checks the options of `tracestore.import_dataset`, and groups them by kind of source.
 
     Attributes:
         fields: The options for both WebDataset shards and arrays.
@@ -76,9 +76,10 @@ class ImportOptions:
 
 @dataclass(frozen=True)
 class FieldSelection:
-    """Which fields to import, under which names, and which of them are latents.
+    """Says which fields to import, under which names, and which of them are latents.
 
-    Its methods take all the spellings of one field, such as `x.npy` and `x`.
+    A field is an array of a file, or a member of a WebDataset sample. The methods take all the
+    spellings by which the user may name one field, such as `x.npy` and `x`.
     """
 
     select: frozenset[str]
@@ -86,6 +87,7 @@ class FieldSelection:
     latents: frozenset[str]
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the options as a job's plan stores them."""
         return {
             "select": sorted(self.select),
             "rename": self.rename,
@@ -93,17 +95,19 @@ class FieldSelection:
         }
 
     def keeps(self, *spellings: str) -> bool:
+        """Returns whether the field with these spellings is imported."""
         return not self.select or self._among(self.select, spellings)
 
     def is_latent(self, *spellings: str) -> bool:
+        """Returns whether the field with these spellings becomes a controlled choice."""
         return self._among(self.latents, spellings)
 
     def name(self, *spellings: str) -> str:
-        """The new name, or else the last spelling."""
+        """Returns a field's new name from `rename`, or else its last spelling."""
         return next((self.rename[s] for s in spellings if s in self.rename), spellings[-1])
 
     def unmatched(self, kept: Collection[str]) -> list[tuple[str, str]]:
-        """The options that name none of these spellings, each with the name that it gives."""
+        """Returns (option, name) for each name in an option that isn't in `kept`."""
         known = {*kept, *(new for old, new in self.rename.items() if old in kept)}
         return [
             (option, name)
@@ -113,6 +117,13 @@ class FieldSelection:
         ]
 
     def require_matches(self, kept: Collection[str], present: Collection[str], where: str) -> None:
+        """Raises ValueError if an option names a field that isn't imported.
+
+        Args:
+            kept: The spellings of the imported fields.
+            present: The spellings of all the source's fields.
+            where: The subject and verb for the message, such as "data.npz has".
+        """
         for option, name in self.unmatched(kept):
             if name in present:
                 raise ValueError(f"{option} names {name!r}, which select leaves out")
@@ -124,7 +135,7 @@ class FieldSelection:
 
 @dataclass(frozen=True)
 class ArrayRoles:
-    """The user's choices. See `tracestore.import_dataset`."""
+    """Says which arrays are grouped, are tags or are shared, as `import_dataset` describes."""
 
     fields: FieldSelection
     groups: dict[str, list[str]]
@@ -143,7 +154,7 @@ class ArrayRoles:
         return not self.shared.isdisjoint((name, self.fields.name(name)))
 
     def mentions(self, name: str) -> bool:
-        """Says whether an option names the array, so that the user has seen what it is."""
+        """Returns whether an option names the array, so that the user has seen what it is."""
         fields = self.fields
         given = {*fields.select, *fields.rename, *fields.latents, *self.tags, *self.shared}
         return name in given
@@ -165,6 +176,7 @@ def _new_names(rename: Mapping[str, str]) -> dict[str, str]:
 
 
 def _names(option: str, given: str | Iterable[str]) -> frozenset[str]:
+    """Returns an option's name or names as a set. Raises unless they are non-empty strings."""
     every = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     for name in every:
         if not isinstance(name, str):

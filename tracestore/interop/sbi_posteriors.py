@@ -1,4 +1,4 @@
-"""The posterior that sbi's NPE learned, as a distribution that can serve as a proposal."""
+"""Wraps a posterior from sbi's NPE as a distribution, so that it can serve as a proposal."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from torch.distributions import Distribution, constraints
 
 
 class EstimatedPosterior(Distribution):
-    """The density estimator of a `DirectPosterior`, given its default x.
+    """The distribution that a `DirectPosterior`'s density estimator gives for its default x.
 
-    The posterior itself cuts this off at the prior's support, and estimates what that removes by
-    sampling, differently in each process. This density is exact, and its weights and x identify it.
+    sbi's posterior truncates this to the prior's support, and estimates the lost mass by sampling,
+    with a different result in each process. The untruncated density is exact, and depends only on
+    the network's weights and x.
     """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012

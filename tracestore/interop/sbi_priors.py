@@ -1,7 +1,7 @@
-"""sbi's priors as families that can be read back without sbi.
+"""Converts sbi's priors to families that can be read back without sbi.
 
-This module is apart from the `sbi` adapter and knows the priors by the names of their classes, so
-that storing them works with any release of sbi.
+This module is separate from the `sbi` adapter, and recognizes priors by the names of their classes,
+so that storing them works with any release of sbi.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from tracestore.trace.distributions.multiple_independent import MultipleIndepend
 
 
 def equivalent(prior: Any) -> Any:
+    """Returns the stored equivalent of an sbi prior or posterior, or else the object itself."""
     match type(prior).__name__:
         case "BoxUniform":
             return recast(prior, Independent)
@@ -31,7 +32,7 @@ def equivalent(prior: Any) -> Any:
 
 
 def _as_one_event(prior: Any) -> Any:
-    """sbi writes the prior of one parameter with a batch shape of [1]."""
+    """Turns batch dimensions into event ones. sbi gives a scalar prior the batch shape [1]."""
     if not prior.batch_shape:
         return prior
     return Independent(prior, len(prior.batch_shape), validate_args=False)

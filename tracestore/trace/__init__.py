@@ -1,1 +1,1 @@
-"""What a trace is: variables, structure, distribution codecs and recording."""
+"""Defines traces and variables, and how their values and distributions are stored as bytes."""

@@ -1,4 +1,4 @@
-"""A statement as many traces executed it, in stored form."""
+"""Holds the variables that one statement made in many traces, as matrices of bytes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ from tracestore.trace.site import Site
 
 
 class Executed(NamedTuple):
-    """Each matrix of bytes has a row for each of those traces, or a single row that all share.
+    """Holds the variables that one statement of a model made in many traces.
+
+    Each matrix is uint8, with a row of bytes for each trace that executed the statement. If all the
+    rows would be equal, it may have a single row.
 
     Attributes:
-        sites: One, or several that differ in their address alone.
-        distribution, notes: The matrices of their arrays, in order.
-        rows: Which traces executed it, ascending; None for all.
-        which: For each of those traces, the place of its site, if there are several.
+        sites: The statement's site. There are several if its address differs between traces.
+        value: The matrix of the values.
+        distribution, notes: One matrix for each array of the distribution, and of the notes.
+        rows: The ascending numbers of the traces that executed it, or None if all did.
+        which: If there are several sites, each trace's index into `sites`.
     """
 
     sites: Sequence[Site]
@@ -29,7 +33,7 @@ class Executed(NamedTuple):
 
 
 def byte_rows(data: bytes, count: int) -> np.ndarray:
-    """The bytes of `count` values as a matrix, with a single row if they are all equal."""
+    """Returns `count` values as a [count, bytes] matrix, or as one row if all are equal."""
     size = len(data) // count
     first = data[:size]
     if data.endswith(first) and data == first * count:
@@ -38,11 +42,12 @@ def byte_rows(data: bytes, count: int) -> np.ndarray:
 
 
 def cells(matrix: np.ndarray) -> np.ndarray:
-    """Each row as one item, which numpy moves far quicker than its bytes."""
+    """Views each row of a byte matrix as one item, which numpy copies much faster than bytes."""
     return np.ascontiguousarray(matrix).view(f"V{matrix.shape[1]}")[:, 0]
 
 
 def take_rows(matrix: np.ndarray, rows: np.ndarray | slice | None) -> np.ndarray:
+    """Selects rows of a byte matrix. A single shared row, or `rows=None`, leaves it unchanged."""
     if rows is None or len(matrix) == 1:
         return matrix
     if isinstance(rows, slice) or not matrix.shape[1]:

@@ -1,13 +1,15 @@
-"""Forms: what stored bytes mean. A form is a nested tuple, written to disk as JSON lists.
+"""Defines forms, which say how stored bytes are to be read.
 
-    ("tensor" | "ndarray" | "number", dtype, shape)    an array, and the type that it returns as
+A form is a nested tuple, and is written to disk as JSON lists:
+
+    ("tensor" | "ndarray" | "number", dtype, shape)    an array, and the type that it is read as
     ("json",)                                          a value kept as text
     ("constant", json_text)                            a setting that is part of the form
-    ("list", form, ...)
+    ("list", form, ...)                                a list of forms
     ("family", name, ((field, form), ...))             a distribution or a transform
     ("opaque", name)                                   a family that had no codec
 
-The bytes of a form are those of its arrays, depth first, in C order and little-endian.
+The bytes that a form describes are those of its arrays, depth first, in C order and little-endian.
 """
 
 from __future__ import annotations
@@ -32,13 +34,13 @@ _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
 )
-#: The numpy type that carries each stored dtype. numpy has no bfloat16, so it travels as bits.
+#: The numpy dtype that holds each stored dtype. numpy has no bfloat16, so uint16 holds its bits.
 CARRIERS: dict[str, np.dtype] = {name: np.dtype(name) for name in _NUMPY_NAMES.split()}
 CARRIERS["bfloat16"] = np.dtype("uint16")
 
 
 class UnknownFormError(ValueError):
-    """A well-formed description that uses a word which this release doesn't know."""
+    """Raised for a valid form that names a dtype or a kind which this release doesn't know."""
 
 
 def walk(form: Form | None, path: str = "") -> Iterator[tuple[str, Form]]:
@@ -52,7 +54,7 @@ def walk(form: Form | None, path: str = "") -> Iterator[tuple[str, Form]]:
 
 
 def size(form: Form | None) -> int:
-    """The number of bytes in the form's arrays."""
+    """Returns the total number of bytes in a form's arrays."""
     if form is not None and form[0] in ARRAYS:
         return CARRIERS[form[1]].itemsize * math.prod(form[2])
     if form is None or form[0] not in ("family", "list"):
@@ -61,13 +63,18 @@ def size(form: Form | None) -> int:
 
 
 def extent(shape: Iterable[int]) -> int:
-    """The number of items, counting an empty dimension as one."""
+    """Returns the number of elements in a shape, counting an empty dimension as one.
+
+    Limits apply to this number, because an empty array takes no bytes however large its other
+    dimensions are.
+    """
     return math.prod(max(n, 1) for n in shape)
 
 
 def as_float32(data: bytes, dtype: str) -> bytes:
-    """Converts array bytes for `latents()`. A complex number becomes two floats."""
-    if dtype == "int64" and len(data) == 8 and data[3:] == bytes(5):  # A category, most often.
+    """Converts an array's bytes to float32 for `latents()`. A complex number is two floats."""
+    # This is a shortcut for the common case of one small integer, such as a category.
+    if dtype == "int64" and len(data) == 8 and data[3:] == bytes(5):
         return struct.pack("<f", int.from_bytes(data, "little"))
     array = np.frombuffer(data, CARRIERS[dtype])
     if dtype == "bfloat16":
@@ -79,7 +86,7 @@ def as_float32(data: bytes, dtype: str) -> bytes:
 
 
 def parse(raw: Any, depth: int = 0) -> Form:
-    """Checks a form read from JSON. Raises ValueError if it is malformed."""
+    """Returns the form that parsed JSON describes. Raises ValueError if it is malformed."""
     if depth > limits.NESTING:
         raise ValueError(f"nesting is past the limit of {limits.NESTING}")
     match raw:
@@ -108,6 +115,7 @@ def parse(raw: Any, depth: int = 0) -> Form:
 
 
 def parse_fields(raw: list[Any], depth: int = 0) -> Fields:
+    """Returns the (name, form) pairs that parsed JSON describes. Raises ValueError if malformed."""
     if not all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in raw):
         raise ValueError("a field is malformed")
     return tuple((name, parse(form, depth)) for name, form in raw)

@@ -1,4 +1,4 @@
-"""How large things may be. Writers refuse to pass these limits, and readers to follow."""
+"""Sets the limits on sizes. Writers refuse to exceed them, and readers refuse files that do."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ TRACE_BYTES = 512 << 20
 BLOCK_BYTES = 640 << 20
 BLOCK_TRACES = 1 << 16
 VARIABLES = 1 << 20
-#: The uncontrolled choices of a run that its trace leaves out, unless the run has a `max_length`.
+#: The most uncontrolled choices that pruning may drop from one run, unless it has a `max_length`.
 PRUNED_CHOICES = 1 << 24
-#: The columns of a table, or the arrays of a file.
+#: The most columns in an imported table, or arrays in an imported file.
 COLUMNS = 500_000
 ADDRESS_LENGTH = 1 << 16
 NESTING = 32
@@ -18,17 +18,19 @@ DIMENSIONS = 24
 RECORD_BYTES = 512 << 20
 JSON_ITEMS = 1 << 22
 SHELF_TRACES = (1 << 32) - 1
-#: Far denser than a shelf can be. It keeps a small file from claiming billions of traces.
+#: No real shelf is nearly this dense. The limit keeps a small file from claiming billions of
+#: traces.
 TRACES_PER_BYTE = 16
 
 
 def check(what: str, found: int, limit: int) -> None:
+    """Raises UnstorableError if `found` exceeds `limit`. `what` names the quantity."""
     if found > limit:
         raise UnstorableError(f"{what} is {found:,}, past the limit of {limit:,}")
 
 
 def check_columns(count: int) -> None:
-    """Raises if a file has too many columns or arrays. A reader asks before it looks at each."""
+    """Raises if a file has too many columns or arrays. Call it before reading any of them."""
     if count > COLUMNS:
         raise UnstorableError(
             f"it has over {COLUMNS:,} columns or arrays, which is the limit; save such wide "
@@ -48,8 +50,7 @@ def check_nesting(what: str, value: Any) -> None:
 
 
 def check_items(text: bytes) -> None:
-    """Raises if JSON text has too many items, since each may take thirty times its size in
-    memory."""
+    """Raises if JSON text has too many items. Parsed, an item may take 30 times its size."""
     if len(text) > JSON_ITEMS:
         marks = sum(map(text.count, (b",", b"[", b"{")))
         check("the number of commas and opening brackets in a JSON value", marks, JSON_ITEMS)

@@ -1,4 +1,4 @@
-"""A site: all that is known of a variable apart from its numbers."""
+"""Defines sites. A site is everything about a variable except its numbers."""
 
 from __future__ import annotations
 
@@ -14,22 +14,28 @@ from tracestore.trace.forms import Fields, Form
 KINDS = ("controlled", "uncontrolled", "observed", "tag", "result")
 CONTROLLED, UNCONTROLLED, OBSERVED, TAG, RESULT = KINDS
 
-#: An observation of this many bytes gets sections of its own, which a reader can skip.
+#: An observation of at least this many bytes is stored in its own columns, which a reader can skip.
 LARGE_BYTES = 2048
 
 # Settings and empty arrays take no bytes, so the limit on size doesn't bound them.
 _UNBOUNDED = re.compile(rb'"constant"|\[0|,0')
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
-#: The address and the name, with which a site's line begins.
+#: Matches the address and the name at the start of a site's text.
 _NAMES = re.compile(rb"\s*\[\s*(%b)\s*,\s*(%b|true|null)\s*," % (_STRING, _STRING))
 
 
 class Site:
-    """Shared by every variable with one address, kind and form; obtain it from `make_site`.
+    """Describes a variable's address, name and kind, and the forms of its contents.
+
+    Variables that agree in all of these share one site. Create it with `make_site`, which caches.
 
     Attributes:
-        text: The line that stands for the site in a shelf's dictionary.
-        signature: What the site adds to the structure hash, or to the hash of observations.
+        value, distribution: The forms of the value, and of the distribution or None.
+        notes: The name and the form of each note.
+        value_size, distribution_size, notes_size: The sizes of their arrays in bytes.
+        text: The site as one line of JSON, as a shelf stores it.
+        signature: The bytes that the site adds to the structure hash or the observations' hash.
+        large: Whether it is an observation of at least `LARGE_BYTES`.
         width: The number of floats that a controlled value takes in `latents()`.
     """
 
@@ -86,12 +92,15 @@ class Site:
 
 
 class _SiteLayout(NamedTuple):
-    """What sites have in common that differ only in address and name. A long trace has few."""
+    """Holds the attributes of a site that don't depend on its address and name.
+
+    A long trace has many sites but few layouts, so layouts are cached.
+    """
 
     sizes: tuple[int, int, int]
     large: bool
     width: int
-    #: The ends of the site's two lines.
+    #: The parts of `Site.signature` and `Site.text` that follow the address and the name.
     signature: bytes
     text: bytes
 
@@ -99,7 +108,7 @@ class _SiteLayout(NamedTuple):
 def _lay_out(
     address: str, kind: str, value: Form, distribution: Form | None, notes: Fields
 ) -> _SiteLayout:
-    """The address is for error messages."""
+    """Checks a site's forms and computes their layout. The address is only for error messages."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
     if value[0] != "tensor" and (kind in (CONTROLLED, OBSERVED) or value[0] not in _VALUES):
@@ -131,7 +140,7 @@ make_site = lru_cache(maxsize=CACHED_SITES)(Site)
 
 @lru_cache(maxsize=CACHED_SITES)
 def parse_site(text: bytes) -> Site:
-    """The inverse of `Site.text`. Raises ValueError, or UnstorableError past a limit."""
+    """Parses a `Site.text`. Raises ValueError if malformed, or UnstorableError past a limit."""
     if (match := _NAMES.match(text)) is None:
         raise ValueError("a site is malformed")
     address, name = json.loads((b"[%b,%b]" % match.groups()).decode())
@@ -140,7 +149,7 @@ def parse_site(text: bytes) -> Site:
 
 @lru_cache(maxsize=_CACHED_LAYOUTS)
 def _parse_forms(rest: bytes) -> tuple[str, Form, Form | None, Fields]:
-    """Parses what follows the address and the name."""
+    """Returns the kind and the forms from the part of a site's text after the address and name."""
     try:
         match json.loads(b"[" + rest):
             case [str(kind), value, dist, list(notes)]:

@@ -1,4 +1,4 @@
-"""The digests that decide which traces stack."""
+"""Computes the hashes that tell which traces can be stacked into tensors."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 
 
 def structure_digest(sites: Iterable[Site]) -> bytes:
-    """16 bytes for the controlled choices in order: addresses, families, dtypes and shapes."""
+    """Returns a 16-byte hash of the controlled choices' addresses, families, dtypes and shapes."""
     return xxhash.xxh3_128_digest(b"".join([s.signature for s in sites if s.kind == CONTROLLED]))
 
 
 def observations_digest(sites: Iterable[Site]) -> bytes:
-    """8 bytes for the observations in order: addresses, dtypes and shapes."""
+    """Returns an 8-byte hash of the observations' addresses, dtypes and shapes, in order."""
     return xxhash.xxh3_64_digest(b"".join([s.signature for s in sites if s.kind == OBSERVED]))

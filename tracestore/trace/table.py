@@ -23,7 +23,7 @@ _MOST_ROWS, _FIRST_ROWS, _LAST_ROWS = 40, 8, 4
 _WIDTHS = {"#": 9, "address": 48, "name": 20, "kind": 12, "value": 32, "distribution": 44}
 _MOST_NUMBERS = 3
 _GAP = "..."
-#: A name, a signature or an offset in an address, with the marks around it.
+#: Matches one word of an address, such as a function's name or an offset, with its punctuation.
 _WORD = re.compile(r"\+?[^+;\]]+[;\] ]*|.", re.DOTALL)
 
 
@@ -39,7 +39,7 @@ def variable_table(variables: Sequence[Variable], full: bool = False) -> list[st
     columns = {
         "#": list(map(str, numbers)),
         "address": addresses if full else _without_shared_words(addresses),
-        # A name is worth its column only where the address isn't made from it.
+        # The name is shown only if the address doesn't start with it.
         "name": ["" if v.address.startswith(v.name or "") else str(v.name) for v in shown],
         "kind": [each.kind for each in shown],
         "value": [_value_text(each.value) for each in shown],
@@ -61,6 +61,7 @@ def variable_table(variables: Sequence[Variable], full: bool = False) -> list[st
 
 
 def _shown(variables: Sequence[Variable]) -> Sequence[int]:
+    """Returns the positions of the variables to show. In a long trace, some are left out."""
     if len(variables) <= _MOST_ROWS:
         return range(len(variables))
     kinds = defaultdict[str, list[int]](list)
@@ -70,8 +71,11 @@ def _shown(variables: Sequence[Variable]) -> Sequence[int]:
 
 
 def _without_shared_words(addresses: list[str]) -> list[str]:
-    """Drops from long addresses the words that they all have, such as those of the outer frames of
-    a C++ stack. What is left tells them apart."""
+    """Shortens long addresses by dropping the words that they all share.
+
+    Those are typically the outer frames of a C++ call stack. The remaining words tell the addresses
+    apart.
+    """
     long = {each: _WORD.findall(each) for each in addresses if len(each) > _WIDTHS["address"]}
     shared = set.intersection(*map(set, long.values())) if len(long) > 1 else set()
 
@@ -83,7 +87,7 @@ def _without_shared_words(addresses: list[str]) -> list[str]:
 
 
 def _cell(text: str, width: int | None) -> str:
-    """Escapes what would act on a terminal, and cuts the middle out of a text that is too long."""
+    """Escapes control characters, and cuts the middle out of a text that is wider than `width`."""
     text = printable(text)
     if width is None or len(text) <= width:
         return text
@@ -97,7 +101,7 @@ def _padded(cells: list[str]) -> list[str]:
 
 
 def _value_text(value: Any) -> str:
-    """Returns a few numbers as they are, and the dtype and shape of a larger array."""
+    """Formats a value. An array of more than a few numbers is shown as its dtype and shape."""
     if isinstance(value, torch.Tensor | np.ndarray):
         if forms.extent(value.shape) > _MOST_NUMBERS:
             return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

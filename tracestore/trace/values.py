@@ -1,4 +1,4 @@
-"""The values of variables: arrays as bytes, everything else as one line of JSON."""
+"""Converts the values of variables to bytes and back. Anything but an array is stored as JSON."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from tracestore.trace.tensors import capture_array, capture_tensor, restore_arra
 
 
 def capture_numeric(value: Any) -> tuple[Form, bytes]:
-    """Captures a choice or an observation, which always returns as a tensor."""
-    if hasattr(value, "to_numpy"):  # Such as a pandas Series, which torch would read by its labels.
+    """Returns the form and the bytes of a choice or observation, which is read back as a tensor."""
+    if hasattr(value, "to_numpy"):  # torch would index a pandas Series by its labels.
         value = _from_pandas(value)
     if isinstance(value, np.ndarray | np.generic):
         return capture_array(value, "tensor")
@@ -34,12 +34,12 @@ def capture_numeric(value: Any) -> tuple[Form, bytes]:
 
 
 def numeric_tensor(value: Any) -> torch.Tensor:
-    """A choice or an observation as it would be read back."""
+    """Returns the tensor that a choice or an observation would be after storing and reading it."""
     return restore_array(*capture_numeric(value))
 
 
 def capture_value(value: Any) -> tuple[Form, bytes]:
-    """Captures a tag or a result, which returns as the type that it had."""
+    """Returns the form and the bytes of a tag or a result, which is read back in its own type."""
     if isinstance(value, torch.Tensor):
         return capture_tensor(value)
     if hasattr(value, "to_numpy"):
@@ -56,6 +56,7 @@ def capture_value(value: Any) -> tuple[Form, bytes]:
 
 
 def restore_value(form: Form, data: bytes) -> Any:
+    """Returns a new copy of a variable's value from its form and its bytes."""
     if form != forms.JSON:
         return restore_array(form, data)
     try:
@@ -68,7 +69,7 @@ def restore_value(form: Form, data: bytes) -> Any:
 
 
 def exact_array(numbers: Any) -> np.ndarray:
-    """Like `np.asarray`, but it gives Python objects where that would round large integers."""
+    """Converts like `np.asarray`, but to objects if floats would round large integers."""
     array = np.asarray(numbers)
     if array.dtype.kind in "fc" and (large := abs(array) >= 2**53).any():
         objects = np.array(numbers, object)
@@ -78,7 +79,7 @@ def exact_array(numbers: Any) -> np.ndarray:
 
 
 def _from_pandas(value: Any) -> np.ndarray:
-    """pandas gives objects for numbers of several types, or for a row of a mixed table."""
+    """Converts a pandas object to an array of numbers, even if its columns differ in type."""
     array = np.asarray(value.to_numpy())
     if array.dtype.kind == "f" and hasattr(value, "iloc") and (abs(array) >= 2**53).any():
         exact = exact_array(value.astype(object).to_numpy().tolist())  # A column may be integers.
@@ -87,7 +88,10 @@ def _from_pandas(value: Any) -> np.ndarray:
 
 
 def _to_json(value: Any, depth: int) -> Any:
-    """Every JSON object has one key, which names the type, so no user's value can imitate one."""
+    """Converts a value to JSON types, wrapping the others as in {"tuple": [1, 2]}.
+
+    A dict is wrapped too, so a user's value can never be mistaken for such a wrapper.
+    """
     limits.check("the nesting of a value", depth, limits.NESTING)
     if isinstance(value, np.generic) and not isinstance(value, np.longdouble):
         value = value.item()
@@ -110,6 +114,7 @@ def _to_json(value: Any, depth: int) -> Any:
 
 
 def _from_json(raw: Any, depth: int) -> Any:
+    """Rebuilds the value that `_to_json` converted."""
     if depth > limits.NESTING:
         raise ValueError(f"nesting is past the limit of {limits.NESTING}")
     match raw:

@@ -1,4 +1,4 @@
-"""A variable: one choice, observation or tag of a trace."""
+"""Defines `Variable`, which is one choice, observation or tag of a trace."""
 
 from __future__ import annotations
 
@@ -23,15 +23,29 @@ _SAME: Any = object()
 
 
 class Variable:
-    """An immutable record. It copies what it is given, and each read returns a fresh copy.
+    """Holds one value of a trace with its address, kind and distribution. It is immutable.
+
+    A variable copies what it is given, and each read returns a new copy on the CPU. Get one from
+    `trace.variable(key)`, or build your own for a `Trace`:
+
+    >>> import torch, tracestore as ts
+    >>> z = ts.Variable("z", torch.zeros(3), torch.distributions.Normal(torch.zeros(3), 2.0))
+    >>> z.kind, z.family, z.value.shape
+    ('controlled', 'Normal', torch.Size([3]))
+    >>> z.distribution.scale
+    tensor([2., 2., 2.])
 
     Args:
-        address: Unique within a trace.
-        value: A tensor; for a tag also an array, a number, text, or lists and dicts of these.
-        distribution: What the value was drawn from.
-        kind: "controlled", "uncontrolled", "observed", "tag" or "result".
+        address: A string that no other variable of the trace has.
+        value: A tensor of any shape, or an array or numbers, which become a tensor. A tag or a
+            result keeps its type, and may also be text, or lists and dicts of such values.
+        distribution: The distribution that the value was drawn from, if any.
+        kind: "controlled" or "uncontrolled" for a choice, or "observed", "tag" or "result".
         name: By default the address. Several variables of a trace may share a name.
-        notes: Further tensors and JSON settings by name, such as "log_prob".
+        notes: Further tensors and JSON values to keep, by name, such as "log_prob".
+
+    Raises:
+        UnstorableError: If the value or a note can't be stored, or is too large.
     """
 
     __slots__ = ("_distribution", "_notes", "_rounded", "_site", "_value")
@@ -67,28 +81,43 @@ class Variable:
 
     @property
     def address(self) -> str:
+        """Returns the address, which is unique within the trace, such as "z" or "z#2"."""
         return self._site.address
 
     @property
     def name(self) -> str | None:
+        """Returns the name that the model gave, or None. Several variables may share a name."""
         return self._site.name
 
     @property
     def kind(self) -> str:
+        """Returns "controlled", "uncontrolled", "observed", "tag" or "result"."""
         return self._site.kind
 
     @property
     def value(self) -> Any:
+        """Returns a copy of the value, with the shape and the dtype that it was recorded with.
+
+        A controlled choice or an observation is a tensor. A tag or a result has the type that it
+        was given.
+        """
         return restore_value(self._site.value, self._value)
 
     @property
     def family(self) -> str | None:
-        """The name of the distribution's class, known even where its parameters aren't."""
+        """Returns the name of the distribution's class, such as "Normal", or None.
+
+        The name is available even if the class has no codec. It is None if there was no
+        distribution, or if it was pruned.
+        """
         return self._site.distribution[1] if self._site.distribution else None
 
     @property
     def distribution(self) -> Any:
-        """The distribution, or None if there was none or it was pruned."""
+        """Returns the rebuilt distribution, or None if there was none or it was pruned.
+
+        Raises UnknownFamilyError if the distribution's class has no codec.
+        """
         if self._site.distribution is None:
             return None
         try:
@@ -98,6 +127,7 @@ class Variable:
 
     @property
     def notes(self) -> dict[str, Any]:
+        """Returns a new dict of the extra tensors and JSON values that were stored, by name."""
         notes, start = {}, 0
         for name, form in self._site.notes:
             stop = start + forms.size(form)
@@ -110,14 +140,17 @@ class Variable:
 
     @property
     def log_prob(self) -> torch.Tensor | None:
-        """The value's log-probability as recorded, or None if it was pruned."""
+        """Returns the value's log-probability as it was recorded, or None if it was pruned.
+
+        The shape is the one that the distribution's `log_prob` gave.
+        """
         return self.notes.get("log_prob")
 
     def _contents(self) -> tuple[bytes, ...]:
         return self._site.text, self._value, self._distribution, self._notes
 
     def __eq__(self, other: object) -> bool:
-        """Equal bit for bit, so that a NaN equals itself."""
+        """Compares bit for bit, so a NaN equals itself."""
         return isinstance(other, Variable) and self._contents() == other._contents()
 
     def __hash__(self) -> int:
@@ -130,22 +163,23 @@ class Variable:
         return f"<Variable {self.address!r} = {shown}{drawn}, {self.kind}>"
 
 
-# A variable's stored form is for the rest of the package, and no part of the public class.
+# These accessors are for the rest of the package, and are kept out of the public class.
 site_of: Callable[[Variable], Site] = attrgetter("_site")
-#: The site, and the bytes of the value, the distribution and the notes.
+#: Returns a variable's site, and the bytes of its value, its distribution and its notes.
 to_bytes: Callable[[Variable], tuple[Site, bytes, bytes, bytes]] = attrgetter(
     "_site", "_value", "_distribution", "_notes"
 )
 
 
 def check_rounding(variables: Iterable[Variable], check: RoundingCheck) -> None:
-    """Shows the check the Python floats that these variables were made from."""
+    """Passes the Python floats that some variables were made from to a `RoundingCheck`."""
     for variable in variables:
         if variable._rounded is not None:
             check.add(variable.name or variable.address, variable._rounded)
 
 
 def from_bytes(site: Site, value: bytes, distribution: bytes, notes: bytes) -> Variable:
+    """Builds a variable from its stored bytes, without checking or copying them."""
     new = Variable.__new__(Variable)
     new._site, new._value, new._distribution, new._notes = site, value, distribution, notes
     new._rounded = None
@@ -153,6 +187,7 @@ def from_bytes(site: Site, value: bytes, distribution: bytes, notes: bytes) -> V
 
 
 def with_value(variable: Variable, value: Any) -> Variable:
+    """Returns a variable with another value, and the same distribution and notes."""
     old, _, distribution, notes = to_bytes(variable)
     new = Variable(old.address, value, kind=old.kind)
     site = make_site(old.address, old.name, old.kind, new._site.value, old.distribution, old.notes)

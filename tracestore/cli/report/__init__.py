@@ -1,1 +1,1 @@
-"""`tracestore report`: one self-contained page about a dataset."""
+"""Implements `tracestore report`, which writes one self-contained page about a dataset."""

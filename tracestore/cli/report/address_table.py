@@ -1,4 +1,4 @@
-"""The table of addresses as JSON, for the page's script to search and draw."""
+"""Builds the table of addresses as JSON, for the page's script to search and draw."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracestore.cli.report.inspection import Inspection
-from tracestore.messages import listed, printable
+from tracestore.messages import printable
 from tracestore.storage.columnar.columns import boundaries
 from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import Tally
@@ -17,15 +17,24 @@ from tracestore.trace import forms
 from tracestore.trace.site import Site
 
 _BINS = 24
+#: A histogram is sent as text, with one of these characters for the height of each bar.
 _HEIGHTS = np.frombuffer(b"0123456789abcdefghijklmnopqrstuvwxyz", np.uint8)
+#: This share of the values at each end of a histogram is counted in the outermost bar.
 _TAIL = 0.005
-#: Long addresses are call stacks or paths, which share most of their frames.
+#: Matches one frame of an address. Long addresses are call stacks or paths with most frames in
+#: common, so the page stores each frame once.
 _PIECE = re.compile(r"[^;/]+[;/]*|[;/]+")
 
 
 def address_table(site_table: SiteTable, found: Inspection) -> dict[str, Any]:
-    """`rows` has for each address: its pieces, kind, family, form and name, all as indices into
-    `texts`; how many of the traces `seen` have it; and a summary of its values, or None."""
+    """Returns the data of the table of addresses.
+
+    Returns:
+        A dict of "seen", the number of traces that were read, "texts", a list of strings, and
+            "rows". A row has an address's frames, kind, family, dtype and shape, and name, all as
+            indices into "texts". Then come the number of traces read that have it, and a summary of
+            its values or None.
+    """
     texts: dict[str, int] = {}
 
     def number(text: str) -> int:
@@ -54,12 +63,13 @@ def _form(site: Site) -> str:
 
 
 def _distinct(texts: Iterable[str]) -> str:
+    """Joins the first few distinct texts with bars, since a shape may contain commas."""
     distinct = list(dict.fromkeys(texts))
-    return listed(distinct, 3) if distinct else ""
+    return " | ".join(distinct[:3]) + (" | …" if len(distinct) > 3 else "")
 
 
 def _summary(tally: Tally, sites: list[int], histogram: tuple[float, str] | None) -> Any:
-    """The least, median and greatest number, the bars, and how many values weren't finite."""
+    """Returns an address's minimum, median, maximum, histogram and count of non-finite values."""
     odd, moments = int(tally.nonfinite[sites].sum()), tally.moments(sites)
     if histogram is None or moments is None:
         return [None, None, None, "", odd] if odd else None
@@ -68,7 +78,7 @@ def _summary(tally: Tally, sites: list[int], histogram: tuple[float, str] | None
 
 
 def _histograms(owners: np.ndarray, values: np.ndarray) -> dict[int, tuple[float, str]]:
-    """Returns, for each address, the median of its values and the heights of its histogram."""
+    """Returns the median and the histogram of each address. `owners` has each value's address."""
     finite = np.isfinite(values)
     owners, values = owners[finite], values[finite]
     if not len(values):
@@ -80,8 +90,9 @@ def _histograms(owners: np.ndarray, values: np.ndarray) -> dict[int, tuple[float
     lasts = firsts + sizes - 1
     least, median, greatest = values[firsts], values[firsts + sizes // 2], values[lasts]
 
-    # Few whole numbers get a bar each. Elsewhere the tails join the outer bars, so that one
-    # outlier doesn't squeeze the rest into a single one. Halving keeps differences finite.
+    # If the values are a few whole numbers, each gets a bar. Otherwise the tails join the outer
+    # bars, so that one outlier doesn't squeeze the rest into a single bar. Values are halved so
+    # that their differences can't overflow.
     span = greatest / 2 - least / 2
     whole = np.logical_and.reduceat(values == np.rint(values), firsts) & (span < _BINS)
     trimmed = ~whole & (values[firsts + tails] < values[lasts - tails])

@@ -1,4 +1,4 @@
-"""Lengths and structures, from all the sort keys if that is quick and otherwise from a sample."""
+"""Counts lengths and structures, from all the sort keys if that is quick, or else a sample."""
 
 from __future__ import annotations
 
@@ -15,19 +15,23 @@ from tracestore.storage.store import Store
 _MOST_TRACES, _MOST_BLOCKS, _MOST_SHELVES = 4_000_000, 40_000, 256
 _SAMPLE = 20_000
 _KEY = np.dtype(f"S{columns.STRUCTURE_FIELDS.itemsize}")
-#: The start of a key, which is the length and the hash. The rest tells sub-batches apart.
+#: The first 20 bytes of a key are the length and the structure hash. The rest tells sub-batches
+#: apart.
 _STRUCTURE = np.dtype("S20")
 
 
 @dataclass(frozen=True)
 class Census:
-    """
+    """Holds the counts of a dataset's sort keys, or of a sample of them.
+
     Attributes:
-        total: The traces in the dataset.
-        keys, counts: The distinct keys in sort order, and how many of the traces seen have each.
-        changes: The share of the dataset's traces whose key is not that of the one before in sort
-            order. From a sample of unsorted data it is an upper estimate.
-        num_structures: In the dataset. From a sample of unsorted data, only those seen.
+        total: The number of traces in the dataset.
+        keys: The distinct keys that were seen, in sort order.
+        counts: The number of traces seen with each key.
+        changes: The share of traces whose key differs from the previous one in sort order. A sample
+            of unsorted data overestimates it.
+        num_structures: The number of structures in the dataset. For a sample of unsorted data, it
+            is only the number that were seen.
     """
 
     total: int
@@ -55,7 +59,7 @@ class Census:
 
     @cached_property
     def ranking(self) -> tuple[np.ndarray, np.ndarray]:
-        """A key of each structure and how many of the traces seen have it, commonest first."""
+        """Returns one key for each structure and its number of traces seen, commonest first."""
         firsts = stretch_starts(self.keys.astype(_STRUCTURE))
         counts = np.add.reduceat(self.counts, firsts)
         order = np.argsort(-counts, kind="stable")
@@ -63,6 +67,7 @@ class Census:
 
 
 def take_census(store: Store) -> Census:
+    """Counts all the sort keys of a small dataset, or a sample of those of a large one."""
     small = store.count <= _MOST_TRACES and len(store.shelves) <= _MOST_SHELVES
     if store.count <= _SAMPLE or (
         small and sum(len(shelf.index.ends) for shelf in store.shelves) <= _MOST_BLOCKS
@@ -72,8 +77,9 @@ def take_census(store: Store) -> Census:
         return Census(store.count, store.is_sorted, keys, counts, changes, _structures_in(keys))
 
     positions = choose_positions(store, _SAMPLE, _MOST_SHELVES)
-    # In sorted data a trace unlike its neighbour starts a structure, so neighbours tell how many
-    # there are. Otherwise the traces that are alone in the sample stand for those never seen.
+    # In sorted data, a trace that differs from the previous one starts a structure, so comparing
+    # neighbours estimates their number. In unsorted data, the share of keys that occur once in the
+    # sample estimates the share that was never seen.
     pairs = np.stack([np.maximum(positions - store.is_sorted, 0), positions], axis=1)
     before, chosen = _keys_at(store, pairs.reshape(-1)).reshape(-1, 2).T
     keys, counts = np.unique(chosen, return_counts=True)

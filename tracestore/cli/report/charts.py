@@ -1,4 +1,4 @@
-"""The two charts, as SVG. They hold only numbers, so nothing here needs escaping."""
+"""Draws the report's two charts as SVG. They hold only numbers, so nothing needs escaping."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ _WIDTH, _HEIGHT = 520, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 504, 10, 190
 _MOST_BARS, _MOST_POINTS = 72, 300
 
-#: Where each tick is, from 0 to 1 along its axis, and its label.
+#: The position of each tick, from 0 to 1 along its axis, and its label.
 Ticks = list[tuple[float, str]]
 
 
 def length_chart(lengths: np.ndarray, counts: np.ndarray) -> str:
-    """The share of traces at each controlled length."""
+    """Returns a bar chart of the share of traces at each length."""
     low, span = int(lengths.min()), int(np.ptp(lengths)) + 1
     each = math.ceil(span / _MOST_BARS)
     shares = np.bincount((lengths - low) // each, counts) / counts.sum()
@@ -43,7 +43,7 @@ def length_chart(lengths: np.ndarray, counts: np.ndarray) -> str:
 
 
 def rank_chart(counts: np.ndarray) -> str:
-    """The share of traces of each structure, commonest first, on logarithmic axes."""
+    """Returns a log-log chart of each structure's share of the traces, commonest first."""
     ranks = np.unique(np.rint(np.geomspace(1, len(counts), _MOST_POINTS)).astype(np.int64))
     shares = counts[ranks - 1] / counts.sum()
     wide = max(math.ceil(math.log10(len(counts))), 1)
@@ -67,11 +67,13 @@ def rank_chart(counts: np.ndarray) -> str:
 
 
 def percent(share: float) -> str:
+    """Formats a share as a percentage with two or three significant digits."""
     digits = np.format_float_positional(100 * share, 2 + (share >= 0.1), False, False, "-")
     return f"{digits}%"
 
 
 def _round_step(least: float) -> float:
+    """Returns the smallest number of the series 1, 2, 5, 10, ... that is at least `least`."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 

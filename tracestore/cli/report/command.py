@@ -1,4 +1,4 @@
-"""tracestore report"""
+"""Defines the flags of `tracestore report`, gathers its findings and writes the page."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a sample of whole traces: which addresses occur, their values, and where the bytes go."""
+"""Reads a sample of whole traces, to find their addresses, values and sizes on disk."""
 
 from __future__ import annotations
 
@@ -20,21 +20,23 @@ from tracestore.trace.site import LARGE_BYTES
 _FEWEST_TRACES, _MOST_TRACES, _MOST_SHELVES = 16, 5000, 64
 _MOST_CHOICES, _MOST_BYTES = 500_000, 256 << 20
 _READS = 32
-#: How many elements of a tensor reach its histogram, on average.
+#: The mean number of elements of each tensor that are counted in its histogram.
 _ELEMENTS = 16
 
 
 @dataclass
 class Inspection:
-    """
+    """Holds what was found in a sample of whole traces.
+
     Attributes:
-        seen: How many traces were read.
-        occurrences: For each address, how many of them have it.
+        seen: The number of traces that were read.
+        occurrences: The number of those traces that have each address.
         tally: The statistics of the values that were read.
-        owners, values: Pieces of two arrays: some of the numbers read, and the address of each.
-        stored: For each field, its bytes on disk in those traces. The fields are the columns, but
-            the two of a large observation count as the first.
-        large: For such a field, the addresses found in it.
+        values: Some of the numbers that were read, as a list of arrays.
+        owners: The id of the address of each of those numbers, in matching arrays.
+        stored: The bytes on disk that those traces take in each column. A large observation has two
+            columns, and both are counted under the first.
+        large: The addresses that were found in each column of large observations.
     """
 
     seen: int
@@ -47,6 +49,7 @@ class Inspection:
 
 
 def inspect(store: Store, mean_length: float) -> Inspection:
+    """Reads as many traces as is quick, evenly spread over the dataset."""
     trace_bytes = sum(shelf.entry.size for shelf in store.shelves) / store.count
     affordable = min(_MOST_TRACES, _MOST_CHOICES / max(mean_length, 1), _MOST_BYTES / trace_bytes)
     positions = choose_positions(store, max(int(affordable), _FEWEST_TRACES), _MOST_SHELVES)
@@ -57,12 +60,13 @@ def inspect(store: Store, mean_length: float) -> Inspection:
         rows = store.read(some.tolist())
         for block, start, stop in rows.pieces:
             assert isinstance(block, Block)
-            _weigh(found, block, stop - start)
-        _look_at(found, VariableIndex(rows), random)
+            _add_sizes(found, block, stop - start)
+        _add_values(found, VariableIndex(rows), random)
     return found
 
 
-def _weigh(found: Inspection, block: Block, traces: int) -> None:
+def _add_sizes(found: Inspection, block: Block, traces: int) -> None:
+    """Adds the share of a block's bytes on disk that `traces` of its rows take."""
     keys = block[columns.STRUCTURE]
     share = traces * keys.stride / len(keys.data)
     for column, size in block.stored_sizes():
@@ -70,7 +74,8 @@ def _weigh(found: Inspection, block: Block, traces: int) -> None:
         found.stored[column - gaps] += size * share
 
 
-def _look_at(found: Inspection, variables: VariableIndex, random: np.random.Generator) -> None:
+def _add_values(found: Inspection, variables: VariableIndex, random: np.random.Generator) -> None:
+    """Counts the addresses of some variables, and keeps a sample of their values."""
     site_table, sites = variables.site_table, variables.sites
     addresses, form_ids = site_table.address_ids[sites], site_table.form_ids[sites]
     found.occurrences += np.bincount(addresses, minlength=len(found.occurrences))
@@ -85,7 +90,8 @@ def _look_at(found: Inspection, variables: VariableIndex, random: np.random.Gene
         # Large values are slow to decode, so more elements are taken from fewer of them.
         thinning = math.ceil(site.value_size / LARGE_BYTES)
         kept = random.random(len(chosen)) * thinning < 1
-        kept[np.unique(addresses[chosen], return_index=True)[1]] = True  # One of each, at least.
+        # Every address keeps at least one value.
+        kept[np.unique(addresses[chosen], return_index=True)[1]] = True
         found.tally.add(variables, chosen[kept])
         numbers = as_floats(variables.values(chosen[kept], site), site).reshape(kept.sum(), -1)
         if numbers.shape[1] > _ELEMENTS * thinning:

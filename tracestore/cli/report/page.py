@@ -1,4 +1,4 @@
-"""Puts the findings into words and onto the page."""
+"""Turns the report's findings into an HTML page."""
 
 from __future__ import annotations
 
@@ -38,9 +38,10 @@ _LONGEST_NOTE, _MOST_NOTES = 2000, 50
 
 
 def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -> str:
-    """The page. A dataset without traces has no findings."""
+    """Returns the page's HTML. `findings` is None for a dataset without traces."""
     size = sum(shelf.entry.size for shelf in store.shelves)
-    name = store.location.rstrip("/").rpartition("/")[2]  # A report gets shared, so no path.
+    # A report gets shared, so it shows the folder's name without its path.
+    name = store.location.rstrip("/").rpartition("/")[2]
     gaps = store.snapshots[0].missing[:_MOST_NOTES]
     parts = [element("p", gap.replace(store.location, name), style="warning") for gap in gaps]
     parts.append(_tiles(store, size, findings[0] if findings else None))
@@ -66,6 +67,7 @@ def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -
 
 
 def _tiles(store: Store, size: int, census: Census | None) -> Html:
+    """Returns the row of headline figures at the top of the page."""
     controlled = len({site.address for site in store.site_table.sites if site.kind == CONTROLLED})
     tiles = [
         (f"{store.count:,}", "traces", "sorted" if store.is_sorted else "not sorted"),
@@ -216,6 +218,7 @@ def _card(title: str, basis: Html, words: str, *content: Html, style: str = "") 
 
 
 def _basis(seen: int, total: int) -> Html:
+    """Returns the label that says whether a card describes all traces or a sample."""
     if seen == total:
         return element("span", "all traces", style="basis")
     return element("span", f"estimated from {seen:,} traces", style="basis estimated")
@@ -226,4 +229,5 @@ def _asset(name: str) -> str:
 
 
 def _digest(text: str) -> str:
+    """Returns the hash by which the page's content security policy allows a style or script."""
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

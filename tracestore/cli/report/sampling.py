@@ -1,4 +1,4 @@
-"""Which traces the report looks at. The choice is the same every time."""
+"""Chooses the traces that the report reads. The choice is the same every time."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from tracestore.storage.store import Store
 
 
 def choose_positions(store: Store, wanted: int, most_shelves: int) -> np.ndarray:
-    """About `wanted` ascending positions, with an equal chance for every trace.
+    """Returns about `wanted` ascending positions, giving every trace an equal chance.
 
-    Opening a shelf may mean downloading it, so of many shelves only some are used.
+    Opening a shelf may mean downloading it, so at most `most_shelves` shelves are used.
     """
     random = np.random.default_rng(0)
     if store.count <= wanted or len(store.shelves) <= most_shelves:
@@ -27,7 +27,10 @@ def choose_positions(store: Store, wanted: int, most_shelves: int) -> np.ndarray
 
 
 def _spread(count: int, wanted: int, random: np.random.Generator) -> np.ndarray:
-    """One from each of `wanted` equal ranges: sorted data would fool a sample that clusters."""
+    """Returns one random position from each of `wanted` equal ranges of `count` positions.
+
+    A sample that clustered would misrepresent sorted data.
+    """
     if count <= wanted:
         return np.arange(count)
     edges = np.arange(wanted + 1) * count // wanted

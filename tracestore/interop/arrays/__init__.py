@@ -1,1 +1,5 @@
-"""Array and table files. Each format is read as named arrays, which one importer makes traces."""
+"""Imports and exports array and table files.
+
+Each format has a reader that presents a file as named arrays, and one importer turns those into
+traces.
+"""

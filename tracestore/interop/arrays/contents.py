@@ -1,4 +1,4 @@
-"""What the reader of any format hands over: named arrays that can be read in pieces."""
+"""Defines what the reader of any format returns: named arrays that can be read in pieces."""
 
 from __future__ import annotations
 
@@ -21,21 +21,22 @@ UNNAMED = ""
 #: The attribute in which a file that tracestore exported describes its arrays.
 DESCRIPTION = "tracestore"
 
-#: Takes a slice of the first dimension, or () for an array without dimensions. Each slice starts
-#: where the last one stopped, so a reader may be one that can't go back.
+#: Reads an array's rows, given a slice, or () for an array without dimensions. Each slice starts
+#: where the previous one stopped, so a reader needn't be able to seek backwards.
 Read = Callable[[Any], Any]
 
 
 class ArrayHeader(NamedTuple):
-    """
+    """Describes one array of a file, without its values.
+
     Attributes:
-        dtype: The name of one that tracestore stores, or TEXT.
-        problem: Why the array can't be imported. That is an error only if the array is selected.
-        chunk: How many rows the file compresses together.
-        doubt: Why its values may be misread. That too is an error only if the array is selected.
-        target: For an array that has several names in its file, the first of them.
-        stacked: The file has it as a list, whose items are read as its rows.
-        is_tag: It becomes a tag, unless it is a latent.
+        dtype: The name of a dtype that tracestore stores, or TEXT.
+        problem: Why the array can't be imported. This is an error only if the array is selected.
+        chunk: The number of rows that the file compresses together.
+        doubt: Why the values may be misread. This is an error only if the array is selected.
+        target: If the array has several names in its file, the first of them.
+        stacked: Whether the file has it as a list, whose items are read as its rows.
+        is_tag: Whether it becomes a tag, unless the user makes it a latent.
     """
 
     shape: tuple[int, ...] = ()
@@ -49,12 +50,12 @@ class ArrayHeader(NamedTuple):
 
 
 class RowLabels:
-    """Sums up a table's index, which is given in pieces, to compare it with that of another."""
+    """Summarizes a table's index, piece by piece, so that two tables' indexes can be compared."""
 
     def __init__(self) -> None:
         self._count, self._rises = 0, True
         self._hash = xxhash.xxh3_64()
-        self._ends: list[int] = []  # The least and the greatest number so far.
+        self._ends: list[int] = []  # These are the minimum and the maximum so far.
 
     def add(self, labels: np.ndarray) -> None:
         if labels.dtype.kind in "OU":
@@ -75,9 +76,11 @@ class RowLabels:
 
 
 class TableIndex(NamedTuple):
-    """
+    """Summarizes the labels of a table's rows, such as the index that pandas writes.
+
     Attributes:
-        shuffled: The index has the numbers of the rows in another order.
+        digest: A hash of the labels in order.
+        shuffled: Whether the labels are consecutive numbers in a different order.
     """
 
     digest: str
@@ -86,18 +89,20 @@ class TableIndex(NamedTuple):
 
 @dataclass
 class Contents:
-    """An open file.
+    """Lists the arrays of an open file, with a function to read each.
 
     Attributes:
+        headers, readers: The description and the reading function of each array, by name.
         attributes: The JSON values that the file keeps beside its arrays.
-        remarks: What the user should know about how the file was read.
-        digest: Identifies the file, where that isn't simply a digest of its bytes.
-        hints: More arguments for opening the file again, which spare work that has been done.
-        index: Reads the labels of a table's rows, where it has any.
-        gaps: For each row of empty cells that was left out, how many rows come before it.
-        lengths: If there are such rows, the length with them: up to the last value, and in all.
-        keys: The arrays that come from the index, which paired files may all have.
-        partitions: The columns that are only in the names of the file's folders, with their values.
+        remarks: Warnings for the user about how the file was read.
+        digest: A hash that identifies the file, or None to use a hash of all its bytes.
+        hints: Extra arguments for opening the file again, which save repeating work.
+        read_index: Reads the labels of a table's rows, and returns None if it has none.
+        gaps: For each row of empty cells that was left out, the number of rows before it.
+        lengths: If such rows exist, the table's length with them. The first number counts up to the
+            last row with a value, and the second counts all rows.
+        keys: The arrays that come from the index. Files that are paired may all have these.
+        partitions: The value of each column that appears only in the name of a folder.
         implied: The arrays that the file holds as links, metadata or the names of folders.
     """
 
@@ -117,7 +122,10 @@ class Contents:
     def add(
         self, name: str, shape: tuple[int, ...], dtype: Any, read: Read, chunk: int = 1
     ) -> None:
-        """Takes a dtype or its name. Each field of a record array becomes an array."""
+        """Adds an array, given its dtype or the dtype's name.
+
+        Each field of a record array is added as an array of its own.
+        """
         if not isinstance(dtype, str):
             for own in dtype.names or ():
                 inner, path = dtype[own], f"{name}.{own}" if name else own
@@ -126,7 +134,7 @@ class Contents:
                 )
             if dtype.names:
                 return
-            strings = (dtype.metadata or {}).get("vlen") in (str, bytes)  # As h5py marks them.
+            strings = (dtype.metadata or {}).get("vlen") in (str, bytes)  # This is h5py's mark.
             dtype = TEXT if strings or dtype.kind in "UST" else dtype.name
         if dtype != TEXT and dtype not in forms.CARRIERS:
             self.refuse(name, f"values of {dtype} can't be stored")
@@ -135,6 +143,7 @@ class Contents:
             self.readers[name] = read
 
     def refuse(self, name: str, problem: str) -> None:
+        """Lists an array that can't be imported, with the reason to give if it is selected."""
         self._list(name, ArrayHeader(problem=problem))
 
     def amend(self, name: str, **changes: Any) -> None:
@@ -147,8 +156,7 @@ class Contents:
         self.headers.update({each: self.headers[each]._replace(**changes) for each in own})
 
     def add_attributes(self, owner: str, attributes: Mapping[str, Any]) -> None:
-        """Keeps a file's attributes, except those that aren't JSON, such as references within
-        it."""
+        """Adds the attributes of the array or group `owner`, except any that aren't JSON."""
         for name in attributes:
             with suppress(TypeError, ValueError, OSError):
                 self.attributes[f"{owner}.{name}" if owner else name] = as_json(attributes[name])

@@ -1,10 +1,12 @@
-"""Traces of one shape as named arrays, and back again, bit for bit.
+"""Names the arrays of an exported HDF5 or Parquet file, and imports such a file bit for bit.
+
+The traces all have the same sites, and each array has a row for each trace:
 
     trace_id, log_importance_weight
     ADDRESS                              the values of a variable
     ADDRESS.loc, ADDRESS.notes.log_prob  the arrays of its distribution and of its notes
 
-A JSON attribute gives each variable's site and the names of its arrays, and the metadata.
+A JSON attribute holds each variable's site, the names of its arrays, and the metadata.
 """
 
 from __future__ import annotations
@@ -34,15 +36,16 @@ from tracestore.trace.variable import Variable
 
 ID, WEIGHT = "trace_id", "log_importance_weight"
 _VERSION = 1
-_AS_FOREIGN = "to import its arrays as plain data, name them with select (--select)"
+_IMPORT_AS_DATA = "to import its arrays as plain data, name them with select (--select)"
 
 
-class Stored(NamedTuple):
-    """Where a variable is in the file.
+class ExportedVariable(NamedTuple):
+    """Says which arrays of an exported file hold one variable.
 
     Attributes:
-        parameters: The arrays of its distribution and notes, in the order of their forms.
-        strings: Every value is a string, and is stored as it is. Other text is stored as JSON.
+        value: The name of the array of values.
+        parameters: The names of the arrays of its distribution and notes, in their stored order.
+        strings: Whether the values are all strings, and are written as they are and not as JSON.
     """
 
     site: Site
@@ -51,7 +54,8 @@ class Stored(NamedTuple):
     strings: bool
 
 
-def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[Stored]:
+def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[ExportedVariable]:
+    """Chooses a unique name for each array of some sites. Those in `strings` hold only strings."""
     taken = {ID, WEIGHT}
 
     def unique(wish: str) -> str:
@@ -63,7 +67,7 @@ def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[Stored
 
     values = [unique(site.address) for site in sites]
     return [
-        Stored(
+        ExportedVariable(
             site,
             value,
             [unique(f"{value}.{path}") for path, _ in variable_arrays.parameters(site)],
@@ -73,8 +77,14 @@ def name_arrays(sites: Sequence[Site], strings: Collection[Site]) -> list[Stored
     ]
 
 
-def describe(variables: Sequence[Stored] | None, metadata: dict[str, Any], source: str) -> str:
-    """`variables` is None for a table that has a row for each variable of each trace."""
+def describe(
+    variables: Sequence[ExportedVariable] | None, metadata: dict[str, Any], source: str
+) -> str:
+    """Returns the JSON attribute that lets an exported file be imported again.
+
+    `variables` is None for a table with a row for each variable of each trace. `source` is the
+    dataset's fingerprint.
+    """
     entries = None
     if variables is not None:
         entries = [{**v._asdict(), "site": json.loads(v.site.text)} for v in variables]
@@ -84,7 +94,7 @@ def describe(variables: Sequence[Stored] | None, metadata: dict[str, Any], sourc
 
 
 class Exported:
-    """A source that tracestore exported. Its traces come back with their ids."""
+    """Reads a file that tracestore exported. Its traces come back with their ids."""
 
     def __init__(self, source: ArraySource, roles: ArrayRoles) -> None:
         self.source, headers = source, source.headers
@@ -97,11 +107,11 @@ class Exported:
                     zip(parameters, (form for _, form in variable_arrays.parameters(site)))
                 )
             if odd := expected.keys() ^ headers.keys():
-                raise ValueError(f"it has gained or lost {quoted(odd)}; {_AS_FOREIGN}")
+                raise ValueError(f"it has gained or lost {quoted(odd)}; {_IMPORT_AS_DATA}")
             self.length = (*headers[ID].shape, 0)[0]
             for name, form in expected.items():
                 if not _fits(headers[name], form, self.length):
-                    raise ValueError(f"{name!r} has another shape or dtype now; {_AS_FOREIGN}")
+                    raise ValueError(f"{name!r} has another shape or dtype now; {_IMPORT_AS_DATA}")
         latents = {v.value for v in self._variables if v.site.kind == CONTROLLED}
         if roles.to_json() or roles.fields.rename or roles.fields.latents - latents:
             raise ValueError(
@@ -113,11 +123,13 @@ class Exported:
         self.remarks: list[str] = []
 
     def start(self, row: int) -> Start:
+        """Returns the id of the trace in a row."""
         with self.source.open() as readers, reporting_damage(self.source):
             [first] = as_json(readers[ID](slice(row, row + 1)))
             return Start(str(self.source), *columns.parse_id(first))
 
     def pack(self, readers: Mapping[str, Read], rows: slice) -> Iterator[Rows]:
+        """Reads some rows, and yields their traces in stored form."""
         piece = {name: read(rows) for name, read in readers.items()}
         with reporting_damage(self.source):
             ids = [columns.parse_id(text) for text in as_json(piece[ID])]
@@ -126,7 +138,8 @@ class Exported:
         return pack_runs(zip(traces, ids))
 
 
-def _parse(text: Any) -> tuple[list[Stored], dict[str, Any]]:
+def _parse(text: Any) -> tuple[list[ExportedVariable], dict[str, Any]]:
+    """Returns the variables and the metadata in the attribute that `describe` wrote."""
     match json.loads(text) if isinstance(text, str) else None:
         case {"format": int(version)} if version > _VERSION:
             raise FormatVersionError.found("an exported file", f"format version {version}")
@@ -140,26 +153,27 @@ def _parse(text: Any) -> tuple[list[Stored], dict[str, Any]]:
     raise ValueError(f"the attribute {DESCRIPTION!r} is malformed")
 
 
-def _stored(entry: Any) -> Stored:
+def _stored(entry: Any) -> ExportedVariable:
     match entry:
         case {"site": site, "value": str(value), "parameters": list(names), "strings": bool(plain)}:
             site = variable_arrays.site_from_json(site, "an exported file")
             if len(names) == len(variable_arrays.parameters(site)):
-                return Stored(site, value, list(map(str, names)), plain)
+                return ExportedVariable(site, value, list(map(str, names)), plain)
     raise ValueError(f"the attribute {DESCRIPTION!r} lists a malformed variable")
 
 
 def _fits(header: ArrayHeader, form: Form, length: int) -> bool:
+    """Returns whether an array still has the dtype and shape that were exported for a form."""
     if form == forms.JSON:
         return (header.dtype, header.shape, header.problem) == (TEXT, (length,), None)
     dtype, shape = variable_arrays.exported_dtype(form).name, (length, *form[2])
-    if 0 in form[2]:  # Parquet knows no sizes within an empty list.
+    if 0 in form[2]:  # Parquet loses the dimensions inside an empty list.
         return header.shape[:1] == (length,) and 0 in header.shape
     parts = {"complex64": "float32", "complex128": "float64"}.get(dtype)
     return (header.dtype, header.shape) in ((dtype, shape), (parts, (*shape, 2)))
 
 
-def _variables(stored: Stored, piece: Mapping[str, Any]) -> list[Variable]:
+def _variables(stored: ExportedVariable, piece: Mapping[str, Any]) -> list[Variable]:
     values = piece[stored.value]
     if stored.site.value == forms.JSON:
         values = as_json(values)

@@ -1,4 +1,4 @@
-"""Exporting a dataset as one HDF5 or Parquet file."""
+"""Exports a dataset as one HDF5 or Parquet file."""
 
 from __future__ import annotations
 
@@ -44,7 +44,11 @@ _PIECE_BYTES = 8 << 20
 def export_file(
     dataset: OfflineDataset, path: Path, format: Format, compress: bool, engine: Engine
 ) -> None:
-    """The file appears whole or not at all, and none is ever overwritten."""
+    """Writes a dataset to one file, atomically. An existing file is never overwritten.
+
+    If the file is already an export of this dataset, nothing is done. Any other file at the path
+    raises JobConflictError.
+    """
     fingerprint = dataset._source.fingerprint
     if path.exists():
         if _source_of(path, format) != fingerprint:
@@ -74,12 +78,13 @@ def export_file(
     engine.expect(len(dataset))
     with atomic.publishing(path) as temporary:
         engine.run(write, [temporary], lambda result: None)
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):  # From a killed export.
+    # A killed export left it.
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         leftover.unlink(missing_ok=True)
 
 
 def _source_of(path: Path, format: Format) -> str | None:
-    """The fingerprint of the dataset that a file was exported from."""
+    """Returns the fingerprint of the dataset that a file was exported from, or None."""
     file = Input(str(path))
     try:
         with reporting_damage(file, *formats.LIBRARY_ERRORS), format.open(file) as contents:
@@ -89,6 +94,7 @@ def _source_of(path: Path, format: Format) -> str | None:
 
 
 def _scan(dataset: OfflineDataset) -> Iterator[Batch]:
+    """Yields all of a dataset's traces in batches, and raises if damage made it skip any."""
     count = 0
     for batch in dataset._source.scan():
         if batch.skipped:
@@ -99,8 +105,8 @@ def _scan(dataset: OfflineDataset) -> Iterator[Batch]:
         raise CorruptDatasetError("the dataset is damaged; run `tracestore repair` first")
 
 
-def _places(batch: Batch) -> np.ndarray:
-    """The numbers of a batch's variables, as a [traces, variables] matrix."""
+def _variable_numbers(batch: Batch) -> np.ndarray:
+    """Returns the numbers of a batch's visible variables, as a [traces, variables] matrix."""
     variables = batch._decoder.variables
     shown = np.flatnonzero(variables.site_table.visible[variables.sites])
     counts = np.bincount(variables.owners[shown], minlength=len(batch))
@@ -111,12 +117,12 @@ def _places(batch: Batch) -> np.ndarray:
     return shown.reshape(len(batch), counts[0])
 
 
-def _one_shape(dataset: OfflineDataset) -> list[exported.Stored]:
-    """Raises NotStackableError unless every trace has the same sites in the same order."""
+def _one_shape(dataset: OfflineDataset) -> list[exported.ExportedVariable]:
+    """Returns the variables that every trace has. Raises NotStackableError if traces differ."""
     first: list[Site] | None = None
     strings: set[Site] = set()
     for batch in _scan(dataset):
-        variables, places = batch._decoder.variables, _places(batch)
+        variables, places = batch._decoder.variables, _variable_numbers(batch)
         sites = [variables.site(variable) for variable in places[0]]
         if first is None:
             first, strings = sites, {site for site in sites if site.value == forms.JSON}
@@ -133,14 +139,15 @@ def _one_shape(dataset: OfflineDataset) -> list[exported.Stored]:
 
 
 def _is_string(text: bytes) -> bool:
-    """HDF5 can't hold a NUL, and UTF-8 no lone surrogate."""
+    """Returns whether stored JSON is a string without NULs or surrogates, which HDF5 can't hold."""
     value = json.loads(text)
     return isinstance(value, str) and not re.search(r"[\0\ud800-\udfff]", value)
 
 
 def _pieces(
-    dataset: OfflineDataset, stored: Sequence[exported.Stored]
+    dataset: OfflineDataset, stored: Sequence[exported.ExportedVariable]
 ) -> Iterator[dict[str, np.ndarray]]:
+    """Yields the arrays to write, by name, a few megabytes of rows at a time."""
     held: list[dict[str, np.ndarray]] = []
     done = size = 0
     for batch in _scan(dataset):
@@ -155,11 +162,11 @@ def _pieces(
             held, size = [], 0
 
 
-def _arrays(batch: Batch, stored: Sequence[exported.Stored]) -> dict[str, Any]:
+def _arrays(batch: Batch, stored: Sequence[exported.ExportedVariable]) -> dict[str, Any]:
     variables = batch._decoder.variables
     values = {exported.ID: np.array(batch.ids, object)}
     rest = {exported.WEIGHT: batch.log_importance_weights.numpy()}
-    for (site, name, parameters, strings), own in zip(stored, _places(batch).T):
+    for (site, name, parameters, strings), own in zip(stored, _variable_numbers(batch).T):
         if site.value == forms.JSON:
             texts = [variables.contents(variable)[1].decode() for variable in own]
             values[name] = np.array([json.loads(t) if strings else t for t in texts], object)

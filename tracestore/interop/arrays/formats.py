@@ -1,4 +1,4 @@
-"""The formats of arrays and tables, which a file's suffix tells apart."""
+"""Lists the supported formats of arrays and tables, and recognizes them by their suffixes."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ LIBRARY_ERRORS = (OSError, RuntimeError, lzma.LZMAError, zstandard.ZstdError)
 
 
 class Format(NamedTuple):
-    """
+    """Describes a file format.
+
     Attributes:
-        name: It is stored with a job, and decides the ids of its traces.
-        seekable: Reading can start at any row, so a large file can be imported in parts.
+        name: The name that is stored with a job. The ids of imported traces depend on it.
+        open: Opens an `Input` as a context that yields its `Contents`.
+        seekable: Whether reading can start at any row, so that a file can be imported in parts.
     """
 
     name: str
@@ -36,7 +38,10 @@ class Format(NamedTuple):
 
 @contextmanager
 def _open_table(file: Input, *arguments: Any) -> Iterator[Contents]:
-    """Many a folder of text tables is named after a setting that is no observation, as `seed=1`."""
+    """Opens a text table. The columns that its folders name become tags.
+
+    Such a folder is often named after a setting, such as `seed=1`, which is no observation.
+    """
     with text_tables.open_table(file, *arguments) as contents:
         add_partitions(contents, file, as_tags=True)
         yield contents
@@ -61,12 +66,13 @@ SUFFIXES = tuple(suffix for each in _FORMATS for suffix in each.suffixes)
 
 
 def format_of(file: Input) -> Format | None:
+    """Returns the format of a file or a zarr store, or None if it has no supported one."""
     if not file.is_remote and os.path.isdir(file.location):
         return ZARR if any((file / marker).is_file() for marker in zarr_stores.MARKERS) else None
     return next((each for each in _FORMATS if file.name.lower().endswith(each.suffixes)), None)
 
 
 def stem(file: Input) -> str:
-    """The file's name without the suffix of its format."""
+    """Returns a file's name without the suffix of its format."""
     suffix = next(filter(file.name.lower().endswith, SUFFIXES), "")
     return file.name[: len(file.name) - len(suffix)]

@@ -1,4 +1,4 @@
-"""Reading and writing HDF5 files, with h5py."""
+"""Reads and writes HDF5 files, with h5py."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CHUNK_BYTES = 256 << 10
 
 @contextmanager
 def open_hdf5(file: Input) -> Iterator[Contents]:
-    """An array within groups is named by its path, as in `train/x`, and also by its links."""
+    """Opens an HDF5 file. An array is named by its path, as in `train/x`, and by its links."""
     h5py, contents = _h5py(), Contents()
     names: dict[Any, str] = {}  # h5py visits each object once, under one of its names.
     links: list[tuple[str, Any]] = []
@@ -99,9 +99,12 @@ def write_hdf5(
     attributes: dict[str, str],
     compress: bool,
 ) -> None:
-    """Writes arrays of `count` rows. Text comes as arrays of objects."""
+    """Writes arrays of `count` rows, given in pieces of consecutive rows.
+
+    Text is given as arrays of objects. `attributes` are set on the root group.
+    """
     h5py, start = _h5py(), 0
-    # Without a cache for chunks, memory doesn't follow the number of arrays.
+    # Without a cache for chunks, memory doesn't grow with the number of arrays.
     with h5py.File(path, "w", locking=False, track_order=True, rdcc_nbytes=0) as root:
         root.attrs.update(attributes)
         for piece in pieces:
@@ -114,6 +117,7 @@ def write_hdf5(
 
 
 def _storage(h5py: Any, rows: np.ndarray, count: int, compress: bool) -> dict[str, Any]:
+    """Returns the options of `create_dataset` for an array whose first piece is `rows`."""
     if rows.dtype == object:
         return {"dtype": h5py.string_dtype()}
     if not rows.size:

@@ -1,4 +1,4 @@
-"""Importing named arrays: row i of each makes trace i."""
+"""Imports named arrays as traces. Row i of every array makes trace i."""
 
 from __future__ import annotations
 
@@ -41,25 +41,29 @@ from tracestore.trace.variable import Variable
 
 logger = logging.getLogger(__name__)
 
-#: How many bytes of rows are read at a time, and the most rows. To keep from decompressing a
-#: file's chunks many times over, a piece may grow to _CHUNK_BYTES.
+#: The most bytes and rows that are read at a time. A piece may grow to _CHUNK_BYTES, so that a
+#: file's chunks aren't decompressed many times over.
 _PIECE_BYTES, _PIECE_ROWS, _CHUNK_BYTES = 4 << 20, 1 << 16, 64 << 20
 #: A larger source is cut into parts, so that workers can share it and less is lost to a kill.
 #: A job's plan depends on these, so an import that was begun with others couldn't continue.
 _PART_BYTES, _PART_ROWS = 256 << 20, 1_000_000
-#: The most parts of a text table, since each has to pass over the lines of those before it.
+#: A text table has at most this many parts, since each must skip the lines before it.
 _TEXT_PARTS = 16
 #: Vectors up to this length are taken for the values of one trace, and not for a batch.
 _FEW_ROWS = 16
 
 
 class ArrayImporter:
-    """Every file is opened, and the options are checked against it, before anything is written.
+    """Imports array and table files. It implements `jobs.importing.FileImporter`.
+
+    The constructor opens every file and checks the options against it, so mistakes are found before
+    anything is written.
 
     Args:
+        inputs: The files with their formats.
         held: The metadata of the destination, which this import mustn't contradict.
-        earlier: The sources that an earlier release imported there. Those imports go on as they
-            began, and later ones take the same kinds of arrays.
+        earlier: The digests of the sources that an earlier release imported there. Those imports
+            continue as they began, and later ones take the same kinds of arrays.
     """
 
     def __init__(
@@ -90,19 +94,19 @@ class ArrayImporter:
             _require_alike(tables)
             _require_named(sources)
             for table in tables:
-                if isinstance(table, _ForeignSource):
+                if isinstance(table, _PlainSource):
                     table.require_clear(roles)
-        self.metadata = _share(tables, held)
-        self._parts = [(table, rows) for table in tables for rows in _cut(table)]
+        self.metadata = _split_shared(tables, held)
+        self._parts = [(table, rows) for table in tables for rows in _parts_of(table)]
         self.counts: list[int | None] = [len(rows) for _, rows in self._parts]
-        _report(tables)
+        _warn_of_remarks(tables)
 
     @property
     def text_columns(self) -> set[str]:
-        """The names of the variables that come from columns of text in text tables."""
+        """Returns the names of the variables that come from text columns of text tables."""
         return {
             column.name
-            for table in {table for table, _ in self._parts if isinstance(table, _ForeignSource)}
+            for table in {table for table, _ in self._parts if isinstance(table, _PlainSource)}
             for column in table.columns
             if any(f.format is formats.TABLE for f in table.source.files)
             and table.source.headers[column.sources[0]].dtype == TEXT
@@ -134,20 +138,21 @@ class ArrayImporter:
                 yield from table.pack(readers, slice(start, min(start + step, rows.stop)))
 
 
-class _ForeignSource:
-    """A source that another program wrote.
+class _PlainSource:
+    """Reads arrays that another program wrote, and that have no description of variables.
 
     Args:
-        weighs: An array named as exports name the importance weights gives the traces theirs.
+        options: The job's options, which the traces' ids depend on.
+        use_weights: Whether an array named `log_importance_weight` gives the traces' weights.
 
     Attributes:
-        headers: Of the arrays that have a row for each trace.
-        shared: The values that all its traces share.
-        tags: Those of them that its traces carry, because other traces have other values.
+        headers: The headers of the arrays that have a row for each trace.
+        shared: The values that all its traces share, by name.
+        tags: The shared values that become tags, because other sources have other values.
     """
 
     def __init__(
-        self, source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], weighs: bool
+        self, source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], use_weights: bool
     ) -> None:
         headers = source.headers
         layout = lay_out(headers, roles, str(source))
@@ -156,7 +161,9 @@ class _ForeignSource:
         self.names, self._layout = [column.name for column in layout.columns], layout
         self.remarks: list[str] = []
         weights = headers.get(WEIGHT, ArrayHeader())
-        self._weighted = weighs and weights.shape == (self.length,) and "float" in weights.dtype
+        self._weighted = (
+            use_weights and weights.shape == (self.length,) and "float" in weights.dtype
+        )
         self._origin = int(checksummed_json.digest([source.digest, options]), 16)
         self.shared = {
             name: value
@@ -170,7 +177,7 @@ class _ForeignSource:
                     self.shared[name] = self._whole(readers, column, headers[column.sources[0]])
 
     def require_clear(self, roles: ArrayRoles) -> None:
-        """Raises where only the user can tell how the arrays are to be read."""
+        """Raises if the arrays can be read in several ways, and the options don't say which."""
         source, headers, layout = self.source, self.source.headers, self._layout
         for problem in source.misalignments({n for c in layout.columns for n in c.sources}):
             raise NotStackableError(problem)
@@ -187,10 +194,12 @@ class _ForeignSource:
                     f"{source}: {name!r} has {count:,} rows for {self.length:,} traces; pass "
                     f"--shared {name!r} if all traces share it, or {LEAVE_OUT}"
                 )
-        if squares := layout.squares:
+        if possible_axes := layout.possible_axes:
             with source.open() as readers:
-                values = [_values(readers, column, slice(0, self.length)) for column in squares]
-            for column, own in zip(squares, values):
+                values = [
+                    _values(readers, column, slice(0, self.length)) for column in possible_axes
+                ]
+            for column, own in zip(possible_axes, values):
                 share = f"if all traces share it, pass --shared {column.name!r}"
                 if _is_axis(own.tolist()) and not roles.fields.select:
                     raise NotStackableError(
@@ -203,9 +212,10 @@ class _ForeignSource:
         return Start(str(self.source), self._origin, row)
 
     def pack(self, readers: Mapping[str, Read], rows: slice) -> Iterator[Rows]:
+        """Reads some rows, and yields their traces in stored form."""
         arrays: dict[str, dict[str, Any]] = {CONTROLLED: {}, OBSERVED: {}, TAG: {}}
         weights = readers[WEIGHT](rows) if self._weighted else np.zeros(rows.stop - rows.start)
-        if self._weighted:  # They may be a column too, and a reader can't go back.
+        if self._weighted:  # The weights may also be a column, and can't be read twice.
             readers = {**readers, WEIGHT: lambda rows: weights}
         for column in self.columns:
             arrays[column.kind][column.name] = _values(readers, column, rows)
@@ -217,7 +227,7 @@ class _ForeignSource:
         return Arrays(latents, observed, tags, {}, weights).chunks(self._origin, rows.start)
 
     def _traces(self, arrays: Mapping[str, Mapping[str, Any]], weights: Any) -> Iterator[Trace]:
-        """One by one, which is slower, since only arrays of numbers can be packed whole."""
+        """Builds the traces one by one, which is slow, but is needed for text and tags."""
         constant = [
             Variable(address_of(n), value, kind=TAG, name=n) for n, value in self.tags.items()
         ]
@@ -231,6 +241,7 @@ class _ForeignSource:
             yield Trace(own + constant, weight)
 
     def _rows_of(self, name: str, values: Any) -> Any:
+        """Converts a piece of an array to something that gives one trace's value when indexed."""
         if isinstance(values, np.ndarray) and values.dtype.kind in "OSUT":
             return self._json(name, values)
         if isinstance(values, np.ndarray):
@@ -240,6 +251,7 @@ class _ForeignSource:
     def _whole(
         self, readers: Mapping[str, Read], column: ImportedVariable, header: ArrayHeader
     ) -> Any:
+        """Reads all of a shared array, as a JSON value."""
         rows = slice(0, header.shape[0]) if header.shape else ()
         return self._json(column.name, _values(readers, column, rows))
 
@@ -250,24 +262,25 @@ class _ForeignSource:
             raise UnstorableError(f"{self.source}: {name!r}: {error}; {LEAVE_OUT}") from None
 
 
-_Table = _ForeignSource | exported.Exported
+_Table = _PlainSource | exported.Exported
 
 
 def _table(
-    source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], weighs: bool
+    source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], use_weights: bool
 ) -> _Table:
     if DESCRIPTION in source.attributes and not roles.fields.select:
         return exported.Exported(source, roles)
-    return _ForeignSource(source, roles, options, weighs)
+    return _PlainSource(source, roles, options, use_weights)
 
 
 def _values(readers: Mapping[str, Read], column: ImportedVariable, rows: Any) -> Any:
+    """Reads some rows of a variable, stacking the arrays of a group along dimension 1."""
     values = [readers[source](rows) for source in column.sources]
     return np.stack(values, axis=1) if column.grouped else values[0]
 
 
 def _is_axis(values: Any) -> bool:
-    """Says whether values only rise or only fall, as those of a time axis do."""
+    """Returns whether values only rise or only fall, as those of a time axis do."""
     array = np.array(values).squeeze()
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         return array.dtype.kind == "U"
@@ -275,10 +288,10 @@ def _is_axis(values: Any) -> bool:
 
 
 def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
-    """Arrays that differ only in a number may follow one another, and not lie side by side.
+    """Raises if arrays with names such as x_0 and x_1 may be batches of different traces.
 
-    A latent without a number shows that each of them has all the rows, unless they are as many as
-    the traces.
+    They are accepted as variables of the same traces if an option names one of them. They are also
+    accepted if a latent has no number in its name, unless there is one array for each trace.
     """
     arrays = [column.sources[0] for column in layout.columns if not column.grouped]
     latents = [column.sources[0] for column in layout.columns if column.kind == CONTROLLED]
@@ -304,7 +317,10 @@ def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> 
 
 
 def _refuse_listed_batches(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
-    """The items of lists may be batches if those of the latents and the data are equally long."""
+    """Raises if the items of saved lists may be batches, and not single traces.
+
+    That is possible if the items of the latents and of the data have the same length.
+    """
     headers = {column.name: source.headers[column.sources[0]] for column in layout.columns}
     if roles.fields.select or not all(header.stacked for header in headers.values()):
         return
@@ -324,9 +340,12 @@ def _refuse_listed_batches(source: ArraySource, layout: Layout, roles: ArrayRole
 
 
 def _require_alike(tables: Sequence[_Table]) -> None:
-    """Files that follow one another may lack arrays. If two each have some that the other lacks,
-    they are more likely the halves of the same traces."""
-    kinds = {frozenset(table.names): table for table in tables if isinstance(table, _ForeignSource)}
+    """Raises if two files each have arrays that the other lacks.
+
+    A later file may lack some arrays of an earlier one. But if both lack some, they more likely
+    hold different variables of the same traces.
+    """
+    kinds = {frozenset(table.names): table for table in tables if isinstance(table, _PlainSource)}
     for (first, one), (second, other) in itertools.combinations(kinds.items(), 2):
         if first - second and second - first:
             common = one.source.headers.keys() & other.source.headers.keys()
@@ -340,7 +359,9 @@ def _require_alike(tables: Sequence[_Table]) -> None:
 
 def _require_named(sources: Sequence[ArraySource]) -> None:
     """Refuses files of different names that hold only `arr_0` and may describe the same traces.
-    `np.savez` gives that name to any array, be it theta or x."""
+
+    `np.savez` gives that name to any unnamed array, whether it is theta or x.
+    """
     unnamed = {
         re.sub(r"[0-9]+", "", source.files[0].label.name): source
         for source in sources
@@ -356,7 +377,8 @@ def _require_named(sources: Sequence[ArraySource]) -> None:
         )
 
 
-def _cut(table: _Table) -> list[range]:
+def _parts_of(table: _Table) -> list[range]:
+    """Divides a source's rows into the ranges that are imported as separate tasks."""
     rows = range(table.length)
     if not rows or not table.source.seekable:
         return [rows]
@@ -367,6 +389,7 @@ def _cut(table: _Table) -> list[range]:
 
 
 def _require_distinct(tables: Sequence[_Table], first: ArraySource) -> None:
+    """Raises if there are no tables, or if two of them have the same contents."""
     if not tables:
         raise TraceStoreError(f"{first} has no rows to import")
     firsts: dict[str, ArraySource] = {}
@@ -375,8 +398,11 @@ def _require_distinct(tables: Sequence[_Table], first: ArraySource) -> None:
             raise ValueError(f"{earlier} and {source} hold the same arrays")
 
 
-def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that all traces agree on. Any other becomes a tag of the traces that have it."""
+def _split_shared(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the shared values that all sources agree on, which become metadata.
+
+    Each other shared value is added to the `tags` of the sources that have it.
+    """
     metadata, differing = {}, set()
     for name in dict.fromkeys(name for table in tables for name in table.shared):
         values = [table.shared[name] for table in tables if name in table.shared]
@@ -385,12 +411,12 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
             metadata[name] = values[0]
             continue
         for table in tables:
-            if name in table.shared and isinstance(table, _ForeignSource):
+            if name in table.shared and isinstance(table, _PlainSource):
                 table.tags[name] = table.shared[name]
                 differing.add(name)
             elif name in table.shared:  # Exported traces stay as they were; a later job's keys win.
                 metadata[name] = table.shared[name]
-    if metadata and any(isinstance(table, _ForeignSource) for table in tables):
+    if metadata and any(isinstance(table, _PlainSource) for table in tables):
         logger.warning("shared by all traces, and kept in dataset.metadata: %s", quoted(metadata))
     if differing:
         logger.warning(
@@ -400,7 +426,8 @@ def _share(tables: Sequence[_Table], held: Mapping[str, Any]) -> dict[str, Any]:
     return metadata
 
 
-def _report(tables: Sequence[_Table]) -> None:
+def _warn_of_remarks(tables: Sequence[_Table]) -> None:
+    """Logs each distinct remark once, and warns if the sources have different arrays."""
     remarks: dict[str, ArraySource] = {}
     for table in tables:
         for remark in (*table.source.remarks, *table.remarks):

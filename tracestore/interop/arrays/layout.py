@@ -1,4 +1,4 @@
-"""Which arrays have a row for each trace, which ones all traces share, and what each becomes."""
+"""Decides which arrays have a row for each trace, which are shared, and what each becomes."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
 
 #: A shared array is kept as JSON in every record of its job, so it has to be small.
 _MOST_SHARED = 100_000
-_TEXT_BYTES = 256  # A guess at the memory for a string.
+_TEXT_BYTES = 256  # This is a guess at the memory that one string takes.
 LEAVE_OUT = "leave it out by naming those to keep with select (--select)"
 
 
 class ImportedVariable(NamedTuple):
-    """What becomes one variable of every trace.
+    """Describes one variable that every imported trace gets.
 
     Attributes:
-        sources: The array that it is read from, or those of a group.
+        sources: The name of the array that it is read from, or the names of a group's arrays.
+        grouped: Whether it is a group, whose arrays are stacked.
     """
 
     name: str
@@ -37,32 +38,38 @@ class ImportedVariable(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """
+    """Describes how the arrays of one source become traces.
+
     Attributes:
-        shared: The arrays that belong to all traces, under their new names.
-        squares: The arrays with a value for each trace that are also as long as a row of another.
+        length: The number of traces.
+        columns: The variables that have a row for each trace.
+        shared: The arrays that belong to all traces, by their new names.
+        possible_axes: The vectors among `columns` that are also as long as a dimension of another
+            array's rows, and so may be a shared axis, such as times.
     """
 
     length: int
     columns: list[ImportedVariable]
     shared: dict[str, ImportedVariable]
-    squares: list[ImportedVariable]
+    possible_axes: list[ImportedVariable]
 
 
 def lay_out(headers: Mapping[str, ArrayHeader], roles: ArrayRoles, where: str) -> Layout:
+    """Applies the user's options to a source's arrays. `where` names the source in errors."""
     fields = roles.fields
     groups = {name: _members(name, own, headers, where) for name, own in roles.groups.items()}
     grouped = {member for members in groups.values() for member in members}
     present: dict[str, tuple[str, ...]] = {name: (name,) for name in headers if name not in grouped}
     if clash := sorted(present.keys() & groups.keys()):
         raise ValueError(f"groups names {clash[0]!r}, but {where} has an array of that name")
-    # An array with several names goes by those that were asked for, or a latent would be observed.
+    # If an option names an array that has several names, drop the others. Otherwise a latent would
+    # also be imported as an observation.
     asked = {headers[name].target for name in headers if name in grouped or roles.mentions(name)}
     for name in list(present):
         if headers[name].target and headers[name].target in asked and not roles.mentions(name):
             del present[name]
     present |= groups
-    # By name, so that the structure doesn't depend on the order in which they were saved.
+    # Sort by name, so that the structure doesn't depend on the order of saving.
     kept = sorted(filter(fields.keeps, present), key=fields.name)
     _check_names(roles, kept, present, where)
     shapes = {name: _shape(name, present[name], name in groups, headers, where) for name in kept}
@@ -79,17 +86,20 @@ def lay_out(headers: Mapping[str, ArrayHeader], roles: ArrayRoles, where: str) -
         columns[name] = ImportedVariable(fields.name(name), kind, present[name], name in groups)
     if not fields.select and not fields.latents:
         _refuse_numbered_groups([name for name in kept if shapes[name]], where)
-    length, shared, squares = _divide(shapes, columns, roles, where)
+    length, shared, possible_axes = _find_shared(shapes, columns, roles, where)
     own = [column for name, column in columns.items() if name not in shared]
     size = row_bytes(headers[source] for column in own for source in column.sources)
     limits.check(f"the size in bytes of a row of {where}", size, limits.TRACE_BYTES)
     limits.check(f"the number of rows in {where}", length, limits.SHELF_TRACES)
     if length and not size:
         raise UnstorableError(f"{where}: the rows of its arrays are all empty")
-    return Layout(length, own, {columns[name].name: columns[name] for name in shared}, squares)
+    return Layout(
+        length, own, {columns[name].name: columns[name] for name in shared}, possible_axes
+    )
 
 
 def row_bytes(headers: Iterable[ArrayHeader]) -> int:
+    """Returns the bytes that one row of all these arrays takes in memory."""
     return sum(
         math.prod(h.shape[1:])
         * (_TEXT_BYTES if h.dtype == TEXT else forms.CARRIERS[h.dtype].itemsize)
@@ -98,7 +108,7 @@ def row_bytes(headers: Iterable[ArrayHeader]) -> int:
 
 
 def numbered_alike(names: Iterable[str]) -> list[str]:
-    """The names that differ from another one only in their numbers."""
+    """Returns the names that differ from another of the names only in their numbers."""
     alike = defaultdict(list)
     for name in names:
         alike[re.sub(r"[0-9]+", "0", name)].append(name)
@@ -106,9 +116,9 @@ def numbered_alike(names: Iterable[str]) -> list[str]:
 
 
 def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
-    """Raises if a file has a group for each simulation.
+    """Raises if a file seems to have a group for each simulation, such as run0/ and run1/.
 
-    The elements of its arrays would be taken for traces.
+    The elements of its arrays would be mistaken for traces.
     """
     groups = {name.rpartition("/")[0] for name in arrays} - {""}
     if groups and len(numbered_alike(groups)) == len(groups):
@@ -122,6 +132,7 @@ def _refuse_numbered_groups(arrays: list[str], where: str) -> None:
 def _members(
     group: str, patterns: list[str], headers: Mapping[str, ArrayHeader], where: str
 ) -> tuple[str, ...]:
+    """Returns the names of the arrays that a group's patterns match, in order."""
     members: list[str] = []
     for pattern in patterns:
         matches = [pattern] if pattern in headers else fnmatch.filter(headers, pattern)
@@ -134,11 +145,12 @@ def _members(
 
 
 def _numbers_by_value(name: str) -> list[Any]:
-    """So that theta_10 comes after theta_9, wherever the file has them."""
+    """Returns a sort key under which theta_10 comes after theta_9."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _check_names(roles: ArrayRoles, kept: list[str], present: Iterable[str], where: str) -> None:
+    """Raises if an option names an array that isn't imported, or if two get the same name."""
     fields, present = roles.fields, list(present)
     fields.require_matches(kept, present, f"{where} has")
     for option, given in (("tags", roles.tags), ("shared", roles.shared)):
@@ -159,6 +171,7 @@ def _shape(
     headers: Mapping[str, ArrayHeader],
     where: str,
 ) -> tuple[int, ...]:
+    """Returns the shape of an array or a stacked group. Raises if it can't be imported."""
     first = headers[sources[0]]
     for source in sources:
         header = headers[source]
@@ -174,16 +187,16 @@ def _shape(
     return (first.shape[0], len(sources), *first.shape[1:]) if grouped else first.shape
 
 
-def _divide(
+def _find_shared(
     shapes: Mapping[str, tuple[int, ...]],
     columns: Mapping[str, ImportedVariable],
     roles: ArrayRoles,
     where: str,
 ) -> tuple[int, list[str], list[ImportedVariable]]:
-    """The number of traces, the arrays that they share, and those that they may share.
+    """Returns the number of traces, the names of the shared arrays, and the possible axes.
 
-    A latent tells the number, or else the largest array. An array of another length is shared,
-    unless it might as well be one whose rows are missing, which only the user can tell.
+    The number of traces is the length of a latent, or else of the largest array. An array of
+    another length is shared. If it could as well have lost some rows, the user has to decide.
     """
     rows = {name: shape for name, shape in shapes.items() if shape and not roles.is_shared(name)}
     latents = [name for name in shapes if columns[name].kind == CONTROLLED]
@@ -218,9 +231,9 @@ def _divide(
                 f"{where}: {name!r} has over {_MOST_SHARED:,} values, too many to keep with the "
                 f"dataset; {LEAVE_OUT}"
             )
-    squares = [
+    possible_axes = [
         columns[name]
         for name in own
         if 1 < length == math.prod(rows[name]) and length in axes and columns[name].kind == OBSERVED
     ]
-    return length, shared, squares
+    return length, shared, possible_axes

@@ -1,4 +1,4 @@
-"""Any traces as a table with a row for each variable of each trace."""
+"""Exports traces of any structures as a table with a row for each variable of each trace."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
+#: From this size on, a float64 can't hold every integer.
 _EXACT = 2**53
 
 
 def columns(batch: Batch) -> dict[str, Any]:
-    """The rows are in the order of the traces, and of execution within each."""
+    """Returns a batch's columns of the table. Rows are in order of trace, then of execution."""
     pa, variables = arrow(), batch._decoder.variables
     site_table = variables.site_table
     shown = np.flatnonzero(site_table.visible[variables.sites])
@@ -68,6 +69,7 @@ def _schema() -> Any:
 
 
 def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
+    """Returns the value and parameter columns of the variables `own`, which have `site`'s forms."""
     pa, schema = arrow(), _schema()
     cells = {field.name: pa.nulls(len(own), field.type) for field in schema}
     if site.value == forms.JSON:
@@ -94,7 +96,7 @@ def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
 
 
 def _floats(array: np.ndarray) -> np.ndarray:
-    """A [rows, elements] matrix, in which a complex number is two elements."""
+    """Returns an array as a [rows, elements] float64 matrix. A complex number is two elements."""
     with np.errstate(invalid="ignore"):
         flat = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).reshape(-1)
     flat = flat.view(np.float64)

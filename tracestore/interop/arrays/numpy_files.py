@@ -1,4 +1,4 @@
-"""Reading .npy and .npz files."""
+"""Reads .npy and .npz files."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from tracestore.storage import checksummed_json
 
 @contextmanager
 def open_npy(file: Input) -> Iterator[Contents]:
+    """Opens an .npy file, whose only array has no name."""
     contents = Contents()
     with file.local_copy() as path:
         with path.open("rb") as stream:
@@ -35,6 +36,7 @@ def open_npy(file: Input) -> Iterator[Contents]:
 
 @contextmanager
 def open_npz(file: Input) -> Iterator[Contents]:
+    """Opens an .npz file, whose arrays are decompressed only as their rows are read."""
     with file.local_copy() as path, ExitStack() as stack:
         try:
             archive = stack.enter_context(zipfile.ZipFile(path))
@@ -65,13 +67,16 @@ def _header(contents: Contents, name: str, stream: IO[bytes], size: int) -> npy.
 
 
 def _mapped(path: Callable[[], str], header: npy.NpyHeader, offset: int, rows: Any) -> np.ndarray:
-    """The file is mapped afresh each time, so that the pages already read don't stay resident."""
+    """Reads rows through a new memory map each time, so that earlier pages don't stay resident."""
     order: Literal["C", "F"] = "F" if header.fortran_order else "C"
     return np.array(np.memmap(path(), header.dtype, "r", offset, header.shape, order)[rows])
 
 
 def _next_rows(stream: IO[bytes], header: npy.NpyHeader, rows: Any) -> np.ndarray:
-    """numpy loads the arrays of an .npz only whole. At the last byte zipfile checks the CRC."""
+    """Reads the next rows of an array in an .npz file, which numpy could only load whole.
+
+    zipfile checks the CRC when the last byte is read.
+    """
     shape = (rows.stop - rows.start, *header.shape[1:]) if header.shape else ()
     data = read_up_to(stream, math.prod(shape) * header.dtype.itemsize)
     return np.frombuffer(data, header.dtype).reshape(shape)

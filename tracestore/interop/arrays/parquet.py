@@ -1,4 +1,4 @@
-"""Reading and writing Parquet files, with pyarrow. A column of lists is an array."""
+"""Reads and writes Parquet files, with pyarrow. A column of lists is read as an array."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tracestore.interop.inputs import Input
 from tracestore.trace import limits
 
 _BUFFER_BYTES = 256 << 10
-#: Where pandas keeps an index that has no name.
+#: pandas stores an unnamed index in columns with this prefix.
 _INDEX = "__index_level_"
 _INDEX_ROWS = 1 << 16
 
@@ -32,7 +32,7 @@ def arrow() -> Any:
 
 @contextmanager
 def open_parquet(file: Input) -> Iterator[Contents]:
-    """The fields of a struct are named as in `config.mass`."""
+    """Opens a Parquet file. Each field of a struct is an array, named as in `config.mass`."""
     contents = Contents()
     with file.local_copy() as path, _open(path) as table:
         limits.check_columns(table.metadata.num_columns)
@@ -64,7 +64,7 @@ def _open(path: Path) -> Any:
             path, page_checksum_verification=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
         )
     except OSError as error:
-        if "Exceeded size limit" not in str(error):  # pyarrow stops at a million of anything.
+        if "Exceeded size limit" not in str(error):  # pyarrow limits every list to a million items.
             raise
         raise ValueError(
             f"it lists more than pyarrow reads, so it is past the limit of {limits.COLUMNS:,} "
@@ -73,7 +73,7 @@ def _open(path: Path) -> Any:
 
 
 def _index_levels(table: Any) -> list[tuple[str, range | None]]:
-    """The levels of pandas' index. One that is evenly spaced has no column, and only a range."""
+    """Returns the name of each level of pandas' index, with its range if it has no column."""
     levels: list[tuple[str, range | None]] = []
     for level in (table.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
         match level:
@@ -103,7 +103,7 @@ def _numbers(numbers: range, rows: slice) -> np.ndarray:
 
 
 def write_parquet(path: Path, pieces: Iterable[dict[str, Any]], attributes: dict[str, str]) -> None:
-    """Each piece becomes a row group. A column is an array of numpy's or of pyarrow's."""
+    """Writes a table with a row group for each piece, which is a dict of numpy or Arrow arrays."""
     pa, writer = arrow(), None
     with ExitStack() as stack:
         for piece in pieces:
@@ -122,7 +122,7 @@ def write_parquet(path: Path, pieces: Iterable[dict[str, Any]], attributes: dict
 
 
 class _Column:
-    """Every row must have the shape of the first."""
+    """Reads one column as an array, in order. Every row must have the shape of the first."""
 
     def __init__(self, table: Any, name: str) -> None:
         self._table, self._name = table, name
@@ -131,6 +131,7 @@ class _Column:
         self._held: list[Any] = []
 
     def add_to(self, contents: Contents, kind: Any) -> None:
+        """Adds the column, of the Arrow type `kind`, to a file's contents, or refuses it."""
         pa, count = arrow(), self._table.metadata.num_rows
         lengths, tensor = [], isinstance(kind, pa.FixedShapeTensorType)
         inner = getattr(kind, "storage_type", kind)
@@ -175,6 +176,7 @@ class _Column:
         return values.to_numpy(zero_copy_only=False).reshape(count, *self._row_shape)
 
     def _require(self, sound: np.ndarray, rows: slice, problem: str) -> None:
+        """Raises, naming the row, if the mask `sound` is False for any element of some rows."""
         if not sound.all():
             row = rows.start + int(sound.argmin()) * (rows.stop - rows.start) // len(sound)
             raise UnstorableError(
@@ -182,7 +184,7 @@ class _Column:
             )
 
     def _from(self, start: int, size: int) -> Iterator[Any]:
-        """The column in batches, from a row on. Earlier row groups aren't read."""
+        """Yields the column in batches of `size`, starting at the row `start`."""
         metadata = self._table.metadata
         for group in range(metadata.num_row_groups):
             if start >= (count := metadata.row_group(group).num_rows):
@@ -198,6 +200,7 @@ class _Column:
 
 
 def _leaves(prefix: str, fields: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted name and the type of each field, descending into structs."""
     for field in fields:
         if arrow().types.is_struct(field.type):
             yield from _leaves(f"{prefix}{field.name}.", field.type)
@@ -211,7 +214,10 @@ def _is_list(kind: Any) -> bool:
 
 
 def _stored_type(kind: Any) -> Any:
-    """Dates become text, and decimals floats. None for a type that has no stored form."""
+    """Returns the Arrow type to import values as, or None if they can't be stored.
+
+    Dates become text, and decimals become floats.
+    """
     pa = arrow()
     types = pa.types
     kind = kind.value_type if types.is_dictionary(kind) else kind
@@ -225,7 +231,7 @@ def _stored_type(kind: Any) -> Any:
 
 
 def _nested(rows: np.ndarray) -> Any:
-    """Parquet has no complex numbers, so each is a list of its two parts."""
+    """Converts an array to nested Arrow lists. A complex number becomes a list of two floats."""
     pa = arrow()
     if rows.dtype.kind == "c":
         rows = np.stack([rows.real, rows.imag], axis=-1)

@@ -1,4 +1,4 @@
-"""The columns of a partitioned table that are only in the names of its folders, as `heat=1/`."""
+"""Reads the columns of a partitioned table that appear only in folder names, as in `heat=1/`."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from tracestore.interop.inputs import Input
 
 
 def add_partitions(contents: Contents, file: Input, as_tags: bool) -> None:
-    """Adds to a table the columns that the folders right above its file name.
+    """Adds a constant column to a table for each NAME=VALUE folder directly above its file.
 
     Args:
-        as_tags: They become tags unless they are latents.
+        as_tags: Whether the columns become tags, unless the user makes them latents.
     """
     count = max(
         (header.shape[0] for header in contents.headers.values() if header.shape), default=0
@@ -37,7 +37,7 @@ def _named_by_folders(file: Input) -> dict[str, str]:
 
 
 def _constant(text: str, count: int) -> np.ndarray:
-    """Returns a partition column. Numbers are float64, since another folder may have a fraction."""
+    """Returns `count` copies of a value. Numbers are float64, as another folder may have 0.5."""
     value: str | float = text
     if text == "__HIVE_DEFAULT_PARTITION__":
         value = math.nan

@@ -1,4 +1,4 @@
-"""Files as sources of traces: what identifies each, and which ones are read side by side."""
+"""Identifies the files of an import, and pairs those that hold arrays of the same traces."""
 
 from __future__ import annotations
 
@@ -21,19 +21,22 @@ from tracestore.interop.inputs import Input, digests_of
 from tracestore.messages import listed, quoted
 from tracestore.storage import checksummed_json
 
-#: About how many values of two arrays are compared at a time.
+#: Two arrays are compared about this many values at a time.
 _COMPARED_VALUES = 1 << 16
 
 
 class Label(NamedTuple):
+    """Splits a file's name, such as theta_0.npy, into an array's name and a batch number."""
+
     name: str
     batch: str | None = None
 
 
 def labels(files: Sequence[Input]) -> list[Label]:
-    """theta_0, x_0, theta_1 and x_1 are two batches of theta and x.
+    """Returns each file's label, so that theta_0, x_0, theta_1 and x_1 are two batches.
 
-    That takes a number at the end of every name, and the same names with each number.
+    Files have batch numbers only if every name ends in a number, and every number comes with the
+    same names.
     """
     stems = [formats.stem(file) for file in files]
     matches = [re.fullmatch(r"(.*?)[-_. ]?([0-9]+)", stem) for stem in stems]
@@ -45,14 +48,17 @@ def labels(files: Sequence[Input]) -> list[Label]:
 
 @dataclass(frozen=True)
 class File:
-    """What was found in a file.
+    """Holds what inspecting a file found. It can be pickled, and opened again by a worker.
 
     Attributes:
-        label: Its name, which an array that has none takes, and the number of its batch.
-        arguments: What the format's `open` takes besides the file.
-        stamp: Changes when a local file does.
-        omitted: The arrays of the file that aren't imported.
-        index, gaps, lengths, keys, partitions, implied: As in `Contents`.
+        label: The name that an unnamed array takes, and the file's batch number.
+        arguments: The arguments of the format's `open`, after the file.
+        digest: A hash that identifies the file's contents.
+        stamp: A hash of a local file's size and time, which reveals a change during the import.
+        headers: The arrays that can be imported, by name.
+        omitted: The names of the arrays that are left out.
+        index: The summary of a table's row labels, if it has any.
+        contents: The rest of what the reader found. Its `headers` and `readers` are empty.
     """
 
     input: Input
@@ -70,7 +76,7 @@ class File:
     def inspect(
         cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...], implied: bool
     ) -> File:
-        """Opens a file. `implied` says whether to take the arrays that it only implies."""
+        """Opens a file and describes it. Without `implied`, `Contents.implied` is left out."""
         stamp = _stamp(file)
         with (
             reporting_damage(file, *formats.LIBRARY_ERRORS),
@@ -93,6 +99,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[dict[str, Read]]:
+        """Yields each array's reading function. Raises if the file changed after `inspect`."""
         with ExitStack() as stack:
             with reporting_damage(self.input, *formats.LIBRARY_ERRORS):
                 found = stack.enter_context(self.format.open(self.input, *self.arguments))
@@ -113,7 +120,7 @@ class File:
 
 @dataclass(frozen=True)
 class ArraySource:
-    """One file, or several that hold different arrays of the same traces."""
+    """Presents one file, or several with different arrays of the same traces, as one source."""
 
     files: tuple[File, ...]
 
@@ -125,7 +132,7 @@ class ArraySource:
         return [remark for file in self.files for remark in file.contents.remarks]
 
     def misalignments(self, arrays: Collection[str]) -> Iterator[str]:
-        """Says why row i of one of these arrays may not belong with row i of another."""
+        """Yields the reasons why row i of these arrays may not belong to one trace."""
         files = [
             f for f in self.files if (f.headers.keys() - f.contents.partitions.keys()) & {*arrays}
         ]
@@ -160,10 +167,10 @@ class ArraySource:
 
     @cached_property
     def _owners(self) -> dict[str, int]:
-        """The number of the file that each array is read from.
+        """Returns the position in `files` of the file that each array is read from.
 
-        Several files may have an index or a partition column. It is then read from one that has it
-        as a column of its own, or from the longest.
+        Several files may have the same index or partition column. It is then read from a file that
+        has it as a real column, or else from the longest.
         """
         owners: dict[str, list[tuple[bool, tuple[int, ...], int]]] = {}
         for number, file in enumerate(self.files):
@@ -184,7 +191,10 @@ class ArraySource:
 
     @property
     def seekable(self) -> bool:
-        """A remote file isn't, since each part would download all of it."""
+        """Returns whether the source can be imported in parts.
+
+        A remote file can't, since each part would download all of it.
+        """
         return all(
             file.format.seekable and (file.format == formats.ZARR or not file.input.is_remote)
             for file in self.files
@@ -192,20 +202,24 @@ class ArraySource:
 
     @contextmanager
     def open(self) -> Iterator[Mapping[str, Read]]:
+        """Yields the reading function of each array, by name."""
         with ExitStack() as stack:
             opened = [stack.enter_context(file.open()) for file in self.files]
             yield {name: opened[n][name] for name, n in self._owners.items() if name in opened[n]}
 
 
 def join(files: Sequence[File], repeats: bool) -> list[ArraySource]:
-    """Files that have no name in common are one source; or else, those of a batch or a folder.
+    """Groups files into sources, pairing those that have no array name in common.
+
+    It tries to pair all the files of each batch number, then those of each folder. If neither
+    works, each file is a source of its own.
 
     Args:
-        repeats: Files may also have arrays in common that are equal, such as a seed or ids.
+        repeats: Whether paired files may also have equal arrays in common, such as a seed or ids.
     """
     _require_named_columns(files)
 
-    def complement(some: Sequence[File]) -> bool:
+    def can_be_paired(some: Sequence[File]) -> bool:
         own = [
             file.headers.keys() - file.contents.keys - file.contents.partitions.keys()
             for file in some
@@ -231,18 +245,18 @@ def join(files: Sequence[File], repeats: bool) -> list[ArraySource]:
         groups: dict[Any, list[File]] = {}
         for file in files:
             groups.setdefault(key(file), []).append(file)
-        if all(map(complement, groups.values())):
+        if all(map(can_be_paired, groups.values())):
             return [ArraySource(_with_failed_runs(some)) for some in groups.values()]
     return [ArraySource((file,)) for file in files]
 
 
 def _has_own_rows(file: File, names: set[str]) -> bool:
-    """Says whether one of these arrays of a file is more than a single value."""
+    """Returns whether one of these arrays of a file is more than a single value."""
     return any(file.headers[name].shape for name in names)
 
 
 def _are_equal(files: Sequence[File], name: str) -> bool:
-    """Says whether an array has the same values in all the files that have it."""
+    """Returns whether an array has the same values in all the files that have it."""
     holders = [file for file in files if name in file.headers]
     header = holders[0].headers[name]
     if header.problem or len({file.headers[name][:3] for file in holders}) > 1:
@@ -257,12 +271,12 @@ def _are_equal(files: Sequence[File], name: str) -> bool:
 
 
 def _as_text(values: Any) -> str:
-    """Returns every digit of some values, in a form in which a NaN equals another."""
+    """Returns all the digits of some values as text, in which a NaN equals another NaN."""
     return repr(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
-    """Keeps a table's rows of empty cells, as NaN, if only they make it as long as another file."""
+    """Keeps a table's empty rows, as NaN, if it needs them to be as long as a paired file."""
 
     def rows(file: File) -> set[int]:
         return {header.shape[0] for header in file.headers.values() if header.shape}
@@ -282,8 +296,10 @@ def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
 
 
 def _require_named_columns(files: Sequence[File]) -> None:
-    """Refuses tables of different names whose columns are only numbered, since pandas and R
-    number those of any matrix alike, be it theta or x."""
+    """Refuses tables of different names whose columns have only numbers as names.
+
+    pandas and R number the columns of any matrix in the same way, whether it is theta or x.
+    """
     numbered = {
         re.sub(r"[0-9]+", "", file.label.name): file.input
         for file in files
@@ -304,7 +320,7 @@ def _require_named_columns(files: Sequence[File]) -> None:
 
 
 def _stamp(file: Input) -> str:
-    """A digest of the sizes and times of a local file, or of the files in a zarr store."""
+    """Returns a hash of the sizes and times of a local file or zarr store, or "" for a URL."""
     if file.is_remote:
         return ""
     members = [file] if file.is_file() else [file / path for path in file.walk()]

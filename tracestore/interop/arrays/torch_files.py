@@ -1,4 +1,4 @@
-"""Reading the tensors in files from `torch.save`, without running anything in them."""
+"""Reads the tensors in files from `torch.save`, without running any code in them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SAVE_AGAIN = "load it in your own program, and save a dict of tensors with torc
 
 @contextmanager
 def open_torch(file: Input, is_named: Callable[[str], bool]) -> Iterator[Contents]:
-    """A tensor is named by its keys and positions, as in `train/x`, or `0` and `1` for a pair.
+    """Opens a .pt file. A tensor is named by its keys and positions, as in `train/x` or `0`.
 
     Args:
         is_named: Says whether an option names an array.
@@ -53,16 +53,16 @@ def open_torch(file: Input, is_named: Callable[[str], bool]) -> Iterator[Content
                     contents.amend(name, stacked=True)
                 else:
                     contents.refuse(name, str(value.problem))
-            else:  # A setting, which may be a dtype or a device.
+            else:  # This is a setting, such as a number, a dtype or a device.
                 plain = isinstance(value, str | int | float | None)
                 contents.attributes[name] = value if plain else str(value)
         yield contents
 
 
 class _Mapped:
-    """Maps the file afresh for each piece, so that the pages already read don't stay resident.
+    """Reads rows through a new memory map each time, so that earlier pages don't stay resident.
 
-    A file with a list of rows is mapped only once, since each row takes time to load.
+    A file with a list of rows is mapped only once, since loading all its items is slow.
     """
 
     def __init__(self, path: Path, is_named: Callable[[str], bool]) -> None:

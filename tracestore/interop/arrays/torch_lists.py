@@ -1,4 +1,4 @@
-"""Names the values in a .pt file, and tells a list of rows from a pair such as (theta, x)."""
+"""Names the values in a .pt file, and distinguishes a list of rows from a pair like (theta, x)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from tracestore.interop.arrays.contents import TEXT, UNNAMED
 
-#: A list of more items than this isn't a few arrays side by side, but has an item for each trace.
+#: A longer list than this is taken to have an item for each trace, and not for each array.
 _MOST_ARRAYS = 8
 
 #: A dtype's name and a shape.
@@ -19,11 +19,11 @@ Form = tuple[str, tuple[int, ...]]
 
 
 class RowList:
-    """An array that was saved as a list of its rows.
+    """Holds an array that was saved as a list of its rows.
 
     Attributes:
-        form: That of its first row, or None if that is no array.
-        problem: Why the rows don't stack, if they don't.
+        form: The dtype and shape of its first row, or None if that is no array.
+        problem: Why the rows can't be stacked, or None if they can.
     """
 
     def __init__(self, rows: list[Any]) -> None:
@@ -58,7 +58,10 @@ def _misfit(rows: list[Any], forms: list[Form | None]) -> str | None:
 
 
 def form_of(value: Any) -> Form | None:
-    """Returns the form of a dense tensor, a number, a text or an even nest of lists of them."""
+    """Returns the dtype and shape of a dense tensor, number, string or regular nested list.
+
+    Anything else gives None.
+    """
     if isinstance(value, torch.Tensor):
         dense = value.layout is torch.strided and not value.is_nested
         return (str(value.dtype).removeprefix("torch."), tuple(value.shape)) if dense else None
@@ -77,6 +80,7 @@ def form_of(value: Any) -> Form | None:
 
 
 def is_plain_list(value: Any) -> bool:
+    """Returns whether a value is a list or tuple of only strings or only numbers."""
     return isinstance(value, list | tuple) and any(
         all(isinstance(item, kind) for item in value) for kind in (str, int | float)
     )
@@ -101,7 +105,7 @@ def leaves(saved: Any, is_named: Callable[[str], bool]) -> dict[str, Any]:
 
 
 class _List:
-    """A list, with the columns that it has if its items are rows."""
+    """Holds a saved list, with the columns that it would have if its items were rows."""
 
     def __init__(self, name: str, items: Sequence[Any]) -> None:
         self.name, self.items = name, items
@@ -112,11 +116,12 @@ class _List:
         self.stacks = bool(paths) and not any(each.problem for each in self.columns.values())
 
     def side_by_side(self, is_named: Callable[[str], bool]) -> dict[str, Any]:
+        """Returns the list's values by path, taking its items as separate arrays."""
         return leaves({_path(self.name, n): item for n, item in enumerate(self.items)}, is_named)
 
 
 def _has_rows(short: _List, parts: list[Any], is_named: Callable[[str], bool]) -> bool:
-    """Says whether the items of a short list are rows, going by the options and the file's rest."""
+    """Guesses whether a short list's items are rows, from the options and the other `parts`."""
     count, lists = len(short.items), [part for part in parts if isinstance(part, _List)]
     for name, leaf in short.side_by_side(is_named).items():
         # In a list of pairs, `0` is the first of every pair, and not the first pair.
@@ -138,10 +143,10 @@ def _has_rows(short: _List, parts: list[Any], is_named: Callable[[str], bool]) -
     sizes = [math.prod(shape) for shape in tensors]
     sizes += [len(o.items) * math.prod(s) for o in lists if o not in alike for s in o.shapes]
     if max(sizes, default=0) > count * sum(map(math.prod, shapes)):
-        return False  # It is a detail beside the data.
+        return False  # The list is a small extra beside the real data.
     first, *others = {shape[:1] for shape in shapes}
     if others or not first:
-        return True  # Side by side, the items would have no common number of rows.
+        return True  # As separate arrays, the items would differ in their number of rows.
     return bool(short.name) and count > 2 and first[0] <= _MOST_ARRAYS
 
 

@@ -19,21 +19,21 @@ ADVICE = (
     "zarr stores no chunk that holds only that value, nor one that was never written. If the "
     "array is whole, store them with `a.with_config({'write_empty_chunks': True})[:] = a[:]`"
 )
-#: How many stored chunks are read to see whether the fill value is common in them.
+#: This many stored chunks are read to see whether the fill value is common in them.
 _SAMPLED = 16
 _FEW_VALUES = 16
 
 
 class MissingChunks(NamedTuple):
-    """The chunks that an array lacks.
+    """Describes the chunks that an array lacks.
 
     Attributes:
-        text: Describes them in a message.
-        are_meant: Reading them as the fill value hides no loss.
+        text: A description for a message.
+        are_intended: Whether they can be read as the fill value without hiding a loss.
     """
 
     text: str
-    are_meant: bool
+    are_intended: bool
 
 
 def paths(array: Any) -> dict[tuple[int, ...], str]:
@@ -57,13 +57,16 @@ def find_gaps(array: Any, store: Input, files: Collection[str]) -> MissingChunks
 
 
 def _are_scattered(missing: np.ndarray) -> bool:
-    """Says whether every row has a stored chunk, and not only the rows of one write lack some."""
+    """Returns whether every row of chunks has a stored one, and several rows lack some.
+
+    One failed write would leave out whole rows, or chunks of a single row.
+    """
     by_row = missing.reshape(len(missing), -1)
     return not by_row.all(axis=1).any() and by_row.any(axis=1).sum() > 1
 
 
 def _is_sparse(array: Any, missing: np.ndarray) -> bool:
-    """Says whether the fill value is common in the stored chunks that adjoin missing ones."""
+    """Returns whether the fill value is common in the stored chunks that adjoin missing ones."""
     adjoining = np.zeros_like(missing)
     for axis in range(missing.ndim):
         near, lacking = np.moveaxis(adjoining, axis, 0), np.moveaxis(missing, axis, 0)
@@ -80,7 +83,7 @@ def _is_sparse(array: Any, missing: np.ndarray) -> bool:
 
 
 def _stored(array: Any, store: Input, files: Collection[str]) -> np.ndarray:
-    """Says of each chunk whether it is stored."""
+    """Returns a boolean array over the grid of chunks, which is True where a chunk is stored."""
     outer = array.shards or array.chunks
     within = _grid(outer, array.chunks)
     stored = np.zeros(np.multiply(_grid(array.shape, outer), within), bool)
@@ -91,8 +94,10 @@ def _stored(array: Any, store: Input, files: Collection[str]) -> np.ndarray:
 
 
 def _in_shard(array: Any, shard: Input) -> np.ndarray:
-    """Says of each chunk of a shard whether it is stored. The shard's index has an offset and a
-    size for each, with all bits set if it isn't."""
+    """Returns a boolean array over a shard's chunks, which is True where a chunk is stored.
+
+    The shard's index has an offset and a size for each chunk, with all bits set if it is absent.
+    """
     codec, within = array.metadata.codecs[-1], _grid(array.shards, array.chunks)
     size, checksum = 16 * math.prod(within), 4 * (len(codec.index_codecs) - 1)
     with shard.local_copy() as path, path.open("rb") as file:

@@ -26,7 +26,7 @@ _ABSENT = (DatasetNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class RemoteStore(Store):
-    """A read-only store. A shard is downloaded once, and kept on disk until the store is closed.
+    """A read-only zarr store at a URL. It keeps downloaded shards on disk until it is closed.
 
     Attributes:
         digests: The digest of each of the store's files, once they are known. From then on, a file
@@ -75,7 +75,7 @@ class RemoteStore(Store):
     set = delete = list = list_prefix = get_partial_values = _unused
 
     def has(self, key: str) -> bool:
-        """Says whether the store has a file. A server's refusal to tell is an error."""
+        """Returns whether the store has a file. A server's refusal to tell is an error."""
         with suppress(*_ABSENT), self._folder.child(key).open():
             return True
         return False

@@ -1,4 +1,4 @@
-"""Reading zarr stores, of either version of the format.
+"""Reads zarr stores, in version 2 or 3 of the format.
 
 Consolidated metadata may be out of date, so every array is read from its own.
 """
@@ -28,7 +28,7 @@ _LOST = "only the consolidated metadata has it; restore its files, or consolidat
 
 
 class _Survey(NamedTuple):
-    """What a look at every file of a store has found.
+    """Holds what was found by checking every file of a store.
 
     Attributes:
         names: The paths of its groups and arrays.
@@ -76,7 +76,7 @@ def open_zarr(folder: Input, survey: _Survey | None = None) -> Iterator[Contents
 
 
 def _survey(zarr: Any, root: Any, folder: Input, contents: Contents) -> _Survey:
-    """Looks at every file of a store, and enters its digest and any remarks in the contents."""
+    """Checks every file of a store, and adds its digest and any remarks to `contents`."""
     files = set() if is_http(folder.location) else set(folder.walk())
     limits.check_columns(sum(posixpath.basename(path) in MARKERS for path in files) - 1)
     nodes, lost = _nodes(zarr, root, folder)
@@ -97,7 +97,7 @@ def _survey(zarr: Any, root: Any, folder: Input, contents: Contents) -> _Survey:
         if _uses_pickle(array.metadata.to_dict()):
             problems[name] = "it holds pickled objects, which tracestore never loads"
         elif gaps := zarr_chunks.find_gaps(array, folder, files):
-            if gaps.are_meant:
+            if gaps.are_intended:
                 contents.remarks.append(f"{name or folder.name!r}: {gaps.text}")
             else:
                 doubts[name] = f"{gaps.text}. {zarr_chunks.ADVICE}"
@@ -143,7 +143,7 @@ def _orphans(files: set[str], arrays: set[str]) -> list[str]:
 
 
 def _uses_pickle(metadata: dict[str, Any]) -> bool:
-    """Says whether an array names a codec that would unpickle its chunks."""
+    """Returns whether an array names a codec that would unpickle its chunks."""
     return (
         "pickle" in repr([metadata.get(key) for key in ("codecs", "filters", "compressor")]).lower()
     )

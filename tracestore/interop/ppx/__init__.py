@@ -1,4 +1,4 @@
-"""Simulators that are programs of their own, and speak PPX, the protocol of pyprob."""
+"""Runs simulators that are separate programs and speak PPX, the protocol of pyprob."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A connection to a simulator's ZeroMQ socket, which notices when the simulator has gone."""
+"""Connects to a simulator's ZeroMQ socket, and notices when the simulator has gone."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ _POLL_MILLISECONDS = 20
 
 
 class Connection:
-    """Sends requests and waits for their replies. A plain REQ socket would wait for ever.
+    """Sends requests and waits for replies, but unlike a plain REQ socket never waits for ever.
 
     Args:
-        waiting: Is called many times a second while a reply is late, and raises to give up.
+        address: The ZeroMQ address that the simulator serves.
+        waiting: A function that is called many times a second while a reply is late. It can raise
+            to stop the wait.
     """
 
     def __init__(self, address: str, waiting: Callable[[], None]) -> None:
         self._waiting, self._was_connected, self._is_lost = waiting, False, False
-        self._context = zmq.Context()  # A shared one wouldn't work after a fork.
+        self._context = zmq.Context()  # The global context wouldn't work after a fork.
         self._socket = self._context.socket(zmq.REQ)
         self._socket.rcvtimeo = self._socket.reconnect_ivl = _POLL_MILLISECONDS
         # A machine that has gone down doesn't close its connections.
@@ -34,7 +36,7 @@ class Connection:
     def receive(self) -> bytes:
         """Returns the reply. Raises ConnectionError if the simulator has closed its end."""
         while True:
-            was_lost = self._is_lost  # A last reply may have come just before that.
+            was_lost = self._is_lost  # A last reply may have arrived just before the loss.
             try:
                 return self._socket.recv()
             except zmq.Again:

@@ -37,7 +37,8 @@ class MessageKind(IntEnum):
     RESET = 11
 
 
-#: Each family by its number, with the number of its parameters. torch takes them in PPX's order.
+#: The class and the number of parameters of each family, by its number in PPX. torch takes the
+#: parameters in the same order.
 _FAMILIES: dict[int, tuple[Callable[..., td.Distribution], int]] = {
     1: (td.Normal, 2),
     2: (td.Uniform, 2),
@@ -54,10 +55,13 @@ _FAMILIES: dict[int, tuple[Callable[..., td.Distribution], int]] = {
 
 
 class Message(NamedTuple):
-    """What a simulator has sent. Its arrays are float64, and a scalar has the shape [1].
+    """Holds a message from a simulator. Its arrays are float64, and a scalar has the shape [1].
 
     Attributes:
-        address: The simulator's own, followed by the family, as in `[main+0x1f]__Normal`.
+        address: The simulator's address followed by the family, as in `[main+0x1f]__Normal`.
+        family, parameters: The class of the statement's distribution, and its arguments.
+        value: The observed, tagged or returned value, if the message has one.
+        control: Whether a choice is controlled.
     """
 
     kind: MessageKind
@@ -70,7 +74,7 @@ class Message(NamedTuple):
 
 
 def read(data: bytes) -> Message:
-    """Returns a simulator's message."""
+    """Parses a message from a simulator."""
     number, body, *_ = _table(data, 0)
     kind = MessageKind(data[number] if number else 0)
     if not body or kind not in (
@@ -99,7 +103,7 @@ def read(data: bytes) -> Message:
 def _distribution(
     data: bytes, number: int, table: int
 ) -> tuple[Callable[..., td.Distribution] | None, tuple[np.ndarray, ...]]:
-    """Returns the family and the parameters that are in these two fields of a statement."""
+    """Returns a statement's family and parameters, given the positions of their two fields."""
     if not (number and data[number] and table):
         return None, ()
     if data[number] not in _FAMILIES:
@@ -111,12 +115,12 @@ def _distribution(
     return family, parameters
 
 
-# Below, a field is its position in the message, or 0 if it is left out. One that holds a table, a
-# text or a vector holds the distance to it.
+# In the functions below, a field is given as its position in the message, or as 0 if it is absent.
+# A field for a table, a string or a vector holds the offset to that object.
 
 
 def _table(data: bytes, field: int) -> list[int]:
-    """Returns the fields of a table. The position 0 of a message points to its root."""
+    """Returns the positions of a table's fields. Position 0 of a message points to its root."""
     start = field + _integer(data, field)[0]
     layout = start - _integer(data, start)[0]
     return [offset and start + offset for offset in _offsets(data[layout : layout + data[layout]])]
@@ -155,12 +159,12 @@ def _array(data: bytes, field: int) -> np.ndarray | None:
 
 def sample_result(value: torch.Tensor) -> bytes:
     """Returns the message that gives the simulator the value of a choice."""
-    before, after = _around_numbers(value.shape)
+    before, after = _sample_result_template(value.shape)
     return before + value.numpy(force=True).astype("<f8").tobytes() + after
 
 
 @lru_cache(maxsize=256)
-def _around_numbers(shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+def _sample_result_template(shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     """Returns the bytes before and after the numbers in a `sample_result` of this shape."""
     builder, size = flatbuffers.Builder(64), math.prod(shape)
     data = builder.CreateNumpyVector(np.zeros(size))
@@ -187,6 +191,7 @@ def _finish(builder: flatbuffers.Builder, kind: MessageKind, *fields: int) -> by
 
 
 def _fixed(kind: MessageKind, *texts: str) -> bytes:
+    """Builds a message whose fields are all strings."""
     builder = flatbuffers.Builder(64)
     return _finish(builder, kind, *map(builder.CreateString, texts))
 

@@ -1,4 +1,4 @@
-"""A simulator's process, with its private socket and its output."""
+"""Starts, watches and stops a simulator's process, with its private socket and its output."""
 
 from __future__ import annotations
 
@@ -33,9 +33,10 @@ _SHOWN_BYTES, _KEPT_BYTES = 800, 1 << 20
 _FIRST_WORD = re.compile(r"^\S*")
 _LONGEST_FOLDER = 70  # A socket's whole path may have about 100 bytes.
 
-# The guard leads the simulator's process group, and waits on a pipe that closes when we end,
-# however that happens. The kernel's own signal for a parent's death would miss what a wrapper
-# script has started, and would come as soon as the thread that started the simulator ends.
+# The guard is a shell that leads the simulator's process group. It waits on a pipe that closes when
+# this process ends, for whatever reason, and then kills the group. The kernel's own signal for a
+# parent's death would miss what a wrapper script has started, and would come as soon as the thread
+# that started the simulator ends.
 _GUARD = 'trap "" HUP TERM; read _; rm -rf "$0"; kill -s KILL 0'
 
 _running: set[Process] = set()
@@ -43,7 +44,10 @@ _inherited: list[Process] = []
 
 
 class Process:
-    """Starts a command, and waits until it has answered the handshake."""
+    """Runs one simulator. The constructor returns once it has answered the handshake.
+
+    It raises UnreachableError if the command can't be started or doesn't answer.
+    """
 
     def __init__(self, command: Sequence[str], cwd: str | None, env: Mapping[str, str]) -> None:
         self._cleanup = ExitStack()
@@ -67,10 +71,11 @@ class Process:
 
     @property
     def is_running(self) -> bool:
-        """Whether this process has started the simulator, and hasn't stopped it."""
+        """Returns whether this process has started the simulator, and hasn't stopped it."""
         return self in _running
 
     def ask(self, request: bytes) -> messages.Message:
+        """Sends a message and returns the reply. Raises ProgramError if the simulator has ended."""
         self._connection.send(request)
         try:
             return messages.read(self._connection.receive())
@@ -81,18 +86,20 @@ class Process:
         raise self.failure("closed its socket")
 
     def failure(self, what: str) -> ProgramError:
-        """Returns the error that says what the simulator did, with the end of its output."""
+        """Returns an error that says `what` the simulator did, and how its output ends."""
         return ProgramError(what + self._output_note())
 
     def trim_output(self) -> None:
-        """Keeps the file of a talkative simulator from filling the disk."""
+        """Empties the simulator's output file once it is large, so it can't fill the disk."""
         if os.fstat(self._output).st_size > _KEPT_BYTES:
             self._last_output = self._end_of_output()
             os.ftruncate(self._output, 0)
 
     def memory_growth(self) -> int:
-        """Returns by how many bytes the simulator and its children have grown since the first call.
-        Measuring is slow, so the figure may be half a second old."""
+        """Returns the bytes that the simulator and its children have gained since the first call.
+
+        Measuring is slow, so the figure may be half a second old.
+        """
         if time.monotonic() >= self._next_look:
             with suppress(psutil.Error):  # One of them has just ended.
                 main = psutil.Process(self._simulator.pid)
@@ -103,6 +110,7 @@ class Process:
         return self._growth
 
     def stop(self) -> None:
+        """Ends the simulator and its children, and removes its socket and its output."""
         if self.is_running:
             atexit.unregister(self.stop)
             _running.remove(self)
@@ -140,7 +148,7 @@ class Process:
         self._cleanup.callback(self._connection.close)
 
     def _end_simulator(self) -> None:
-        """Asks first, so that the simulator can close its own files."""
+        """Sends SIGTERM before SIGKILL, so that the simulator can close its own files."""
         for number in (signal.SIGTERM, signal.SIGKILL):
             self._signal(number)
             with suppress(subprocess.TimeoutExpired):
@@ -151,7 +159,7 @@ class Process:
             os.killpg(self._guard.pid, number)
 
     def _wait(self) -> None:
-        """Looks after the simulator while its reply is late."""
+        """Checks on the simulator while a reply is late. Raises if it died or never started."""
         self._require_alive()
         self.trim_output()
         explain_timeout(self._output_note())
@@ -170,6 +178,7 @@ class Process:
             raise self.failure(str(ChildDiedError(exit_code)))
 
     def _output_note(self) -> str:
+        """Returns the end of the simulator's output as a remark for an error, or ""."""
         end = self._end_of_output()
         text = end.decode(errors="replace")
         if len(end) == _SHOWN_BYTES:  # A secret that is cut in two wouldn't be recognized later.
@@ -185,7 +194,7 @@ class Process:
 
 
 def _leave_to_parent() -> None:
-    """A fork must neither use nor clean up its parent's simulators, nor keep their guards open."""
+    """Makes a forked child forget its parent's simulators, and close the pipes to their guards."""
     for process in _running:
         assert process._guard.stdin is not None
         process._guard.stdin.close()

@@ -1,4 +1,4 @@
-"""One run of a PPX simulator, which asks for each of its choices and reports its observations."""
+"""Carries out one run of a PPX simulator, answering its choices and recording its statements."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from tracestore.simulate.recording.recorder import Recorder
 from tracestore.trace.site import CACHED_SITES, TAG, UNCONTROLLED
 from tracestore.trace.variable import Variable
 
-#: How pyprob_cpp spells a function without a symbol, in code that is loaded at a random place.
+#: Matches pyprob_cpp's name for a function without a symbol, in code that is loaded at a random
+#: memory address.
 _IN_MEMORY = re.compile(r"\(null\)\+0x[0-9a-f]{9,}")
-#: How often each statement has been made. A Python model may call simulators several times a run.
+#: How often each statement has been executed in a recorder's run. The count outlives a simulator's
+#: run, because a Python model may call simulators several times.
 _uses: weakref.WeakKeyDictionary[Recorder, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
-    """Has the simulator run once, reports its statements to the recorder and returns its result."""
+    """Runs the simulator once, passes its statements to the recorder, and returns its result."""
     uses, given = _uses.setdefault(recorder, {}), set[str | None]()
     message = process.ask(messages.RUN)
     while message.kind is not MessageKind.RUN_RESULT:
@@ -54,9 +56,9 @@ def run(process: Process, recorder: Recorder) -> torch.Tensor | None:
 
 
 def _sample(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
-    """Answers a sample message.
+    """Returns the value for a sample message, and records it.
 
-    As in pyprob, a named choice may be observed, and so pruning keeps its value.
+    As in pyprob, a named choice may be given as an observation, so pruning keeps its value.
     """
     name, handler = message.name, recorder.handler
     if name in handler.observed:
@@ -69,7 +71,10 @@ def _sample(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
 
 
 def _observe(recorder: Recorder, address: str, message: Message) -> torch.Tensor:
-    """A posterior scores its data in float64, since their likelihood may be very narrow."""
+    """Records an observation and returns its value.
+
+    The data of a posterior are scored in float64, since their likelihood may be very narrow.
+    """
     handler = recorder.handler
     is_given = message.name in handler.observed or address in handler.observed
     has_own_data = message.value is not None and message.family is not None
@@ -82,6 +87,7 @@ def _observe(recorder: Recorder, address: str, message: Message) -> torch.Tensor
 
 @lru_cache(maxsize=CACHED_SITES)
 def _address(stem: str, use: int) -> str:
+    """Returns the address of a statement's `use`-th execution, as pyprob would spell it."""
     if _IN_MEMORY.search(stem):
         raise UnstorableError(
             f"the address {stem!r} holds a place in memory, which changes whenever the simulator "

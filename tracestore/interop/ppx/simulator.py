@@ -1,4 +1,7 @@
-"""The model that runs a PPX simulator. This module is also its plug-in for `simulate`."""
+"""Defines `Simulator`, the model that runs a PPX program.
+
+The functions `runner` and `wrapped` make this module a plug-in of `simulate.runner`.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +23,21 @@ Word = str | os.PathLike[str]
 
 
 class Simulator:
-    """A model that runs a program which speaks PPX, such as one that is built on pyprob_cpp.
+    """Makes a model of a program that speaks PPX, such as one that is built on pyprob_cpp.
 
-    Every process that runs the model starts the program for itself, on first use. Its traces have
-    the addresses and structures that pyprob's `RemoteModel` gives.
+    Every process that runs the model starts its own copy of the program on first use, and stops it
+    on exit. The traces have the same addresses and structures as with pyprob's `RemoteModel`.
+    Choices and observations are stored as float32, and a scalar has the shape [1].
 
         model = Simulator(["./sim", "{address}"])
         tracestore.save_dataset(model, "traces", 100_000, workers=8, timeout=60)
 
     Args:
-        command: The program and its arguments, which are run without a shell. `{address}` stands
-            for the ZeroMQ address that the program must serve.
-        cwd: The folder in which the program runs.
-        env: Variables to add to its environment. `{address}` may be in one of these instead.
+        command: The program and its arguments, as a list, which is run without a shell. `{address}`
+            is replaced by the ZeroMQ address that the program must serve.
+        cwd: The folder in which the program runs. The default is the current one.
+        env: Variables to add to the program's environment. `{address}` may be in one of these
+            instead of in the command.
     """
 
     def __init__(
@@ -57,7 +62,10 @@ class Simulator:
             )
 
     def __call__(self) -> torch.Tensor | None:
-        """Runs the simulator once and returns its result. Within a model, the run is recorded."""
+        """Runs the program once, and returns its result as a float64 tensor, or None.
+
+        Called within a model, it adds its statements to that model's trace.
+        """
         recorder = active_recorder() or Recorder(Handler(), True, None, RoundingCheck())
         return _program_of(self)(recorder, (), {})
 
@@ -65,7 +73,7 @@ class Simulator:
         return f"Simulator({self.command})"
 
 
-# A simulator is named as it is imported, in the jobs that it has made and in pickles.
+# Jobs and pickles name the class by its public module.
 Simulator.__module__ = "tracestore.interop.ppx"
 
 
@@ -98,7 +106,8 @@ class _Program(Program):
         return self._process.memory_growth() if self._process and self._process.is_running else 0
 
 
-#: Kept apart from the models, which are pickled and whose attributes describe a job.
+#: The running programs are kept outside the models, because a model is pickled and its attributes
+#: describe a job.
 _programs: weakref.WeakKeyDictionary[Simulator, _Program] = weakref.WeakKeyDictionary()
 
 
@@ -110,9 +119,13 @@ def _program_of(model: Simulator) -> _Program:
 
 
 def runner(model: Any) -> Program | None:
+    """Returns the program that runs a `Simulator`, or None for any other model."""
     return _program_of(model) if isinstance(model, Simulator) else None
 
 
 def wrapped(model: Any) -> list[Any]:
-    """The command tells simulators apart. The folder and environment may differ between tasks."""
+    """Returns what identifies a simulator in a job, which is its command.
+
+    The folder and the environment are left out, since they may differ between tasks.
+    """
     return [model.command] if isinstance(model, Simulator) else []

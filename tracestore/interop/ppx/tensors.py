@@ -1,6 +1,6 @@
 """Turns a simulator's doubles into tensors and distributions.
 
-Choices and observations are float32, as in pyprob, and are refused if that would lose what matters.
+Choices and observations are float32, as in pyprob, and are refused if that would lose information.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tracestore.trace.rounding import RoundingCheck
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 #: Rounding can't harm a distribution whose width is at least this share of its centre.
 _WIDE = 1e-3
-_WAY_ON = "Subtract an offset in the simulator, or change its units"
+_ADVICE = "Subtract an offset in the simulator, or change its units"
 
 
 def as_tensor(numbers: np.ndarray | None, exact: bool = False) -> torch.Tensor | None:
@@ -30,7 +30,7 @@ def as_tensor(numbers: np.ndarray | None, exact: bool = False) -> torch.Tensor |
         return torch.tensor(numbers)
     if numbers.size > 1 or abs(numbers.item()) > _LARGEST:
         for number in numbers[(abs(numbers) > _LARGEST) & np.isfinite(numbers)]:
-            raise UnstorableError(f"the simulator's {number:g} doesn't fit float32. {_WAY_ON}")
+            raise UnstorableError(f"the simulator's {number:g} doesn't fit float32. {_ADVICE}")
     return torch.from_numpy(numbers.astype(np.float32))
 
 
@@ -52,13 +52,15 @@ def watch_rounding(message: Message, check: RoundingCheck) -> None:
         except UnstorableError:
             raise UnstorableError(
                 f"the values of {message.name or message.address!r} lie so close to {number:.9g} "
-                f"that float32 can't tell them apart. {_WAY_ON}"
+                f"that float32 can't tell them apart. {_ADVICE}"
             ) from None
 
 
 def _example(message: Message) -> float | None:
-    """Returns a number that a statement's first element might be in float64, or None if rounding
-    can't matter. An observation's noise is left out, since it may be negligible on purpose."""
+    """Returns a typical float64 value of a statement's first element, or None if rounding is safe.
+
+    An observation's noise is left out, since it may be tiny on purpose.
+    """
     if message.value is not None:
         return message.value.item(0)
     if _is_wide(message) or (extent := _extent(message)) is None:
@@ -68,14 +70,13 @@ def _example(message: Message) -> float | None:
 
 
 def _is_wide(message: Message) -> bool:
-    """Says whether a statement's first element is normal or uniform, with a width that float32
-    resolves well."""
+    """Returns whether a statement's first element is a normal or uniform that float32 resolves."""
     extent = _extent(message)
     return extent is not None and extent[1] > _WIDE * abs(extent[0]) + _SMALLEST
 
 
 def _extent(message: Message) -> tuple[float, float] | None:
-    """Returns the place and the width of a normal or uniform distribution's first element."""
+    """Returns the first element's mean and scale if normal, or lower bound and width if uniform."""
     if message.family is not td.Normal and message.family is not td.Uniform:
         return None
     first, second = message.parameters[0].item(0), message.parameters[1].item(0)

@@ -1,4 +1,7 @@
-"""pyprob's models, files and inference networks. Reading its files needs no pyprob."""
+"""Records pyprob's models, imports its files and trains its networks on stored traces.
+
+Importing the files doesn't need pyprob to be installed.
+"""
 
 from __future__ import annotations
 

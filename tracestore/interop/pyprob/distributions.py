@@ -1,6 +1,7 @@
-"""pyprob's distributions, live or as stand-ins, in the stored form of torch's.
+"""Converts pyprob's distributions to the stored form of torch's.
 
-Only attributes are read, since a stand-in has no methods or properties.
+A distribution may be a real object, or a `Placeholder` from a pickle. Only attributes are read,
+since a placeholder has no methods or properties.
 """
 
 from __future__ import annotations
@@ -20,24 +21,24 @@ from tracestore.trace.values import capture_numeric
 
 Captured = tuple[Form, bytes]
 
-#: Families whose fields are all tensors.
+#: The stored fields of the families whose fields are all tensors.
 _FIELDS = {name: fields.split() for name, fields in PLAIN.items() if name != "LKJCholesky"}
-#: Families given by `probs` or `logits`, with their other fields.
-_BY_ODDS = {"Bernoulli": [], "Categorical": [], "Binomial": ["total_count"]}
+#: The other fields of the families that take `probs` or `logits`.
+_PROBS_OR_LOGITS = {"Bernoulli": [], "Categorical": [], "Binomial": ["total_count"]}
 
 
 def capture(distribution: Any) -> Captured:
-    """The form and parameter bytes; of a family that has no counterpart, only the name."""
+    """Returns a distribution's form and bytes. A family that torch lacks keeps only its name."""
     try:
         if distribution.name in _COMPOSED:
             return _COMPOSED[distribution.name](distribution)
-        return _wrapped(distribution._torch_dist)
+        return _capture_torch(distribution._torch_dist)
     except (KeyError, AttributeError, UnknownFamilyError):
         return ("opaque", type(distribution).__name__), b""
 
 
 def to_torch(distribution: Any) -> Any:
-    """A live distribution as it would be read back; itself, if it has no counterpart in torch."""
+    """Returns a pyprob distribution as a torch one, or unchanged if it has no equivalent."""
     if distribution.name not in _COMPOSED:
         return getattr(distribution, "_torch_dist", None) or distribution
     form, data = capture(distribution)
@@ -47,15 +48,17 @@ def to_torch(distribution: Any) -> Any:
 
 
 def capture_numbers(value: Any) -> Captured:
+    """Returns the form and the bytes of a tensor, which may be an `Array` from a pickle."""
     return value if type(value) is Array else capture_numeric(value)
 
 
-def _wrapped(inner: Any) -> Captured:
+def _capture_torch(inner: Any) -> Captured:
+    """Returns the form and the bytes of the torch distribution inside a pyprob one."""
     # Building the torch distribution for its codec would take longer than the rest of an import.
     name, known = type(inner).__name__, getattr(inner, "__dict__", {})
-    if name in _BY_ODDS:
+    if name in _PROBS_OR_LOGITS:
         given = "probs" if known["_param"] is known.get("probs") else "logits"
-        fields = [given, *_BY_ODDS[name]]
+        fields = [given, *_PROBS_OR_LOGITS[name]]
     else:
         fields = _FIELDS[name]
         if name == "LogNormal":
@@ -91,5 +94,5 @@ def _tensor(value: Any) -> torch.Tensor:
     return restore_array(*capture_numbers(value))
 
 
-#: Families that are more than the torch distribution which they wrap, if they wrap one.
+#: The converters for the families that aren't just a wrapper around a torch distribution.
 _COMPOSED = {"Beta": _beta, "TruncatedNormal": _truncated_normal, "Mixture": _mixture}

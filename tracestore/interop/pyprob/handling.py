@@ -1,4 +1,4 @@
-"""Lets a handler decide the values of a pyprob model, in the place of pyprob's own network."""
+"""Lets a handler decide the values of a pyprob model, by posing as pyprob's inference network."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _VARIABLE_BYTES = 2000
 
 
 def settings(recorder: Recorder) -> dict[str, Any]:
-    """The arguments of `Model._trace_generator` that make it ask the recorder's handler."""
+    """Returns the arguments of `Model._trace_generator` that make it ask the recorder's handler."""
     return {
         "trace_mode": pyprob.TraceMode.POSTERIOR if recorder.handler.observed else _BothModes(),
         "inference_engine": pyprob.InferenceEngine.IMPORTANCE_SAMPLING_WITH_INFERENCE_NETWORK,
@@ -27,7 +27,7 @@ def settings(recorder: Recorder) -> dict[str, Any]:
 
 
 def weigh_observations(trace: Any, recorder: Recorder) -> None:
-    """pyprob has no hook at an observation, so the handler hears of them after the run."""
+    """Passes a finished trace's observations to the handler, since pyprob has no hook for them."""
     handler = recorder.handler
     for variable in trace.variables:
         if is_factor(variable):
@@ -42,8 +42,11 @@ def weigh_observations(trace: Any, recorder: Recorder) -> None:
 
 
 class GivenObservations(dict[str, torch.Tensor]):
-    """The given observations. pyprob looks here at each `sample` and `observe`, which is our chance
-    to stop a run that has grown too long."""
+    """Holds the given observations by name, and enforces the limits on a run's size.
+
+    pyprob looks in this dict at each `sample` and `observe`, which is the only chance to stop a run
+    that has grown too long.
+    """
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder.handler.observed)
@@ -56,7 +59,7 @@ class GivenObservations(dict[str, torch.Tensor]):
     def count(self, trace: Any) -> None:
         """Counts the variables that a trace has gained."""
         recorder = self._recorder
-        if trace is not self._trace:  # A conditioned model has rejected the last one.
+        if trace is not self._trace:  # A conditioned model has rejected the previous trace.
             self._trace, self._counted = trace, 0
             recorder.restart_counts()
         for variable in trace.variables[self._counted :]:
@@ -74,7 +77,7 @@ class GivenObservations(dict[str, torch.Tensor]):
 
 
 class _BothModes:
-    """pyprob asks a network in one trace mode, and draws observations in another."""
+    """Equals two of pyprob's trace modes: one asks a network, and the other draws observations."""
 
     def __eq__(self, mode: object) -> bool:
         return mode in (pyprob.TraceMode.POSTERIOR, pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK)
@@ -82,21 +85,22 @@ class _BothModes:
 
 @dataclass
 class _Network:
-    """The methods that pyprob calls on an inference network."""
+    """Implements the methods that pyprob calls on an inference network, by asking the handler."""
 
     recorder: Recorder
-    #: How many of the run's variables the handler has heard of.
+    #: The number of the run's variables that the handler has been told about.
     passed: int = 0
 
     def eval(self) -> None:
-        """There is no training mode to leave."""
+        """Does nothing, since there is no training mode to leave."""
 
     def _infer_init(self, observed: Any) -> None:
-        """A run starts. A conditioned model may have rejected earlier ones, which don't count."""
+        """Starts a run, discarding the weight of any run that a conditioned model has rejected."""
         self.recorder.log_weight, self.passed = 0.0, 0
         self.recorder.handler.begin(1)
 
     def _infer_step(self, variable: Any, **unused: Any) -> _Chosen:
+        """Returns the proposal for a choice, which gives the value that the handler chose."""
         for earlier in pyprob.state._current_trace.variables[self.passed :]:
             self.passed += 1
             if earlier.observable and not earlier.tagged:
@@ -109,7 +113,7 @@ class _Network:
 
 @dataclass
 class _Chosen:
-    """A proposal that gives one value. It scores as the prior does, so pyprob adds no weight."""
+    """Acts as a proposal for one value. It scores like the prior, so pyprob adds no weight."""
 
     value: torch.Tensor
     prior: Any

@@ -1,4 +1,4 @@
-"""Converts a folder of pyprob's files, without pyprob."""
+"""Imports a folder of pyprob's trace files, without importing pyprob."""
 
 from __future__ import annotations
 
@@ -37,23 +37,30 @@ from tracestore.trace.variable import from_bytes
 
 #: A larger file is cut into parts, so that workers can share it and less is lost to a kill.
 _PART_TRACES = 50_000
-#: So many traces, from all over the source, show what its weights are and whether it is a copy.
+#: This many traces, spread over the source, are read first to see what their weights contain and
+#: whether the destination already has them.
 _SURVEYED_TRACES = 128
-#: The option that says what the weights hold besides the inflation of controlled choices.
+#: The key of the job's option that says what the weights contain besides prior inflation of
+#: controlled choices.
 _OTHER_WEIGHTS = "other weights"
+#: The tag that keeps pyprob's own log weight of a trace, which includes the likelihood.
 WEIGHT_TAG = "pyprob_log_weight"
 _WEIGHT_SITE = make_site(WEIGHT_TAG, WEIGHT_TAG, TAG, ("number", "float64", ()), None, ())
 
 
 def recognizes(path: Location) -> bool:
+    """Returns whether a path is a local folder with pyprob's trace files."""
     return not is_url(str(path)) and any(local_path(path).glob(PREFIX + "*"))
 
 
 class PyprobImporter:
-    """
+    """Imports a pyprob dataset. It implements `jobs.importing.Importer`.
+
     Args:
-        drop_tags: The names of tags to leave out wherever they hold what can't be stored.
-        unnamed_weights: "keep" or "drop", for the weights of variables that pruning removed.
+        path: The folder of `pyprob_traces_*` files.
+        drop_tags: The names of the tags to leave out wherever their value can't be stored.
+        unnamed_weights: Whether to "keep" or "drop" the weights of the variables that pruning
+            removed. With None, a trace that has such weights is an error.
     """
 
     def __init__(
@@ -79,7 +86,7 @@ class PyprobImporter:
         self.counts: list[int | None] = [len(indices) for _, indices in self._parts]
 
     def check_destination(self, destination: Path) -> None:
-        """Raises if it holds this source's traces from a copy, or traces with lesser weights."""
+        """Raises if the destination has a copy of these traces, or has incomplete weights."""
         jobs = scan_folder(LocalFolder(destination)).jobs if destination.is_dir() else ()
         earlier = [job.plan.options for job in jobs if job.plan.options.get("format") == "pyprob"]
         if self.options[_OTHER_WEIGHTS] and any(_OTHER_WEIGHTS not in each for each in earlier):
@@ -128,6 +135,7 @@ class PyprobImporter:
     def _traces(
         self, file: SourceFile, indices: range
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
+        """Yields some traces of a file, each with the parts of its id."""
         path, loader = self._folder / file.name, PickleLoader()
         inflated, surveyed = set(self._survey.inflated), {*self._survey.certain}
         with open_shelf(path) as fetch:
@@ -146,6 +154,7 @@ class PyprobImporter:
                 yield trace, (file.origin, index, None)
 
     def _convert(self, source: Any, inflated: Collection[str]) -> Trace:
+        """Converts one of pyprob's traces. `inflated` names its inflated, uncontrolled choices."""
         try:
             variables, weight = convert(source, False, self._drop_tags, inflated)
             result = convert_result(source, self._drop_tags)
@@ -171,7 +180,11 @@ class PyprobImporter:
 
 
 def _require_new(sample: Sequence[tuple[Trace, int]], source: Path, destination: Path) -> None:
-    """Raises if some traces of a source, each given with its origin, are there under other ids."""
+    """Raises if the destination already has some of a source's traces under other ids.
+
+    pyprob's traces have no ids, so a sorted copy can be recognized only by its values. `sample`
+    holds traces of the source, each with the origin of its id.
+    """
     origins = {_key(trace): origin for trace, origin in sample if _cannot_recur(trace)}
     weights, found = {trace[WEIGHT_TAG] for trace, _ in sample}, []
     with suppress(TraceStoreError):  # The import may be about to finish or restore the dataset.
@@ -192,7 +205,7 @@ def _key(trace: Trace) -> tuple[object, ...]:
 
 
 def _cannot_recur(trace: Trace) -> bool:
-    """Returns whether a trace has too many fractions for another run to repeat them by chance."""
+    """Returns whether a trace has enough non-integer values that no other run would repeat it."""
     values = (each.value for each in trace.variables if each.kind in ("controlled", "observed"))
     floats = (each for each in values if torch.is_tensor(each) and each.is_floating_point())
     return sum(int((each != each.round()).sum()) for each in floats) >= 2

@@ -1,4 +1,4 @@
-"""Which files make up a pyprob dataset, and whether they are all there."""
+"""Lists the files of a pyprob dataset, and checks that none is missing."""
 
 from __future__ import annotations
 
@@ -30,10 +30,12 @@ _UNSORTED_ADVICE = "import the unsorted folder, or finish the sort with pyprob"
 
 @dataclass(frozen=True)
 class SourceFile:
-    """
+    """Describes one of pyprob's trace files.
+
     Attributes:
-        digest: Of the first and last traces, since the names of sorted files aren't unique.
-        origin: Of its traces' ids. An unsorted file keeps it when it grows.
+        count: Its number of traces.
+        digest: A hash of its first and last traces, since the names of sorted files aren't unique.
+        origin: The first part of its traces' ids. An unsorted file keeps it when it grows.
     """
 
     name: str
@@ -43,7 +45,7 @@ class SourceFile:
 
 
 def list_files(folder: Path) -> list[SourceFile]:
-    """The files that pyprob would read, in its order. Raises where it would leave traces out."""
+    """Returns the files that pyprob would read, in its order. Raises if traces are missing."""
     names = sorted(path.name for path in folder.glob(PREFIX + "*"))
     if not names:
         raise DatasetNotFoundError(f"{folder} holds no {PREFIX}* files")
@@ -66,7 +68,8 @@ def _inspect(path: Path) -> SourceFile:
     with open_shelf(path) as fetch, reporting_damage(path, Exception):
         stored = fetch("__length")
         if stored is None and _SORTED.fullmatch(path.name):
-            # Without this file the others would pass for a whole sort, less the longest traces.
+            # Without this file, the others would look like a whole sort, but lack the longest
+            # traces.
             raise IncompleteDatasetError(
                 f"{path.parent} is partly sorted: {path.name} records no length; {_UNSORTED_ADVICE}"
             )
@@ -89,6 +92,10 @@ def _inspect(path: Path) -> SourceFile:
 
 
 def _check_sorted(folder: Path, files: list[SourceFile], confirmed: bool) -> None:
+    """Raises unless the files are those of one complete sort.
+
+    `confirmed` says that their total matches that of unsorted files in the same folder.
+    """
     matches = [match for file in files if (match := _SORTED.fullmatch(file.name))]
     if len(matches) < len(files) or len({(match[1], len(match[2])) for match in matches}) > 1:
         raise CorruptDatasetError(
@@ -121,6 +128,7 @@ def _check_sorted(folder: Path, files: list[SourceFile], confirmed: bool) -> Non
 
 
 def _check_unsorted(folder: Path, files: list[SourceFile]) -> None:
+    """Warns of files that were cut short, and raises if pyprob once saw more traces here."""
     for file in files:
         if (match := _UNSORTED.fullmatch(file.name)) and file.count < int(match[1]):
             logger.warning(
@@ -138,7 +146,7 @@ def _check_unsorted(folder: Path, files: list[SourceFile]) -> None:
 
 
 def _hashed_count(path: Path) -> int:
-    """How many traces pyprob's cache of hashes covers; 0 if there is none that can be read."""
+    """Returns the number of traces in pyprob's cache of hashes, or 0 if it can't be read."""
     try:
         with open_shelf(path) as fetch, reporting_damage(path, Exception):
             stored = fetch("hashes")

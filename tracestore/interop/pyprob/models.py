@@ -1,4 +1,4 @@
-"""Runs a pyprob.Model for the simulator."""
+"""Runs and records a `pyprob.Model`. This module is a plug-in of `simulate.runner`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tracestore.simulate.values.handlers import Handler, InflatedPrior
 
 
 def runner(model: Any) -> Runner | None:
+    """Returns the function that records one run of a pyprob model, or None for any other model."""
     if isinstance(model, type) and issubclass(model, pyprob.Model):
         raise TypeError(f"the model must be an instance, such as {model.__name__}(), not the class")
     model = _owner(model)
@@ -25,6 +26,7 @@ def runner(model: Any) -> Runner | None:
 
 
 def check_parallel(model: Any) -> None:
+    """Raises ValueError if a pyprob model can't run in other processes."""
     model = base_model(model)
     if isinstance(model, pyprob.RemoteModel):
         raise ValueError(
@@ -40,7 +42,7 @@ def check_parallel(model: Any) -> None:
 
 
 def wrapped(model: Any) -> list[Any]:
-    """pyprob's wrappers have one class for every model, so a job must look inside them."""
+    """Returns the classes and criteria inside pyprob's wrappers, which identify the model."""
     model, inner = _owner(model), []
     while isinstance(model, pyprob.ConditionalModel | pyprob.ParallelModel):
         inner += [model._criterion] if isinstance(model, pyprob.ConditionalModel) else []
@@ -50,7 +52,10 @@ def wrapped(model: Any) -> list[Any]:
 
 
 def check_empty(model: Any) -> None:
-    """Outside a pyprob.Model, pyprob's statements only draw, and would leave empty traces."""
+    """Explains an empty trace by raising, if the model uses pyprob without being a `pyprob.Model`.
+
+    Outside such a model, pyprob's statements draw values but record nothing.
+    """
     if isinstance(_owner(model), pyprob.Model):
         return
     while isinstance(model, partial):
@@ -78,7 +83,7 @@ def base_model(model: Any) -> Any:
 
 
 def _owner(model: Any) -> Any:
-    """Takes `model.forward` as the model, since called directly it would record nothing."""
+    """Returns the model for `model.forward`, which called directly would record nothing."""
     owner = getattr(model, "__self__", None)
     return owner if isinstance(owner, pyprob.Model) and model.__name__ == "forward" else model
 
@@ -94,7 +99,8 @@ def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[
         "metropolis_hastings_trace": None,
         "likelihood_importance": 1.0,
     }
-    if type(handler) is InflatedPrior:  # pyprob's own, so that its users get the traces they know.
+    # pyprob's own inflation gives the traces that its users expect.
+    if type(handler) is InflatedPrior:
         settings["prior_inflation"] = pyprob.PriorInflation.ENABLED
     elif type(handler) is not Handler:
         settings.update(handling.settings(recorder))

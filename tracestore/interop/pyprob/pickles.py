@@ -21,19 +21,18 @@ from tracestore.trace.tensors import restore_array
 
 
 class Array(NamedTuple):
-    """A tensor, as tracestore stores it."""
+    """Holds a tensor from a pickle, as its stored form and its bytes."""
 
     form: Form
     data: bytes
 
 
 class Placeholder:
-    """Takes the place of an object. Its class has the name and module of the object's."""
+    """Holds the attributes of a pickled object. A subclass has the name of the object's class."""
 
 
 class _ForeignObject(Placeholder):
-    """Replaces an object that may pickle itself in any way. It accepts any state, and runs
-    nothing."""
+    """Replaces an object of any class. It accepts any pickled state, and runs nothing."""
 
     _arguments: tuple[Any, ...] = ()
     _state: Any = None
@@ -57,7 +56,7 @@ class _ForeignObject(Placeholder):
 
 
 class PickleLoader:
-    """Loads pickles. Its stand-in classes are its own, so a pickle can alter no other's."""
+    """Loads pickles safely. It has its own placeholder classes, since a pickle can alter them."""
 
     def __init__(self) -> None:
         self._classes = dict(_UNDERSTOOD)
@@ -81,7 +80,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A tagged value with real tensors and arrays in it. Any other stand-in is left as it is."""
+    """Returns a loaded value with real tensors and arrays. Other placeholders stay unchanged."""
     limits.check("the nesting of a value", depth, limits.NESTING)
     kind = type(value)
     if kind is Array:
@@ -96,6 +95,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def _numpy_value(value: _ForeignObject) -> Any:
+    """Rebuilds a pickled numpy array or scalar from its placeholder."""
     match type(value).__name__, value._arguments, value._state:
         case "scalar", (dtype, bytes(data)), _:
             return np.frombuffer(data, _numpy_dtype(dtype))[0]
@@ -143,12 +143,13 @@ _HEAD_BYTES = 512
 
 
 def _storage(payload: bytes) -> _Storage | None:
+    """Replaces torch's `_load_from_bytes`, and returns a storage's dtype and bytes."""
     named = _STORAGE_TYPE.search(payload, 0, _HEAD_BYTES)
     keys = named and _KEY_LIST.search(payload, named.end(), _HEAD_BYTES)
     if not named or not keys:
         raise ValueError("a tensor isn't in torch's format")
     dtype, start = _STORAGE_DTYPES.get(named[1]), keys.end() + 8
-    if dtype is None:  # Quantized or untyped: it goes to a constructor that is a stand-in.
+    if dtype is None:  # A quantized or untyped storage is only passed on to a placeholder.
         return None
     count = int.from_bytes(payload[start - 8 : start], "little")
     if count * CARRIERS[dtype].itemsize != len(payload) - start:
@@ -165,6 +166,7 @@ def _tensor(
     hooks: Any = None,
     flags: Any = None,
 ) -> Array:
+    """Replaces torch's `_rebuild_tensor`, and copies a tensor's elements out of its storage."""
     if type(storage) is not _Storage:
         raise ValueError("a tensor has no storage")
     dtype, data = storage
@@ -187,11 +189,13 @@ def _tensor(
     return Array(("tensor", dtype, view.shape), view.tobytes())
 
 
+#: The modules whose classes pickle as plain attributes.
 _ORDINARY = (
     "pyprob.trace",
     *(f"pyprob.distributions.{name}" for name in ("normal", "uniform", "categorical")),
     *(f"torch.distributions.{name}" for name in ("normal", "uniform", "categorical")),
 )
+#: The safe replacements for the functions and classes whose results are needed.
 _UNDERSTOOD: dict[tuple[str, str], Any] = {
     ("torch.storage", "_load_from_bytes"): _storage,
     ("torch._utils", "_rebuild_tensor"): _tensor,

@@ -1,8 +1,9 @@
-"""Works out what the named variables of pyprob's pruned traces were.
+"""Works out whether the named variables of pyprob's pruned traces are observations or choices.
 
-Pruning leaves a variable that isn't controlled only a name, a value and a log weight. That weight
-is a likelihood for an observation, and log prior minus log proposal for an inflated choice. pyprob
-inflates only Normal and Categorical choices, each in one way, so their weights can be recognized.
+Of a variable that isn't controlled, pruning keeps only a name, a value and a log weight. That
+weight is a likelihood for an observation, and log prior minus log proposal for an inflated choice.
+pyprob inflates only Normal and Categorical choices, each in one way, so their weights can be
+recognized.
 """
 
 from __future__ import annotations
@@ -17,19 +18,19 @@ import torch
 
 from tracestore.interop.pyprob.pickles import Array, plain
 
-#: So many weights leave no doubt about a name.
+#: This many weights are enough to classify a name for certain.
 _ENOUGH = 32
-#: Fewer weights than this say nothing by their distribution.
+#: With fewer weights than this, their distribution isn't tested.
 _FEWEST = 6
 #: The Kolmogorov-Smirnov statistic that chance exceeds once in a thousand times.
 _KS_LIMIT = 1.95
 _ROUNDING = 1e-6
-#: What torch gives as the log-probability of a certain outcome.
+#: This is the log-probability that torch gives a certain outcome, since it clamps probabilities.
 _CERTAIN = math.log1p(-(2.0**-23))
 
 
-class _Weighed(NamedTuple):
-    """A variable's log weight, and what is needed of its value."""
+class _WeightSample(NamedTuple):
+    """Holds a variable's log weight, with the dtype, size and sums of its value."""
 
     weight: float
     dtype: str
@@ -39,19 +40,19 @@ class _Weighed(NamedTuple):
 
 
 class WeightSurvey:
-    """What some traces of a source show about its weights.
+    """Finds out from some of a source's traces what their weights contain.
 
     Args:
-        until: The survey ends once it is certain of these names, if any are given.
+        traces: pyprob's traces, as a `PickleLoader` returns them.
+        until: If given, the survey ends once it is certain about these names.
 
     Attributes:
-        has_other_weights: Whether a factor or an uncontrolled choice adds to a weight.
         inflated: The names of the inflated, uncontrolled choices.
-        certain: The names that were seen often enough to be sure of.
+        certain: The names that were seen often enough to be classified for certain.
     """
 
     def __init__(self, traces: Iterable[Any], until: Collection[str] = ()) -> None:
-        found: dict[str, list[_Weighed]] = defaultdict(list)
+        found: dict[str, list[_WeightSample]] = defaultdict(list)
         self._has_factor = False
         for trace in traces:
             if hasattr(trace, "variables"):
@@ -59,19 +60,20 @@ class WeightSurvey:
             else:
                 self._has_factor |= any(map(is_factor, trace.named_variables.values()))
                 for name, source in doubtful_variables(trace):
-                    found[name].append(_weighed(source.log_importance_weight, source.value))
+                    found[name].append(_weight_sample(source.log_importance_weight, source.value))
             if until and all(len(found.get(name, ())) >= _ENOUGH for name in until):
                 break
         self.inflated = {name for name, each in found.items() if _is_inflation(each)}
         self.certain = {name for name, each in found.items() if len(each) >= _ENOUGH}
 
     def learn(self, other: WeightSurvey) -> None:
-        """Takes over what another survey is certain of."""
+        """Adopts the results of another survey, for the names that it is certain about."""
         self.inflated |= (other.certain - self.certain) & other.inflated
         self.certain |= other.certain
 
     @property
     def has_other_weights(self) -> bool:
+        """Returns whether a factor or an uncontrolled choice adds to any weight."""
         return self._has_factor or bool(self.inflated)
 
 
@@ -117,14 +119,15 @@ def unnamed_weight(trace: Any) -> float:
     return rest if abs(rest) > _ROUNDING * (1 + 1e-6 * sum(map(abs, weights))) else 0.0
 
 
-def _weighed(weight: float, stored: Array) -> _Weighed:
+def _weight_sample(weight: float, stored: Array) -> _WeightSample:
     value = plain(stored)
     numbers = value.real.double()
     sums = float(numbers.sum()), float(numbers.square().sum())
-    return _Weighed(weight, stored.form[1], value.numel(), *sums)
+    return _WeightSample(weight, stored.form[1], value.numel(), *sums)
 
 
-def _is_inflation(found: list[_Weighed]) -> bool:
+def _is_inflation(found: list[_WeightSample]) -> bool:
+    """Returns whether the weights of one name come from prior inflation, and not a likelihood."""
     # An inflated Categorical also draws impossible categories, whose weights say nothing.
     if not (found := [each for each in found if math.isfinite(each.weight) and each.elements]):
         return False
@@ -134,7 +137,8 @@ def _is_inflation(found: list[_Weighed]) -> bool:
         is_even = (abs(weights) < _ROUNDING * elements).all()
         is_certain = np.allclose(weights / elements, _CERTAIN, rtol=1e-3, atol=0)
         return bool((weights > _ROUNDING * elements).any() or (is_even and not is_certain))
-    # At three times a Normal's scale, this has a chi-squared distribution whatever the Normal.
+    # pyprob inflates a Normal by tripling its scale. This quantity is then chi-squared, whatever
+    # the Normal's parameters.
     squares = (elements * math.log(3) - weights) / 4
     if (squares < -1e-3 * elements).any():
         return False

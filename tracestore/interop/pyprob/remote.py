@@ -18,7 +18,7 @@ _CONNECT_SECONDS = 20
 
 
 class _Requester:
-    """The methods that pyprob's client calls on its socket."""
+    """Implements the methods that pyprob's client calls on its socket."""
 
     def __init__(self, address: str) -> None:
         self._address, self._deadline = address, time.monotonic() + _CONNECT_SECONDS
@@ -43,7 +43,7 @@ class _Requester:
 
 
 class _Client(ModelServer):
-    """pyprob's client, whose own constructor would wait for ever for a dead simulator."""
+    """Replaces pyprob's client, whose constructor would wait for ever for a dead simulator."""
 
     def __init__(self, address: str) -> None:
         self._requester = self.requester = _Requester(address)
@@ -55,7 +55,7 @@ _clients: weakref.WeakKeyDictionary[Any, _Client] = weakref.WeakKeyDictionary()
 
 @contextmanager
 def connected(model: Any) -> Iterator[None]:
-    """Lends a RemoteModel the connection for one run. After an error, the next gets a new one."""
+    """Gives a RemoteModel a connection for one run. After an error, the next run gets a new one."""
     client = _clients.pop(model, None)
     if client is None or client.requester.connection.is_lost():
         client = _Client(model._server_address)

@@ -1,4 +1,4 @@
-"""One of pyprob's files: SQLite since its release 1.4, and gdbm before."""
+"""Opens pyprob's trace files, which are SQLite since its release 1.4, and gdbm before that."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tracestore.trace import limits
 Fetch = Callable[[str], bytes | None]
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_GDBM_MAGIC = b"\x13\x57\x9a"  # The high bytes of a number whose low byte gives the variant.
+_GDBM_MAGIC = b"\x13\x57\x9a"  # The magic number's low byte, which gives the variant, is left out.
 _KIND = "SELECT type FROM sqlite_master WHERE name = 'unnamed'"
 # The key comes from the row itself, so that a damaged index can't pass off another row.
 _SELECT = "SELECT key, value FROM unnamed WHERE rowid = (SELECT rowid FROM unnamed WHERE key = ?)"
@@ -29,7 +29,7 @@ _SELECT = "SELECT key, value FROM unnamed WHERE rowid = (SELECT rowid FROM unnam
 
 @contextmanager
 def open_shelf(path: Path) -> Iterator[Fetch]:
-    """Opens a file without writing to it or locking it."""
+    """Yields a function that fetches a file's pickles by key. The file isn't written or locked."""
     with ExitStack() as stack:
         with reporting_damage(path, Exception):
             fetch = stack.enter_context(_open_database(path))

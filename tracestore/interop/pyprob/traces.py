@@ -1,4 +1,4 @@
-"""pyprob's traces, live or as stand-ins, as variables and a weight."""
+"""Converts pyprob's traces, real or loaded as placeholders, to variables and a log weight."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _Statement = tuple[Any, str, str | None, str]
 
 
 class UnstorableTagError(UnstorableError):
-    """The first argument is the message, and the second the key that would drop the tag."""
+    """Raised for a tag that can't be stored. `args[1]` is its key for `drop_tags`."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -28,10 +28,15 @@ class UnstorableTagError(UnstorableError):
 def convert(
     trace: Any, prune: bool, drop_tags: Collection[str] = (), inflated: Collection[str] = ()
 ) -> tuple[list[Variable], float]:
-    """The variables, without the result, and the log weight.
+    """Returns the variables of a pyprob trace, without its result, and its log weight.
 
-    pyprob's own weight of a trace includes the likelihood, so this sums those of the choices and
-    the factors. `inflated` names the uncontrolled choices among the variables of a pruned trace.
+    pyprob's own weight of a trace includes the likelihood, so this sums only the weights of the
+    choices and the factors.
+
+    Args:
+        prune: Whether to keep only what training needs.
+        drop_tags: The names of the tags to leave out if they can't be stored.
+        inflated: The names of the uncontrolled choices, if pyprob has pruned the trace.
     """
     variables, weight = [], 0.0
     is_whole = hasattr(trace, "variables")
@@ -47,26 +52,27 @@ def convert(
             continue
         if factor and source.value is None:
             notes = {"log_prob": plain(source.log_prob) if is_whole else weight_of(source)}
-            variables += _free_value(None, address, name, TAG, notes, ())
+            variables += _tag_or_result(None, address, name, TAG, notes, ())
         elif kind == TAG:
-            variables += _free_value(source.value, address, name, TAG, None, drop_tags)
+            variables += _tag_or_result(source.value, address, name, TAG, None, drop_tags)
         elif source.value is not None:
-            variables.append(_drawn(source, address, name, kind, prune))
-        elif not prune:  # An observation that was given no value.
+            variables.append(_numeric_variable(source, address, name, kind, prune))
+        elif not prune:  # This is an observation that was given no value.
             notes = {"log_prob": plain(source.log_prob)}
-            variables += _free_value(None, address, name, TAG, notes, ())
+            variables += _tag_or_result(None, address, name, TAG, notes, ())
     return variables, weight
 
 
 def convert_result(trace: Any, drop_tags: Collection[str]) -> list[Variable]:
-    """The model's return value, if the trace still has one."""
+    """Returns a list with the variable for the model's return value, or an empty list."""
     result = getattr(trace, "result", None)
     if result is None:
         return []
-    return _free_value(result, RESULT_ADDRESS, None, RESULT, None, drop_tags)
+    return _tag_or_result(result, RESULT_ADDRESS, None, RESULT, None, drop_tags)
 
 
 def _statements(trace: Any) -> Iterator[_Statement]:
+    """Yields each variable of an unpruned trace with its address, name and kind."""
     # Old releases could replace a choice. Those replaced are flagged as controlled, but not listed.
     replacing = sum(source.control for source in trace.variables) > len(trace.variables_controlled)
     listed = set(map(id, trace.variables_controlled)) if replacing else set()
@@ -83,7 +89,10 @@ def _statements(trace: Any) -> Iterator[_Statement]:
 
 
 def _pruned_statements(trace: Any, inflated: Collection[str]) -> Iterator[_Statement]:
-    """pyprob's pruning leaves the controlled choices an address, and the rest only a name."""
+    """Yields each variable of a pruned trace with its address, name and kind.
+
+    pyprob's pruning keeps the addresses of controlled choices, and only the names of the rest.
+    """
     names, others = {}, []
     for name, source in trace.named_variables.items():
         if hasattr(source, "address"):
@@ -99,7 +108,10 @@ def _pruned_statements(trace: Any, inflated: Collection[str]) -> Iterator[_State
     yield from others
 
 
-def _drawn(source: Any, address: str, name: str | None, kind: str, prune: bool) -> Variable:
+def _numeric_variable(
+    source: Any, address: str, name: str | None, kind: str, prune: bool
+) -> Variable:
+    """Converts a choice or an observation, with its distribution unless that is pruned."""
     form, value = distributions.capture_numbers(source.value)
     family, parameters, score = None, b"", b""
     notes: Fields = ()
@@ -114,10 +126,10 @@ def _drawn(source: Any, address: str, name: str | None, kind: str, prune: bool) 
     return from_bytes(site, value, parameters, score)
 
 
-def _free_value(
+def _tag_or_result(
     value: Any, address: str, name: str | None, kind: str, notes: Any, drop_tags: Collection[str]
 ) -> list[Variable]:
-    """A tag or a result, which may be any object; nothing if it can't be stored and may go."""
+    """Returns a list with a tag or a result, or an empty list if it is unstorable and dropped."""
     try:
         if type(value) is Array:
             site = make_site(address, name, kind, value.form, None, ())

@@ -44,11 +44,17 @@ def learn_inference_network(
     dataset_valid: OfflineDataset | Location | None = None,
     **options: Any,
 ) -> None:
-    """Does what `model.learn_inference_network` does, on tracestore datasets or parts of them.
+    """Trains a pyprob model's inference network on a tracestore dataset.
+
+    This calls `model.learn_inference_network`, which leaves the network in the model. pyprob's
+    `posterior` and `save_inference_network` then work as usual, and nothing is returned.
 
     Args:
-        dataset, dataset_valid: In place of `dataset_dir` and `dataset_valid_dir`. They must share
-            no trace.
+        model: A `pyprob.Model`, with the addresses that the dataset was generated with.
+        dataset: An `OfflineDataset`, a part of one, or a path or URL. It replaces `dataset_dir`.
+        num_traces: The number of traces to train on, counting repeats in later epochs.
+        dataset_valid: The validation data, which replaces `dataset_valid_dir`. It must share no
+            trace with `dataset`.
         options: pyprob's other arguments, such as `observe_embeddings` and `batch_size`.
     """
     if not isinstance(model, pyprob.Model):
@@ -75,7 +81,10 @@ def learn_inference_network(
 
 
 def _require_own_traces(model: Any, addresses: Mapping[str, Address]) -> None:
-    """pyprob's network proposes by address, and falls back on the prior for any that it lacks."""
+    """Raises if the model makes none of the dataset's addresses in a few trial runs.
+
+    pyprob's network proposes by address, and silently uses the prior for any address that it lacks.
+    """
     if isinstance(base_model(model), pyprob.RemoteModel):
         return  # Its simulator needn't be running.
     try:
@@ -99,7 +108,10 @@ def _require_own_traces(model: Any, addresses: Mapping[str, Address]) -> None:
 
 
 class _Adapter(pyprob.nn.OfflineDataset):
-    """pyprob's trainer and samplers insist on its own class, whose constructor opens its files."""
+    """Presents a tracestore dataset as pyprob's own class, which its trainer and samplers require.
+
+    The base constructor isn't called, because it would open pyprob's files.
+    """
 
     def __init__(self, dataset: OfflineDataset | Location) -> None:
         if not isinstance(dataset, OfflineDataset):
@@ -128,7 +140,7 @@ class _Adapter(pyprob.nn.OfflineDataset):
 
 
 def _pyprob_trace(trace: Trace) -> Any:
-    """What the networks read of a trace: its controlled choices and its named values."""
+    """Returns a pyprob trace with what its networks read: controlled choices and named values."""
     result = pyprob.trace.Trace()
     for variable in trace.variables:
         kind, name = variable.kind, variable.name

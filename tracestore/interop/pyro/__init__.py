@@ -1,6 +1,6 @@
-"""Pyro: its models are recorded unchanged, and stored traces replay and train its CSIS.
+"""Records Pyro models unchanged, converts stored traces for Pyro, and trains its CSIS on them.
 
-Importing this package also teaches tracestore the families that only Pyro has.
+Importing this package also registers codecs for the families that only Pyro has.
 """
 
 from tracestore.interop.pyro.csis import OfflineCSIS

@@ -1,4 +1,4 @@
-"""Pyro's compiled importance sampling, trained on stored traces."""
+"""Trains the guide of Pyro's compiled importance sampling (CSIS) on stored traces."""
 
 from __future__ import annotations
 
@@ -18,18 +18,25 @@ from tracestore.loading.stream.stream import TraceStream
 
 
 class OfflineCSIS(CSIS):
-    """`pyro.infer.CSIS`, except that a step takes stored traces and doesn't run the model.
+    """A `pyro.infer.CSIS` whose training steps take stored traces, and don't run the model.
+
+    Use `step`, `validation_loss` and `run` as in Pyro.
 
     Args:
-        dataset: Is gone through epoch after epoch.
-        training_batch_size: By default 10, or a stream's own.
-        validation_dataset: Gives the validation batch, which is otherwise drawn from the model.
-            It must share no trace with `dataset`.
-        loader_options: `seed`, `mix`, `num_workers`, ... as for `make_loader`. By default the
-            traces of a batch are independent: CSIS takes them one by one, whatever their structure.
+        model, guide, optim: The Pyro model, its guide and a Pyro optimizer, as for `CSIS`.
+        dataset: An `OfflineDataset` or a `TraceStream` of the model's traces. When an epoch ends,
+            the next one starts.
+        num_inference_samples: The number of importance samples that `run` draws.
+        training_batch_size: The number of traces in a step. The default is 10, or a stream's own
+            batch size.
+        validation_batch_size: The number of traces in the validation batch.
+        validation_dataset: The source of the validation batch, which is otherwise drawn from the
+            model. It must share no trace with `dataset`.
+        loader_options: Options of `make_loader`, such as `seed` and `num_workers`. By default the
+            traces of a batch are drawn independently, since CSIS handles them one by one.
 
     Attributes:
-        loader: Its state can be saved, and loaded before the first step.
+        loader: The loader of training batches. To resume, load its state before the first step.
     """
 
     def __init__(
@@ -61,19 +68,28 @@ class OfflineCSIS(CSIS):
             require_held_out(dataset, validation_dataset)
 
     def set_validation_batch(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the validation batch from `validation_dataset`, or else draws it from the model.
+
+        `args` and `kwargs` are the model's arguments, and are used only for drawing.
+        """
         if self._validation is None:
             super().set_validation_batch(*args, **kwargs)
         else:
             self.validation_batch = _converted(next(iter(self._validation)))
 
     def loss_and_grads(self, grads: bool, batch: Any, *args: Any, **kwargs: Any) -> float:
+        """Returns the mean loss of a batch as a float, and accumulates gradients if `grads` is set.
+
+        `batch` is a list of Pyro traces, or None for the next stored batch. `args` and `kwargs` are
+        passed to the guide.
+        """
         if batch is None:
             batch = _converted(self._next_batch())
         return super().loss_and_grads(grads, batch, *args, **kwargs)
 
     def _next_batch(self) -> Batch:
         if (batch := next(self._epoch, None)) is None:
-            # Twice, since a loaded state may be at the very end of its epoch.
+            # Try twice, since a loaded state may be at the very end of its epoch.
             for _ in range(2):
                 self._epoch = iter(self.loader)
                 if (batch := next(self._epoch, None)) is not None:

@@ -1,4 +1,4 @@
-"""Pyro's distributions in the form that is stored, and back.
+"""Converts Pyro's distributions to the classes that are stored, and back.
 
 Most of them wrap a family of torch, and are stored as that family so that reading needs no Pyro.
 """
@@ -43,7 +43,7 @@ _PLAIN = {
 
 
 def equivalent(distribution: Any) -> Any:
-    """A wrapper as the torch family that it wraps; any other distribution as it is."""
+    """Returns a Pyro wrapper as the torch family that it wraps, and anything else unchanged."""
     if type(distribution) is pd.InverseGamma:
         return td.InverseGamma(distribution.concentration, distribution.rate, validate_args=False)
     family = _FAMILY_OF.get(type(distribution))
@@ -51,12 +51,12 @@ def equivalent(distribution: Any) -> Any:
 
 
 def to_pyro(distribution: Any) -> Any:
-    """The inverse of `to_stored`: the result has `mask`, `to_event` and Pyro's arithmetic."""
+    """Converts a stored distribution to Pyro's class, which has `mask` and `to_event`."""
     if not isinstance(distribution, td.Distribution):
         return distribution
     family = _WRAPPER_OF.get(type(distribution), type(distribution))
     wrapped = recast(map_parts(distribution, to_pyro), family)
-    if type(wrapped) is pd.Uniform:  # What the constructors of these two would have added.
+    if type(wrapped) is pd.Uniform:  # Pyro's constructors would have set these attributes.
         wrapped._unbroadcasted_low, wrapped._unbroadcasted_high = wrapped.low, wrapped.high
     elif type(wrapped) is pd.Poisson:
         wrapped.is_sparse = False
@@ -77,7 +77,7 @@ def _decode_expanded(base: Any, shape: dict[str, list[int]]) -> Any:
 
 
 def _encode_inflated(inflated: Any) -> dict[str, Any]:
-    # Whichever of the two was given comes first: the other is derived from it, with rounding.
+    # Store whichever of the two was given, which is set first. The other is derived with rounding.
     given = next(name for name in vars(inflated) if name in ("gate", "gate_logits"))
     return {"base_dist": inflated.base_dist, given: getattr(inflated, given)}
 

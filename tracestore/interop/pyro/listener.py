@@ -1,4 +1,4 @@
-"""The Pyro handler that passes a model's sample sites on to the recorder."""
+"""Defines the Pyro effect handler that passes a model's sample sites on to the recorder."""
 
 from __future__ import annotations
 
@@ -24,24 +24,28 @@ from tracestore.simulate.values.handlers import Handler, Statement
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
-# Our keys in Pyro's messages: the site's address, and the message before it was reparameterized.
+# These keys are added to Pyro's messages, for the site's address and for the message as it was
+# before any reparameterization.
 _ADDRESS, _ORIGINAL = "tracestore_address", "tracestore_original"
 _ROUNDING = 1e-6
 
 
 class Listener(Messenger):
-    """Outside the model's own handlers, so it sees each site with its plates, scale and mask.
+    """Records the sites of one run of a Pyro model.
+
+    It is outside the model's own effect handlers, so it sees each site with its plates, scale and
+    mask.
 
     Attributes:
-        heard: Whether the run has had a sample site.
-        conditioned: Whether it has had an observation or a factor.
-        params: The names of its param statements, in order.
+        has_sample: Whether the run has had a sample site.
+        conditioned: Whether the run has had an observation or a factor.
+        params: The names of the run's param statements, in order.
     """
 
     def __init__(self, recorder: Recorder, observations: ObservationCheck) -> None:
         self._recorder, self._observations = recorder, observations
         self._trial = recorder.handler if isinstance(recorder.handler, TrialHandler) else None
-        self.heard = self.conditioned = False
+        self.has_sample = self.conditioned = False
         self.params: list[str] = []
         #: The plates that have drawn a random subsample.
         self._subsampled: set[str] = set()
@@ -52,16 +56,16 @@ class Listener(Messenger):
         self._scales: dict[Any, None] = {}
         self._has_observation = False
         #: What the factors add to the log weight, and what the scales of the choices add.
-        self._of_factors = self._of_scales = 0.0
+        self._factor_weight = self._scale_weight = 0.0
         #: The observation that a reparameterizer is working on.
         self._reparameterizing: Any = None
 
     def end_run(self) -> None:
         """Completes the weight of a run that has succeeded."""
-        if self._of_scales and (scale := self._common_scale()) is not None:
-            self._recorder.log_weight += self._of_factors / scale
+        if self._scale_weight and (scale := self._common_scale()) is not None:
+            self._recorder.log_weight += self._factor_weight / scale
         else:
-            self._recorder.log_weight += self._of_factors + self._of_scales
+            self._recorder.log_weight += self._factor_weight + self._scale_weight
         if self._has_factor:
             # Such a choice has no prior of its own, and its distribution only serves to draw it.
             for message in self._masked_choices:
@@ -79,12 +83,12 @@ class Listener(Messenger):
         scales = torch.cat([torch.as_tensor(each).double().flatten() for each in self._scales])
         return float(scales[0]) if torch.allclose(scales, scales[0], _ROUNDING, 0) else None
 
-    def _is_mine(self) -> bool:
-        """False for a site of another thread, or of a recording within this one."""
+    def _is_recording(self) -> bool:
+        """Returns False for a site of another thread, or of a recording nested in this one."""
         return active_recorder() is self._recorder
 
     def _pyro_param(self, message: Any) -> None:
-        if self._is_mine():
+        if self._is_recording():
             name, *initial = message["args"]
             self.params.append(name)
             if initial and callable(initial[0]) and name not in pyro.get_param_store():
@@ -92,16 +96,17 @@ class Listener(Messenger):
             message["stop"] |= self._trial is not None
 
     def _pyro_post_param(self, message: Any) -> None:
-        if self._trial is not None and self._is_mine():
+        if self._trial is not None and self._is_recording():
             self._trial.note_param(message["name"])
 
     def _pyro_get_init_messengers(self, message: Any) -> None:
-        """`poutine.reparam` shows a site to these before it rewrites the site."""
-        if self._is_mine():
+        """Adds a messenger to those that `poutine.reparam` calls before it rewrites a site."""
+        if self._is_recording():
             early = SimpleNamespace(_process_message=self._before_reparam)
             message["value"] = [*(message["value"] or ()), early]
 
     def _before_reparam(self, message: Any) -> None:
+        """Saves a site's message, and gives an observation its value, before the rewrite."""
         message.setdefault(_ORIGINAL, dict(message))
         if self._reparameterizing is None and sites.role_of(message) == OBSERVED:
             self._reparameterizing = message
@@ -113,8 +118,11 @@ class Listener(Messenger):
             message["value"] = value
 
     def _undo_reparam(self, message: Any) -> bool:
-        """Gives a rewritten site its true role. Says whether it is an observation that was drawn
-        before the rewrite, and must keep its value."""
+        """Restores the role of a site that a reparameterizer has rewritten.
+
+        Returns whether it is an observation that was drawn before the rewrite, and must keep its
+        value.
+        """
         if message is self._reparameterizing:
             self._reparameterizing = None
             if drawn := isinstance(sites.unmask(message)[0], pd.Delta):
@@ -129,12 +137,13 @@ class Listener(Messenger):
         return False
 
     def _pyro_sample(self, message: Any) -> None:
-        if not self._is_mine():
+        if not self._is_recording():
             if active_recorder() is None:
                 note_unrecorded(message["name"])
             return
-        message["stop"] |= self._trial is not None  # The caller's handlers hear of no trial.
-        self.heard, drawn = True, self._undo_reparam(message)
+        # The caller's own effect handlers mustn't see a trial run.
+        message["stop"] |= self._trial is not None
+        self.has_sample, drawn = True, self._undo_reparam(message)
         role, given = sites.role_of(message), None
         if role == OBSERVED and message["is_observed"]:
             self.conditioned, given = True, message.get(_ORIGINAL, message)["value"]
@@ -155,6 +164,7 @@ class Listener(Messenger):
             self._ask_handler(message, role, given)
 
     def _note_given(self, message: Any, given: torch.Tensor) -> None:
+        """Keeps a site's `obs=` value, to check whether the model computes it from its choices."""
         fn = message["fn"]
         while hasattr(fn, "base_dist"):
             fn = fn.base_dist
@@ -166,6 +176,7 @@ class Listener(Messenger):
             self._observations.note(message[_ADDRESS], given, self._recorder.variables)
 
     def _note_plate(self, plate: Any) -> None:
+        """Notes a plate that subsamples at random, and raises if observations were given."""
         fn = plate["fn"]
         if plate["value"] is None and fn.subsample_size is not None and fn.subsample_size < fn.size:
             self._subsampled.add(plate["name"])
@@ -177,6 +188,7 @@ class Listener(Messenger):
                 )
 
     def _factor(self, message: Any) -> None:
+        """Adds a factor to the log weight, under the site's scale and mask."""
         fn, mask = sites.unmask(message)
         if mask is False:
             return
@@ -189,9 +201,10 @@ class Listener(Messenger):
                     "without subsample_size"
                 )
         terms = scale_and_mask(fn.log_prob(message["value"]), message["scale"], mask)
-        self._of_factors += _total(message, terms)
+        self._factor_weight += _total(message, terms)
 
     def _ask_handler(self, message: Any, role: str, given: Any) -> None:
+        """Lets the recorder's handler set the value of a choice or an observation."""
         recorder, answer = self._recorder, None
         at = Statement((message[_ADDRESS],), message["name"])
         free = message["value"] is None and not (message["args"] or message["kwargs"])
@@ -205,7 +218,7 @@ class Listener(Messenger):
             message.update(value=recorder.accept(answer), done=True)
 
     def _pyro_post_sample(self, message: Any) -> None:
-        if self._is_mine() and _ADDRESS in message:
+        if self._is_recording() and _ADDRESS in message:
             recorder = self._recorder
             recorder.keep(sites.to_variable(message, message[_ADDRESS], recorder.prune))
             if (role := sites.role_of(message)) in (CONTROLLED, OBSERVED):
@@ -217,7 +230,11 @@ class Listener(Messenger):
                 self._weigh_choice(message)
 
     def _weigh_choice(self, message: Any) -> None:
-        """Pyro's density has a scaled choice's prior to that power, and drawing it gives one."""
+        """Adds the weight that a scaled choice needs, or notes a masked one for `end_run`.
+
+        In Pyro's density, a scaled choice's prior is raised to the power of the scale. Drawing from
+        the prior accounts for a power of one, and the weight supplies the rest.
+        """
         (fn, mask), scale = sites.unmask(message), message["scale"]
         if mask is False and message["mask"] is None:
             self._masked_choices.append(message)
@@ -226,7 +243,7 @@ class Listener(Messenger):
                 scale = _own_scale(message)
             if (abs(torch.as_tensor(scale) - 1) > _ROUNDING).any():
                 terms = scale_and_mask(fn.log_prob(message["value"]), scale - 1, mask)
-                self._of_scales += _total(message, terms)
+                self._scale_weight += _total(message, terms)
 
 
 def _own_scale(message: Any) -> Any:
@@ -239,14 +256,14 @@ def _own_scale(message: Any) -> Any:
 
 
 def _total(message: Any, terms: torch.Tensor) -> float:
-    """Returns what a site adds to the log weight, and raises if that is no weight."""
+    """Returns the sum that a site adds to the log weight. Raises if it is NaN or plus infinity."""
     if not (total := float(terms.detach().double().sum())) < math.inf:
         raise ValueError(f"{message['name']!r} adds {total} to the log weight")
     return total
 
 
 class _Likelihood:
-    """A site's distribution, which scores values under the site's scale and mask."""
+    """Wraps a site's distribution so that it scores values under the site's scale and mask."""
 
     def __init__(self, message: Any) -> None:
         (self._fn, self._mask), self._scale = sites.unmask(message), message["scale"]

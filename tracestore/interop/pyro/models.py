@@ -1,7 +1,7 @@
-"""The plug-in that records Pyro models.
+"""Records Pyro models. This module is a plug-in of `simulate.runner`.
 
-Nothing tells a Pyro model from another function, so once Pyro is imported every callable runs
-under the listener. One that makes no Pyro statement pays for a push and a pop.
+A Pyro model can't be told from any other function. So once Pyro is imported, every callable runs
+under the listener, which costs almost nothing if it makes no Pyro statement.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from tracestore.simulate.runner import RepeatRun, Runner
 __all__ = ["CODECS", "adopt_state", "export_state", "runner"]
 
 _RUNS_WITHOUT_OBSERVATION = 10
-#: `record` compares so many of a model's first runs with a trial, and then one in so many.
+#: `record` compares a model's first runs with a trial run, and after that one run per interval.
 _FIRST_RECORDED, _RECORD_INTERVAL = 2, 100
 
 #: How often `record` has run each model, by its code or else its class.
@@ -35,16 +35,17 @@ _recorded: Counter[Any] = Counter()
 
 
 def runner(model: Any) -> Runner | None:
+    """Returns the function that records one run of a model, or None if the model isn't callable."""
     return _Runner(model) if callable(model) else None
 
 
 class _Runner:
-    """Runs one model, and checks what only shows from one run to the next."""
+    """Runs one model, and makes the checks that need to compare its runs."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._observations = model, ObservationCheck()
         self._runs, self._conditioned = 0, False
-        #: The params for whose sake the current run is being repeated.
+        #: The params whose new initial values caused the current run to be repeated.
         self._reinitialized: set[str] = set()
 
     def __call__(self, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -56,16 +57,16 @@ class _Runner:
         except Exception:
             self._check_params(listener, known, recorder, self._trials(args, kwargs))
             raise
-        if listener.heard or listener.params:
+        if listener.has_sample or listener.params:
             self._check_params(listener, known, recorder, self._trials(args, kwargs))
-        if listener.heard:
+        if listener.has_sample:
             self._observations.end_run(recorder.variables, self._trials(args, kwargs))
             self._count_run(listener.conditioned or recorder.observed)
         listener.end_run()
         return result
 
     def check_single_run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Checks a run that no other will follow."""
+        """Checks a run from `record` against a trial run, since no other run will follow."""
         if self._conditioned:
             key = getattr(self._model, "__code__", type(self._model))
             if (count := _recorded[key]) < _FIRST_RECORDED or count % _RECORD_INTERVAL == 0:
@@ -73,13 +74,15 @@ class _Runner:
             _recorded[key] += 1
 
     def _listen(self, listener: Listener, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        # Not `with`, which insists on being on top when it leaves: threads share Pyro's stack, and
-        # other threads may be recording models that have nothing to do with Pyro.
+        # Pyro's `with` requires the handler to be on top of the stack when it exits. But threads
+        # share that stack, and other threads may be recording models that have nothing to do with
+        # Pyro.
         _PYRO_STACK.append(listener)
         try:
             return self._model(*args, **kwargs)
         except BaseException:
-            if listener.heard:  # A sequential plate that the error cut short is still on the stack.
+            # A sequential plate that the error cut short is still on the stack.
+            if listener.has_sample:
                 del _PYRO_STACK[_PYRO_STACK.index(listener) + 1 :]
             raise
         finally:
@@ -91,9 +94,12 @@ class _Runner:
     def _check_params(
         self, listener: Listener, known: int, recorder: Recorder, run_trial: RunTrial
     ) -> None:
-        """Has the run repeated if it created params, after the `known` ones, at random."""
+        """Raises RepeatRun if the run created params with random initial values.
+
+        `known` is the number of params that existed before the run.
+        """
         store = pyro.get_param_store()
-        if (listener.heard or listener.params) and len(store) > known:
+        if (listener.has_sample or listener.params) and len(store) > known:
             made = [n for n in islice(store.keys(), known, None) if n not in self._reinitialized]
             if made and reinitialize(made, listener.params, recorder.variables, run_trial):
                 self._reinitialized.update(made)

@@ -18,7 +18,7 @@ from tracestore.interop.pyro.trials import RunTrial, TrialHandler, differ, value
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
 _MOST_SITES = 10_000
-#: Data that keep changing are put to the test once in so many runs.
+#: Data that keep changing are tested once in this many runs.
 _INTERVAL = 64
 
 
@@ -26,14 +26,14 @@ class ObservationCheck:
     """Compares the `obs=` of each site with the first one of its shape."""
 
     def __init__(self) -> None:
-        #: By address and shape: the first value, and the variables of its run.
+        #: For each address and shape, the first `obs=` value and the variables of its run.
         self._first: dict[tuple[str, torch.Size], tuple[torch.Tensor, list[Any]]] = {}
         self._changes: Counter[str] = Counter()
         #: The addresses that are due for a test, each with the variables of the earlier run.
         self._due: dict[str, list[Any]] = {}
 
     def note(self, address: str, given: torch.Tensor, variables: list[Any]) -> None:
-        """Takes the `obs=` of a site, and the list that collects the variables of its run."""
+        """Compares a site's `obs=` with its first. `variables` collects the current run."""
         if (first := self._first.get((address, given.shape))) is None:
             if len(self._first) < _MOST_SITES:  # It is copied, as the model may reuse its buffer.
                 self._first[address, given.shape] = given.detach().clone(), variables
@@ -78,7 +78,8 @@ def _compare(
 
     first = given(choices)
     if changed := _differences(first, given(others)):
-        unsteady = _differences(first, given(choices))  # Such as data from an iterator.
+        # Data from an iterator change by themselves.
+        unsteady = _differences(first, given(choices))
         if computed := [address for address in changed if address not in unsteady]:
             raise UnstorableError(
                 f"the obs= of {computed[0]!r} is computed from the model's choices, but a trace "
@@ -91,7 +92,10 @@ def _compare(
 def _differences(
     first: Mapping[str, torch.Tensor], second: Mapping[str, torch.Tensor]
 ) -> list[str]:
-    """Returns the addresses with other values. The number of data may depend on a choice."""
+    """Returns the addresses whose values differ but have the same shape.
+
+    A change of shape is allowed, since the number of data may depend on a choice.
+    """
     return [
         address
         for address, value in first.items()

@@ -1,8 +1,8 @@
 """Gives Pyro's params the same values in every process that runs a model.
 
-Params that exist travel to the workers. One that a run creates would get its random initial value
-from that run, and so depend on which run a process makes first. It gets the value that it has in a
-trial run instead, which depends on the model alone.
+Existing params are sent to the workers. A param that a run creates would get its random initial
+value from that run, and so would depend on which run a process makes first. It gets the value from
+a trial run instead, which depends on the model alone.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from tracestore.simulate.randomness.numbering import closure, is_users, names_in
 from tracestore.simulate.randomness.seeding import borrowed_streams
 from tracestore.trace.site import CONTROLLED, OBSERVED
 
-#: How many trials look for a param on a branch that the model takes by its own draws.
+#: The most trial runs that look for a param on a branch which the model takes at random.
 _ATTEMPTS = 50
 
 #: The params that earlier jobs brought to this worker.
@@ -35,14 +35,21 @@ _adopted: set[str] = set()
 
 
 def export_state(model: Any) -> bytes:
-    """Returns the param store, without which a worker's model would run on its initial values, and
-    the weights of the networks that a worker would initialize anew when it imports the model."""
+    """Returns what a worker needs to run a model with this process's params, as a pickle.
+
+    That is the param store, and the weights of the global networks that a worker would initialize
+    anew when it imports the model.
+    """
     weights = {place: network.state_dict() for place, network in _global_networks(model).items()}
     return cloudpickle.dumps((pyro.get_param_store().get_state(), weights))
 
 
 def adopt_state(state: bytes, override: bool) -> None:
-    """`state` came with the model, from the program that started the job, and never from a file."""
+    """Loads what `export_state` returned. Existing params are replaced only if `override` is set.
+
+    Unpickling `state` is safe, since it comes from the program that started the job, and never from
+    a file.
+    """
     store, (sent, weights) = pyro.get_param_store(), pickle.loads(state)
     if override:
         for (module, name, path), own in weights.items():
@@ -59,8 +66,10 @@ def adopt_state(state: bytes, override: bool) -> None:
 
 
 def _global_networks(model: Any) -> dict[tuple[str, str, str], torch.nn.Module]:
-    """Returns the networks with Pyro params that a model's functions reach through their globals,
-    each by its module, the global's name and the path from there."""
+    """Returns the networks with Pyro params that a model's functions reach through their globals.
+
+    Each key is the name of a module, the name of the global, and the path from there.
+    """
     found = {}
     for function in _functions(model):
         module, names = function.__globals__.get("__name__", ""), names_in(function.__code__)
@@ -104,8 +113,10 @@ def _networks_in(value: Any) -> dict[str, Any]:
 
 
 def initial_value(name: str, initializer: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """Calls a param's initializer on a stream of its own, so that the run's draws don't depend on
-    whether the param already existed."""
+    """Calls a param's initializer with a random stream of its own.
+
+    The run's draws then don't depend on whether the param already existed.
+    """
     with borrowed_streams() as streams:
         select(streams, "param", name)
         return initializer()
@@ -114,14 +125,15 @@ def initial_value(name: str, initializer: Callable[[], torch.Tensor]) -> torch.T
 def reinitialize(
     made: Collection[str], statements: Sequence[str], variables: list[Any], run_trial: RunTrial
 ) -> bool:
-    """Gives the params that a run has created their values from a trial.
+    """Replaces the values of the params that a run has created by those from a trial run.
 
     Args:
+        made: The names of the params that the run has created.
         statements: The names of the run's param statements, in order.
-        variables: What the run recorded.
+        variables: The variables that the run recorded.
 
     Returns:
-        Whether a value has changed, so that the run must be made again.
+        Whether a value has changed, so that the run must be repeated.
     """
     store = pyro.get_param_store()
     _adopted.update(made)  # The next job in this worker may use their names for other params.
@@ -161,6 +173,7 @@ def _remove(names: Collection[str]) -> Any:
 
 
 def _changes(first: dict[str, Any], second: dict[str, Any]) -> Iterator[str]:
+    """Yields the names of the params that have different values in two states of the store."""
     for name, value in first["params"].items():
         other = second["params"].get(name, value)
         if other.shape != value.shape or differ(value, other):

@@ -1,4 +1,4 @@
-"""A sample site of Pyro as a variable, and back.
+"""Converts Pyro's sample sites to variables, and stored traces back to Pyro's traces.
 
 What a variable has no field for goes into its notes: "scale", "mask", "log_prob", and under "pyro"
 the settings `role`, `plates`, `infer`, `event_dim`, `size` and `subsample_size`. Defaults are left
@@ -28,7 +28,7 @@ _KINDS = {PLATE: UNCONTROLLED, FACTOR: TAG, DETERMINISTIC: TAG}
 
 
 def role_of(message: Any) -> str:
-    """PLATE, FACTOR, DETERMINISTIC, OBSERVED or CONTROLLED."""
+    """Returns the role of a sample site: PLATE, FACTOR, DETERMINISTIC, OBSERVED or CONTROLLED."""
     infer = message["infer"]
     if isinstance(message["fn"], _Subsample):
         return PLATE
@@ -40,7 +40,7 @@ def role_of(message: Any) -> str:
 
 
 def unmask(message: Any) -> tuple[Any, Any]:
-    """The distribution under any `.mask(...)`, and those masks joined with the site's."""
+    """Returns a site's distribution without any `.mask(...)`, and all its masks combined."""
     distribution, mask = message["fn"], message["mask"]
     while type(distribution) is pd.MaskedDistribution:
         mask = distribution._mask if mask is None else distribution._mask & mask
@@ -49,6 +49,7 @@ def unmask(message: Any) -> tuple[Any, Any]:
 
 
 def to_variable(message: Any, address: str, prune: bool) -> Variable:
+    """Returns the variable for a finished sample site. `prune` keeps only what training needs."""
     role, value, (fn, mask) = role_of(message), message["value"], unmask(message)
     notes: dict[str, Any] = {} if mask is None else {"mask": mask}
     if isinstance(message["scale"], torch.Tensor) or message["scale"] != 1:
@@ -68,7 +69,7 @@ def to_variable(message: Any, address: str, prune: bool) -> Variable:
         settings.update(size=_whole(fn.size), subsample_size=_whole(fn.subsample_size))
         value = torch.as_tensor(value)
         if len(value) == fn.size and torch.equal(value.cpu(), torch.arange(len(value))):
-            value = value[:0]  # Stands for the whole plate, which would take 8 bytes an index.
+            value = value[:0]  # An empty value means the whole plate, and saves 8 bytes an index.
     elif role == FACTOR:
         value = fn.log_factor
     elif role != DETERMINISTIC and hasattr(fn, "log_prob"):
@@ -84,10 +85,18 @@ def to_variable(message: Any, address: str, prune: bool) -> Variable:
 
 
 def to_pyro_trace(trace: Trace) -> poutine.Trace:
-    """What `poutine.trace(poutine.uncondition(model))` would have given, less params and inputs.
+    """Converts a stored trace of a Pyro model to a `pyro.poutine.Trace`.
 
-    `poutine.replay` accepts it, and if it wasn't pruned its `log_prob_sum` is that of the run.
-    Sites go by their names, and repeats of a name by their addresses, such as "z#2".
+    The result is what `poutine.trace(poutine.uncondition(model))` would have recorded, without the
+    params and the model's arguments. `poutine.replay` accepts it. If the trace wasn't pruned, its
+    `log_prob_sum()` is that of the run.
+
+    Args:
+        trace: A `tracestore.Trace`, such as `dataset[0]` or an item of `batch.traces`.
+
+    Returns:
+        A Pyro trace whose sites have their own names and shapes. If a name is repeated, the later
+            sites are named by their addresses, such as "z#2".
     """
     if not isinstance(trace, Trace):
         raise TypeError(
@@ -106,7 +115,7 @@ def to_pyro_trace(trace: Trace) -> poutine.Trace:
 
 
 def _to_site(variable: Variable, name: str) -> dict[str, Any] | None:
-    """The site as `poutine.trace(poutine.uncondition(model))` has it; None for a tag or result."""
+    """Returns the node of a Pyro trace for a variable, or None for a plain tag or the result."""
     notes, value = variable.notes, variable.value
     settings = notes.get("pyro", {})
     role, event_dim = settings.get("role", variable.kind), settings.get("event_dim", 0)
@@ -134,7 +143,7 @@ def _to_site(variable: Variable, name: str) -> dict[str, Any] | None:
         "type": "sample",
         "name": name,
         "fn": fn,
-        "is_observed": False,  # Or replay would refuse to give the value to the site.
+        "is_observed": False,  # Otherwise replay would refuse to give the site its value.
         "args": (),
         "kwargs": {},
         "value": value,
@@ -149,8 +158,10 @@ def _to_site(variable: Variable, name: str) -> dict[str, Any] | None:
 
 
 class _Unstored(pd.TorchDistribution):
-    """Stands in for a distribution that was pruned or has no codec. It knows the shapes, and in an
-    unpruned trace the log-probability of the stored value."""
+    """Stands in for a distribution that was pruned or has no codec.
+
+    It has the right shapes, and in an unpruned trace it can score the stored value.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
@@ -183,5 +194,5 @@ class _Unstored(pd.TorchDistribution):
 
 
 def _whole(number: Any) -> int | None:
-    """A plate's size may be a tensor that the model drew."""
+    """Converts a plate's size to an int, since it may be a tensor that the model drew."""
     return None if number is None else int(number)

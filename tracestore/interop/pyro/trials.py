@@ -1,4 +1,4 @@
-"""Trial runs of a Pyro model, which show what its params and observations depend on.
+"""Makes trial runs of a Pyro model, to find what its params and observations depend on.
 
 A trial makes no trace. Its choices may be copied from another run, and the global generators are
 seeded anew at each statement, so that what the model draws by itself doesn't depend on the choices.
@@ -32,17 +32,18 @@ class _EndOfTrial(BaseException):
 
 
 class TrialHandler(Handler):
-    """The handler of a trial, which also collects what the trial shows.
+    """Decides the values of a trial run, and collects what the run shows.
 
     Args:
-        values: The choices and observations to copy, by address. Others are drawn.
-        labels: Names the random stream that the model draws from before its first param statement,
-            before its second, and so on. Without labels, each statement starts a stream of its own.
-        attempt: Trials that differ in this number have different streams.
+        values: The choices and observations to copy, by address. All others are drawn.
+        labels: The names of the random streams that the model draws from before its first param
+            statement, before its second, and so on. Without labels, each statement starts a stream
+            of its own.
+        attempt: A number that is mixed into every stream's seed.
         until: The trial ends as soon as these params exist.
 
     Attributes:
-        given: What the model passed as `obs=`, by address.
+        given: The values that the model passed as `obs=`, by address.
         drawn: The choices and observations that the trial used, by address.
     """
 
@@ -60,7 +61,7 @@ class TrialHandler(Handler):
         self.drawn: dict[str, torch.Tensor] = {}
 
     def run(self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TrialHandler:
-        """Runs the model as far as it gets. It leaves no params behind but those of `until`."""
+        """Runs the model, ignoring errors, and removes new params except those of `until`."""
         store = pyro.get_param_store()
         kept = {*store.keys(), *self._until}
         with borrowed_streams() as self._streams, suppress(Exception, SystemExit, _EndOfTrial):
@@ -97,6 +98,7 @@ class TrialHandler(Handler):
         return value, 0.0
 
     def _after(self, statement: str) -> None:
+        """Counts a statement, and seeds the model's own draws up to the next statement."""
         self._statements_left -= 1
         if self._statements_left < 0:
             raise _EndOfTrial
@@ -106,7 +108,7 @@ class TrialHandler(Handler):
 
 
 def select(streams: Streams, *key: str | int) -> None:
-    """Points the global generators at the stream of a key, which no job's run has."""
+    """Seeds the global generators from a key, with a stream that no run of a job uses."""
     streams.select(xxh3_64_intdigest(ascii(key).encode()))
 
 

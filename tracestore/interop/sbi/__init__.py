@@ -1,4 +1,4 @@
-"""sbi: its trainers read their simulations from a dataset, a batch at a time."""
+"""Trains sbi's estimators on a stored dataset, which is read a batch at a time."""
 
 from tracestore.interop.sbi.training import train
 

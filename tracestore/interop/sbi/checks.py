@@ -1,4 +1,4 @@
-"""What must hold of stored simulations for sbi to learn the right posterior from them."""
+"""Checks that sbi would learn the right posterior from some stored simulations."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ _ROUNDING, _PROBES = 1e-3, 1000
 
 @dataclass(frozen=True)
 class Method:
-    """How a trainer is about to learn.
+    """Describes how a trainer is about to learn.
 
     Attributes:
-        learns_posterior: True for NPE and FMPE. NLE and NRE don't care where theta came from.
+        name: The name of the trainer's class.
+        learns_posterior: True for NPE, FMPE and NPSE. NLE and NRE learn a likelihood or a ratio,
+            for which it doesn't matter where theta came from.
         from_prior: Whether sbi takes the simulations for draws from the prior.
         accepts_nan: Whether the embedding of x takes NaN as padding, such as for missing trials.
-        prior: None if the trainer was made without one.
+        prior: The trainer's prior, or None if it was made without one.
+        proposal: The distribution that the user says theta came from, or None.
     """
 
     name: str
@@ -39,12 +42,15 @@ class Method:
 
     @property
     def tolerates_exclusion(self) -> bool:
-        """Whether the posterior stays right when simulations are left out because of their x."""
+        """Returns whether the posterior stays right if simulations with invalid x are left out."""
         return self.learns_posterior and self.from_prior
 
 
 def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> bool:
-    """Reads every simulation, and raises or warns as sbi would. Returns whether any is invalid."""
+    """Checks every simulation, and raises or warns as sbi would.
+
+    Returns whether any x has a NaN or an infinity.
+    """
     nans = infinities = valid = 0
     distinct: set[float] = set()
     for (_, x), log_weights in simulations.scan():
@@ -59,7 +65,8 @@ def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> 
         _check_without_proposal(simulations, method)
     elif weighted:
         _check_proposal(simulations, method)
-    if not weighted or method.proposal is None:  # Otherwise the weights have explained theta.
+    # Otherwise the weights have already been checked against theta.
+    if not weighted or method.proposal is None:
         _check_prior(simulations, method, weighted)
     if exclude_invalid_x and not valid:
         advice = "; pass exclude_invalid_x=False if NaN is padding" if method.accepts_nan else ""
@@ -81,7 +88,7 @@ def check(simulations: Simulations, method: Method, exclude_invalid_x: bool) -> 
 
 
 def _check_prior(simulations: Simulations, method: Method, weighted: bool) -> None:
-    """The stored prior of theta must be the trainer's, or else the proposal."""
+    """Raises unless theta was stored with the trainer's prior, or else with the proposal."""
     if method.prior is None or fits_stored_prior(simulations, method.prior, weighted):
         return
     if not method.from_prior and fits_stored_prior(simulations, method.proposal, weighted):
@@ -98,11 +105,11 @@ def _check_prior(simulations: Simulations, method: Method, weighted: bool) -> No
 
 @torch.no_grad()
 def _check_proposal(simulations: Simulations, method: Method) -> None:
-    """The weights must be log prior minus log proposal of theta, up to a constant."""
+    """Raises unless the log weights are log prior minus log proposal of theta, up to a constant."""
     # `save_dataset` scores a posterior's draws before they are cut off at the prior's support.
     proposal = as_distribution(method.proposal)
     device = method.prior.sample().device
-    # With the trainer's prior, and with the stored one.
+    # These are the smallest and largest errors, under the trainer's prior and the stored one.
     extremes = [torch.empty(0, dtype=torch.float64)] * 2
     for batch in simulations.dataset._source.scan():
         theta, log_weights = simulations.pairs(batch)[0], batch.log_importance_weights
@@ -116,7 +123,7 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
             extremes[number] = torch.stack(gaps.aminmax()) if len(gaps) else gaps
     is_constant = any((each.diff() <= _TOLERANCE).any() for each in extremes)
     is_lowered = any((each <= _ROUNDING).all() for each in extremes) and not simulations.factors()
-    if not is_constant and not (is_lowered and _leaves(method.prior, proposal)):
+    if not is_constant and not (is_lowered and _draws_outside_prior(method.prior, proposal)):
         raise ValueError(
             "the dataset's log_importance_weights aren't those of theta drawn from this proposal: "
             "it holds several rounds, came from another proposal or prior, has a factor, or had "
@@ -125,13 +132,16 @@ def _check_proposal(simulations: Simulations, method: Method) -> None:
         )
 
 
-def _leaves(prior: Any, proposal: Any) -> bool:
-    """`save_dataset` draws again where a proposal falls outside the prior, and lowers the weight
-    by a random amount to make up for that."""
+def _draws_outside_prior(prior: Any, proposal: Any) -> bool:
+    """Returns whether a proposal ever draws outside the prior's support.
+
+    `save_dataset` then draws again, and lowers the weight by a random amount to make up for it.
+    """
     return not within_support(prior, proposal.sample((_PROBES,))).all()
 
 
 def _check_without_proposal(simulations: Simulations, method: Method) -> None:
+    """Raises if the trainer would learn the wrong thing by ignoring the dataset's weights."""
     if factors := simulations.factors():
         raise ValueError(
             f"the dataset's log_importance_weights hold the model's factor {factors[0]!r}, and "

@@ -1,7 +1,7 @@
-"""Compares the distributions that theta was stored with to one that sbi is given.
+"""Compares the distributions that theta was stored with to the one that sbi is given.
 
-They are compared by their densities at the stored values and by their supports, so their classes
-and the way that theta is cut into addresses don't matter.
+They are compared by their densities at the stored values and by their supports, so neither their
+classes nor the division of theta into addresses matters.
 """
 
 from __future__ import annotations
@@ -23,18 +23,18 @@ from tracestore.simulate.values.densities import in_support, log_density, row_su
 #: For each address of theta, the distributions and the values of some traces.
 _Parts = list[tuple[Any, torch.Tensor]]
 
-#: How far log densities may differ by rounding: by this much, and by this share of their size.
+#: The absolute and relative tolerances for the rounding of log densities.
 _ABSOLUTE, _RELATIVE = 1e-3, 1e-4
-#: So many values are drawn, and rounding may put this share of them outside a support.
-_PROBES, _STRAY = 4000, 1e-3
+#: The number of draws for comparing supports, and the share of them that rounding may put outside.
+_PROBES, _OUTSIDE_SHARE = 4000, 1e-3
 #: If this share of the traces has the given prior and others don't, the dataset mixes priors.
 _MIXED = 0.25
-#: Two samples differ if chance would make them differ so much less often than this.
+#: The significance level for the tests of two samples, and their number of random directions.
 _SIGNIFICANCE, _DIRECTIONS = 1e-8, 32
 
 
 def stored_log_prior(simulations: Simulations, batch: Batch) -> torch.Tensor:
-    """Returns the log density of each row's theta as it was stored; NaN where none was."""
+    """Returns each trace's stored log prior of theta, or NaN, as a [batch] tensor."""
     total = torch.full([len(batch)], math.nan, dtype=torch.float64)
     for rows, parts in _stored(simulations, batch):
         with suppress(NotImplementedError):  # A simulator's own family may only sample.
@@ -44,7 +44,7 @@ def stored_log_prior(simulations: Simulations, batch: Batch) -> torch.Tensor:
 
 @torch.no_grad()
 def fits_stored_prior(simulations: Simulations, distribution: Any, weighted: bool) -> bool:
-    """Returns False if the stored distributions of theta show that it has another one than this.
+    """Returns False if theta's stored priors show that it doesn't have this distribution.
 
     Args:
         weighted: Whether the traces have weights, and so aren't plain draws of the stored prior.
@@ -84,7 +84,7 @@ def _fits(simulations: Simulations, distribution: Any, weighted: bool) -> bool:
 
 
 class _Given:
-    """A prior or proposal as sbi takes it, over flat vectors on the CPU."""
+    """Wraps a prior or proposal for sbi, so that it draws and scores flat vectors on the CPU."""
 
     def __init__(self, distribution: Any) -> None:
         draws = distribution.sample((_PROBES,))
@@ -92,7 +92,7 @@ class _Given:
         self.draws = draws.reshape(_PROBES, -1).cpu()
 
     def log_density(self, theta: torch.Tensor) -> torch.Tensor:
-        """Returns minus infinity outside the support, and NaN if there is no density."""
+        """Returns each row's log density: -inf outside the support, and NaN if undefined."""
         try:
             scores = self._scores(theta)
         except (NotImplementedError, AttributeError):
@@ -113,7 +113,10 @@ class _Given:
 
 
 def _stored(simulations: Simulations, batch: Batch) -> Iterator[tuple[torch.Tensor, _Parts]]:
-    """Yields the rows of each structure that has a prior, and theta there, rounded as for sbi."""
+    """Yields the rows of each sub-batch with stored priors, and theta's priors and values there.
+
+    The values are rounded to float32, as sbi gets them.
+    """
     for sub in batch.sub_batches:
         parts = []
         with suppress(UnknownFamilyError, NotStackableError):
@@ -123,6 +126,7 @@ def _stored(simulations: Simulations, batch: Batch) -> Iterator[tuple[torch.Tens
 
 
 def _joint(parts: _Parts) -> torch.Tensor:
+    """Returns each row's log density, summed over the addresses of theta."""
     return torch.stack([row_sums(log_density(*part)).double() for part in parts]).sum(0)
 
 
@@ -138,14 +142,20 @@ def _have_one_support(parts: _Parts, given: _Given) -> bool:
     rounds, stored_draws = -(-_PROBES // rows), []
     given_draws = given.draws[torch.arange(rounds * rows) % _PROBES].split(sizes, 1)
     for (prior, values), draws in zip(parts, given_draws):
-        if in_support(prior, draws.reshape(rounds, *values.shape)).double().mean() < 1 - _STRAY:
+        if (
+            in_support(prior, draws.reshape(rounds, *values.shape)).double().mean()
+            < 1 - _OUTSIDE_SHARE
+        ):
             return False
         with suppress(NotImplementedError):
             own = prior.sample((rounds,)).expand(rounds, *values.shape)
             stored_draws.append(own.reshape(rounds * rows, -1).float())
     if len(stored_draws) < len(parts):
         return True
-    return float(given.log_density(torch.cat(stored_draws, 1)).isneginf().double().mean()) <= _STRAY
+    return (
+        float(given.log_density(torch.cat(stored_draws, 1)).isneginf().double().mean())
+        <= _OUTSIDE_SHARE
+    )
 
 
 def _are_alike(theta: torch.Tensor, draws: torch.Tensor) -> bool:

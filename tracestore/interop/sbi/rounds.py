@@ -1,4 +1,4 @@
-"""The loaders that a trainer gets in place of its own, over the simulations of all its rounds."""
+"""Defines the loaders that replace an sbi trainer's own, and that read all of its rounds."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from tracestore.interop.sbi.simulations import Pairs, Simulations
 
 
 class Rounds:
-    """Stands in for the `get_dataloaders` of a trainer, for as long as the trainer lives.
+    """Replaces the `get_dataloaders` method of a trainer, for as long as the trainer lives.
 
-    The trainer itself holds only a pilot sample of each stored round, which a later call of its
-    own `train` must not take for the whole. Rounds that it was given as tensors stay with it.
+    For each stored round, the trainer itself holds only a small pilot sample. The replacement
+    stays, so that a later call of the trainer's own `train` doesn't take the pilot for the whole
+    round. Rounds that the trainer was given as tensors stay with it.
 
     Attributes:
-        stored: By the position of their pilot among the trainer's rounds.
-        latest: What identifies the simulations that were stored last, and their proposal.
+        stored: The stored rounds, by their position among the trainer's rounds.
+        latest: The identity and the proposal of the stored round that was added last.
         training: The stored simulations that the latest loaders train on.
     """
 
@@ -53,7 +54,7 @@ class Rounds:
         )
 
     def _split(self, starting_round: int) -> Iterator[list[Part]]:
-        """The training and validation parts of each round."""
+        """Yields the training and validation parts of each round from `starting_round` on."""
         trainer, start = self._trainer, 0
         rounds = zip(trainer._data_round_index, trainer._theta_roundwise, trainer._x_roundwise)
         for position, (number, theta, x) in enumerate(rounds):
@@ -70,7 +71,7 @@ class Rounds:
 
 
 class Part(NamedTuple):
-    """One side of one round."""
+    """Holds the training or the validation simulations of one round."""
 
     data: Simulations | Pairs
     size: int
@@ -78,7 +79,7 @@ class Part(NamedTuple):
 
 
 class RoundsLoader:
-    """Full batches of `(theta, x, prior_mask)`, in which the rounds are shuffled together.
+    """Yields full batches of `(theta, x, prior_mask)`, with the rounds shuffled together.
 
     A `collate_fn` among the options makes each batch from a list of such rows, as in sbi. The other
     options go to `make_loader`.
@@ -113,7 +114,7 @@ class RoundsLoader:
 
 
 class _RowQueue:
-    """The rows of a part, one shuffled pass after another. A pass's remainder opens the next."""
+    """Supplies a part's rows without end, in one shuffled pass after another."""
 
     def __init__(self, part: Part, batch_size: int, options: Mapping[str, Any]) -> None:
         self._from_prior = part.from_prior
@@ -127,6 +128,7 @@ class _RowQueue:
             )
 
     def take(self, count: int) -> list[torch.Tensor]:
+        """Returns theta, x and the prior mask of the next `count` rows."""
         self._waiting = self._waiting or list(next(self._pieces))
         while len(self._waiting[0]) < count:
             self._waiting = [torch.cat(both) for both in zip(self._waiting, next(self._pieces))]

@@ -1,4 +1,4 @@
-"""A dataset as sbi's pairs of parameters `theta` and data `x`."""
+"""Presents a dataset as sbi's pairs of parameters `theta` and data `x`."""
 
 from __future__ import annotations
 
@@ -21,15 +21,17 @@ Pairs = tuple[torch.Tensor, torch.Tensor]
 Moments = tuple[torch.Tensor, torch.Tensor]
 
 _PILOT_ROWS, _FEWEST_PILOT_ROWS, _PILOT_BYTES = 10_000, 20, 4 << 20
-# Not a seed that users pick: their training part would have no validation side under their seed.
+# This must differ from users' seeds. A training part that was split with the same seed would have
+# no traces on the validation side.
 _SPLIT_SEED = 0x5B1_5B1
 
 
 @dataclass(frozen=True)
 class Simulations:
-    """
+    """Reads theta and x from a dataset.
+
     Attributes:
-        theta, x: Addresses or names. The values of several are flattened and joined.
+        theta, x: Addresses or names. The values of several are flattened and concatenated.
     """
 
     dataset: OfflineDataset
@@ -40,14 +42,15 @@ class Simulations:
         return len(self.dataset)
 
     def identity(self) -> tuple[Any, ...]:
-        """Equal for the same simulations, even if their dataset was opened again."""
+        """Returns a key that is equal for the same simulations, even after reopening them."""
         return self.dataset._source.fingerprint, self.theta, self.x
 
     def pairs(self, batch: Batch) -> Pairs:
+        """Returns a batch's theta and x, as float32 tensors of shape [batch, ...]."""
         return _values(batch, self.theta), _values(batch, self.x)
 
     def scan(self) -> Iterator[tuple[Pairs, torch.Tensor]]:
-        """Every pair with its log importance weight, in pieces of a bounded size."""
+        """Yields all pairs with their log importance weights, in batches of a bounded size."""
         shapes = set()
         for batch in self.dataset._source.scan():
             pairs = self.pairs(batch)
@@ -58,14 +61,14 @@ class Simulations:
             yield pairs, batch.log_importance_weights
 
     def loader(self, batch_size: int, options: Mapping[str, Any]) -> Any:
-        """Shuffled pairs. As in sbi, torch's global generator decides the order."""
+        """Returns a loader of pairs, shuffled by torch's global generator as in sbi."""
         seed = int(torch.randint(1 << 62, ()))
         # sbi trains in one process, even under SLURM.
         options = {"seed": seed, "rank": 0, "world_size": 1, **options}
         return make_loader(self.dataset, batch_size, transform=self.pairs, **options)
 
     def pilot(self) -> Pairs:
-        """A small random sample, from which sbi learns the shapes and builds its network."""
+        """Returns a small random sample, from which sbi builds its network."""
         row_bytes = sum(each.nbytes for each in self.pairs(self.dataset.__getitems__([0])))
         rows = min(max(_PILOT_BYTES // row_bytes, _FEWEST_PILOT_ROWS), _PILOT_ROWS)
         return next(iter(self.loader(rows, {})))
@@ -89,7 +92,7 @@ class Simulations:
         ]
 
     def other_choices(self) -> list[str]:
-        """The addresses of the controlled choices that are no part of theta."""
+        """Returns the addresses of the controlled choices that aren't part of theta."""
         return [
             address
             for address, about in self.dataset.addresses.items()
@@ -98,7 +101,7 @@ class Simulations:
         ]
 
     def factors(self) -> list[str]:
-        """The addresses at which the model itself adds to the weights."""
+        """Returns the addresses at which the model itself adds to the weights."""
         sites = self.dataset._source.store.site_table.sites
         return sorted({site.address for site in sites if _is_factor(site)})
 
@@ -121,7 +124,10 @@ def _values(batch: Batch, keys: tuple[str, ...]) -> torch.Tensor:
 
 
 def _join(columns: list[torch.Tensor]) -> torch.Tensor:
-    """A single array keeps its shape, as an image must. A number becomes a vector of one."""
+    """Flattens and concatenates [batch, ...] tensors. A single one keeps its shape, as images must.
+
+    A single scalar becomes [batch, 1].
+    """
     if len(columns) == 1 and columns[0].ndim > 1:
         return columns[0]
     return torch.cat([column.reshape(len(column), -1) for column in columns], 1)

@@ -1,4 +1,4 @@
-"""Training one of sbi's trainers on a dataset.
+"""Trains one of sbi's trainers on a stored dataset.
 
 sbi holds its simulations as tensors. Here it gets a small pilot sample in their place, for the
 shapes, and its loaders are replaced by ones that read the dataset. That relies on how sbi's
@@ -39,20 +39,28 @@ def train(
     x: str | Sequence[str] = "x",
     **options: Any,
 ) -> Any:
-    """Does what `trainer.append_simulations(theta, x).train()` does, without loading the dataset.
+    """Trains an sbi estimator on a stored dataset, without loading the dataset into memory.
 
-    As in sbi, each call adds a round, and trains on it together with the earlier ones. Passing the
-    latest round again, as with `resume_training=True`, doesn't add it twice.
+    It does what `trainer.append_simulations(theta, x).train()` does. As in sbi, each call adds a
+    round, and trains on it together with the earlier ones. Passing the latest round again, as with
+    `resume_training=True`, doesn't add it twice.
 
     Args:
-        trainer: An NPE, NLE, NRE, FMPE or NPSE, or one of their variants.
-        theta, x: An address or name, or several, whose values are flattened and joined.
-        options: Those of `trainer.train`, and `proposal`, `exclude_invalid_x` and `from_round` of
-            `trainer.append_simulations`. `dataloader_kwargs` may hold a `collate_fn`, which works
-            as in sbi, and options of `make_loader`.
+        trainer: An NPE, NLE, NRE, FMPE or NPSE of sbi, or one of their variants.
+        dataset: An `OfflineDataset`, or a part of one. theta and x must each have the same shape in
+            all its traces.
+        theta, x: The address or name of the parameters, and of the data. sbi gets them as float32
+            tensors of shape [batch, ...], in which a scalar is [batch, 1]. With a list of
+            addresses, the values are flattened and concatenated to [batch, features].
+        options: The options of `trainer.train`, and `proposal`, `exclude_invalid_x` and
+            `from_round` of `trainer.append_simulations`. `dataloader_kwargs` may hold a
+            `collate_fn`, which works as in sbi, and options of `make_loader`.
 
     Returns:
         The trained estimator. `trainer.build_posterior()` then works as usual.
+
+    Raises:
+        ValueError: If the stored priors or weights don't match the trainer's prior or `proposal`.
     """
     if not isinstance(trainer, (*_OF_POSTERIORS, *_OF_LIKELIHOODS)):
         raise TypeError(
@@ -113,8 +121,11 @@ def _method(trainer: Any, proposal: Any) -> Method:
 
 @contextmanager
 def _z_scores_of_dataset(trainer: Any, rounds: Rounds) -> Iterator[None]:
-    """sbi takes its z-scores from the tensors that it builds a network with. So the pilot is
-    shifted and scaled on its way there, to the moments of all the training data."""
+    """Makes the trainer standardize by the moments of all the training data, and not the pilot's.
+
+    sbi takes its z-scores from the tensors that it builds a network with. So the pilot is shifted
+    and scaled to those moments on its way there.
+    """
     build = trainer._build_neural_net
 
     def build_from_rescaled(theta: torch.Tensor, x: torch.Tensor, **options: Any) -> Any:
@@ -132,6 +143,7 @@ def _z_scores_of_dataset(trainer: Any, rounds: Rounds) -> Iterator[None]:
 
 
 def _rescaled(values: torch.Tensor, moments: Moments) -> torch.Tensor:
+    """Shifts and scales each element of [n, ...] values to a mean and standard deviation."""
     mean, std = moments
     # An element that seldom varies may be constant in the pilot, and can't be scaled as it is.
     ramp = torch.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))

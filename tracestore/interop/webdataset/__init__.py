@@ -1,1 +1,1 @@
-"""WebDataset shards, read and written without the webdataset package."""
+"""Reads and writes WebDataset shards, without the webdataset package."""

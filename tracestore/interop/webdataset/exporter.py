@@ -1,4 +1,7 @@
-"""Exporting: a plan, then shards in any order, then the info files. Each step can be repeated."""
+"""Exports WebDataset shards: first a plan, then the shards in any order, then the info files.
+
+Each step can be repeated, so running the export again finishes an interrupted one.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,13 @@ _PROBES = 8
 
 @dataclass(frozen=True)
 class _Shards:
-    """What a worker needs to write any one of them."""
+    """Writes the shards of one export. It is pickled, so that any worker can write any shard.
+
+    Attributes:
+        stems: The file name, without its extension, of the member for each address.
+        length: The number of traces in a shard.
+        step: The number of traces that are read at a time.
+    """
 
     dataset: OfflineDataset
     stems: dict[str, str]
@@ -73,6 +82,7 @@ def export_shards(
     compress: bool,
     engine: Engine,
 ) -> list[Path]:
+    """Writes the shards of a split that `folder` still lacks, and returns the paths of all."""
     site_table = dataset._source.store.site_table
     sites = [site_table.site(number) for number in range(len(site_table.texts))]
     stems = native.member_names(sites)
@@ -83,12 +93,12 @@ def export_shards(
     step = min(max(_READ_BYTES // size, 1), _READ_TRACES)
     shards = _Shards(dataset, stems, folder, split, length, compress, step)
 
-    _begin(shards)
+    _claim_split(shards)
     missing = [number for number in range(len(shards)) if not shards.path(number).exists()]
     engine.expect(len(dataset), len(dataset) - sum(len(shards.indices(n)) for n in missing))
     engine.run(shards.write, missing, lambda result: None)
     with atomic.advisory_lock(folder / INFO, wait=10):
-        _describe(shards, native.possible_members(sites, stems))
+        _write_info_files(shards, native.possible_members(sites, stems))
     own = re.compile(rf"\.{re.escape(split)}-[0-9]+\.tar(\.gz)?\.[0-9a-f]+\.tmp")
     for leftover in folder.iterdir():
         if own.fullmatch(leftover.name):
@@ -96,8 +106,11 @@ def export_shards(
     return [shards.path(number) for number in range(len(shards))]
 
 
-def _begin(shards: _Shards) -> None:
-    """Claims the split's name, so that a shard which exists is known to be one of this export."""
+def _claim_split(shards: _Shards) -> None:
+    """Stores the export's plan, and raises if the folder has another export of this split.
+
+    After this, any shard of the split that exists is known to belong to this export.
+    """
     folder, split = shards.folder, shards.split
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; shards are exported to a folder")
@@ -128,7 +141,8 @@ def _begin(shards: _Shards) -> None:
         )
 
 
-def _describe(shards: _Shards, members: list[str]) -> None:
+def _write_info_files(shards: _Shards, members: list[str]) -> None:
+    """Writes the metadata, `wdinfo.json` and `_info.json`, which mark the export as finished."""
     folder, split, dataset = shards.folder, shards.split, shards.dataset
     names = [shards.path(number).name for number in range(len(shards))]
     atomic.publish(folder / METADATA, _text(dataset.metadata))

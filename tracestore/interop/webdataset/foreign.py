@@ -1,4 +1,4 @@
-"""Anyone's samples as traces: arrays and images become observations, and the rest tags."""
+"""Decodes other programs' samples: arrays and images become observations, and the rest tags."""
 
 from __future__ import annotations
 
@@ -31,33 +31,40 @@ from tracestore.trace.variable import Variable
 KEY = "__key__"
 
 _PICKLED = ("pkl", "pickle", "pyd", "pth", "pt", "ckpt", "joblib", "dill")
-_PNG_DEPTH = 24  # The byte that gives the bits of a channel.
+_PNG_DEPTH = 24  # This is the offset of a PNG's bit depth.
 _LEAVE_OUT = "leave it out by naming the members to keep with select (--select)"
 
 
 class SampleDecoder:
-    """
+    """Turns samples into traces, and records which members it has seen.
+
     Args:
+        fields: The user's choice of members, names and latents.
         integers: The addresses at which whole numbers in JSON become int64, and not float64.
 
     Attributes:
-        present, kept: The spellings of all that was met so far, and of what was kept.
+        present: The spellings of all the members and arrays that have been seen.
+        kept: The spellings of the members and arrays that have been imported.
     """
 
     def __init__(self, fields: FieldSelection, integers: Collection[str] = ()) -> None:
         self._fields, self._integers = fields, integers
-        self._room = 0
+        self._bytes_left = 0
         self.present: set[str] = set()
         self.kept: set[str] = set()
 
     def wants(self, suffix: str) -> bool:
-        """Whether a member has to be read. An .npz may hold a chosen array, and the record of
-        an exported sample has its weight."""
+        """Returns whether a member must be read.
+
+        Besides the selected members, an .npz may hold a selected array, and the record of an
+        exported sample holds its weight.
+        """
         name, extension = _split(suffix)
         return extension == "npz" or suffix == native.RECORD or self._fields.keeps(suffix, name)
 
     def decode(self, sample: Sample) -> Trace:
-        self._room = limits.TRACE_BYTES
+        """Returns a sample as a trace, with its key as the tag `__key__`."""
+        self._bytes_left = limits.TRACE_BYTES
         variables, weight = {KEY: Variable(KEY, sample.key, kind=TAG)}, 0.0
         for suffix, data in sample.members.items():
             self.present.add(suffix)
@@ -76,10 +83,11 @@ class SampleDecoder:
                             f"another member is also named {variable.name!r}; "
                             f"give one a new name, as with --rename {spellings[0]}=NAME"
                         )
-        # By address, so that the structure doesn't depend on the order of packing.
+        # Sort by address, so that the structure doesn't depend on the order of the members.
         return Trace((variables[address] for address in sorted(variables)), weight)
 
     def _values(self, suffix: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
+        """Yields the spellings and the value of a member, or of each selected array in an .npz."""
         name, extension = _split(suffix)
         if extension in _PICKLED:
             raise UnstorableError(
@@ -94,7 +102,7 @@ class SampleDecoder:
         elif extension in _IMAGES:
             yield (suffix, name), self._image(data, extension)
         else:
-            self._spend(len(data))
+            self._reserve(len(data))
             yield (suffix, name), _DECODERS[extension](data)
 
     def _variable(
@@ -123,7 +131,7 @@ class SampleDecoder:
                 self.present.add(own)
                 if whole or fields.keeps(own):
                     self.kept.update((suffix, name))
-                    self._spend(entry.file_size)
+                    self._reserve(entry.file_size)
                     with reporting_damage(f"the array {array!r}"):
                         value = npy.load(npy.read_entry(archive, entry))
                     yield (own,), value
@@ -131,11 +139,11 @@ class SampleDecoder:
     def _gunzip(self, data: bytes) -> bytes:
         stream: Any = gzip.GzipFile(fileobj=io.BytesIO(data))
         try:
-            data = read_up_to(stream, self._room + 1)
+            data = read_up_to(stream, self._bytes_left + 1)
         except gzip.BadGzipFile as error:
             raise ValueError(str(error)) from None
-        if len(data) > self._room:
-            self._spend(len(data))
+        if len(data) > self._bytes_left:
+            self._reserve(len(data))
         return data
 
     def _image(self, data: bytes, extension: str) -> np.ndarray:
@@ -143,13 +151,13 @@ class SampleDecoder:
         try:
             # Some of Pillow's other formats run outside programs.
             image: Any = Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP"))
-            self._spend(image.width * image.height * max(len(image.mode), 3))
+            self._reserve(image.width * image.height * max(len(image.mode), 3))
             if (
                 image.format == "PNG"
                 and data[_PNG_DEPTH] == 16
                 and image.mode.startswith(("RGB", "LA"))
             ):
-                self._spend(image.width * image.height * len(image.mode))
+                self._reserve(image.width * image.height * len(image.mode))
                 return _deep_png(data)
             if extension in ("jpg", "jpeg"):  # Photo collections mix in grey and CMYK.
                 image = image.convert("RGB")
@@ -163,15 +171,15 @@ class SampleDecoder:
         except (OSError, SyntaxError) as error:
             raise ValueError(f"the image is damaged: {error}") from None
 
-    def _spend(self, size: int) -> None:
-        """Called before memory is taken, so that a small member can't expand without bound."""
-        self._room -= size
-        used = limits.TRACE_BYTES - self._room
+    def _reserve(self, size: int) -> None:
+        """Counts bytes against the sample's limit. Call it before allocating them."""
+        self._bytes_left -= size
+        used = limits.TRACE_BYTES - self._bytes_left
         limits.check("the decoded size of the sample in bytes", used, limits.TRACE_BYTES)
 
 
 def _split(suffix: str) -> tuple[str, str]:
-    """The name and the type of a member: `x.npy` is x, and a bare `jpg` is jpg."""
+    """Returns a member's name and type: `x.npy` gives (x, npy), and `jpg` gives (jpg, jpg)."""
     name, _, extension = suffix.removesuffix(".gz").rpartition(".")
     return name or extension, extension
 
@@ -195,7 +203,11 @@ def _class(data: bytes) -> int:
 
 
 def _numbers(value: Any, integers: bool) -> np.ndarray:
-    """JSON has one type of number, so `1` and `1.0` are both doubles. Booleans stay so."""
+    """Converts a latent's JSON value to an array of float64, or of bool if it has only booleans.
+
+    JSON has one type of number, so `1` and `1.0` both become floats. With `integers`, whole numbers
+    become int64.
+    """
     try:
         given = np.array(value, object) if _is_numeric(value) else None
         array = None if given is None else given.astype(np.float64)

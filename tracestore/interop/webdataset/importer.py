@@ -1,4 +1,4 @@
-"""Importing shards: each one becomes a shelf."""
+"""Imports WebDataset shards. Each shard becomes one shelf."""
 
 from __future__ import annotations
 
@@ -21,16 +21,20 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.trace import Trace
 
-#: A name in an option has to occur among so many samples, or it is taken for a mistake.
+#: A name in an option must occur within this many samples, or it is taken for a mistake.
 _PREVIEW = 10_000
 _OPENING_THREADS = 8
 
 
 class WebDatasetImporter:
-    """Every shard is opened, and the options are tried out, before anything is written.
+    """Imports the shards of a listing. It implements `jobs.importing.FileImporter`.
+
+    The constructor opens every shard and tries the options on the first samples, so mistakes are
+    found before anything is written.
 
     Args:
-        integers: The latents that the destination holds as int64, which they then remain.
+        fields: The user's choice of members, names and latents.
+        integers: The addresses of the latents that the destination already holds as int64.
     """
 
     def __init__(self, listing: Listing, fields: FieldSelection, integers: Collection[str]) -> None:
@@ -76,6 +80,7 @@ class WebDatasetImporter:
         return pack_runs(self._identified(part))
 
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
+        """Yields each trace of a shard with the parts of its id. An exported id is kept."""
         origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
         traces = self._traces(
             self._shards[part], foreign.SampleDecoder(self._fields, self._integers)
@@ -86,6 +91,7 @@ class WebDatasetImporter:
         )
 
     def _preview(self) -> None:
+        """Decodes samples until every name in the options has occurred, or else raises."""
         fields, count = self._fields, 0
         decoder = foreign.SampleDecoder(fields, self._integers)
         for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
@@ -125,18 +131,26 @@ def _where(shard: Shard) -> str:
 
 
 def _digest(shard: Shard) -> str:
-    """Decides the ids, so an import that stopped at a bad sample goes on once that is corrected."""
+    """Returns a hash of a shard's names, sizes and ends, on which its traces' ids depend.
+
+    It ignores the middle, so an import that stopped at a bad sample continues once that is
+    corrected.
+    """
     return checksummed_json.digest(
         {k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()}
     )
 
 
 def _checksum(shard: Shard) -> str:
+    """Returns a hash of all of a shard's bytes."""
     return digests_of(shard.archives.items()).together
 
 
 def _samples(shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Sample]:
-    """Where each data key has an archive of its own, the key is put before its members' names."""
+    """Yields a shard's samples, joining the archives if each data key has its own.
+
+    In that case, the data key is put before the names of its archive's members.
+    """
 
     def read(data_key: str) -> Iterator[Sample]:
         prefix = f"{data_key}." if data_key else ""

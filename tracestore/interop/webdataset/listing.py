@@ -1,4 +1,4 @@
-"""Which shards a source has and how many samples, as its folder or an info file says."""
+"""Finds a source's shards and their numbers of samples, from its folder or an info file."""
 
 from __future__ import annotations
 
@@ -25,7 +25,13 @@ PLAN = ".export.json"
 
 @dataclass(frozen=True)
 class Shard:
-    """One archive under the key "", or several with the same samples under their data keys."""
+    """Describes one shard.
+
+    Attributes:
+        archives: Its tar file under the key "", or one for each data key, all with the same
+            samples.
+        length: The number of samples that an info file states, if any.
+    """
 
     archives: dict[str, Input]
     length: int | None = None
@@ -33,6 +39,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Listing:
+    """Holds a source's shards, with the info file, total and metadata that came with them."""
+
     shards: list[Shard]
     info: Input | None = None
     total: Total | None = None
@@ -40,11 +48,12 @@ class Listing:
 
 
 def of_files(files: Sequence[Input]) -> Listing:
+    """Returns the listing of shards that the user named."""
     return Listing([Shard({"": file}) for file in files], metadata=_metadata(files[0].parent))
 
 
 def of_folder(folder: Input, split: str | None) -> Listing | None:
-    """None if the folder holds no shards."""
+    """Returns the listing of a folder, using its info file if any, or None if it has no shards."""
     files = folder.files()
     for plan in (file for file in files if file.name.endswith(PLAN)):
         name, info = plan.name.removesuffix(PLAN), folder / INFO
@@ -56,7 +65,7 @@ def of_folder(folder: Input, split: str | None) -> Listing | None:
     if split is not None:
         names.append(f"{split}/{WDINFO}")
     for name in names:
-        # Many a file is called info.json.
+        # An info.json may have nothing to do with shards.
         if (info := folder / name).is_file() and (name != "info.json" or _has_splits(info)):
             return of_info(info, split)
     shards = [file for file in files if file.name.lower().endswith(tar.SUFFIXES)]
@@ -64,6 +73,7 @@ def of_folder(folder: Input, split: str | None) -> Listing | None:
 
 
 def of_info(info: Input, split: str | None) -> Listing:
+    """Returns the listing in an `_info.json` or a `wdinfo.json`."""
     fields = read_object(info)
     if "splits" in fields:
         listing = _of_splits(info, splits_of(fields), split)
@@ -80,6 +90,7 @@ def of_info(info: Input, split: str | None) -> Listing:
 
 
 def read_object(file: Input) -> dict[str, Any]:
+    """Reads a JSON file that must hold an object. It may have comments and trailing commas."""
     with file.open() as stream, reporting_damage(file):
         fields = decode_json(read_up_to(stream, JSON_BYTES + 1), edited=True)
         if not isinstance(fields, dict):
@@ -88,6 +99,7 @@ def read_object(file: Input) -> dict[str, Any]:
 
 
 def splits_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries of an `_info.json` by the name of their split."""
     return fields["splits"] if isinstance(fields.get("splits"), dict) else {}
 
 
@@ -107,10 +119,11 @@ def _has_splits(info: Input) -> bool:
     try:
         return bool(splits_of(read_object(info)))
     except CorruptDatasetError:
-        return True  # It may be meant as one, and reading it says what is wrong.
+        return True  # It may be a damaged info file, and reading it will say what is wrong.
 
 
 def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listing:
+    """Returns the listing of one split of an `_info.json`."""
     if not splits:
         raise CorruptDatasetError(
             f"{info}: 'splits' must be an object with an entry for each split"
@@ -142,6 +155,7 @@ def _of_splits(info: Input, splits: dict[str, Any], split: str | None) -> Listin
 
 
 def _of_data_list(info: Input, fields: dict[str, Any], split: str | None) -> Listing:
+    """Returns the listing in a `wdinfo.json`."""
     with reporting_damage(info):
         names = _texts(fields, "data_list")
         keys = _texts(fields, "data_keys") if _field(fields, "data_keys") else []
@@ -163,12 +177,12 @@ def _of_data_list(info: Input, fields: dict[str, Any], split: str | None) -> Lis
 def _roots(info: Input, root: str) -> list[Input]:
     try:
         return [_resolve(info, root)]
-    except ValueError:  # It is out of bounds.
+    except ValueError:  # The root is on another host.
         return []
 
 
 def _find_shards(info: Input, roots: list[Input], names: list[str], keys: list[str]) -> list[Shard]:
-    """Shards are under the root, or else once under each data key's folder in it."""
+    """Finds the named shards in the first root that has them, directly or in each key's folder."""
     for root in roots:
         for folders in filter(None, [[""], keys]):
             places = {key: root / key for key in folders}
@@ -183,10 +197,11 @@ def _find_shards(info: Input, roots: list[Input], names: list[str], keys: list[s
 
 
 def _resolve(info: Input, name: str, folder: Input | None = None) -> Input:
+    """Returns the file that an info file names, relative to `folder` or else to its own folder."""
     absolute = is_url(name) or name.startswith(("/", "~/", "file://", "pipe:"))
     if info.is_remote:
-        # Or a file from elsewhere could have local files read, or credentials sent to any host.
-        # "::" chains fsspec URLs, and braces could put one together.
+        # A remote info file must not make us read local files, or send credentials to another host.
+        # "::" chains fsspec URLs, and braces could expand to it.
         home = "/".join(str(info).split("/")[:3]) + "/"
         if (absolute and not name.startswith(home)) or re.search(r":[:{,}]", name):
             raise ValueError(f"it points to {redact(name)}, outside its own host or bucket")
@@ -196,12 +211,13 @@ def _resolve(info: Input, name: str, folder: Input | None = None) -> Input:
 
 
 def _metadata(*folders: Input) -> dict[str, Any]:
+    """Returns the contents of the first `dataset_info.json` in these folders, or an empty dict."""
     files = (folder / METADATA for folder in dict.fromkeys(folders))
     return next((read_object(file) for file in files if file.is_file()), {})
 
 
 def _field(fields: dict[str, Any], name: str) -> Any:
-    """A count under another spelling, such as numSamples, mustn't go unchecked."""
+    """Returns a field under any spelling, such as numSamples, so that no count goes unchecked."""
     if name in fields:
         return fields[name]
     for key in fields:
@@ -229,7 +245,7 @@ def _total(info: Input, fields: dict[str, Any], name: str) -> Total | None:
 
 
 def _count(name: str, value: Any) -> int:
-    # No ".000": that is how some countries write thousands.
+    # ".000" is refused, because some countries write thousands that way.
     whole = isinstance(value, str) and re.fullmatch(r"\s*\+?([0-9]{1,18})(\.00?)?\s*", value)
     if whole:
         return int(whole[1])

@@ -1,4 +1,4 @@
-"""Traces as samples that any WebDataset reader decodes, and back again, bit for bit.
+"""Converts traces to samples that any WebDataset reader can decode, and back, bit for bit.
 
     tracestore.json    the id, the weight, each variable's site, and a checksum
     NAME.npy, .json    an observation, a tag or the result
@@ -40,9 +40,9 @@ from tracestore.trace.variable import Variable, to_bytes
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
 _CHOICES = (CONTROLLED, UNCONTROLLED)
-#: In a name that numpy would shorten, or that would lead out of the folder it is unpacked in.
-_UNFIT = re.compile(r"\.npy$|^[A-Za-z]:|\\|(^|/)[. ]*/")
-_AS_FOREIGN = "to import its members as plain data, name them with select (--select)"
+#: Matches an array name that numpy would shorten, or that would be unpacked outside its folder.
+_UNSAFE_NAME = re.compile(r"\.npy$|^[A-Za-z]:|\\|(^|/)[. ]*/")
+_IMPORT_AS_DATA = "to import its members as plain data, name them with select (--select)"
 
 
 def member_names(sites: Iterable[Site]) -> dict[str, str]:
@@ -62,6 +62,7 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
 
 
 def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
+    """Returns the names of all the members that a sample with some of these sites may have."""
     members = {RECORD}
     for site in sites:
         members.add(_member(site, stems))
@@ -71,6 +72,7 @@ def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[st
 
 
 def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
+    """Returns the members of a trace's sample, by name. `stems` comes from `member_names`."""
     members: dict[str, bytes] = {}
     latents: list[tuple[str, bytes]] = []
     parameters: list[tuple[str, bytes]] = []
@@ -103,7 +105,7 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
     }
     text = json.dumps(record).encode()[:-1] + b', "variables": [%s]}' % b",".join(variables)
     members = {RECORD: text, **members}
-    # What is written has to be readable again.
+    # The importer's limits apply here too, so that every export can be imported.
     size = sum(1024 + len(data) for data in members.values())
     limits.check(f"the size in bytes of the trace {trace.id} as a sample", size, SAMPLE_BYTES)
     longest = max(len(data) for member, data in members.items() if member.endswith(".json"))
@@ -112,7 +114,7 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
 
 
 def decode(members: Mapping[str, Any]) -> Trace:
-    """Raises ValueError if the members aren't those of the trace that the record describes."""
+    """Rebuilds a trace from its sample's members. Raises ValueError if they have been changed."""
     match decode_json(members[RECORD]):
         case {"format": int(version)} if version > _VERSION:
             raise FormatVersionError.found(RECORD, f"format version {version}")
@@ -131,9 +133,9 @@ def decode(members: Mapping[str, Any]) -> Trace:
         case _:
             raise ValueError(f"{RECORD} is malformed")
     if added := members.keys() - {RECORD, PARAMETERS, *used}:
-        raise ValueError(f"it has gained {quoted(added)} since it was exported; {_AS_FOREIGN}")
+        raise ValueError(f"it has gained {quoted(added)} since it was exported; {_IMPORT_AS_DATA}")
     if checksum != _checksum(trace) or next(latents, None) or next(parameters, None):
-        raise ValueError(f"it was damaged or changed since it was exported; {_AS_FOREIGN}")
+        raise ValueError(f"it was damaged or changed since it was exported; {_IMPORT_AS_DATA}")
     return trace
 
 
@@ -152,12 +154,13 @@ def _is_entry(entry: Any) -> bool:
 def _variable(
     entry: Any, members: Mapping[str, Any], latents: Iterator[bytes], parameters: Iterator[bytes]
 ) -> Variable:
+    """Rebuilds the variable of one entry in the record, taking its arrays from the iterators."""
     if not _is_entry(entry):
         raise ValueError(f"{RECORD} lists a malformed variable")
     site = variable_arrays.site_from_json(entry["site"], RECORD)
     member = entry["member"]
     if member not in members:
-        raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
+        raise ValueError(f"it lacks the member {member!r}; {_IMPORT_AS_DATA}")
     data = next(latents, b"") if _is_choice(site) else members[member]
     with reporting_damage(PARAMETERS):
         expected = variable_arrays.parameters(site)
@@ -182,7 +185,7 @@ def _member(site: Site, stems: Mapping[str, str]) -> str:
 
 
 def _checksum(trace: Trace) -> str:
-    """A tar archive has checksums for its headers alone."""
+    """Returns a hash of a whole trace, since a tar file has checksums only for its headers."""
     digest = xxhash.xxh3_64(f"{trace.id} {trace.log_importance_weight!r}".encode(errors="replace"))
     for site, value, distribution, notes in map(to_bytes, trace.variables):
         digest.update(struct.pack("<Q", len(value)) + site.text + value + distribution + notes)
@@ -208,13 +211,16 @@ def _from_npy(form: Form, data: bytes) -> np.ndarray:
     if array.dtype != variable_arrays.exported_dtype(form) or array.shape != form[2]:
         raise ValueError(
             f"{array.dtype}{list(array.shape)} was {form[1]}{list(form[2])} when it was exported; "
-            + _AS_FOREIGN
+            + _IMPORT_AS_DATA
         )
     return array[None]
 
 
 def _to_json(stored: bytes) -> tuple[bytes, bool]:
-    """Plain JSON where that loses nothing; else the stored text, which names each type."""
+    """Returns the JSON to export for a value, and whether it is in the typed, stored notation.
+
+    Plain JSON is used wherever it loses nothing.
+    """
     try:
         plain = json.dumps(restore_value(forms.JSON, stored)).encode()
         if variable_arrays.json_bytes(decode_json(plain)) == stored:
@@ -225,10 +231,11 @@ def _to_json(stored: bytes) -> tuple[bytes, bool]:
 
 
 def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
+    """Packs (name, .npy file) pairs as an .npz file, replacing unsafe or repeated names."""
     buffer, taken = io.BytesIO(), set()
     with zipfile.ZipFile(buffer, "w") as archive:
         for position, (name, data) in enumerate(arrays):
-            if not name.isprintable() or len(name) > 4096 or _UNFIT.search(name):
+            if not name.isprintable() or len(name) > 4096 or _UNSAFE_NAME.search(name):
                 name = f"#{position}"
             while name in taken:
                 name += "#"
@@ -238,6 +245,7 @@ def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
 
 
 def _from_npz(members: Mapping[str, Any], member: str) -> Iterator[bytes]:
+    """Returns an iterator over the .npy files in an .npz member. A missing member has none."""
     if member not in members:
         return iter(())
     with reporting_damage(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:

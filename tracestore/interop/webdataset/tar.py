@@ -1,8 +1,8 @@
-"""Shards as sequences of samples.
+"""Reads and writes tar files as sequences of samples.
 
-tarfile's own reader takes a cut or a damaged header for the end of the archive, and allocates
-whatever an extended header asks for, so it is given only single headers, and single sparse
-members whose sizes have been checked.
+tarfile's own reader mistakes a truncated or damaged header for the end of the archive, and
+allocates whatever an extended header asks for. So it is given only single headers, and single
+sparse members whose sizes have been checked.
 """
 
 from __future__ import annotations
@@ -36,23 +36,25 @@ _RESERVED = re.compile(r"__[^/]*__($|/)|__MACOSX/")
 _PAX_RECORD = re.compile(rb"([0-9]{1,7}) ([^=]+)=")
 _TRUNCATED = "it is truncated"
 _PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)
-#: The byte that says that a sparse member's map goes on, in its header and in a block of the map.
+#: The offsets of the flag that says that a sparse member's map continues, in its header and in a
+#: block of the map.
 _MORE_AFTER_HEADER, _MORE_AFTER_MAP = 482, 504
 
 
 class Sample(NamedTuple):
-    """Adjacent members with one key, by suffix. One that wasn't wanted holds None."""
+    """Holds the adjacent members that share a key, by suffix. An unwanted member holds None."""
 
     key: str
     members: dict[str, bytes | None]
 
 
 class _Member(NamedTuple):
-    """A file in an archive.
+    """Describes a file in an archive.
 
     Attributes:
-        size: How many bytes the archive has for it.
-        sparse_headers: All its headers as they are stored, if it is stored without its holes.
+        size: The number of bytes that it takes in the archive.
+        is_plain: Whether it is a regular file, and not a link or a device.
+        sparse_headers: For a sparse file, all its headers as they are stored. Otherwise None.
     """
 
     name: str
@@ -62,9 +64,9 @@ class _Member(NamedTuple):
 
 
 def fingerprint(shard: Input) -> str:
-    """A digest of the size and both ends; at a URL, of the size and the start.
+    """Returns a hash of a shard's size and both ends. At a URL, only the start is read.
 
-    It also finds most truncated shards, before any is converted.
+    It also detects most truncated shards, before any is converted.
     """
     with shard.open() as file:
         head, tail, size = read_up_to(file, _EDGE_BYTES), b"", shard.size() or 0
@@ -80,6 +82,7 @@ def fingerprint(shard: Input) -> str:
 
 
 def read_samples(shard: Input, wanted: Callable[[str], bool]) -> Iterator[Sample]:
+    """Yields a shard's samples, reading only the members whose suffixes are `wanted`."""
     with shard.open() as file, reporting_damage(shard):
         stream: Any = _Peeked(file)
         if stream.first == _GZIP:
@@ -111,7 +114,7 @@ def write_samples(
 
 
 class _Peeked:
-    """A file whose first two bytes are known, though it may be unable to seek."""
+    """Wraps a file that may be unable to seek, so that its first two bytes can be examined."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -125,6 +128,7 @@ class _Peeked:
 
 
 def _group(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Sample]:
+    """Yields the samples of a tar stream, by grouping adjacent members with the same key."""
     sample, held = None, 0
     first_members: dict[int, str] = {}
     for member in _files(stream):
@@ -166,7 +170,10 @@ def _group(stream: IO[bytes], wanted: Callable[[str], bool]) -> Iterator[Sample]
 
 
 def _whole(sample: Sample, first_members: dict[int, str]) -> Sample:
-    """A key may be used again for a like sample, but not for the rest of an earlier one."""
+    """Returns a sample, or raises if it seems to be the rest of an earlier one with its key.
+
+    A key may be reused by a sample that has the earlier sample's first member too.
+    """
     if first_members.setdefault(hash(sample.key), min(sample.members)) not in sample.members:
         raise ValueError(
             f"the members of the sample {sample.key!r} aren't adjacent; "
@@ -192,7 +199,7 @@ def _opened_sparse(name: str, stored: bytes) -> Iterator[tuple[Any, int]]:
 
 
 def _files(stream: IO[bytes]) -> Iterator[_Member]:
-    """The caller reads or skips each one's body."""
+    """Yields each file of a tar stream. The caller must read or skip its body before the next."""
     extended: dict[bytes, bytes] = {}
     offset, headers = 0, b""
     while (header := _header(block := read_up_to(stream, _BLOCK), offset)) is not None:
@@ -238,7 +245,7 @@ def _rest_of_map(stream: IO[bytes]) -> bytes:
 
 
 def _header(block: bytes, offset: int) -> tarfile.TarInfo | None:
-    """None for the end marker."""
+    """Parses the header block at `offset`. Returns None for the end marker."""
     if len(block) < _BLOCK:
         raise ValueError(_TRUNCATED if offset else f"{_TRUNCATED}, or isn't a tar archive")
     if block.count(0) == _BLOCK:
@@ -255,6 +262,7 @@ def _header(block: bytes, offset: int) -> tarfile.TarInfo | None:
 
 
 def _pax(data: bytes) -> dict[bytes, bytes]:
+    """Returns the fields of a pax header that give a member's path, size or sparse map."""
     fields, start = {}, 0
     while start < len(data) and data[start]:
         record = _PAX_RECORD.match(data, start)

@@ -1,4 +1,4 @@
-"""Text and JSON as editors and other programs save them."""
+"""Decodes text and JSON, with error messages that give the line of the mistake."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tracestore.trace import limits
 #: Parsed JSON takes many times the memory of its text.
 JSON_BYTES = 64 << 20
 
-# Whatever opens also matches, closed or not, so that no text is scanned twice.
+# An unclosed string or comment matches too, so that no text is scanned twice.
 _STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
 _COMMENT = re.compile(_STRING + r"|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])", re.DOTALL)
@@ -62,6 +62,7 @@ def _undecodable(error: UnicodeDecodeError) -> ValueError:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and raises if it gives one key two different values."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for name, value in pairs:

@@ -1,1 +1,1 @@
-"""Local and remote folders, atomic files and downloads."""
+"""Reads local and remote folders, downloads files, and writes files atomically."""

@@ -1,4 +1,4 @@
-"""Publishing files so that a crash leaves each one whole or absent."""
+"""Writes files so that a crash leaves each one either complete or absent."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EXDEV
 
 
 def temporary_path(target: Path) -> Path:
+    """Returns a hidden, unique path in the same folder as `target`."""
     return target.with_name(f".{target.name}.{secrets.token_hex(6)}.tmp")
 
 
@@ -31,7 +32,7 @@ def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
         sync(temporary)
         _rename(temporary, target, replace)
     except OSError as error:
-        # A rival that finishes the job first sweeps away this writer's temporary file.
+        # Another process that finishes the job first deletes this writer's temporary file.
         if replace or not target.exists():
             # Only the system's own errors have a strerror. A server's already names its URL.
             if error.strerror and error.filename in (None, str(temporary)):
@@ -44,7 +45,10 @@ def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
 
 
 def publish(target: Path, data: bytes, *, replace: bool = False) -> None:
-    """Starts again if a rival that tidies the folder takes the temporary file away."""
+    """Writes bytes to `target` atomically, like `publishing`.
+
+    It tries again if another process, while tidying the folder, deletes the temporary file.
+    """
     for attempts_left in reversed(range(_ATTEMPTS)):
         try:
             with publishing(target, replace=replace) as temporary:
@@ -56,6 +60,7 @@ def publish(target: Path, data: bytes, *, replace: bool = False) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -68,15 +73,16 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Deletes a file if it exists."""
     path.unlink(missing_ok=True)
 
 
 @contextmanager
 def advisory_lock(target: Path, wait: float = 0) -> Iterator[bool]:
-    """Tries to lock a name, and yields False if another process holds it.
+    """Tries for `wait` seconds to lock a file's name, and yields False if another process has it.
 
-    A lock only saves duplicate work. Nothing waits on one for long, and where the file system
-    can't lock, every caller goes ahead.
+    Such a lock only saves duplicate work, and correctness never depends on it. Where the file
+    system can't lock, every caller gets True.
     """
     # Where it can't lock, filelock would fall back on a marker file, which outlives its holder.
     lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), fallback_to_soft=False)
@@ -95,6 +101,7 @@ def advisory_lock(target: Path, wait: float = 0) -> Iterator[bool]:
 
 
 def _rename(temporary: Path, target: Path, replace: bool) -> None:
+    """Moves a file into place. Unless `replace` is set, an existing target is kept."""
     if not replace:
         try:
             os.link(temporary, target)  # Unlike a rename, this never overwrites.

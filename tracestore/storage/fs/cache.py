@@ -1,9 +1,10 @@
-"""A folder of downloaded shelves, bounded in size and shared by the processes of a machine.
+"""Keeps downloaded shelves in a folder of bounded size, which a machine's processes share.
 
-All its state is in the files, so a process may die at any point. A reader holds a shared lock on a
-shelf, and eviction takes only files that it can lock alone. A download holds the lock of its
-`.part` file, which has its final size from the start and so reserves the room. A file's
-modification time is its last use; one that was fetched ahead is dated a little into the future.
+All state is in the files, so a process may die at any point. A reader holds a shared lock on a
+shelf, and eviction removes only files that it can lock exclusively. A download holds the lock of
+its `.part` file, which has its final size from the start and so reserves the room. A file's
+modification time is its last use. A prefetched file is dated a little into the future, so that it
+is evicted last.
 """
 
 from __future__ import annotations
@@ -32,10 +33,12 @@ _handles: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Item:
-    """
+    """Describes a file that the cache can hold.
+
     Attributes:
-        key: 32 hex digits that stand for the content.
-        fill: Writes the content over the file at a path, and raises unless it is sound.
+        key: 32 hex digits that identify the content.
+        size: The file's size in bytes.
+        fill: Writes the content into the file at a path, and raises if it is damaged.
     """
 
     key: str
@@ -45,11 +48,14 @@ class Item:
 
 @dataclass(frozen=True)
 class Cache:
+    """Manages the cache in the folder `path`, whose files may take `limit` bytes in all."""
+
     path: Path
     limit: int
 
     @classmethod
     def from_environment(cls) -> Cache:
+        """Returns the cache that TRACESTORE_CACHE_DIR and TRACESTORE_CACHE_SIZE describe."""
         env = os.environ
         default = Path(env.get("XDG_CACHE_HOME") or "~/.cache", "tracestore")
         size = byte_size("TRACESTORE_CACHE_SIZE", env.get("TRACESTORE_CACHE_SIZE") or _DEFAULT_SIZE)
@@ -57,7 +63,10 @@ class Cache:
 
     @contextmanager
     def lease(self, item: Item, trusted: Callable[[Path], bool] | None = None) -> Iterator[Path]:
-        """The item's file. A copy that is there already and isn't `trusted` is replaced."""
+        """Yields the path of an item's file, which isn't evicted until the context ends.
+
+        The file is downloaded if it is missing, or if `trusted` rejects the cached copy.
+        """
         path, process = self._path(item), os.getpid()
         file = self._hold(item)
         if file is not None and trusted is not None and not trusted(path):
@@ -77,7 +86,7 @@ class Cache:
         return self._path(item).exists()
 
     def fetch_ahead(self, item: Item) -> None:
-        """Does nothing if there is no room, or if another process is at it."""
+        """Downloads an item early, unless there is no room or another process is downloading it."""
         if file := self._download(item, ahead=True):
             file.close()
             self._settle()
@@ -86,7 +95,7 @@ class Cache:
         return self.path / f"{item.key}.sqlite"
 
     def _hold(self, item: Item, stale: io.FileIO | None = None) -> io.FileIO | None:
-        """Locks the item's file for reading, if there is a whole one."""
+        """Locks an item's file for reading. Returns None if it is absent, cut short or `stale`."""
         path = self._path(item)
         if stale is not None and _is_at(stale, path):
             return None
@@ -100,6 +109,7 @@ class Cache:
         return file
 
     def _obtain(self, item: Item, stale: io.FileIO | None = None) -> io.FileIO:
+        """Returns an item's locked file, downloading it or waiting for the process that does."""
         while (file := self._hold(item, stale) or self._download(item, stale)) is None:
             time.sleep(_POLL_SECONDS)
         return file
@@ -107,7 +117,11 @@ class Cache:
     def _download(
         self, item: Item, stale: io.FileIO | None = None, ahead: bool = False
     ) -> io.FileIO | None:
-        """The new file, locked for reading; None if it is left to another process."""
+        """Downloads an item and returns its file, locked for reading.
+
+        Returns None if another process is downloading it, or if it is fetched `ahead` and there is
+        no room.
+        """
         part = self._path(item).with_suffix(".part")
         with self._alone():
             if (file := self._hold(item, stale)) is not None:
@@ -121,7 +135,8 @@ class Cache:
                 return None
         try:
             item.fill(part)
-            with self._alone():  # A lock is let go for a moment when it changes its kind.
+            # flock releases an exclusive lock for a moment while making it shared.
+            with self._alone():
                 _date(file, _AHEAD_SECONDS)
                 fcntl.flock(file, fcntl.LOCK_SH)
                 os.replace(part, self._path(item))
@@ -132,14 +147,15 @@ class Cache:
         return file
 
     def _evict(self, ahead: bool = False) -> bool:
-        """Removes the longest unused files until the rest fit, and says whether they do."""
+        """Removes the least recently used files until the rest fit. Returns whether they do."""
         files = []
         for name in filter(_OURS.fullmatch, os.listdir(self.path)):
             with suppress(FileNotFoundError):
                 status = (self.path / name).stat()
                 files.append((name.endswith(".sqlite"), status.st_mtime, status.st_size, name))
         total, now = sum(size for _, _, size, _ in files), time.time()
-        for whole, used, size, name in sorted(files):  # First the downloads of the dead.
+        # Partial downloads sort first. One that can be locked belongs to a process that has exited.
+        for whole, used, size, name in sorted(files):
             if whole and (total <= self.limit or (ahead and used > now + 1)):
                 break
             with suppress(FileNotFoundError):
@@ -150,17 +166,20 @@ class Cache:
         if total <= self.limit:
             (self.path / ".overfull").unlink(missing_ok=True)
         elif not ahead:
-            (self.path / ".overfull").touch()  # Waiting for room could be waiting for ever.
+            # Waiting for room might never end, so the limit is exceeded now and `_settle` evicts
+            # later.
+            (self.path / ".overfull").touch()
         return total <= self.limit
 
     def _settle(self) -> None:
-        """Gives back what the shelves in use took beyond the limit."""
+        """Evicts files if the shelves in use had pushed the cache over its limit."""
         if (self.path / ".overfull").exists():
             with suppress(OSError), self._alone(wait=False):
                 self._evict()
 
     @contextmanager
     def _alone(self, wait: bool = True) -> Iterator[None]:
+        """Holds the lock of the whole cache, creating its folder if necessary."""
         mode = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -177,7 +196,7 @@ class Cache:
 
 
 def _locked(path: Path, mode: str, lock: int) -> io.FileIO | None:
-    """None if another holds the lock, or if the file was evicted before it could be locked."""
+    """Opens and locks a file. Returns None if another process has the lock or has evicted it."""
     with no_fork():  # A child must know of every descriptor that it inherits.
         file = io.FileIO(path, mode)
         _handles.add(file)
@@ -194,6 +213,7 @@ def _locked(path: Path, mode: str, lock: int) -> io.FileIO | None:
 
 
 def _is_at(file: io.FileIO, path: Path) -> bool:
+    """Returns whether an open file is still the one at a path."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
@@ -201,12 +221,13 @@ def _is_at(file: io.FileIO, path: Path) -> bool:
 
 
 def _date(file: io.FileIO, seconds_ahead: float = 0) -> None:
-    with suppress(PermissionError):  # It is another user's.
+    """Sets a file's time of last use to now, or to some seconds from now."""
+    with suppress(PermissionError):  # The file belongs to another user.
         os.utime(file.fileno(), (time.time() + seconds_ahead,) * 2)
 
 
 def _after_fork_in_child() -> None:
-    """A lock lasts while any copy of its descriptor does, and the child would never end it."""
+    """Closes inherited files, since a lock lasts while any copy of its descriptor is open."""
     for file in list(_handles):
         file.close()
 

@@ -1,4 +1,4 @@
-"""The fsspec file system for a URL, with the settings that each kind of store needs."""
+"""Creates the fsspec file system for a URL, with the settings that its kind of store needs."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def connect(url: str, options: Options) -> tuple[Any, str]:
 
 
 def speaks(system: Any, protocol: str) -> bool:
-    """Says whether a file system is of some kind itself, and not a cache in front of one."""
+    """Returns whether a file system uses a protocol itself, and isn't a cache in front of one."""
     own = type(system).protocol
     return protocol in ([own] if isinstance(own, str) else own)
 
@@ -74,8 +74,10 @@ def _timeouts() -> Any:
 
 
 def _has_proxy() -> bool:
-    """Says whether the environment names a proxy. Only then is `trust_env` set, since it also
-    makes aiohttp log in with ~/.netrc."""
+    """Returns whether the environment names a proxy.
+
+    `trust_env` is set only then, since it also makes aiohttp log in with ~/.netrc.
+    """
     return bool(urllib.request.getproxies().keys() & {"http", "https"})
 
 

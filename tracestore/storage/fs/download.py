@@ -1,4 +1,4 @@
-"""Reading one version of a remote file from its start to its end, whatever the connection does."""
+"""Reads one version of a remote file from start to end, resuming after broken connections."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _BUFFER_BYTES = 1 << 20
 #: Plain tables are the only files whose own format doesn't show that they were cut.
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _GZIP_MAGIC = b"\x1f\x8b"
-#: The encodings that aren't undone, each with the suffix of files that are meant to stay so.
+#: The encodings that can't be decoded. One is accepted only for a file with its suffix, which is
+#: meant to stay compressed.
 _OTHER_ENCODINGS = {"zstd": ".zst", "br": ".br", "deflate": ".zz", "compress": ".z"}
 
 
@@ -29,7 +30,8 @@ def download(remote: Remote, name: str = "", expected: int = 0) -> Iterator[Bina
     """Opens a remote file for reading in sequence, and undoes its Content-Encoding.
 
     Args:
-        expected: The file's size, by which to notice a cut in a reply that declares no length.
+        name: The file's name within `remote`, or "" if `remote` is the file.
+        expected: The file's size if known, which reveals a cut in a reply that states no length.
     """
     url, transfer = redact(remote.url_of(name)), _Transfer(remote, name, expected)
     with io.BufferedReader(transfer, _BUFFER_BYTES) as sent:
@@ -41,7 +43,7 @@ def download(remote: Remote, name: str = "", expected: int = 0) -> Iterator[Bina
 
 
 def _needs_gunzip(url: str, encoding: str, sent: io.BufferedReader[Any]) -> bool:
-    """Says whether a reply has to be decompressed, and refuses compressions other than gzip.
+    """Returns whether a reply has to be decompressed, and refuses compressions other than gzip.
 
     Like a browser, it ignores a Content-Encoding that names no compression, such as UTF-8.
     """
@@ -61,10 +63,11 @@ def _needs_gunzip(url: str, encoding: str, sent: io.BufferedReader[Any]) -> bool
 
 
 class _Transfer(io.RawIOBase):
-    """The bytes of a file as the server sends them, over as many requests as that takes.
+    """Reads the bytes of a file as the server sends them, over as many requests as needed.
 
-    After a failure, it asks for the rest of the same version. If the server can't vouch for that,
-    it reads the file from its start, and goes on only if that begins with what was given out.
+    After a failure, it asks for the rest of the same version. If the server can't guarantee the
+    version, it reads the file from its start, and continues only if that matches the bytes that it
+    has already returned.
     """
 
     def __init__(self, remote: Remote, name: str, expected: int) -> None:
@@ -73,7 +76,7 @@ class _Transfer(io.RawIOBase):
         self._version: Version | None = None
         self._received, self._digest = 0, xxhash.xxh3_128()
         self._ends_a_line = True
-        self._rest = self._fetch()  # So that a missing file is an error on opening.
+        self._rest = self._fetch()  # Fetching now makes a missing file an error on opening.
 
     @property
     def encoding(self) -> str:
@@ -111,7 +114,10 @@ class _Transfer(io.RawIOBase):
         return piece
 
     def _remainder(self) -> Generator[bytes, None, None]:
-        """Yields the rest of the file. Without a size, it ends where two replies in a row end."""
+        """Yields the rest of the file, in pieces.
+
+        If the size is unknown, the file is taken to end where two replies in a row end.
+        """
         last_end = None
         while True:
             asked = self._remote, self._name, self._received, self._version, self._expected
@@ -130,8 +136,11 @@ class _Transfer(io.RawIOBase):
             last_end = self._received
 
     def _require_whole_lines(self) -> None:
-        """Refuses a table of unknown size that ends within a line. A limit on the size of replies
-        cuts each of them at the same byte, but seldom between two lines."""
+        """Refuses a text table of unknown size that ends within a line.
+
+        A server's limit on the size of replies cuts each at the same byte, but seldom between
+        lines.
+        """
         is_table = redact(self._remote.url_of(self._name)).lower().endswith(_TABLE_SUFFIXES)
         if is_table and not self._ends_a_line and "gzip" not in self.encoding.lower():
             raise RefusedReplyError(
@@ -140,7 +149,7 @@ class _Transfer(io.RawIOBase):
             )
 
     def _skip_received(self, pieces: Iterator[bytes], least: int | None) -> bytes:
-        """Reads past the bytes that were given out, and returns the rest of the last piece."""
+        """Checks and skips the bytes already returned, and returns the last piece's rest."""
         digest, left, rest = xxhash.xxh3_128(), self._received, b""
         while left and (piece := next(pieces, b"")):
             digest.update(piece[:left])
@@ -154,7 +163,7 @@ class _Transfer(io.RawIOBase):
 
 
 class _Gunzipped(io.RawIOBase):
-    """A gzip-encoded reply, decoded. Its errors are the transfer's, and so never damage."""
+    """Decompresses a gzip-encoded reply. A failure is an error of the transfer, not of the file."""
 
     def __init__(self, sent: BinaryIO, url: str) -> None:
         self._file, self._url = gzip.GzipFile(fileobj=sent, mode="rb"), url

@@ -1,4 +1,4 @@
-"""Where a dataset's files are. Readers see every kind of place through `Folder`."""
+"""Defines `Folder`, through which readers see a dataset's files wherever they are."""
 
 from __future__ import annotations
 
@@ -20,44 +20,49 @@ Location = str | os.PathLike[str]
 
 
 class Folder(ABC):
-    """Pickles without handles, and works after a fork."""
+    """Gives read access to a dataset's files. It can be pickled, and works after a fork."""
 
     @abstractmethod
     def location(self, name: str = "") -> str:
-        """The folder or one of its files, as messages show it: without credentials."""
+        """Returns the path or URL of the folder, or of a file in it, without any credentials."""
 
     @abstractmethod
     def listing(self) -> dict[str, int] | None:
-        """The names and sizes of the files, or None where a folder can't be listed.
+        """Returns the size of each file by its name, or None if the folder can't be listed.
 
         Raises DatasetNotFoundError if there is no such folder.
         """
 
     def is_encoded(self, name: str) -> bool:
-        """Says whether a store keeps a file compressed, so that the listing lacks its true size."""
+        """Returns whether a store compresses a file, so that its listed size is too small."""
         return False
 
     @abstractmethod
     def read(self, name: str) -> bytes:
-        """A record, of at most `limits.RECORD_BYTES`. Raises FileNotFoundError."""
+        """Returns the bytes of a small file, such as a record. Raises FileNotFoundError if absent.
+
+        A file of more than `limits.RECORD_BYTES` is a CorruptDatasetError.
+        """
 
     @abstractmethod
     def lease(self, entry: ShelfEntry) -> AbstractContextManager[Path]:
-        """A local file with the shelf, which stays until the context ends."""
+        """Returns a context that yields a local path of a shelf, valid until the context ends."""
 
     def prefetch(self, entries: Sequence[ShelfEntry]) -> None:  # noqa: B027
-        """A hint that these shelves will be leased soon, in this order. Returns at once."""
+        """Starts fetching shelves that will be leased soon, in this order, and returns at once."""
 
     def cache_share(self, entry: ShelfEntry) -> float:
-        """How much of what one reader may keep leased this shelf takes, where 1 is all of it."""
+        """Returns the share of a reader's room in the download cache that a shelf takes."""
         return 0
 
     def renew(self, entry: ShelfEntry) -> bool:
-        """Told that a leased file was damaged, says whether a new lease may give a sound one."""
+        """Notes that a leased file was damaged, and returns whether a new lease may help."""
         return False
 
 
 class LocalFolder(Folder):
+    """Reads a folder on a local or mounted file system."""
+
     def __init__(self, path: Location) -> None:
         self.path = local_path(path)
 
@@ -88,7 +93,7 @@ class LocalFolder(Folder):
 
 
 def _file_size(entry: os.DirEntry[str]) -> int | None:
-    """None for what isn't a file: a folder, a link that leads nowhere, or what has just gone."""
+    """Returns a file's size, or None for a folder, a broken link or a file just removed."""
     try:
         return entry.stat().st_size if entry.is_file() else None
     except OSError as error:
@@ -98,7 +103,7 @@ def _file_size(entry: os.DirEntry[str]) -> int | None:
 
 
 def is_url(location: Location) -> bool:
-    """True for an fsspec URL other than file://."""
+    """Returns whether a location is an fsspec URL other than file://."""
     text = os.fspath(location)
     return bool(re.match(r"([a-z][\w+.-]*::)*[a-z][\w+.-]*://", text, re.I)) and not (
         text.startswith("file://")
@@ -106,7 +111,10 @@ def is_url(location: Location) -> bool:
 
 
 def local_path(location: Location) -> Path:
-    """An absolute path, so that a later change of directory or another machine agrees on it."""
+    """Returns a location as an absolute path, and raises ValueError for a remote URL.
+
+    The path stays valid after a change of directory, and in a worker on another machine.
+    """
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"expected a path, not a {type(location).__name__}")
     text = os.fspath(location)
@@ -121,5 +129,6 @@ def local_path(location: Location) -> Path:
 
 
 def refuse_pipe(location: Location) -> None:
+    """Raises ValueError for WebDataset's `pipe:` URLs, which would run a shell command."""
     if isinstance(location, str) and location.startswith("pipe:"):
         raise ValueError("pipe: URLs run a shell and aren't accepted; give a path or an fsspec URL")

@@ -1,6 +1,6 @@
-"""Finding files below a path or a URL. A folder that can't be listed is an error.
+"""Finds the files below a path or a URL, and raises if a folder can't be listed.
 
-The `glob` and `walk` of Python and of fsspec leave such a folder out without a word.
+The `glob` and `walk` of Python and of fsspec would silently leave such a folder out.
 """
 
 from __future__ import annotations
@@ -18,14 +18,16 @@ from tracestore.storage.fs.folder import is_url
 
 
 class FolderEntry(NamedTuple):
+    """Describes one file or folder in a listing."""
+
     name: str
-    #: None for a link whose target can't be reached, which may be a file or a folder.
+    #: This is None for a broken link, which may have led to a file or a folder.
     is_folder: bool | None
-    #: It is a link to a folder that holds it, so a walk that followed it would never end.
+    #: This is True for a link to an enclosing folder, which a walk must not follow.
     is_loop: bool = False
 
 
-#: Lists a folder, given its path relative to some root, which is itself "".
+#: Lists a folder, given its path relative to a root. The root's own path is "".
 Lister = Callable[[str], list[FolderEntry]]
 
 
@@ -60,7 +62,7 @@ def walk(ls: Lister) -> list[str]:
             if not is_folder:
                 yield path
             elif name.startswith("."):
-                with suppress(PermissionError):  # Such as another user's trash.
+                with suppress(PermissionError):  # A hidden folder may be another user's trash.
                     yield from files(path, ls(path))
             else:
                 yield from files(path, ls(path))
@@ -100,7 +102,7 @@ def glob(ls: Lister, pattern: str, folders: bool) -> list[str]:
 
 
 def _list_local(root: str, folder: str) -> list[FolderEntry]:
-    """Lists a folder on disk, in which a link counts as what it leads to."""
+    """Lists a folder on disk, following symbolic links."""
     steps = [Path(folder), *Path(folder).parents]
     way_here = [Path(os.path.realpath(root / step)) for step in steps]
     above = {str(each) for step in way_here for each in [step, *step.parents]}
@@ -112,7 +114,7 @@ def _list_local(root: str, folder: str) -> list[FolderEntry]:
                 each.is_symlink() and os.path.realpath(each) in above,
             )
             for each in found
-            if each.name != "lost+found"  # A disk's own folder, which only root may list.
+            if each.name != "lost+found"  # Only root may list this folder.
         ]
 
 

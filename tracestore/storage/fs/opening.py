@@ -11,7 +11,7 @@ from tracestore.storage.fs.folder import Folder, LocalFolder, Location, is_url, 
 def open_folder(
     location: Location, storage_options: Mapping[str, Any] | None = None, *, fresh: bool = False
 ) -> Folder:
-    """Opens a local or remote folder. With `fresh`, even cached shelves are downloaded."""
+    """Opens a local or remote folder. With `fresh`, cached shelves are downloaded again."""
     refuse_pipe(location)
     if isinstance(location, str) and is_url(location):
         from tracestore.storage.fs.remote import RemoteFolder  # fsspec is slow to import.

@@ -1,4 +1,4 @@
-"""Globs and brace patterns, for paths and URLs."""
+"""Expands globs and brace patterns, in paths and in URLs."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from tracestore.storage.fs import listing
 from tracestore.storage.fs.folder import Location, is_url, local_path, refuse_pipe
 from tracestore.storage.fs.urls import is_http, redact, split_query
 
-#: From the first segment of a path that has a wildcard, to the end of the path.
+#: Matches a path from its first segment that has a wildcard to its end.
 _WILD_IN_PATH = re.compile(r"(?:^|(?<=/))[^/]*[*?\[].*", re.S)
-#: The same in a URL, where it ends with its link of a chain, and is neither a host nor a password.
+#: Matches a URL's path from its first segment that has a wildcard, up to any "::" of a chained URL.
+#: It never matches a host or a password.
 _WILD_IN_URL = re.compile(r"(?<=/)(?!\[[\da-f:]+\])[^/:@]*[*?\[](?:(?!::)[^@])*(?=::|$)")
 
 
 def expand(
     pattern: Location, storage_options: Mapping[str, Any] | None = None, *, folders: bool = False
 ) -> list[str]:
-    """The files, or the folders, that a pattern names. A path that exists is taken literally."""
+    """Returns the files, or `folders`, that match a pattern. An existing path matches itself."""
     text = os.fspath(pattern)
     refuse_pipe(text)
     if not is_url(text) and os.path.lexists(local_path(text)):
@@ -58,6 +59,7 @@ def _glob(pattern: str, storage_options: Mapping[str, Any], folders: bool) -> li
 
 
 def _is_literal(pattern: str, storage_options: Mapping[str, Any]) -> bool:
+    """Returns whether a pattern, despite its wildcards, is the name of a file or folder."""
     if not is_url(pattern):
         return os.path.lexists(local_path(pattern))
     from tracestore.storage.fs.transfer import Remote  # fsspec is slow to import.

@@ -1,4 +1,4 @@
-"""Datasets and files at URLs. Shelves are read from whole, checked copies in the local cache."""
+"""Reads datasets and files at URLs. Shelves are read from checked copies in the local cache."""
 
 from __future__ import annotations
 
@@ -33,29 +33,32 @@ from tracestore.trace import limits
 logger = logging.getLogger(__name__)
 
 _COPY_BYTES = 1 << 20
-#: One reader keeps this share of the cache open, or a single shelf.
+#: One reader may keep this share of the cache open, and always at least one shelf.
 _OPEN_SHARE = 1 / 32
 _AHEAD_SHARE, _AHEAD_THREADS = 1 / 2, 2
-#: For so long a damaged shelf isn't asked for again, or each trace in it would cost a download.
-_VERDICT_SECONDS = 300
+#: A damaged shelf isn't downloaded again for this long, or each of its traces would cost a
+#: download.
+_ERROR_CACHE_SECONDS = 300
 _RECENT_DOWNLOADS, _TOO_OFTEN = 64, 3
 
 
 class RemoteFolder(Folder):
-    """
+    """Reads a folder at a URL, and downloads its shelves into the cache as they are needed.
+
     Args:
-        fresh: Download each shelf even if the cache has it, to learn what the store holds now.
+        storage_options: The options for fsspec, such as credentials.
+        fresh: Download each shelf even if the cache has it, to see what the store holds now.
     """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any], fresh: bool = False) -> None:
         self._remote, self._fresh = Remote(url, storage_options), fresh
         self._location = redact(url).rstrip("/")
-        #: The store's word for the content, and the size, of shelves that no record vouches for.
+        #: The store's content key and the size of each shelf that has no checksum in a record.
         self._unlisted: dict[str, tuple[str, int]] = {}
-        self._begin()
+        self._reset_process_state()
 
-    def _begin(self) -> None:
-        """What belongs to one process."""
+    def _reset_process_state(self) -> None:
+        """Creates the attributes that can't be shared with another process."""
         self._cache, self._process = Cache.from_environment(), os.getpid()
         self._cached_errors: dict[str, tuple[float, type[Exception], str]] = {}
         self._suspects: set[str] = set()
@@ -68,7 +71,7 @@ class RemoteFolder(Folder):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._begin()
+        self._reset_process_state()
 
     def __repr__(self) -> str:
         return f"<RemoteFolder {self._location}>"
@@ -109,7 +112,7 @@ class RemoteFolder(Folder):
 
     def prefetch(self, entries: Sequence[ShelfEntry]) -> None:
         if self._process != os.getpid():
-            self._begin()
+            self._reset_process_state()
         room = self._cache.limit * _AHEAD_SHARE
         for entry in entries:
             if (room := room - entry.size) < 0:
@@ -146,15 +149,16 @@ class RemoteFolder(Folder):
         return Item(key, size, partial(self._fill, entry, size))
 
     def _identify(self, name: str) -> tuple[str, int]:
-        """Returns the store's word for the content of a file, and its size after decoding."""
+        """Returns the store's key for a file's content, such as an ETag, and its decoded size."""
         version = self._remote.call(version_of, name)
-        word = self._remote.call(lambda system, path: system.ukey(path), name)
+        content_key = self._remote.call(lambda system, path: system.ukey(path), name)
         if version.size is not None and not version.encoding:
-            return str(word), version.size
+            return str(content_key), version.size
         with download(self._remote, name) as source:
-            return str(word), sum(map(len, iter(partial(source.read, _COPY_BYTES), b"")))
+            return str(content_key), sum(map(len, iter(partial(source.read, _COPY_BYTES), b"")))
 
     def _trusts(self, entry: ShelfEntry, path: Path) -> bool:
+        """Returns whether a cached copy may be used, checking it if damage was reported."""
         if entry.name in self._suspects:
             try:
                 _check(path, entry, self.location())
@@ -168,16 +172,18 @@ class RemoteFolder(Folder):
         return kind(message) if until and time.monotonic() < until else None
 
     def _fill(self, entry: ShelfEntry, size: int, path: Path) -> None:
+        """Downloads a shelf into the cache's file, with one more try if it arrives damaged."""
         if (cached_error := self._cached_error(entry)) is not None:
             raise cached_error
         self._notice_thrashing(entry)
         try:
             try:
                 self._download(entry, size, path)
-            except (CorruptDatasetError, FileChangedError):  # It may have been harmed on the way.
+            # The damage may have happened in transit.
+            except (CorruptDatasetError, FileChangedError):
                 self._download(entry, size, path)
         except (CorruptDatasetError, FileNotFoundError) as error:
-            until = time.monotonic() + _VERDICT_SECONDS
+            until = time.monotonic() + _ERROR_CACHE_SECONDS
             self._cached_errors[entry.name] = until, type(error), str(error)
             raise
 
@@ -185,7 +191,7 @@ class RemoteFolder(Folder):
         try:
             # Unbuffered, or a forked child could flush its copy of the buffer into the file.
             file = open(path, "r+b", buffering=0)  # noqa: SIM115
-        except FileNotFoundError:  # It must not pass for a shelf that the store lacks.
+        except FileNotFoundError:  # This mustn't look like a shelf that the store lacks.
             raise OSError(f"the cache in {path.parent} was emptied during a download") from None
         with file:
             found = self._copy(entry.name, file, size, exact=True)
@@ -197,7 +203,7 @@ class RemoteFolder(Folder):
         _check(path, entry, self.location())
 
     def _copy(self, name: str, target: BinaryIO, most: int, exact: bool = False) -> int:
-        """Returns the size of the file, or some number past `most`."""
+        """Copies a remote file and returns its size, or stops once that exceeds `most`."""
         count = 0
         with download(self._remote, name, most if exact else 0) as source:
             while (piece := source.read(_COPY_BYTES)) and (count := count + len(piece)) <= most:
@@ -206,6 +212,7 @@ class RemoteFolder(Folder):
         return count
 
     def _notice_thrashing(self, entry: ShelfEntry) -> None:
+        """Warns once if the same shelf keeps being downloaded because the cache is too small."""
         if (recent := self._recent) is not None:
             recent.append(entry.name)
             if list(recent).count(entry.name) == _TOO_OFTEN:
@@ -218,8 +225,8 @@ class RemoteFolder(Folder):
                 )
 
 
-class _Copy(LocalFolder):
-    """A downloaded file under the name of its original, which is what errors should show."""
+class _DownloadedCopy(LocalFolder):
+    """Presents a downloaded file under its original's URL, which is what errors should show."""
 
     def __init__(self, file: Path, origin: str) -> None:
         self._file, self._origin = file, origin
@@ -232,8 +239,8 @@ class _Copy(LocalFolder):
 
 
 def _check(path: Path, entry: ShelfEntry, origin: str) -> None:
-    """Follows the tree of checksums to every record and block."""
-    with closing(Shelf(_Copy(path, origin), entry, Connections(1))) as shelf:
+    """Reads every record and block of a downloaded shelf, and raises if a checksum fails."""
+    with closing(Shelf(_DownloadedCopy(path, origin), entry, Connections(1))) as shelf:
         _ = shelf.index, shelf.order
         for read in (shelf.site_texts, shelf.fences, shelf.provenance):
             read()
@@ -244,5 +251,5 @@ def _check(path: Path, entry: ShelfEntry, origin: str) -> None:
 def open_url(
     url: str, storage_options: Mapping[str, Any] | None = None
 ) -> AbstractContextManager[BinaryIO]:
-    """A remote file for reading in sequence. It bypasses the cache."""
+    """Opens a remote file for reading in sequence, without using the cache."""
     return download(Remote(url, storage_options or {}))

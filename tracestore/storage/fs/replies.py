@@ -1,4 +1,4 @@
-"""One request for the rest of a remote file, from an HTTP server or from an object store."""
+"""Makes one request for the rest of a remote file, to an HTTP server or an object store."""
 
 from __future__ import annotations
 
@@ -16,12 +16,19 @@ from tracestore.storage.fs.transfer import Remote
 from tracestore.storage.fs.urls import GZIP_SUFFIXES, split_query
 
 _RANGE_BYTES, _STREAM_BYTES = 16 << 20, 1 << 20
-#: What file systems call the detail that changes with a file's content, the most telling first.
+#: The keys under which file systems report a value that changes with a file's content, most
+#: reliable first.
 _VALIDATORS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
 
 
 class Version(NamedTuple):
-    """What a server says of a file. The size is that of the bytes as sent, before decoding."""
+    """Identifies one version of a remote file.
+
+    Attributes:
+        validator: A value that changes with the content, such as an ETag, or None.
+        size: The number of bytes as sent, before decoding, or None if the server doesn't say.
+        encoding: The Content-Encoding, or "".
+    """
 
     validator: str | None
     size: int | None
@@ -30,12 +37,12 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True)
 class Reply:
-    """A server's answer to a request for a file.
+    """Holds a server's answer to a request for a file.
 
     Attributes:
-        start: Where in the file the pieces begin.
+        start: The offset in the file at which the pieces begin.
         pieces: The bytes as they were sent. They may end early.
-        least: How many bytes a whole file has at least, or None if nothing would show a cut.
+        least: The least size of the complete file, or None if a cut couldn't be detected.
     """
 
     version: Version
@@ -66,7 +73,7 @@ def request(
 
 
 def version_of(system: Any, path: str) -> Version:
-    """Asks an object store about a file."""
+    """Asks an object store for the current version of a file."""
     system.invalidate_cache()
     details = _head_object(system, path) if speaks(system, "s3") else None
     details = details or system.info(path)
@@ -77,7 +84,7 @@ def version_of(system: Any, path: str) -> Version:
 
 
 def _head_object(system: Any, path: str) -> dict[str, Any] | None:
-    """Returns what s3fs's `info` would and the encoding too, or None if there is no such object."""
+    """Returns s3fs's `info` for an object plus its encoding, or None if it doesn't exist."""
     bucket, key, version = system.split_path(path)
     if not key:
         return None
@@ -93,7 +100,7 @@ def _head_object(system: Any, path: str) -> dict[str, Any] | None:
 def _ranges(
     read: Callable[..., bytes], look: Callable[[], Version], start: int, version: Version
 ) -> Iterator[bytes]:
-    """Yields each range only once the file is known to have been the same while it was read."""
+    """Yields a file's bytes in ranges, checking after each that the file hasn't been replaced."""
     if (size := version.size) is None:
         yield read()
         return
@@ -152,7 +159,7 @@ def _get_rest(system: Any, url: str, start: int, known: Version) -> Any:
 
 
 def _get_range(system: Any, url: str, headers: Mapping[str, str]) -> Any:
-    """Returns None if the server says that the file has no such range."""
+    """Requests a range of a file. Returns None if the server says that it has no such range."""
     try:
         return _get(system, url, headers)
     except Exception as error:
@@ -171,8 +178,10 @@ def _http_version(response: Any) -> Version:
 
 
 def _strong_validator(headers: Mapping[str, str]) -> str | None:
-    """Returns what If-Range may hold: a strong ETag, or else a date too old to be shared by two
-    versions of the file."""
+    """Returns a value for the If-Range header, or None if the reply has no reliable one.
+
+    That is a strong ETag, or else a date too old to be shared by two versions of the file.
+    """
     if tag := headers.get("ETag"):
         return None if tag.startswith("W/") else tag
     with suppress(KeyError, ValueError, TypeError):
@@ -185,12 +194,12 @@ def _strong_validator(headers: Mapping[str, str]) -> str | None:
 def _size_from_head(system: Any, url: str) -> int | None:
     try:
         return system.size(url)
-    except FileNotFoundError:  # fsspec's word for any failure here.
+    except FileNotFoundError:  # fsspec raises this for any failure of the request.
         return None
 
 
 def _size_from_range(system: Any, url: str, encoding: str) -> int | None:
-    """Asks for one byte, since a URL may be signed for GET alone."""
+    """Finds a file's size by requesting one byte, since a signed URL may not allow HEAD."""
     if (file := _get_range(system, url, {"Range": "bytes=0-0"})) is None:
         return None
     with file:

@@ -1,4 +1,4 @@
-"""Bounded retries, and the errors that come out of them."""
+"""Retries failed requests a bounded number of times, and turns their errors into OSErrors."""
 
 from __future__ import annotations
 
@@ -22,17 +22,18 @@ E = TypeVar("E", bound=OSError)
 
 
 class RefusedReplyError(OSError):
-    """A server's reply can't be used, and asking again would give the same."""
+    """Raised when a server's reply can't be used, and asking again would give the same reply."""
 
 
 class FileChangedError(OSError):
-    """A file was replaced during its download, so what was read of it is out of date."""
+    """Raised when a file was replaced during its download."""
 
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 10.0
 #: A server that asks for a longer wait than this many seconds is given up on.
 _LONGEST_WAIT = 600
-_LASTING = (
+#: Trying again doesn't help after these errors.
+_PERMANENT = (
     FileNotFoundError,
     PermissionError,
     IsADirectoryError,
@@ -41,8 +42,9 @@ _LASTING = (
     TypeError,
     ValueError,
 )
-# Those of botocore and google-auth, by name, since neither need be installed.
-_LASTING_BY_NAME = {
+# The permanent errors of botocore and google-auth are listed by name, since neither package need be
+# installed.
+_PERMANENT_BY_NAME = {
     "NoCredentialsError": PermissionError,
     "PartialCredentialsError": PermissionError,
     "DefaultCredentialsError": PermissionError,
@@ -70,8 +72,11 @@ def timeout() -> float:
 
 
 def retrying(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> T:
-    """Calls until it works. Raises ConnectionError if it never does, and at once an error that
-    waiting wouldn't mend."""
+    """Calls `attempt` until it succeeds, with growing delays, and returns its result.
+
+    Raises ConnectionError after the last retry. A permanent error, such as a missing file, is
+    raised at once. Messages name `url`, and never the credentials in it or in `options`.
+    """
     retries, failures = int(_setting("TRACESTORE_RETRIES", 5, minimum=0)), 0
     while True:
         try:
@@ -81,7 +86,7 @@ def retrying(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> 
         except Exception as error:
             kind, why = _classify(error)
             wait = _retry_after(error)
-        # Outside the handler: a chained error would carry the whole URL into the traceback.
+        # This is outside the handler, since a chained error would show the whole URL.
         message = f"can't read {redact(url)}: {scrub(why, url, options)}"
         if kind is ConnectionError:
             if (failures := failures + 1) > retries:
@@ -99,13 +104,13 @@ def retrying(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> 
 
 
 def with_errno(error: E) -> E:
-    """Gives an error a number, which tells it from the OSError of a decoder about wrong bytes."""
+    """Sets an error's errno, which distinguishes it from a decoder's OSError about bad bytes."""
     error.errno = _ERRNOS.get(type(error), errno.EIO)
     return error
 
 
 def _classify(error: BaseException) -> tuple[type[Exception], str]:
-    """Returns the kind of error to raise, which is ConnectionError if another try may help."""
+    """Returns the class of error to raise and the reason. ConnectionError means "try again"."""
     if isinstance(error, RefusedReplyError | FileChangedError):
         return type(error), str(error)
     cause, (status, _) = error.__cause__, _response(error)
@@ -114,7 +119,8 @@ def _classify(error: BaseException) -> tuple[type[Exception], str]:
         return _classify(cause)
     name = type(error).__name__
     why = f"{name}: {error}"
-    if name == "ClientHttpProxyError" or status == 407:  # It says nothing about the file.
+    # A proxy's answer says nothing about the file.
+    if name == "ClientHttpProxyError" or status == 407:
         refused = status in (401, 403, 407)
         return PermissionError if refused else ConnectionError, f"the proxy answered {status}"
     if isinstance(error, FileNotFoundError):
@@ -128,10 +134,11 @@ def _classify(error: BaseException) -> tuple[type[Exception], str]:
         kind = PermissionError if isinstance(error, PermissionError) else otherwise
         detail = "" if _is_from_the_network(error) else f" ({error})"
         return _BY_STATUS.get(status, kind), f"the server answered {status}{detail}"
-    if type(error) is OSError and str(error).startswith("Forbidden"):  # How gcsfs reports a 403.
+    # This is how gcsfs reports a 403.
+    if type(error) is OSError and str(error).startswith("Forbidden"):
         return PermissionError, " ".join(str(error).split())
-    lasting = (kind for kind in _LASTING if isinstance(error, kind))
-    return next(lasting, _LASTING_BY_NAME.get(name, ConnectionError)), why
+    permanent = (kind for kind in _PERMANENT if isinstance(error, kind))
+    return next(permanent, _PERMANENT_BY_NAME.get(name, ConnectionError)), why
 
 
 def _is_from_the_network(error: BaseException) -> bool:
@@ -163,6 +170,7 @@ def _retry_after(error: BaseException) -> float:
 
 
 def _setting(name: str, default: float, minimum: float) -> float:
+    """Returns the number in an environment variable, or `default` if it isn't set."""
     text = os.environ.get(name) or default
     try:
         if minimum <= float(text) < math.inf:

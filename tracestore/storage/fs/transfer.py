@@ -1,4 +1,4 @@
-"""A place at a URL: reaching it with retries, and pickling it without its credentials."""
+"""Accesses a URL with retries, and keeps its credentials out of pickles that may be saved."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _SENDERS = {
     "joblib.externals.loky.backend.reduction",
     "tracestore.simulate.model.pickling",
 }
-#: The options whose text says where the data is. Any other text may be a secret.
+#: These options only say where the data is. The text of any other may be a secret.
 _PUBLIC_OPTIONS = {"endpoint_url", "region_name", "profile", "project", "account_name", "host"}
 
 
 class Remote:
-    """A file or a folder at a URL. It holds credentials, so it is never shown."""
+    """Accesses a file or folder at a URL. Its `url` may hold credentials, so never print it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url, self.options = url, dict(options)
@@ -36,7 +36,7 @@ class Remote:
         self._token, self._lost_credentials = secrets.token_hex(8), False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle may be saved and shared, so only one for a worker has the credentials."""
+        """Pickles without the credentials, unless the pickle is being sent to a worker."""
         public = redact(self.url), _public(self.options)
         if public == (self.url, self.options) or _is_for_a_worker():
             return Remote, (self.url, self.options)
@@ -44,7 +44,7 @@ class Remote:
         return _unpickle, (self._token, *public)
 
     def call(self, operation: Callable[[Any, str], T], name: str = "") -> T:
-        """Applies an operation to the file system and the path, with retries."""
+        """Calls `operation(file_system, path)` with retries, for this URL or a `name` below it."""
         return self.retrying(lambda: operation(*self.resolve(name)), name)
 
     def ls(self, name: str = "") -> list[tuple[str, dict[str, Any]]]:
@@ -52,6 +52,7 @@ class Remote:
         return self.call(_list, name)
 
     def retrying(self, attempt: Callable[[], T], name: str = "") -> T:
+        """Calls `attempt` with retries, and explains a refusal that is due to lost credentials."""
         try:
             return retrying(attempt, self.url_of(name), self.options)
         except PermissionError as error:
@@ -63,12 +64,14 @@ class Remote:
             ) from None
 
     def url_of(self, name: str) -> str:
+        """Returns the URL of a name below this one, keeping the query."""
         if not name:
             return self.url
         base, query = split_query(self.url)
         return f"{base.rstrip('/')}/{name}{query}"
 
     def resolve(self, name: str) -> tuple[Any, str]:
+        """Returns the fsspec file system, and the path in it of this URL or a `name` below it."""
         if self._found is None or self._found[0] != os.getpid():
             self._found = os.getpid(), *connect(self.url, self.options)
         _, system, path = self._found
@@ -91,6 +94,7 @@ def _list(system: Any, path: str) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _is_for_a_worker() -> bool:
+    """Returns whether the current pickling was started by a module that sends to workers."""
     return any(f.f_globals.get("__name__") in _SENDERS for f, _ in traceback.walk_stack(None))
 
 

@@ -1,4 +1,4 @@
-"""Taking URLs apart, and keeping credentials out of what is shown of them."""
+"""Takes URLs apart, and removes credentials from URLs and messages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_http(url: str) -> bool:
 
 
 def last_scheme(url: str) -> str:
-    """Returns the scheme of a URL, or that of the last link of a chain, which reaches the store."""
+    """Returns a URL's scheme. For a chain such as zip://a::s3://b, it returns the last one."""
     return _LINK.split(url)[-1].partition("://")[0].lower()
 
 
@@ -37,20 +37,20 @@ def escape(url: str) -> str:
 
 
 def redact(url: str) -> str:
-    """The URL without its user, password and query. A path is returned as it is."""
+    """Returns a URL without its user, password and query. A path is returned unchanged."""
     if "://" not in url or url.startswith("file://"):
         return url
     return "::".join(split_query(_USERINFO.sub("", link, 1))[0] for link in _LINK.split(url))
 
 
 def split_query(url: str) -> tuple[str, str]:
-    """The URL before its query, and the rest. Outside HTTP a lone `?` is part of a glob."""
+    """Splits a URL into its base and its query. Outside HTTP, a lone `?` is part of a glob."""
     match = re.search(r"[?#]" if is_http(url) else r"\?[^/?]*=", url)
     return (url[: match.start()], url[match.start() :]) if match else (url, "")
 
 
 def scrub(text: str, url: str, options: Mapping[str, Any]) -> str:
-    """Another library's message, less whatever it repeats of the credentials and the options."""
+    """Removes the credentials of `url` and the values of `options` from a library's message."""
     text = _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
     secrets = set(_strings(options))
     for link in _LINK.split(url):
@@ -66,7 +66,7 @@ def scrub(text: str, url: str, options: Mapping[str, Any]) -> str:
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield from (value, *value.split()[-1:])  # The token of "Bearer TOKEN" too.
+        yield from (value, *value.split()[-1:])  # The last word is the token in "Bearer TOKEN".
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _strings(item)

@@ -1,1 +1,1 @@
-"""How distributions are stored."""
+"""Converts distributions to stored bytes and back."""

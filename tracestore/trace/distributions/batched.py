@@ -24,7 +24,12 @@ from tracestore.trace.forms import Form
 
 
 def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]:
-    """The form that each row's own distribution would have, and a matrix for each of its arrays."""
+    """Splits a distribution whose first dimension has `count` rows into one for each row.
+
+    Returns:
+        The form of a single row's distribution, and a byte matrix for each of its arrays. A matrix
+            has `count` rows, or one if the rows all share that array.
+    """
     batched, data = capture_distribution(_unexpanded(distribution))
     matrices: list[np.ndarray] = []
     used, shared = 0, shared_tensors(batched, data, count)
@@ -36,9 +41,10 @@ def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]
             if len(matrices) in shared:
                 matrices.append(byte_rows(own, 1))
                 return form
-            # Codecs give every tensor its full rank, so a 1 in front is a row that all share.
+            # Codecs give every tensor its full rank, so a leading 1 means that all rows share it.
             rows = form[2][0] if form[2][:1] in ((count,), (1,)) else None
-            if rows is None and form[2] and own:  # With that many rows it would be cut apart.
+            # Any other length is refused, or a batch of that size would cut the tensor apart.
+            if rows is None and form[2] and own:
                 raise UnstorableError(
                     f"a parameter of its {batched[1]} has the shape {list(form[2])}, but there "
                     f"are {count} traces, so it must be [{count}, ...], or [1, ...] for all"
@@ -48,7 +54,10 @@ def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]
         if form[0] == "list":
             return ("list", *map(of_one_row, form[1:]))
         if form[0] == "family":
-            fields = ((name, of_one_row(_setting(form[1], name, each))) for name, each in form[2])
+            fields = (
+                (name, of_one_row(_setting_of_one_row(form[1], name, each)))
+                for name, each in form[2]
+            )
             return (*form[:2], tuple(fields))
         return form
 
@@ -56,15 +65,18 @@ def capture_rows(distribution: Any, count: int) -> tuple[Form, list[np.ndarray]]
 
 
 def restore_rows(form: Form, matrices: Sequence[np.ndarray], count: int, rank: int) -> Any:
-    """The inverse, for values with `rank` dimensions in each row."""
+    """Rebuilds the batched distribution that `capture_rows` split.
+
+    `rank` is the number of dimensions of one row's value.
+    """
     parts = [np.broadcast_to(matrix, (count, matrix.shape[1])) for matrix in matrices]
     return restore_distribution(form, np.hstack([np.empty((count, 0), np.uint8), *parts]), rank)
 
 
 def _unexpanded(distribution: Any) -> Any:
-    """A stand-in for the codec, in which parameters that `expand` made have a single row again."""
+    """Returns a copy in which the parameters that `expand` repeated have a single row again."""
     codec, fields = codec_of(type(distribution)), getattr(distribution, "__dict__", {})
-    if codec and added_codec(codec.name):  # Its first dimension may not be that of the rows.
+    if codec and added_codec(codec.name):  # A user's tensors may have no dimension for rows.
         return distribution
     shared = {
         name: field[:1]
@@ -74,8 +86,8 @@ def _unexpanded(distribution: Any) -> Any:
     return recast(distribution, type(distribution), **shared) if shared else distribution
 
 
-def _setting(family: str, name: str, form: Form) -> Form:
-    """The two settings that count the dimension of the rows."""
+def _setting_of_one_row(family: str, name: str, form: Form) -> Form:
+    """Adjusts a field for a single row. Only two settings count the dimension of the rows."""
     if name == "dim" and family in ("CatTransform", "StackTransform") and int(form[1]) > 0:
         return ("constant", str(int(form[1]) - 1))
     if name == "shape" and family == "pyro.ExpandedDistribution":

@@ -1,4 +1,4 @@
-"""Codecs take a distribution apart into tensors and settings, and put it together again."""
+"""Registers and applies codecs, which take a distribution apart and put it together again."""
 
 from __future__ import annotations
 
@@ -33,16 +33,18 @@ from tracestore.trace.tensors import (
 
 @dataclass(frozen=True, eq=False)
 class Codec:
+    """Stores one class of distribution or transform. `register_codec` describes the fields."""
+
     family: type
     name: str
     encode: Callable[[Any], Mapping[str, Any]]
     decode: Callable[..., Any]
-    #: The names of the attributes that `encode` takes, if that is all it does.
+    #: The attributes that `encode` reads, if it was given as a list of names.
     attributes: tuple[str, ...] = ()
 
 
-#: What a constructor may raise when it is given parameters that no instance could have had.
-_MISFITS = (
+#: The exceptions that a constructor may raise when the stored parameters are invalid.
+_CONSTRUCTOR_ERRORS = (
     TypeError,
     ValueError,
     AttributeError,
@@ -64,17 +66,20 @@ def register_codec(
     *,
     name: str | None = None,
 ) -> None:
-    """Teaches tracestore a distribution or transform class. Call it when writing and reading.
+    """Tells tracestore how to store a distribution or transform class of your own.
+
+    Call it before writing, and again in every program that reads the distributions. Without a
+    codec, values are stored, but of their distribution only the name is.
 
     Args:
         family: The class. Its subclasses need codecs of their own.
         encode: The names of the attributes to store, or a function from an instance to a dict of
-            fields. Tensors and floats are stored for each trace and come back as tensors.
-            Distributions, transforms and lists of them nest. Other JSON values are settings,
-            which are part of the structure.
-        decode: Builds an instance from the fields, given by keyword; by default the class. For a
-            batch every tensor has one more leading dimension.
-        name: What the family is stored as; by default the name of the class.
+            fields. Tensors and floats are stored for each trace, and come back as tensors. Fields
+            may also be distributions, transforms and lists of them. Any other JSON value is a
+            setting, and traces that differ in a setting differ in structure.
+        decode: A function that takes the fields as keyword arguments and returns an instance. The
+            default is the class. For a batch, every tensor has an extra leading dimension.
+        name: The name under which the family is stored. The default is the name of the class.
     """
     if not isinstance(family, type):
         raise TypeError(f"family must be a class, not {family!r}")
@@ -85,7 +90,7 @@ def register_codec(
 
 
 def added_codecs() -> list[Codec]:
-    """The codecs that a worker must be given, to record as this process would."""
+    """Returns the codecs that aren't built in. A worker needs them to record the same traces."""
     return [codec for codec in _by_type.values() if codec.name not in _BUILT_IN_NAMES]
 
 
@@ -95,21 +100,23 @@ def added_codec(name: str) -> Codec | None:
 
 
 def install_codecs(codecs: Sequence[Codec]) -> None:
+    """Registers codecs that another process returned from `added_codecs`."""
     for codec in codecs:
         _install(codec)
 
 
 def capture_distribution(distribution: Any) -> tuple[Form, bytes]:
-    """The form and the parameter bytes of a distribution, or else of its equivalent in torch.
+    """Returns the form of a distribution and the bytes of its parameters.
 
-    If neither has a codec, only its name.
+    A class without a codec is stored as its equivalent in torch. If it has none either, the form is
+    opaque, and holds only the name of the class.
     """
     captured = capture_as_given(distribution)
     return capture_as_given(to_stored(distribution)) if captured[0][0] == "opaque" else captured
 
 
 def capture_as_given(distribution: Any) -> tuple[Form, bytes]:
-    """Like `capture_distribution`, but with no class standing in for another."""
+    """Returns a distribution's form and bytes, without looking for an equivalent in torch."""
     chunks: list[bytes] = []
     if (codec := _by_type.get(type(distribution))) is not None:
         if codec.name == "Categorical":
@@ -129,10 +136,13 @@ def restore_distribution(
     value_rank: int | None,
     device: torch.device | None = None,
 ) -> Any:
-    """Builds a distribution from an [n, bytes] matrix of parameters.
+    """Builds a distribution from its form and an [n, bytes] matrix of parameters.
 
-    With a `value_rank` the result is batched, and broadcasts against n values of that rank.
-    Without one, the matrix has a single row and the result is the distribution as recorded.
+    Args:
+        value_rank: The number of dimensions of one trace's value. The result is then a batch of n
+            distributions, which broadcasts against values of shape [n, ...]. With None, the matrix
+            has one row, and the result is the distribution as it was recorded.
+        device: The device for the parameters, by default the CPU.
     """
 
     def build(leading: tuple[int, ...]) -> Any:
@@ -152,7 +162,7 @@ def restore_distribution(
                 "score other traces' values; take each trace's own distribution"
             )
         return build((len(rows), *[1] * lacking)) if lacking else batched
-    except _MISFITS as error:
+    except _CONSTRUCTOR_ERRORS as error:
         raise CorruptDatasetError(
             f"the stored parameters of {form[1]!r} don't fit its codec: {error}"
         ) from error
@@ -164,17 +174,21 @@ def restore_single(form: Form, data: bytes) -> Any:
 
 
 class _NoCodec(Exception):
-    """Carries the name of a nested class that has no codec."""
+    """Raised with the name of a nested class that has no codec."""
 
 
 def _flatten(value: Any, chunks: list[bytes], pad: int, depth: int) -> Form:
+    """Returns the form of a distribution or field, and appends its tensors' bytes to `chunks`.
+
+    Each tensor gains `pad` leading dimensions of size 1.
+    """
     if depth >= limits.NESTING:
         limits.check("the nesting of a distribution", depth + 1, limits.NESTING)
     codec = _by_type.get(type(value))
     if codec is not None:
         fields = []
         for name, field in codec.encode(value).items():
-            if type(field) is torch.Tensor and not pad:  # Nearly always; this saves a call.
+            if type(field) is torch.Tensor and not pad:  # A shortcut for the usual case.
                 form, data = capture_tensor(field)
                 chunks.append(data)
             else:
@@ -203,7 +217,10 @@ def _flatten(value: Any, chunks: list[bytes], pad: int, depth: int) -> Form:
 
 
 class _Builder:
-    """Walks a form while it consumes the columns of a matrix of bytes."""
+    """Rebuilds the objects that a form describes, reading a byte matrix from left to right.
+
+    Each tensor gets the dimensions `leading` in front of its own shape.
+    """
 
     def __init__(
         self, rows: np.ndarray, leading: tuple[int, ...], device: torch.device | None
@@ -243,7 +260,7 @@ class _Builder:
 
 @lru_cache(maxsize=1024)
 def _item(form: Form) -> np.dtype:
-    """An array form as one numpy item."""
+    """Returns the numpy dtype of which one item is a whole array of this form."""
     return np.dtype((forms.CARRIERS[form[1]], form[2]))
 
 
@@ -259,7 +276,7 @@ def _codec(family: type, name: str, encode: Any, decode: Callable[..., Any] | No
 
 
 def _capture_categorical(instance: Any) -> tuple[Form, bytes]:
-    """What its codec gives, sooner."""
+    """Returns what the codec of `Categorical` would, but faster."""
     parameter = instance._param
     form, data = capture_tensor(parameter)
     given = "probs" if parameter is instance.__dict__.get("probs") else "logits"

@@ -1,4 +1,4 @@
-"""Other libraries' distributions, as the equivalent families that are stored in their place.
+"""Converts other libraries' distributions to the equivalent families that are stored.
 
 Pyro's `Normal` is stored as torch's, and sbi's `BoxUniform` as an `Independent` of a `Uniform`, so
 that reading them needs neither library.
@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.distributions import Distribution
 
-#: For each library, the plug-in that is loaded when one of its distributions is first met. Its
-#: `equivalent(distribution)` converts the outermost object only, or returns it as it is.
+#: The module to import when a library's distribution is first seen. Its function `equivalent`
+#: converts the outermost object only, and returns unknown ones unchanged.
 _PLUGINS = {
     "pyro": "tracestore.interop.pyro.families",
     "sbi": "tracestore.interop.sbi_priors",
@@ -22,7 +22,7 @@ _PLUGINS = {
 
 
 def to_stored(distribution: Any) -> Any:
-    """The distribution with every part of it in the class that is stored. It shares its tensors."""
+    """Converts a distribution and its parts to the classes that are stored, sharing its tensors."""
     if not isinstance(distribution, Distribution):
         return distribution
     library = type(distribution).__module__.partition(".")[0]
@@ -32,7 +32,10 @@ def to_stored(distribution: Any) -> Any:
 
 
 def as_distribution(thing: Any) -> Any:
-    """Like `to_stored`, but also for what only acts as a distribution, such as sbi's posterior."""
+    """Applies `to_stored`, and also converts objects that only act like a distribution.
+
+    An example is sbi's posterior.
+    """
     library = type(thing).__module__.partition(".")[0]
     if library in _PLUGINS and not isinstance(thing, Distribution):
         return _converter(library)(thing)
@@ -40,7 +43,7 @@ def as_distribution(thing: Any) -> Any:
 
 
 def map_parts(distribution: Any, convert: Callable[[Any], Any]) -> Any:
-    """Converts the distributions that another one holds, in a copy if any of them changes."""
+    """Applies `convert` to the distributions inside another, which is copied if any changes."""
     changed: dict[str, Any] = {}
     for name, field in vars(distribution).items():
         if isinstance(field, Distribution):
@@ -52,7 +55,7 @@ def map_parts(distribution: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def recast(distribution: Any, family: type, /, **changed: Any) -> Any:
-    """A shallow copy as an instance of `family`."""
+    """Returns a shallow copy of a distribution, with another class and `changed` attributes."""
     # A constructor would normalize and broadcast again, which costs time and moves the last bits.
     copy: Any = object.__new__(family)
     vars(copy).update(vars(distribution), **changed)

@@ -1,4 +1,4 @@
-"""Families that simulators use and torch lacks."""
+"""Defines the distributions that simulators use and torch lacks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class _Bounded(Distribution):
-    """A family on [low, high], whose parameters are the keys of `arg_constraints`."""
+    """The base class of families on [low, high], whose parameters `arg_constraints` lists."""
 
     low: torch.Tensor
     high: torch.Tensor
@@ -31,12 +31,12 @@ class _Bounded(Distribution):
         parameters = (getattr(self, name).expand(batch_shape) for name in self.arg_constraints)
         return type(self)(*parameters, validate_args=False)
 
-    def _inside(self, value: torch.Tensor, log_prob: torch.Tensor) -> torch.Tensor:
+    def _mask_outside(self, value: torch.Tensor, log_prob: torch.Tensor) -> torch.Tensor:
         return log_prob.masked_fill((value < self.low) | (value > self.high), -math.inf)
 
 
 class TruncatedNormal(_Bounded):
-    """Normal(loc, scale), restricted to [low, high]."""
+    """The distribution Normal(loc, scale), restricted to [low, high]. All four broadcast."""
 
     arg_constraints: ClassVar[Any] = {  # type: ignore[misc]
         "loc": constraints.real,
@@ -53,13 +53,13 @@ class TruncatedNormal(_Bounded):
         super().__init__(loc, scale, low, high, validate_args=validate_args)
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
-        log_mass = self._standard()[3].to(self.loc.dtype)
+        log_mass = self._standard_bounds()[3].to(self.loc.dtype)
         exponent = -0.5 * ((value - self.loc) / self.scale) ** 2
-        return self._inside(value, exponent - self.scale.log() - _LOG_ROOT_TWO_PI - log_mass)
+        return self._mask_outside(value, exponent - self.scale.log() - _LOG_ROOT_TWO_PI - log_mass)
 
     def sample(self, sample_shape: Any = ()) -> torch.Tensor:
         with torch.no_grad():
-            sign, start, _, log_mass = self._standard()
+            sign, start, _, log_mass = self._standard_bounds()
             shape = self._extended_shape(sample_shape)
             uniform = torch.rand(shape, dtype=torch.float64, device=start.device)
             level = torch.special.log_ndtr(start).exp() + uniform * log_mass.exp()
@@ -75,10 +75,11 @@ class TruncatedNormal(_Bounded):
         first, second = self._moments()
         return self.scale**2 * (second - first**2).to(self.loc.dtype)
 
-    def _standard(self) -> tuple[torch.Tensor, ...]:
-        """A sign, the bounds in standard units, and the log of the mass between them.
+    def _standard_bounds(self) -> tuple[torch.Tensor, ...]:
+        """Returns a sign, the two standardized bounds, and the log of the mass between them.
 
         Bounds in the right tail are mirrored into the left one, where the CDF keeps its precision.
+        The sign is then -1.
         """
         low, high = ((bound.double() - self.loc) / self.scale for bound in (self.low, self.high))
         sign = 1 - 2 * (low > 0).double()
@@ -87,7 +88,8 @@ class TruncatedNormal(_Bounded):
         return sign, start, stop, up_to + (-(below - up_to).expm1()).log()
 
     def _moments(self) -> tuple[torch.Tensor, torch.Tensor]:
-        sign, start, stop, log_mass = self._standard()
+        """Returns the first two raw moments, in standardized units."""
+        sign, start, stop, log_mass = self._standard_bounds()
         left, right = ((-0.5 * at**2 - _LOG_ROOT_TWO_PI - log_mass).exp() for at in (start, stop))
         return sign * (left - right), 1 + start.nan_to_num() * left - stop.nan_to_num() * right
 
@@ -118,7 +120,7 @@ class ScaledBeta(_Bounded):
 
     def log_prob(self, value: torch.Tensor) -> torch.Tensor:
         unit = self._unit.log_prob((value - self.low) / self._width)
-        return self._inside(value, unit - self._width.log())
+        return self._mask_outside(value, unit - self._width.log())
 
     def sample(self, sample_shape: Any = ()) -> torch.Tensor:
         with torch.no_grad():
@@ -134,7 +136,12 @@ class ScaledBeta(_Bounded):
 
 
 class Mixture(Distribution):
-    """Scalar distributions of any families, with their probabilities in the last dimension."""
+    """A mixture of scalar distributions, which may be of different families.
+
+    Args:
+        probs: The probability of each component, of shape [*batch, components].
+        components: The distributions, whose batch shapes broadcast against `batch`.
+    """
 
     arg_constraints: ClassVar[Any] = {"probs": constraints.simplex}  # type: ignore[misc]
     support = constraints.real
@@ -173,7 +180,7 @@ class Mixture(Distribution):
 
 
 def _score(component: Any, value: torch.Tensor) -> torch.Tensor:
-    """The log-probability, or -inf for a value that only another component can give."""
+    """Returns a component's log-probability of a value, which is -inf outside its support."""
     possible = component.support.check(value)
     if isinstance(component, Categorical):  # It uses the value as an index.
         value = value * possible
@@ -184,7 +191,7 @@ def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(tensors, -1)
 
 
-#: Each family with the attributes that are stored, which are also its constructor's arguments.
+#: The attributes that are stored for each family. They are also its constructor's arguments.
 FIELDS: dict[type, str] = {
     TruncatedNormal: "loc scale low high",
     ScaledBeta: "concentration1 concentration0 low high",

@@ -1,4 +1,4 @@
-"""The codecs of everything in torch.distributions, and of the extra families."""
+"""Defines the built-in codecs, for everything in torch.distributions and the extra families."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tracestore.trace.distributions.multiple_independent import MultipleIndepend
 
 
 class Unsqueezed(NamedTuple):
-    """A field whose tensors get leading dimensions of size 1.
+    """Wraps a codec's field so that its tensors are stored with leading dimensions of size 1.
 
     Tensors broadcast from the right and batches stack on the left, so the two agree only if all
     the tensors of a distribution have their full rank.
@@ -26,15 +26,15 @@ class Unsqueezed(NamedTuple):
     dimensions: int
 
 
-class _Placed(NamedTuple):
-    """A transform with the shape and dtype of its input, on which its stored form depends."""
+class _TransformWithInput(NamedTuple):
+    """Wraps a transform whose stored form depends on the shape and dtype of its input."""
 
     transform: Any
     shape: torch.Size
     dtype: torch.dtype
 
 
-#: Families that are stored as the attributes which their constructors take.
+#: For most families, the stored fields are the attributes that the constructor takes.
 PLAIN = {
     "Beta": "concentration1 concentration0",
     "Cauchy": "loc scale",
@@ -65,11 +65,12 @@ PLAIN = {
     "Wishart": "df scale_tril",
 }
 
-#: Families that hold nothing but their parameters.
+#: These families have no attributes but their parameters, so `_assemble` can build them.
 _ELEMENTWISE = ("Cauchy", "Exponential", "Gamma", "Laplace", "Normal", "Poisson", "Uniform")
 
-#: Families given by `probs` or `logits`: where these sit, and the other fields.
-_BY_ODDS = {
+#: These families take `probs` or `logits`. Each has the attribute path to the inner distribution
+#: that holds that tensor, and the names of its other fields.
+_PROBS_OR_LOGITS = {
     "Bernoulli": ((), ()),
     "Binomial": ((), ("total_count",)),
     "Categorical": ((), ()),
@@ -92,8 +93,10 @@ _FIXED_TRANSFORMS = (
 
 
 def _assemble(family: Any, **fields: torch.Tensor) -> Any:
-    """Builds an instance as torch's own `expand` does. The constructor takes several times as long,
-    to broadcast parameters that were stored broadcast."""
+    """Builds a distribution without its constructor, as torch's own `expand` does.
+
+    The constructor takes several times as long, to broadcast parameters that are already broadcast.
+    """
     shape, *others = {field.shape for field in fields.values()}
     if others or " ".join(fields) != PLAIN[family.__name__]:
         return family(**fields, validate_args=False)
@@ -109,15 +112,16 @@ def _decode_lkj(dim: int, concentration: torch.Tensor) -> Any:
     return td.LKJCholesky(dim, concentration, validate_args=False)
 
 
-def _holder(distribution: Any, path: tuple[str, ...]) -> Any:
+def _inner(distribution: Any, path: tuple[str, ...]) -> Any:
+    """Returns the inner distribution at the end of an attribute path."""
     for step in path:
         distribution = getattr(distribution, step)
     return distribution
 
 
-def _encode_odds(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> dict[str, Any]:
-    # Whichever of the two was given: the other is derived from it, with rounding.
-    known = vars(_holder(dist, path))
+def _encode_probs(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> dict[str, Any]:
+    # Store whichever of probs and logits was given, since the other is derived with rounding.
+    known = vars(_inner(dist, path))
     if "_param" in known:
         given = "probs" if known["_param"] is known.get("probs") else "logits"
     else:
@@ -134,18 +138,19 @@ def _encode_odds(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> d
     return fields
 
 
-def _decode_odds(family: Any, path: tuple[str, ...], **fields: Any) -> Any:
+def _decode_probs(family: Any, path: tuple[str, ...], **fields: Any) -> Any:
     if "lims" in fields:
         fields["lims"] = (fields["lims"]["low"], fields["lims"]["high"])
     given = "probs" if "probs" in fields else "logits"
-    if family is td.Categorical:  # Common enough to be worth sparing the constructor's arithmetic.
+    if family is td.Categorical:  # This family is common, so its slow constructor is skipped.
         distribution, parameter = family.__new__(family), fields[given]
         distribution._num_events = parameter.shape[-1]
         td.Distribution.__init__(distribution, parameter.shape[:-1], validate_args=False)
     else:
         distribution = family(**fields, validate_args=False)
-    holder = _holder(distribution, path)
-    if isinstance(holder, td.Categorical):  # It normalizes again, which moves the last bits.
+    holder = _inner(distribution, path)
+    # The constructor normalizes again, which changes the last bits.
+    if isinstance(holder, td.Categorical):
         setattr(holder, given, fields[given])
         holder._param = fields[given]
     return distribution
@@ -166,9 +171,9 @@ def _decode_relaxed(family: type, path: tuple[str, ...], **fields: Any) -> Any:
     temperature = fields["temperature"]
     first = temperature.reshape(-1)[0]
     if temperature.is_meta or bool((temperature == first).all()):
-        return _decode_odds(family, path, **{**fields, "temperature": first})
-    distribution = _decode_odds(family, path, **fields)
-    _holder(distribution, path[:-1]).__class__ = _ExpRelaxedCategorical
+        return _decode_probs(family, path, **{**fields, "temperature": first})
+    distribution = _decode_probs(family, path, **fields)
+    _inner(distribution, path[:-1]).__class__ = _ExpRelaxedCategorical
     return distribution
 
 
@@ -190,6 +195,7 @@ def _encode_transformed(dist: Any) -> dict[str, Any]:
 
 
 def _dtype_of(dist: Any) -> torch.dtype:
+    """Returns the dtype of a distribution's first floating-point parameter."""
     for field in vars(dist).values():
         if isinstance(field, td.Distribution):
             return _dtype_of(field)
@@ -199,28 +205,31 @@ def _dtype_of(dist: Any) -> torch.dtype:
 
 
 def _chain(transforms: Any, shape: torch.Size, dtype: torch.dtype) -> list[Any]:
+    """Wraps each transform of a sequence with the shape of its own input."""
     placed = []
     for transform in transforms:
-        placed.append(_place(transform, shape, dtype))
+        placed.append(_with_input(transform, shape, dtype))
         shape = torch.Size(transform.forward_shape(shape))
     return placed
 
 
-def _place(transform: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
-    holder = _HOLDERS.get(type(transform))
+def _with_input(transform: Any, shape: torch.Size, dtype: torch.dtype) -> Any:
+    """Wraps a transform with its input's shape and dtype, if its stored form depends on them."""
+    holder = _WRAPPERS.get(type(transform))
     return transform if holder is None else holder(transform, shape, dtype)
 
 
 def _at_rank(tensor: torch.Tensor, rank: int) -> Unsqueezed:
+    """Marks a tensor to be stored with at least `rank` dimensions."""
     return Unsqueezed(tensor, max(rank - tensor.ndim, 0))
 
 
-def _encode_affine(at: _Placed) -> dict[str, Any]:
+def _encode_affine(at: _TransformWithInput) -> dict[str, Any]:
     fields: dict[str, Any] = {"event_dim": at.transform.event_dim, "numbers": []}
     for name in ("loc", "scale"):
         field = getattr(at.transform, name)
         if not isinstance(field, torch.Tensor):
-            # torch counts a number once for each element of the event, and a tensor as it is.
+            # In the Jacobian, torch counts a Python number once for each element of the event.
             event = at.shape[len(at.shape) - at.transform.event_dim :]
             field = torch.full(event, field, dtype=torch.float64, device="cpu")
             fields["numbers"].append(name)
@@ -238,14 +247,15 @@ def _decode_affine(event_dim: int, numbers: list[str], double: bool, **fields: A
     return tt.AffineTransform(**fields, event_dim=event_dim)
 
 
-def _encode_cumulative(at: _Placed) -> dict[str, Any]:
+def _encode_cumulative(at: _TransformWithInput) -> dict[str, Any]:
     inner = at.transform.distribution
     return {"distribution": Unsqueezed(inner, max(len(at.shape) - len(inner.batch_shape), 0))}
 
 
-def _encode_joined(at: _Placed) -> dict[str, Any]:
+def _encode_joined(at: _TransformWithInput) -> dict[str, Any]:
     dim = at.transform.dim % len(at.shape)
-    # A dimension counted from the left moves in a batch, by as many as this empty tensor gains.
+    # Batching shifts a dimension that is counted from the left. The empty marker tensor gains the
+    # same leading dimensions, and so tells the decoder by how much.
     fields: dict[str, Any] = {
         "dim": at.transform.dim,
         "marker": torch.empty(0, dtype=torch.uint8, device="cpu"),
@@ -256,7 +266,7 @@ def _encode_joined(at: _Placed) -> dict[str, Any]:
     else:
         middles = [[] for _ in at.transform.transforms]
     fields["tseq"] = [
-        _place(part, torch.Size([*at.shape[:dim], *middle, *at.shape[dim + 1 :]]), at.dtype)
+        _with_input(part, torch.Size([*at.shape[:dim], *middle, *at.shape[dim + 1 :]]), at.dtype)
         for part, middle in zip(at.transform.transforms, middles)
     ]
     return fields
@@ -266,13 +276,15 @@ def _decode_joined(family: type, dim: int, marker: torch.Tensor, **fields: Any) 
     return family(dim=dim if dim < 0 else dim + marker.ndim - 1, **fields)
 
 
-def _encode_inverse(at: _Placed) -> dict[str, Any]:
+def _encode_inverse(at: _TransformWithInput) -> dict[str, Any]:
     shape = torch.Size(at.transform.forward_shape(at.shape))
-    return {"transform": _place(at.transform.inv, shape, at.dtype)}
+    return {"transform": _with_input(at.transform.inv, shape, at.dtype)}
 
 
-#: Transforms whose fields depend on their input: the stored name, encode and decode.
-_PLACED: dict[type, tuple[str, Callable[[_Placed], dict[str, Any]], Callable[..., Any]]] = {
+#: The stored name, encoder and decoder of each transform whose fields depend on its input.
+_INPUT_DEPENDENT: dict[
+    type, tuple[str, Callable[[_TransformWithInput], dict[str, Any]], Callable[..., Any]]
+] = {
     tt.AffineTransform: ("AffineTransform", _encode_affine, _decode_affine),
     tt.CatTransform: ("CatTransform", _encode_joined, partial(_decode_joined, tt.CatTransform)),
     tt.StackTransform: (
@@ -294,7 +306,7 @@ _PLACED: dict[type, tuple[str, Callable[[_Placed], dict[str, Any]], Callable[...
     tt.IndependentTransform: (
         "IndependentTransform",
         lambda at: {
-            "base": _place(at.transform.base_transform, at.shape, at.dtype),
+            "base": _with_input(at.transform.base_transform, at.shape, at.dtype),
             "dimensions": at.transform.reinterpreted_batch_ndims,
         },
         lambda base, dimensions: tt.IndependentTransform(base, dimensions),
@@ -306,11 +318,17 @@ _PLACED: dict[type, tuple[str, Callable[[_Placed], dict[str, Any]], Callable[...
     ),
 }
 # Codecs are found by class, so each such transform is wrapped in a class of its own.
-_HOLDERS = {family: type(name, (_Placed,), {}) for family, (name, _, _) in _PLACED.items()}
+_WRAPPERS = {
+    family: type(name, (_TransformWithInput,), {})
+    for family, (name, _, _) in _INPUT_DEPENDENT.items()
+}
 
 
 def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
-    """(class, stored name, encode, decode). Nothing is validated again: it was when recorded."""
+    """Yields the class, the stored name, the encoder and the decoder of each built-in codec.
+
+    Decoders don't validate their arguments, because that was done when they were recorded.
+    """
     for name, fields in PLAIN.items():
         family = getattr(td, name)
         if name in _ELEMENTWISE:
@@ -323,11 +341,11 @@ def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
         yield family, family.__name__, fields, partial(family, validate_args=False)
     yield MultipleIndependent, "sbi.MultipleIndependent", "components", MultipleIndependent
     modules = (td, td.relaxed_bernoulli, td.relaxed_categorical)
-    for name, (path, others) in _BY_ODDS.items():
+    for name, (path, others) in _PROBS_OR_LOGITS.items():
         family = next(getattr(module, name) for module in modules if hasattr(module, name))
         decode = _decode_relaxed if "temperature" in others and "_categorical" in path else None
-        encode = partial(_encode_odds, path, others)
-        yield family, name, encode, partial(decode or _decode_odds, family, path)
+        encode = partial(_encode_probs, path, others)
+        yield family, name, encode, partial(decode or _decode_probs, family, path)
     yield (
         td.Independent,
         "Independent",
@@ -350,8 +368,8 @@ def _entries() -> Iterator[tuple[type, str, Any, Callable[..., Any]]]:
         family = getattr(tt, f"{stem}Transform")
         yield family, family.__name__, "", family
     yield tt.ReshapeTransform, "ReshapeTransform", "in_shape out_shape", tt.ReshapeTransform
-    for family, (name, encode_placed, decode_placed) in _PLACED.items():
-        yield _HOLDERS[family], name, encode_placed, decode_placed
+    for family, (name, encode_transform, decode_transform) in _INPUT_DEPENDENT.items():
+        yield _WRAPPERS[family], name, encode_transform, decode_transform
 
 
 BUILT_IN = list(_entries())

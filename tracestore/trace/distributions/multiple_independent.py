@@ -1,4 +1,4 @@
-"""The family of sbi's prior for parameters that each have a distribution of their own."""
+"""Defines the stored equivalent of sbi's `MultipleIndependent` prior."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from torch.distributions import Distribution, constraints
 
 
 class MultipleIndependent(Distribution):
-    """A vector that joins the flattened events of independent distributions of one batch shape."""
+    """The distribution of a vector that joins the flattened draws of independent components.
+
+    The components must have the same batch shape.
+    """
 
     arg_constraints: ClassVar[Any] = {}  # type: ignore[misc]
 
@@ -59,7 +62,7 @@ class MultipleIndependent(Distribution):
 
 
 def _of_elements(component: Any) -> Any | None:
-    """The constraint on each element of a flattened event, if there is such a thing."""
+    """Returns the constraint on each element of a component's draw, or None if it has none."""
     support = component.support
     while isinstance(support, constraints.independent):
         support = support.base_constraint

@@ -1,8 +1,9 @@
 """Finds the tensors that all rows of a batched distribution share.
 
-A user's codec may return a tensor, such as a grid, whose length only happens to be the number of
-rows. Its shape doesn't show that. So a batch of a few rows is built, with some tensors cut to those
-rows and the others whole. The right choice is the one that scores as the whole batch does.
+A user's codec may return a tensor, such as a grid, whose length equals the number of rows by
+coincidence. Its shape can't show that it is shared, so this module finds out by experiment. It
+builds a batch of a few rows, cutting some tensors to those rows and leaving the others whole. If
+that batch gives the same densities as the full one, the whole tensors are the shared ones.
 """
 
 from __future__ import annotations
@@ -21,18 +22,18 @@ from tracestore.trace import forms
 from tracestore.trace.distributions.codecs import added_codec, restore_single
 from tracestore.trace.forms import Form
 
-_FEWEST_ROWS, _MOST_TRIALS, _MOST_KNOWN = 7, 256, 1024
+_FEWEST_ROWS, _MOST_TRIALS, _CACHE_SIZE = 7, 256, 1024
 
-#: The results so far, by the codecs and the shapes that they were found for.
-_known: dict[Any, frozenset[int]] = {}
+#: The results of `shared_tensors`, by the codecs and the shapes that they were found for.
+_cache: dict[Any, frozenset[int]] = {}
 
 
 class _Tensor(NamedTuple):
-    """A tensor of a distribution.
+    """Describes one tensor of a distribution.
 
     Attributes:
-        codec: The nearest added codec that holds it; None within built-in families.
-        field: What that codec calls it, or the part that it belongs to.
+        codec: The innermost user's codec that contains it, or None if all are built in.
+        field: The name of the field of that codec which contains it.
     """
 
     form: Form
@@ -41,9 +42,10 @@ class _Tensor(NamedTuple):
 
 
 def shared_tensors(form: Form, data: bytes, rows: int) -> frozenset[int]:
-    """Returns the positions, among a form's tensors, of those that have no dimension for the rows.
+    """Returns the positions, among a form's tensors, of those without a dimension for the rows.
 
-    Built-in codecs give every tensor that dimension. Raises if a tensor may or may not have it.
+    Only a user's codec can return such tensors. Raises UnstorableError if the experiment can't
+    decide about one.
     """
     if not any(map(added_codec, _families(form))):
         return frozenset()
@@ -57,18 +59,19 @@ def shared_tensors(form: Form, data: bytes, rows: int) -> frozenset[int]:
         return frozenset()
     shapes = (tuple(side == rows or side for side in each.form[2]) for each in tensors)
     key = _with_arrays(form, lambda own: own[:2]), *shapes, *(each.codec for each in tensors)
-    if key not in _known:
-        if len(_known) >= _MOST_KNOWN:
-            _known.clear()
+    if key not in _cache:
+        if len(_cache) >= _CACHE_SIZE:
+            _cache.clear()
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            _known[key] = _find(form, data, rows, tensors, doubtful)
-    return _known[key]
+            _cache[key] = _find(form, data, rows, tensors, doubtful)
+    return _cache[key]
 
 
 def _find(
     form: Form, data: bytes, rows: int, tensors: list[_Tensor], doubtful: list[int]
 ) -> frozenset[int]:
+    """Tries subsets of the doubtful tensors as the shared ones, and returns those that must be."""
     sides = {side for each in tensors for side in each.form[2]}
     size = next(size for size in count(_FEWEST_ROWS) if size not in sides)
     chosen = np.linspace(rows - 1, 0, size).round().astype(int)
@@ -76,7 +79,7 @@ def _find(
     either = [position for position in doubtful if position not in others]
     fitting: list[set[int]] = []
     with suppress(Exception):  # The family may be unable to draw or to be built as a batch.
-        fits = _test(form, data, rows, chosen)
+        fits = _make_test(form, data, rows, chosen)
         subsets = (each for size in range(len(either) + 1) for each in combinations(either, size))
         fitting = [{*each} for each in islice(subsets, _MOST_TRIALS) if fits({*each})]
         others = {each for each in others if fitting and not fits(fitting[0], cut=each)}
@@ -94,8 +97,8 @@ def _find(
     return frozenset(shared | others)
 
 
-def _test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..., bool]:
-    """Returns a test of whether the chosen rows come out right if some tensors are left whole."""
+def _make_test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..., bool]:
+    """Returns a function that tests whether a guess at the shared tensors is right."""
 
     whole = restore_single(form, data)
     values, scores = whole.sample(), None
@@ -104,7 +107,11 @@ def _test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..
     values = values[chosen]
 
     def fits(shared: set[int], cut: int | None = None) -> bool:
-        """`cut` is a tensor of another length, which is cut too, to see whether it matters."""
+        """Returns whether the rows are right if all tensors but the `shared` ones are cut.
+
+        `cut` is a tensor whose length isn't the number of rows. It is cut too, to see whether that
+        matters.
+        """
         parts: list[bytes] = []
         used = 0
 
@@ -130,12 +137,12 @@ def _test(form: Form, data: bytes, rows: int, chosen: np.ndarray) -> Callable[..
 
 
 def _is_declared(tensor: _Tensor) -> bool:
-    """Returns whether the class says, as torch's do, that a parameter has the batch shape."""
+    """Returns whether a tensor is in its class's `arg_constraints`, and so has the batch shape."""
     declared = getattr(tensor.codec.family, "arg_constraints", None)
     return isinstance(declared, dict) and tensor.field in declared
 
 
-@lru_cache(maxsize=_MOST_KNOWN)
+@lru_cache(maxsize=_CACHE_SIZE)
 def _families(form: Form) -> frozenset[str]:
     """Returns the names of the families that a form is made of."""
     if form[0] == "family":
@@ -156,6 +163,7 @@ def _tensors(form: Form, codec: Any, field: str) -> Iterator[_Tensor]:
 
 
 def _with_arrays(form: Form, change: Callable[[Form], Form]) -> Form:
+    """Returns a form in which each array's form is replaced by `change` of it."""
     if form[0] in forms.ARRAYS:
         return change(form)
     if form[0] == "list":

@@ -1,1 +1,1 @@
-"""Tables of text: CSV files and their like, as people and programs save them."""
+"""Reads text tables, such as CSV files, in the many layouts that people and programs save."""

@@ -14,7 +14,7 @@ from tracestore.interop.arrays.text.parsing import parse_strings
 from tracestore.interop.arrays.text.rows import Record, TableLayout, count_rows, single_rows
 from tracestore.messages import quoted
 
-#: After so many numbers, a column is known to hold numbers, and any word in it is an error.
+#: After this many numbers, a column is known to be numeric, and any word in it is an error.
 _ENOUGH = 100
 _MARKS = {
     ".": (CellKind.POINT, CellKind.POINT_OR_THOUSANDS),
@@ -23,11 +23,12 @@ _MARKS = {
 
 
 class TextColumn(NamedTuple):
-    """A column that is imported.
+    """Says how one column is imported.
 
     Attributes:
-        mark: Its decimal mark, or None if it shows none.
-        doubt: Why its numbers may be misread.
+        text: Whether it holds text, and not numbers.
+        mark: Its decimal mark, or None if its numbers show none.
+        doubt: Why its numbers may be misread, or None.
     """
 
     name: str
@@ -37,13 +38,14 @@ class TextColumn(NamedTuple):
 
 
 class ColumnContents:
-    """Counts the kinds of cells in each column, for as long as more could change how it is read."""
+    """Counts the kinds of cells in each column, until more rows can't change how it is read."""
 
     def __init__(self, table: TableLayout, decimal: str | None) -> None:
         self._table, self._decimal = table, decimal
         names, header = table.names, any(table.names)
         self._counts = np.zeros((len(names), len(CellKind)), np.int64)
-        self._unclear: dict[tuple[int, int], str] = {}  # The first cell of an ambiguous kind.
+        # Describes a column's first ambiguous cell of each kind, for error messages.
+        self._unclear: dict[tuple[int, int], str] = {}
         self._labels = RowLabels() if header and not names[0] else None
         self._unnamed = [n for n, name in enumerate(names) if header and n and not name]
         firsts = {name: n for n, name in reversed([*enumerate(names)])}
@@ -52,19 +54,20 @@ class ColumnContents:
         }
 
     def add(self, block: Sequence[Record]) -> None:
+        """Counts the cells of a block of rows."""
         enough = min(_ENOUGH, count_rows(block))
         watched = [*self._unnamed, *self._copies, *self._copies.values()]
         if self._labels:
             watched.append(0)
         if not watched and not self._undecided(enough):
             return
-        # The first rows decide most columns, so the others are spared a look at every cell.
+        # The first rows decide most columns, so later rows are checked only in the remaining ones.
         block = single_rows(block)
         for rows in (block[:enough], block[enough:]):
             if rows and (undecided := self._undecided(enough)):
                 self._count_kinds(rows, undecided)
         if watched:
-            self._watch(block, sorted({*watched}))
+            self._check_special_columns(block, sorted({*watched}))
 
     def _undecided(self, enough: int) -> list[int]:
         """Returns the columns that may still turn out to be text, or to have a decimal comma."""
@@ -87,7 +90,7 @@ class ColumnContents:
                     self._unclear[columns[n], kind] = f"line {block[row].line} has {cell!r}"
             self._counts[columns, kind] += found.sum(axis=1)
 
-    def _watch(self, block: Sequence[Record], columns: list[int]) -> None:
+    def _check_special_columns(self, block: Sequence[Record], columns: list[int]) -> None:
         """Reads the index, and checks the columns that have no name or a repeated one."""
         every = np.array(parse_strings(self._table, block, columns).to_pylist(), object)
         cells = dict(zip(columns, np.frompyfunc(str.strip, 1, 1)(every).reshape(-1, len(block))))
@@ -120,7 +123,10 @@ class ColumnContents:
         }
 
     def _names(self, remarks: list[str]) -> dict[int, str]:
-        """A copy of a column is left out. Other repeated names are numbered, as pandas does."""
+        """Returns the name of each imported column, by position.
+
+        An exact copy of a column is left out. Other repeated names are numbered, as pandas does.
+        """
         given = self._table.names
         if not any(given):
             return dict(enumerate(given))
@@ -141,7 +147,10 @@ class ColumnContents:
         return names
 
     def _mark(self, column: int, shown: set[str]) -> tuple[str | None, str | None]:
-        """Returns a column's decimal mark, and why it is in doubt. `shown` are the table's."""
+        """Returns a column's decimal mark, and the reason to doubt it or None.
+
+        `shown` holds the marks that any column of the table clearly uses.
+        """
         counts, separator = self._counts[column], self._table.separator
         if self._decimal:
             return self._decimal, None
@@ -150,7 +159,7 @@ class ColumnContents:
         for mark, (_, kind) in _MARKS.items():
             if unclear := self._unclear.get((column, kind)):
                 if mark == "," and counts[CellKind.WHOLE] and shown == {"."}:
-                    return ".", None  # As with 12,000 among 950 and 7, next to 0.25.
+                    return ".", None  # An example is 12,000 among 950 and 7, in a table with 0.25.
                 usual = separator in ", " or (separator != ";" and not counts[CellKind.WHOLE])
                 clear = shown == {mark} or (mark == "." and usual and not shown)
                 doubt = (
@@ -162,6 +171,6 @@ class ColumnContents:
 
 
 def _is_text(counts: Sequence[int]) -> bool:
-    """Numbers with some words among them are no text, and neither are numbers with units."""
+    """Returns whether a column is text. Numbers with a few words or with units don't count."""
     words, fractions = counts[CellKind.TEXT], sum(counts[CellKind.POINT : CellKind.DECORATED])
     return words > max(100 * fractions, 4 * counts[CellKind.WHOLE], counts[CellKind.DECORATED])

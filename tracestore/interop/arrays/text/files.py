@@ -1,4 +1,4 @@
-"""The lines of a text table, compressed or not, and the options for reading them."""
+"""Reads the lines of a text table, compressed or not, and defines the options for it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ import pyarrow as pa
 
 from tracestore.arguments import whole_number
 
-#: What opens a file with each suffix. pyarrow notices a cut .zst file, which zstandard doesn't.
+#: The function that decompresses each suffix. pyarrow notices a truncated .zst file, which
+#: zstandard doesn't.
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -30,13 +31,13 @@ MOST_CHARACTERS = 16_000_000
 _CHUNK_CHARACTERS = 1 << 18
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
-#: The number of a line, counted from 1, and its text.
+#: A line's number, counted from 1, and its text.
 Line = tuple[int, str]
 
 
 @dataclass(frozen=True)
 class TextOptions:
-    """See `tracestore.import_dataset`."""
+    """Holds the options for text tables, which `tracestore.import_dataset` describes."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -70,7 +71,7 @@ class TextOptions:
 
 
 class Chunk(NamedTuple):
-    """Some whole lines, with the number of the first and how many they are."""
+    """Holds some whole lines, with the number of the first and their count."""
 
     first: int
     length: int
@@ -89,7 +90,7 @@ class Chunk(NamedTuple):
 
 
 class TextFile(NamedTuple):
-    """A local file of text.
+    """Reads a local text file with the user's options.
 
     Attributes:
         name: The file's own name in lower case. The path may be that of a temporary copy.
@@ -130,7 +131,8 @@ class TextFile(NamedTuple):
 
 
 def _require_decoded(chunk: Chunk, encoding: str) -> None:
-    zeros = chunk.first == 1 and "\0" in chunk.text[:4]  # As in UTF-16, which UTF-8 would accept.
+    # NULs are a sign of UTF-16, which would decode as UTF-8 without an error.
+    zeros = chunk.first == 1 and "\0" in chunk.text[:4]
     if zeros or (not chunk.text.isascii() and _UNDECODED.search(chunk.text)):
         number, line = next(each for each in chunk.lines() if zeros or _UNDECODED.search(each[1]))
         raise ValueError(
@@ -140,6 +142,7 @@ def _require_decoded(chunk: Chunk, encoding: str) -> None:
 
 
 def too_long(line: int) -> ValueError:
+    """Returns the error for a line that exceeds `MOST_CHARACTERS`."""
     return ValueError(
         f"line {line} has over {MOST_CHARACTERS:,} characters, the limit for a text table; "
         "save such wide data as .npy or HDF5"

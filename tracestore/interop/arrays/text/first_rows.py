@@ -1,4 +1,4 @@
-"""Splits the first lines of a text table into cells, before its layout is known."""
+"""Finds a text table's separator and splits its first lines, before its layout is known."""
 
 from __future__ import annotations
 
@@ -21,22 +21,23 @@ from tracestore.interop.arrays.text.rows import (
 )
 from tracestore.trace import limits
 
-#: The header is looked for in so many lines and comments, or in fewer lines if they are long.
+#: The header is looked for in this many lines and comments, or in fewer if the lines are long.
 _LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
 #: A comma comes last, since it may be a decimal mark.
 _SEPARATORS = "\t;|,"
-_CELLS = 20  # So many cells of a line are looked at.
+_CELLS = 20  # Only this many cells of each line are examined.
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 
 
 class TextRow(NamedTuple):
-    """One of the first lines, split into cells.
+    """Holds one of a file's first lines, split into cells.
 
     Attributes:
-        last: The number of its last line, since a quoted cell can span several.
-        apart: A blank line comes before it.
-        text: Its first line, without the mark of a comment.
+        line, last: The numbers of its first and last line, since a quoted cell can span several.
+        text: Its first line, without any comment mark.
+        comment: Whether it is a comment.
+        apart: Whether a blank line comes before it.
         numbers: The columns in which it has a number, True or False.
     """
 
@@ -52,11 +53,12 @@ class TextRow(NamedTuple):
         return f"line {self.line} ({', '.join(self.cells[: filled(self.cells)][:20])[:40]!r})"
 
     def fits(self, width: int) -> bool:
+        """Returns whether the row has `width` cells, not counting empty ones at its end."""
         return filled(self.cells) <= width <= len(self.cells)
 
 
 def first_rows(file: TextFile) -> tuple[str, list[TextRow]]:
-    """Returns a file's separator, and its first lines that hold anything."""
+    """Returns a file's separator, and its first non-empty lines split into cells."""
     lines, separator = _first_lines(file), file.options.separator
     if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
         separator, lines = separator or declared[1], lines[1:]
@@ -67,7 +69,7 @@ def first_rows(file: TextFile) -> tuple[str, list[TextRow]]:
 
 
 def _first_lines(file: TextFile) -> list[Line]:
-    """Returns the first lines that hold anything."""
+    """Returns the first non-empty lines of a file."""
     found: list[Line] = []
     comments = size = 0
     with closing(file.lines(file.options.skip_rows)) as lines:
@@ -94,7 +96,8 @@ def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
         comment = marked and not SPREADSHEET_ERROR.fullmatch(text.split(separator)[0].strip())
         if comment:  # numpy and COMSOL write a header as a comment.
             text = text.lstrip().removeprefix("#")
-            if rows or (separator == " " and text.startswith("% ")):  # Else it is as in "% done".
+            # Otherwise the % may be part of a name, as in "% done".
+            if rows or (separator == " " and text.startswith("% ")):
                 text = text.removeprefix("%")
         elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
             text = uncommented[0]
@@ -134,7 +137,7 @@ def _find_separator(file: TextFile, lines: Sequence[str]) -> str:
         for separator in candidates
     }
 
-    # Words are split at spaces only where no other separator is in sight.
+    # Words are split at spaces only in a line that has no other separator.
     def at_spaces(text: str) -> list[str]:
         cells = text.split(None, _CELLS)
         free = spaced and not any(separator in text for separator in candidates)
@@ -150,7 +153,7 @@ def _find_separator(file: TextFile, lines: Sequence[str]) -> str:
 
 
 def _score_split(rows: list[list[str]]) -> tuple[bool, int]:
-    """Returns whether all rows have one length, and how many characters their numbers take."""
+    """Returns whether all rows have one length, and how many characters are in numeric cells."""
     cells = (cell.strip() for row in rows if len(row) > 1 for cell in row[:_CELLS])
     alike = len({*map(len, rows)}) == 1 and len(rows[0]) > 1
     return alike, sum(len(cell) + 1 for cell in cells if is_number(cell))

@@ -1,4 +1,4 @@
-"""Tells a footer, such as a total or a signature, from the last rows of a text table."""
+"""Distinguishes a footer, such as a total or a signature, from the last rows of a text table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tracestore.interop.arrays.text.rows import NOT_A_ROW, NUMBER_STARTS, Record
 
 _END = re.compile(r"end|eof|```|[-=*_]{3,}|\x1a", re.IGNORECASE)
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
-#: Among labels, these may as well name a method or a setting.
+#: These words may label a summary, but in a column of labels they may also name a method.
 _STATISTIC = re.compile(
     r"(sum|mean|average|avg|median|std|stdev|sd|min|max|subtotal|(?!grand ).+ total"
     r"|summe|gesamt(ergebnis)?|mittelwert|somme|moyenne|suma|promedio|totale|totaal)[.:]?",
@@ -25,8 +25,8 @@ _LINES, _CHARACTERS = 100, 10_000
 
 
 def mark_footer(table: TableLayout, records: Iterable[Record]) -> Iterator[Record]:
-    """Yields the records, of which those that end the file and look like no rows are a FOOTER."""
-    held: list[Record] = []  # They are a footer unless a row follows.
+    """Yields the records, giving the role FOOTER to the last ones if they don't look like rows."""
+    held: list[Record] = []  # These records are a footer unless a row follows.
     previous: Record | None = None
     last_gap = False  # Some files have a blank line after every row.
     labels: set[str] = set()  # The spellings of `total` that have labelled a row further up.
@@ -68,7 +68,10 @@ def _label(table: TableLayout, record: Record) -> str:
 
 
 def _continues(table: TableLayout, previous: Record, record: Record) -> bool:
-    """Says whether a line starts like a row: `run 3` below `run 2`, or `1.5-2.5` below numbers."""
+    """Returns whether a line starts like a row, as `run 3` does below `run 2`.
+
+    Below numbers, so does a malformed number such as `1.5-2.5`.
+    """
     label = _label(table, record)
     if table.labelled:
         return without_digits(label) == without_digits(_label(table, previous))
@@ -76,11 +79,11 @@ def _continues(table: TableLayout, previous: Record, record: Record) -> bool:
 
 
 def _may_be_footer(table: TableLayout, text: str, fits: bool, apart: bool) -> bool:
-    """Says whether a line reads like a footer, and not like a row that is cut or has failed.
+    """Returns whether a line looks like a footer, and not like a truncated row or a failed run.
 
     Args:
-        fits: The line has as many cells as a row.
-        apart: It doesn't directly follow a row.
+        fits: Whether the line has as many cells as a row.
+        apart: Whether a blank line or a possible footer separates it from the last row.
     """
     first = text.partition(table.delimiter)[0].strip('" ')
     if fits and (0 in table.tagged or not is_word(first) or table.holds_only_text):

@@ -22,14 +22,17 @@ _UNIT_NAME = (
 )
 _UNIT_FACTOR = rf"({_UNIT_SYMBOL}|{_UNIT_NAME}|°[CF]?|[%‰$€Å])(\^?-?\d|[²³])?"
 _UNIT = re.compile(rf"[-=\u2013\u2014]*|\[.*\]|\(.*\)|{_UNIT_FACTOR}([/*·. ]{_UNIT_FACTOR}){{0,5}}")
-#: These stand for no unit, but just as well for no value.
+#: These may mean "no unit", but may equally be values or missing values.
 _NO_UNIT = re.compile(r"[-\u2013\u2014]|none|1", re.IGNORECASE)
-#: What a program may write in place of a number, and no one would call a column.
+#: Matches what a program may write in place of a number, and is unlikely to name a column.
 _FAILURE = re.compile(r"fail|^error$|time.?out|crash|missing|^\W+$|^#|\s-?\d*\.\d", re.IGNORECASE)
 
 
 def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str]) -> TableLayout:
-    """Returns the layout of a file's table, and adds a remark on the lines that it passes over."""
+    """Returns the layout of a file's table, and adds a remark about any lines that it skips.
+
+    `is_text` says whether the user has declared a column of some name to be text.
+    """
     separator, rows = first_rows(file)
     head = _Head(rows, separator, is_text)
     if file.options.header:
@@ -60,7 +63,7 @@ def find_table(file: TextFile, is_text: Callable[[str], bool], remarks: list[str
 
 
 class _Head:
-    """The first lines of a file, among which the rows of numbers show where the table is.
+    """Finds the header among a file's first lines, using the rows of numbers to locate the table.
 
     Attributes:
         rows: The lines that aren't comments.
@@ -92,7 +95,7 @@ class _Head:
         ]
 
     def has_only_marked_rows(self, header: TextRow) -> bool:
-        """Says whether all rows below a header start like comments, as with the colour #f00."""
+        """Returns whether all rows below a header start like comments, as with the colour #f00."""
         below = [row for row in self._all if row.line > header.line]
         marked = [row for row in below if row.comment and not row.text.startswith(" ")]
         return bool(below) and marked == below and all(row.fits(len(header.cells)) for row in below)
@@ -133,26 +136,27 @@ class _Head:
                     return row, None
             remarks.append(f"{header} is taken for the names of the columns")
             return header, None
-        for row in above:  # An index has no name. Any other that is missing is reported later.
+        for row in above:  # An index has no name. Any other missing name is reported later.
             whole = len(row.cells) >= self.width and not row.comment
             if whole and not row.numbers and any(map(is_word, row.cells[1:])):
                 return row, None
         raise self._no_names()
 
     def _header_of_text(self) -> TextRow:
-        """Without numbers to go by, the header is the first line of the usual length."""
+        """Returns the header of a table without numbers: the first line of the usual length."""
         rows = [row for row in self.rows if any(map(is_word, row.cells))] or self._all
         for row in (self._all[0], rows[0]):
             if self._is_tagged(row):
                 return row
         usual = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
         if usual > 1 and self._all[0].comment and filled(self._all[0].cells) == usual:
-            return self._all[0]  # If it is only a comment, the header becomes a row. None is lost.
+            # If this is only a comment, the real header becomes a row, so no data is lost.
+            return self._all[0]
         rows = [row for row in rows if len(row.cells) == usual]
         return rows[0] if usual < 3 else next((r for r in rows if filled(r.cells) > 1), rows[0])
 
     def _as_names(self, row: TextRow) -> TextRow:
-        """Splits a line above the rows as the programs do that write names unlike values."""
+        """Splits a possible header again, for programs that write names differently from values."""
         first = self.data[0]
         quoted = row.text.startswith('"') and first.text.startswith('"')
         if quoted and row.last == first.line - 1 and len(row.cells) == self.width - 1:
@@ -165,7 +169,7 @@ class _Head:
         return row
 
     def _has_names(self, row: TextRow) -> bool:
-        """The first column may lack a name, as the index of pandas does."""
+        """Returns whether a line could name the columns, of which the first may be unnamed."""
         if not self.width <= filled(row.cells) <= len(self.data[0].cells):
             return False
         names = [row.cells[n] for n in self.numeric - row.numbers]
@@ -173,7 +177,7 @@ class _Head:
         return complete and any(is_word(name) or is_truth(name) for name in names)
 
     def _has_units(self, row: TextRow, header: TextRow) -> bool:
-        """Says whether a row has units in the columns of numbers. A first 1 may number a run."""
+        """Returns whether a line has units in the numeric columns. A leading 1 may number a run."""
         if len(row.cells) < self.width or not all(c in ("", "1") or is_word(c) for c in row.cells):
             return False
         if 0 not in self.numeric and not row.cells[0] and {*row.cells} == {"", "-"}:
@@ -182,7 +186,7 @@ class _Head:
         return row.cells[0] != "1" and _are_units([row.cells[n] for n in columns if row.cells[n]])
 
     def _is_tagged(self, row: TextRow) -> bool:
-        """Says whether a whole line of words has a name that the user has given."""
+        """Returns whether a full line of words contains a name that the user gave as a tag."""
         whole = len(row.cells) >= self.width and not row.numbers
         return whole and any(map(self._is_text, filter(None, row.cells)))
 
@@ -217,7 +221,11 @@ class _Head:
         return candidates[0], units if candidates[0] is last else None
 
     def _numbers_the_columns(self, row: TextRow) -> bool:
-        """Tells a header such as `id,400,410` from a row, by a tag or an order that no row has."""
+        """Returns whether a first row such as `id,400,410` is really a header.
+
+        It is if the user named one of its words as a tag, or if its numbers are ordered in a way
+        that those of no later row are.
+        """
         labels = {n: without_digits(c) for n, c in enumerate(row.cells) if is_word(c)}
         later = self.data[1:]
         if any(without_digits(r.cells[n]) == labels[n] for r in later for n in labels):
@@ -227,7 +235,7 @@ class _Head:
         return bool(labels and later and (unique or tagged))
 
     def _no_names(self) -> ValueError:
-        """Returns the error for a table without a header. No advice in it drops a row."""
+        """Returns the error for a table without a header. None of its advice would drop a row."""
         first = next(row for row in self.rows if row.numbers and row.fits(self.width))
         above, cells = self.rows[: self.rows.index(first)], first.cells[: self.width]
         fixes = ["add a line of names that aren't numbers"]
@@ -246,13 +254,13 @@ class _Head:
 
 
 def _has_numbers_as_names(row: TextRow) -> bool:
-    """Tells a header such as `y,0.5,0.9` from a row such as `failed,0.9,0.5`."""
+    """Returns True for a header such as `y,0.5,0.9`, and False for a row like `failed,0.9,0.5`."""
     few = 2 * len(row.numbers) < filled(row.cells)
     return (few or bool(_orders(row))) and not any(map(_FAILURE.search, row.cells))
 
 
 def _names_the_numbers(upper: TextRow, lower: TextRow) -> bool:
-    """Says whether a line has another word directly above each of the next line's numbers."""
+    """Returns whether a line has another word directly above each of the next line's numbers."""
     if upper.numbers or upper.comment or upper.last != lower.line - 1:
         return False
     names = {name for n, name in enumerate(upper.cells) if name and n in lower.numbers}
@@ -260,14 +268,14 @@ def _names_the_numbers(upper: TextRow, lower: TextRow) -> bool:
 
 
 def _looks_failed(row: TextRow) -> bool:
-    """Says whether a line looks like a run without results, such as `failed,failed`."""
+    """Returns whether a line looks like a run without results, such as `failed,failed`."""
     cells = row.cells[: filled(row.cells)]
     same = len(cells) > 1 and len({*cells[len(cells) > 2 :]}) == 1
     return same or all(map(_FAILURE.search, cells))
 
 
 def _has_groups(row: TextRow) -> bool:
-    """Says whether neighbouring cells are equal, as in `parameters,parameters,output`."""
+    """Returns whether neighbouring cells are equal, as in `parameters,parameters,output`."""
     return any(left and left == right for left, right in zip(row.cells, row.cells[1:]))
 
 
@@ -289,6 +297,6 @@ def _orders(row: TextRow) -> set[str]:
 
 
 def _are_units(cells: Sequence[str]) -> bool:
-    """Says whether at least half of some cells are units, of which one can't be a value."""
+    """Returns whether at least half of some cells are units, and one of them can't be a value."""
     units = [cell for cell in cells if _UNIT.fullmatch(cell)]
     return not all(map(_NO_UNIT.fullmatch, units)) and 2 * len(units) >= len(cells)

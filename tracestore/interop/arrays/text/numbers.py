@@ -1,4 +1,4 @@
-"""What the cells of a text table hold, and their values as numbers."""
+"""Classifies the cells of a text table, and converts them to numbers."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-#: What pandas, R, spreadsheets, databases and C on Windows write in a column of numbers.
+#: The spellings of a missing value in pandas, R, spreadsheets, databases and C on Windows.
 MISSING = ("", "NA", "<NA>", "N/A", "#N/A", "#NV", "#N/D", "NULL", "\\N", "-nan(ind)", "nan(ind)")
 _WORDS = {"true": 1.0, "false": 0.0, **{word.lower(): np.nan for word in MISSING}}
-#: From here on, a float can't hold every whole number.
+#: From this size on, a float64 can't hold every integer.
 EXACT = 2**53
 _SPACES = "'\N{RIGHT SINGLE QUOTATION MARK} \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\u2009"
 _SIGN = "[-+\N{MINUS SIGN}]?"
@@ -33,7 +33,7 @@ _WITH_POINT = rf"{_SIGN}(?:{_plain('.')}|{_grouped('.', ',' + _SPACES)}|{_FORTRA
 _WITH_COMMA = rf"{_SIGN}(?:{_plain(',')}|{_grouped(',', '.' + _SPACES)})"
 _SPECIAL = rf"{_SIGN}(?:nan|inf|infinity)"
 _NUMBER = re.compile(rf"(?=.{{1,400}}$)(?:{_WITH_POINT}|{_WITH_COMMA}|{_SPECIAL})", re.IGNORECASE)
-#: A cell that starts as a fraction does, such as two numbers that fixed widths have run together.
+#: Matches a cell that starts like a decimal number, such as two fixed-width numbers that touch.
 SPOILED_NUMBER = re.compile(r"[-+]?\d*\.\d\S*")
 _BY_MARK = {
     ".": re.compile(_WITH_POINT, re.IGNORECASE),
@@ -42,7 +42,7 @@ _BY_MARK = {
 
 
 class CellKind(IntEnum):
-    """What a cell holds."""
+    """Classifies a cell by its contents, and a number by its decimal mark."""
 
     MISSING = 0
     WHOLE = 1  # A number that needs no decimal mark, or True or False.
@@ -70,7 +70,7 @@ _PATTERNS = {
 
 
 def is_number(cell: str) -> bool:
-    """Says whether a cell is a number with either decimal mark."""
+    """Returns whether a cell is a number with either decimal mark."""
     return bool(_NUMBER.fullmatch(cell))
 
 
@@ -79,7 +79,7 @@ def is_truth(cell: str) -> bool:
 
 
 def is_word(cell: str) -> bool:
-    """Says whether a cell has no place in a column of numbers."""
+    """Returns whether a cell is neither a number, a truth value nor a missing value."""
     return cell.lower() not in _WORDS and not is_number(cell)
 
 
@@ -141,7 +141,10 @@ def _matches(cells: pa.Array, pattern: str) -> pa.Array:
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """Converts without importing pandas, as pyarrow's own method does. A null becomes NaN."""
+    """Converts an Arrow array to numpy, with NaN for a null.
+
+    pyarrow's own method imports pandas, which is slow, so it is used only if there are nulls.
+    """
     if array.null_count:
         return array.to_numpy(zero_copy_only=False)
     if pa.types.is_boolean(array.type):

@@ -1,4 +1,4 @@
-"""Has pyarrow parse the rows of a text table, a block at a time."""
+"""Parses the rows of a text table with pyarrow, a block at a time."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def parse_strings(table: TableLayout, rows: Sequence[Record], columns: Sequence[
 def parse_floats(
     table: TableLayout, rows: Sequence[Record], columns: Sequence[int], mark: str
 ) -> np.ndarray | None:
-    """Returns the numbers in some columns, or None if any of them needs a closer look."""
+    """Returns the numbers of some columns, one whole column after the other.
+
+    Returns None if pyarrow can't read a cell, or may have rounded a large integer.
+    """
     try:
         values = to_numpy(_parse(table, rows, columns, pa.float64(), mark))
     except pa.ArrowInvalid:

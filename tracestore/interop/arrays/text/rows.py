@@ -1,4 +1,4 @@
-"""Tells the rows of a text table from its comments and other lines."""
+"""Distinguishes the rows of a text table from its comments and other lines."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from tracestore.interop.arrays.text.numbers import SPOILED_NUMBER, is_number, is
 COMMENT_MARKS = ("#", "%", "//", "!")
 NOT_A_ROW = "if that line is no row of the table, put # before it"
 NUMBER_STARTS = frozenset("0123456789-")
-#: What a spreadsheet shows in place of a number, in any language: #N/A, #DIV/0!, #WERT!.
+#: Matches a spreadsheet's error values, in any language: #N/A, #DIV/0!, #WERT!.
 SPREADSHEET_ERROR = re.compile(r"#N/[AD]|#NV|#[¡¿]?[A-ZÀ-Ý/0]+[!?]")
-_RULE = re.compile(r"[+|]?[-=_]{3}[-=_+| ]*")  # A line that is drawn across the table.
+_RULE = re.compile(r"[+|]?[-=_]{3}[-=_+| ]*")  # Matches a horizontal rule.
 
 
 class Role(Enum):
-    """What a line below the header is."""
+    """Classifies a line below the header."""
 
     ROW = "row"
     EMPTY = "row of empty cells"
@@ -37,12 +37,12 @@ class Role(Enum):
 
 
 class Record(NamedTuple):
-    """A line, the lines that a quoted cell joins, or a run of plain rows on consecutive lines.
+    """Holds one line, the lines that a quoted cell joins, or several consecutive plain rows.
 
     Attributes:
         line: The number of its first line.
-        text: For a row, this is ready for pyarrow.
-        rows: How many rows it stands for.
+        text: Its text. For a row, this is normalized so that pyarrow can parse it.
+        rows: The number of rows that it holds.
     """
 
     line: int
@@ -84,14 +84,14 @@ def filled(cells: Sequence[str]) -> int:
 
 @dataclass(frozen=True)
 class TableLayout:
-    """How a table is laid out in its file.
+    """Describes how a table is laid out in its file, and splits its lines into records.
 
     Attributes:
         names: The name of each column. All are empty if the table has no header.
-        first_line: The line that shows how many columns there are.
-        start: How many lines come before the rows.
-        labelled: The first column holds text.
-        tagged: The columns that surely hold text, since the user or all the first rows say so.
+        first_line: The number of the header's line, or without a header of the first row's.
+        start: The number of lines before the rows.
+        labelled: Whether the first column holds text.
+        tagged: The columns that are known to hold text, from the user or from all the first rows.
     """
 
     separator: str
@@ -103,14 +103,14 @@ class TableLayout:
 
     @cached_property
     def delimiter(self) -> str:
-        """The separator in the text of a record. pyarrow takes only one byte."""
+        """Returns the separator in a record's text, which must be a single byte for pyarrow."""
         return self.separator if self.separator.isascii() else ","
 
     def records(self, chunks: Iterator[Chunk]) -> Iterator[Record]:
-        """Yields a record for each line that isn't blank, or for the lines that belong together.
+        """Yields a record for each non-blank line, or for the lines that belong together.
 
-        pyarrow knows no comments, runs of spaces or spaces before a quote, and takes only rows of
-        one length. Most lines have none of these, and are passed on as they are.
+        pyarrow can't handle comments, runs of spaces, spaces before a quote, or rows of different
+        lengths. Lines with these are rewritten, and all others are passed on unchanged.
         """
         waiting: deque[Line] = deque()
 
@@ -135,7 +135,8 @@ class TableLayout:
         text = text.removesuffix("\n")
         if any(mark in text for mark in '"#\r') or not text.isascii():
             return None
-        if self.separator != self.delimiter or text.endswith(self.separator):  # As a footer may.
+        # The last line may be a footer.
+        if self.separator != self.delimiter or text.endswith(self.separator):
             return None
         codes = np.frombuffer(f"\n{text}\n".encode(), np.uint8)
         starts = np.flatnonzero(codes == ord("\n"))[:-1] + 1
@@ -174,7 +175,7 @@ class TableLayout:
             raise bad_quotes(number, error) from None
 
     def _starts_a_row(self, text: str) -> bool:
-        """Says whether a line is surely no comment, no header and no row of empty cells."""
+        """Returns whether a line is surely no comment, no header and no row of empty cells."""
         start = text.lstrip(f'{self.separator}" \t')
         header = bool(self.names[0]) and start.startswith(self.names[0])
         return bool(start.strip()) and not header and not start.startswith(COMMENT_MARKS)
@@ -201,11 +202,11 @@ class TableLayout:
 
     @property
     def holds_only_text(self) -> bool:
-        """Says whether the table is one column of text, in which any line is a row."""
+        """Returns whether the table is one column of text, in which any line is a row."""
         return self.labelled and len(self.names) == 1
 
     def _is_comment(self, number: int, line: str) -> bool:
-        """A row too can start with a comment's mark, as with the label #12 or with #N/A."""
+        """Returns whether a line with a comment mark is a comment, unlike #12 or #N/A."""
         cells, width = split(line, iter(()), self.separator, strict=False), len(self.names)
         fits = filled(cells) <= width <= len(cells)
         if SPREADSHEET_ERROR.fullmatch(cells[0]) and (fits or any(map(is_number, cells))):
@@ -227,7 +228,10 @@ class TableLayout:
         return line.lstrip("%/!")[:1].isspace()
 
     def _require_same_order(self, number: int, comment: str) -> None:
-        """Files of numpy's that were joined each have their header as a comment."""
+        """Raises if a comment names the table's columns in another order.
+
+        That happens when files from `numpy.savetxt`, whose headers are comments, are concatenated.
+        """
         names = split(comment.lstrip("#% "), iter(()), self.separator, strict=False)
         if any(names) and tuple(names) != self.names and {*names} == {*self.names}:
             raise ValueError(
@@ -237,7 +241,7 @@ class TableLayout:
 
     @property
     def keep_labels(self) -> str:
-        """The advice that makes a row of every line with a label, whatever the label says."""
+        """Returns the advice on how to import every labelled line as a row, whatever its label."""
         if self.names[0]:
             return f"pass --tag {self.names[0]!r}"
         return "name the first column and pass that name to --tag"
@@ -275,7 +279,7 @@ def count_rows(records: Iterable[Record]) -> int:
 
 
 def single_rows(records: Iterable[Record]) -> list[Record]:
-    """Returns the same rows, with a record for each row of a run."""
+    """Returns the same rows with one record each, splitting the records that hold several."""
     return [
         Record(number + n, line, role)
         for number, text, role, count in records
@@ -284,6 +288,6 @@ def single_rows(records: Iterable[Record]) -> list[Record]:
 
 
 def _is_simply_quoted(text: str, separator: str) -> bool:
-    """Says whether all quotes close within their cells, and none follows a space."""
+    """Returns whether all quotes close within their cells, and none follows a space."""
     parts = text.split('"')
     return len(parts) % 2 == 1 and separator not in "".join(parts[1::2]) and ' "' not in text

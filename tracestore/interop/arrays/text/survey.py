@@ -1,4 +1,4 @@
-"""The first pass over a text table, which counts its rows and learns what its columns hold."""
+"""Makes the first pass over a text table, to count its rows and learn what its columns hold."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _LEFT_OUT = {
 
 
 class Bookmark(NamedTuple):
-    """The line of a row, and how many rows and rows of empty cells come before it."""
+    """Marks a line where reading can start, with the numbers of rows and empty rows before it."""
 
     line: int
     rows: int
@@ -33,13 +33,14 @@ class Bookmark(NamedTuple):
 
 @dataclass(frozen=True)
 class TextSurvey:
-    """What the first pass found.
+    """Holds what the first pass over a table found.
 
     Attributes:
         columns: The columns that are imported, by their position.
         rows: The number of rows that have any value.
         empty: The number of rows of empty cells.
-        labels, gaps: The `index` and the `gaps` of `Contents`.
+        labels: The summary of the table's index, if it has one.
+        gaps: For each row of empty cells that a row follows, the number of rows before it.
     """
 
     table: TableLayout
@@ -53,6 +54,7 @@ class TextSurvey:
 
 
 def survey_table(file: TextFile, is_text: Callable[[str], bool]) -> TextSurvey:
+    """Reads a whole table once. `is_text` says whether the user has declared a column text."""
     remarks: list[str] = []
     table = find_table(file, is_text, remarks)
     rows, contents = _RowCount(table), ColumnContents(table, file.options.decimal)

@@ -1,4 +1,4 @@
-"""Reading tables of text. One pass surveys the table, and a second reads it a piece at a time."""
+"""Reads text tables. One pass surveys the table, and a second reads it a piece at a time."""
 
 from __future__ import annotations
 
@@ -34,12 +34,14 @@ def open_table(
     survey: TextSurvey | None = None,
     length: int | None = None,
 ) -> Iterator[Contents]:
-    """Each column is an array of float64, or of text. A table without a header is one array.
+    """Opens a table with an array of float64 or of text for each column.
+
+    A table without a header is opened as a single array.
 
     Args:
-        is_text: Says whether the user has called a column text.
-        survey: What an earlier call has found, and returned as its hint.
-        length: If given, rows of empty cells are rows of missing values, up to this many rows.
+        is_text: Says whether the user has declared the column of some name to be text.
+        survey: The result of the first pass, if an earlier call returned it in `hints`.
+        length: If given, rows of empty cells are kept as NaN, and the table has this many rows.
     """
     with file.local_copy() as path, ExitStack() as stack:
         text = TextFile(path, file.name.lower(), options)
@@ -90,15 +92,18 @@ class _PieceReader:
         self._lengths: list[int] = []
         self._floats = stack.enter_context(SpooledTemporaryFile(_PIECE_BYTES))  # noqa: SIM115
         self._texts: list[pa.Array] = []
-        self._errors: dict[int, tuple[int, str]] = {}  # A column's first cell that is no number.
+        # This has each column's first unreadable cell.
+        self._errors: dict[int, tuple[int, str]] = {}
 
     def text(self, column: int, rows: slice) -> np.ndarray:
+        """Returns some rows of a text column, as an array of strings."""
         self._load(rows)
         place = self._places[column]
         parts = (cells.slice(place * n, n) for cells, n in zip(self._texts, self._lengths))
         return np.array([cell.strip() for part in parts for cell in part.to_pylist()], object)
 
     def numbers(self, column: int, rows: slice) -> np.ndarray:
+        """Returns some rows of a numeric column, as a float64 vector."""
         self._load(rows)
         if column in self._errors:
             raise self._not_a_number(column)
@@ -110,6 +115,7 @@ class _PieceReader:
         return np.concatenate(parts)
 
     def matrix(self, rows: slice) -> np.ndarray:
+        """Returns some rows of a table without a header, of shape [rows, columns] or [rows]."""
         self._load(rows)
         if self._errors:
             raise self._not_a_number(min(self._errors, key=self._errors.__getitem__))
@@ -120,6 +126,7 @@ class _PieceReader:
         return np.ascontiguousarray(matrix.T) if width > 1 else matrix[0]
 
     def _load(self, rows: slice) -> None:
+        """Parses all columns of some rows, unless they are the current piece."""
         if rows == self._piece:
             return
         if rows.start != self._piece.stop or self._records is None:
@@ -132,6 +139,7 @@ class _PieceReader:
             raise ValueError("it changed during the import")
 
     def _seek(self, start: int) -> None:
+        """Moves to the row `start`, reading on from the nearest bookmark before it."""
         roles = (Role.ROW, Role.EMPTY) if self._keep_empty else (Role.ROW,)
         marks = ((m.rows + m.empty * self._keep_empty, m.line) for m in self._survey.bookmarks)
         before, line = max(mark for mark in marks if mark[0] <= start)
@@ -141,7 +149,7 @@ class _PieceReader:
         deque(self._take(start - before), 0)
 
     def _take(self, count: int) -> Iterator[Record]:
-        """Yields the next `count` rows. The rest of a run that has more waits for the next call."""
+        """Yields the next `count` rows. If a record has more, the rest wait for the next call."""
         waiting, records = self._waiting, self._records or iter(())
         while count and (record := waiting.popleft() if waiting else next(records, None)):
             if record.rows > count:
