@@ -73,7 +73,7 @@ def _import_shards(listing: Listing, path: Path, options: ImportOptions, engine:
 
 
 def _import_arrays(files: _Files, path: Path, options: ImportOptions, engine: Engine) -> None:
-    allowed = [*options.fields.to_json(), *options.roles.to_json()]
+    allowed = [*options.fields.to_json(), *options.for_arrays()]
     if any(format is formats.TABLE for _, format in files):
         allowed += options.text.to_json()
     options.allow_only(f"{files[0][1].suffixes[0]} files", *allowed)

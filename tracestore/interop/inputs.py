@@ -83,6 +83,7 @@ class Input:
         return [self / name for name in names if not name.startswith(".")]
 
     def is_file(self) -> bool:
+        """Returns whether this is an existing file. A remote one is opened to find out."""
         if not self.is_remote:  # Opening a named pipe would wait for ever.
             return Path(self.location).is_file()
         try:

@@ -21,6 +21,8 @@ HEADER_BYTES = 1 << 16
 
 
 class NpyHeader(NamedTuple):
+    """Holds the shape, the memory order and the dtype that an .npy file declares."""
+
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype

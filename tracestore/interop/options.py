@@ -27,7 +27,7 @@ class ImportOptions:
 
     Attributes:
         fields: The options for both WebDataset shards and arrays.
-        roles: The options for arrays, including `fields`.
+        groups, tags, shared: The options for arrays only.
         text: The options for text tables.
         split: The option for shards that have an info file.
         drop_tags, unnamed_weights: The options for a pyprob dataset.
@@ -52,9 +52,8 @@ class ImportOptions:
         self.fields = FieldSelection(
             _names("select", select), _new_names(rename or {}), _names("latents", latents)
         )
-        self.roles = ArrayRoles(
-            self.fields, _groups(groups or {}), _names("tags", tags), _names("shared", shared)
-        )
+        self.groups = _groups(groups or {})
+        self.tags, self.shared = _names("tags", tags), _names("shared", shared)
         self.text, self.split = TextOptions(**text_options), split
         self.drop_tags, self.unnamed_weights = _names("drop_tags", drop_tags), unnamed_weights
 
@@ -64,7 +63,7 @@ class ImportOptions:
             "split": self.split is not None,
             "drop_tags": self.drop_tags,
             **self.fields.to_json(),
-            **self.roles.to_json(),
+            **self.for_arrays(),
             **dict.fromkeys(self.text.to_json(), True),
             "unnamed_weights": self.unnamed_weights,
         }
@@ -72,6 +71,25 @@ class ImportOptions:
             if value and option not in allowed:
                 flag = _FLAGS.get(option, f"--{option}")
                 raise ValueError(f"{option} ({flag}) doesn't apply to {source}")
+
+    def for_arrays(self) -> dict[str, Any]:
+        """Returns the options that only arrays take, if they were given, as a plan stores them."""
+        own = {"groups": self.groups, "tags": sorted(self.tags), "shared": sorted(self.shared)}
+        return {option: value for option, value in own.items() if value}
+
+    def is_tag(self, name: str) -> bool:
+        """Returns whether `tags` has an array's old or new name."""
+        return not self.tags.isdisjoint((name, self.fields.name(name)))
+
+    def is_shared(self, name: str) -> bool:
+        """Returns whether `shared` has an array's old or new name."""
+        return not self.shared.isdisjoint((name, self.fields.name(name)))
+
+    def mentions(self, name: str) -> bool:
+        """Returns whether an option names the array, so that the user has seen what it is."""
+        fields = self.fields
+        given = {*fields.select, *fields.rename, *fields.latents, *self.tags, *self.shared}
+        return name in given
 
 
 @dataclass(frozen=True)
@@ -131,33 +149,6 @@ class FieldSelection:
 
     def _among(self, given: frozenset[str], spellings: tuple[str, ...]) -> bool:
         return not given.isdisjoint(spellings) or self.name(*spellings) in given
-
-
-@dataclass(frozen=True)
-class ArrayRoles:
-    """Says which arrays are grouped, are tags or are shared, as `import_dataset` describes."""
-
-    fields: FieldSelection
-    groups: dict[str, list[str]]
-    tags: frozenset[str]
-    shared: frozenset[str]
-
-    def to_json(self) -> dict[str, Any]:
-        """Returns the options that were given, among those that only arrays take."""
-        own = {"groups": self.groups, "tags": sorted(self.tags), "shared": sorted(self.shared)}
-        return {option: value for option, value in own.items() if value}
-
-    def is_tag(self, name: str) -> bool:
-        return not self.tags.isdisjoint((name, self.fields.name(name)))
-
-    def is_shared(self, name: str) -> bool:
-        return not self.shared.isdisjoint((name, self.fields.name(name)))
-
-    def mentions(self, name: str) -> bool:
-        """Returns whether an option names the array, so that the user has seen what it is."""
-        fields = self.fields
-        given = {*fields.select, *fields.rename, *fields.latents, *self.tags, *self.shared}
-        return name in given
 
 
 def _groups(groups: Mapping[str, str | Iterable[str]]) -> dict[str, list[str]]:

@@ -87,6 +87,7 @@ def _y(share: float) -> float:
 
 
 def _frame(marks: str, across: Ticks, up: Ticks, caption: str) -> str:
+    """Returns a chart's SVG: the grid, the ticks' labels and the caption, around its `marks`."""
     parts = [
         f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{_y(at):.1f}" y2="{_y(at):.1f}"/>'
         f'<text x="{_LEFT - 6}" y="{_y(at) + 4:.1f}" text-anchor="end">{label}</text>'

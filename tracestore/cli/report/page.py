@@ -90,6 +90,7 @@ def _tiles(store: Store, size: int, census: Census | None) -> Html:
 
 
 def _lengths(census: Census) -> Html:
+    """Returns the card on the traces' lengths."""
     places = np.array([0.5, 0.9, 0.99]) * census.seen
     half, most, nearly_all = census.lengths[np.cumsum(census.counts).searchsorted(places)]
     return _card(
@@ -102,6 +103,7 @@ def _lengths(census: Census) -> Html:
 
 
 def _structures(census: Census) -> Html:
+    """Returns the card on how the traces are spread over structures."""
     keys, counts = census.ranking
     half, most = np.cumsum(counts).searchsorted(np.array([0.5, 0.9]) * census.seen) + 1
     alone, among = np.count_nonzero(counts == 1) / census.seen, "" if census.exact else " sampled"
@@ -121,6 +123,7 @@ def _structures(census: Census) -> Html:
 
 
 def _bytes(count: int, size: int, found: Inspection) -> Html:
+    """Returns the card on what each field takes on disk."""
     fields = [
         (stored / found.seen, _FIELDS.get(column) or _large_field(found.large[column]))
         for column, stored in found.stored.items()
@@ -147,6 +150,7 @@ def _large_field(addresses: set[str]) -> str:
 
 
 def _batches(census: Census, batches: Forecast) -> Html:
+    """Returns the card on the predicted batches."""
     chosen = batches.chosen
     setting = chosen.setting
     bound = "about" if census.exact or census.is_sorted else "at most about"
@@ -185,6 +189,7 @@ def _option_text(value: int | None) -> str:
 
 
 def _addresses(count: int, found: Inspection) -> Html:
+    """Returns the card with the table of addresses, which the page's script fills."""
     return _card(
         "Addresses",
         _basis(found.seen, count),
@@ -196,6 +201,7 @@ def _addresses(count: int, found: Inspection) -> Html:
 
 
 def _origin(store: Store) -> Html:
+    """Returns the card on the dataset's jobs and metadata."""
     [snapshot] = store.snapshots
     notes = [(f"{job.plan.kind} {job.plan.id}", job.plan.shown) for job in snapshot.jobs]
     items = []

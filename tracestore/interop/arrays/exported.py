@@ -21,7 +21,7 @@ from tracestore.errors import FormatVersionError, UnstorableError
 from tracestore.interop import variable_arrays
 from tracestore.interop.arrays.contents import DESCRIPTION, TEXT, ArrayHeader, Read
 from tracestore.interop.arrays.sources import ArraySource
-from tracestore.interop.options import ArrayRoles
+from tracestore.interop.options import ImportOptions
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.json_values import as_json
 from tracestore.messages import quoted
@@ -96,7 +96,7 @@ def describe(
 class Exported:
     """Reads a file that tracestore exported. Its traces come back with their ids."""
 
-    def __init__(self, source: ArraySource, roles: ArrayRoles) -> None:
+    def __init__(self, source: ArraySource, options: ImportOptions) -> None:
         self.source, headers = source, source.headers
         with reporting_damage(source):
             self._variables, self.shared = _parse(source.attributes[DESCRIPTION])
@@ -113,7 +113,7 @@ class Exported:
                 if not _fits(headers[name], form, self.length):
                     raise ValueError(f"{name!r} has another shape or dtype now; {_IMPORT_AS_DATA}")
         latents = {v.value for v in self._variables if v.site.kind == CONTROLLED}
-        if roles.to_json() or roles.fields.rename or roles.fields.latents - latents:
+        if options.for_arrays() or options.fields.rename or options.fields.latents - latents:
             raise ValueError(
                 f"{source} was exported by tracestore, and its traces come back as they were; "
                 "other options apply only to arrays named with select (--select)"

@@ -27,7 +27,7 @@ from tracestore.interop.arrays.layout import (
 )
 from tracestore.interop.arrays.sources import ArraySource, File, join, labels
 from tracestore.interop.inputs import Input
-from tracestore.interop.options import ArrayRoles, ImportOptions
+from tracestore.interop.options import ImportOptions
 from tracestore.jobs.arrays import Arrays
 from tracestore.jobs.importing import Start, pack_runs
 from tracestore.json_values import as_json
@@ -73,29 +73,31 @@ class ArrayImporter:
         held: Mapping[str, Any],
         earlier: Collection[str],
     ) -> None:
-        roles, text = options.roles, options.text
-        arguments = {formats.TABLE: (text, roles.is_tag), formats.TORCH: (roles.mentions,)}
+        arguments = {
+            formats.TABLE: (options.text, options.is_tag),
+            formats.TORCH: (options.mentions,),
+        }
         files = [
             File.inspect(file, format, label, arguments.get(format, ()), not earlier)
             for (file, format), label in zip(inputs, labels([file for file, _ in inputs]))
         ]
         self.options: dict[str, Any] = {
             "format": "+".join(sorted({format.name for _, format in inputs})),
-            **roles.fields.to_json(),
-            **roles.to_json(),
-            **text.to_json(),
+            **options.fields.to_json(),
+            **options.for_arrays(),
+            **options.text.to_json(),
         }
         sources = join(files, repeats=not earlier)
         self.source = checksummed_json.digest([source.digest for source in sources])
         is_new = self.source not in earlier
-        tables = [_table(source, roles, self.options, is_new) for source in sources]
+        tables = [_table(source, options, self.options, is_new) for source in sources]
         _require_distinct([table for table in tables if table.length], sources[0])
         if is_new:
             _require_alike(tables)
             _require_named(sources)
             for table in tables:
                 if isinstance(table, _PlainSource):
-                    table.require_clear(roles)
+                    table.require_clear(options)
         self.metadata = _split_shared(tables, held)
         self._parts = [(table, rows) for table in tables for rows in _parts_of(table)]
         self.counts: list[int | None] = [len(rows) for _, rows in self._parts]
@@ -142,7 +144,7 @@ class _PlainSource:
     """Reads arrays that another program wrote, and that have no description of variables.
 
     Args:
-        options: The job's options, which the traces' ids depend on.
+        plan: The options as the job's plan stores them, which the traces' ids depend on.
         use_weights: Whether an array named `log_importance_weight` gives the traces' weights.
 
     Attributes:
@@ -152,10 +154,14 @@ class _PlainSource:
     """
 
     def __init__(
-        self, source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], use_weights: bool
+        self,
+        source: ArraySource,
+        options: ImportOptions,
+        plan: Mapping[str, Any],
+        use_weights: bool,
     ) -> None:
         headers = source.headers
-        layout = lay_out(headers, roles, str(source))
+        layout = lay_out(headers, options, str(source))
         self.source, self.length, self.columns = source, layout.length, layout.columns
         self.headers = [headers[name] for column in layout.columns for name in column.sources]
         self.names, self._layout = [column.name for column in layout.columns], layout
@@ -164,7 +170,7 @@ class _PlainSource:
         self._weighted = (
             use_weights and weights.shape == (self.length,) and "float" in weights.dtype
         )
-        self._origin = int(checksummed_json.digest([source.digest, options]), 16)
+        self._origin = int(checksummed_json.digest([source.digest, plan]), 16)
         self.shared = {
             name: value
             for name, value in source.attributes.items()
@@ -176,7 +182,7 @@ class _PlainSource:
                 for name, column in layout.shared.items():
                     self.shared[name] = self._whole(readers, column, headers[column.sources[0]])
 
-    def require_clear(self, roles: ArrayRoles) -> None:
+    def require_clear(self, options: ImportOptions) -> None:
         """Raises if the arrays can be read in several ways, and the options don't say which."""
         source, headers, layout = self.source, self.source.headers, self._layout
         for problem in source.misalignments({n for c in layout.columns for n in c.sources}):
@@ -184,12 +190,13 @@ class _PlainSource:
         for name in (n for c in (*layout.columns, *layout.shared.values()) for n in c.sources):
             if headers[name].doubt:
                 raise UnstorableError(f"{source}: {name!r}: {headers[name].doubt}")
-        _refuse_numbered(source, layout, roles)
-        _refuse_listed_batches(source, layout, roles)
+        _refuse_numbered(source, layout, options)
+        _refuse_listed_batches(source, layout, options)
         for name, column in layout.shared.items():
             count = (*headers[column.sources[0]].shape, 0)[0]
             short = 0.9 * self.length <= count < self.length
-            if short and not roles.is_shared(column.sources[0]) and not _is_axis(self.shared[name]):
+            declared = options.is_shared(column.sources[0])
+            if short and not declared and not _is_axis(self.shared[name]):
                 raise NotStackableError(
                     f"{source}: {name!r} has {count:,} rows for {self.length:,} traces; pass "
                     f"--shared {name!r} if all traces share it, or {LEAVE_OUT}"
@@ -201,7 +208,7 @@ class _PlainSource:
                 ]
             for column, own in zip(possible_axes, values):
                 share = f"if all traces share it, pass --shared {column.name!r}"
-                if _is_axis(own.tolist()) and not roles.fields.select:
+                if _is_axis(own.tolist()) and not options.fields.select:
                     raise NotStackableError(
                         f"{source}: {column.name!r} looks like an axis, and is as long as the "
                         f"dataset; {share}, and otherwise name it with --select, --tag or --latent"
@@ -266,11 +273,11 @@ _Table = _PlainSource | exported.Exported
 
 
 def _table(
-    source: ArraySource, roles: ArrayRoles, options: Mapping[str, Any], use_weights: bool
+    source: ArraySource, options: ImportOptions, plan: Mapping[str, Any], use_weights: bool
 ) -> _Table:
-    if DESCRIPTION in source.attributes and not roles.fields.select:
-        return exported.Exported(source, roles)
-    return _PlainSource(source, roles, options, use_weights)
+    if DESCRIPTION in source.attributes and not options.fields.select:
+        return exported.Exported(source, options)
+    return _PlainSource(source, options, plan, use_weights)
 
 
 def _values(readers: Mapping[str, Read], column: ImportedVariable, rows: Any) -> Any:
@@ -287,7 +294,7 @@ def _is_axis(values: Any) -> bool:
     return len(array) > 3 and bool((array[1:] > array[:-1]).all() or (array[1:] < array[:-1]).all())
 
 
-def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
+def _refuse_numbered(source: ArraySource, layout: Layout, options: ImportOptions) -> None:
     """Raises if arrays with names such as x_0 and x_1 may be batches of different traces.
 
     They are accepted as variables of the same traces if an option names one of them. They are also
@@ -299,7 +306,7 @@ def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> 
     files = [name for name in arrays if any(name == file.label.name for file in source.files)]
     twins = numbered_alike(files)
     stems = {re.sub(r"[0-9]+", "", name) for name in files if re.search(r"[0-9]", name)}
-    if twins and len(stems) > 1 and not whole and not any(map(roles.mentions, twins)):
+    if twins and len(stems) > 1 and not whole and not any(map(options.mentions, twins)):
         raise NotStackableError(
             f"{source}: {quoted(twins)} may be batches that follow one another. If so, give the "
             "same names with every number, and no other file; if they are different arrays of the "
@@ -309,20 +316,20 @@ def _refuse_numbered(source: ArraySource, layout: Layout, roles: ArrayRoles) -> 
         items = numbered_alike(name for name in arrays if name.rpartition("/")[2].isdigit())
         alike = len({source.headers[name][:2] for name in items}) == 1
         doubtful = not whole or len(items) == layout.length
-        if len(items) > 2 and alike and doubtful and not any(map(roles.mentions, items)):
+        if len(items) > 2 and alike and doubtful and not any(map(options.mentions, items)):
             raise NotStackableError(
                 f"{source}: {quoted(items)} may be rows or batches. If so, join them into one "
                 "array; if they are different arrays of the same traces, name them with --select"
             )
 
 
-def _refuse_listed_batches(source: ArraySource, layout: Layout, roles: ArrayRoles) -> None:
+def _refuse_listed_batches(source: ArraySource, layout: Layout, options: ImportOptions) -> None:
     """Raises if the items of saved lists may be batches, and not single traces.
 
     That is possible if the items of the latents and of the data have the same length.
     """
     headers = {column.name: source.headers[column.sources[0]] for column in layout.columns}
-    if roles.fields.select or not all(header.stacked for header in headers.values()):
+    if options.fields.select or not all(header.stacked for header in headers.values()):
         return
     items = {name: header.shape[1:] for name, header in headers.items()}
     if latents := [column.name for column in layout.columns if column.kind == CONTROLLED]:

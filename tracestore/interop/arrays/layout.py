@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tracestore.errors import NotStackableError, UnstorableError
 from tracestore.interop.arrays.contents import TEXT, ArrayHeader
-from tracestore.interop.options import ArrayRoles
+from tracestore.interop.options import ImportOptions
 from tracestore.messages import listed, quoted
 from tracestore.trace import forms, limits
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG
@@ -54,31 +54,31 @@ class Layout(NamedTuple):
     possible_axes: list[ImportedVariable]
 
 
-def lay_out(headers: Mapping[str, ArrayHeader], roles: ArrayRoles, where: str) -> Layout:
+def lay_out(headers: Mapping[str, ArrayHeader], options: ImportOptions, where: str) -> Layout:
     """Applies the user's options to a source's arrays. `where` names the source in errors."""
-    fields = roles.fields
-    groups = {name: _members(name, own, headers, where) for name, own in roles.groups.items()}
+    fields = options.fields
+    groups = {name: _members(name, own, headers, where) for name, own in options.groups.items()}
     grouped = {member for members in groups.values() for member in members}
     present: dict[str, tuple[str, ...]] = {name: (name,) for name in headers if name not in grouped}
     if clash := sorted(present.keys() & groups.keys()):
         raise ValueError(f"groups names {clash[0]!r}, but {where} has an array of that name")
     # If an option names an array that has several names, drop the others. Otherwise a latent would
     # also be imported as an observation.
-    asked = {headers[name].target for name in headers if name in grouped or roles.mentions(name)}
+    asked = {headers[name].target for name in headers if name in grouped or options.mentions(name)}
     for name in list(present):
-        if headers[name].target and headers[name].target in asked and not roles.mentions(name):
+        if headers[name].target and headers[name].target in asked and not options.mentions(name):
             del present[name]
     present |= groups
     # Sort by name, so that the structure doesn't depend on the order of saving.
     kept = sorted(filter(fields.keeps, present), key=fields.name)
-    _check_names(roles, kept, present, where)
+    _check_names(options, kept, present, where)
     shapes = {name: _shape(name, present[name], name in groups, headers, where) for name in kept}
     columns = {}
     for name in kept:
         text = headers[present[name][0]].dtype == TEXT
-        kind = TAG if text or roles.is_tag(name) else OBSERVED
+        kind = TAG if text or options.is_tag(name) else OBSERVED
         if fields.is_latent(name):
-            if kind == TAG or roles.is_shared(name):
+            if kind == TAG or options.is_shared(name):
                 raise ValueError(f"{name!r} can't be a latent, because it is text, a tag or shared")
             kind = CONTROLLED
         elif name not in groups and headers[name].is_tag:
@@ -86,7 +86,7 @@ def lay_out(headers: Mapping[str, ArrayHeader], roles: ArrayRoles, where: str) -
         columns[name] = ImportedVariable(fields.name(name), kind, present[name], name in groups)
     if not fields.select and not fields.latents:
         _refuse_numbered_groups([name for name in kept if shapes[name]], where)
-    length, shared, possible_axes = _find_shared(shapes, columns, roles, where)
+    length, shared, possible_axes = _find_shared(shapes, columns, options, where)
     own = [column for name, column in columns.items() if name not in shared]
     size = row_bytes(headers[source] for column in own for source in column.sources)
     limits.check(f"the size in bytes of a row of {where}", size, limits.TRACE_BYTES)
@@ -149,11 +149,13 @@ def _numbers_by_value(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _check_names(roles: ArrayRoles, kept: list[str], present: Iterable[str], where: str) -> None:
+def _check_names(
+    options: ImportOptions, kept: list[str], present: Iterable[str], where: str
+) -> None:
     """Raises if an option names an array that isn't imported, or if two get the same name."""
-    fields, present = roles.fields, list(present)
+    fields, present = options.fields, list(present)
     fields.require_matches(kept, present, f"{where} has")
-    for option, given in (("tags", roles.tags), ("shared", roles.shared)):
+    for option, given in (("tags", options.tags), ("shared", options.shared)):
         for name in sorted(given - {*kept, *map(fields.name, kept)}):
             but = (
                 "select leaves it out" if name in present else f"{where} has only {quoted(present)}"
@@ -190,7 +192,7 @@ def _shape(
 def _find_shared(
     shapes: Mapping[str, tuple[int, ...]],
     columns: Mapping[str, ImportedVariable],
-    roles: ArrayRoles,
+    options: ImportOptions,
     where: str,
 ) -> tuple[int, list[str], list[ImportedVariable]]:
     """Returns the number of traces, the names of the shared arrays, and the possible axes.
@@ -198,7 +200,7 @@ def _find_shared(
     The number of traces is the length of a latent, or else of the largest array. An array of
     another length is shared. If it could as well have lost some rows, the user has to decide.
     """
-    rows = {name: shape for name, shape in shapes.items() if shape and not roles.is_shared(name)}
+    rows = {name: shape for name, shape in shapes.items() if shape and not options.is_shared(name)}
     latents = [name for name in shapes if columns[name].kind == CONTROLLED]
     if single := [name for name in latents if name not in rows]:
         raise UnstorableError(f"{where}: the latent {single[0]!r} is one value, not one per trace")

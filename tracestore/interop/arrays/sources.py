@@ -46,19 +46,18 @@ def labels(files: Sequence[Input]) -> list[Label]:
     return numbered if complete and len(batches) > 1 else list(map(Label, stems))
 
 
-@dataclass(frozen=True)
-class File:
-    """Holds what inspecting a file found. It can be pickled, and opened again by a worker.
+@dataclass(kw_only=True)
+class File(Contents):
+    """Keeps a file's contents after it is closed, so that a worker can open it again.
+
+    It has no `readers`, which `open` provides, and an unnamed array has the name of the file.
 
     Attributes:
-        label: The name that an unnamed array takes, and the file's batch number.
+        label: The file's name without its suffix, and its batch number.
         arguments: The arguments of the format's `open`, after the file.
-        digest: A hash that identifies the file's contents.
         stamp: A hash of a local file's size and time, which reveals a change during the import.
-        headers: The arrays that can be imported, by name.
         omitted: The names of the arrays that are left out.
         index: The summary of a table's row labels, if it has any.
-        contents: The rest of what the reader found. Its `headers` and `readers` are empty.
     """
 
     input: Input
@@ -67,16 +66,14 @@ class File:
     arguments: tuple[Any, ...]
     digest: str
     stamp: str
-    headers: dict[str, ArrayHeader]
     omitted: set[str]
     index: TableIndex | None
-    contents: Contents
 
     @classmethod
     def inspect(
         cls, file: Input, format: Format, label: Label, arguments: tuple[Any, ...], implied: bool
     ) -> File:
-        """Opens a file and describes it. Without `implied`, `Contents.implied` is left out."""
+        """Opens a file and describes it. `implied` says whether to take its implied arrays."""
         stamp = _stamp(file)
         with (
             reporting_damage(file, *formats.LIBRARY_ERRORS),
@@ -93,9 +90,17 @@ class File:
             found.remarks.append(f"read from the names of folders: {quoted(found.partitions)}")
         if omitted:
             found.remarks.append(f"{quoted(omitted)} left out, as in the dataset's first import")
-        arguments += found.hints
-        closed = replace(found, headers={}, readers={}, read_index=None)
-        return cls(file, format, label, arguments, digest, stamp, headers, omitted, index, closed)
+        closed = replace(found, headers=headers, digest=digest, readers={}, read_index=None)
+        return cls(
+            **vars(closed),
+            input=file,
+            format=format,
+            label=label,
+            arguments=arguments + found.hints,
+            stamp=stamp,
+            omitted=omitted,
+            index=index,
+        )
 
     @contextmanager
     def open(self) -> Iterator[dict[str, Read]]:
@@ -129,13 +134,11 @@ class ArraySource:
 
     @property
     def remarks(self) -> list[str]:
-        return [remark for file in self.files for remark in file.contents.remarks]
+        return [remark for file in self.files for remark in file.remarks]
 
     def misalignments(self, arrays: Collection[str]) -> Iterator[str]:
         """Yields the reasons why row i of these arrays may not belong to one trace."""
-        files = [
-            f for f in self.files if (f.headers.keys() - f.contents.partitions.keys()) & {*arrays}
-        ]
+        files = [f for f in self.files if (f.headers.keys() - f.partitions.keys()) & {*arrays}]
         indexed = [file for file in files if file.index]
         for first, second in itertools.pairwise(indexed):
             if first.index != second.index:
@@ -149,8 +152,8 @@ class ArraySource:
                     f"{file.input} is shuffled, as its index shows, and another file has no index; "
                     "sort the table by its index, or drop that if their rows are in one order"
                 )
-        for first, second in itertools.pairwise(file for file in files if file.contents.lengths):
-            if first.contents.gaps != second.contents.gaps:
+        for first, second in itertools.pairwise(file for file in files if file.lengths):
+            if first.gaps != second.gaps:
                 yield (
                     f"{first.input} and {second.input} don't have the same rows of empty cells, "
                     "which are left out; write NA in those cells"
@@ -175,18 +178,19 @@ class ArraySource:
         owners: dict[str, list[tuple[bool, tuple[int, ...], int]]] = {}
         for number, file in enumerate(self.files):
             for name, header in file.headers.items():
-                claim = name not in file.contents.partitions, header.shape[:1], number
+                claim = name not in file.partitions, header.shape[:1], number
                 owners.setdefault(name, []).append(claim)
         return {name: max(claims)[-1] for name, claims in owners.items()}
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """Returns the files' attributes. With several files, each name starts with its file's."""
         if len(self.files) == 1:
-            return self.files[0].contents.attributes
+            return self.files[0].attributes
         return {
             f"{file.label.name}.{name}": value
             for file in self.files
-            for name, value in file.contents.attributes.items()
+            for name, value in file.attributes.items()
         }
 
     @property
@@ -220,15 +224,11 @@ def join(files: Sequence[File], repeats: bool) -> list[ArraySource]:
     _require_named_columns(files)
 
     def can_be_paired(some: Sequence[File]) -> bool:
-        own = [
-            file.headers.keys() - file.contents.keys - file.contents.partitions.keys()
-            for file in some
-        ]
-        counts = Counter(
-            itertools.chain(*own, {name for file in some for name in file.contents.keys})
-        )
+        """Returns whether some files can be read as different arrays of the same traces."""
+        own = [file.headers.keys() - file.keys - file.partitions.keys() for file in some]
+        counts = Counter(itertools.chain(*own, {name for file in some for name in file.keys}))
         common = {name for name, count in counts.items() if count > 1}
-        partitions = {pair for file in some for pair in file.contents.partitions.items()}
+        partitions = {pair for file in some for pair in file.partitions.items()}
         if len(dict(partitions)) < len(partitions):
             return False
         return not common or (
@@ -282,12 +282,10 @@ def _with_failed_runs(files: Sequence[File]) -> tuple[File, ...]:
         return {header.shape[0] for header in file.headers.values() if header.shape}
 
     def aligned(file: File) -> File:
-        others = [other for other in files if file.contents.lengths and rows(other) != rows(file)]
-        known = {n for other in others for n in (*rows(other), *other.contents.lengths[:1])}
-        known |= {
-            n for other in others for n in other.contents.lengths if n == file.contents.lengths[0]
-        }
-        if lengths := known.intersection(file.contents.lengths) - rows(file):
+        others = [other for other in files if file.lengths and rows(other) != rows(file)]
+        known = {n for other in others for n in (*rows(other), *other.lengths[:1])}
+        known |= {n for other in others for n in other.lengths if n == file.lengths[0]}
+        if lengths := known.intersection(file.lengths) - rows(file):
             arguments = (*file.arguments, max(lengths))
             return File.inspect(file.input, file.format, file.label, arguments, True)
         return file
@@ -304,10 +302,7 @@ def _require_named_columns(files: Sequence[File]) -> None:
         re.sub(r"[0-9]+", "", file.label.name): file.input
         for file in files
         if file.format in (formats.TABLE, formats.PARQUET)
-        and all(
-            re.fullmatch(r"[VX]?[0-9]+", name)
-            for name in file.headers.keys() - file.contents.implied
-        )
+        and all(re.fullmatch(r"[VX]?[0-9]+", name) for name in file.headers.keys() - file.implied)
         and file.label.name not in file.headers
     }
     if len(numbered) > 1:

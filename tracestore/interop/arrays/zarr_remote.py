@@ -81,6 +81,7 @@ class RemoteStore(Store):
         return False
 
     def _read(self, key: str, wanted: ByteRequest | None) -> bytes | None:
+        """Returns a file or a range of it, or None if it is missing. Only shards have ranges."""
         if wanted is None:
             whole = io.BytesIO()
             return whole.getvalue() if self._download(key, whole) else None

@@ -24,6 +24,8 @@ _MOST_FIELDS = 5
 
 
 class MessageKind(IntEnum):
+    """Numbers the kinds of message as PPX's schema does."""
+
     HANDSHAKE = 1
     HANDSHAKE_RESULT = 2
     RUN = 3

@@ -117,6 +117,7 @@ class Process:
             self._cleanup.close()
 
     def _launch(self, command: Sequence[str], cwd: str | None, env: Mapping[str, str]) -> None:
+        """Starts the guard and the simulator, connects to it, and registers the cleanup."""
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
         folder = tempfile.mkdtemp(prefix="ppx-", dir=None if is_short else "/tmp")
         self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -65,6 +65,7 @@ def list_files(folder: Path) -> list[SourceFile]:
 
 
 def _inspect(path: Path) -> SourceFile:
+    """Reads a file's length and identity. Raises if it is unfinished or damaged."""
     with open_shelf(path) as fetch, reporting_damage(path, Exception):
         stored = fetch("__length")
         if stored is None and _SORTED.fullmatch(path.name):

@@ -89,6 +89,7 @@ def _owner(model: Any) -> Any:
 
 
 def _run(model: Any, recorder: Recorder, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Runs a pyprob model once, adds its trace to the recorder, and returns its result."""
     handler, observed = recorder.handler, handling.GivenObservations(recorder)
     settings = {
         "trace_mode": pyprob.TraceMode.PRIOR_FOR_INFERENCE_NETWORK,

@@ -62,6 +62,7 @@ def _calling_sqlite(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _sqlite(path: Path) -> Iterator[Fetch]:
+    """Yields the function that fetches and decompresses the records of an SQLite file."""
     loader = PickleLoader()
 
     def fetch(key: str) -> bytes | None:

@@ -137,6 +137,7 @@ class Listener(Messenger):
         return False
 
     def _pyro_sample(self, message: Any) -> None:
+        """Handles a site before Pyro draws it. An observation's `obs=` is replaced by a draw."""
         if not self._is_recording():
             if active_recorder() is None:
                 note_unrecorded(message["name"])
@@ -218,6 +219,7 @@ class Listener(Messenger):
             message.update(value=recorder.accept(answer), done=True)
 
     def _pyro_post_sample(self, message: Any) -> None:
+        """Records a site once it has its value."""
         if self._is_recording() and _ADDRESS in message:
             recorder = self._recorder
             recorder.keep(sites.to_variable(message, message[_ADDRESS], recorder.prune))

@@ -142,20 +142,16 @@ def _have_one_support(parts: _Parts, given: _Given) -> bool:
     rounds, stored_draws = -(-_PROBES // rows), []
     given_draws = given.draws[torch.arange(rounds * rows) % _PROBES].split(sizes, 1)
     for (prior, values), draws in zip(parts, given_draws):
-        if (
-            in_support(prior, draws.reshape(rounds, *values.shape)).double().mean()
-            < 1 - _OUTSIDE_SHARE
-        ):
+        inside = in_support(prior, draws.reshape(rounds, *values.shape))
+        if inside.double().mean() < 1 - _OUTSIDE_SHARE:
             return False
         with suppress(NotImplementedError):
             own = prior.sample((rounds,)).expand(rounds, *values.shape)
             stored_draws.append(own.reshape(rounds * rows, -1).float())
     if len(stored_draws) < len(parts):
         return True
-    return (
-        float(given.log_density(torch.cat(stored_draws, 1)).isneginf().double().mean())
-        <= _OUTSIDE_SHARE
-    )
+    outside = given.log_density(torch.cat(stored_draws, 1)).isneginf()
+    return float(outside.double().mean()) <= _OUTSIDE_SHARE
 
 
 def _are_alike(theta: torch.Tensor, draws: torch.Tensor) -> bool:

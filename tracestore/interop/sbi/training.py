@@ -102,6 +102,7 @@ def _append(
 
 
 def _method(trainer: Any, proposal: Any) -> Method:
+    """Describes how a trainer would learn from a round. Raises if it can't take the proposal."""
     prior, name = trainer._prior, type(trainer).__name__
     if isinstance(prior, ImproperEmpirical):  # sbi's stand-in for a prior that wasn't given.
         prior = None

@@ -121,6 +121,7 @@ class SampleDecoder:
         return Variable(address_of(name), value, kind=kind, name=name)
 
     def _arrays(self, suffix: str, name: str, data: bytes) -> Iterator[tuple[tuple[str, ...], Any]]:
+        """Yields the spelling and the value of each selected array in an .npz member."""
         fields, prefix = self._fields, "" if name == "npz" else f"{name}."
         whole = fields.keeps(suffix, name)
         if fields.name(suffix, name) != name:
@@ -147,6 +148,7 @@ class SampleDecoder:
         return data
 
     def _image(self, data: bytes, extension: str) -> np.ndarray:
+        """Decodes an image to an array of shape [height, width] or [height, width, channels]."""
         Image = require("PIL.Image", "pillow", f".{extension} members")
         try:
             # Some of Pillow's other formats run outside programs.

@@ -104,6 +104,7 @@ class WebDatasetImporter:
         fields.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
 
     def _traces(self, shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Trace]:
+        """Yields a shard's traces, and raises if their number isn't what the info file says."""
         fields, count, where = self._fields, 0, _where(shard)
         for sample in _samples(shard, decoder):
             count += 1

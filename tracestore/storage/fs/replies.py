@@ -118,6 +118,7 @@ def _ranges(
 def _request_http(
     system: Any, url: str, start: int, known: Version | None, expected: int
 ) -> Iterator[Reply]:
+    """Requests a file over HTTP, and finds out how a cut in the reply could be detected."""
     file = _get_rest(system, url, start, known) if start and known and known.validator else None
     if file is None:
         file, start = _get(system, url, {}), 0

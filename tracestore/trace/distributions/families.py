@@ -120,6 +120,7 @@ def _inner(distribution: Any, path: tuple[str, ...]) -> Any:
 
 
 def _encode_probs(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> dict[str, Any]:
+    """Returns the fields of a family that takes `probs` or `logits`."""
     # Store whichever of probs and logits was given, since the other is derived with rounding.
     known = vars(_inner(dist, path))
     if "_param" in known:
@@ -139,6 +140,7 @@ def _encode_probs(path: tuple[str, ...], others: tuple[str, ...], dist: Any) -> 
 
 
 def _decode_probs(family: Any, path: tuple[str, ...], **fields: Any) -> Any:
+    """Builds a family that takes `probs` or `logits`, keeping every bit of that tensor."""
     if "lims" in fields:
         fields["lims"] = (fields["lims"]["low"], fields["lims"]["high"])
     given = "probs" if "probs" in fields else "logits"
@@ -253,6 +255,7 @@ def _encode_cumulative(at: _TransformWithInput) -> dict[str, Any]:
 
 
 def _encode_joined(at: _TransformWithInput) -> dict[str, Any]:
+    """Returns the fields of a `CatTransform` or a `StackTransform`."""
     dim = at.transform.dim % len(at.shape)
     # Batching shifts a dimension that is counted from the left. The empty marker tensor gains the
     # same leading dimensions, and so tells the decoder by how much.

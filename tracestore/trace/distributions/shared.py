@@ -145,9 +145,7 @@ def _is_declared(tensor: _Tensor) -> bool:
 @lru_cache(maxsize=_CACHE_SIZE)
 def _families(form: Form) -> frozenset[str]:
     """Returns the names of the families that a form is made of."""
-    if form[0] == "family":
-        return frozenset([form[1]]).union(*(_families(part) for _, part in form[2]))
-    return frozenset().union(*map(_families, form[1:] if form[0] == "list" else ()))
+    return frozenset(part[1] for _, part in forms.walk(form) if part[0] == "family")
 
 
 def _tensors(form: Form, codec: Any, field: str) -> Iterator[_Tensor]:

@@ -87,6 +87,7 @@ def _first_lines(file: TextFile) -> list[Line]:
 
 
 def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
+    """Splits lines into cells, joining the lines that a quoted cell spans."""
     for number, text in lines:
         _require_few_cells(number, text, separator)
     rows: list[TextRow] = []

@@ -51,6 +51,8 @@ def parse_floats(
 def _parse(
     table: TableLayout, rows: Sequence[Record], columns: Sequence[int], kind: pa.DataType, mark: str
 ) -> pa.Array:
+    """Returns the cells of some columns as the Arrow type `kind`, one column after the other."""
+
     def read(text: str, width: int, columns: Sequence[int]) -> pa.Array:
         data, names = f"{text}\n".encode(), list(map(str, range(width)))
         wanted = [names[column] for column in columns]

@@ -185,6 +185,7 @@ class _PieceReader:
         return values
 
     def _not_a_number(self, position: int) -> ValueError:
+        """Returns the error for the first cell of a column that couldn't be read as a number."""
         (line, cell), column = self._errors[position], self._survey.columns[position]
         problem, fixes = "isn't a number", ["correct it, or write NA for a missing value"]
         if is_number(cell) and cell.lstrip("+-").isdigit():
