@@ -1,4 +1,4 @@
-"""tracestore info"""
+"""Implements `tracestore info`, which summarizes a dataset."""
 
 from __future__ import annotations
 
@@ -11,9 +11,6 @@ import click
 from tracestore.cli import console, options
 from tracestore.jobs.results import nonfinite_text, weights_text
 from tracestore.jobs.summary import summarize
-from tracestore.storage.fs.opening import open_folder
-from tracestore.storage.manifest.snapshot import take_snapshot
-from tracestore.storage.store import Store
 
 _ADDRESS_COLUMNS = 60
 
@@ -23,12 +20,9 @@ _ADDRESS_COLUMNS = 60
 @options.as_json
 @options.allow_incomplete
 @options.storage_options
-def info(
-    path: str, as_json: bool, allow_incomplete: bool, storage_options: dict[str, Any] | None
-) -> None:
+def info(path: str, as_json: bool, **opening: Any) -> None:
     """Show counts, size, lengths, jobs, history and the commonest structures."""
-    folder = open_folder(path, storage_options)
-    summary = summarize(Store([take_snapshot(folder, allow_incomplete=allow_incomplete)]))
+    summary = summarize(options.open_store(path, **opening))
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
@@ -82,9 +76,8 @@ def _job_lines(label: str, job: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield label, f"{job['id']} {job['kind']}{details}"
     if proposal := job["options"].get("proposal"):
         yield "  proposal", str(proposal)
-    # A sort's own metadata is only that of its sources together.
-    for key in () if job["sources"] else ("tags", "metadata"):
-        if job[key]:
+    if not job["sources"]:  # The tags and metadata of a sort only repeat those of its sources.
+        for key in filter(job.get, ("tags", "metadata")):
             yield f"  {key}", json.dumps(job[key], ensure_ascii=False)
     for source in job["sources"]:
         yield from _job_lines("mapped from" if job["kind"] == "map" else "sorted from", source)

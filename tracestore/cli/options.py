@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Defines the flags that several commands share, and builds the objects that they describe."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ import click
 
 from tracestore.cli import console
 from tracestore.jobs.executors.engine import Engine
+from tracestore.storage.fs.opening import open_folder
+from tracestore.storage.manifest.snapshot import take_snapshot
+from tracestore.storage.store import Store
 
 
 class Json(click.ParamType):
+    """The type of a flag whose value is JSON text for a `kind`, which is list or dict."""
+
     name = "json"
 
     def __init__(self, kind: type) -> None:
@@ -42,10 +47,16 @@ scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Das
 
 @contextmanager
 def engine(verb: str, workers: int, scheduler: str | None = None) -> Iterator[Engine]:
-    """What `--workers` and `--scheduler` ask for, with a progress display."""
+    """Yields the engine that `--workers` and `--scheduler` ask for, with a progress display."""
     with ExitStack() as stack:
         client = None if scheduler is None else stack.enter_context(_dask_client()(scheduler))
         yield Engine(workers, client, stack.enter_context(console.progress(verb)))
+
+
+def open_store(path: str, allow_incomplete: bool, storage_options: dict[str, Any] | None) -> Store:
+    """Opens a dataset without importing torch, using the flags of these names."""
+    folder = open_folder(path, storage_options)
+    return Store([take_snapshot(folder, allow_incomplete=allow_incomplete)])
 
 
 def _dask_client() -> Callable[[str], Any]:

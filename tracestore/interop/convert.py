@@ -1,9 +1,9 @@
-"""Recognizes what a source is, and runs its importer."""
+"""Recognizes what kind of source an import was given, and runs the importer for it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ from tracestore.interop import folders
 from tracestore.interop.arrays import formats
 from tracestore.interop.arrays.formats import Format
 from tracestore.interop.arrays.importer import ArrayImporter
-from tracestore.interop.arrays.layout import ArrayRoles
-from tracestore.interop.arrays.text.files import TextOptions
-from tracestore.interop.field_selection import FieldSelection, names
 from tracestore.interop.inputs import Input
+from tracestore.interop.options import ImportOptions
+from tracestore.interop.pyprob.importer import PREFIX, PyprobImporter, recognizes
 from tracestore.interop.webdataset import listing as shards
 from tracestore.interop.webdataset import tar
 from tracestore.interop.webdataset.importer import WebDatasetImporter
@@ -23,7 +22,7 @@ from tracestore.interop.webdataset.listing import Listing
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.importing import run_import
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest import records
 from tracestore.storage.manifest.records import Job
@@ -31,15 +30,6 @@ from tracestore.storage.manifest.snapshot import published_part
 from tracestore.storage.manifest.updating import rescan
 from tracestore.trace.site import CONTROLLED, OBSERVED, parse_site
 
-_FLAGS = {
-    "latents": "--latent",
-    "drop_tags": "--drop-tag",
-    "unnamed_weights": "--unnamed-weights",
-    "groups": "--group",
-    "tags": "--tag",
-    "header": "--no-header",
-    "skip_rows": "--skip-rows",
-}
 _SOURCES = (
     "import takes .npy, .npz, .h5, .hdf5, .zarr, .pt and .parquet files, text tables (.csv, .tsv, "
     ".txt, .dat; also with .gz, .bz2, .xz or .zst), WebDataset shards (.tar, .tar.gz, .tgz), "
@@ -53,59 +43,52 @@ def convert(
     destination: Location,
     *,
     engine: Engine,
-    split: str | None = None,
-    select: str | Iterable[str] = (),
-    rename: Mapping[str, str] | None = None,
-    latents: str | Iterable[str] = (),
-    drop_tags: str | Iterable[str] = (),
-    unnamed_weights: str | None = None,
-    groups: Mapping[str, str | Iterable[str]] | None = None,
-    tags: str | Iterable[str] = (),
-    shared: str | Iterable[str] = (),
     storage_options: Mapping[str, Any] | None = None,
-    **text_options: Any,
+    **given: Any,
 ) -> None:
-    """See `tracestore.import_dataset`."""
-    choice, dropped = (
-        FieldSelection.of(select, rename or {}, latents),
-        names("drop_tags", drop_tags),
-    )
-    roles, text = ArrayRoles.of(choice, groups or {}, tags, shared), TextOptions(**text_options)
-    given = {"split": split is not None, "drop_tags": dropped, **choice.to_json()}
-    given |= {**roles.to_json(), **dict.fromkeys(text.to_json(), True)}
-    given["unnamed_weights"] = unnamed_weights
-    inputs = _inputs(source, local_path(destination), dict(storage_options or {}))
+    """Imports a source into a dataset. `tracestore.import_dataset` describes the arguments."""
+    options, path = ImportOptions(**given), local_path(destination)
+    inputs = _inputs(source, path, dict(storage_options or {}))
     if _is_pyprob(inputs):
-        from tracestore.interop.pyprob.importer import PyprobImporter
-
-        _allow_only(given, "a pyprob dataset", "drop_tags", "unnamed_weights")
-        path = Path(inputs[0].location)
-        files = PyprobImporter(path, drop_tags=sorted(dropped), unnamed_weights=unnamed_weights)
-        files.check_destination(local_path(destination))
-        run_import(files, destination, engine)
-    elif isinstance(found := _recognize(inputs, split), Listing):
-        if found.info is None:
-            _allow_only(given, "shards without an info file", *choice.to_json())
-        _allow_only(given, "WebDataset shards", "split", *choice.to_json())
-        integers = _integer_latents_in(local_path(destination)) if choice.latents else ()
-        run_import(WebDatasetImporter(found, choice, integers), destination, engine, found.total)
+        _import_pyprob(Path(inputs[0].location), path, options, engine)
+    elif isinstance(found := _recognize(inputs, options.split), Listing):
+        _import_shards(found, path, options, engine)
     else:
-        kinds = {format for _, format in found}
-        allowed = [
-            *choice.to_json(),
-            *roles.to_json(),
-            *(text.to_json() if formats.TABLE in kinds else ()),
-        ]
-        _allow_only(given, f"{found[0][1].suffixes[0]} files", *allowed)
-        path = local_path(destination)
-        jobs = rescan(path).jobs if path.is_dir() else []
-        importer = ArrayImporter(found, roles, text, _metadata_of(jobs), _earlier_sources(jobs))
-        _require_still_text(path, importer.text_columns)
-        run_import(importer, destination, engine)
+        _import_arrays(found, path, options, engine)
+
+
+def _import_pyprob(folder: Path, path: Path, options: ImportOptions, engine: Engine) -> None:
+    options.allow_only("a pyprob dataset", "drop_tags", "unnamed_weights")
+    importer = PyprobImporter(folder, options.drop_tags, options.unnamed_weights)
+    importer.check_destination(path)
+    run_import(importer, path, engine)
+
+
+def _import_shards(listing: Listing, path: Path, options: ImportOptions, engine: Engine) -> None:
+    if listing.info is None:
+        options.allow_only("shards without an info file", *options.fields.to_json())
+    options.allow_only("WebDataset shards", "split", *options.fields.to_json())
+    integers = _integer_latents_in(path) if options.fields.latents else ()
+    run_import(WebDatasetImporter(listing, options.fields, integers), path, engine, listing.total)
+
+
+def _import_arrays(files: _Files, path: Path, options: ImportOptions, engine: Engine) -> None:
+    allowed = [*options.fields.to_json(), *options.for_arrays()]
+    if any(format is formats.TABLE for _, format in files):
+        allowed += options.text.to_json()
+    options.allow_only(f"{files[0][1].suffixes[0]} files", *allowed)
+    jobs = rescan(path).jobs if path.is_dir() else []
+    importer = ArrayImporter(files, options, _metadata_of(jobs), _earlier_sources(jobs))
+    _require_still_text(path, importer.text_columns)
+    run_import(importer, path, engine)
 
 
 def _require_still_text(path: Path, columns: set[str]) -> None:
-    """A column without values is NaN. If it gains text, its old rows would pass for new ones."""
+    """Raises if a column of text was stored as numbers by an earlier import into `path`.
+
+    An empty column is imported as NaN. If it later gains text, its old rows would look new, and
+    would be imported twice.
+    """
     if not columns or not path.is_dir():
         return
     found = lifecycle.prepare(path)
@@ -119,12 +102,16 @@ def _require_still_text(path: Path, columns: set[str]) -> None:
 
 
 def _metadata_of(jobs: list[Job]) -> dict[str, Any]:
+    """Returns the merged metadata of the finished jobs."""
     finished = (job for job in jobs if job.shelves is not None)
     return {key: value for job in finished for key, value in job.plan.metadata.items()}
 
 
 def _earlier_sources(jobs: list[Job]) -> set[str]:
-    """The sources of the imports that an earlier release began, whose plans list no files."""
+    """Returns the digests of the array sources that an earlier release began to import.
+
+    The plans of such imports list no files.
+    """
     imports = (job.plan.options for job in jobs if job.plan.kind == "import")
     arrays = (each for each in imports if each.get("format") not in ("pyprob", "webdataset"))
     return {str(each.get("source")) for each in arrays if "files" not in each}
@@ -145,6 +132,7 @@ def _integer_latents_in(path: Path) -> set[str]:
 def _inputs(
     source: Location | Sequence[Location], destination: Path, storage_options: dict[str, Any]
 ) -> list[Input]:
+    """Expands the source's patterns. Raises if a local file is missing or is the destination."""
     patterns = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not patterns:
         raise ValueError("no source was given")
@@ -159,19 +147,11 @@ def _inputs(
     return inputs
 
 
-def _allow_only(given: Mapping[str, Any], what: str, *allowed: str) -> None:
-    for option in given:
-        if given[option] and option not in allowed:
-            flag = _FLAGS.get(option, f"--{option}")
-            raise ValueError(f"{option} ({flag}) doesn't apply to {what}")
-
-
 def _is_pyprob(inputs: list[Input]) -> bool:
+    """Returns whether the source is a pyprob folder, which must be the only source."""
     first = inputs[0]
     if first.is_remote or _kind(first):
         return False
-    from tracestore.interop.pyprob.importer import PREFIX, recognizes
-
     if first.name.startswith(PREFIX) and first.is_file():
         raise ValueError(f"{first} is a file of a pyprob dataset; name its folder")
     if not recognizes(Path(first.location)):
@@ -182,7 +162,7 @@ def _is_pyprob(inputs: list[Input]) -> bool:
 
 
 def _kind(file: Input) -> str | None:
-    """Returns the kind of input that a name shows, or None for a folder that isn't a zarr store."""
+    """Returns "arrays", "shard" or "info" by a file's name, or None for anything else."""
     if formats.format_of(file):
         return "arrays"
     if file.is_remote or not os.path.isdir(file.location):
@@ -197,8 +177,10 @@ def _with_formats(files: list[Input]) -> _Files:
 
 
 def _arrays_in(folder: Input, files: list[Input]) -> _Files:
-    """Returns a folder's files of one format. It prefers .npz files, and takes text last, since
-    text files are often notes."""
+    """Returns the array files to import from a folder, which are all of one format.
+
+    It prefers .npz files, and takes text files last, since those are often notes.
+    """
     every = _with_formats(files)
     kinds = {format for _, format in every}
     kinds = kinds & {formats.NPZ} or kinds - {formats.TABLE} or kinds
@@ -212,7 +194,7 @@ def _arrays_in(folder: Input, files: list[Input]) -> _Files:
 
 
 def _recognize(inputs: list[Input], split: str | None) -> Listing | _Files:
-    """A listing of shards, or the files of arrays and tables."""
+    """Returns the listing of a source's shards, or else its array files with their formats."""
     kinds = {_kind(file): file for file in inputs}
     if kinds.keys() == {"shard"}:
         return shards.of_files(inputs)

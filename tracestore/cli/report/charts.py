@@ -1,4 +1,4 @@
-"""The two charts, as SVG. They hold only numbers, so nothing here needs escaping."""
+"""Draws the report's two charts as SVG. They hold only numbers, so nothing needs escaping."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ _WIDTH, _HEIGHT = 520, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 504, 10, 190
 _MOST_BARS, _MOST_POINTS = 72, 300
 
-#: Where each tick is, from 0 to 1 along its axis, and its label.
+#: The position of each tick, from 0 to 1 along its axis, and its label.
 Ticks = list[tuple[float, str]]
 
 
 def length_chart(lengths: np.ndarray, counts: np.ndarray) -> str:
-    """The share of traces at each controlled length."""
+    """Returns a bar chart of the share of traces at each length."""
     low, span = int(lengths.min()), int(np.ptp(lengths)) + 1
     each = math.ceil(span / _MOST_BARS)
     shares = np.bincount((lengths - low) // each, counts) / counts.sum()
-    margin = (
-        max(9 - len(shares), 0) / 2
-    )  # Or a single length would be one bar as wide as the chart.
+    # Without a margin, a single length would be one bar as wide as the chart.
+    margin = max(9 - len(shares), 0) / 2
     slots = len(shares) + 2 * margin
     step = _round_step(shares.max() / 4)
     top = math.ceil(shares.max() / step - 1e-9) * step
@@ -44,7 +43,7 @@ def length_chart(lengths: np.ndarray, counts: np.ndarray) -> str:
 
 
 def rank_chart(counts: np.ndarray) -> str:
-    """The share of traces of each structure, commonest first, on logarithmic axes."""
+    """Returns a log-log chart of each structure's share of the traces, commonest first."""
     ranks = np.unique(np.rint(np.geomspace(1, len(counts), _MOST_POINTS)).astype(np.int64))
     shares = counts[ranks - 1] / counts.sum()
     wide = max(math.ceil(math.log10(len(counts))), 1)
@@ -68,11 +67,13 @@ def rank_chart(counts: np.ndarray) -> str:
 
 
 def percent(share: float) -> str:
+    """Formats a share as a percentage with two or three significant digits."""
     digits = np.format_float_positional(100 * share, 2 + (share >= 0.1), False, False, "-")
     return f"{digits}%"
 
 
 def _round_step(least: float) -> float:
+    """Returns the smallest number of the series 1, 2, 5, 10, ... that is at least `least`."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 
@@ -86,6 +87,7 @@ def _y(share: float) -> float:
 
 
 def _frame(marks: str, across: Ticks, up: Ticks, caption: str) -> str:
+    """Returns a chart's SVG: the grid, the ticks' labels and the caption, around its `marks`."""
     parts = [
         f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{_y(at):.1f}" y2="{_y(at):.1f}"/>'
         f'<text x="{_LEFT - 6}" y="{_y(at) + 4:.1f}" text-anchor="end">{label}</text>'

@@ -1,4 +1,4 @@
-"""Puts the findings into words and onto the page."""
+"""Turns the report's findings into an HTML page."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tracestore.cli.report.charts import length_chart, percent, rank_chart
 from tracestore.cli.report.forecast import BatchQuality, Forecast
 from tracestore.cli.report.inspection import Inspection
 from tracestore.cli.report.markup import Html, element, join, meter, table
+from tracestore.messages import counted, listed
 from tracestore.storage.columnar import columns
 from tracestore.storage.store import Store
 from tracestore.trace.site import CONTROLLED
@@ -37,9 +38,10 @@ _LONGEST_NOTE, _MOST_NOTES = 2000, 50
 
 
 def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -> str:
-    """The page. A dataset without traces has no findings."""
+    """Returns the page's HTML. `findings` is None for a dataset without traces."""
     size = sum(shelf.entry.size for shelf in store.shelves)
-    name = store.location.rstrip("/").rpartition("/")[2]  # A report gets shared, so no path.
+    # A report gets shared, so it shows the folder's name without its path.
+    name = store.location.rstrip("/").rpartition("/")[2]
     gaps = store.snapshots[0].missing[:_MOST_NOTES]
     parts = [element("p", gap.replace(store.location, name), style="warning") for gap in gaps]
     parts.append(_tiles(store, size, findings[0] if findings else None))
@@ -65,10 +67,11 @@ def render(store: Store, findings: tuple[Census, Forecast, Inspection] | None) -
 
 
 def _tiles(store: Store, size: int, census: Census | None) -> Html:
+    """Returns the row of headline figures at the top of the page."""
     controlled = len({site.address for site in store.site_table.sites if site.kind == CONTROLLED})
     tiles = [
         (f"{store.count:,}", "traces", "sorted" if store.is_sorted else "not sorted"),
-        (size_text(size), "on disk", _counted(len(store.shelves), "shelf", "shelves")),
+        (size_text(size), "on disk", counted(len(store.shelves), "shelf", "shelves")),
         (f"{len(store.site_table.addresses):,}", "addresses", f"{controlled:,} controlled"),
     ]
     if census:
@@ -87,18 +90,20 @@ def _tiles(store: Store, size: int, census: Census | None) -> Html:
 
 
 def _lengths(census: Census) -> Html:
+    """Returns the card on the traces' lengths."""
     places = np.array([0.5, 0.9, 0.99]) * census.seen
     half, most, nearly_all = census.lengths[np.cumsum(census.counts).searchsorted(places)]
     return _card(
         "Lengths",
         _basis(census.seen, census.total),
-        f"Half of the traces make at most {_counted(half, 'controlled choice')}, "
+        f"Half of the traces make at most {counted(half, 'controlled choice')}, "
         f"90% at most {most:,} and 99% at most {nearly_all:,}.",
         Html(length_chart(census.lengths, census.counts)),
     )
 
 
 def _structures(census: Census) -> Html:
+    """Returns the card on how the traces are spread over structures."""
     keys, counts = census.ranking
     half, most = np.cumsum(counts).searchsorted(np.array([0.5, 0.9]) * census.seen) + 1
     alone, among = np.count_nonzero(counts == 1) / census.seen, "" if census.exact else " sampled"
@@ -110,7 +115,7 @@ def _structures(census: Census) -> Html:
     return _card(
         "Structures",
         _basis(census.seen, census.total),
-        f"Half of the{among} traces fall in {_counted(half, 'structure')} and 90% in {most:,}; "
+        f"Half of the{among} traces fall in {counted(half, 'structure')} and 90% in {most:,}; "
         f"{percent(alone)} have one of their own.",
         Html(rank_chart(counts)),
         element("details", element("summary", "The commonest"), commonest),
@@ -118,6 +123,7 @@ def _structures(census: Census) -> Html:
 
 
 def _bytes(count: int, size: int, found: Inspection) -> Html:
+    """Returns the card on what each field takes on disk."""
     fields = [
         (stored / found.seen, _FIELDS.get(column) or _large_field(found.large[column]))
         for column, stored in found.stored.items()
@@ -139,19 +145,19 @@ def _bytes(count: int, size: int, found: Inspection) -> Html:
 
 
 def _large_field(addresses: set[str]) -> str:
-    first = min(addresses)
-    more = f" and {len(addresses) - 1:,} more" if len(addresses) > 1 else ""
-    return f"observation {first if len(first) <= 40 else '…' + first[-39:]}{more}"
+    ends = [each if len(each) <= 40 else "…" + each[-39:] for each in sorted(addresses)]
+    return f"observation {listed(ends, 1)}"
 
 
 def _batches(census: Census, batches: Forecast) -> Html:
+    """Returns the card on the predicted batches."""
     chosen = batches.chosen
     setting = chosen.setting
     bound = "about" if census.exact or census.is_sorted else "at most about"
     order = f"mix {setting.mix:,}" if setting.mix else "the default shuffle"
     words = (
         f"With batch size {setting.batch_size:,}, {order} and "
-        f"{_counted(setting.world_size, 'rank')}, an epoch has {_counted(chosen.steps, 'step')}. "
+        f"{counted(setting.world_size, 'rank')}, an epoch has {counted(chosen.steps, 'step')}. "
         f"A batch has {bound} {chosen.sub_batches:,.1f} sub-batches. Imbalance is how many more "
         "choices the busiest rank gets in a step than the mean. Only the default shuffles the "
         "traces of a structure; with a mix, a batch is that many runs of neighbours."
@@ -183,6 +189,7 @@ def _option_text(value: int | None) -> str:
 
 
 def _addresses(count: int, found: Inspection) -> Html:
+    """Returns the card with the table of addresses, which the page's script fills."""
     return _card(
         "Addresses",
         _basis(found.seen, count),
@@ -194,6 +201,7 @@ def _addresses(count: int, found: Inspection) -> Html:
 
 
 def _origin(store: Store) -> Html:
+    """Returns the card on the dataset's jobs and metadata."""
     [snapshot] = store.snapshots
     notes = [(f"{job.plan.kind} {job.plan.id}", job.plan.shown) for job in snapshot.jobs]
     items = []
@@ -205,7 +213,7 @@ def _origin(store: Store) -> Html:
         if len(group) > _MOST_NOTES:
             more = f"{len(group) - _MOST_NOTES:,} more; `tracestore info` lists them"
             items += [element("dt", "…"), element("dd", more)]
-    words = f"{_counted(len(snapshot.failures), 'run')} of the model raised and had to be redrawn."
+    words = f"{counted(len(snapshot.failures), 'run')} of the model raised and had to be redrawn."
     words = words if snapshot.failures else ""
     return _card("Jobs and metadata", Html(), words, element("dl", *items), style="wide")
 
@@ -216,13 +224,10 @@ def _card(title: str, basis: Html, words: str, *content: Html, style: str = "") 
 
 
 def _basis(seen: int, total: int) -> Html:
+    """Returns the label that says whether a card describes all traces or a sample."""
     if seen == total:
         return element("span", "all traces", style="basis")
     return element("span", f"estimated from {seen:,} traces", style="basis estimated")
-
-
-def _counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _asset(name: str) -> str:
@@ -230,4 +235,5 @@ def _asset(name: str) -> str:
 
 
 def _digest(text: str) -> str:
+    """Returns the hash by which the page's content security policy allows a style or script."""
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

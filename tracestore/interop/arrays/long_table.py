@@ -1,4 +1,4 @@
-"""Any traces as a table with a row for each variable of each trace."""
+"""Exports traces of any structures as a table with a row for each variable of each trace."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracestore.interop import stored_forms
+from tracestore.interop import variable_arrays
 from tracestore.interop.arrays.exported import ID, WEIGHT
 from tracestore.interop.arrays.parquet import arrow
 from tracestore.jobs.executors.engine import advance
@@ -15,11 +15,12 @@ from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import Site
 
+#: From this size on, a float64 can't hold every integer.
 _EXACT = 2**53
 
 
 def columns(batch: Batch) -> dict[str, Any]:
-    """The rows are in the order of the traces, and of execution within each."""
+    """Returns a batch's columns of the table. Rows are in order of trace, then of execution."""
     pa, variables = arrow(), batch._decoder.variables
     site_table = variables.site_table
     shown = np.flatnonzero(site_table.visible[variables.sites])
@@ -68,12 +69,13 @@ def _schema() -> Any:
 
 
 def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
+    """Returns the value and parameter columns of the variables `own`, which have `site`'s forms."""
     pa, schema = arrow(), _schema()
     cells = {field.name: pa.nulls(len(own), field.type) for field in schema}
     if site.value == forms.JSON:
         cells["json"] = [variables.contents(variable)[1].decode() for variable in own]
     else:
-        array = stored_forms.to_array(site.value, variables.values(own, site))
+        array = variable_arrays.to_array(site.value, variables.values(own, site))
         floats = _floats(array)
         if array.ndim == 1 and array.dtype.kind != "c":
             cells["value"] = floats[:, 0]
@@ -81,10 +83,10 @@ def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
             cells["elements"] = _lists(floats.reshape(-1), np.full(len(own), floats.shape[1]))
         if array.dtype.kind in "iu" and (rounded := (np.abs(floats) >= _EXACT).any(axis=1)).any():
             cells["json"] = [str(v.tolist()) if r else None for v, r in zip(array, rounded)]
-    if arrays := stored_forms.parameter_arrays(variables, own, site):
+    if arrays := variable_arrays.read_parameters(variables, own, site):
         matrices = list(map(_floats, arrays))
         sizes = np.tile([matrix.shape[1] for matrix in matrices], len(own))
-        paths = pa.array([path for path, _, _ in stored_forms.parameters(site)])
+        paths = pa.array([path for path, _ in variable_arrays.parameters(site)])
         cells["parameters"] = pa.MapArray.from_arrays(
             pa.array(np.arange(len(own) + 1) * len(arrays), pa.int32()),
             paths.take(np.tile(np.arange(len(arrays)), len(own))),
@@ -94,7 +96,7 @@ def _numbers(variables: VariableIndex, own: np.ndarray, site: Site) -> Any:
 
 
 def _floats(array: np.ndarray) -> np.ndarray:
-    """A [rows, elements] matrix, in which a complex number is two elements."""
+    """Returns an array as a [rows, elements] float64 matrix. A complex number is two elements."""
     with np.errstate(invalid="ignore"):
         flat = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).reshape(-1)
     flat = flat.view(np.float64)

@@ -1,23 +1,31 @@
-"""Converts a folder of pyprob's files, without pyprob."""
+"""Imports a folder of pyprob's trace files, without importing pyprob."""
 
 from __future__ import annotations
 
 import shlex
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from tracestore.errors import CorruptDatasetError, JobConflictError, UnstorableError
-from tracestore.interop.pyprob.copies import WEIGHT_TAG, require_new
+import torch
+
+from tracestore.damage import reporting_damage
+from tracestore.errors import (
+    CorruptDatasetError,
+    JobConflictError,
+    TraceStoreError,
+    UnstorableError,
+)
 from tracestore.interop.pyprob.listing import PREFIX, SourceFile, list_files
 from tracestore.interop.pyprob.pickles import PickleLoader, plain
 from tracestore.interop.pyprob.pruned import WeightSurvey, doubtful_variables, unnamed_weight
-from tracestore.interop.pyprob.shelves import blaming, damaged, open_shelf
+from tracestore.interop.pyprob.shelves import open_shelf
 from tracestore.interop.pyprob.traces import UnstorableTagError, convert, convert_result
 from tracestore.jobs.importing import Start, pack_runs
+from tracestore.loading.dataset import OfflineDataset
 from tracestore.simulate.runner import warn_of_unknown_families
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar.rows import Rows
@@ -29,33 +37,36 @@ from tracestore.trace.variable import from_bytes
 
 #: A larger file is cut into parts, so that workers can share it and less is lost to a kill.
 _PART_TRACES = 50_000
-#: So many traces, from all over the source, show what its weights are and whether it is a copy.
+#: This many traces, spread over the source, are read first to see what their weights contain and
+#: whether the destination already has them.
 _SURVEYED_TRACES = 128
-#: The option that says what the weights hold besides the inflation of controlled choices.
+#: The key of the job's option that says what the weights contain besides prior inflation of
+#: controlled choices.
 _OTHER_WEIGHTS = "other weights"
+#: The tag that keeps pyprob's own log weight of a trace, which includes the likelihood.
+WEIGHT_TAG = "pyprob_log_weight"
 _WEIGHT_SITE = make_site(WEIGHT_TAG, WEIGHT_TAG, TAG, ("number", "float64", ()), None, ())
 
 
 def recognizes(path: Location) -> bool:
+    """Returns whether a path is a local folder with pyprob's trace files."""
     return not is_url(str(path)) and any(local_path(path).glob(PREFIX + "*"))
 
 
 class PyprobImporter:
-    """
+    """Imports a pyprob dataset. It implements `jobs.importing.Importer`.
+
     Args:
-        drop_tags: The names of tags to leave out wherever they hold what can't be stored.
-        unnamed_weights: "keep" or "drop", for the weights of variables that pruning removed.
+        path: The folder of `pyprob_traces_*` files.
+        drop_tags: The names of the tags to leave out wherever their value can't be stored.
+        unnamed_weights: Whether to "keep" or "drop" the weights of the variables that pruning
+            removed. With None, a trace that has such weights is an error.
     """
 
     def __init__(
-        self, path: Location, *, drop_tags: Iterable[str] = (), unnamed_weights: str | None = None
+        self, path: Location, drop_tags: Collection[str] = (), unnamed_weights: str | None = None
     ) -> None:
-        if unnamed_weights not in (None, "keep", "drop"):
-            raise ValueError(f"unnamed_weights must be 'keep' or 'drop', not {unnamed_weights!r}")
-        self._unnamed_weights = unnamed_weights
-        self._drop_tags = frozenset(drop_tags)
-        if isinstance(drop_tags, str) or not all(isinstance(n, str) for n in self._drop_tags):
-            raise TypeError(f"drop_tags must be a list of names, not {drop_tags!r}")
+        self._drop_tags, self._unnamed_weights = drop_tags, unnamed_weights
         self._folder = local_path(path)
         self._files = files = list_files(self._folder)
         self._parts = [
@@ -75,7 +86,7 @@ class PyprobImporter:
         self.counts: list[int | None] = [len(indices) for _, indices in self._parts]
 
     def check_destination(self, destination: Path) -> None:
-        """Raises if it holds this source's traces from a copy, or traces with lesser weights."""
+        """Raises if the destination has a copy of these traces, or has incomplete weights."""
         jobs = scan_folder(LocalFolder(destination)).jobs if destination.is_dir() else ()
         earlier = [job.plan.options for job in jobs if job.plan.options.get("format") == "pyprob"]
         if self.options[_OTHER_WEIGHTS] and any(_OTHER_WEIGHTS not in each for each in earlier):
@@ -88,7 +99,7 @@ class PyprobImporter:
             for source, file in self._sample():
                 with suppress(Exception):  # The import itself reports it.
                     sample.append((self._convert(source, ()), file.origin))
-            require_new(sample, self._folder, destination)
+            _require_new(sample, self._folder, destination)
 
     def start(self, part: int) -> Start:
         file, indices = self._parts[part]
@@ -113,8 +124,8 @@ class PyprobImporter:
         path, loader = self._folder / file.name, PickleLoader()
         with (
             suppress(CorruptDatasetError, UnstorableError),
-            blaming(path),
             open_shelf(path) as fetch,
+            reporting_damage(path, Exception),
         ):
             for index in indices:
                 source = loader.loads(fetch(str(index)) or b"")
@@ -124,14 +135,15 @@ class PyprobImporter:
     def _traces(
         self, file: SourceFile, indices: range
     ) -> Iterator[tuple[Trace, tuple[int, int, None]]]:
+        """Yields some traces of a file, each with the parts of its id."""
         path, loader = self._folder / file.name, PickleLoader()
         inflated, surveyed = set(self._survey.inflated), {*self._survey.certain}
-        with blaming(path), open_shelf(path) as fetch:
+        with open_shelf(path) as fetch:
             for index in indices:
-                try:
+                with reporting_damage(f"trace {index} of {path}", Exception):
                     stored = fetch(str(index))
                     if stored is None:
-                        raise LookupError("it is missing")
+                        raise ValueError("it is missing")
                     source = loader.loads(stored)
                     if rare := {name for name, _ in doubtful_variables(source)} - surveyed:
                         own = WeightSurvey(self._readable(file, range(index, indices.stop)), rare)
@@ -139,19 +151,18 @@ class PyprobImporter:
                         inflated |= rare & own.inflated
                         surveyed |= rare
                     trace = self._convert(source, inflated)
-                except UnstorableTagError as error:
-                    raise UnstorableError(
-                        f"trace {index} of {path}: {error}. To import without it, add "
-                        f"--drop-tag {shlex.quote(error.args[1])} (in Python, drop_tags)"
-                    ) from None
-                except UnstorableError as error:
-                    raise UnstorableError(f"trace {index} of {path}: {error}") from None
-                except Exception as error:
-                    raise damaged(f"trace {index} of {path}", error) from error
                 yield trace, (file.origin, index, None)
 
     def _convert(self, source: Any, inflated: Collection[str]) -> Trace:
-        variables, weight = convert(source, False, self._drop_tags, inflated)
+        """Converts one of pyprob's traces. `inflated` names its inflated, uncontrolled choices."""
+        try:
+            variables, weight = convert(source, False, self._drop_tags, inflated)
+            result = convert_result(source, self._drop_tags)
+        except UnstorableTagError as error:
+            raise UnstorableError(
+                f"{error}. To import without it, add --drop-tag {shlex.quote(error.args[1])} "
+                "(in Python, drop_tags)"
+            ) from None
         if self._unnamed_weights != "drop" and (unnamed := unnamed_weight(source)):
             if self._unnamed_weights is None:
                 raise UnstorableError(
@@ -165,4 +176,36 @@ class PyprobImporter:
         # pyprob's weight includes the likelihood, which can't be derived later.
         own_weight = struct.pack("<d", float(plain(source.log_importance_weight)))
         variables.append(from_bytes(_WEIGHT_SITE, own_weight, b"", b""))
-        return Trace(variables + convert_result(source, self._drop_tags), weight)
+        return Trace(variables + result, weight)
+
+
+def _require_new(sample: Sequence[tuple[Trace, int]], source: Path, destination: Path) -> None:
+    """Raises if the destination already has some of a source's traces under other ids.
+
+    pyprob's traces have no ids, so a sorted copy can be recognized only by its values. `sample`
+    holds traces of the source, each with the origin of its id.
+    """
+    origins = {_key(trace): origin for trace, origin in sample if _cannot_recur(trace)}
+    weights, found = {trace[WEIGHT_TAG] for trace, _ in sample}, []
+    with suppress(TraceStoreError):  # The import may be about to finish or restore the dataset.
+        if origins and WEIGHT_TAG in (held := OfflineDataset(destination)).addresses:
+            found = list(held.filter(where={WEIGHT_TAG: lambda weight: float(weight) in weights}))
+    for trace in found:
+        origin = origins.get(_key(trace))
+        if origin is not None and not str(trace.id).startswith(f"{origin:016x}"):
+            raise JobConflictError(
+                f"{destination} already holds traces of {source} from other files, so one of them "
+                "is a sorted copy of the other, or pyprob made both with one seed. Import only "
+                "one of the two, or import into another folder"
+            )
+
+
+def _key(trace: Trace) -> tuple[object, ...]:
+    return trace.variables_controlled, trace[WEIGHT_TAG]
+
+
+def _cannot_recur(trace: Trace) -> bool:
+    """Returns whether a trace has enough non-integer values that no other run would repeat it."""
+    values = (each.value for each in trace.variables if each.kind in ("controlled", "observed"))
+    floats = (each for each in values if torch.is_tensor(each) and each.is_floating_point())
+    return sum(int((each != each.round()).sum()) for each in floats) >= 2

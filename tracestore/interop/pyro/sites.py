@@ -1,4 +1,4 @@
-"""A sample site of Pyro as a variable, and back.
+"""Converts Pyro's sample sites to variables, and stored traces back to Pyro's traces.
 
 What a variable has no field for goes into its notes: "scale", "mask", "log_prob", and under "pyro"
 the settings `role`, `plates`, `infer`, `event_dim`, `size` and `subsample_size`. Defaults are left
@@ -12,6 +12,7 @@ from typing import Any
 
 import pyro.distributions as pd
 import torch
+from pyro import poutine
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.subsample_messenger import _Subsample
 
@@ -19,6 +20,7 @@ from tracestore.errors import UnknownFamilyError
 from tracestore.interop.pyro.families import to_pyro
 from tracestore.trace.distributions.equivalents import to_stored
 from tracestore.trace.site import CONTROLLED, OBSERVED, TAG, UNCONTROLLED
+from tracestore.trace.trace import Trace
 from tracestore.trace.variable import Variable
 
 PLATE, FACTOR, DETERMINISTIC = "plate", "factor", "deterministic"
@@ -26,7 +28,7 @@ _KINDS = {PLATE: UNCONTROLLED, FACTOR: TAG, DETERMINISTIC: TAG}
 
 
 def role_of(message: Any) -> str:
-    """PLATE, FACTOR, DETERMINISTIC, OBSERVED or CONTROLLED."""
+    """Returns the role of a sample site: PLATE, FACTOR, DETERMINISTIC, OBSERVED or CONTROLLED."""
     infer = message["infer"]
     if isinstance(message["fn"], _Subsample):
         return PLATE
@@ -38,7 +40,7 @@ def role_of(message: Any) -> str:
 
 
 def unmask(message: Any) -> tuple[Any, Any]:
-    """The distribution under any `.mask(...)`, and those masks joined with the site's."""
+    """Returns a site's distribution without any `.mask(...)`, and all its masks combined."""
     distribution, mask = message["fn"], message["mask"]
     while type(distribution) is pd.MaskedDistribution:
         mask = distribution._mask if mask is None else distribution._mask & mask
@@ -47,6 +49,7 @@ def unmask(message: Any) -> tuple[Any, Any]:
 
 
 def to_variable(message: Any, address: str, prune: bool) -> Variable:
+    """Returns the variable for a finished sample site. `prune` keeps only what training needs."""
     role, value, (fn, mask) = role_of(message), message["value"], unmask(message)
     notes: dict[str, Any] = {} if mask is None else {"mask": mask}
     if isinstance(message["scale"], torch.Tensor) or message["scale"] != 1:
@@ -66,7 +69,7 @@ def to_variable(message: Any, address: str, prune: bool) -> Variable:
         settings.update(size=_whole(fn.size), subsample_size=_whole(fn.subsample_size))
         value = torch.as_tensor(value)
         if len(value) == fn.size and torch.equal(value.cpu(), torch.arange(len(value))):
-            value = value[:0]  # Stands for the whole plate, which would take 8 bytes an index.
+            value = value[:0]  # An empty value means the whole plate, and saves 8 bytes an index.
     elif role == FACTOR:
         value = fn.log_factor
     elif role != DETERMINISTIC and hasattr(fn, "log_prob"):
@@ -81,8 +84,38 @@ def to_variable(message: Any, address: str, prune: bool) -> Variable:
     return Variable(address, value, distribution, kind=kind, name=message["name"], notes=notes)
 
 
-def to_site(variable: Variable, name: str) -> dict[str, Any] | None:
-    """The site as `poutine.trace(poutine.uncondition(model))` has it; None for a tag or result."""
+def to_pyro_trace(trace: Trace) -> poutine.Trace:
+    """Converts a stored trace of a Pyro model to a `pyro.poutine.Trace`.
+
+    The result is what `poutine.trace(poutine.uncondition(model))` would have recorded, without the
+    params and the model's arguments. `poutine.replay` accepts it. If the trace wasn't pruned, its
+    `log_prob_sum()` is that of the run.
+
+    Args:
+        trace: A `tracestore.Trace`, such as `dataset[0]` or an item of `batch.traces`.
+
+    Returns:
+        A Pyro trace whose sites have their own names and shapes. If a name is repeated, the later
+            sites are named by their addresses, such as "z#2".
+    """
+    if not isinstance(trace, Trace):
+        raise TypeError(
+            f"expected a tracestore.Trace, not a {type(trace).__name__}; "
+            "take one from dataset[index] or batch.traces"
+        )
+    converted = poutine.Trace()
+    for variable in trace.variables:
+        name = variable.name
+        if name is None or name in converted:
+            name = variable.address
+        if (site := _to_site(variable, name)) is not None:
+            converted.add_node(name, **site)
+    converted.add_node("_RETURN", name="_RETURN", type="return", value=trace.result)
+    return converted
+
+
+def _to_site(variable: Variable, name: str) -> dict[str, Any] | None:
+    """Returns the node of a Pyro trace for a variable, or None for a plain tag or the result."""
     notes, value = variable.notes, variable.value
     settings = notes.get("pyro", {})
     role, event_dim = settings.get("role", variable.kind), settings.get("event_dim", 0)
@@ -110,7 +143,7 @@ def to_site(variable: Variable, name: str) -> dict[str, Any] | None:
         "type": "sample",
         "name": name,
         "fn": fn,
-        "is_observed": False,  # Or replay would refuse to give the value to the site.
+        "is_observed": False,  # Otherwise replay would refuse to give the site its value.
         "args": (),
         "kwargs": {},
         "value": value,
@@ -125,8 +158,10 @@ def to_site(variable: Variable, name: str) -> dict[str, Any] | None:
 
 
 class _Unstored(pd.TorchDistribution):
-    """Stands in for a distribution that was pruned or has no codec. It knows the shapes, and in an
-    unpruned trace the log-probability of the stored value."""
+    """Stands in for a distribution that was pruned or has no codec.
+
+    It has the right shapes, and in an unpruned trace it can score the stored value.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
@@ -159,5 +194,5 @@ class _Unstored(pd.TorchDistribution):
 
 
 def _whole(number: Any) -> int | None:
-    """A plate's size may be a tensor that the model drew."""
+    """Converts a plate's size to an int, since it may be a tensor that the model drew."""
     return None if number is None else int(number)

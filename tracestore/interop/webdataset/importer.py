@@ -1,4 +1,4 @@
-"""Importing shards: each one becomes a shelf."""
+"""Imports WebDataset shards. Each shard becomes one shelf."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import CorruptDatasetError, TraceStoreError
-from tracestore.interop import npy
-from tracestore.interop.field_selection import FieldSelection
 from tracestore.interop.inputs import digests_of
+from tracestore.interop.options import FieldSelection
 from tracestore.interop.webdataset import foreign, native, tar
 from tracestore.interop.webdataset.listing import Listing, Shard
 from tracestore.interop.webdataset.tar import Sample
@@ -21,21 +21,25 @@ from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.trace import Trace
 
-#: A name in an option has to occur among so many samples, or it is taken for a mistake.
+#: A name in an option must occur within this many samples, or it is taken for a mistake.
 _PREVIEW = 10_000
 _OPENING_THREADS = 8
 
 
 class WebDatasetImporter:
-    """Every shard is opened, and the options are tried out, before anything is written.
+    """Imports the shards of a listing. It implements `jobs.importing.FileImporter`.
+
+    The constructor opens every shard and tries the options on the first samples, so mistakes are
+    found before anything is written.
 
     Args:
-        integers: The latents that the destination holds as int64, which they then remain.
+        fields: The user's choice of members, names and latents.
+        integers: The addresses of the latents that the destination already holds as int64.
     """
 
-    def __init__(self, listing: Listing, choice: FieldSelection, integers: Collection[str]) -> None:
+    def __init__(self, listing: Listing, fields: FieldSelection, integers: Collection[str]) -> None:
         self._integers = integers
-        self._shards, self._info, self._choice = listing.shards, listing.info, choice
+        self._shards, self._info, self._fields = listing.shards, listing.info, fields
         archives = Counter(file for shard in self._shards for file in shard.archives.values())
         [(file, times)] = archives.most_common(1)
         if times > 1:
@@ -53,7 +57,7 @@ class WebDatasetImporter:
                 self._digests[part] = checksummed_json.digest([digest, checksum])
             taken.add(digest)
         self.source = checksummed_json.digest(self._digests)
-        self.options: dict[str, Any] = {"format": "webdataset", **choice.to_json()}
+        self.options: dict[str, Any] = {"format": "webdataset", **fields.to_json()}
         self.metadata = listing.metadata
         self.counts = [shard.length for shard in self._shards]
         self._preview()
@@ -76,9 +80,10 @@ class WebDatasetImporter:
         return pack_runs(self._identified(part))
 
     def _identified(self, part: int) -> Iterator[tuple[Trace, tuple[int, int, int | None]]]:
+        """Yields each trace of a shard with the parts of its id. An exported id is kept."""
         origin = int(checksummed_json.digest([self._digests[part], self.options]), 16)
         traces = self._traces(
-            self._shards[part], foreign.SampleDecoder(self._choice, self._integers)
+            self._shards[part], foreign.SampleDecoder(self._fields, self._integers)
         )
         return (
             (trace, (origin, row, None) if trace.id is None else columns.parse_id(trace.id))
@@ -86,34 +91,33 @@ class WebDatasetImporter:
         )
 
     def _preview(self) -> None:
-        choice, decoder, count = (
-            self._choice,
-            foreign.SampleDecoder(self._choice, self._integers),
-            0,
-        )
+        """Decodes samples until every name in the options has occurred, or else raises."""
+        fields, count = self._fields, 0
+        decoder = foreign.SampleDecoder(fields, self._integers)
         for _ in (trace for shard in self._shards for trace in self._traces(shard, decoder)):
-            if (count := count + 1) == _PREVIEW or not choice.unmatched(decoder.kept):
+            if (count := count + 1) == _PREVIEW or not fields.unmatched(decoder.kept):
                 break
         if not count:
             raise TraceStoreError(
                 "the shards hold no samples; the members of one are named KEY.TYPE, as in 001.npy"
             )
-        choice.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
+        fields.require_matches(decoder.kept, decoder.present, f"the first {count:,} samples have")
 
     def _traces(self, shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Trace]:
-        choice, count, where = self._choice, 0, _where(shard)
+        """Yields a shard's traces, and raises if their number isn't what the info file says."""
+        fields, count, where = self._fields, 0, _where(shard)
         for sample in _samples(shard, decoder):
             count += 1
-            if choice.select or native.RECORD not in sample.members:
-                with npy.blaming(where):
+            if fields.select or native.RECORD not in sample.members:
+                with reporting_damage(where):
                     trace = decoder.decode(sample)
-            elif choice.rename or choice.latents:
+            elif fields.rename or fields.latents:
                 raise ValueError(
                     f"{where} was exported by tracestore, and its traces come back as they were; "
                     "rename and latents apply only to members named with select (--select)"
                 )
             else:
-                with npy.blaming(f"{where}: the sample {sample.key}"):
+                with reporting_damage(f"{where}: the sample {sample.key}"):
                     trace = native.decode(sample.members)
                     columns.parse_id(trace.id or "")
             yield trace
@@ -128,18 +132,26 @@ def _where(shard: Shard) -> str:
 
 
 def _digest(shard: Shard) -> str:
-    """Decides the ids, so an import that stopped at a bad sample goes on once that is corrected."""
+    """Returns a hash of a shard's names, sizes and ends, on which its traces' ids depend.
+
+    It ignores the middle, so an import that stopped at a bad sample continues once that is
+    corrected.
+    """
     return checksummed_json.digest(
         {k: [f.name, tar.fingerprint(f)] for k, f in shard.archives.items()}
     )
 
 
 def _checksum(shard: Shard) -> str:
+    """Returns a hash of all of a shard's bytes."""
     return digests_of(shard.archives.items()).together
 
 
 def _samples(shard: Shard, decoder: foreign.SampleDecoder) -> Iterator[Sample]:
-    """Where each data key has an archive of its own, the key is put before its members' names."""
+    """Yields a shard's samples, joining the archives if each data key has its own.
+
+    In that case, the data key is put before the names of its archive's members.
+    """
 
     def read(data_key: str) -> Iterator[Sample]:
         prefix = f"{data_key}." if data_key else ""

@@ -1,4 +1,4 @@
-"""Traces as samples that any WebDataset reader decodes, and back again, bit for bit.
+"""Converts traces to samples that any WebDataset reader can decode, and back, bit for bit.
 
     tracestore.json    the id, the weight, each variable's site, and a checksum
     NAME.npy, .json    an observation, a tag or the result
@@ -18,30 +18,31 @@ import struct
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from tracestore.damage import reporting_damage
 from tracestore.errors import FormatVersionError
-from tracestore.interop import npy, stored_forms
+from tracestore.interop import npy, variable_arrays
 from tracestore.interop.webdataset.tar import SAMPLE_BYTES
 from tracestore.interop.webdataset.text import JSON_BYTES, decode_json
-from tracestore.jobs.results import quoted
+from tracestore.messages import quoted
 from tracestore.storage import checksummed_json
 from tracestore.trace import forms, limits
 from tracestore.trace.forms import Form
 from tracestore.trace.site import CONTROLLED, UNCONTROLLED, Site
 from tracestore.trace.trace import Trace
 from tracestore.trace.values import restore_value
-from tracestore.trace.variable import Variable, from_bytes, to_bytes
+from tracestore.trace.variable import Variable, to_bytes
 
 RECORD, LATENTS, PARAMETERS = "tracestore.json", "latents.npz", "parameters.npz"
 _VERSION = 1
 _CHOICES = (CONTROLLED, UNCONTROLLED)
-#: In a name that numpy would shorten, or that would lead out of the folder it is unpacked in.
-_UNFIT = re.compile(r"\.npy$|^[A-Za-z]:|\\|(^|/)[. ]*/")
-_AS_FOREIGN = "to import its members as plain data, name them with select (--select)"
+#: Matches an array name that numpy would shorten, or that would be unpacked outside its folder.
+_UNSAFE_NAME = re.compile(r"\.npy$|^[A-Za-z]:|\\|(^|/)[. ]*/")
+_IMPORT_AS_DATA = "to import its members as plain data, name them with select (--select)"
 
 
 def member_names(sites: Iterable[Site]) -> dict[str, str]:
@@ -61,38 +62,40 @@ def member_names(sites: Iterable[Site]) -> dict[str, str]:
 
 
 def possible_members(sites: Iterable[Site], stems: Mapping[str, str]) -> list[str]:
+    """Returns the names of all the members that a sample with some of these sites may have."""
     members = {RECORD}
     for site in sites:
-        members.update([_member(site, stems), *[PARAMETERS] * bool(stored_forms.parameters(site))])
+        members.add(_member(site, stems))
+        if variable_arrays.parameters(site):
+            members.add(PARAMETERS)
     return sorted(members)
 
 
 def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
+    """Returns the members of a trace's sample, by name. `stems` comes from `member_names`."""
     members: dict[str, bytes] = {}
     latents: list[tuple[str, bytes]] = []
     parameters: list[tuple[str, bytes]] = []
     variables = []
     for variable in trace.variables:
         site, value, distribution, notes = to_bytes(variable)
-        typed = False
-        member = _member(site, stems)
-        if _is_choice(site):
-            latents.append((site.address, _to_npy(site.value, value)))
-        elif site.value == forms.JSON:
+        member, typed = _member(site, stems), False
+        if site.value == forms.JSON:
             members[member], typed = _to_json(value)
+        elif _is_choice(site):
+            latents.append((site.address, _value_to_npy(site, value)))
         else:
-            members[member] = _to_npy(site.value, value)
-        data, start = distribution + notes, 0
-        for path, form, size in stored_forms.parameters(site):
-            parameters.append((f"{site.address}/{path}", _to_npy(form, data[start : start + size])))
-            start += size
+            members[member] = _value_to_npy(site, value)
+        arrays = variable_arrays.to_parameters(site, _one_row(distribution + notes))
+        for (path, _), array in zip(variable_arrays.parameters(site), arrays):
+            parameters.append((f"{site.address}/{path}", _to_npy(array)))
         variables.append(
             b'{"member":%s,%s"site":%s}'
             % (json.dumps(member).encode(), b'"typed":true,' * typed, site.text)
         )
-    for member, arrays in ((LATENTS, latents), (PARAMETERS, parameters)):
-        if arrays:
-            members[member] = _to_npz(arrays)
+    for member, files in ((LATENTS, latents), (PARAMETERS, parameters)):
+        if files:
+            members[member] = _to_npz(files)
     weight = trace.log_importance_weight
     record = {
         "format": _VERSION,
@@ -102,7 +105,7 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
     }
     text = json.dumps(record).encode()[:-1] + b', "variables": [%s]}' % b",".join(variables)
     members = {RECORD: text, **members}
-    # What is written has to be readable again.
+    # The importer's limits apply here too, so that every export can be imported.
     size = sum(1024 + len(data) for data in members.values())
     limits.check(f"the size in bytes of the trace {trace.id} as a sample", size, SAMPLE_BYTES)
     longest = max(len(data) for member, data in members.items() if member.endswith(".json"))
@@ -111,7 +114,7 @@ def encode(trace: Trace, stems: Mapping[str, str]) -> dict[str, bytes]:
 
 
 def decode(members: Mapping[str, Any]) -> Trace:
-    """Raises ValueError if the members aren't those of the trace that the record describes."""
+    """Rebuilds a trace from its sample's members. Raises ValueError if they have been changed."""
     match decode_json(members[RECORD]):
         case {"format": int(version)} if version > _VERSION:
             raise FormatVersionError.found(RECORD, f"format version {version}")
@@ -130,9 +133,9 @@ def decode(members: Mapping[str, Any]) -> Trace:
         case _:
             raise ValueError(f"{RECORD} is malformed")
     if added := members.keys() - {RECORD, PARAMETERS, *used}:
-        raise ValueError(f"it has gained {quoted(added)} since it was exported; {_AS_FOREIGN}")
+        raise ValueError(f"it has gained {quoted(added)} since it was exported; {_IMPORT_AS_DATA}")
     if checksum != _checksum(trace) or next(latents, None) or next(parameters, None):
-        raise ValueError(f"it was damaged or changed since it was exported; {_AS_FOREIGN}")
+        raise ValueError(f"it was damaged or changed since it was exported; {_IMPORT_AS_DATA}")
     return trace
 
 
@@ -151,28 +154,24 @@ def _is_entry(entry: Any) -> bool:
 def _variable(
     entry: Any, members: Mapping[str, Any], latents: Iterator[bytes], parameters: Iterator[bytes]
 ) -> Variable:
+    """Rebuilds the variable of one entry in the record, taking its arrays from the iterators."""
     if not _is_entry(entry):
         raise ValueError(f"{RECORD} lists a malformed variable")
-    site = stored_forms.site_from_json(entry["site"], RECORD)
+    site = variable_arrays.site_from_json(entry["site"], RECORD)
     member = entry["member"]
     if member not in members:
-        raise ValueError(f"it lacks the member {member!r}; {_AS_FOREIGN}")
-    with npy.blaming(member):
+        raise ValueError(f"it lacks the member {member!r}; {_IMPORT_AS_DATA}")
+    data = next(latents, b"") if _is_choice(site) else members[member]
+    with reporting_damage(PARAMETERS):
+        expected = variable_arrays.parameters(site)
+        arrays = [_from_npy(form, next(parameters, b"")) for _, form in expected]
+    with reporting_damage(member):
+        values: Any
         if site.value != forms.JSON:
-            value = _from_npy(
-                site.value, next(latents, b"") if _is_choice(site) else members[member]
-            )
+            values = _from_npy(site.value, data)
         else:
-            data = members[member]
-            value = stored_forms.json_bytes(
-                restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)
-            )
-    with npy.blaming(PARAMETERS):
-        data = b"".join(
-            _from_npy(form, next(parameters, b"")) for _, form, _ in stored_forms.parameters(site)
-        )
-    cut = site.distribution_size
-    return from_bytes(site, value, data[:cut], data[cut:])
+            values = [restore_value(forms.JSON, data) if entry.get("typed") else decode_json(data)]
+        return variable_arrays.to_variables(site, values, arrays)[0]
 
 
 def _is_choice(site: Site) -> bool:
@@ -186,37 +185,45 @@ def _member(site: Site, stems: Mapping[str, str]) -> str:
 
 
 def _checksum(trace: Trace) -> str:
-    """A tar archive has checksums for its headers alone."""
+    """Returns a hash of a whole trace, since a tar file has checksums only for its headers."""
     digest = xxhash.xxh3_64(f"{trace.id} {trace.log_importance_weight!r}".encode(errors="replace"))
     for site, value, distribution, notes in map(to_bytes, trace.variables):
         digest.update(struct.pack("<Q", len(value)) + site.text + value + distribution + notes)
     return digest.hexdigest()
 
 
-@lru_cache(maxsize=1 << 12)
-def _npy_header(form: Form) -> bytes:
-    return npy.header_bytes(stored_forms.exported_dtype(form), form[2])
+def _one_row(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint8)[None]
 
 
-def _to_npy(form: Form, data: bytes) -> bytes:
-    return _npy_header(form) + (forms.as_float32(data, form[1]) if form[1] == "bfloat16" else data)
+def _value_to_npy(site: Site, value: bytes) -> bytes:
+    return _to_npy(variable_arrays.to_array(site.value, _one_row(value)))
 
 
-def _from_npy(form: Form, data: bytes) -> bytes:
+def _to_npy(array: np.ndarray) -> bytes:
+    """Returns the only row of a [1, *shape] array as an .npy file."""
+    return npy.header_bytes(array.dtype, array.shape[1:]) + array.tobytes()
+
+
+def _from_npy(form: Form, data: bytes) -> np.ndarray:
+    """Reads an .npy file as a [1, *shape] array. Raises if it doesn't have the given form."""
     array = npy.load(data)
-    if array.dtype != stored_forms.exported_dtype(form) or array.shape != form[2]:
+    if array.dtype != variable_arrays.exported_dtype(form) or array.shape != form[2]:
         raise ValueError(
             f"{array.dtype}{list(array.shape)} was {form[1]}{list(form[2])} when it was exported; "
-            + _AS_FOREIGN
+            + _IMPORT_AS_DATA
         )
-    return stored_forms.to_matrix(form, array[None]).tobytes()
+    return array[None]
 
 
 def _to_json(stored: bytes) -> tuple[bytes, bool]:
-    """Plain JSON where that loses nothing; else the stored text, which names each type."""
+    """Returns the JSON to export for a value, and whether it is in the typed, stored notation.
+
+    Plain JSON is used wherever it loses nothing.
+    """
     try:
         plain = json.dumps(restore_value(forms.JSON, stored)).encode()
-        if stored_forms.json_bytes(decode_json(plain)) == stored:
+        if variable_arrays.json_bytes(decode_json(plain)) == stored:
             return plain, False
     except (TypeError, ValueError):
         pass
@@ -224,10 +231,11 @@ def _to_json(stored: bytes) -> tuple[bytes, bool]:
 
 
 def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
+    """Packs (name, .npy file) pairs as an .npz file, replacing unsafe or repeated names."""
     buffer, taken = io.BytesIO(), set()
     with zipfile.ZipFile(buffer, "w") as archive:
         for position, (name, data) in enumerate(arrays):
-            if not name.isprintable() or len(name) > 4096 or _UNFIT.search(name):
+            if not name.isprintable() or len(name) > 4096 or _UNSAFE_NAME.search(name):
                 name = f"#{position}"
             while name in taken:
                 name += "#"
@@ -237,9 +245,10 @@ def _to_npz(arrays: list[tuple[str, bytes]]) -> bytes:
 
 
 def _from_npz(members: Mapping[str, Any], member: str) -> Iterator[bytes]:
+    """Returns an iterator over the .npy files in an .npz member. A missing member has none."""
     if member not in members:
         return iter(())
-    with npy.blaming(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:
+    with reporting_damage(member), zipfile.ZipFile(io.BytesIO(members[member])) as archive:
         entries = npy.entries(archive).values()
         limits.check("its size in bytes", sum(e.file_size for e in entries), SAMPLE_BYTES)
         return iter([npy.read_entry(archive, entry) for entry in entries])

@@ -1,9 +1,10 @@
-"""Splits the first lines of a text table into cells, before its layout is known."""
+"""Finds a text table's separator and splits its first lines, before its layout is known."""
 
 from __future__ import annotations
 
 import csv
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from operator import length_hint
 from typing import NamedTuple
@@ -11,27 +12,32 @@ from typing import NamedTuple
 from tracestore.interop.arrays.text.files import Line, TextFile
 from tracestore.interop.arrays.text.numbers import is_number, is_truth
 from tracestore.interop.arrays.text.rows import (
+    COMMENT_MARKS,
     SPREADSHEET_ERROR,
     bad_quotes,
     filled,
     has_comment_mark,
     split,
 )
-from tracestore.interop.arrays.text.separators import find_separator, require_few_cells
+from tracestore.trace import limits
 
-#: The header is looked for in so many lines and comments, or in fewer lines if they are long.
+#: The header is looked for in this many lines and comments, or in fewer if the lines are long.
 _LINES, _COMMENTS, _CHARACTERS, _MOST_CHARACTERS = 300, 5000, 1 << 16, 2 << 20
+#: A comma comes last, since it may be a decimal mark.
+_SEPARATORS = "\t;|,"
+_CELLS = 20  # Only this many cells of each line are examined.
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\r?\n?', re.IGNORECASE)
 _BEFORE_COMMENT = re.compile(r"[^#\"]*\s[-+]?\d\S*(?=\s+# )")
 
 
 class TextRow(NamedTuple):
-    """One of the first lines, split into cells.
+    """Holds one of a file's first lines, split into cells.
 
     Attributes:
-        last: The number of its last line, since a quoted cell can span several.
-        apart: A blank line comes before it.
-        text: Its first line, without the mark of a comment.
+        line, last: The numbers of its first and last line, since a quoted cell can span several.
+        text: Its first line, without any comment mark.
+        comment: Whether it is a comment.
+        apart: Whether a blank line comes before it.
         numbers: The columns in which it has a number, True or False.
     """
 
@@ -47,22 +53,23 @@ class TextRow(NamedTuple):
         return f"line {self.line} ({', '.join(self.cells[: filled(self.cells)][:20])[:40]!r})"
 
     def fits(self, width: int) -> bool:
+        """Returns whether the row has `width` cells, not counting empty ones at its end."""
         return filled(self.cells) <= width <= len(self.cells)
 
 
 def first_rows(file: TextFile) -> tuple[str, list[TextRow]]:
-    """Returns a file's separator, and its first lines that hold anything."""
+    """Returns a file's separator, and its first non-empty lines split into cells."""
     lines, separator = _first_lines(file), file.options.separator
     if lines and (declared := _SEP_LINE.fullmatch(lines[0][1])):
         separator, lines = separator or declared[1], lines[1:]
     if not lines:
         raise ValueError("it is empty")
-    separator = separator or find_separator(file, [text.lstrip(" ") for _, text in lines])
+    separator = separator or _find_separator(file, [text.lstrip(" ") for _, text in lines])
     return separator, _split_rows(lines, separator)
 
 
 def _first_lines(file: TextFile) -> list[Line]:
-    """Returns the first lines that hold anything."""
+    """Returns the first non-empty lines of a file."""
     found: list[Line] = []
     comments = size = 0
     with closing(file.lines(file.options.skip_rows)) as lines:
@@ -80,8 +87,9 @@ def _first_lines(file: TextFile) -> list[Line]:
 
 
 def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
+    """Splits lines into cells, joining the lines that a quoted cell spans."""
     for number, text in lines:
-        require_few_cells(number, text, separator)
+        _require_few_cells(number, text, separator)
     rows: list[TextRow] = []
     left = iter(lines)
     for number, text in left:
@@ -89,7 +97,8 @@ def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
         comment = marked and not SPREADSHEET_ERROR.fullmatch(text.split(separator)[0].strip())
         if comment:  # numpy and COMSOL write a header as a comment.
             text = text.lstrip().removeprefix("#")
-            if rows or (separator == " " and text.startswith("% ")):  # Else it is as in "% done".
+            # Otherwise the % may be part of a name, as in "% done".
+            if rows or (separator == " " and text.startswith("% ")):
                 text = text.removeprefix("%")
         elif separator == " " and (uncommented := _BEFORE_COMMENT.match(text)):
             text = uncommented[0]
@@ -107,3 +116,53 @@ def _split_rows(lines: list[Line], separator: str) -> list[TextRow]:
     if not rows:
         raise ValueError("it is empty")
     return rows
+
+
+def _find_separator(file: TextFile, lines: Sequence[str]) -> str:
+    """Returns the separator that splits all lines alike, or else the one that finds most numbers.
+
+    A space stands for any run of spaces and tabs. A table of one column gets a tab.
+    """
+    options = file.options
+    text = "\n".join(line.strip("\r\n") for line in lines if not line.startswith(COMMENT_MARKS))
+    candidates = _SEPARATORS if options.decimal != "," or '"' in text else _SEPARATORS[:-1]
+    text = re.sub(r'"([^"]*)"', lambda match: "0" if is_number(match[1]) else "x", text)
+    texts = text.split("\n") if text else list(lines)
+    spaced = (
+        not options.header
+        or lines[0].startswith("# ")
+        or {"csv", "tsv"}.isdisjoint(file.name.split("."))
+    )
+    scores = {
+        separator: _score_split([t.split(separator, _CELLS) for t in texts])
+        for separator in candidates
+    }
+
+    # Words are split at spaces only in a line that has no other separator.
+    def at_spaces(text: str) -> list[str]:
+        cells = text.split(None, _CELLS)
+        free = spaced and not any(separator in text for separator in candidates)
+        return cells if free or all(map(is_number, cells[:_CELLS])) else [text]
+
+    scores[" "] = _score_split(list(map(at_spaces, texts)))
+    best = max(scores, key=scores.__getitem__)
+    alone = [t for t in map(str.strip, texts) if is_number(t) and not {*t} & {" ", *candidates}]
+    if scores[best] > (False, sum(len(cell) + 1 for cell in alone)):
+        return best
+    in_header = (separator for separator in candidates if separator in texts[0])
+    return "\t" if alone else next(in_header, " " if spaced else "\t")
+
+
+def _score_split(rows: list[list[str]]) -> tuple[bool, int]:
+    """Returns whether all rows have one length, and how many characters are in numeric cells."""
+    cells = (cell.strip() for row in rows if len(row) > 1 for cell in row[:_CELLS])
+    alike = len({*map(len, rows)}) == 1 and len(rows[0]) > 1
+    return alike, sum(len(cell) + 1 for cell in cells if is_number(cell))
+
+
+def _require_few_cells(number: int, line: str, separator: str) -> None:
+    if len(line.split(None if separator == " " else separator, limits.COLUMNS)) > limits.COLUMNS:
+        raise ValueError(
+            f"line {number} has over {limits.COLUMNS:,} cells, the limit for a table; "
+            "save such wide data as .npy or HDF5"
+        )
