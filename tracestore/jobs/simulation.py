@@ -11,7 +11,7 @@ from typing import Any
 from tracestore.arguments import whole_number
 from tracestore.errors import SimulatorError, UnstorableError
 from tracestore.jobs.executors.engine import advance, should_isolate
-from tracestore.jobs.executors.isolation import CrashError, Isolated
+from tracestore.jobs.executors.isolation import CrashError, ModelProcess
 from tracestore.jobs.runs import Piece, Request, Runs
 from tracestore.simulate.model.files import flush_files
 from tracestore.simulate.model.programs import UnreachableError
@@ -50,7 +50,7 @@ class Simulation:
         self.vectorize = None if vectorize is None else whole_number("vectorize", vectorize)
         self.counts: Counter[str] = Counter()
         self._runs = Runs(simulator, seed, max_failures, self.vectorize)
-        self._child: Isolated | None = None
+        self._child: ModelProcess | None = None
         self.may_replace: Callable[[Simulation], bool] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class Simulation:
         while True:
             if self._child is None or not self._child.stop.alive:
                 flush_files(*self.simulator.roots)
-                self._child = Isolated(self._runs.piece, self.timeout)
+                self._child = ModelProcess(self._runs.piece, self.timeout)
             try:
                 return self._child.call(request)
             except CrashError as crash:

@@ -1,1 +1,1 @@
-"""Where a job's tasks run: a process pool, any executor, a child process for the model."""
+"""Runs a job's tasks: in worker processes, on any executor, or in a child that may crash."""

@@ -23,7 +23,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -31,14 +31,14 @@ import cloudpickle
 from tracestore.jobs.executors.forking import can_fork, die_with, reopen_inputs
 from tracestore.simulate.model.pickling import dumps
 
-#: Sends the parent a message in the middle of a request.
+#: A function that sends the parent a message in the middle of a request.
 Tell = Callable[[Any], None]
-#: Answers one request.
+#: A function that runs in the child. It gets a request and a `Tell`, and returns the answer.
 Work = Callable[[Any, Tell], Any]
 
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2
-_EXIT_SECONDS = 30  # For the exit handlers of a healthy child.
+_EXIT_SECONDS = 30  # The exit handlers of an idle child may take this long.
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SPAWN = "import sys; sys.path[:] = {}; from {} import serve_spawned; serve_spawned{}"
 
@@ -49,11 +49,13 @@ _runs_native_exit = False
 
 
 class Answer(NamedTuple):
+    """Wraps the result of a request, which tells it from the child's other messages."""
+
     value: Any
 
 
 class Warned(NamedTuple):
-    """A warning from another process."""
+    """A warning that was raised in another process, and that `issue` raises again in this one."""
 
     text: str
     category: type[Warning]
@@ -78,14 +80,23 @@ class ChildDiedError(Exception):
         return f"was killed by {names.get(-self.exit_code, f'signal {-self.exit_code}')}{hint}"
 
 
+class ChildTimeoutError(Exception):
+    """The parent has stopped waiting for a child's answer."""
+
+
 class Child:
-    """A child that is closed between requests first runs the exit handlers that it registered.
+    """A child process that calls `work` for each request. It is forked if possible, and else
+    spawned.
+
+    If it is closed between requests, it first runs the exit handlers that it registered.
 
     Args:
-        listen: Gets what the work tells, and each of its warnings once, as a `Warned`.
-        group: The child leads a process group, and is killed with all that it started. Otherwise
-            it is first asked to stop, so that it can remove its temporary files.
-        files: Descriptors that the child needs.
+        work: Answers a request, in the child.
+        listen: Is called in the parent with each message that `work` sends, and once with each of
+            its warnings, as a `Warned`.
+        group: If true, the child leads a process group, and is killed with all that it started.
+            Otherwise it is first asked to stop, so that it can remove its temporary files.
+        files: The file descriptors that the child needs.
     """
 
     def __init__(
@@ -119,16 +130,29 @@ class Child:
             self._send(payload)
 
     def ask(self, request: Any) -> None:
+        """Sends a request without waiting for its answer."""
         self._busy = True
         self._send(pickle.dumps(request))
 
+    def call(
+        self,
+        request: Any,
+        is_overdue: Callable[[], bool] = lambda: False,
+        interval: float = POLL_SECONDS,
+    ) -> Any:
+        """Sends a request and returns its answer. `answers` describes the other arguments."""
+        self.ask(request)
+        [(_, value)] = answers([self], is_overdue, interval)
+        return value
+
     def poll(self, seconds: float = POLL_SECONDS) -> Answer | None:
-        """Takes one message, if it comes in time. Raises what the work raised."""
-        ended = self._has_ended()  # First: all that it sent before it ended is then there to read.
+        """Handles at most one message, and returns it if it is the answer. An exception of the work
+        is raised here."""
+        ended = self._has_ended()  # Asked before reading, so that no last message is missed.
         try:
             data = self.connection.recv_bytes() if self.connection.poll(seconds) else None
         except (EOFError, OSError):
-            data, ended = None, self._has_ended(seconds)
+            data, ended = None, self._has_ended(POLL_SECONDS)
         if data is None:
             if ended:
                 raise ChildDiedError(self._exit_code or 0)
@@ -171,8 +195,31 @@ class Child:
         return True
 
 
+def answers(
+    children: Sequence[Child],
+    is_overdue: Callable[[], bool] = lambda: False,
+    interval: float = POLL_SECONDS,
+) -> Iterator[tuple[Child, Any]]:
+    """Yields each child with its answer as that arrives, until no child has an open request.
+
+    Args:
+        is_overdue: Says whether to stop waiting. It is called at least every `interval` seconds.
+
+    Raises:
+        ChildDiedError: A child has ended without an answer.
+        ChildTimeoutError: `is_overdue` has returned true.
+    """
+    while busy := [child for child in children if child._busy]:
+        if is_overdue():
+            raise ChildTimeoutError
+        wait([child.connection for child in busy], interval)
+        for child in busy:
+            if answer := child.poll(0):
+                yield child, answer.value
+
+
 def stop_all(children: Iterable[Child]) -> None:
-    """Ends them, also in the middle of a request."""
+    """Ends child processes, even in the middle of a request."""
     children = [child for child in children if not child.connection.closed]
     idle = [child for child in children if not child._busy]
     asked = [child for child in children if child._busy and not child._group]
@@ -199,13 +246,17 @@ def stop_all(children: Iterable[Child]) -> None:
 
 
 def run_native_exit() -> None:
-    """Has this child, or else its forks, end through C's `exit`, which flushes the files of
-    Fortran and C++. A fork of a user's program mustn't: it would close that program's files."""
+    """Makes this child process, or else its forks, end through C's `exit`.
+
+    That flushes the files of Fortran and C++ code. A fork of a user's program must not end this
+    way, since it would close that program's files.
+    """
     global _runs_native_exit
     _runs_native_exit = True
 
 
 def serve_spawned(descriptor: int, parent: int, group: bool) -> NoReturn:
+    """Answers requests in a spawned child. The first message is the pickled work."""
     run_native_exit()
     connection = Connection(descriptor)
     _serve(lambda: pickle.loads(connection.recv_bytes()), connection, parent, group)
@@ -222,12 +273,12 @@ class _RemoteTraceback(Exception):
 
 
 class _Stopped(BaseException):
-    """Unwinds the work."""
+    """Unwinds the work of a child that is asked to stop, so that it cleans up."""
 
 
 def _serve(load: Callable[[], Work], connection: Connection, parent: int, group: bool) -> NoReturn:
     try:
-        _settle_in(parent, group)
+        _set_up_child(parent, group)
         tell = partial(_tell, connection, threading.RLock())
         warnings.showwarning = partial(_forward_warning, tell, set())
         work = None
@@ -260,7 +311,7 @@ def _end() -> NoReturn:
     os._exit(0)
 
 
-def _settle_in(parent: int, group: bool) -> None:
+def _set_up_child(parent: int, group: bool) -> None:
     die_with(parent)
     atexit._clear()  # They are the parent's. `multiprocessing` does the same.
     gc.freeze()  # A collection would copy every page that the parent's objects lie on.
@@ -286,18 +337,18 @@ def _tell(connection: Connection, lock: Any, message: Any) -> None:
         connection.send_bytes(data)
 
 
-def _forward_warning(tell: Tell, told: set[Warned], message: object, *where: Any) -> None:
-    if (warning := Warned(str(message), *where[:3])) not in told:
-        told.add(warning)
+def _forward_warning(tell: Tell, sent: set[Warned], message: object, *where: Any) -> None:
+    if (warning := Warned(str(message), *where[:3])) not in sent:
+        sent.add(warning)
         tell(warning)
 
 
 def _raised(error: BaseException) -> _Raised:
     text = "\n" + "".join(traceback.format_exception(error))
-    return _Raised(_portable(error), error.__cause__ and _portable(error.__cause__), text)
+    return _Raised(_picklable(error), error.__cause__ and _picklable(error.__cause__), text)
 
 
-def _portable(error: BaseException) -> BaseException:
+def _picklable(error: BaseException) -> BaseException:
     try:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:
@@ -305,7 +356,8 @@ def _portable(error: BaseException) -> BaseException:
 
 
 def _flush() -> None:
-    """Buffered output would be printed twice after a fork, and never after a kill."""
+    """Flushes Python's and C's output, which would be printed twice after a fork, and never after a
+    kill."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
@@ -13,11 +14,18 @@ from typing import Any, NamedTuple
 
 from tracestore.arguments import whole_number
 from tracestore.errors import TraceStoreError
-from tracestore.jobs.executors.child import ChildDiedError, Tell, Warned
-from tracestore.jobs.executors.pool import run_in_pool
+from tracestore.jobs.executors.child import (
+    Child,
+    ChildDiedError,
+    Tell,
+    Warned,
+    Work,
+    answers,
+    stop_all,
+)
 from tracestore.simulate.model.pickling import dumps
 
-#: Called with the number of traces done and the total, if that is known.
+#: A function that is called with the number of traces done and the total, if that is known.
 Progress = Callable[[int, int | None], None]
 
 _POLL_SECONDS = 0.1
@@ -36,22 +44,24 @@ _context = ContextVar("tracestore_task", default=_OUTSIDE)
 
 
 def advance(traces: int) -> None:
-    """Called by a task as it gets on."""
+    """Reports that the current task has finished `traces` more traces."""
     if tell := _context.get().tell:
         tell(traces)
 
 
 def relay(warning: Warned) -> None:
-    """Called by a task, to have a warning of its child process issued where the job began."""
+    """Passes a warning of the current task's child process on to the process that began the job."""
     (_context.get().tell or Warned.issue)(warning)
 
 
 def should_isolate() -> bool:
+    """Says whether the current task should run its model in a child process."""
     return _context.get().isolate
 
 
 @contextmanager
 def task_context(tell: Tell | None = None, isolate: bool = False) -> Iterator[None]:
+    """Sets where `advance` and `relay` send their messages, and what `should_isolate` returns."""
     token = _context.set(_Context(tell, isolate))
     try:
         yield
@@ -61,9 +71,13 @@ def task_context(tell: Tell | None = None, isolate: bool = False) -> Iterator[No
 
 @dataclass
 class Engine:
-    """
+    """Runs the tasks of a job, and collects their progress and warnings.
+
     Attributes:
-        isolate: Have tasks run a model in a child process, as they always do with workers.
+        workers: The number of worker processes. With one, tasks run in this process.
+        executor: A `concurrent.futures.Executor` or a Dask client, which replaces the workers.
+        progress: Is called with the number of traces done and their total.
+        isolate: Whether tasks run a model in a child process, as they always do with workers.
     """
 
     workers: int = 1
@@ -86,47 +100,51 @@ class Engine:
         return self.executor is not None or self.workers > 1
 
     def expect(self, total: int | None, done: int = 0) -> None:
+        """Starts to count progress towards `total` traces, of which `done` are there already."""
         self._total, self._done = total, 0
-        self._hear(done)
+        self._receive(done)
 
     def run(
         self,
         task: Callable[[Any], Any],
         arguments: Sequence[Any],
-        on_result: Callable[[Any], None],
+        on_result: Callable[[Any], None] = lambda result: None,
     ) -> None:
-        """Calls `task` with each argument. The first error ends the run."""
+        """Calls `task` with each argument, and `on_result` with each result as it arrives. The
+        first error ends the run."""
         if self.executor is not None:
-            self._on_executor(_Sent(task), arguments, on_result)
+            self._on_executor(_PickledTask(task), arguments, on_result)
         elif self.workers > 1 and len(arguments) > 1:
             try:
-                run_in_pool(self.workers, _Sent(task), arguments, self._hear, on_result)
+                run_in_pool(self.workers, _PickledTask(task), arguments, self._receive, on_result)
             except ChildDiedError as death:
                 raise TraceStoreError(f"a worker died: it {death}; {_RERUN}") from None
         else:
-            with task_context(self._hear, self.isolate or self.is_parallel):
+            with task_context(self._receive, self.isolate or self.is_parallel):
                 for argument in arguments:
                     on_result(task(argument))
 
     def _on_executor(
-        self, task: _Sent, arguments: Sequence[Any], on_result: Callable[[Any], None]
+        self, task: _PickledTask, arguments: Sequence[Any], on_result: Callable[[Any], None]
     ) -> None:
         submitted = []
         try:
             for argument in arguments:
                 # Dask merges calls that look the same, and would return an earlier run's result.
                 unique = secrets.token_hex(8)
-                submitted.append(self.executor.submit(_run_quietly, task.payload, argument, unique))
+                submitted.append(
+                    self.executor.submit(_run_on_executor, task.payload, argument, unique)
+                )
             for result, messages in _results(submitted):
                 for message in pickle.loads(messages):
-                    self._hear(message)
+                    self._receive(message)
                 on_result(result)
         finally:
             for future in submitted:
                 future.cancel()
 
-    def _hear(self, message: int | Warned) -> None:
-        """Takes a number of traces done, or a warning."""
+    def _receive(self, message: int | Warned) -> None:
+        """Handles a task's message, which is a number of traces done or a warning."""
         if not isinstance(message, Warned):
             self._done += message
             if self.progress is not None:
@@ -136,7 +154,31 @@ class Engine:
             message.issue()
 
 
-class _Sent:
+def run_in_pool(
+    workers: int,
+    work: Work,
+    arguments: Sequence[Any],
+    listen: Tell,
+    on_result: Callable[[Any], None],
+) -> None:
+    """Calls `work` with each argument in worker processes, and `on_result` with each result.
+
+    After an error, the workers are ended in the middle of their tasks.
+    """
+    waiting, children = deque(arguments), list[Child]()
+    try:
+        while waiting and len(children) < workers:
+            children.append(Child(work, listen))
+            children[-1].ask(waiting.popleft())
+        for child, result in answers(children):
+            if waiting:
+                child.ask(waiting.popleft())
+            on_result(result)
+    finally:
+        stop_all(children)
+
+
+class _PickledTask:
     """A task for workers. Each unpickles it once, and so keeps its child process and caches."""
 
     def __init__(self, task: Callable[[Any], Any]) -> None:
@@ -149,7 +191,7 @@ class _Sent:
             return self._task(argument)
 
 
-def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, bytes]:
+def _run_on_executor(payload: bytes, argument: Any, _unique: str) -> tuple[Any, bytes]:
     """Runs a task for an executor, and returns its progress and warnings with its result."""
     messages: list[Any] = []
     with task_context(messages.append, isolate=True):
@@ -157,6 +199,7 @@ def _run_quietly(payload: bytes, argument: Any, _unique: str) -> tuple[Any, byte
 
 
 def _results(submitted: Iterable[futures.Future[Any]]) -> Iterator[Any]:
+    """Yields the results of futures as they finish, and explains the loss of a worker."""
     try:
         pending = set(submitted)
         while pending:

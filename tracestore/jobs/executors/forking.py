@@ -1,4 +1,4 @@
-"""When a process may fork, and how a child is tied to its parent."""
+"""Decides when a process may fork, and ties a child's life to its parent's."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ _forbidden = ContextVar("tracestore_forks_forbidden", default=False)
 
 
 def can_fork() -> bool:
-    """A forked child starts at once, where a spawned one spends seconds importing torch.
+    """Says whether child processes may be forked, which saves the seconds of importing torch.
 
-    But it can't use a GPU whose driver has started in the parent. `torch.cuda.is_available()`
-    starts it while `is_initialized()` stays false, so this looks for the driver's open files.
+    A fork can't use a GPU whose driver has started in the parent. `torch.cuda.is_available()`
+    starts the driver while `is_initialized()` stays false, so this looks for the driver's open
+    files.
     """
     if sys.platform != "linux" or _forbidden.get():
         return False
@@ -38,12 +39,13 @@ def can_fork() -> bool:
 
 
 def native_threads() -> set[Path]:
+    """Returns the threads of this process, including those that native code has started."""
     return set(Path("/proc/self/task").glob("*"))
 
 
 @contextmanager
 def without_forks() -> Iterator[None]:
-    """Children are spawned meanwhile."""
+    """Makes child processes be spawned, and not forked, within the block."""
     token = _forbidden.set(True)
     try:
         yield
@@ -67,7 +69,7 @@ def reopen_inputs() -> None:
 
 
 def die_with(parent: int) -> None:
-    """Has this process killed when its parent ends."""
+    """Makes this process end when the process with the id `parent` does."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -6,14 +6,15 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tracestore.jobs.executors.child import Child, ChildDiedError, Tell, Warned
+from tracestore.jobs.executors.child import Child, ChildDiedError, ChildTimeoutError, Tell, Warned
 from tracestore.jobs.executors.forking import die_with
 
-#: Tells the parent what the child is about to do.
+#: A function that tells the parent what the child is about to do.
 Doing = Callable[[str], None]
 
 
@@ -22,8 +23,10 @@ class ChildResult:
     """How a child process ended. If it has no result, error or exit code, it ran out of time.
 
     Attributes:
+        doing: What the child last said that it was about to do.
         error: The names of the exception's classes, the most specific first, and its message.
-        exit_code: That of a child which ended without a word; minus the number of a signal.
+        exit_code: The status of a child that ended without an answer. It is negative for a signal.
+        warnings: The warnings that tracestore logged in the child.
     """
 
     doing: str = "starting"
@@ -34,6 +37,8 @@ class ChildResult:
 
 
 def supervise(work: Callable[[Doing], Any], seconds: float) -> ChildResult:
+    """Calls `work` in a child process, which is killed after `seconds`, and returns how it
+    ended."""
     outcome, deadline = ChildResult(), time.monotonic() + seconds
 
     def listen(message: Any) -> None:
@@ -44,21 +49,18 @@ def supervise(work: Callable[[Doing], Any], seconds: float) -> ChildResult:
         else:
             outcome.doing = message[1]
 
-    child, answer = Child(partial(_serve, work), listen, group=True), None
-    try:
-        child.ask(None)
-        while answer is None and time.monotonic() < deadline:
-            answer = child.poll()
-    except ChildDiedError as death:
-        outcome.exit_code = death.exit_code
-    finally:
-        child.close()
-    if answer is not None:
-        outcome.result, outcome.error = answer.value
+    child = Child(partial(_serve, work), listen, group=True)
+    with closing(child), suppress(ChildTimeoutError):
+        try:
+            outcome.result, outcome.error = child.call(None, lambda: time.monotonic() > deadline)
+        except ChildDiedError as death:
+            outcome.exit_code = death.exit_code
     return outcome
 
 
 class _Forward(logging.Handler):
+    """Sends logged warnings to the parent process."""
+
     def __init__(self, tell: Tell) -> None:
         super().__init__(logging.WARNING)
         self._tell = tell

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from tracestore.errors import RepeatedDrawsError
-from tracestore.jobs.executors.pool import run_in_pool
+from tracestore.jobs.executors.engine import run_in_pool
 from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.mapping.comparing import (
