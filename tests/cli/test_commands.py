@@ -165,7 +165,7 @@ def test_the_traceback_is_there_on_request(cli, monkeypatch):
 
 def test_a_log_gets_plain_lines(cli, monkeypatch):
     monkeypatch.setattr(console, "_LOG_SECONDS", 0)
-    monkeypatch.setattr("tracestore.jobs.runs._PIECE_SECONDS", -1)
+    monkeypatch.setattr("tracestore.jobs.simulation._PIECE_SECONDS", -1)
     done = cli("generate", "models.py:model", "raw", "--num-traces", 20)
     pattern = r"generating: (\d+) of 20 traces, [\d,]+ a second, \d\d:\d\d left"
     counts = [int(re.fullmatch(pattern, line)[1]) for line in done.err.splitlines()]

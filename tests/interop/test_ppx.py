@@ -18,7 +18,7 @@ from tests.interop.ppx_support import alive, command, simulator, started, wait_u
 from tracestore.inference import InferenceNetwork, calibration, posterior, train
 from tracestore.interop import ppx
 from tracestore.interop.ppx import process
-from tracestore.jobs import runs
+from tracestore.jobs import simulation
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_a_failure_stores_no_secret_even_where_the_output_is_cut(tmp_path, monke
 
 @pytest.mark.parametrize("own_noise", ["", "yes"])
 def test_a_leak_is_restarted_unless_that_would_repeat_draws(tmp_path, monkeypatch, own_noise):
-    monkeypatch.setattr(runs, "_LEAK_BYTES", 30_000_000)
+    monkeypatch.setattr(simulation, "_LEAK_BYTES", 30_000_000)
     monkeypatch.setattr(process, "_MEMORY_SECONDS", 0)
     starts, start = [], process.Process.__init__  # Those of the probe's children don't count.
     monkeypatch.setattr(process.Process, "__init__", lambda *a: starts.append(start(*a)))

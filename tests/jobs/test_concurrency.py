@@ -131,10 +131,10 @@ def test_a_writer_without_a_seed_does_not_take_a_job_that_just_ended(tmp_path, m
     def claim_late(*args):
         monkeypatch.undo()
         ts.save_dataset(quick, tmp_path, 14, 2, seed=0)
-        return generate._claim_seed(*args)
+        return generate.claim_seed(*args)
 
     array_task(tmp_path, 0)
-    monkeypatch.setattr(generate, "_claim_seed", claim_late)
+    monkeypatch.setattr(generate, "claim_seed", claim_late)
     assert len(ts.save_dataset(quick, tmp_path, 14, 2)) == 28
 
 

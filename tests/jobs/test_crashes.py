@@ -20,7 +20,7 @@ from torch.distributions import Categorical, Normal
 
 import tracestore as ts
 from tests.jobs.rig import Child, content, files, is_gone, program, quick, succeed, wait_until
-from tracestore.jobs import runs
+from tracestore.jobs import simulation
 from tracestore.jobs.executors import forking
 from tracestore.trace import limits
 
@@ -140,14 +140,14 @@ def leaking():
 
 
 def test_a_leaking_process_is_replaced_within_a_shelf(tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "_LEAK_BYTES", 16 << 20)
+    monkeypatch.setattr(simulation, "_LEAK_BYTES", 16 << 20)
     dataset = ts.save_dataset(leaking, tmp_path, 400, 200, workers=2)
     assert len(dataset) == 400 and 16 <= max(trace["leaked"] for trace in dataset) < 100
 
 
 def test_shelves_do_not_depend_on_where_pieces_end(tmp_path, monkeypatch):
     ts.save_dataset(quick, tmp_path / "whole", 40, seed=0)
-    monkeypatch.setattr(runs, "_PIECE_BYTES", 2000)
+    monkeypatch.setattr(simulation, "_PIECE_BYTES", 2000)
     ts.save_dataset(quick, tmp_path / "pieces", 40, seed=0, workers=2)
     assert files(tmp_path / "whole") == files(tmp_path / "pieces")
 

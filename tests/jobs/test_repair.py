@@ -247,7 +247,8 @@ def test_tasks_restore_shelves_one_by_one_after_the_model_has_changed(tmp_path, 
             ts.tag("shift", shift)
 
         simulator = ModelRunner(model, (), {})
-        return run_generate(simulator, tmp_path, 30, 10, seed=0, engine=Engine(), **task)
+        sizes = {"num_traces": 30, "num_traces_per_file": 10}
+        return run_generate(simulator, tmp_path, engine=Engine(), seed=0, **sizes, **task)
 
     write("old")
     remove(tmp_path, "*1.sqlite", "*2.sqlite")

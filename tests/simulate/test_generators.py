@@ -170,7 +170,7 @@ def test_a_late_generator_of_a_large_model_is_refused_in_workers(tmp_path, monke
     simulator = ModelRunner(model)
     simulator.check_parallel()
     with pytest.raises(ts.SimulatorError, match="made the generator .* after its first run"):
-        generate(simulator, tmp_path, 20, 1, seed=0, engine=Engine())
+        generate(simulator, tmp_path, engine=Engine(), num_traces=20, num_traces_per_file=1, seed=0)
 
 
 def test_a_seed_sequence_that_spawns_nothing_keeps_its_numbers(tmp_path):

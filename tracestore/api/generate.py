@@ -89,8 +89,8 @@ def save_dataset(
             model, args, kwargs or {}, handler, prune, max_length, {} if tags is None else tags
         ),
         path,
-        num_traces,
-        num_traces_per_file,
+        num_traces=num_traces,
+        num_traces_per_file=num_traces_per_file,
         seed=seed,
         engine=Engine(workers, executor, progress),
         metadata=metadata,

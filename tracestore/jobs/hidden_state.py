@@ -71,9 +71,9 @@ def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
         simulation.timeout = _SMALL_JOB_SECONDS
     if in_child and (found := find_hidden_state(simulation, num_traces)):
         raise RepeatedDrawsError(
-            f"{found[0]} of {simulation.model} depends on state that no seed sets and that starts "
-            f"again in each process, so the processes' traces wouldn't be independent draws of one "
-            f"model. {ADVICE}, or make all traces in one process"
+            f"{found[0]} of {simulation.model_name} depends on state that no seed sets and that "
+            "starts again in each process, so the processes' traces wouldn't be independent draws "
+            f"of one model. {ADVICE}, or make all traces in one process"
         )
     return True
 

@@ -163,7 +163,7 @@ def run_import(
         if engine.executor is None:  # On an executor, other tasks may still publish.
             withdraw(path, plan)
         raise
-    lifecycle.finish(path, plan, parts, vet=partial(_vet, total, earlier))
+    lifecycle.finish(path, plan, parts, check=partial(_check_total, total, earlier))
 
 
 def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> Iterator[Rows]:
@@ -376,7 +376,7 @@ def _convert(
     lifecycle.publish_shelf(path, plan, part, chunks())
 
 
-def _vet(total: Total | None, held: int, job: Job, _: FolderScan) -> None:
+def _check_total(total: Total | None, held: int, job: Job, _: FolderScan) -> None:
     count = held + sum(entry.count for entry in job.shelves or ())
     if total is not None and count != total.traces:
         raise CorruptDatasetError(

@@ -17,7 +17,7 @@ from typing import Any
 
 from tracestore.errors import JobConflictError, MissingFileError, RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.metadata import plain, require_room
+from tracestore.jobs.metadata import as_json, require_room
 from tracestore.jobs.provenance import new_record
 from tracestore.jobs.results import report_totals
 from tracestore.redaction import without_folders
@@ -77,7 +77,7 @@ def new_plan(
     sequence = found.jobs[-1].plan.sequence + 1 if found.jobs else 0
     options = json.loads(checksummed_json.canonical(options))
     # A sort or a map passes on its sources' metadata, which an earlier release didn't limit.
-    metadata = dict(metadata or {}) if kind in DERIVED else plain(metadata)
+    metadata = dict(metadata or {}) if kind in DERIVED else as_json(metadata)
     plan = Plan(job_id(kind, identity), kind, sequence, parts, options, metadata)
     merged = any(plan.mark in each.merged for each in found.derived if each.kind == "sort")
     require_not_sorted(found, kind, identity, merged)
@@ -173,7 +173,7 @@ def finish(
     as_it_is: bool = False,
     cut_short: bool = False,
     names: Collection[str] | None = None,
-    vet: Callable[[Job, FolderScan], None] = lambda job, found: None,
+    check: Callable[[Job, FolderScan], None] = lambda job, found: None,
 ) -> bool:
     """Records the job as finished if all its shelves are there, and says whether they are.
     The process that does so also warns of what is suspect in new traces.
@@ -184,7 +184,7 @@ def finish(
         as_it_is: Finish with the shelves that there are.
         cut_short: Record that there may have been more.
         names: Spares a listing; see `rescan`. Only a job's sole writer knows all its files.
-        vet: May refuse the job as a whole, by raising. It also gets the folder.
+        check: May refuse the job as a whole, by raising. It also gets the folder.
     """
     found = rescan(path, plan.id, names)
     recorded = _recorded(found, plan)
@@ -209,7 +209,7 @@ def finish(
             failures = tuple(dict.fromkeys(recorded.failures + job.failures))
             job = replace(job, failures=failures, totals=recorded.totals)
         job = replace(job, cut_short=True) if cut_short else job
-        vet(job, found)
+        check(job, found)
         if job != recorded or done in found.recoverable_errors:
             atomic.publish(
                 path / done,

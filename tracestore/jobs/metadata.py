@@ -19,7 +19,7 @@ from tracestore.trace import limits
 MOST_BYTES, MOST_VALUES = 64 << 20, 1 << 22
 
 
-def plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def as_json(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns metadata as it will read back."""
     if metadata is None:
         return {}

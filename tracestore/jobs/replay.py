@@ -83,7 +83,7 @@ class _ReplayCheck:
             change = "" if self.same_code else comparison.shift(comparison.unsteady - set(hidden))
         if change:
             raise JobConflictError(
-                f"{simulation.model} gives other traces than seed {simulation.seed} has in "
+                f"{simulation.model_name} gives other traces than seed {simulation.seed} has in "
                 f"{self.stored.folder.location()}: {change}. {self.way_on}"
             )
         return True
@@ -111,7 +111,7 @@ def _refuse_restart(simulation: Simulation, stored: StoredRuns, hidden: list[Qua
         hidden = [quantity for quantity in hidden if quantity in kept]
     for quantity in hidden:
         raise RepeatedDrawsError(
-            f"{quantity} of {simulation.model} depends on state that no seed sets and that starts "
-            "again in a new process, so new traces would repeat the draws of those in "
+            f"{quantity} of {simulation.model_name} depends on state that no seed sets and that "
+            "starts again in a new process, so new traces would repeat the draws of those in "
             f"{stored.folder.location()}. {ADVICE}, and write to another folder"
         )

@@ -98,13 +98,15 @@ def sort(
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
         task = _SortTask(path, plan, store, merge, counts, cuts, inputs.failures)
         engine.run(task.write, _ranges(written, tasks), lambda result: None)
-    if finished := lifecycle.finish(path, plan, written, vet=partial(_vet, path, store)):
+    if finished := lifecycle.finish(
+        path, plan, written, check=partial(_check_sources, path, store)
+    ):
         for name in lifecycle.files_of(path, plan.replaces):
             atomic.remove(path / name)
     return finished
 
 
-def _vet(path: Path, sources: Store, job: Job, found: FolderScan) -> None:
+def _check_sources(path: Path, sources: Store, job: Job, found: FolderScan) -> None:
     if not any(each.plan.id == job.plan.id for each in found.finished):
         with lifecycle.refusing(path, job.plan):
             refuse_repeats_between(sources)

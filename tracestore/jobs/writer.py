@@ -15,7 +15,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import JobConflictError, MissingFileError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.arrays import Arrays
-from tracestore.jobs.metadata import plain
+from tracestore.jobs.metadata import as_json
 from tracestore.jobs.reruns import (
     Rerun,
     first_digest,
@@ -71,7 +71,7 @@ class TraceWriter:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         size = whole_number("num_traces_per_file", num_traces_per_file)
-        self._job = _WriteJob(local_path(path), size, plain(metadata))
+        self._job = _WriteJob(local_path(path), size, as_json(metadata))
         self._rounding = RoundingCheck()
         # Unlike weakref's, this finalizer also runs when a multiprocessing child ends, and never in
         # a fork of the writer's process.
@@ -202,7 +202,7 @@ class _WriteJob:
             shelves = (shelf_name(plan.id, part) for part in range(self._parts))
             names = [*self._before.loose_names, plan_name(plan.id), done_name(plan.id), *shelves]
             with self._closed_by_conflict():
-                lifecycle.finish(self._path, plan, names=names, vet=self._require_all)
+                lifecycle.finish(self._path, plan, names=names, check=self._require_all)
         self._closed = True
         self._lock.close()
 

@@ -1,4 +1,4 @@
-"""The files that a model keeps open, such as its log. A fork doesn't close them when it ends."""
+"""Flushes and closes the files that a model keeps open, such as its log, around a fork."""
 
 from __future__ import annotations
 
@@ -13,15 +13,22 @@ from tracestore.simulate.model.reach import reachable
 _KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.BufferedIOBase)
 
 
-def flush_files(*roots: Any) -> None:
-    """Before a fork, which would otherwise write what is buffered a second time."""
-    for file in _writable(roots):
+def flush_files(*roots: Any) -> list[Any]:
+    """Flushes and returns a model's open files. A fork would write their buffers a second time."""
+    files = _writable(roots)
+    for file in files:
         file.flush()
+    return files
 
 
-def close_files_at_exit(*roots: Any) -> None:
-    """Called in a fork. The files that it inherited are the parent's to close."""
-    inherited = _writable(roots)
+def close_files_at_exit(roots: tuple[Any, ...], inherited: list[Any] | None) -> None:
+    """Makes a child process close the files that its model opens, which it otherwise wouldn't.
+
+    Args:
+        inherited: The files that are only flushed, since the parent closes them. None stands for
+            all that are open now.
+    """
+    inherited = _writable(roots) if inherited is None else inherited
 
     def close() -> None:
         for file in _writable(roots):
@@ -37,5 +44,6 @@ def _writable(roots: tuple[Any, ...]) -> list[Any]:
     files = []
     for file in reachable(roots, _KINDS)[0]:
         with suppress(ValueError):  # It is detached.
-            files += [file] * (not file.closed and file.writable())
+            if not file.closed and file.writable():
+                files.append(file)
     return files
