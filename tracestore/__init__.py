@@ -19,10 +19,13 @@ from tracestore.errors import (
 )
 
 if TYPE_CHECKING:
-    from tracestore.api.convert import export_dataset, import_dataset
-    from tracestore.api.generate import save_dataset
-    from tracestore.api.map import map_dataset
-    from tracestore.api.sort import sort_dataset
+    from tracestore.api import (
+        export_dataset,
+        import_dataset,
+        map_dataset,
+        save_dataset,
+        sort_dataset,
+    )
     from tracestore.jobs.writer import TraceWriter
     from tracestore.loading.batch.batch import Batch, collate
     from tracestore.loading.batch.sub_batch import SubBatch
@@ -45,10 +48,7 @@ __version__ = "0.1.0"
 
 # These load on first use, so that commands which need no torch start without it.
 _MODULES = {
-    "api.convert": "export_dataset import_dataset",
-    "api.generate": "save_dataset",
-    "api.map": "map_dataset",
-    "api.sort": "sort_dataset",
+    "api": "export_dataset import_dataset map_dataset save_dataset sort_dataset",
     "jobs.writer": "TraceWriter",
     "loading.batch.batch": "Batch collate",
     "loading.dataset": "OfflineDataset",

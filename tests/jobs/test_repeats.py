@@ -19,7 +19,8 @@ from tests.jobs.rig import table, told
 from tests.support import branching, imaging
 from tracestore.inference import posterior
 from tracestore.jobs import generate
-from tracestore.jobs.draws import SamplePlan, draws_of, picked
+from tracestore.jobs.draws import SamplePlan, draws_of
+from tracestore.jobs.shelf_rows import picked
 from tracestore.storage.columnar.rows import Rows
 
 #: A frozen scipy distribution, on two workers of a release that didn't seed it.

@@ -17,7 +17,8 @@ from tests.format import make_work
 from tests.jobs.rig import files
 from tests.support import ROOT, branching
 from tracestore.inference import InferenceNetwork
-from tracestore.jobs import comparison, generate, outcomes
+from tracestore.jobs import generate
+from tracestore.jobs.model_checks import comparison, outcomes
 from tracestore.simulate.model.code import code_digest
 from tracestore.storage.manifest import records
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.errors import UnstorableError
 from tracestore.simulate.recording.recorder import address_of
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.rows import Rows
@@ -77,7 +76,7 @@ class Arrays:
 def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, list[np.ndarray]]:
     if not isinstance(name, str):
         raise TypeError(f"a name must be text, not {name!r}")
-    try:
+    with naming_errors(kind, name):
         if not hasattr(array, "shape") or hasattr(array, "to_numpy"):
             array = exact_array(array)
         if not len(array.shape):
@@ -86,8 +85,6 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         if not isinstance(first, torch.Tensor | np.ndarray):  # Such as one of JAX or Dask.
             array = first = np.asarray(array)
         _, dtype, (_, *shape) = capture_numeric(first[:0])[0]
-    except UnstorableError as error:
-        raise UnstorableError(f"{kind} {name!r}: {error}") from None
     count, family, parameters = array.shape[0], None, []
     own = (*getattr(prior, "batch_shape", ()), *getattr(prior, "event_shape", ()))
     if prior is not None and _fits(own, shape):

@@ -13,17 +13,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+    with_used_sites,
+)
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import looks_random
 from tracestore.storage.columnar.encoding import Cells
 from tracestore.storage.columnar.nonfinite import by_form, float_size
 from tracestore.storage.columnar.rows import Rows, unite
-from tracestore.storage.columnar.site_table import SiteTable
 from tracestore.storage.columnar.tally import as_floats
 from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
@@ -77,7 +79,7 @@ class SamplePlan:
         return cls(spacing, thinning, variables)
 
     def places(self, rows: Rows) -> list[int]:
-        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        ids = ids_of(rows)
         numbers, spacing = ids["row"], np.uint64(self.spacing)
         marked = (numbers < spacing) | (numbers % spacing < _STRETCH)
         marked &= ids["origin"] % np.uint64(self.thinning) == 0
@@ -103,7 +105,7 @@ class DrawDigests:
         With `in_order`, the traces count as one seed's, in the order in which they come.
         """
         variables = VariableIndex(rows)
-        ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+        ids = ids_of(rows)
         if in_order:
             ids = ids.copy()
             ids["origin"], ids["row"] = 0, np.arange(rows.count)
@@ -200,22 +202,6 @@ class DrawDigests:
     def _in_order(self) -> np.ndarray:
         draws = np.concatenate(self._parts)
         return draws[np.lexsort((draws["row"], draws["origin"], draws["series"]))]
-
-
-def picked(rows: Rows, places: list[int]) -> Rows:
-    """Some ascending rows, without copying."""
-    stretches = (list(own) for _, own in groupby(enumerate(places), lambda pair: pair[1] - pair[0]))
-    return Rows.join([rows.cut(own[0][1], own[-1][1] + 1) for own in stretches])
-
-
-def with_used_sites(rows: Rows) -> Rows:
-    """Returns a copy of some rows whose site table has only their own sites. Decoding them then
-    doesn't parse the whole dictionary of their shelf."""
-    texts, (used, ids) = rows.site_table.texts, np.unique(rows.site_ids(), return_inverse=True)
-    if len(used) and used[-1] >= len(texts):
-        raise rows.misfit(columns.SITES)
-    own = SiteTable([texts[number] for number in used.tolist()], rows.site_table.location)
-    return rows.with_sites(ids, own)
 
 
 def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> DrawDigests:

@@ -8,6 +8,9 @@ import numpy as np
 
 from tracestore.errors import JobConflictError
 from tracestore.jobs.merge import Merge
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+)
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import CONTENT, row_digests
 from tracestore.storage.columnar.rows import Rows
@@ -56,7 +59,7 @@ def require_true_copies(store: Store, merge: Merge) -> None:
                     f"the trace {_id(rows, at)} comes in two versions in {store.location}, with "
                     f"other observations, tags, priors, weights or pruning. {_WAY_ON}"
                 )
-            ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+            ids = ids_of(rows)
             origins.update(ids["origin"][second].tolist())
     step, shared = np.uint64(store.count // _COMPARED_IDS + 1), np.array(list(origins), np.uint64)
     sample = (
@@ -86,7 +89,7 @@ def refuse_mapped_copies(store: Store, merge: Merge) -> None:
                 continue
             for number in range(len(shelf.index.ends)):
                 rows = shelf.rows(number, keys_only=True)
-                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                ids = ids_of(rows)
                 own = ids["row"] % shares == share
                 own &= True if mask is None else mask[slice(*shelf.span(number))]
                 parts.append(rows.keys()[own])

@@ -25,11 +25,11 @@ from tracestore.jobs.generate_plans import (
     is_finished_and_sound,
     trace_numbers,
 )
-from tracestore.jobs.hidden_state import SMALL_JOB, guard_restarts, refuse_hidden_state
+from tracestore.jobs.model_checks.hidden_state import SMALL_JOB, guard_restarts, refuse_hidden_state
+from tracestore.jobs.model_checks.replay import require_one_model, require_same_model
+from tracestore.jobs.model_checks.stored_runs import comparable_runs, runs_of
 from tracestore.jobs.repeats import refuse_repeats
-from tracestore.jobs.replay import require_one_model, require_same_model
 from tracestore.jobs.simulation import RunLog, Simulation
-from tracestore.jobs.stored_runs import comparable_runs, runs_of
 from tracestore.simulate.model.code import code_digest, keep_digest, may_draw_with_fixed_seed
 from tracestore.simulate.model.files import flush_files
 from tracestore.simulate.model.identity import arguments_digest, describe_value

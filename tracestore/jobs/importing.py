@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -16,7 +15,9 @@ from tracestore.errors import CorruptDatasetError, JobConflictError, TraceStoreE
 from tracestore.jobs import lifecycle, reimports
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.reimports import FileMarks
-from tracestore.jobs.reruns import withdraw
+from tracestore.jobs.shelf_rows import (
+    open_shelf,
+)
 from tracestore.storage import checksummed_json
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import row_digests
@@ -26,8 +27,6 @@ from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Job, Plan, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import published_part
-from tracestore.storage.shelf.connections import Connections
-from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import TAG
 from tracestore.trace.trace import Trace
@@ -161,7 +160,7 @@ def run_import(
         lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
-            withdraw(path, plan)
+            lifecycle.withdraw(path, plan)
         raise
     lifecycle.finish(path, plan, parts, check=partial(_check_total, total, earlier))
 
@@ -360,7 +359,7 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
 
 def _first_id(found: FolderScan, entry: ShelfEntry) -> tuple[int, int, int]:
     """Returns the id of the trace that was written first to a shelf."""
-    with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
+    with open_shelf(found.folder, entry) as shelf:
         data = shelf.first_written(keys_only=True).data(columns.IDENTITY)
     return columns.IDENTITY_STRUCT.unpack(data)
 

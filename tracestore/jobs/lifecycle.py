@@ -247,6 +247,16 @@ def note_refusal(path: Path, plan: Plan, error: Exception) -> None:
     atomic.publish(path / records.refusal_name(plan.id), reason, replace=True)
 
 
+def withdraw(path: Path, plan: Plan) -> None:
+    """Removes the plan of a job that has published nothing, so that it stands in no one's way."""
+    if files_of(path, [plan.id]) != [records.plan_name(plan.id)]:
+        return
+    atomic.remove(path / records.plan_name(plan.id))
+    if (path / records.MANIFEST).exists():
+        refresh_manifest(path)
+    sweep(path, plan)
+
+
 def sweep(path: Path, plan: Plan, names: Iterable[str] | None = None) -> None:
     """Deletes the temporary files and locks of a finished job, and of those that it replaced.
 

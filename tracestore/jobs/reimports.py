@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -19,6 +18,12 @@ import numpy as np
 from tracestore.errors import JobConflictError
 from tracestore.jobs import resemblance
 from tracestore.jobs.resemblance import COMMON_ROWS, EVIDENCE, Sample
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+    open_shelf,
+    places_on_disk,
+    read_places,
+)
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import (
     CONTENT,
@@ -34,8 +39,6 @@ from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.storage.fs.folder import LocalFolder
 from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
-from tracestore.storage.shelf.connections import Connections
-from tracestore.storage.shelf.reader import Shelf
 from tracestore.trace.site import OBSERVED
 
 #: By how many of its first traces a file is recognized.
@@ -113,14 +116,17 @@ class Imported:
 
     @cached_property
     def sample(self) -> Sample:
-        with closing(Shelf(self._folder, self.entry, Connections(1))) as shelf:
-            places = np.flatnonzero(resemblance.is_sampled(np.arange(self.entry.count)))
-            return _sample(*_read(shelf, places))
+        with open_shelf(self._folder, self.entry) as shelf:
+            indices = np.flatnonzero(resemblance.is_sampled(np.arange(self.entry.count)))
+            places = places_on_disk(shelf, indices)
+            ranks = places.argsort().argsort()  # These undo the order on disk.
+            sample = resemblance.sample_of(read_places(shelf, places))
+        return {key: column[ranks] for key, column in sample.items()}
 
     @cached_property
     def digests(self) -> Digests:
         """The digests of all the shelf's traces, in the order of writing."""
-        with closing(Shelf(self._folder, self.entry, Connections(1))) as shelf:
+        with open_shelf(self._folder, self.entry) as shelf:
             digests, order = Digests.of(shelf.scan()), shelf.order
         return digests if order is None else Digests(*(each[order] for each in digests))
 
@@ -285,9 +291,9 @@ def refuse_sorted(
     entries = [e for job in sorts for e in job.shelves or () if e.name not in found.damage]
     wanted, heads = np.array([row for _, row, _ in ids] + [*range(HEAD)], np.uint64), set[int]()
     for entry in entries:
-        with closing(Shelf(found.folder, entry, Connections(1))) as shelf:
+        with open_shelf(found.folder, entry) as shelf:
             for number, keys in enumerate(shelf.scan(keys_only=True)):
-                own = keys.array(columns.IDENTITY, columns.IDENTITY_FIELDS, keys.count)
+                own = ids_of(keys)
                 for origin, row, check in own[np.isin(own["row"], wanted)].tolist():
                     if where := ids.get((origin, row, check)) or ids.get((origin, row, None)):
                         raise refusal(where)
@@ -306,29 +312,13 @@ def refuse_sorted(
 def _start_of(path: str, entry: ShelfEntry) -> tuple[int, int, Digests, set[int], list[bytes]]:
     """Returns what `Imported` knows of a shelf's first traces. It is kept, since a program may
     import thousands of files one at a time."""
-    with closing(Shelf(LocalFolder(path), entry, Connections(1))) as shelf:
-        back, blocks = _read(shelf, np.arange(min(HEAD, entry.count)))
-        chunks = list(blocks)
-    first = chunks[0].cut(0, 1)
+    with open_shelf(LocalFolder(path), entry) as shelf:
+        places = places_on_disk(shelf, np.arange(min(HEAD, entry.count)))
+        head = Rows.join(list(read_places(shelf, places))).take(places.argsort().argsort())
+    first = head.cut(0, 1)
     origin, row, _ = columns.IDENTITY_STRUCT.unpack(first.data(columns.IDENTITY))
-    head = Digests(*(each[back] for each in Digests.of(chunks)))
-    signatures = set() if row else resemblance.signatures(_sample(back, chunks))
-    return origin, row, head, signatures, _sites(first)
-
-
-def _read(shelf: Shelf, places: np.ndarray) -> tuple[np.ndarray, Iterator[Rows]]:
-    """Reads traces by their places in the order of writing. They come block by block, so this also
-    returns the indices that put them back in order."""
-    if shelf.order is not None:
-        places = shelf.order[places].astype(np.int64)
-    numbers = np.searchsorted(shelf.index.ends, places, side="right")
-    groups = {block: np.flatnonzero(numbers == block) for block in dict.fromkeys(numbers.tolist())}
-    chunks = (shelf.rows(n).take(places[own] - shelf.span(n)[0]) for n, own in groups.items())
-    return np.argsort(np.concatenate([*groups.values()])), chunks
-
-
-def _sample(order: np.ndarray, chunks: Iterable[Rows]) -> Sample:
-    return {key: column[order] for key, column in resemblance.sample_of(chunks).items()}
+    signatures = set() if row else resemblance.signatures(resemblance.sample_of([head]))
+    return origin, row, Digests.of([head]), signatures, _sites(first)
 
 
 def _survey(file: Incoming) -> tuple[Sample, np.ndarray]:

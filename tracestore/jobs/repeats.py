@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
+
+import numpy as np
 
 from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
 from tracestore.jobs.draws import (
@@ -16,9 +16,13 @@ from tracestore.jobs.draws import (
     Repeat,
     draws_of,
     fixed_observations,
-    picked,
 )
-from tracestore.jobs.results import listed
+from tracestore.jobs.results import quoted
+from tracestore.jobs.shelf_rows import (
+    open_shelf,
+    places_on_disk,
+    read_places,
+)
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, ShelfEntry
@@ -114,7 +118,7 @@ def repeats_text(repeats: dict[str, Repeat]) -> str:
     for address, example in repeats.items():
         whose = "" if example.same_seed else " of another seed"
         return (
-            f"traces repeat one another's values at {listed(list(map(repr, repeats)))}, so they "
+            f"traces repeat one another's values at {quoted(repeats)}, so they "
             f"aren't independent: trace {example.second:,} has the {address!r} of trace "
             f"{example.first:,}{whose}. The model draws from a generator that starts again in each "
             "process or run, such as a Sobol engine, one in native code or one with a fixed seed. "
@@ -128,7 +132,7 @@ def constants_texts(choices: list[str], observations: Iterable[list[str]]) -> It
     """Describes the choices that never vary, and for each job the observations that never do."""
     if choices:
         yield (
-            f"the choices at {listed(list(map(repr, choices)))} are continuous, but have one "
+            f"the choices at {quoted(choices)} are continuous, but have one "
             f"value in all traces that were compared; {_SEEDS_ITSELF}, and if the prior is too "
             "narrow for float32, give it float64 parameters"
         )
@@ -136,7 +140,7 @@ def constants_texts(choices: list[str], observations: Iterable[list[str]]) -> It
         if observed:
             yield (
                 "no observation ever varies: all traces have the same "
-                f"{listed(list(map(repr, observed)))}. Observe what the run simulated and "
+                f"{quoted(observed)}. Observe what the run simulated and "
                 f"not fixed data, and {_SEEDS_ITSELF}"
             )
 
@@ -166,15 +170,13 @@ def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> DrawDigests:
 
 
 def _first_traces(shelf: Shelf, most: int) -> Iterator[Rows]:
-    index, order, total = shelf.index, shelf.order, shelf.entry.count
-    affordable = _SAMPLE_BYTES * total // max(sum(index.sizes), 1)
+    total = shelf.entry.count
+    affordable = _SAMPLE_BYTES * total // max(sum(shelf.index.sizes), 1)
     count = min(max(affordable, _FEWEST_TRACES), most, total)
-    places = range(count) if order is None else sorted(order[:count].tolist())
-    for block, own in groupby(places, partial(bisect_right, index.ends)):
-        yield picked(shelf.rows(block), [place - shelf.span(block)[0] for place in own])
+    return read_places(shelf, places_on_disk(shelf, np.arange(count)))
 
 
 def _scan(folder: Folder, entries: Sequence[ShelfEntry]) -> Iterator[Rows]:
     for entry in entries:
-        with closing(Shelf(folder, entry, Connections(1))) as shelf:
+        with open_shelf(folder, entry) as shelf:
             yield from shelf.scan()

@@ -18,16 +18,15 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.resemblance import COMMON_ROWS, EVIDENCE
+from tracestore.jobs.shelf_rows import (
+    open_shelf,
+)
 from tracestore.storage.columnar.digests import CONTENT, are_continuous, first_words, row_digests
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder
-from tracestore.storage.manifest.records import MANIFEST, Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import Job, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import Snapshot, published_part
-from tracestore.storage.manifest.updating import refresh_manifest
-from tracestore.storage.shelf.connections import Connections
-from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
 _READ_BYTES, _COMPARED, _MOST_SUSPECTS = 4 << 20, 1024, 64
@@ -84,16 +83,6 @@ def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
         )
 
 
-def withdraw(path: Path, plan: Plan) -> None:
-    """Removes the plan of a job that has published nothing, so that it stands in no one's way."""
-    if lifecycle.files_of(path, [plan.id]) != [plan_name(plan.id)]:
-        return
-    atomic.remove(path / plan_name(plan.id))
-    if (path / MANIFEST).exists():
-        refresh_manifest(path)
-    lifecycle.sweep(path, plan)
-
-
 def _firsts(found: FolderScan) -> list[str]:
     """Returns the digest of each job's first trace, or empty text if it is no writer's job."""
     firsts = [job.first for job in found.jobs]
@@ -111,7 +100,7 @@ def _read_first(found: FolderScan, job: Job) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def _first_in(path: str, entry: ShelfEntry) -> str:
-    with closing(Shelf(LocalFolder(path), entry, Connections(1))) as shelf:
+    with open_shelf(LocalFolder(path), entry) as shelf:
         return first_digest(shelf.first_written())
 
 
@@ -159,7 +148,7 @@ class Rerun:
         for empty in (each.job for each in jobs if not each.store.count):
             with lifecycle.running(self._path, empty.plan.id) as is_over:
                 if is_over:  # Its writer was killed before it published anything.
-                    withdraw(self._path, empty.plan)
+                    lifecycle.withdraw(self._path, empty.plan)
         matches = [(each.count_same(rows), each) for each in jobs if each.store.count]
         same, stored = max(matches, key=lambda match: match[0], default=(0, None))
         if stored is None or same < min(COMMON_ROWS, rows.count, stored.store.count):

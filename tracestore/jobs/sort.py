@@ -1,4 +1,7 @@
-"""Sorting: a pass over the keys finds where each file starts, then tasks merge ranges of files."""
+"""The job of `sort_dataset`.
+
+A pass over the sort keys finds where each output file starts. Tasks then merge ranges of files.
+"""
 
 from __future__ import annotations
 
@@ -35,78 +38,95 @@ _FILE_TRACES, _FILE_BYTES = 100_000, 256 << 20
 _EXECUTOR_TASKS = 16
 
 
+@dataclass
+class SortOptions:
+    """The checked options of a sort. `sort_dataset` describes them."""
+
+    num_traces_per_file: int | None = None
+    num_files: int | None = None
+    begin_file_index: int | None = None
+    end_file_index: int | None = None
+    memory_limit: int | str = DEFAULT_MEMORY
+    overwrite: bool = False
+    drop_duplicates: bool = False
+    allow_incomplete: bool = False
+    storage_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.memory = byte_size("memory_limit", self.memory_limit)
+        if self.memory < _SMALLEST_MEMORY:
+            raise ValueError(
+                f"memory_limit is in bytes and must be at least 65536, not {self.memory}"
+            )
+        if self.num_traces_per_file is not None and self.num_files is not None:
+            raise ValueError("give num_traces_per_file or num_files, not both")
+        self.num_traces_per_file = _optional("num_traces_per_file", self.num_traces_per_file, 1)
+        self.num_files = _optional("num_files", self.num_files, 1)
+        begin = _optional("begin_file_index", self.begin_file_index, 0) or 0
+        #: The files that this process writes.
+        self.files = slice(begin, _optional("end_file_index", self.end_file_index, begin + 1))
+
+    def request(self) -> dict[str, Any]:
+        """Returns the options that decide the result, which a resumed sort must match."""
+        return {
+            "num_traces_per_file": self.num_traces_per_file,
+            "num_files": self.num_files,
+            "drop_duplicates": bool(self.drop_duplicates),
+        }
+
+
 def sort(
     sources: Sequence[Location | DatasetSource],
     destination: Location,
     *,
     engine: Engine,
-    num_traces_per_file: int | None = None,
-    num_files: int | None = None,
-    begin_file_index: int | None = None,
-    end_file_index: int | None = None,
-    memory_limit: int | str = DEFAULT_MEMORY,
-    overwrite: bool = False,
-    drop_duplicates: bool = False,
-    allow_incomplete: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    **settings: Any,
 ) -> bool:
-    """Writes the chosen files, and says whether the destination is now complete."""
-    path = local_path(destination)
-    memory = byte_size("memory_limit", memory_limit)
-    if memory < _SMALLEST_MEMORY:
-        raise ValueError(f"memory_limit is in bytes and must be at least 65536, not {memory}")
-    if num_traces_per_file is not None and num_files is not None:
-        raise ValueError("give num_traces_per_file or num_files, not both")
-    request = {
-        "num_traces_per_file": _optional("num_traces_per_file", num_traces_per_file, 1),
-        "num_files": _optional("num_files", num_files, 1),
-        "drop_duplicates": bool(drop_duplicates),
-    }
-    begin = _optional("begin_file_index", begin_file_index, 0) or 0
-    end = _optional("end_file_index", end_file_index, begin + 1)
-    opened = [_open(each, path, allow_incomplete, storage_options) for each in sources]
-    inputs = Sources(opened, path, "sort")
-    store = inputs.store
-    options: dict[str, Any] = {"source": inputs.fingerprint, **request}
+    """Writes the chosen files of a sort, and says whether the destination is now complete.
 
-    found = lifecycle.prepare(path, replacing=overwrite)
-    plan, replaces = _place(path, found, options, overwrite)
+    Args:
+        settings: The fields of `SortOptions`.
+    """
+    path, options = local_path(destination), SortOptions(**settings)
+    inputs = Sources([_open(each, path, options) for each in sources], path, "sort")
+    request = {"source": inputs.fingerprint, **options.request()}
+    found = lifecycle.prepare(path, replacing=options.overwrite)
+    plan, replaces = _existing_plan(path, found, request, options.overwrite)
     written: list[int] = []
-    if plan is None or _chosen(found, plan, begin, end):
-        identity = [options, replaces]
+    if plan is None or _missing_files(found, plan, options.files):
+        identity = [request, replaces]
         scratch = path, plan.id if plan else lifecycle.job_id("sort", identity)
-        merge = Merge(memory, scratch, masks=inputs.masks())
-        if plan is None and len(opened) > 1 and inputs.are_mapped:
-            refuse_mapped_copies(store, merge)
-        counts, cuts = _survey_keys(store, inputs.count, merge, options, plan)
+        merge = Merge(options.memory, scratch, masks=inputs.masks())
+        if plan is None and len(inputs.store.snapshots) > 1 and inputs.are_mapped:
+            refuse_mapped_copies(inputs.store, merge)
+        counts, first_keys = _survey_keys(inputs, merge, options, plan)
         if plan is None:
-            _check_range(begin, len(counts))
-            options = {**options, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
-            options |= inputs.inherited_options()
+            _check_range(options.files, len(counts))
+            stored = {**request, "counts": [[n, len(list(same))] for n, same in groupby(counts)]}
+            stored |= inputs.inherited_options()
             plan = lifecycle.new_plan(
-                found, "sort", identity, len(counts), options, inputs.metadata, inputs.history
+                found, "sort", identity, len(counts), stored, inputs.metadata, inputs.history
             )
             plan = lifecycle.begin(path, replace(plan, replaces=replaces))
-            _place(
-                path, scan_folder(found.folder), options, False
-            )  # Another may have begun meanwhile.
-        written = _chosen(found, plan, begin, end)
-        total = sum(counts[begin:end])
+            # This raises if another sort has begun in the folder meanwhile.
+            _existing_plan(path, scan_folder(found.folder), stored, overwrite=False)
+        written = _missing_files(found, plan, options.files)
+        total = sum(counts[options.files])
         engine.expect(total, total - sum(counts[part] for part in written))
         if engine.executor is None:
-            merge = replace(merge, memory=max(memory // engine.workers, _SMALLEST_MEMORY))
+            merge = replace(merge, memory=max(options.memory // engine.workers, _SMALLEST_MEMORY))
         tasks = max(engine.workers, _EXECUTOR_TASKS if engine.executor else 1)
-        task = _SortTask(path, plan, store, merge, counts, cuts, inputs.failures)
-        engine.run(task.write, _ranges(written, tasks), lambda result: None)
-    if finished := lifecycle.finish(
-        path, plan, written, check=partial(_check_sources, path, store)
-    ):
+        task = _SortTask(path, plan, inputs.store, merge, counts, first_keys, inputs.failures)
+        engine.run(task.write, _ranges(written, tasks))
+    check = partial(_check_sources, path, inputs.store)
+    if finished := lifecycle.finish(path, plan, written, check=check):
         for name in lifecycle.files_of(path, plan.replaces):
             atomic.remove(path / name)
     return finished
 
 
 def _check_sources(path: Path, sources: Store, job: Job, found: FolderScan) -> None:
+    """Refuses a new sort if its sources repeat one another's draws."""
     if not any(each.plan.id == job.plan.id for each in found.finished):
         with lifecycle.refusing(path, job.plan):
             refuse_repeats_between(sources)
@@ -114,12 +134,20 @@ def _check_sources(path: Path, sources: Store, job: Job, found: FolderScan) -> N
 
 @dataclass(frozen=True)
 class _SortTask:
+    """Writes ranges of a sort's files, in this process or in a worker.
+
+    Attributes:
+        counts: The number of traces in each file.
+        first_keys: The sort key with which each file starts.
+        failures: The failed runs of the sources, which the first file records.
+    """
+
     path: Path
     plan: Plan
     store: Store
     merge: Merge
     counts: list[int]
-    cuts: list[bytes]
+    first_keys: list[bytes]
     failures: list[Failure]
 
     def write(self, parts: range) -> None:
@@ -131,7 +159,7 @@ class _SortTask:
             if parts:
                 self._merge(parts)
         except (OSError, CorruptDatasetError):
-            # A rival that finishes the job first sweeps away this task's temporary shelves.
+            # Another process that finishes the job first deletes this task's temporary shelves.
             finished = (self.path / done_name(self.plan.id)).exists()
             if not (finished and all(map(self._is_published, parts))):
                 raise
@@ -140,8 +168,8 @@ class _SortTask:
         return (self.path / shelf_name(self.plan.id, part)).exists()
 
     def _merge(self, parts: range) -> None:
-        high = self.cuts[parts.stop] if parts.stop < len(self.cuts) else None
-        merge = replace(self.merge, low=self.cuts[parts.start], high=high)
+        high = self.first_keys[parts.stop] if parts.stop < len(self.first_keys) else None
+        merge = replace(self.merge, low=self.first_keys[parts.start], high=high)
         stream = (rows for rows, _ in distinct(self.store, merge, drop=True))
         left: Rows | None = None
 
@@ -166,26 +194,24 @@ class _SortTask:
 
 
 def _open(
-    source: Location | DatasetSource,
-    destination: Path,
-    allow_incomplete: bool,
-    storage_options: Mapping[str, Any] | None,
+    source: Location | DatasetSource, destination: Path, options: SortOptions
 ) -> DatasetSource:
     if isinstance(source, DatasetSource):
         return source
-    folder = open_folder(source, storage_options)
+    folder = open_folder(source, options.storage_options)
     require_other_folder(folder, destination, "sort")
-    return DatasetSource(take_snapshot(folder, allow_incomplete=allow_incomplete))
+    return DatasetSource(take_snapshot(folder, allow_incomplete=options.allow_incomplete))
 
 
-def _place(
-    path: Path, found: FolderScan, options: dict[str, Any], overwrite: bool
+def _existing_plan(
+    path: Path, found: FolderScan, request: dict[str, Any], overwrite: bool
 ) -> tuple[Plan | None, tuple[str, ...]]:
-    """The plan of this very sort if it was begun, or else the jobs that it has to replace."""
+    """Returns the plan of this same sort if it was begun, or else None, and the jobs that the sort
+    replaces. Raises if the folder holds anything else and may not be overwritten."""
     sound = all(name not in (found.listing or ()) for name in found.damage)
     sorts = [job for job in found.jobs if job.plan.kind == "sort"]
     what = "a sort of other traces or with other options" if sorts else "a dataset"
-    if len(sorts) == 1 and options.items() <= sorts[0].plan.options.items():
+    if len(sorts) == 1 and request.items() <= sorts[0].plan.options.items():
         [job], alone = sorts, len(found.jobs) == 1
         lacking = job.shelves is None or found.missing_parts(job.plan)
         if (sound and alone) if overwrite else (alone or lacking):
@@ -200,29 +226,34 @@ def _place(
 
 
 def _survey_keys(
-    store: Store, count: int, merge: Merge, options: dict[str, Any], plan: Plan | None
+    inputs: Sources, merge: Merge, options: SortOptions, plan: Plan | None
 ) -> tuple[list[int], list[bytes]]:
-    """How many traces each file gets, and its first key. Duplicates are found before any write."""
-    merge, drop = replace(merge, keys_only=True), options["drop_duplicates"]
+    """Returns each file's number of traces and first key. Duplicates are refused here, before
+    anything is written."""
+    store, merge, drop = inputs.store, replace(merge, keys_only=True), options.drop_duplicates
     if plan is not None:
         counts = [count for count, times in plan.options["counts"] for _ in range(times)]
     else:
-        total = sum(rows.count for rows, _ in distinct(store, merge, drop)) if drop else count
-        if total < count:
+        total = inputs.count
+        if drop:
+            total = sum(rows.count for rows, _ in distinct(store, merge, drop))
+        if total < inputs.count:
             require_true_copies(store, replace(merge, keys_only=False))
-        counts = _file_counts(store, total, options["num_traces_per_file"], options["num_files"])
+        counts = _file_counts(store, total, options.num_traces_per_file, options.num_files)
     starts = np.array([0, *accumulate(counts)][:-1])
-    cuts, seen = [], 0
+    first_keys, seen = [], 0
     for rows, keys in distinct(store, merge, drop):
         low, high = starts.searchsorted([seen, seen + rows.count])
-        cuts += keys[starts[low:high] - seen].tolist()
+        first_keys += keys[starts[low:high] - seen].tolist()
         seen += rows.count
     if seen != sum(counts):
         raise CorruptDatasetError(f"the keys in {store.location} don't add up to its traces")
-    return counts, cuts
+    return counts, first_keys
 
 
 def _file_counts(store: Store, total: int, size: int | None, parts: int | None) -> list[int]:
+    """Returns the number of traces in each file, given the `size` of a file or the number of
+    files."""
     if parts is not None:
         if parts > total:
             raise ValueError(f"num_files is {parts}, but there are only {total} traces")
@@ -233,19 +264,19 @@ def _file_counts(store: Store, total: int, size: int | None, parts: int | None) 
     return [min(size, total - start) for start in range(0, total, size)]
 
 
-def _chosen(found: FolderScan, plan: Plan, begin: int, end: int | None) -> list[int]:
-    _check_range(begin, plan.parts or 0)
-    wanted = range(plan.parts or 0)[begin:end]
+def _missing_files(found: FolderScan, plan: Plan, files: slice) -> list[int]:
+    _check_range(files, plan.parts or 0)
+    wanted = range(plan.parts or 0)[files]
     return [part for part in found.missing_parts(plan) if part in wanted]
 
 
-def _check_range(begin: int, parts: int) -> None:
-    if begin >= parts:
-        raise ValueError(f"begin_file_index is {begin}, but the files are 0 to {parts - 1}")
+def _check_range(files: slice, parts: int) -> None:
+    if files.start >= parts:
+        raise ValueError(f"begin_file_index is {files.start}, but the files are 0 to {parts - 1}")
 
 
 def _ranges(parts: list[int], tasks: int) -> list[range]:
-    """Splits the parts evenly, and again wherever a finished one lies between."""
+    """Splits the parts evenly among the tasks, and again wherever a finished part lies between."""
     ranges = []
     for share in np.array_split(np.array(parts, np.int64), tasks):
         if len(share):

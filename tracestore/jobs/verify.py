@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.draws import DrawDigests, SamplePlan, draws_of, picked
+from tracestore.jobs.draws import DrawDigests, SamplePlan, draws_of
 from tracestore.jobs.executors.engine import Engine, advance
 from tracestore.jobs.repeats import constants_texts, fixed_in, repeats_text
+from tracestore.jobs.shelf_rows import (
+    picked,
+)
 from tracestore.storage.checksummed_json import digest
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import structure_key
@@ -148,7 +151,7 @@ def _out_of_order(shelves: list[_Checked]) -> set[str]:
     return names
 
 
-def checked_blocks(shelf: Shelf) -> Iterator[Rows]:
+def _checked_blocks(shelf: Shelf) -> Iterator[Rows]:
     """Raises CorruptDatasetError for any damage."""
     fences = shelf.fences()
     for number, rows in enumerate(shelf.scan()):
@@ -175,7 +178,7 @@ def _check(
         # A digest, because a NaN among the options isn't equal to itself in a worker.
         if digest(shelf.provenance()[0].options) != digest(plans[entry.job].options):
             raise CorruptDatasetError(f"{shelf.location} was written under another plan")
-        blocks = ((rows, sampling.places(rows)) for rows in checked_blocks(shelf))
+        blocks = ((rows, sampling.places(rows)) for rows in _checked_blocks(shelf))
         sample = (picked(rows, places) for rows, places in blocks if places)
         draws = draws_of(sample, sampling.variables)
         sites = frozenset(shelf.site_table.texts)

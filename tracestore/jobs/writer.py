@@ -22,7 +22,6 @@ from tracestore.jobs.reruns import (
     jobs_beginning_with,
     refuse_reordered,
     refuse_sorted_copies,
-    withdraw,
 )
 from tracestore.simulate.runner import warn_of_unknown_families
 from tracestore.storage.columnar.packing import Packer
@@ -247,7 +246,7 @@ class _WriteJob:
         except JobConflictError:
             self._closed = True
             if self._plan is not None and not self._parts:
-                withdraw(self._path, self._plan)
+                lifecycle.withdraw(self._path, self._plan)
             self._lock.close()
             raise
 

@@ -14,7 +14,7 @@ import torch
 
 from tracestore.arguments import whole_number
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import guard_restarts, refuse_hidden_state
+from tracestore.jobs.model_checks.hidden_state import guard_restarts, refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.dataset import checked_indices

@@ -12,7 +12,7 @@ from tracestore.arguments import whole_number
 from tracestore.errors import SimulatorError
 from tracestore.jobs.draws import FEWEST_TRACES
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import guard_restarts, refuse_hidden_state
+from tracestore.jobs.model_checks.hidden_state import guard_restarts, refuse_hidden_state
 from tracestore.jobs.simulation import RunLog, Simulation
 from tracestore.loading.batch.batch import Batch, joined
 from tracestore.simulate.runner import ModelRunner

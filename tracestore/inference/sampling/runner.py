@@ -11,7 +11,7 @@ import numpy as np
 
 import tracestore as ts
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import refuse_hidden_state
+from tracestore.jobs.model_checks.hidden_state import refuse_hidden_state
 from tracestore.jobs.simulation import Simulation
 from tracestore.loading.simulating import Simulated, simulate_batch
 from tracestore.simulate.model.programs import UnreachableError

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import xxhash
 
-from tracestore.errors import UnstorableError
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.noise import SeededCalls
@@ -120,7 +119,7 @@ def _by_form(key: str, values: Any, count: int) -> Iterator[tuple[Form, np.ndarr
     The values are one array, or a list in which they may differ in shape or be None.
     """
     groups = defaultdict[Form, dict[int, bytes]](dict)
-    try:
+    with naming_errors(OBSERVED, key):
         if isinstance(values, list | tuple):
             shape = [len(values)]
             for row, value in enumerate(values):
@@ -138,8 +137,6 @@ def _by_form(key: str, values: Any, count: int) -> Iterator[tuple[Form, np.ndarr
         if not isinstance(values, list | tuple):
             (kind, dtype, (_, *sides)), data = capture_numeric(values)
             yield (kind, dtype, tuple(sides)), np.arange(count), _matrix(data, count)
-    except UnstorableError as error:
-        raise UnstorableError(f"observed {key!r}: {error}") from None
     for form, own in groups.items():
         yield form, np.array(list(own)), _matrix(b"".join(own.values()), len(own))
 

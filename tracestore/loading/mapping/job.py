@@ -14,7 +14,6 @@ import numpy as np
 from tracestore.errors import JobConflictError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine, advance
-from tracestore.jobs.reruns import withdraw
 from tracestore.jobs.results import quoted
 from tracestore.jobs.sources import Sources
 from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
@@ -134,7 +133,7 @@ def _begun(path: Path, found: FolderScan, source: str, seed: int | None, code: s
             lifecycle.require_same(path, plan, {"seed": seed})
         if job.shelves or found.parts.get(plan.id) or plan.options["code"] == code:
             return plan
-        withdraw(path, plan)  # Its record would name code that made none of the traces.
+        lifecycle.withdraw(path, plan)  # Its record would name code that made none of the traces.
     return None
 
 
@@ -161,5 +160,5 @@ def _require_same_function(
     count = len(stored.shelves)
     chosen = np.linspace(0, count - 1, min(count, _COMPARED_SHELVES) if same_code else count)
     compare = partial(task.compare, stored, not same_code)
-    engine.run(compare, chosen.round().astype(np.int64).tolist(), lambda _: None)
+    engine.run(compare, chosen.round().astype(np.int64).tolist())
     stored.close()

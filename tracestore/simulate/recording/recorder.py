@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -36,6 +36,15 @@ def plain_name(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a name must be text and come first, not {name!r}")
     return str.__str__(name)  # An enum would print otherwise.
+
+
+@contextmanager
+def naming_errors(kind: str, address: str) -> Iterator[None]:
+    """Adds a variable's kind and address to an UnstorableError that is raised in the block."""
+    try:
+        yield
+    except UnstorableError as error:
+        raise UnstorableError(f"{kind} {address!r}: {error}") from None
 
 
 class TooLongError(Exception):
@@ -119,7 +128,7 @@ class Recorder:
                     value = self.accept(answer)
             elif answer := self.handler.replace(at, prior, value):
                 self.add(address, name, kind, self.accept(answer), prior)
-                return like(value, answer[0])
+                return _as_type_of(value, answer[0])
         if value is None:
             value = draw(prior)
         self.add(address, name, kind, value, prior)
@@ -147,7 +156,7 @@ class Recorder:
             at = _statement(Statement, ((address,), name, None, None))
             if (answer := self._ask(at, likelihood, value, is_covariate)) is not None:
                 self.add(address, name, OBSERVED, self.accept(answer), likelihood)
-                return like(value, answer[0])
+                return _as_type_of(value, answer[0])
         if value is None:
             value = draw(likelihood)
         self.add(address, name, OBSERVED, value, likelihood)
@@ -187,7 +196,7 @@ class Recorder:
                 self.variables.append(scalars)
                 return
         elif distribution is not None:
-            notes = score(distribution, value)
+            notes = _log_prob_note(distribution, value)
         variable = Variable(address, value, distribution, kind=kind, name=name, notes=notes)
         check_rounding([variable], self.rounding)
         self.keep(variable)
@@ -249,7 +258,7 @@ def _leave_runs() -> None:
 os.register_at_fork(after_in_child=_leave_runs)
 
 
-def like(given: Any, tensor: torch.Tensor) -> Any:
+def _as_type_of(given: Any, tensor: torch.Tensor) -> Any:
     """A handler's value, as the type of what the model passed in its place."""
     if given is None or isinstance(given, torch.Tensor):
         return tensor
@@ -265,7 +274,7 @@ def _is_true(name: str, where: Any) -> bool:
     return bool(where)
 
 
-def score(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
+def _log_prob_note(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
     try:
         return {"log_prob": distribution.log_prob(torch.as_tensor(value))}
     except (NotImplementedError, AttributeError, ValueError):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,8 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracestore.errors import UnstorableError
-from tracestore.simulate.recording.recorder import Recorder, TooLongError, address_of, plain_name
+from tracestore.simulate.recording.recorder import (
+    Recorder,
+    TooLongError,
+    address_of,
+    naming_errors,
+    plain_name,
+)
 from tracestore.simulate.recording.some_rows import (
     SomePriors,
     SomeRows,
@@ -109,7 +114,7 @@ class VectorizedRecorder(Recorder):
         asks = type(self.handler) is not Handler and (control or self.handler.decides_uncontrolled)
         if place is not None and asks:
             for at in self._statements(place, self.handler.mixes_addresses):
-                with _naming(CONTROLLED, place):
+                with naming_errors(CONTROLLED, place.addresses[0]):
                     own = self._prior_at(at, prior)
                 if drawn:
                     value = self._merged(at, self.handler.choose(at, own), value, prior)
@@ -144,7 +149,7 @@ class VectorizedRecorder(Recorder):
         if place is None or isinstance(value, Tensor) or value.dtype.kind not in "UO":
             self._record(place, TAG, value, None)
         else:
-            with _naming(TAG, place):
+            with naming_errors(TAG, place.addresses[0]):
                 self._record_objects(place, value if place.rows is None else value[place.rows])
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> tuple[list[Executed], np.ndarray]:
@@ -246,7 +251,7 @@ class VectorizedRecorder(Recorder):
             rows = range(self.count) if place.rows is None else place.rows
             for number in filter(None, (largest_float(value[row]) for row in rows)):
                 self.rounding.add(str(place.name), number)
-        with _naming(kind, place):
+        with naming_errors(kind, place.addresses[0]):
             family, parameters = None, list[np.ndarray]()
             if distribution is not None:
                 family, parameters = capture_rows(distribution, self.count)
@@ -330,11 +335,3 @@ def _as_rows(tag: Any) -> Any:
         if (array := exact_array(tag)).dtype.kind in "biufc":
             return array
     return np.array(tag) if set(map(type, tag)) == {str} else np.fromiter(tag, object)
-
-
-@contextmanager
-def _naming(kind: str, place: _Place) -> Iterator[None]:
-    try:
-        yield
-    except UnstorableError as error:
-        raise UnstorableError(f"{kind} {place.addresses[0]!r}: {error}") from None

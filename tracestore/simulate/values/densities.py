@@ -67,11 +67,7 @@ def in_support(distribution: Any, value: torch.Tensor) -> torch.Tensor:
         inside = in_support(distribution.base_dist, value)
         dimensions = distribution.reinterpreted_batch_ndims
         return inside.flatten(-dimensions).all(-1) if inside.ndim and dimensions else inside
-    try:
-        support = distribution.support
-    except (AttributeError, NotImplementedError):
-        support = None
-    if support is None or constraints.is_dependent(support):
+    if (support := declared_support(distribution)) is None:
         return torch.tensor(True)
     inside = support.check(value)
     if isinstance(distribution, VonMises):  # It declares the real line, and repeats along it.
@@ -82,6 +78,15 @@ def in_support(distribution: Any, value: torch.Tensor) -> torch.Tensor:
         base = in_support(distribution.base_dist, value)
         return inside & (base.flatten(inside.ndim).all(-1) if base.ndim > inside.ndim else base)
     return inside
+
+
+def declared_support(distribution: Any) -> Any:
+    """Returns a distribution's support, or None if it declares none that can be checked."""
+    try:
+        support = distribution.support
+    except (AttributeError, NotImplementedError):
+        return None
+    return None if constraints.is_dependent(support) else support
 
 
 def in_float64(distribution: Any) -> Any:

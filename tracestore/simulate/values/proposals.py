@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints
 
 from tracestore.simulate.model.identity import describe_value
-from tracestore.simulate.values.densities import in_support, like_draws, log_density
+from tracestore.simulate.values.densities import (
+    declared_support,
+    in_support,
+    like_draws,
+    log_density,
+)
 from tracestore.simulate.values.handlers import Handler, InflatedPrior, Statement, Weighted
 from tracestore.trace.distributions.equivalents import as_distribution, to_stored
 
@@ -54,12 +59,12 @@ class Proposals(Handler):
         prior = to_stored(prior)
         shape = torch.Size([*prior.batch_shape, *prior.event_shape])
         proposal, allowed = _expanded(key, self.proposed[key], shape, at.rank), _elementwise(prior)
-        if (support := _support(allowed)) and support.is_discrete != proposal.support.is_discrete:
+        support = declared_support(allowed)
+        if support and support.is_discrete != proposal.support.is_discrete:
             kind = "discrete" if support.is_discrete else "continuous"
             raise ValueError(f"{key!r} is {kind}, and its proposal must be so too")
-        if support in (constraints.real, constraints.real_vector) and not hasattr(
-            allowed, "base_dist"
-        ):
+        is_unbounded = support in (constraints.real, constraints.real_vector)
+        if is_unbounded and not hasattr(allowed, "base_dist"):
             count = 1
         else:
             count = max(min(_CANDIDATES, _MOST_NUMBERS // max(shape.numel(), 1)), 1)
@@ -117,15 +122,6 @@ def _elementwise(distribution: Any) -> Any:
     while type(distribution) is Independent:
         distribution = distribution.base_dist
     return distribution
-
-
-def _support(distribution: Any) -> Any:
-    """None if it declares none."""
-    try:
-        support = distribution.support
-    except (AttributeError, NotImplementedError):
-        return None
-    return None if constraints.is_dependent(support) else support
 
 
 def _all_of(inside: Tensor, rank: int, values: Tensor) -> Tensor:

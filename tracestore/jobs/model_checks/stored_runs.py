@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.draws import picked, with_used_sites
-from tracestore.jobs.outcomes import Quantity, RunOutcome, outcomes_of
+from tracestore.jobs.model_checks.outcomes import Quantity, RunOutcome, outcomes_of
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+    places_on_disk,
+    read_places,
+    with_used_sites,
+)
 from tracestore.simulate.model.identity import Call
-from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, shelf_name
@@ -78,8 +82,8 @@ class StoredRuns:
                 each.trace for each in shelf.provenance()[1] if each.seed == self.options["seed"]
             }
             for places in self._places(shelf, call):
-                rows = _read(shelf, places)
-                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                rows = Rows.join(list(read_places(shelf, places)))
+                ids = ids_of(rows)
                 calls = ids["row"] - ids["row"] % np.uint64(call)
                 own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
                 if self.is_sorted:
@@ -96,7 +100,7 @@ class StoredRuns:
         if self.is_sorted:
             places = np.random.default_rng(shelf.entry.part).permutation(count)
         else:
-            places = np.arange(count) if shelf.order is None else shelf.order
+            places = places_on_disk(shelf, np.arange(count))
             places = places[call:] if count > call else places
         while len(places):
             size = call if call > 1 and not self.is_sorted else size
@@ -181,14 +185,3 @@ def _runs(found: FolderScan, generated: _Generated) -> StoredRuns:
     sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
     failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
     return StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
-
-
-def _read(shelf: Shelf, places: np.ndarray) -> Rows:
-    ascending = np.sort(places)
-    blocks = np.searchsorted(shelf.index.ends, ascending, side="right")
-    return Rows.join(
-        [
-            picked(shelf.rows(block), (ascending[blocks == block] - shelf.span(block)[0]).tolist())
-            for block in np.unique(blocks).tolist()
-        ]
-    )

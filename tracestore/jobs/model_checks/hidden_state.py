@@ -17,7 +17,7 @@ from functools import partial
 
 from tracestore.errors import RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.outcomes import (
+from tracestore.jobs.model_checks.outcomes import (
     ROUNDING,
     Quantity,
     RunOutcome,

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tracestore.jobs.outcomes import Quantity, RunOutcome, differences, run_again
+from tracestore.jobs.model_checks.outcomes import Quantity, RunOutcome, differences, run_again
+from tracestore.jobs.model_checks.stored_runs import StoredRuns
 from tracestore.jobs.simulation import Simulation
-from tracestore.jobs.stored_runs import StoredRuns
 
 #: The traces that are run again: this share of those to come, and more for so many seconds.
 SHARE, _SECONDS = 0.01, 0.02

@@ -10,12 +10,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tracestore.errors import JobConflictError, RepeatedDrawsError
-from tracestore.jobs.comparison import SHARE, Comparison
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.hidden_state import ADVICE, find_hidden_state
-from tracestore.jobs.outcomes import Quantity, differences, run_again, run_check
+from tracestore.jobs.model_checks.comparison import SHARE, Comparison
+from tracestore.jobs.model_checks.hidden_state import ADVICE, find_hidden_state
+from tracestore.jobs.model_checks.outcomes import Quantity, differences, run_again, run_check
+from tracestore.jobs.model_checks.stored_runs import StoredRuns
 from tracestore.jobs.simulation import Simulation
-from tracestore.jobs.stored_runs import StoredRuns
 from tracestore.simulate.randomness.generators import SEEDING
 from tracestore.simulate.values.proposals import handler_for
 

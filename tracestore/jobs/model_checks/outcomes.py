@@ -14,6 +14,9 @@ import numpy as np
 
 from tracestore.jobs.executors.engine import Engine
 from tracestore.jobs.executors.forking import can_fork
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+)
 from tracestore.jobs.simulation import Simulation
 from tracestore.lazy import cached_property
 from tracestore.storage.columnar import columns
@@ -67,7 +70,7 @@ class RunOutcome:
 
 def outcomes_of(rows: Rows) -> dict[int, RunOutcome]:
     """Returns the generated traces among some rows, by their numbers."""
-    numbers = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)["row"].tolist()
+    numbers = ids_of(rows)["row"].tolist()
     digests = row_digests(rows, CONTENT).tolist()
     return {n: RunOutcome(rows, row, digests[row]) for row, n in enumerate(numbers)}
 

@@ -1,1 +1,0 @@
-"""The jobs as functions that return the dataset which they wrote."""
