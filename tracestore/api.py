@@ -1,4 +1,4 @@
-"""The jobs as public functions."""
+"""The jobs as public functions: generating, sorting, mapping, importing and exporting."""
 
 from __future__ import annotations
 
@@ -47,36 +47,48 @@ def save_dataset(
     num_tasks: int | None = None,
     progress: Progress | None = None,
 ) -> OfflineDataset:
-    """Runs a model `num_traces` times, stores the traces and returns the dataset.
+    """Runs a model `num_traces` times, and stores the traces in a dataset.
+
+    If the call is interrupted, the same call continues from the files that were finished.
 
     Args:
-        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        model: A function that calls `sample` and `observe`, a Pyro model, a `pyprob.Model` or a
+            `ppx.Simulator`.
         path: The dataset's folder, which is made if it doesn't exist.
-        num_traces_per_file: How many traces a shelf holds. The default depends on `num_traces`.
+        num_traces: How many traces the seed should have in all.
+        num_traces_per_file: How many traces each file holds. The default depends on `num_traces`.
         args, kwargs: The arguments of the model.
         seed: Decides the traces, whatever the workers and file size. The same seed again finishes
-            or extends its job, and another one appends. With none, an interrupted job with the
+            or extends its job, and another one appends. Without a seed, an interrupted job with the
             same options is resumed, or else a fresh seed is drawn and recorded.
-        executor: Runs the tasks in place of a pool of `workers` processes.
-        vectorize: Call `model(n, *args, **kwargs)` for this many traces at once. Every value and
-            distribution then has `n` as its first dimension. It is a part of what the seed means.
-        prior_inflation: Draw controlled Normal and Categorical choices from wider proposals, and
-            store the weight that corrects for it.
-        proposal: Draw controlled choices from these distributions, by address, or from
-            `network.proposal(observed)`. The prior is stored, with the weight that corrects for it.
-            An sbi NPE posterior that has a default x can serve as a distribution.
+        workers: The number of processes that run the model.
+        executor: A `concurrent.futures.Executor` or a Dask client, which replaces the workers.
+        vectorize: If given, each call `model(n, *args, **kwargs)` makes this many traces. Every
+            value and distribution then has the shape [n, ...]. Another `vectorize` gives other
+            traces for the same seed.
+        prior_inflation: Whether to draw controlled Normal and Categorical choices from wider
+            distributions, and store the weight that corrects for it.
+        proposal: A dict of distributions by address, or `network.proposal(observed)`, from which
+            controlled choices are drawn. The prior is stored, with the weight that corrects for the
+            proposal. An sbi NPE posterior that has a default x can serve as a distribution.
         tags: Constant tags for every trace of the job, such as `{"round": 2}`.
-        prune: If false, also keep uncontrolled choices, the distributions of observations,
-            log-probabilities and the result.
-        metadata: JSON that readers find in `dataset.metadata`.
-        max_failures: How many failed runs are drawn again. See `dataset.failures`. A run fails if
-            it raises, or with workers, an executor or a timeout, if it crashes or exits.
-        timeout: A run that takes more seconds is killed, and has failed.
-        max_length: A run that makes more choices has failed.
-        allow_changed_model: Resume or extend a seed although the model now gives other traces.
-        task, num_tasks: Do one share of a job array. Until all are done, the dataset that is
-            returned holds what there is so far.
-        progress: Called with the number of traces done and their total.
+        prune: If false, the traces also keep uncontrolled choices, the distributions of
+            observations, log-probabilities and the model's result.
+        metadata: A dict of JSON values, which readers find in `dataset.metadata`.
+        max_failures: How many failed runs may be drawn again; `dataset.failures` lists them. A run
+            fails if it raises. With workers, an executor or a timeout, it also fails if it crashes
+            or exits.
+        timeout: The seconds after which a run is killed, and counts as failed.
+        max_length: The most choices that a run may make. A longer run counts as failed.
+        allow_changed_model: Whether to resume, extend or append although the model now gives other
+            traces than those that are stored.
+        task, num_tasks: This process's number in a job array, from 0, and the size of the array.
+            Each task writes its share of the files. All tasks need the same seed.
+        progress: A function that is called with the number of traces done and their total.
+
+    Returns:
+        The dataset, with the traces of all its jobs. Until every task of a job array is done, it
+        has the traces that are there so far.
 
     Example:
         >>> import tracestore as ts
@@ -130,20 +142,28 @@ def sort_dataset(
 ) -> OfflineDataset | None:
     """Merges datasets into one that is sorted by controlled length and then by structure hash.
 
+    If the call is interrupted, the same call continues from the files that were finished.
+
     Args:
         source: A path, a URL, a dataset or a part of one, or a list of these.
-        destination: The folder of the sorted dataset, which is returned.
-        num_traces_per_file, num_files: How many traces a shelf holds, or the number of shelves.
-        begin_file_index, end_file_index: Write only the files from the first up to, but not
-            including, the second. Until all are done the call returns None, since the first files
-            hold only the shortest traces.
-        memory_limit: In bytes, or as text such as "2GB". Local workers share it; on an executor
-            it holds for each task.
-        overwrite: Replace what the destination holds, once the sort is complete.
-        drop_duplicates: Keep one of each trace that comes twice, which is otherwise an error.
-            Two versions of a trace or of a seed are still refused.
-        allow_incomplete, storage_options: How to open the sources; see OfflineDataset.
-        workers, executor, progress: As for save_dataset.
+        destination: The folder of the sorted dataset.
+        num_traces_per_file, num_files: How many traces each file holds, or the number of files.
+            Give at most one. By default a file has up to 100,000 traces or about 256 MB.
+        begin_file_index, end_file_index: Write only the files from the first index up to, but not
+            including, the second. Several processes can share a sort in this way.
+        memory_limit: The memory for sorting, in bytes or as text such as "2GB". Local workers share
+            it, and on an executor each task may use all of it.
+        workers, executor, progress: The processes that do the work and the function that follows
+            it, as for `save_dataset`.
+        overwrite: Whether to replace what the destination holds, once the sort is complete.
+        drop_duplicates: Whether to keep one copy of a trace that comes twice, which is otherwise an
+            error. Two versions of a trace or of a seed are refused either way.
+        allow_incomplete: Whether to read sources that have unfinished jobs or missing files.
+        storage_options: The options that fsspec needs to reach a source's URL.
+
+    Returns:
+        The sorted dataset. While files outside the chosen range are missing, it returns None, since
+        the first files hold only the shortest traces.
 
     Example:
         >>> import tracestore as ts
@@ -183,20 +203,25 @@ def map_dataset(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> OfflineDataset:
-    """Writes a dataset or a part again with other observations, and returns the new dataset.
+    """Copies a dataset or a part of one, with observations that a function computes.
 
     The traces keep their order, ids, choices, tags and weights. The same call finishes an
     interrupted job, provided that the function still gives what the job has stored.
 
     Args:
-        function: Gets a `Batch`, and returns a dict of observations with a row for each trace.
-            They are added, or replace those of the same address or name, and None drops one. In a
-            list, the rows may differ in shape, and a trace whose row is None goes without.
+        function: Gets a `Batch`, and returns a dict of observations, each of the shape [len(batch),
+            ...]. They are added, or replace those of the same address or name, and None drops one.
+            An observation may also be a list with an item for each trace. The items may then differ
+            in shape, and a trace whose item is None gets no such observation.
         source: A path, a URL, a dataset or a part of one.
         destination: The folder of the new dataset.
-        seed: Decides what the function draws, whatever the workers. By default it is that of the
-            job in the destination, or else a fresh one, which `history` records.
-        workers, executor, progress: As for save_dataset.
+        seed: Decides what the function draws, whatever the workers. By default it is the seed of
+            the job in the destination, or else a fresh one, which `history` records.
+        workers, executor, progress: The processes that do the work and the function that follows
+            it, as for `save_dataset`.
+
+    Returns:
+        The new dataset.
 
     Example:
         >>> import tracestore as ts
@@ -240,7 +265,7 @@ def import_dataset(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> OfflineDataset:
-    """Converts arrays, tables, WebDataset shards or a pyprob dataset, and returns the dataset.
+    """Converts arrays, tables, WebDataset shards or a pyprob dataset into a dataset.
 
     Arrays and tables are .npy, .npz, HDF5, zarr, .pt, Parquet or text files. Row i of each array
     makes trace i, and an array that all traces share is kept in the dataset's metadata.
@@ -248,26 +273,32 @@ def import_dataset(
     The same call again finishes an interrupted import, and another source appends.
 
     Args:
-        source: A folder, a file, a glob or a brace pattern, or a list of files and patterns; for
-            shards also their `_info.json` or `wdinfo.json`.
+        source: A folder, a file, a glob or a brace pattern, or a list of files and patterns. For
+            shards it may also be their `_info.json` or `wdinfo.json`.
+        destination: The dataset's folder, which is made if it doesn't exist.
         split: Which split of an info file to take.
-        select: The members or arrays to keep; by default all.
-        rename: New names for some of them.
-        latents: Those that become controlled choices, and not observations or tags.
+        select: The members or arrays to keep. By default all are kept.
+        rename: New names for members or arrays, by their old names.
+        latents: The members or arrays that become controlled choices, and not observations or tags.
         drop_tags: The tags of a pyprob dataset to leave out.
         unnamed_weights: For a pruned pyprob dataset whose weights include variables without a name:
             "keep" if those were factors or inflated choices, "drop" if they were observations.
-        groups: Columns to stack into one vector, each group as a list of names or as a pattern:
-            {"theta": "theta_*"}.
-        tags: The arrays that become tags. Text does so by itself.
+        groups: Columns to stack into one vector, each group as a list of names or as a pattern,
+            such as {"theta": "theta_*"}.
+        tags: The arrays that become tags. An array of text always does.
         shared: The arrays that all traces share, where their lengths don't show it.
-        separator: What is between the cells of a text table; by default, as its first lines show.
-        decimal: Its decimal mark, "." or ","; by default, as its numbers show.
-        encoding: Its encoding, if that isn't UTF-8.
-        skip_rows: How many lines come before it.
-        header: False if it has no line of names. It is then one array, named after its file.
-        storage_options: For a URL, what fsspec needs to reach it.
-        workers, executor, progress: As for save_dataset.
+        separator: What is between the cells of a text table. By default it is inferred.
+        decimal: The decimal mark of a text table, "." or ",". By default it is inferred.
+        encoding: The encoding of a text table, if that isn't UTF-8.
+        skip_rows: How many lines of a text file come before its table.
+        header: False if a text table has no line of names. It then becomes one array, which is
+            named after its file.
+        workers, executor, progress: The processes that do the work and the function that follows
+            it, as for `save_dataset`.
+        storage_options: The options that fsspec needs to reach a URL.
+
+    Returns:
+        The dataset, with the traces of all its jobs.
     """
     from tracestore.interop.convert import convert
 
@@ -307,19 +338,24 @@ def export_dataset(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
-    """Writes WebDataset shards, an HDF5 file or a Parquet file, and returns their paths.
+    """Writes a dataset as WebDataset shards, an HDF5 file or a Parquet file.
 
     The same call again finishes an interrupted export.
 
     Args:
         source: A dataset's path or URL, or a dataset, such as a part from `split` or `filter`.
-        destination: A folder; for HDF5 and Parquet also a file, such as "traces.h5".
+        destination: A folder. For HDF5 and Parquet it may also be a file, such as "traces.h5".
         format: "webdataset", "hdf5" for traces of one shape, or "parquet".
-        split: What the files in a folder are called. Exports under other names may share it.
-        num_traces_per_file: For shards; by default 10,000, or as many as make about 1 GB.
-        compress: Use gzip, for shards or HDF5. Parquet is always compressed.
-        storage_options: For a URL, what fsspec needs to reach it.
-        workers, executor, progress: As for save_dataset.
+        split: The name of the files in the folder. Exports under other names may share the folder.
+        num_traces_per_file: How many traces a shard holds. The default is 10,000, or as many as
+            make about 1 GB.
+        compress: Whether to use gzip, for shards or HDF5. Parquet is always compressed.
+        workers, executor, progress: The processes that do the work and the function that follows
+            it, as for `save_dataset`.
+        storage_options: The options that fsspec needs to reach a URL.
+
+    Returns:
+        The paths of the files that were written.
     """
     from tracestore.interop.export import export
 
@@ -336,13 +372,18 @@ def export_dataset(
 
 
 def _sort_source(dataset: OfflineDataset) -> Location | DatasetSource:
-    """A whole local dataset is opened again, so that it comes with what was appended since."""
+    """Returns what a sort should read for a dataset.
+
+    For a whole local dataset that is its path, so that the sort includes what was appended since
+    the dataset was opened.
+    """
     source = dataset._source.as_source()
     folder = source.snapshot.folder
     return folder.path if source.members is None and isinstance(folder, LocalFolder) else source
 
 
 def _open_written(path: Location, finished: bool = True) -> OfflineDataset:
+    """Opens the dataset that a job has just written to."""
     snapshot = take_snapshot(
         LocalFolder(path), allow_incomplete=not finished, own_job_finished=True
     )

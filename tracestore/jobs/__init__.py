@@ -1,1 +1,1 @@
-"""What writes or checks a dataset."""
+"""The jobs that write, sort, check and repair datasets."""

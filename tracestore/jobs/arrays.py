@@ -1,4 +1,4 @@
-"""Rows from arrays whose first dimension counts traces, as vectorized simulators give them."""
+"""Turns arrays whose first dimension counts traces into rows, as `add_arrays` and imports need."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracestore.simulate.recording.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of, naming_errors
 from tracestore.storage.columnar.bulk import pack_statements
 from tracestore.storage.columnar.rows import Rows
 from tracestore.trace.distributions.batched import capture_rows
@@ -27,7 +27,9 @@ class Arrays:
     An array on disk, such as h5py's or a memory map, is read a piece at a time.
 
     Args:
+        latents, observed, tags: The arrays by name, each of the shape [traces, ...].
         distributions: For some latents, the prior of all their rows, or a batch with one for each.
+        log_importance_weights: One number for each trace, or None for zeros.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Arrays:
             raise ValueError(f"the arrays must have one row for each trace, but have {lengths}")
 
     def chunks(self, origin: int, first_row: int) -> Iterator[Rows]:
+        """Yields the traces in chunks. Their ids have this origin, and count from `first_row`."""
         row_bytes = sum(site.value_size + site.distribution_size for site, _, _ in self._variables)
         step = max(_PIECE_BYTES // (row_bytes + _ROW_OVERHEAD), 1)
         for start in range(0, self.count, step):
@@ -74,6 +77,8 @@ class Arrays:
 
 
 def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, list[np.ndarray]]:
+    """Returns an array's site, the array in a form that can be sliced, and its prior's
+    parameters."""
     if not isinstance(name, str):
         raise TypeError(f"a name must be text, not {name!r}")
     with naming_errors(kind, name):
@@ -91,7 +96,7 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
         family, data = capture_distribution(prior)
         parameters = [byte_rows(data, 1)]
     elif prior is not None:
-        # With fewer dimensions, it would mean something else whenever the count is a side too.
+        # A batch needs all the dimensions, or it would be ambiguous when one has the size `count`.
         is_batch = prior.batch_shape[:1] == (count,) and len(own) == 1 + len(shape)
         if not is_batch or not _fits(own[1:], shape):
             raise ValueError(
@@ -105,6 +110,6 @@ def _variable(kind: str, name: str, array: Any, prior: Any) -> tuple[Site, Any, 
 
 
 def _fits(shape: tuple[int, ...], value: list[int]) -> bool:
-    """Whether a shape broadcasts to that of a value."""
+    """Says whether a shape broadcasts to the shape of a value."""
     pairs = zip(reversed(shape), reversed(value))
     return len(shape) <= len(value) and all(own in (1, other) for own, other in pairs)

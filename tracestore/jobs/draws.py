@@ -30,15 +30,16 @@ from tracestore.storage.columnar.tally import as_floats
 from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace.site import CONTROLLED, OBSERVED, RESULT, TAG, Site
 
-#: Fewer traces than this may well agree by chance.
+#: With fewer traces than this, values may well be equal by chance.
 FEWEST_TRACES = 20
 
 _EVIDENCE = 25
 _STRETCH, _MOST_SEEDS = 192, 16
 _WAITING_BYTES, _BLOCK_BYTES = 8 << 20, 96 << 10  # A part may keep its whole block in memory.
-# Of a longer trace, the middle isn't looked at. A large sample takes fewer, to bound its memory.
+# Only this many variables are taken from the start and the end of a trace. A large sample takes
+# fewer, to bound its memory.
 _VARIABLES, _FEWEST_VARIABLES, _SAMPLE_VARIABLES = 64, 8, 2_000_000
-WHOLE_NUMBERS = 2.0**23  # From here on, every float32 is one.
+WHOLE_NUMBERS = 2.0**23  # From this size on, every float32 is a whole number.
 # A series is the values at one address, or the first or the last elements of those values.
 _DRAW = np.dtype(
     [("series", "u8"), ("origin", "u8"), ("row", "u8"), ("digest", "u8"), ("tag", "?")]
@@ -62,8 +63,8 @@ class SamplePlan:
     Wherever the stream starts again, the next stretch then repeats some of those first traces.
 
     Attributes:
-        thinning: Of many seeds, only one in so many gives more than its first few traces.
-        variables: How many to take of each trace.
+        thinning: Only one seed in this many gives more than its first few traces.
+        variables: How many variables to take from each trace.
     """
 
     spacing: int
@@ -72,6 +73,7 @@ class SamplePlan:
 
     @classmethod
     def across(cls, traces: int, seeds: int) -> SamplePlan:
+        """Returns the plan for a dataset with these numbers of traces and seeds."""
         spacing = max(math.isqrt(_STRETCH * traces // max(seeds, 1)), 8 * _STRETCH)
         thinning = max(seeds // _MOST_SEEDS, 1)
         sample = max(min(2 * spacing * seeds // thinning, traces), 1)
@@ -79,6 +81,7 @@ class SamplePlan:
         return cls(spacing, thinning, variables)
 
     def places(self, rows: Rows) -> list[int]:
+        """Returns the places of the sampled traces among some rows."""
         ids = ids_of(rows)
         numbers, spacing = ids["row"], np.uint64(self.spacing)
         marked = (numbers < spacing) | (numbers % spacing < _STRETCH)
@@ -89,7 +92,10 @@ class SamplePlan:
 
 
 class DrawDigests:
-    """Digests of the floats in some generated traces. Whole numbers are taken to be discrete."""
+    """Collects digests of the floats in generated traces, in order to find repeated draws.
+
+    Whole numbers are taken to be discrete, and are left out.
+    """
 
     def __init__(self, variables: int = _VARIABLES) -> None:
         self._first, self._last = variables - variables // 4, variables // 4
@@ -124,7 +130,7 @@ class DrawDigests:
                 values = as_floats(variables.values(example, site), site).reshape(-1)
                 self._values[site.address] = values[values != 0][:_VARIABLES]
         for group, site in by_form(variables, chosen):
-            for part, (kept, digests) in enumerate(_parts(variables, group, site)):
+            for part, (kept, digests) in enumerate(_series_digests(variables, group, site)):
                 draws, own = np.empty(len(kept), _DRAW), ids[owners[kept]]
                 draws["series"] = series[variables.sites[kept]] + np.uint64(part)
                 draws["origin"], draws["row"] = own["origin"], own["row"]
@@ -143,12 +149,12 @@ class DrawDigests:
         return OBSERVED in self._kinds
 
     def drawn_size(self, address: str) -> float:
-        """Returns the size of a value at an address if it looks drawn at random, and else zero."""
+        """Returns the magnitude of a value at an address if it looks drawn at random, or else 0."""
         numbers = self._values.get(address, np.empty(0))
         return float(abs(numbers[looks_random(numbers)]).max(initial=0))
 
     def repeats(self) -> dict[str, Repeat]:
-        """The addresses at which traces repeat one another's values, each with an example."""
+        """Returns the addresses at which traces repeat one another, each with an example."""
         draws = self._in_order()
         series, digests, origins = draws["series"], draws["digest"], draws["origin"]
         order = np.lexsort((digests, series))
@@ -164,8 +170,8 @@ class DrawDigests:
             return {}
         hits = digests[first + 1] == digests[second + 1]
         # Each seed has frequencies of its own, since it may have another prior.
-        chance = _sizes(series, origins, digests)[second + 1] / _sizes(series, origins)[second + 1]
-        evidence = np.log((2 + hits / chance) / 3)
+        frequencies = _group_sizes(series, origins, digests) / _group_sizes(series, origins)
+        evidence = np.log((2 + hits / frequencies[second + 1]) / 3)
         names, inverse = np.unique(series[first], return_inverse=True)
         found: dict[str, Repeat] = {}
         for at in np.flatnonzero(np.bincount(inverse, evidence) > _EVIDENCE).tolist():
@@ -179,19 +185,22 @@ class DrawDigests:
     def has_equal_values(self) -> bool:
         """Says whether two traces agree at an address whose values look drawn at random."""
         draws = np.concatenate(self._parts)
-        series = np.unique(draws["series"][_sizes(draws["series"], draws["digest"]) > 1])
+        series = np.unique(draws["series"][_group_sizes(draws["series"], draws["digest"]) > 1])
         return any(self.drawn_size(self._addresses[each & ~3]) for each in series.tolist())
 
     def constant_choices(self) -> list[str]:
-        """The addresses of continuous choices that have one value in all traces of a seed."""
+        """Returns the addresses of continuous choices that have one value in all traces of a
+        seed."""
         draws = self._in_order()
         draws = draws[np.isin(draws["series"], np.fromiter(self._choices, np.uint64))]
-        sizes = _sizes(draws["series"], draws["origin"])
-        alike = _sizes(draws["series"], draws["origin"], draws["digest"])
+        sizes = _group_sizes(draws["series"], draws["origin"])
+        alike = _group_sizes(draws["series"], draws["origin"], draws["digest"])
         constant = np.unique(draws["series"][(alike == sizes) & (sizes >= FEWEST_TRACES)])
         return sorted(self._addresses[series] for series in constant.tolist())
 
     def _series(self, site: Site) -> int:
+        """Registers a site, and returns the number of its first series. The lowest two bits are
+        left free to tell the series of one address apart."""
         series = xxh3_64_intdigest(site.address.encode(errors="surrogatepass")) & ~3
         self._addresses[series] = site.address
         self._kinds.add(site.kind)
@@ -205,7 +214,8 @@ class DrawDigests:
 
 
 def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> DrawDigests:
-    """Takes several parts apart at a time, since that has a fixed cost."""
+    """Returns the digests of some traces. Parts are joined first, since each call of `add` has a
+    fixed cost."""
     draws, waiting, size = DrawDigests(variables), list[Rows](), 0
     for rows in parts:
         if size > _WAITING_BYTES:
@@ -219,8 +229,10 @@ def draws_of(parts: Iterable[Rows], variables: int = _VARIABLES) -> DrawDigests:
 
 
 def fixed_observations(chunks: Iterable[Rows]) -> list[str]:
-    """The observed addresses if all traces have the same observations. It stops reading as soon
-    as two differ, and then gives none."""
+    """Returns the observed addresses if all traces have the same observations, and else nothing.
+
+    It stops reading as soon as two traces differ.
+    """
     addresses: list[str] = []
     seen, count = set[tuple[bytes, ...]](), 0
     for rows in chunks:
@@ -240,7 +252,7 @@ def fixed_observations(chunks: Iterable[Rows]) -> list[str]:
     return addresses if count >= FEWEST_TRACES else []
 
 
-def _parts(
+def _series_digests(
     variables: VariableIndex, group: np.ndarray, site: Site
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the variables that may be continuous, with their digests.
@@ -249,7 +261,7 @@ def _parts(
     """
     if not float_size(site):
         return
-    if site.large:  # As they are stored, which is far less where they are mostly zero.
+    if site.large:  # The stored bytes are hashed, which are far fewer if most are zero.
         digests = [
             xxh3_64_intdigest(variables.rows.cut(row, row + 1).data(columns.large_columns(slot)[0]))
             for row, slot in zip(variables.owners[group].tolist(), variables.slots[group].tolist())
@@ -269,7 +281,7 @@ def _parts(
         yield group[kept], numbers[kept, element].view(np.uint64)
 
 
-def _sizes(*keys: np.ndarray) -> np.ndarray:
+def _group_sizes(*keys: np.ndarray) -> np.ndarray:
     """Returns, for each item, how many items agree with it in all keys."""
     order = np.lexsort(keys)
     starts = np.zeros(len(order), bool)

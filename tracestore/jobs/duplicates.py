@@ -1,4 +1,4 @@
-"""What a sort does with a trace that comes twice: it keeps one copy if asked, or else refuses."""
+"""Handles a trace that a sort meets twice: it keeps one copy if asked to, and otherwise refuses."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ _COPIES_IN_MEMORY, _MOST_SHARES = 4, 64
 _KEY_FIELDS = np.dtype(
     [("structure", columns.STRUCTURE_FIELDS), ("id", f"V{columns.IDENTITY_FIELDS.itemsize}")]
 )
-_WAY_ON = "Sort only the version that you want, or generate one of them with another seed"
+_REMEDY = "Sort only the version that you want, or generate one of them with another seed"
 
 
 def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Yields the merged rows with their keys, each once. Equal keys always come in one round."""
+    """Yields the merged rows with their sort keys. A duplicate is dropped if `drop` is set, and
+    else refused. The merge always yields equal keys together."""
     masks = merge.masks or [None] * len(store.shelves)
     store.prefetch([number for number, mask in enumerate(masks) if mask is None or mask.any()])
     for rows in merge.rows(store.shelves):
@@ -43,7 +44,8 @@ def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.
 
 
 def require_true_copies(store: Store, merge: Merge) -> None:
-    """Raises unless the traces that come twice are the same in every byte, and their seeds too.
+    """Raises unless the traces that come twice are the same in every byte, and their seeds agree in
+    all other traces too.
 
     Of two versions of a seed, the traces that differ would count twice as much as the others.
     """
@@ -57,7 +59,7 @@ def require_true_copies(store: Store, merge: Merge) -> None:
             for at in second[np.not_equal(*both)][:1].tolist():
                 raise JobConflictError(
                     f"the trace {_id(rows, at)} comes in two versions in {store.location}, with "
-                    f"other observations, tags, priors, weights or pruning. {_WAY_ON}"
+                    f"other observations, tags, priors, weights or pruning. {_REMEDY}"
                 )
             ids = ids_of(rows)
             origins.update(ids["origin"][second].tolist())
@@ -70,7 +72,7 @@ def require_true_copies(store: Store, merge: Merge) -> None:
     for row in ids["row"][1:][ids[["origin", "row"]][1:] == ids[["origin", "row"]][:-1]][:1]:
         raise JobConflictError(
             f"{store.location} hold two versions of one seed, which agree in some traces but not "
-            f"in trace {row:,}. {_WAY_ON}"
+            f"in trace {row:,}. {_REMEDY}"
         )
 
 

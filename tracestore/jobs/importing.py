@@ -35,10 +35,13 @@ logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
-    """The id of a part's first trace, by which a destination is seen to hold the part already.
+    """The id of a part's first trace, which shows whether a destination holds the part already.
 
     Attributes:
-        check: Given only for a trace that brings its own id, which says nothing of those after it.
+        file: The location of the part's file, for messages.
+        origin, row: The first two fields of the id.
+        check: The third field, given only if the trace brings an id of its own. Such an id says
+            nothing about the traces after it.
     """
 
     file: str
@@ -48,7 +51,8 @@ class Start(NamedTuple):
 
 
 class Importer(Protocol):
-    """A source in another format. It is pickled for workers, so it holds no open files."""
+    """A source in another format, divided into parts. It is pickled for workers, so it must hold no
+    open files."""
 
     @property
     def source(self) -> str:
@@ -56,20 +60,22 @@ class Importer(Protocol):
 
     @property
     def options(self) -> dict[str, Any]:
-        """JSON for all else that decides the traces. It is stored, so it holds no credentials."""
+        """The options that decide the traces, as JSON. They are stored, so they must hold no
+        credentials."""
 
     @property
-    def metadata(self) -> dict[str, Any]: ...
+    def metadata(self) -> dict[str, Any]:
+        """The metadata that the dataset gets from the source."""
 
     @property
     def counts(self) -> list[int | None]:
-        """How many traces each part holds, where that is known beforehand."""
+        """The number of traces in each part, or None where that isn't known beforehand."""
 
     def start(self, part: int) -> Start | None:
-        """None for an empty part."""
+        """Returns the id of a part's first trace, or None for an empty part."""
 
     def read(self, part: int) -> Iterable[Rows]:
-        """The part's traces. If it raises, even after the last of them, nothing is published."""
+        """Yields a part's traces. If it raises, even after the last one, nothing is published."""
 
 
 @runtime_checkable
@@ -77,13 +83,14 @@ class FileImporter(Importer, Protocol):
     """An importer of files that may have grown or changed since they were last imported."""
 
     def name(self, part: int) -> str:
-        """The name of the part's file, without its folder."""
+        """Returns the name of a part's file, without its folder."""
 
     def checksum(self, part: int) -> str:
-        """A digest of all the file's bytes; empty if the ids of its traces are all there is."""
+        """Returns a digest of a part's whole file, or empty text if only the ids of its traces
+        identify it."""
 
     def head(self, part: int, count: int) -> Rows:
-        """Up to `count` of the part's first traces."""
+        """Returns up to `count` of a part's first traces."""
 
 
 class _RemainingSource:
@@ -114,7 +121,8 @@ class _RemainingSource:
 
 
 class Total(NamedTuple):
-    """How many traces a source claims to have in all. The job finishes only if that is so."""
+    """The number of traces that a source claims to have, and the file that says so. The job
+    finishes only if the number is right."""
 
     traces: int
     stated_in: str
@@ -123,24 +131,24 @@ class Total(NamedTuple):
 def run_import(
     importer: Importer, destination: Location, engine: Engine, total: Total | None = None
 ) -> None:
-    """Converts a source, or the rest of it. Another source appends the traces that are new."""
+    """Imports the traces of a source that the destination doesn't hold yet."""
     path = local_path(destination)
     found = lifecycle.prepare(path)
     starts = [importer.start(part) for part in range(len(importer.counts))]
     files: list[str] = []
     if isinstance(importer, FileImporter):
-        files = [str(_marks(importer, part, start)) for part, start in enumerate(starts)]
+        files = [str(_file_marks(importer, part, start)) for part, start in enumerate(starts)]
         _require_unchanged(found, importer, starts)
-    skipped, earlier = _compare(found, importer, starts)
+    skipped, earlier = _count_held(found, importer, starts)
     if earlier:
         importer, files = _RemainingSource(importer, skipped), [files[part] for part in skipped]
         starts = [importer.start(part) for part in range(len(skipped))]
-    if _catch_up(path, found, importer, starts, engine):
+    if _finish_earlier_jobs(path, found, importer, starts, engine):
         found = lifecycle.prepare(path)
     held = _held_parts(found, importer, starts)
     new = [part for part in range(len(starts)) if part not in held]
     identity = [importer.source, new] if held else importer.source
-    marks = [_mark(starts[part]) for part in new]
+    marks = [_digest(starts[part]) for part in new]
     options = {"source": importer.source, **importer.options, "starts": marks}
     begun = found.job(lifecycle.job_id("import", identity))
     if files := begun.plan.listed("files") if begun else files and [files[part] for part in new]:
@@ -156,7 +164,7 @@ def run_import(
     done = 0 if known is None else known - sum(counts[part] or 0 for part in parts)
     engine.expect(total.traces if total and not earlier and len(parts) == len(new) else known, done)
     try:
-        write = partial(_convert, path, plan, importer, dict(enumerate(new)))
+        write = partial(_write_shelf, path, plan, importer, dict(enumerate(new)))
         lifecycle.write_parts(path, plan, parts, write, engine)
     except TraceStoreError:
         if engine.executor is None:  # On an executor, other tasks may still publish.
@@ -176,6 +184,7 @@ def pack_runs(traces: Iterable[tuple[Trace, tuple[int, int, int | None]]]) -> It
 
 
 def _warn_of_others(path: Path, found: FolderScan, plan: Plan, held: int) -> None:
+    """Logs how many traces the destination holds already, and any other unfinished import."""
     if held:
         rest = "the others" if plan.parts else "nothing"
         logger.warning("%s already holds %s of these traces; importing %s", path, f"{held:,}", rest)
@@ -188,11 +197,12 @@ def _warn_of_others(path: Path, found: FolderScan, plan: Plan, held: int) -> Non
             )
 
 
-def _mark(start: Start | None) -> str:
+def _digest(start: Start | None) -> str:
+    """Returns the digest under which a plan lists a part's first id, or empty text."""
     return checksummed_json.digest(start[1:]) if start else ""
 
 
-def _marks(importer: FileImporter, part: int, start: Start | None) -> FileMarks:
+def _file_marks(importer: FileImporter, part: int, start: Start | None) -> FileMarks:
     name, location = map(checksummed_json.digest, (importer.name(part), start and start.file))
     return FileMarks(name[:8], location[:12], importer.checksum(part))
 
@@ -208,7 +218,7 @@ def _require_unchanged(
     found: FolderScan, importer: FileImporter, starts: list[Start | None]
 ) -> None:
     """Refuses a file that has the ids of a stored shelf and other traces."""
-    ours = {_mark(start): n for n, start in enumerate(starts) if start and importer.checksum(n)}
+    ours = {_digest(start): n for n, start in enumerate(starts) if start and importer.checksum(n)}
     for job in found.jobs:
         if ours.keys().isdisjoint(marks := job.plan.starts):
             continue
@@ -224,12 +234,14 @@ def _require_unchanged(
                     raise reimports.changed(found.folder.location(), start.file)
 
 
-def _compare(
+def _count_held(
     found: FolderScan, importer: Importer, every: list[Start | None]
 ) -> tuple[dict[int, int], int]:
     """Finds the traces that the destination has from earlier versions of the source's files.
 
-    Returns how many there are at the start of each part that has others too, and how many in all.
+    Returns:
+        For each part that has new traces, how many of its first traces are held already. Then the
+        number of held traces in all.
     """
     skipped = dict.fromkeys(range(len(every)), 0)
     if found.job(lifecycle.job_id("import", importer.source)):
@@ -241,19 +253,21 @@ def _compare(
         if start.check is None:
             parts[start.origin].append(part)
 
-    new = [own for own in parts.values() if _mark(starts[own[0]]) not in known]
-    files = partial(_incoming, importer, starts, new)
-    reimports.refuse_snapshots(_incoming(importer, starts, _beginning_alike(importer, new)))
+    new = [own for own in parts.values() if _digest(starts[own[0]]) not in known]
+    files = partial(_open_files, importer, starts, new)
+    reimports.refuse_snapshots(_open_files(importer, starts, _beginning_alike(importer, new)))
     if not found.finished:
         return skipped, 0
-    if ids := {start[1:]: start.file for start in starts.values() if _mark(start) not in known}:
+    if ids := {start[1:]: start.file for start in starts.values() if _digest(start) not in known}:
         reimports.refuse_sorted(found, ids, files())
     total, earlier = 0, None
     for file in files():
-        earlier = earlier or reimports.EarlierImports(found.folder.location(), _imported(found))
+        earlier = earlier or reimports.EarlierImports(
+            found.folder.location(), _imported_shelves(found)
+        )
         held, whole = earlier.count_held(file)
         first = starts[parts[file.origin][0]]._replace(row=held)
-        if not whole and file.origin in earlier.first_rows and _mark(first) not in known:
+        if not whole and file.origin in earlier.first_rows and _digest(first) not in known:
             # Its last rows are stored, and some of those before them have been lost.
             raise reimports.changed(found.folder.location(), file.where)
         total += held
@@ -264,19 +278,22 @@ def _compare(
     return skipped, total
 
 
-def _incoming(
+def _open_files(
     importer: Importer, starts: dict[int, Start], files: list[list[int]]
 ) -> Iterator[reimports.Incoming]:
-    """Opens files, each of which is given as the numbers of its parts."""
+    """Yields files for comparison, each of which is given as the numbers of its parts."""
     if isinstance(importer, FileImporter):
         for parts in files:
             start, head = starts[parts[0]], importer.head(parts[0], reimports.HEAD)
-            marks, read = _marks(importer, parts[0], start), partial(_read_parts, importer, parts)
+            marks, read = (
+                _file_marks(importer, parts[0], start),
+                partial(_read_parts, importer, parts),
+            )
             yield reimports.Incoming(start.file, marks, start.origin, head, read)
 
 
 def _beginning_alike(importer: Importer, files: list[list[int]]) -> list[list[int]]:
-    """Returns those of some files whose first trace has the values of another's first trace."""
+    """Returns the files whose first trace has the same values as another file's first trace."""
     if len(files) < 2 or not isinstance(importer, FileImporter):
         return []
     by_first = defaultdict[int, list[list[int]]](list)
@@ -291,21 +308,22 @@ def _read_parts(importer: Importer, parts: list[int]) -> Iterator[Rows]:
     return (rows for part in parts for rows in importer.read(part))
 
 
-def _imported(found: FolderScan) -> Iterator[reimports.Imported]:
+def _imported_shelves(found: FolderScan) -> Iterator[reimports.Imported]:
     for job in (job for job in found.finished if job.plan.kind == "import"):
         for entry in job.shelves or ():
             if entry.count and entry.name not in found.damage:
                 yield reimports.Imported(found, entry, _stored_marks(job.plan, entry.part))
 
 
-def _catch_up(
+def _finish_earlier_jobs(
     path: Path, found: FolderScan, importer: Importer, starts: list[Start | None], engine: Engine
 ) -> bool:
-    """Writes what the imports of this source's earlier states lack, each part under its own job.
+    """Writes the shelves that imports of earlier versions of this source lack, each under its own
+    job. Says whether there were any.
 
     A job stays as it is if the source lacks a part to restore, or any part of an unfinished one.
     """
-    ours = {_mark(start): n for n, start in enumerate(starts) if start and start.check is None}
+    ours = {_digest(start): n for n, start in enumerate(starts) if start and start.check is None}
     caught = False
     for job in found.jobs:
         plan, marks = job.plan, job.plan.starts
@@ -316,7 +334,7 @@ def _catch_up(
         if needed and all(mark in ours for mark in needed):
             sources = {part: ours[marks[part]] for part in parts}
             engine.expect(None)
-            write = partial(_convert, path, plan, importer, sources)
+            write = partial(_write_shelf, path, plan, importer, sources)
             lifecycle.write_parts(path, plan, parts, write, engine)
             lifecycle.finish(path, plan, parts)
             caught = True
@@ -324,7 +342,10 @@ def _catch_up(
 
 
 def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]) -> dict[int, int]:
-    """The parts to pass over, as when a source has gained files, and how many traces each has.
+    """Returns the parts that other jobs have imported already, with the number of traces in each.
+
+    That happens when a source has gained files. If only the source's own job has any parts, the
+    result is empty, since that job resumes or restores them.
 
     Where no other job has any of them, there are none: the source's own job resumes or restores.
     """
@@ -334,7 +355,7 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
     shelves: dict[str, ShelfEntry] = {}
     compared = isinstance(importer, FileImporter) and all(s.check is None for s in every if s)
     for job in found.finished:
-        # Files have been compared by their traces, so a plan's word spares opening its shelves.
+        # These files were compared by their traces, so the plan can be trusted and no shelf opened.
         marks = job.plan.starts if compared else []
         for entry in job.shelves or ():
             if not entry.count or entry.name in found.damage:
@@ -343,9 +364,11 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
                 shelves[marks[entry.part]] = entry
             else:
                 first = Start("", *_first_id(found, entry))
-                shelves[_mark(first)] = shelves[_mark(first._replace(check=None))] = entry
+                shelves[_digest(first)] = shelves[_digest(first._replace(check=None))] = entry
     starts = {part: start for part, start in enumerate(every) if start}
-    held = {part: shelves[_mark(each)] for part, each in starts.items() if _mark(each) in shelves}
+    held = {
+        part: shelves[_digest(each)] for part, each in starts.items() if _digest(each) in shelves
+    }
     if all(entry.job == own for entry in held.values()):
         return {}
     for part, entry in held.items():
@@ -364,7 +387,7 @@ def _first_id(found: FolderScan, entry: ShelfEntry) -> tuple[int, int, int]:
     return columns.IDENTITY_STRUCT.unpack(data)
 
 
-def _convert(
+def _write_shelf(
     path: Path, plan: Plan, importer: Importer, sources: dict[int, int], part: int
 ) -> None:
     def chunks() -> Iterator[Rows]:
@@ -376,6 +399,7 @@ def _convert(
 
 
 def _check_total(total: Total | None, held: int, job: Job, _: FolderScan) -> None:
+    """Raises if an import has no traces, or not as many as its source claims."""
     count = held + sum(entry.count for entry in job.shelves or ())
     if total is not None and count != total.traces:
         raise CorruptDatasetError(

@@ -38,7 +38,11 @@ _HINTS = ("code", "arguments")
 
 
 def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
-    """Makes the folder, and refuses now the damage that would keep it from opening afterwards."""
+    """Makes a job's folder if need be, and returns a scan of it.
+
+    It raises for damage that would keep the dataset from opening afterwards, unless the job is
+    `replacing` the folder's contents.
+    """
     if not path.is_dir():
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -46,16 +50,16 @@ def prepare(path: Path, *, replacing: bool = False) -> FolderScan:
             raise ValueError(f"{path} is a file; a dataset is a folder") from None
         atomic.sync(path.parent)
     found = rescan(path)
-    for error in () if replacing else found.damage.values():
-        if not isinstance(error, MissingFileError):  # A rerun restores those.
-            raise type(error)(f"{error}; run `tracestore repair` before writing here")
     if not replacing:
+        for error in found.damage.values():
+            if not isinstance(error, MissingFileError):  # A rerun restores missing files.
+                raise type(error)(f"{error}; run `tracestore repair` before writing here")
         found.require_no_overlap()
     return found
 
 
 def job_id(kind: str, identity: Any) -> str:
-    """Processes that agree on `identity` share a job."""
+    """Returns the id of a job. Processes that give the same kind and identity share the job."""
     return checksummed_json.digest([kind, identity])
 
 
@@ -68,7 +72,14 @@ def new_plan(
     metadata: Mapping[str, Any] | None,
     history: Sequence[Record] = (),
 ) -> Plan:
-    """A plan that comes after the folder's jobs. Its record is added to its sources' `history`."""
+    """Returns the plan of a job that comes after the folder's jobs, without publishing it.
+
+    Args:
+        identity: The JSON from which the job's id is made.
+        parts: The number of shelves, or None if that isn't known beforehand.
+        options: What the plan records about how the traces are made.
+        history: The records of the job's sources, to which its own is added.
+    """
     if (parts or 0) > _MOST_SHELVES:
         raise ValueError(
             f"that would be {parts:,} files, and a job can have {_MOST_SHELVES:,}; "
@@ -103,12 +114,16 @@ def require_not_sorted(found: FolderScan, kind: str, identity: Any, merged: bool
 
 
 def running(path: Path, job: str) -> AbstractContextManager[bool]:
-    """Held from before a job's plan is published, to tell a running job from an interrupted one."""
+    """Returns the lock that tells a running job from an interrupted one.
+
+    A job holds it from before its plan is published. Entering it says whether it was free.
+    """
     return atomic.advisory_lock(path / job)
 
 
 def begin(path: Path, plan: Plan) -> Plan:
-    """Publishes the plan, or joins the process that just published the same one."""
+    """Publishes a plan and returns it. If another process was first, returns that one's plan, or
+    raises if it has other options."""
     target = path / records.plan_name(plan.id)
     atomic.publish(target, checksummed_json.seal(plan.to_json()))
     winner = Plan.from_json(checksummed_json.unseal(target.read_bytes(), str(target)), str(target))
@@ -137,6 +152,7 @@ def require_same(path: Path, plan: Plan, options: Mapping[str, Any]) -> None:
 def publish_shelf(
     path: Path, plan: Plan, part: int, chunks: Iterable[Rows], failures: Sequence[Failure] = ()
 ) -> None:
+    """Writes one shelf of a job under a temporary name, and then moves it into place."""
     with atomic.publishing(path / records.shelf_name(plan.id, part)) as temporary:
         # Shelves of the same traces are the same bytes, and later jobs' ids depend on that.
         write_shelf(temporary, replace(plan, history=()), part, chunks, failures)
@@ -150,7 +166,10 @@ def write_parts(
     engine: Engine,
     on_result: Callable[[Any], None] = lambda result: None,
 ) -> None:
-    """Has `write` publish each part. Those that another process is writing are left for last."""
+    """Calls `write` for each part that has no shelf, and `on_result` with what it returns.
+
+    The parts that another process is writing are left for last.
+    """
     busy: list[int] = []
 
     def collect(outcome: tuple[int, bool, Any]) -> None:
@@ -175,16 +194,18 @@ def finish(
     names: Collection[str] | None = None,
     check: Callable[[Job, FolderScan], None] = lambda job, found: None,
 ) -> bool:
-    """Records the job as finished if all its shelves are there, and says whether they are.
-    The process that does so also warns of what is suspect in new traces.
+    """Records a job as finished if all its shelves are there, and says whether they are.
+
+    The process that records it also warns of what is suspect in the new traces.
 
     Args:
         written: The parts that this process made. One that restores a lost shelf may differ from
             the original, if the simulator or the compressor has changed, and is recorded anew.
-        as_it_is: Finish with the shelves that there are.
-        cut_short: Record that there may have been more.
-        names: Spares a listing; see `rescan`. Only a job's sole writer knows all its files.
-        check: May refuse the job as a whole, by raising. It also gets the folder.
+        as_it_is: Whether to finish with the shelves that there are.
+        cut_short: Whether to record that the job may have been meant to have more traces.
+        names: The names of the files to look at, which spares listing the folder; see `rescan`.
+            Only a job's sole writer knows them all.
+        check: Is called with the job and the folder's scan, and may refuse the job by raising.
     """
     found = rescan(path, plan.id, names)
     recorded = _recorded(found, plan)
@@ -230,7 +251,8 @@ def finish(
 
 @contextmanager
 def refusing(path: Path, plan: Plan) -> Iterator[None]:
-    """Surrounds the checks of a job that has all its shelves, and adds the way on to an error."""
+    """Surrounds the checks of a job that has all its shelves. If one refuses the job, this records
+    why, and adds to the error what the user can do."""
     try:
         yield
     except (RepeatedDrawsError, JobConflictError) as error:
@@ -261,7 +283,7 @@ def sweep(path: Path, plan: Plan, names: Iterable[str] | None = None) -> None:
     """Deletes the temporary files and locks of a finished job, and of those that it replaced.
 
     Args:
-        names: Those among which to look; by default the folder is listed.
+        names: The names of the files to consider. By default the folder is listed.
     """
     names = os.listdir(path) if names is None else names
     prefixes = tuple(f".{name}" for name in (plan.id, *plan.replaces, records.MANIFEST))
@@ -274,7 +296,8 @@ def sweep(path: Path, plan: Plan, names: Iterable[str] | None = None) -> None:
 
 
 def files_of(path: Path, jobs: Collection[str]) -> list[str]:
-    """The names of these jobs' files. A plan sorts after its job's others, so it goes last."""
+    """Returns the names of some jobs' files. Each plan comes after its job's other files, so that
+    it is deleted last."""
     names = sorted(entry.name for entry in path.iterdir())
     return [name for name in names if (parsed := records.parse_name(name)) and parsed[0] in jobs]
 
@@ -287,10 +310,12 @@ def _recorded(found: FolderScan, plan: Plan) -> Job:
 
 
 def _write_part(
-    path: Path, job: str, write: Callable[[int], Any], polite: bool, part: int
+    path: Path, job: str, write: Callable[[int], Any], skip_if_busy: bool, part: int
 ) -> tuple[int, bool, Any]:
+    """Writes a part unless its shelf exists. Returns the part, False if it was skipped as busy, and
+    the result of `write`."""
     target = path / records.shelf_name(job, part)
     with atomic.advisory_lock(target) as free:
-        if polite and not free:
+        if skip_if_busy and not free:
             return part, False, None
         return part, True, None if target.exists() else write(part)

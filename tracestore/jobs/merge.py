@@ -1,4 +1,4 @@
-"""Merging sorted blocks within a bound on memory.
+"""Merges sorted blocks within a bound on memory.
 
 Blocks are read in the order of their first keys. Once a round of them is in memory, every row
 before the next block's first key is final; the others, at most a block of each chunk, wait.
@@ -43,12 +43,15 @@ _BLOCKS = np.dtype(
 
 @dataclass(frozen=True)
 class Merge:
-    """Yields in order the rows whose keys are from `low` up to, but not including, `high`.
+    """Merges the sorted chunks of some shelves into one sorted sequence of rows.
 
     Attributes:
-        scratch: The folder and job for temporary shelves. They are needed only when a block of
+        memory: The limit in bytes.
+        scratch: The folder and job id for temporary shelves. They are needed only when a block of
             every chunk doesn't fit in memory at once.
-        masks: For each shelf, which of its rows on disk take part; None if all of them do.
+        keys_only: Whether to read only the sort keys.
+        low, high: Only keys from `low` up to, but not including, `high` take part.
+        masks: For each shelf, which of its rows on disk take part, or None if all of them do.
     """
 
     memory: int
@@ -59,6 +62,7 @@ class Merge:
     masks: Sequence[np.ndarray | None] = ()
 
     def rows(self, shelves: Sequence[Shelf], passes: int = 1) -> Iterator[Rows]:
+        """Yields the rows in order. `passes` counts how often they have been merged so far."""
         blocks = self._blocks(shelves)
         if not len(blocks):
             return
@@ -84,6 +88,8 @@ class Merge:
                 connections.close()
 
     def _blocks(self, shelves: Sequence[Shelf]) -> np.ndarray:
+        """Returns the blocks that take part, with their first and last keys and their memory
+        cost."""
         parts = [np.empty(0, _BLOCKS)]
         for number, shelf in enumerate(shelves):
             if (mask := self._mask(number)) is not None and not mask.any():
@@ -111,6 +117,7 @@ class Merge:
         return rows.take(np.flatnonzero(mask[slice(*shelves[number].span(block))]))
 
     def _within(self, last: np.ndarray, first: np.ndarray) -> np.ndarray:
+        """Says of each range of keys whether it overlaps the range from `low` to `high`."""
         chosen = np.ones(len(first), bool)
         if self.low is not None:
             chosen &= last >= self.low
@@ -125,7 +132,7 @@ class Merge:
         waiting: list[Rows] = []
         start = 0
         while start < len(blocks):
-            # Never less than what waits, or copying that again and again would be most of the work.
+            # A round grows with the waiting rows, or copying those would be most of the work.
             budget = max(round_bytes, sum(rows.row_bytes().sum() for rows in waiting) / 2)
             stop = min(int(edges.searchsorted(edges[start] + budget)), len(blocks))
             fresh = [
@@ -148,7 +155,7 @@ class Merge:
 
 
 def _peak(blocks: np.ndarray) -> int:
-    """The most that overlapping blocks cost together."""
+    """Returns the most memory that blocks with overlapping keys take together."""
     by_first, by_last = np.argsort(blocks["first"]), np.argsort(blocks["last"])
     closed = blocks["last"][by_last].searchsorted(blocks["first"][by_first])
     opened = boundaries(blocks["cost"][by_first])[1:]

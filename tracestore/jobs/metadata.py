@@ -20,14 +20,15 @@ MOST_BYTES, MOST_VALUES = 64 << 20, 1 << 22
 
 
 def as_json(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Returns metadata as it will read back."""
+    """Returns metadata as it will be read back from JSON. Raises if it isn't JSON, or is too
+    large."""
     if metadata is None:
         return {}
     if not isinstance(metadata, Mapping):
         raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}")
     _refuse_huge(metadata := dict(metadata))
     try:
-        text = json.dumps(metadata, separators=(",", ":"), default=_as_list)
+        text = json.dumps(metadata, separators=(",", ":"), default=_json_default)
         _require_within("bytes", len(text), MOST_BYTES)
         return json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
@@ -65,8 +66,8 @@ def _require_within(unit: str, found: int, limit: int) -> None:
         )
 
 
-def _as_list(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy and torch numbers, as settings often are.
+def _json_default(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # Settings are often numpy or torch numbers.
         return value.tolist()
     if isinstance(value, Path):
         return str(value)

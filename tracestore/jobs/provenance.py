@@ -1,4 +1,4 @@
-"""When a job began, and with which code. Nothing here names a user, a host or a path."""
+"""Records when a job began, and with which code. Nothing here names a user, a host or a path."""
 
 from __future__ import annotations
 
@@ -54,12 +54,16 @@ def _commit(call: str) -> str | None:
 
 @functools.cache
 def _file_commit(path: Path, _modified: int) -> str | None:
-    """Asks git once for each version of a file, since a program may append thousands of jobs."""
+    """Returns a file's commit. The result is cached by the time at which the file was modified,
+    since a program may append thousands of jobs."""
     return _git_commit(path.parent, path.name)
 
 
 def _git_commit(folder: Path, name: str) -> str | None:
-    """Returns None unless git tracks the name. "-dirty" marks changes that aren't committed."""
+    """Returns the commit of a folder's repository, or None unless git tracks `name` in it.
+
+    The suffix "-dirty" marks changes that aren't committed.
+    """
 
     def git(*words: str) -> list[str]:
         command = ["git", "--no-optional-locks", "--literal-pathspecs", *words]

@@ -41,15 +41,16 @@ from tracestore.storage.manifest.records import ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.trace.site import OBSERVED
 
-#: By how many of its first traces a file is recognized.
+#: A file is recognized by this many of its first traces.
 HEAD = 16
-#: With how many of the files that begin with one of its columns a file is compared, at most.
+#: A file is compared with at most this many stored files whose first columns resemble its own.
 _MOST_COMPARED = 8
 _APART = "import it into a folder of its own, and join the two with `tracestore sort`"
 
 
 class Digests(NamedTuple):
-    """Two digests for each of some traces: of its choices and observations, and of all it has."""
+    """Two digests for each of some traces: `values` covers its choices and observations, and
+    `content` covers everything in it."""
 
     values: np.ndarray
     content: np.ndarray
@@ -60,13 +61,16 @@ class Digests(NamedTuple):
         return cls(*map(np.concatenate, zip(*pairs)))
 
     def both(self) -> set[int]:
-        """A correction may be in a trace's tags, and a trace may have nothing but tags."""
+        """Returns the digests of both kinds, since a correction may lie in a trace's tags, and a
+        trace may have nothing but tags."""
         return {*self.values.tolist(), *self.content.tolist()}
 
 
 class FileMarks(NamedTuple):
-    """What a plan says of a part's file: digests of its name, its location and all its bytes.
-    Each is empty if it isn't known."""
+    """What a plan records about a part's file: digests of its name, its location and its bytes.
+
+    A digest that isn't known is empty.
+    """
 
     name: str = ""
     location: str = ""
@@ -86,9 +90,10 @@ class Incoming(NamedTuple):
     """A file to import.
 
     Attributes:
+        where: The file's location, for messages.
         origin: The number with which the ids of its traces begin.
-        head: Its first traces.
-        read: Yields all its traces.
+        head: The file's first traces.
+        read: Yields all the file's traces.
     """
 
     where: str
@@ -102,8 +107,8 @@ class Imported:
     """A shelf of an earlier import.
 
     Attributes:
-        marks: What its job's plan says of its file.
-        origin, row: Where its first trace came from.
+        marks: What the job's plan records about the file that the shelf came from.
+        origin, row: The start of the id of the shelf's first trace.
         head: The digests of its first traces.
         signatures: The signatures of the columns of its first traces.
         sites: The sites of its first trace.
@@ -116,6 +121,7 @@ class Imported:
 
     @cached_property
     def sample(self) -> Sample:
+        """A sample of the shelf's columns, in the order of writing."""
         with open_shelf(self._folder, self.entry) as shelf:
             indices = np.flatnonzero(resemblance.is_sampled(np.arange(self.entry.count)))
             places = places_on_disk(shelf, indices)
@@ -132,7 +138,8 @@ class Imported:
 
     @cached_property
     def is_varied(self) -> bool:
-        """Whether its traces seldom repeat one another, so that other runs would seldom do so."""
+        """Whether few of the shelf's traces are equal, so that other runs would seldom match
+        them."""
         return len(np.unique(self.digests.content)) >= 0.9 * self.entry.count
 
 
@@ -158,8 +165,9 @@ class EarlierImports:
                 self._by_signature[signature].append(shelf)
             self._by_row[shelf.row].append(shelf)
             self.first_rows.setdefault(shelf.origin, shelf.row)
-            for digest in () if shelf.row else shelf.head.both():
-                self._by_digest[digest].append(shelf)
+            if not shelf.row:
+                for digest in shelf.head.both():
+                    self._by_digest[digest].append(shelf)
 
     def count_held(self, file: Incoming) -> tuple[int, bool]:
         """Returns how many of a file's first traces came from its earlier versions, and whether
@@ -224,7 +232,7 @@ class EarlierImports:
                 for shelf in alike
                 if continuous
                 or shelf.origin == origin
-                or _surprise(shelf.digests.content) >= EVIDENCE
+                or _information(shelf.digests.content) >= EVIDENCE
                 or (shelf.marks.name == file.marks.name and (held or shelf.is_varied))
             ]
             if not equal:
@@ -247,6 +255,7 @@ class EarlierImports:
 
 
 def changed(location: str, file: str, remedy: str = _APART) -> JobConflictError:
+    """Returns the error for a file of which the destination seems to hold another version."""
     return JobConflictError(
         f"{location} seems to hold another version of {file}; import all the files into a new "
         f"folder, or leave that one out. If they are different runs, {remedy}"
@@ -310,8 +319,10 @@ def refuse_sorted(
 
 @lru_cache(maxsize=1 << 12)
 def _start_of(path: str, entry: ShelfEntry) -> tuple[int, int, Digests, set[int], list[bytes]]:
-    """Returns what `Imported` knows of a shelf's first traces. It is kept, since a program may
-    import thousands of files one at a time."""
+    """Returns the origin, row, head, signatures and sites of an `Imported` shelf.
+
+    The result is cached, since a program may import thousands of files one at a time.
+    """
     with open_shelf(LocalFolder(path), entry) as shelf:
         places = places_on_disk(shelf, np.arange(min(HEAD, entry.count)))
         head = Rows.join(list(read_places(shelf, places))).take(places.argsort().argsort())
@@ -347,7 +358,7 @@ def _repeats_most_rows(file: Incoming, rest: Digests, shelf: Imported, continuou
 
 
 def _share_most_rows(shelves: list[Imported], digests: np.ndarray) -> bool:
-    """Says whether half of the traces of the shorter side are on the other one, in any order."""
+    """Says whether some shelves and a file share half of the shorter one's traces, in any order."""
     old = np.concatenate([shelf.digests.values for shelf in shelves])
     enough = max(COMMON_ROWS, min(len(old), len(digests)) / 2)
     return shelves[0].is_varied and len(np.intersect1d(old, digests)) >= enough
@@ -357,8 +368,8 @@ def _sites(rows: Rows) -> list[bytes]:
     return [rows.site_table.texts[number] for number in rows.site_ids()]
 
 
-def _surprise(digests: np.ndarray) -> float:
-    """Minus the log of the chance that other runs of the model give this very sequence."""
+def _information(digests: np.ndarray) -> float:
+    """Returns minus the log of the chance that other runs give this very sequence of traces."""
     counts = np.unique(digests, return_counts=True)[1]
     return float(-(counts * np.log(counts / len(digests))).sum())
 

@@ -1,4 +1,4 @@
-"""Mending a dataset's records, and setting aside what is damaged. No shelf or record is deleted."""
+"""Mends a dataset's records, and sets aside what is damaged. No shelf or record is deleted."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ SET_ASIDE = "set-aside"
 
 @dataclass
 class Repairs:
-    """What was done, and what is still missing or overlaps, in words."""
+    """The report of a repair, in sentences: what was done, and what is still missing or
+    overlaps."""
 
     done: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
@@ -37,11 +38,11 @@ class Repairs:
 def repair(
     location: Location, engine: Engine, abandon: Collection[str] = (), accept: Collection[str] = ()
 ) -> Repairs:
-    """Mends what can be mended. It can be interrupted and run again.
+    """Mends what can be mended, and returns a report. It can be interrupted and run again.
 
     Args:
-        abandon: Unfinished jobs to take out of the dataset.
-        accept: Jobs to finish with the shelves that they have.
+        abandon: The ids of unfinished jobs to take out of the dataset.
+        accept: The ids of jobs to finish with the shelves that they have.
     """
     return _Repair(LocalFolder(location), engine).run(set(abandon), set(accept))
 
@@ -67,7 +68,7 @@ class _Repair:
             self._set_aside(name, why)
         found = self._scan()
         for job in found.jobs:
-            self._close(found, job, job.plan.id in accept)
+            self._finish_or_report(found, job, job.plan.id in accept)
         if found.jobs:
             refresh_manifest(self._path)
             found = self._scan()
@@ -107,7 +108,10 @@ class _Repair:
         atomic.publish(self._path / MANIFEST, summary, replace=True)
 
     def _mend_plans(self, found: FolderScan, accept: set[str]) -> None:
-        """Every shelf carries its job's plan. But one from another dataset must not be adopted."""
+        """Sets damaged records aside, and restores lost plans from the copy in every shelf.
+
+        A shelf that may have come from another dataset isn't adopted unless its job is accepted.
+        """
         assert found.listing is not None
         plans = {job.plan.id: job.plan for job in found.jobs if job.plan.id in found.parts}
         for job_id in sorted(found.parts.keys() - plans.keys() - found.replaced):
@@ -128,7 +132,7 @@ class _Repair:
                 self._log.done.append(f"restored {records.plan_name(plan.id)}")
 
     def _carried_plan(self, found: FolderScan, job_id: str) -> Plan | None:
-        """The plan that most of the job's shelves carry."""
+        """Returns the plan that most of a job's shelves carry, or None if none can be read."""
         carried: dict[str, list[Plan]] = {}
         for part in sorted(found.parts[job_id]):
             size = (found.listing or {})[records.shelf_name(job_id, part)]
@@ -140,7 +144,8 @@ class _Repair:
                 carried.setdefault(checksummed_json.digest(plan.options), []).append(plan)
         return max(carried.values(), key=len)[0] if carried else None
 
-    def _close(self, found: FolderScan, job: Job, accept: bool) -> None:
+    def _finish_or_report(self, found: FolderScan, job: Job, accept: bool) -> None:
+        """Finishes a job if that is possible, and otherwise reports what it lacks."""
         plan, done = job.plan, records.done_name(job.plan.id)
         lost = [entry for entry in job.shelves or () if entry.name in found.damage]
         refused = records.refusal_name(plan.id) in (found.listing or ())
@@ -175,16 +180,17 @@ class _Repair:
             self._log.done.append(f"restored {done}")
 
     def _set_aside(self, name: str, why: str) -> None:
+        """Moves a file into the set-aside folder, under a name that is free there."""
         if not (self._path / name).exists():
             return
-        shelter = self._path / SET_ASIDE
-        if shelter.is_symlink() or shelter.is_file():  # A link could lead anywhere.
-            raise TraceStoreError(f"{shelter} isn't a plain folder; remove it and repair again")
-        shelter.mkdir(exist_ok=True)
+        aside = self._path / SET_ASIDE
+        if aside.is_symlink() or aside.is_file():  # A link could lead anywhere.
+            raise TraceStoreError(f"{aside} isn't a plain folder; remove it and repair again")
+        aside.mkdir(exist_ok=True)
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
-        target: Path = next(shelter / each for each in names if not (shelter / each).exists())
+        target: Path = next(aside / each for each in names if not (aside / each).exists())
         (self._path / name).rename(target)
-        atomic.sync(shelter)
+        atomic.sync(aside)
         atomic.sync(self._path)
         self._log.done.append(f"moved {name} to {SET_ASIDE}/: {why}")
 

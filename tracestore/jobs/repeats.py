@@ -31,10 +31,10 @@ from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
-# A generator that was copied starts again where a shelf does, so the first traces of shelves tell.
+# A copied generator starts again where a shelf does, so the first traces of shelves are compared.
 _SHELVES, _OTHER_JOBS = 24, 4
 _TRACES, _FEWEST_TRACES, _SAMPLE_BYTES = 32, 8, 1 << 20
-# With only two copies, in a model whose number of draws varies, it takes more traces.
+# A few shelves give more traces, to catch two copies in a model whose number of draws varies.
 _THOROUGH_SHELVES, _THOROUGH_TRACES = 3, 256
 _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, remove that"
 
@@ -114,7 +114,7 @@ def judge(
 
 
 def repeats_text(repeats: dict[str, Repeat]) -> str:
-    """Empty if there are none."""
+    """Returns a message about some repeated draws, or empty text if there are none."""
     for address, example in repeats.items():
         whose = "" if example.same_seed else " of another seed"
         return (
@@ -153,8 +153,12 @@ def fixed_in(folder: Folder, job: Job) -> list[str]:
 def _chosen_shelves(
     job: Job, written: Collection[int], others: Sequence[Job]
 ) -> tuple[list[ShelfEntry], list[ShelfEntry]]:
-    """Returns the shelves with which a process is likely to have begun. Those of the job are its
-    first and the first of a resumed run, and those of other jobs are their first."""
+    """Returns the shelves of this job and of earlier ones with which a process is likely to have
+    begun.
+
+    For this job those are its first shelves, and the first that this process wrote. For an earlier
+    job it is the first shelf.
+    """
     shelves = list(job.shelves or ())
     own = [entry for entry in shelves if entry.part in written]
     firsts = [each.shelves[0] for each in others if each.plan.kind == "generate" and each.shelves]
@@ -163,6 +167,7 @@ def _chosen_shelves(
 
 
 def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> DrawDigests:
+    """Returns the digests of the first traces of some shelves."""
     with closing(Connections(1)) as connections:
         shelves = (Shelf(folder, entry, connections) for entry in entries)
         counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))

@@ -33,7 +33,7 @@ _READ_BYTES, _COMPARED, _MOST_SUSPECTS = 4 << 20, 1024, 64
 
 
 def first_digest(rows: Rows) -> str:
-    """Returns the first trace's first word and its digest, as 24 hex digits."""
+    """Returns the first word and the digest of the first trace, as 24 hex digits."""
     first = rows.cut(0, 1)
     return f"{int(first_words(first)[0]):08x}{int(row_digests(first)[0]):016x}"
 
@@ -109,7 +109,7 @@ class Rerun:
 
     Attributes:
         skipped: How many traces were found in the dataset.
-        metadata: That of the jobs that hold them.
+        metadata: The metadata of the jobs that hold those traces.
     """
 
     def __init__(self, path: Path) -> None:
@@ -126,7 +126,7 @@ class Rerun:
                 break
             same = stored.count_same(rest)
             if same < min(rest.count, stored.store.count - stored.done):
-                if stored.done + same < COMMON_ROWS:  # Flushes have divided a common start.
+                if stored.done + same < COMMON_ROWS:  # So short a common start is no rerun.
                     self._stored = None
                     break
                 raise stored.conflict(f"but differ from trace {stored.done + same:,} on")
@@ -140,7 +140,8 @@ class Rerun:
         return count
 
     def _find(self, rows: Rows) -> _StoredTraces | None:
-        """Returns the job that these traces begin like, if that is no coincidence."""
+        """Returns the stored job that begins with these traces, unless that may be a
+        coincidence."""
         if not (self.skipped or _is_distinctive(rows)):
             return None
         found = lifecycle.prepare(self._path)
@@ -182,6 +183,7 @@ class _StoredTraces:
         return min(rows.count, self.store.count - self.done)
 
     def has_same_content(self, rows: Rows) -> bool:
+        """Says whether traces also have the tags and weights of the stored ones."""
         pairs = (
             (row_digests(a, CONTENT), row_digests(b, CONTENT)) for _, a, b in self._pairs(rows)
         )
@@ -194,6 +196,8 @@ class _StoredTraces:
         )
 
     def _pairs(self, rows: Rows) -> Iterator[tuple[int, Rows, Rows]]:
+        """Yields growing slices of some traces, each after its offset and before the stored traces
+        in the same places."""
         count, start = min(rows.count, self.store.count - self.done), 0
         longest = max(_READ_BYTES * rows.count // max(int(rows.row_bytes().sum()), 1), 1)
         with closing(self.store):

@@ -21,7 +21,7 @@ from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, Site
 
-#: Minus the log of the chance below which equal traces of discrete values are no coincidence.
+#: Equal traces of discrete values are no coincidence if their chance is below exp(-EVIDENCE).
 EVIDENCE = 25
 #: Different runs may have fewer rows than this in common, such as a few reference points.
 COMMON_ROWS = 16
@@ -29,11 +29,11 @@ COMMON_ROWS = 16
 _MANY_VALUES = 8
 #: A correction may move fewer rare values than this to other rows.
 _FEW_EVENTS = 3
-#: A sample has so many of the first rows, and half as many of every later doubling of them.
+#: A sample has this many first rows, and half as many from each later doubling of the row number.
 _DENSE_ROWS = 256
-#: A sample has up to so many variables, and so many columns for each.
+#: A sample has at most this many variables, and this many columns for each.
 _MOST_VARIABLES, _MOST_COLUMNS = 64, 16
-#: A signature covers so many rows, and only a variable's first few columns have any.
+#: A signature covers this many rows, and only this many of a variable's columns get signatures.
 _SIGNED_ROWS, _SIGNED_COLUMNS = 8, 4
 
 
@@ -50,7 +50,7 @@ Sample = dict[ColumnKey, np.ndarray]
 
 
 def is_sampled(rows: np.ndarray) -> np.ndarray:
-    """Says of each row number whether a sample has it, whatever the length of the file."""
+    """Says of each row number whether it belongs to a sample, whatever the length of the file."""
     return rows % (1 << np.frexp(rows // _DENSE_ROWS)[1].astype(np.int64)) == 0
 
 
@@ -81,7 +81,8 @@ def signatures(head: Sample) -> set[int]:
 
 
 def is_copy(old: Sample, new: Sample) -> bool:
-    """Says whether every column is the old one, so that not even replicates could give it."""
+    """Says whether every new column is the old one, up to rounding or units. Not even replicates of
+    one design are that alike."""
     if old.keys() != new.keys():
         return False
     pairs = _pairs(old, new).values()
@@ -100,8 +101,8 @@ def is_related(old: Sample, new: Sample) -> bool:
     for key, (first, second) in pairs.items():
         # Independent runs have the same counters, clocks and cycles of settings.
         plain = _are_whole(first) or _is_sorted(first) or _singles(first).sum() < _MANY_VALUES
-        telling = not plain or (key.is_latent and same_design)
-        if telling and _is_varied(first) and _is_kept(first, second):
+        informative = not plain or (key.is_latent and same_design)
+        if informative and _is_varied(first) and _is_kept(first, second):
             return True
         if not plain:
             scales.append(_scale(first, second))
@@ -176,7 +177,8 @@ def _is_kept(old: np.ndarray, new: np.ndarray) -> bool:
 
 @np.errstate(all="ignore")
 def _scale(old: np.ndarray, new: np.ndarray) -> float | None:
-    """If a column is the old one in other units, returns the factor between them to four digits."""
+    """Returns the factor between two columns to four digits, if one is the other in other units.
+    Otherwise returns None."""
     both = ~np.isnan(old + new)
     old, new = old[both], new[both]
     if not (_is_varied(old) and _is_varied(new)):
@@ -207,7 +209,8 @@ def _rounding(column: np.ndarray) -> np.ndarray:
 
 
 def _overlap(old: np.ndarray, new: np.ndarray) -> bool:
-    """Says whether a column of values that never recur begins with many of the old ones."""
+    """Says whether a new column begins with many values of an old one, in which values don't
+    recur."""
     old, first = old[~np.isnan(old)], np.unique(new[:_DENSE_ROWS])
     unique = len(np.unique(old)) >= 0.99 * len(old)
     return unique and bool(np.isin(first, old).sum() >= max(COMMON_ROWS, len(first) / 4))

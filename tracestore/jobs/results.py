@@ -1,4 +1,4 @@
-"""Reports what the totals of a job say: values that aren't finite, and uneven weights."""
+"""Words the totals of a job, and lists of names, for warnings and errors."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def report_totals(path: Path, job: Job) -> None:
 
 
 def nonfinite_text(counts: dict[str, int]) -> str:
+    """Describes how many values are NaN or infinite at each address, the commonest first."""
     commonest = sorted(counts, key=lambda address: -counts[address])
     return listed([f"{counts[address]:,} at {address!r}" for address in commonest])
 

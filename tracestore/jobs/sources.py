@@ -30,7 +30,8 @@ class DatasetSource:
 
     Attributes:
         members: The indices of a part's traces, ascending; None for the whole.
-        splits, cuts: How the part was chosen from the dataset.
+        splits: The splits by which the part was chosen from the dataset.
+        cuts: The history records of how the part was chosen.
     """
 
     snapshot: Snapshot
@@ -44,11 +45,14 @@ class DatasetSource:
 
 
 class Sources:
-    """The sources of one job. They must hold traces, and lie outside its destination.
+    """The sources of one job. They must hold traces, and lie outside the job's destination.
+
+    Args:
+        verb: What the job does, such as "sort", for messages.
 
     Attributes:
-        store: Has all the traces of their datasets.
-        count: How many of those the sources have.
+        store: All the traces of the sources' datasets, including those outside a part.
+        count: The number of traces that belong to the sources.
     """
 
     def __init__(self, sources: Sequence[DatasetSource], destination: Path, verb: str) -> None:
@@ -65,7 +69,7 @@ class Sources:
 
     @property
     def fingerprint(self) -> str:
-        """Stands for the traces, wherever the files are."""
+        """A digest of the traces, which stays the same when the files are moved."""
         members = (each.members for each in self._sources)
         parts = [None if m is None else xxh3_64_hexdigest(m.astype("<u8").data) for m in members]
         return digest([self.store.fingerprint, parts]) if any(parts) else self.store.fingerprint
@@ -80,7 +84,8 @@ class Sources:
 
     @property
     def failures(self) -> list[Failure]:
-        """An older record may have credentials in a URL or a folder, which aren't copied."""
+        """The sources' failed runs, without the credentials or folders that an older record may
+        have."""
         failures = dict.fromkeys(f for snapshot in self.store.snapshots for f in snapshot.failures)
         return [replace(f, error=without_folders(scrub(f.error, "", {}))) for f in failures]
 
@@ -139,6 +144,7 @@ class Sources:
 
 
 def require_other_folder(source: Folder, destination: Path, verb: str) -> None:
+    """Raises if a source's folder is the destination."""
     if isinstance(source, LocalFolder) and source.path.resolve() == destination.resolve():
         raise ValueError(f"the destination {destination} is a source; {verb} into another folder")
 

@@ -1,4 +1,4 @@
-"""What a dataset holds, from its records and its sort keys."""
+"""Summarizes a dataset from its records and its sort keys."""
 
 from __future__ import annotations
 
@@ -16,8 +16,15 @@ _STRUCTURE = np.dtype([("length", ">u4"), ("hash", "V16")])
 
 
 def count_keys(store: Store, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct structure keys in sort order, how many traces have each, and the index of the
-    first. The keys are cut to the length of `dtype`, a string of bytes."""
+    """Counts the traces of each structure.
+
+    Args:
+        dtype: A type of byte strings. The structure keys are cut to its length.
+
+    Returns:
+        The distinct keys in sort order, the number of traces with each, and the index of the first
+        trace with each.
+    """
     parts = [(np.empty(0, dtype), np.empty(0, np.int64), np.empty(0, np.int64))]
     for base, keys in zip(store.starts, store.key_column(columns.STRUCTURE)):
         keys = keys.view(f"S{keys.itemsize}").astype(dtype)
@@ -27,19 +34,20 @@ def count_keys(store: Store, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, n
 
 
 def stretch_starts(items: np.ndarray) -> np.ndarray:
-    """Where each stretch of equal items starts."""
+    """Returns the index at which each stretch of equal items starts."""
     return np.flatnonzero(np.r_[True, items[1:] != items[:-1]][: len(items)])
 
 
 def _merged(
     keys: np.ndarray, counts: np.ndarray, firsts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct keys, with their summed counts and their first indices."""
     distinct, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return distinct, np.bincount(inverse, counts, len(distinct)).astype(np.int64), firsts[first]
 
 
 def summarize(store: Store, top: int = 10) -> dict[str, Any]:
-    """JSON for `tracestore info`."""
+    """Returns the JSON that `tracestore info` shows, with the `top` commonest structures."""
     [snapshot] = store.snapshots
     totals = snapshot.totals
     keys, counts, firsts = count_keys(store, np.dtype(f"S{_STRUCTURE.itemsize}"))

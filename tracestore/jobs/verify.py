@@ -1,4 +1,4 @@
-"""Checking every byte of a dataset that a reader could be given."""
+"""Checks every byte of a dataset that a reader could be given."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ class Findings:
     """What a check of a dataset found.
 
     Attributes:
-        traces, shelves: What was found sound.
-        damaged: By file name, what is wrong with it.
-        unfinished: By job id, what the job lacks or overlaps.
-        repeated: By address, how generated traces repeat one another's draws.
+        traces, shelves: The numbers of traces and shelves that are sound.
+        damaged: What is wrong with each damaged file, by its name.
+        unfinished: What each unfinished job lacks or overlaps, by its id.
+        repeated: How generated traces repeat one another's draws, by address.
         warnings: What else is suspect in sound traces, though it may be meant.
     """
 
@@ -60,6 +60,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class _Checked:
+    """The result of checking one shelf. `error` is None if the shelf is sound."""
+
     name: str
     error: str | None = None
     count: int = 0
@@ -72,6 +74,7 @@ class _Checked:
 def verify(
     location: Location, engine: Engine, storage_options: Mapping[str, Any] | None = None
 ) -> Findings:
+    """Checks a dataset's records and every one of its shelves, and returns what was found."""
     found = scan_folder(open_folder(location, storage_options, fresh=True), thorough=True)
     require_dataset(found)
     if found.finished and found.listing is not None and MANIFEST not in found.listing:
@@ -81,7 +84,7 @@ def verify(
 
 
 def examine(found: FolderScan, engine: Engine) -> Findings:
-    """Reads every shelf of every job, finished or not."""
+    """Checks every shelf of every job in a scanned folder, whether the job is finished or not."""
     problems = {**found.recoverable_errors, **found.damage}
     findings = Findings(damaged={name: str(error) for name, error in problems.items()})
     findings.unfinished.update(found.overlaps)
@@ -152,7 +155,7 @@ def _out_of_order(shelves: list[_Checked]) -> set[str]:
 
 
 def _checked_blocks(shelf: Shelf) -> Iterator[Rows]:
-    """Raises CorruptDatasetError for any damage."""
+    """Yields a shelf's blocks, and raises CorruptDatasetError for any damage."""
     fences = shelf.fences()
     for number, rows in enumerate(shelf.scan()):
         keys = rows.keys()
@@ -164,6 +167,7 @@ def _checked_blocks(shelf: Shelf) -> Iterator[Rows]:
 
 
 def _bounds(shelf: Shelf) -> tuple[bytes, bytes] | None:
+    """Returns a shelf's first and last sort key, or None if it isn't sorted throughout."""
     fences = shelf.fences()
     if shelf.order is not None or not len(fences) or (fences[1:, 0] <= fences[:-1, 1]).any():
         return None
@@ -190,7 +194,7 @@ def _check(
 
 
 def _check_rows(rows: Rows) -> None:
-    """The columns must fit the sites, and so must the keys by which traces are batched."""
+    """Raises unless the columns and the structure keys of some rows agree with their sites."""
     rows.array(columns.WEIGHT, np.float64, rows.count)
     variables = VariableIndex(rows)
     variables.check()

@@ -1,4 +1,4 @@
-"""Writing traces that were made elsewhere."""
+"""Stores traces that were made elsewhere."""
 
 from __future__ import annotations
 
@@ -43,14 +43,16 @@ class TraceWriter:
 
     Readers see the traces once the writer is closed, which also happens when it is dropped or the
     program ends. If the block or the program raises, what was added is still published, but as an
-    unfinished job. Traces that an earlier writer stored in the same order aren't stored again, so
-    running a script again finishes its job. After an OSError the writer can go on: it still holds
-    the `len(writer)` traces that it has taken.
+    unfinished job.
+
+    Traces that an earlier writer stored in the same order aren't stored again, so running a script
+    again finishes its job. After an OSError the writer can go on: it still holds the `len(writer)`
+    traces that it has taken.
 
     Args:
         path: The dataset's folder.
-        num_traces_per_file: A shelf is published at this many traces, or sooner at 64 MB.
-        metadata: JSON that readers find in `dataset.metadata`.
+        num_traces_per_file: A file is written at this many traces, or sooner at 64 MB.
+        metadata: A dict of JSON values, which readers find in `dataset.metadata`.
 
     Example:
         >>> import numpy as np
@@ -84,10 +86,15 @@ class TraceWriter:
         self._finalizer.cancel()
 
     def __len__(self) -> int:
+        """Returns the number of traces that this writer has taken."""
         return self._job.added
 
     def add(self, trace: Trace) -> None:
-        """Adds one trace, which gets a new id. One that is refused leaves the writer usable."""
+        """Adds one trace. If it is refused, the writer remains usable.
+
+        Args:
+            trace: A `Trace`, as from `record` or from a dataset. The stored copy gets a new id.
+        """
         self._job.require_open()
         if not isinstance(trace, Trace):
             raise TypeError(f"expected a Trace, not a {type(trace).__name__}")
@@ -105,28 +112,32 @@ class TraceWriter:
     ) -> None:
         """Adds a trace for each row of some arrays of one length.
 
-        They may be tensors or numpy arrays. Arrays on disk, such as h5py's, are read in pieces.
+        The arrays may be tensors or numpy arrays. Arrays on disk, such as h5py's, are read in
+        pieces.
 
         Args:
-            latents, observed, tags: The choices, observations and tags by name, each [rows, ...].
-            distributions: For some of the latents, the prior that all their rows share, or a batch
-                of priors whose first dimension counts the rows.
-            log_importance_weights: One for each row. By default the rows count equally.
+            latents: The controlled choices by name, each of the shape [rows, ...].
+            observed: The observations by name, each of the shape [rows, ...].
+            tags: The tags by name, each of the shape [rows, ...].
+            distributions: The priors of some latents, by name. Each is the prior that all rows
+                share, or a batch of priors whose first dimension counts the rows.
+            log_importance_weights: The log weights, of the shape [rows]. By default all are zero.
         """
         self._job.require_open()
         parts = latents or {}, observed or {}, tags or {}, distributions or {}
         self._job.add_arrays(Arrays(*parts, log_importance_weights))
 
     def flush(self) -> None:
-        """Writes what was added so far to a shelf, where it survives if the process is killed.
+        """Writes what was added so far to a file, where it survives if the process is killed.
 
-        The job stays unfinished until `close`, so `allow_incomplete=True` reads those traces.
+        The job stays unfinished until `close`, so readers need `allow_incomplete=True` until then.
         """
         self._job.require_open()
         self._job.publish()
 
     def close(self) -> None:
-        """Publishes the rest and finishes the job. If the disk is full, it can be called again."""
+        """Writes the remaining traces and finishes the job. If the disk is full, it can be called
+        again."""
         self._job.close(finished=True)
         self._finalizer.cancel()
 
@@ -142,12 +153,12 @@ class _WriteJob:
         self._before: FolderScan
         self._origin = secrets.randbits(64)
         self._plan: Plan | None = None
-        #: Set for as long as the traces may be those of an earlier writer.
+        #: This is set for as long as the traces may be those of an earlier writer.
         self._rerun: Rerun | None = None
         self._packer = Packer()
         self._chunks: list[Rows] = []
         self._bytes = self.added = self._published = self._parts = 0
-        self._told: set[str] = set()
+        self._warned_families: set[str] = set()
         self._closed = False
         self._lock = ExitStack()
         self._earlier_error = getattr(sys, "last_value", None)
@@ -158,7 +169,7 @@ class _WriteJob:
 
     def add(self, trace: Trace) -> None:
         self._packer.add(trace, self._origin, self.added)
-        self._grown(1)
+        self._count_added(1)
 
     def add_arrays(self, arrays: Arrays) -> None:
         self._end_chunk()
@@ -167,9 +178,10 @@ class _WriteJob:
                 room = min(max(self._file_size - self.added + self._published, 1), rows.count)
                 self._keep(rows.cut(0, room))
                 rows = rows.cut(room, rows.count)
-                self._grown(room)
+                self._count_added(room)
 
     def publish(self) -> None:
+        """Writes the waiting traces as a shelf, less those that an earlier writer has stored."""
         self._end_chunk()
         if self._chunks and self._plan is None:
             self._start()
@@ -210,7 +222,7 @@ class _WriteJob:
         has_crashed = getattr(sys, "last_value", None) is not self._earlier_error
         self.close(finished=not has_crashed or hasattr(sys, "ps1"))
 
-    def _grown(self, traces: int) -> None:
+    def _count_added(self, traces: int) -> None:
         self.added += traces
         if self._plan is None and self._rerun is None:
             self._end_chunk()
@@ -240,7 +252,7 @@ class _WriteJob:
 
     @contextmanager
     def _closed_by_conflict(self) -> Iterator[None]:
-        """Ends the job at a refusal, which closing it would only meet again."""
+        """Closes the job if the block refuses its traces, since `close` would be refused again."""
         try:
             yield
         except JobConflictError:
@@ -253,7 +265,7 @@ class _WriteJob:
     def _keep(self, rows: Rows) -> None:
         self._chunks.append(rows)
         self._bytes += sum(len(rows.data(column)) for column in range(rows.width))
-        warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
+        warn_of_unknown_families(rows.site_table.opaque_sites(), self._warned_families)
 
     def _end_chunk(self) -> None:
         if len(self._packer):

@@ -1,4 +1,4 @@
-"""Traces simulated as they are asked for."""
+"""A dataset whose traces are simulated when they are read."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ _KEPT_BYTES = 128 << 20
 
 
 class SimulatedTraces:
-    """The source of an OnlineDataset."""
+    """Runs the model of an OnlineDataset, and gives loaders and samplers its batches."""
 
     def __init__(
         self, simulator: ModelRunner, count: int, seed: int | None, vectorize: int | None
     ) -> None:
         self.model, self.count, self._seed = _Model(simulator), count, seed
         self.epoch = SharedCounters(1)
-        self._vectorize, self._told = vectorize, set[str]()
+        self._vectorize, self._warned_families = vectorize, set[str]()
         self._calls: dict[int, Rows] = {}
         self._can_be_shared = False
 
@@ -52,11 +52,11 @@ class SimulatedTraces:
 
     @property
     def fingerprint(self) -> str:
-        return checksummed_json.digest(
-            [self.model.simulator.call.private, self._seed, self._vectorize][
-                : 2 + bool(self._vectorize)
-            ]
-        )
+        """A digest of what decides the traces, which a loader's saved state must match."""
+        identity = [self.model.simulator.call.private, self._seed]
+        if self._vectorize:
+            identity.append(self._vectorize)
+        return checksummed_json.digest(identity)
 
     @property
     def origin(self) -> int | None:
@@ -74,10 +74,11 @@ class SimulatedTraces:
         return SimulatedTraces(self.model.simulator, count, seed, vectorize)
 
     def structure_order(self) -> None:
+        """Returns None, since a trace's structure isn't known before it is simulated."""
         return None
 
     def expect_reads(self) -> None:
-        """Nothing can be fetched ahead."""
+        """Does nothing, since there are no files to fetch ahead."""
 
     def check_shared(self) -> None:
         """Raises if workers or ranks that each run the model would repeat one another's draws."""
@@ -87,7 +88,7 @@ class SimulatedTraces:
             self._can_be_shared = True
 
     def fetch(self, request: tuple[int, Sequence[int]]) -> Batch:
-        """The batch of an epoch and some indices."""
+        """Returns the batch for a pair of an epoch and some indices."""
         epoch, indices = request[0], checked_indices(request[1], self.count)
         if torch.utils.data.get_worker_info() is not None:
             self.model.simulator.check_parallel()
@@ -99,7 +100,7 @@ class SimulatedTraces:
             rows = self._simulate(range(len(numbers)), min(self._vectorize, len(numbers)))
         else:
             rows = self._from_calls(numbers, self._vectorize)
-        warn_of_unknown_families(rows.site_table.opaque_sites(), self._told)
+        warn_of_unknown_families(rows.site_table.opaque_sites(), self._warned_families)
         return Batch(rows, indices)
 
     def _simulate(self, numbers: Sequence[int], vectorize: int | None) -> Rows:
@@ -111,7 +112,8 @@ class SimulatedTraces:
         return rows
 
     def _from_calls(self, numbers: list[int], size: int) -> Rows:
-        """A seeded trace is a row of one particular call, so recent calls are kept for a while."""
+        """Returns seeded traces of a vectorized model. Each is a row of one particular call, so the
+        latest calls are cached."""
         parts = []
         for call, own in groupby(numbers, lambda number: number // size):
             if (rows := self._calls.get(call)) is None:
@@ -126,17 +128,42 @@ class SimulatedTraces:
 
 
 class _Model(Portable):
+    """A model that can be sent to a loader's workers, with the check for its repeated draws."""
+
     def __init__(self, simulator: ModelRunner) -> None:
         self.simulator, self.name = simulator, simulator.call.public
         self.repeats = RepeatCheck(partial(may_draw_with_fixed_seed, simulator.roots))
 
 
 class OnlineDataset(TraceDataset[SimulatedTraces]):
-    """Runs the model for each trace, and gives the same batches as a stored dataset.
+    """Runs a model for each trace that is read, and gives the same batches as a stored dataset.
 
-    Without a seed every read is a fresh run. With one, index i in epoch e is always the trace that
-    `save_dataset` numbers `e * length + i` under that seed. The other arguments are as
-    for `save_dataset`.
+    Without a seed, every read is a fresh run. With one, index i in epoch e is always the trace that
+    `save_dataset` numbers `e * length + i` under that seed.
+
+    Args:
+        model: A function that calls `sample` and `observe`, a Pyro model, a `pyprob.Model` or a
+            `ppx.Simulator`.
+        length: The number of traces in an epoch.
+        args, kwargs: The arguments of the model.
+        seed: Decides the traces, whatever the workers and the order of reading.
+        vectorize: If given, each call `model(n, *args, **kwargs)` makes up to this many traces.
+            Every value and distribution then has the shape [n, ...].
+        prior_inflation: Whether to draw controlled Normal and Categorical choices from wider
+            distributions, and weight the traces to correct for it.
+        proposal: A dict of distributions by address, or `network.proposal(observed)`, from which
+            controlled choices are drawn. The traces are weighted to correct for it.
+        prune: If false, the traces also keep uncontrolled choices, the distributions of
+            observations, log-probabilities and the model's result.
+
+    Example:
+        >>> import tracestore as ts
+        >>> from torch.distributions import Normal
+        >>> def model():
+        ...     ts.observe("y", Normal(ts.sample("x", Normal(0.0, 1.0)), 1.0))
+        >>> dataset = ts.OnlineDataset(model, 100, seed=0)
+        >>> dataset[7].id == ts.save_dataset(model, "runs", 10, seed=0)[7].id
+        True
     """
 
     def __init__(
@@ -160,9 +187,11 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
         self._source = SimulatedTraces(simulator, length, seed, vectorize)
 
     def __getitem__(self, index: int) -> Trace:
+        """Runs the model, and returns the trace at an index of the current epoch."""
         return self.__getitems__([operator.index(index)]).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
+        """Runs the model, and returns the traces at some indices as a batch."""
         # The package's samplers send their epoch along with the indices.
         epoch = getattr(indices, "epoch", self._source.epoch.values[0])
         return self._source.fetch((epoch, indices))
@@ -171,7 +200,13 @@ class OnlineDataset(TraceDataset[SimulatedTraces]):
         return map(self.__getitem__, range(len(self)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Moves a seeded dataset on to other traces. `make_loader` does that by itself."""
+        """Selects the epoch, so that a seeded dataset gives other traces.
+
+        A loader from `make_loader` does this by itself.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._source.epoch.values[0] = whole_number("epoch", epoch, minimum=0)
 
     def __repr__(self) -> str:

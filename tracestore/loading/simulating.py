@@ -20,7 +20,7 @@ from tracestore.storage.manifest.records import Failure
 
 
 class Simulated(NamedTuple):
-    """Some runs of a model, what its handler counted, and the failed runs that were drawn again."""
+    """The traces of some runs, what the handler counted, and the failures that were drawn again."""
 
     batch: Batch
     counts: Counter[str]

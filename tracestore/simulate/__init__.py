@@ -1,1 +1,1 @@
-"""Running a model: its statements, handlers, seeding and identity."""
+"""Runs models, and records their statements as traces."""

@@ -39,24 +39,25 @@ from tracestore.trace.variable import site_of
 #:   check_parallel(model)  raises if workers can't share the model
 #:   check_empty(model)     raises if a run without variables means that the model was misused
 #:   wrapped(model)         lists what a wrapper holds, to tell it from others of its class
-#:   export_state(model)    gives the global state that models read, as bytes, and
-#:   adopt_state(state, override)  takes it in another process
-#:   CODECS                 those that importing it registers
+#:   export_state(model)    returns the global state that models read, as bytes
+#:   adopt_state(state, override)  installs such state in another process
+#:   CODECS                 the codecs that importing the plug-in registers
 _PLUGINS = {
     "pyprob": "tracestore.interop.pyprob.models",
     "tracestore.interop.ppx.simulator": "tracestore.interop.ppx.simulator",
     "pyro": "tracestore.interop.pyro.models",  # It takes any callable, so it comes last.
 }
 
+#: With the process id, this tells a process from one on another machine.
 _PROGRAM = secrets.token_hex(8)
 
-#: Runs the model once with these arguments, reports to the recorder and returns the result.
-#: It may have a method `check_single_run(args, kwargs)`, which `record` calls after its run.
+#: A function that runs the model once with some arguments, reports to the recorder and returns the
+#: result. It may have a method `check_single_run(args, kwargs)`, which `record` calls afterwards.
 Runner = Callable[[Recorder, tuple[Any, ...], Mapping[str, Any]], Any]
 
 
 class RepeatRun(Exception):
-    """A runner raises this once it has changed global state that the run had read."""
+    """Asks for a run to be made again, after a runner changed global state that it had read."""
 
 
 @dataclass
@@ -68,6 +69,10 @@ class ModelRunner:
         prune: Whether to record only what training needs.
         max_length: The most choices that a run may make, or None for the default limit.
         tags: Values to add to every trace, by name.
+        roots: The model and its arguments, from which searches for generators and files start.
+        program: The model's process, if the model is a program of its own.
+        in_workers: Whether worker processes run the model.
+        has_recorded: Whether any run has recorded a variable.
     """
 
     model: Any
@@ -98,7 +103,7 @@ class ModelRunner:
         self.in_workers = False
         self.fixed_seeds, self._rounding = FixedSeedCheck(), RoundingCheck()
         self._other_threads: set[threading.Thread] = set()
-        self._states: dict[str, bytes] = {}  # By framework, until it is imported here.
+        self._states: dict[str, bytes] = {}  # Kept until each framework is imported here.
         self._choose_runner()
         if self._runner is None and not callable(self.model):
             raise TypeError(f"the model must be callable, not a {type(self.model).__name__}")
@@ -119,13 +124,13 @@ class ModelRunner:
         return other
 
     def check_parallel(self) -> None:
-        """Called wherever workers are to run the model. Raises if they can't."""
+        """Notes that workers will run the model, and raises if they can't."""
         for check in _hooks("check_parallel"):
             check(self.model)
         self.in_workers = True
 
     def can_move(self) -> bool:
-        """Whether another process may run the model."""
+        """Says whether another process may run the model."""
         try:
             for check in _hooks("check_parallel"):
                 check(self.model)
@@ -139,9 +144,14 @@ class ModelRunner:
             self.program.start()
 
     def run(self, reseed: Callable[[], None] = lambda: None, count: int | None = None) -> Any:
-        """One run, which gives a Trace. `reseed` is called just before the model.
+        """Runs the model once.
 
-        With a count the model is vectorized, and gives its statements and each row's log weight.
+        Args:
+            reseed: Is called just before the model, and again if the run has to be repeated.
+            count: The number of traces, if the model is vectorized.
+
+        Returns:
+            The Trace, or for a vectorized model its statements and the log weight of each row.
         """
         try:
             return self._run(reseed, count)
@@ -173,22 +183,24 @@ class ModelRunner:
             self._choose_runner()
             if unobserved and self._runner is not None:
                 return self.run(reseed, count)
-        if recorder.strays:
-            self._refuse_strays(recorder)
-        for check in () if recorder.variables or count else _hooks("check_empty"):
-            check(self.model)
+        if recorder.unrecorded:
+            self._refuse_other_threads(recorder)
+        if not (recorder.variables or count):
+            for check in _hooks("check_empty"):
+                check(self.model)
         return recorder.finish(result, self.tags)
 
-    def _refuse_strays(self, recorder: Recorder) -> None:
+    def _refuse_other_threads(self, recorder: Recorder) -> None:
         """Raises if a thread that the model started, or holds, has made a statement."""
-        for thread in recorder.strays.keys() - self._other_threads - {threading.main_thread()}:
+        for thread in recorder.unrecorded.keys() - self._other_threads - {threading.main_thread()}:
             held = reachable(self.roots, (threading.Thread,))[0]
             if thread not in recorder.threads or thread in held:
-                raise unrecorded_error(recorder.strays[thread], "thread")
+                raise unrecorded_error(recorder.unrecorded[thread], "thread")
             self._other_threads.add(thread)
 
     def run_once(self) -> Trace:
-        """Makes the only run, which a runner has no other to compare with."""
+        """Makes a single run, with the extra check that a framework needs when there are no other
+        runs to compare it with."""
         check = getattr(self._runner, "check_single_run", None)
         trace = self.run()
         if check is not None:
@@ -196,6 +208,7 @@ class ModelRunner:
         return trace
 
     def _choose_runner(self) -> None:
+        """Finds the plug-in that runs the model, among the frameworks that are imported now."""
         plugins = _plugins()
         for name in self._states.keys() & plugins.keys():
             # A worker's own state is a leftover. Any other process's is its user's, and stays.
@@ -218,7 +231,7 @@ class ModelRunner:
             if hasattr(plugin, "export_state")
         }
         states |= self._states
-        return _arrive, (added, values, kept, _process(), states)
+        return _unpickle_runner, (added, values, kept, _process(), states)
 
 
 def record(
@@ -232,9 +245,12 @@ def record(
     """Runs a model once, on the caller's random state, and returns its trace.
 
     Args:
-        model: A function that calls `sample` and `observe`, a Pyro model or a pyprob.Model.
+        model: A function that calls `sample` and `observe`, a Pyro model or a `pyprob.Model`.
         args, kwargs: The arguments of the model.
-        prior_inflation, prune: As for `save_dataset`.
+        prior_inflation: Whether to draw controlled Normal and Categorical choices from wider
+            distributions, and weight the trace to correct for it.
+        prune: If false, the trace also keeps uncontrolled choices, the distributions of
+            observations, log-probabilities and the model's result.
 
     Example:
         >>> import tracestore as ts
@@ -257,12 +273,12 @@ def stop_program(model: Any) -> None:
             runner.stop()
 
 
-def warn_of_unknown_families(sites: Iterable[Site], told: set[str]) -> None:
-    """Warns once for each family without a codec that isn't in `told` yet."""
+def warn_of_unknown_families(sites: Iterable[Site], warned: set[str]) -> None:
+    """Warns once for each family without a codec that isn't in `warned` yet."""
     for site in sites:
         form = site.distribution
-        if form is not None and form[0] == "opaque" and form[1] not in told:
-            told.add(form[1])
+        if form is not None and form[0] == "opaque" and form[1] not in warned:
+            warned.add(form[1])
             warnings.warn(
                 f"{form[1]} at {site.address!r} has no codec: its name and values are kept, "
                 "but not its parameters; see tracestore.register_codec",
@@ -283,7 +299,7 @@ def _process() -> tuple[str, int]:
     return _PROGRAM, os.getpid()
 
 
-def _arrive(
+def _unpickle_runner(
     added: list[codecs.Codec],
     values: tuple[Any, ...],
     kept: dict[str, Any],

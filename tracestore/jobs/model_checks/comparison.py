@@ -12,13 +12,14 @@ from tracestore.jobs.model_checks.outcomes import Quantity, RunOutcome, differen
 from tracestore.jobs.model_checks.stored_runs import StoredRuns
 from tracestore.jobs.simulation import Simulation
 
-#: The traces that are run again: this share of those to come, and more for so many seconds.
+#: The stored traces that are run again number this share of the new job's, or as many as take this
+#: many seconds if that is more.
 SHARE, _SECONDS = 0.01, 0.02
-#: If the code has changed or a trace differs, they are at least so many, unless the job is smaller.
+#: These minimums apply if the code has changed or a trace differs, unless the job is smaller.
 _DOUBTFUL_TRACES, _DOUBTFUL_SECONDS = 64, 1.0
 _MOST_TRACES, _ENOUGH_CHANGES, _ROWS_OF_A_CALL = 4096, 16, 512
 _SECOND_TRIES = 12  # A coin that no seed controls may well fall the same way a few times.
-#: With the same code, one trace in so many may differ, as when other rounding flips a branch.
+#: With the same code, one trace in this many may differ, as when other rounding flips a branch.
 _RARE = 100
 _FALSE_ALARMS = 1e-6
 #: A sample of a sorted dataset's shelves is only roughly a sample of its traces.
@@ -26,14 +27,16 @@ _SMALLEST_SHIFT = 0.2
 
 
 class Comparison:
-    """Stored traces beside runs that are made now.
+    """Runs stored traces again, and keeps both versions of each.
 
     Args:
+        same_code: Whether the model's code has the digest that it had for the stored traces.
         paired: Whether the simulation makes the very runs that were stored. It doesn't if only one
             of the two is vectorized, and then only their distributions can be compared.
 
     Attributes:
-        unsteady: What differs between two runs that are made now, and so shows no change.
+        unsteady: The quantities that differ even between two repeats of a run, such as a timing.
+            They say nothing about a change of the model.
         may_have_state: Whether any run has given other values when it was made once more.
     """
 
@@ -46,11 +49,12 @@ class Comparison:
         self.may_have_state = False
 
     def run(self, stored: StoredRuns, num_traces: int) -> bool:
-        """Compares as many traces as a job of this size affords. Says whether a run has ended."""
+        """Compares as many traces as a job of this size affords. Returns False if no run has ended
+        within its timeout."""
         self._simulation.first_try([])  # The time that its process takes to start doesn't count.
         start, made = time.monotonic(), 0
         for old in stored.groups():
-            if not (self._add_pairs(old) if self._paired else self._add_others(old, made)):
+            if not (self._add_pairs(old) if self._paired else self._add_unpaired(old, made)):
                 return bool(self._new)
             made += self._simulation.vectorize or len(old)
             fewest, seconds = SHARE * num_traces, _SECONDS
@@ -64,7 +68,11 @@ class Comparison:
         return True
 
     def change(self) -> str:
-        """Says how the model has changed. If it only fails, the job will say more about that."""
+        """Returns a description of how the model has changed, or empty text if it hasn't.
+
+        A model whose runs all fail counts as unchanged, since the job will report its failures
+        better.
+        """
         if not any(each.numbers for each in self._new.values()):
             return ""
         if not self._paired:
@@ -81,7 +89,10 @@ class Comparison:
         )
 
     def shift(self, quantities: Collection[Quantity]) -> str:
-        """Says which of some quantities has another distribution, by Kolmogorov's test."""
+        """Returns a description of a quantity whose distribution has changed, or empty text.
+
+        The test is the two-sample Kolmogorov-Smirnov test.
+        """
         for quantity in sorted(quantities):
             old, new = (_sample(side, quantity) for side in (self._old, self._new))
             if count := min(len(old), len(new)):
@@ -96,6 +107,7 @@ class Comparison:
         return ""
 
     def _add_pairs(self, old: Mapping[int, RunOutcome]) -> bool:
+        """Runs some stored traces again and notes their changes. Says whether any run ended."""
         new = run_again(self._simulation, list(old))
         self._old |= old
         if not self._new and self._differences(old, new):  # The first run may set the model up.
@@ -108,7 +120,9 @@ class Comparison:
         self._try_again([number for number in new if number in self._changed][:_ENOUGH_CHANGES])
         return bool(new)
 
-    def _add_others(self, old: Mapping[int, RunOutcome], first: int) -> bool:
+    def _add_unpaired(self, old: Mapping[int, RunOutcome], first: int) -> bool:
+        """Makes fresh runs from the number `first` on, for a comparison of distributions. Says
+        whether any run ended."""
         count = min(self._simulation.vectorize or len(old), _ROWS_OF_A_CALL)
         new = run_again(self._simulation, range(first, first + count))
         self._old |= old
@@ -121,13 +135,15 @@ class Comparison:
         return list(differences(old, new, usual=self._old))
 
     def _try_again(self, numbers: list[int]) -> None:
+        """Repeats some runs once more, and marks what differs between the repeats as unsteady."""
         before, again = {n: self._new[n] for n in numbers}, run_again(self._simulation, numbers)
         self.unsteady.update(quantity for _, quantity in self._differences(before, again))
         self.may_have_state |= bool(self.unsteady)
         self._drop_unsteady()
 
     def _drop_unsteady(self) -> None:
-        """Unsteady values may also decide which statements a run has."""
+        """Forgets the changes in unsteady quantities, and in quantities that only one version of a
+        run has, since an unsteady value may decide which statements run."""
         if self.unsteady:
             for number in list(self._changed):
                 both = self._old[number].numbers.keys() & self._new[number].numbers.keys()

@@ -33,19 +33,20 @@ ADVICE = (
     "set it up before the job"
 )
 
-# The probe makes each of its runs three times. It takes one for every so many of a job, and more
-# if they are quick.
+# The probe makes each of its runs three times. It takes one run for every _JOB_SHARE traces of the
+# job, and more if they are quick.
 _JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
 #: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
 SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
-_NO_CHANCE = 10  # So many pairs of whole numbers don't all come again by chance.
+#: This many differences between whole numbers don't all recur by chance.
+_NO_CHANCE = 10
 _CONFIRMATIONS = 3
 #: A solver that starts from its last solution depends on the run before by less than this share.
 _WARM_START = 0.01
 
 
 def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int) -> None:
-    """Raises if the processes that share so many traces would repeat one another's draws."""
+    """Raises if the processes that share a job of `num_traces` would repeat one another's draws."""
     run_check(partial(_refuse, num_traces), simulation, engine)
 
 
@@ -56,7 +57,7 @@ def guard_restarts(simulation: Simulation) -> None:
 
 
 def _can_restart(simulation: Simulation) -> bool:
-    """Says whether a new process of a program can take over, which is found out only once."""
+    """Says whether a new process of a program would repeat no draws. The answer is remembered."""
     program = simulation.simulator.program
     assert program is not None
     if program.can_restart is None:
@@ -107,6 +108,7 @@ def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]
 
 
 def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
+    """Makes the probe's runs for the first time: at least `fewest`, and more if they are quick."""
     simulation.first_try([])  # The time that its process takes to start doesn't count.
     deadline = time.monotonic() + _QUICK_SECONDS
     made = run_again(simulation, range(simulation.vectorize or 1))
@@ -120,7 +122,7 @@ def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
 def _clearly_different(
     old: Mapping[int, RunOutcome], new: Mapping[int, RunOutcome], tolerance: float = ROUNDING
 ) -> list[Quantity]:
-    """Returns the quantities that differ so much that noise wouldn't do the same again."""
+    """Returns the quantities that differ so much that noise wouldn't recreate the difference."""
     evidence: Counter[Quantity] = Counter()
     for number, quantity in differences(old, new, tolerance):
         before, after = old[number].numbers, new[number].numbers

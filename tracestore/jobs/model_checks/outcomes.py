@@ -1,4 +1,4 @@
-"""The outcomes of a model's runs as plain numbers, and where two of them differ."""
+"""Reduces a model's runs to plain numbers, and finds where two versions of a run differ."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from tracestore.storage.columnar.unpacking import VariableIndex
 from tracestore.trace import forms
 from tracestore.trace.site import CONTROLLED, OBSERVED, Site
 
-#: Another machine rounds differently, by up to this share of a number's range, and by so many
-#: times the precision of the largest number in its array.
+#: Another machine may round differently, by up to ROUNDING of a number's range over the runs, plus
+#: _ULPS units in the last place of the largest number in its array.
 ROUNDING, _ULPS = 1e-4, 16
 _EXAMPLES = 32
-#: A model with threads of its own may hang in a fork, so a check's runs end after so many seconds.
+#: A model with threads of its own may hang in a fork, so a check's runs get this time limit.
 _FORK_SECONDS = 10
 
 
@@ -46,14 +46,18 @@ class Quantity(NamedTuple):
 
 
 class RunOutcome:
-    """One trace, or a failed run if it has no rows."""
+    """The result of one run: a row of `rows` with the digest of its content, or no rows if the run
+    failed."""
 
     def __init__(self, rows: Rows | None = None, row: int = 0, digest: int = 0) -> None:
         self._rows, self._row, self.digest = rows, row, digest
 
     @cached_property
     def numbers(self) -> dict[Quantity, np.ndarray]:
-        """Tags often hold times, so they are included only if the trace has nothing else."""
+        """The run's values, prior parameters and weight, as flat arrays. A failed run has none.
+
+        Tags often hold times, so they are included only if the trace has nothing else.
+        """
         if self._rows is None:
             return {}
         rows, numbers, tags = self._rows.cut(self._row, self._row + 1), {}, {}
@@ -76,7 +80,7 @@ def outcomes_of(rows: Rows) -> dict[int, RunOutcome]:
 
 
 def run_again(simulation: Simulation, numbers: Sequence[int]) -> dict[int, RunOutcome]:
-    """Makes the runs with these numbers. One that takes too long is left out."""
+    """Returns the outcomes of the runs with these numbers. A run that times out is left out."""
     made: dict[int, RunOutcome] = {}
     size = simulation.vectorize
     for call, own in groupby(numbers, lambda number: number // size if size else 0):
@@ -103,7 +107,7 @@ def differences(
     tolerance: float = ROUNDING,
     usual: Mapping[int, RunOutcome] | None = None,
 ) -> Iterator[tuple[int, Quantity]]:
-    """Yields each run that is on both sides with each quantity in which it differs.
+    """Yields the number and the quantity for each difference between the runs on both sides.
 
     Args:
         tolerance: By what share of its range over the runs a number may differ. Its own size would
@@ -120,7 +124,7 @@ def differences(
             elif not (same := np.array_equal(a, b)) and a.dtype.kind in "fc":
                 others = [each.numbers.get(quantity) for each in examples]
                 margins = tolerance * _ranges(a, others, 10 * (quantity.role == "weight"))
-                margins += _ULPS * np.finfo(a.dtype).eps * _sizes(a).max()
+                margins += _ULPS * np.finfo(a.dtype).eps * _magnitudes(a).max()
                 same = bool(np.isclose(b, a, rtol=0, atol=margins, equal_nan=True).all())
             if not same:
                 yield number, quantity
@@ -130,14 +134,14 @@ def _ranges(own: np.ndarray, others: list[np.ndarray | None], least: float) -> n
     """Returns each element's range over some runs, or a tenth of its size if it has none."""
     alike = [own, *(each for each in others if each is not None and each.shape == own.shape)]
     with np.errstate(invalid="ignore"):
-        ranges = _sizes(np.array(alike) - own).max(0)
-    return np.maximum(np.where(ranges > 0, ranges, _sizes(own) / 10), least).astype(np.float64)
+        ranges = _magnitudes(np.array(alike) - own).max(0)
+    return np.maximum(np.where(ranges > 0, ranges, _magnitudes(own) / 10), least).astype(np.float64)
 
 
 def run_check(
     check: Callable[[Simulation, bool], bool], simulation: Simulation, engine: Engine
 ) -> None:
-    """Calls a check where the job's runs would be made.
+    """Calls `check(simulation, in_child)` in a place where the job's runs would be made.
 
     Its runs are made in a child process if that is possible, so that they leave the model's state
     as it is. The check's second argument says whether they are. If it returns false, because no
@@ -167,6 +171,7 @@ def _array(form: forms.Form, data: bytes) -> np.ndarray:
 
 
 def _parameters(site: Site, data: bytes) -> np.ndarray:
+    """Returns all the parameters of a stored prior, as one flat array."""
     parts = []
     for _, form in forms.walk(site.distribution):
         if form[0] in forms.ARRAYS:
@@ -175,5 +180,6 @@ def _parameters(site: Site, data: bytes) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _sizes(numbers: np.ndarray) -> np.ndarray:
+def _magnitudes(numbers: np.ndarray) -> np.ndarray:
+    """Returns absolute values, with zero in place of those that aren't finite."""
     return np.where(np.isfinite(numbers), abs(numbers), 0)

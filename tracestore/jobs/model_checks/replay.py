@@ -28,70 +28,77 @@ def require_same_model(
     Args:
         earlier: The runs that the new ones should be like, oldest first.
         code: The digest of the model's code.
-        num_traces: How many this process is about to make.
+        num_traces: How many traces this process is about to make.
     """
     known = [runs for runs in earlier if runs.options.get("code") == code]
     stored = (known or earlier)[-1]
-    way_on = (
+    remedy = (
         "Write the changed model to another folder, or pass allow_changed_model=True "
         "(--allow-changed-model) to mix the two"
     )
-    replay = _ReplayCheck(stored, bool(known), num_traces, way_on, oldest=earlier[0])
-    run_check(replay.check, _as_it_was(simulation, stored), engine)
+    replay = _ReplayCheck(stored, bool(known), num_traces, remedy, oldest=earlier[0])
+    run_check(replay.check, _with_stored_options(simulation, stored), engine)
 
 
 def require_one_model(
     own: list[StoredRuns], simulation: Simulation, engine: Engine, num_traces: int
 ) -> None:
-    """Refuses a job of so many traces if the processes that shared it had different models."""
-    way_on = (
+    """Refuses a job of `num_traces` if the processes that shared it had different models."""
+    remedy = (
         "The processes that shared the job had different models, as when a module draws random "
         "numbers as it is imported. Draw those from a generator with a fixed seed"
     )
     for stored in own:
         runs = min(len(stored.sizes), max(num_traces // 8, 2))  # One from each shelf.
-        replay = _ReplayCheck(stored, True, round(runs / SHARE), way_on)
-        run_check(replay.check, _as_it_was(simulation, stored), engine)
+        replay = _ReplayCheck(stored, True, round(runs / SHARE), remedy)
+        run_check(replay.check, _with_stored_options(simulation, stored), engine)
 
 
 @dataclass(frozen=True)
 class _ReplayCheck:
-    """The check of some stored runs.
+    """Runs some stored traces again, and raises if the model now gives others.
 
     Attributes:
+        same_code: Whether the model's code has the digest that it had for the stored traces.
         num_traces: The size of the job, which decides how many runs the check can afford.
-        way_on: What a refusal tells the user to do.
-        oldest: The runs at whose start any hidden state was fresh, if more are to be added.
+        remedy: What a refusal tells the user to do.
+        oldest: The dataset's earliest comparable runs, if traces are about to be added. Any hidden
+            state was fresh when those began.
     """
 
     stored: StoredRuns
     same_code: bool
     num_traces: int
-    way_on: str
+    remedy: str
     oldest: StoredRuns | None = None
 
     def check(self, simulation: Simulation, in_child: bool) -> bool:
+        """Makes the check, as `run_check` calls it. Returns False if no run ended in time."""
         paired = bool(self.stored.vectorize) == bool(simulation.vectorize)
         comparison = Comparison(simulation, self.same_code, paired)
         if not comparison.run(self.stored, self.num_traces):
             return False
         change = comparison.change()
         if self.oldest and comparison.may_have_state and in_child and not change:
-            hidden = find_hidden_state(_as_it_was(simulation, self.stored, SEEDING), 0)
-            _refuse_restart(_as_it_was(simulation, self.oldest), self.oldest, hidden)
+            hidden = find_hidden_state(_with_stored_options(simulation, self.stored, SEEDING), 0)
+            _refuse_restart(_with_stored_options(simulation, self.oldest), self.oldest, hidden)
             # Without a change of the code, a shift is more likely a clock or a timing.
             change = "" if self.same_code else comparison.shift(comparison.unsteady - set(hidden))
         if change:
             raise JobConflictError(
                 f"{simulation.model_name} gives other traces than seed {simulation.seed} has in "
-                f"{self.stored.folder.location()}: {change}. {self.way_on}"
+                f"{self.stored.folder.location()}: {change}. {self.remedy}"
             )
         return True
 
 
-def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> Simulation:
-    """Returns the simulation with the seed and options of the stored runs, and by default with
-    their version of the seeding."""
+def _with_stored_options(
+    simulation: Simulation, stored: StoredRuns, seeding: int = 0
+) -> Simulation:
+    """Returns a simulation with the seed and options of some stored runs.
+
+    It has their version of the seeding, unless `seeding` gives another.
+    """
     handler = simulation.simulator.handler
     if not stored.options.get("proposal"):
         handler = handler_for(stored.is_inflated())
@@ -101,8 +108,11 @@ def _as_it_was(simulation: Simulation, stored: StoredRuns, seeding: int = 0) -> 
 
 
 def _refuse_restart(simulation: Simulation, stored: StoredRuns, hidden: list[Quantity]) -> None:
-    """Raises if hidden state is where it was when the stored runs began, or if a sort has lost the
-    first of those runs, which would show that."""
+    """Raises if the `hidden` quantities would repeat the draws of the stored runs.
+
+    They would if the first stored run comes out as it did before. A sort has lost track of that
+    run, so for sorted runs any hidden state is refused.
+    """
     if hidden and not stored.is_sorted:
         with closing(simulation):
             again = run_again(simulation, list(first := stored.first()))

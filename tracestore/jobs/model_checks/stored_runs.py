@@ -33,9 +33,9 @@ class StoredRuns:
     """The traces that one `generate` job made, in its own shelves or in those of a sort.
 
     Attributes:
-        options: Those of the job that made them.
+        options: The options of the job that made the traces.
         job: The id of the job that holds them.
-        sizes: The bytes of a few of its shelves, by part.
+        sizes: The size in bytes of a few of that job's shelves, by part. Only those are read.
         failed: The numbers of the traces that were drawn again, as far as the job's record says.
     """
 
@@ -48,7 +48,7 @@ class StoredRuns:
 
     @property
     def seeding(self) -> int:
-        """The version of the seeding. A sort that doesn't say is taken to be of the second."""
+        """The version of the seeding. A sort whose plan doesn't record it counts as version 2."""
         return self.options.get("seeding", 2 if self.is_sorted else 1)
 
     @property
@@ -70,7 +70,7 @@ class StoredRuns:
         return {}
 
     def groups(self) -> Iterator[dict[int, RunOutcome]]:
-        """Yields fair samples of growing size, from one shelf after another."""
+        """Yields samples of growing size, taking the shelves in turn. Each has runs by number."""
         samples = (self._groups(part) for part in reversed(list(self.sizes)))
         return (group for groups in zip_longest(*samples) for group in groups if group)
 
@@ -87,7 +87,7 @@ class StoredRuns:
                 calls = ids["row"] - ids["row"] % np.uint64(call)
                 own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
                 if self.is_sorted:
-                    own &= ~self._begin_a_shelf(calls)
+                    own &= ~self._were_first_in_shelf(calls)
                 yield outcomes_of(with_used_sites(rows.take(np.flatnonzero(own))))
 
     def _places(self, shelf: Shelf, call: int) -> Iterator[np.ndarray]:
@@ -107,8 +107,8 @@ class StoredRuns:
             yield places[: min(size, _LARGEST_CALL)]
             places, size = places[size:], 1 if call > 1 else min(4 * size, _LARGEST_GROUP)
 
-    def _begin_a_shelf(self, calls: np.ndarray) -> np.ndarray:
-        """Says of some runs whether they were the first of several in a shelf, before the sort."""
+    def _were_first_in_shelf(self, calls: np.ndarray) -> np.ndarray:
+        """Says of each run whether it was the first of several in a shelf, before the sort."""
         per_file = self.options.get("num_traces_per_file") or 2**62
         places = (calls.astype(np.int64) - self.options.get("start", 0)) % per_file
         return (places == 0) & (per_file > (self.vectorize or 1))
@@ -130,7 +130,7 @@ def comparable_runs(
     """
     every, seed = [each for job in found.jobs for each in _generated(found, job)], recipe["seed"]
     if own := [each for each in every if each.options["seed"] == seed and not each.is_sorted]:
-        return _telling(found, own)
+        return _representative(found, own)
     spellings = call.spellings()
     given = {text.partition("(")[2] for text in spellings}
     alike = [
@@ -146,7 +146,9 @@ def comparable_runs(
     alike = [
         each for each in alike if bool(each.options.get("vectorize")) == is_vectorized
     ] or alike
-    return _telling(found, [each for each in alike if each.options["model"] in spellings] or alike)
+    return _representative(
+        found, [each for each in alike if each.options["model"] in spellings] or alike
+    )
 
 
 def runs_of(found: FolderScan, job: Job) -> list[StoredRuns]:
@@ -172,7 +174,7 @@ def _generated(found: FolderScan, job: Job) -> Iterator[_Generated]:
             yield _Generated(options, job, plan is not job.plan)
 
 
-def _telling(found: FolderScan, jobs: list[_Generated]) -> list[StoredRuns]:
+def _representative(found: FolderScan, jobs: list[_Generated]) -> list[StoredRuns]:
     """Returns the runs of the oldest job, and of the latest for each version of the code."""
     latest = {each.options.get("code"): place for place, each in enumerate(jobs)}
     return [_runs(found, jobs[place]) for place in sorted({0, *latest.values()})] if jobs else []

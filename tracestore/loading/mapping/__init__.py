@@ -1,1 +1,1 @@
-"""Writing a dataset again with other observations."""
+"""Copies a dataset with other observations, which a user's function computes."""

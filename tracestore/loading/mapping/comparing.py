@@ -8,7 +8,7 @@ import torch
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.storage.columnar.rows import Rows
 
-#: For each site of an observation, the rows that have it and their values.
+#: The rows that have an observation and their values, by the observation's address and site.
 Observations = dict[tuple[str, bytes], tuple[np.ndarray, torch.Tensor]]
 
 #: Another machine or size of batch may change a value by this share of the spread of the values.
@@ -17,6 +17,7 @@ _EPSILONS = 16
 
 
 def observations_of(rows: Rows) -> Observations:
+    """Returns all the observations of some traces."""
     decoder, found = BatchDecoder(rows), {}
     variables = decoder.variables
     for number in np.unique(variables.sites[rows.site_table.observed[variables.sites]]).tolist():
@@ -29,7 +30,7 @@ def differences(first: Observations, second: Observations, tolerance: float) -> 
     """Returns the addresses at which the observations of the same traces differ.
 
     Args:
-        tolerance: The share of the values' spread that is allowed beyond their last bits.
+        tolerance: The share of the values' spread by which they may differ, beyond rounding.
     """
     changed = {address for address, _ in first.keys() ^ second.keys()}
     for key in first.keys() & second.keys():

@@ -1,8 +1,8 @@
 """Refuses a map's function if what it gives a trace depends on the other traces of the batch.
 
-No real observation could be treated alike. Noise hides such a dependence from a plain comparison,
-so the function is called on several random streams. Two numbers that got the same noise then lie
-on a line, which numbers with noise of their own never do.
+A measured observation, which comes alone, couldn't be treated in the same way. Noise hides such a
+dependence from a plain comparison, so the function is called on several random streams. Two numbers
+that got the same noise then lie on a line, which numbers with noise of their own never do.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from torch import Tensor
 from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
-from tracestore.loading.mapping.function import SEED_IT, SeededFunction
+from tracestore.loading.mapping.function import SEEDING_ADVICE, SeededFunction
 from tracestore.loading.stored import StoredTraces
 
 _STREAMS = 8
-#: So many elements of a large observation are looked at.
+#: Only about this many elements of a large observation are compared.
 _ELEMENTS = 4096
 #: Points are on a line if they miss it by less than this share of their smallest distance.
 _MISS = 0.01
@@ -36,7 +36,8 @@ _Draws = dict[tuple[str, bytes, bytes], Tensor]
 def refuse_dependence(
     function: SeededFunction, source: StoredTraces, indices: list[int], unsteady: Collection[str]
 ) -> None:
-    """Tries the function on some traces, and on half of them in other company.
+    """Calls the function on some traces, and on half of them in other batches, and raises if that
+    changes their observations.
 
     Args:
         unsteady: The addresses whose noise comes from the operating system.
@@ -46,7 +47,7 @@ def refuse_dependence(
         raise ValueError(
             f"a trace's {quoted(changed)} depends on the batch that the trace is in. "
             f"{_USE_CONSTANTS}. If it draws from a generator with a fixed seed, every batch would "
-            f"get the same noise. {SEED_IT}"
+            f"get the same noise. {SEEDING_ADVICE}"
         )
     draws = _draws(function, batch, half)
     if shared := {key[0] for key, own in draws.items() if _share_noise(own)}:
@@ -54,8 +55,8 @@ def refuse_dependence(
             f"all traces of a batch get the same noise in {quoted(shared)}. Draw it with a row for "
             "each trace, as with torch.randn(len(batch)) or torch.randn_like(batch[name])"
         )
-    company = source.batch([*indices[:half], *[indices[-1]] * (len(indices) - half)])
-    others = _draws(function, company, half)
+    other_batch = source.batch([*indices[:half], *[indices[-1]] * (len(indices) - half)])
+    others = _draws(function, other_batch, half)
     if moved := {key[0] for key in draws.keys() & others.keys() if _moved(draws[key], others[key])}:
         raise ValueError(
             f"a trace's {quoted(moved)} depends on the batch that the trace is in. {_USE_CONSTANTS}"
@@ -63,7 +64,8 @@ def refuse_dependence(
 
 
 def _changed_alone(function: SeededFunction, batch: Batch, end: Batch) -> set[str]:
-    """Returns the addresses that no seed affects, and that change without the batch's start."""
+    """Returns the addresses that no seed affects, and whose values change when the `end` of a batch
+    is mapped without the rest."""
     start, first, suspects = len(batch) - len(end), None, set[str]()
     for stream in range(_STREAMS):
         together = observations_of(function(batch, stream).cut(start, len(batch)))
@@ -77,7 +79,10 @@ def _changed_alone(function: SeededFunction, batch: Batch, end: Batch) -> set[st
 
 
 def _draws(function: SeededFunction, batch: Batch, count: int) -> _Draws:
-    """Returns what each stream gives a batch's first traces, where all give them the same sites."""
+    """Returns what each random stream gives the first `count` traces of a batch.
+
+    An observation is left out unless all streams give it to the same traces, in the same shape.
+    """
     found = defaultdict[tuple[str, bytes, bytes], list[Tensor]](list)
     for stream in range(_STREAMS):
         for key, (rows, values) in observations_of(function(batch, stream).cut(0, count)).items():
@@ -87,6 +92,7 @@ def _draws(function: SeededFunction, batch: Batch, count: int) -> _Draws:
 
 
 def _share_noise(draws: Tensor) -> bool:
+    """Says whether the first two traces got the same noise in every stream."""
     return draws.shape[1] > 1 and _on_lines(draws[:, 0], draws[:, 1])
 
 

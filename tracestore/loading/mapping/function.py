@@ -15,7 +15,7 @@ from tracestore.loading.batch.batch import Batch
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.noise import SeededCalls
 from tracestore.loading.sampling.passes import Position
-from tracestore.simulate.recording.recorder import address_of
+from tracestore.simulate.recording.recorder import address_of, naming_errors
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import VALUES
 from tracestore.storage.columnar.observations import NewObservation, with_observations
@@ -30,7 +30,7 @@ Function = Callable[[Batch], Mapping[str, Any]]
 
 #: Tells a map's streams from those of a model or a stream with the same seed. It never changes.
 _STREAMS = 0x6D6170
-SEED_IT = (
+SEEDING_ADVICE = (
     "Draw from torch, numpy.random or random, or seed the generator from one of those in each "
     "call, as with np.random.default_rng(np.random.randint(2**31))"
 )
@@ -62,7 +62,7 @@ class SeededFunction:
                 "the function must return a dict of observations by name, such as "
                 f"{{'y': batch['y'] / 10}}, not {result!r:.60}"
             )
-        return _changed(decoder, result)
+        return _with_result(decoder, result)
 
 
 def _digest(rows: Rows) -> int:
@@ -72,7 +72,8 @@ def _digest(rows: Rows) -> int:
     return digest.intdigest()
 
 
-def _changed(decoder: BatchDecoder, result: Mapping[str, Any]) -> Rows:
+def _with_result(decoder: BatchDecoder, result: Mapping[str, Any]) -> Rows:
+    """Returns a batch's rows, with the observations that the function has returned."""
     variables, count = decoder.variables, decoder.rows.count
     dropped, added = [np.empty(0, np.intp)], list[NewObservation]()
     for key, values in result.items():
@@ -82,7 +83,9 @@ def _changed(decoder: BatchDecoder, result: Mapping[str, Any]) -> Rows:
         sites = np.full(count, -1)
         sites[variables.owners[found]] = variables.sites[found]
         dropped.append(found)
-        for form, rows, matrix in () if values is None else _by_form(key, values, count):
+        if values is None:
+            continue
+        for form, rows, matrix in _by_form(key, values, count):
             for number in np.unique(sites[rows]).tolist():
                 old = None if number < 0 else decoder.rows.site_table.site(number)
                 names = (address, name) if old is None else (old.address, old.name)

@@ -46,7 +46,7 @@ def map_traces(
     source = source.strict()
     found = lifecycle.prepare(path)
     code, name = code_digest((function,)), describe_call(function, (), {}).public
-    plan = _begun(path, found, source.fingerprint, seed, code)
+    plan = _existing_plan(path, found, source.fingerprint, seed, code)
     if seed is None:
         seed = plan.options["seed"] if plan else fresh_seed()
     seeded, trials = SeededFunction(function, seed), list[MapTrial]()
@@ -68,6 +68,8 @@ def map_traces(
 
 @dataclass(frozen=True)
 class _MapTask:
+    """Writes or checks the shelves of a map, in this process or in a worker."""
+
     path: Path
     plan: Plan
     function: SeededFunction
@@ -85,7 +87,8 @@ class _MapTask:
         lifecycle.publish_shelf(self.path, self.plan, part, self._chunks(part), failures)
 
     def compare(self, stored: Store, is_thorough: bool, number: int) -> None:
-        """Raises unless the function gives a stored shelf's first batch, or all its batches."""
+        """Raises unless the function recreates the first batch of a stored shelf, or all its
+        batches if `is_thorough` is set."""
         start, cache = stored.starts[number], BlockCache(_CACHE_BYTES)
         for rows in self._batches(stored.shelves[number].entry.part):
             indices = list(range(start, start := start + rows.count))
@@ -111,7 +114,8 @@ class _MapTask:
             yield self.function(self.source.batch(list(span[start:stop]), cache))
 
     def _chunks(self, part: int) -> Iterator[Rows]:
-        """Joins batches, since only the traces of one chunk are grouped by structure on disk."""
+        """Yields a shelf's traces in large chunks, since only the traces of one chunk are grouped
+        by structure on disk."""
         waiting, size = [], 0
         for rows in self._batches(part):
             waiting.append(rows)
@@ -122,7 +126,9 @@ class _MapTask:
         yield unite(waiting)
 
 
-def _begun(path: Path, found: FolderScan, source: str, seed: int | None, code: str) -> Plan | None:
+def _existing_plan(
+    path: Path, found: FolderScan, source: str, seed: int | None, code: str
+) -> Plan | None:
     """Returns the plan of this map if it was begun, and refuses a folder with anything else."""
     for job in found.jobs:
         plan = job.plan
@@ -155,7 +161,8 @@ def _begin(
 def _require_same_function(
     task: _MapTask, found: FolderScan, same_code: bool, engine: Engine
 ) -> None:
-    """Maps stored traces again: a few batches, or all of them if the code has changed."""
+    """Raises unless the function recreates the stored traces: a few batches of them, or all if its
+    code has changed."""
     stored = Store([take_snapshot(found.folder, allow_incomplete=True)])
     count = len(stored.shelves)
     chosen = np.linspace(0, count - 1, min(count, _COMPARED_SHELVES) if same_code else count)

@@ -19,7 +19,7 @@ from tracestore.loading.mapping.comparing import (
     observations_of,
 )
 from tracestore.loading.mapping.dependence import refuse_dependence
-from tracestore.loading.mapping.function import SEED_IT, SeededFunction
+from tracestore.loading.mapping.function import SEEDING_ADVICE, SeededFunction
 from tracestore.loading.stored import StoredTraces
 
 _MOST_TRACES, _FEWEST_TRACES, _BYTES = 16, 4, 16 << 20
@@ -31,9 +31,10 @@ class MapTrial:
     """What a function made of a few traces.
 
     Attributes:
-        indices: Which traces those were.
+        indices: The indices of the traces that it was tried on.
+        observations: The observations that it gave them.
         unsteady: The addresses whose noise comes from the operating system, and never repeats.
-        trace_bytes: The size of a trace before and after, together.
+        trace_bytes: The size of a trace before the map plus its size after it.
     """
 
     indices: list[int]
@@ -57,7 +58,8 @@ class MapTrial:
 
 
 def try_function(function: SeededFunction, source: StoredTraces) -> MapTrial:
-    """Calls the function a few times on traces from all over the source."""
+    """Calls the function a few times on traces from all over the source, and raises if its
+    observations would be wrong."""
     count = min(max(_BYTES // source.trace_bytes, _FEWEST_TRACES), _MOST_TRACES, source.count)
     indices = np.linspace(0, source.count - 1, count).astype(np.int64).tolist()
     batch = source.batch(indices)
@@ -82,7 +84,7 @@ def _refuse_hidden_state(function: SeededFunction, batch: Batch, unsteady: Colle
         raise RepeatedDrawsError(
             f"{quoted(hidden)} depends on state that no seed sets, such as a counter, a Sobol "
             "engine or a generator in native code, so workers and a resumed job would repeat its "
-            f"values. {SEED_IT}. `batch.indices` tells which traces a batch has"
+            f"values. {SEEDING_ADVICE}. `batch.indices` tells which traces a batch has"
         )
 
 

@@ -29,7 +29,7 @@ _MOST_REFERENCES, _MOST_NUMBERS = 10_000, 1000
 _SEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "PRNGKey", "srand"}
 _FILE_NAME = re.compile(r"[^\n\0]{0,300}[./][^\n\0]{1,100}")
 
-#: For the digest that a model had after a job, the one that it had before.
+#: The digest that a model had before a job, by the digest that it had afterwards.
 _before_running: dict[str, str] = {}
 
 
@@ -59,7 +59,7 @@ def keep_digest(roots: tuple[Any, ...], before: str) -> None:
 
 
 def may_draw_with_fixed_seed(roots: tuple[Any, ...], size: float) -> bool:
-    """Says whether a number of this size may come from a generator that the model seeds itself.
+    """Says whether a number of this magnitude may come from a generator that the model seeds.
 
     That is so if its code makes or seeds a generator, and the number isn't one that it holds.
     """
@@ -112,6 +112,7 @@ def _with_literals(roots: tuple[Any, ...]) -> Iterator[Any]:
 
 
 def _literals(constant: Any) -> Iterator[Any]:
+    """Yields a constant, or a code object and all the constants within it."""
     if isinstance(constant, frozenset):  # The order of a set of texts differs between processes.
         constant = tuple(sorted(constant, key=ascii))
     if not isinstance(constant, tuple):

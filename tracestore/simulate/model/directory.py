@@ -8,13 +8,18 @@ from contextlib import contextmanager, suppress
 
 
 class WorkingDirectory:
-    """A model stays where it went, as it would in a plain loop, while its caller stays too."""
+    """Gives a model a working directory of its own.
+
+    A model that changes directory finds itself there in its next run, as in a plain loop, while its
+    caller's directory stays the same.
+    """
 
     def __init__(self) -> None:
         self._moved_to: str | None = None
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Moves to the model's directory for the block, and then back to the caller's."""
         callers = _current()
         _enter(self._moved_to)
         try:
@@ -29,7 +34,7 @@ class WorkingDirectory:
 def _current() -> str | None:
     try:
         return os.getcwd()
-    except FileNotFoundError:  # It was a temporary one.
+    except FileNotFoundError:  # The directory has been deleted, as a temporary one is.
         return None
 
 

@@ -41,11 +41,12 @@ class Call:
     private: str = dataclasses.field(repr=False)
 
     def spellings(self) -> tuple[str, ...]:
-        """The descriptions that a stored job of this call can have, in any release."""
+        """Returns the descriptions that a stored job of this call can have, in any release."""
         return self.public, self.private, without_text(self.private)
 
 
 def describe_call(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    """Returns the description of a model with its arguments."""
     describer = _Describer()
     name, arguments = describer.call(model, args, kwargs)
     public = without_text(_shorten(describer.quote_reprs(arguments)))
@@ -68,6 +69,7 @@ def arguments_digest(
 
 
 def describe_value(value: Any) -> str:
+    """Returns a short description of a value, which is the same in every process."""
     return _shorten(_Describer().value(value, 0))
 
 
@@ -85,7 +87,7 @@ class _Describer:
         return _qualified_name(model), ", ".join(parts)
 
     def quote_reprs(self, description: str) -> str:
-        """Turns what objects have said of themselves into quoted text."""
+        """Puts the collected reprs in quotes, so that they are hidden as any other text is."""
         for text in sorted(self._reprs):
             description = description.replace(text, repr(text))
         return description
@@ -136,6 +138,7 @@ class _Describer:
 
 
 def _unwrapped(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Returns the function within any `functools.partial`, with all its arguments."""
     while isinstance(model, functools.partial):
         model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
     return model, args, kwargs

@@ -20,11 +20,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-_FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules only borrow their generators.
+_FIRST = ("numpy.random.mtrand", "random", "torch")  # Other modules import these generators.
 _SMALL_BYTES = 1 << 20
 
 
 def dumps(thing: Any) -> bytes:
+    """Pickles a model, or a task that holds one. Raises TypeError if that is impossible."""
     file = io.BytesIO()
     try:
         _Pickler(file).dump(thing)
@@ -34,6 +35,7 @@ def dumps(thing: Any) -> bytes:
 
 
 def generator_types() -> tuple[type, ...]:
+    """Returns the classes of the random generators that can be seeded."""
     torch = sys.modules.get("torch")  # Sorting sends tasks to workers without it.
     kinds = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
     return *kinds, np.random.SeedSequence, *([] if torch is None else [torch.Generator])
@@ -42,7 +44,7 @@ def generator_types() -> tuple[type, ...]:
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is OrderedDict and not thing and not vars(thing):
-            return OrderedDict, ()  # Each torch module has a dozen, and their own way is slow.
+            return OrderedDict, ()  # A torch module has a dozen, and their __reduce__ is slow.
         if issubclass(type(thing), self._kinds) and (home := self._homes.get(id(thing))):
             copy = None
             with suppress(Exception):  # SystemRandom has no state.
@@ -62,7 +64,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
     @cached_property
     def _homes(self) -> dict[int, tuple[str, str]]:
-        """By `id`, the module and name of each generator that is an importable global."""
+        """The module and name of each generator that is an importable global, by its `id`."""
         by_value = {"__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
         homes: dict[int, tuple[str, str]] = {}
         for module in (*_FIRST, *sorted(sys.modules.keys() - by_value)):
@@ -73,7 +75,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
 
 def _as_array(tensor: Any) -> np.ndarray | None:
-    """Returns the numbers of a small tensor that is nothing more than those.
+    """Returns a small, plain tensor as a numpy array, and None for any other tensor.
 
     torch writes a file in memory for each tensor, which takes seconds for a model of thousands.
     """
@@ -96,7 +98,8 @@ def _as_tensor(array: np.ndarray, strides: tuple[int, ...]) -> Any:
 
 
 def _module_global(module: str, name: str, copy: bytes | None) -> Any:
-    """The copy serves on a machine that lacks the module, or has yet to make that generator."""
+    """Returns a module's generator, or its pickled copy on a machine that lacks the module or has
+    yet to make that generator."""
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ImportError:

@@ -28,11 +28,11 @@ import torch
 
 from tracestore.simulate.randomness.numbering import closure, is_users, names_in
 
-#: A step's label, and where it leads.
+#: A reference: its label, such as an attribute's name, and the object to which it leads.
 _Step = tuple[Any, Any]
 
 PLAIN = {type(None), bool, int, float, complex, str, bytes}
-# Every torch module has a dozen empty ones, which would take most of a search's time.
+# Empty containers are skipped. A torch module has a dozen, which would take most of the time.
 _CONTAINERS = {dict, OrderedDict, set}
 # A logger or a frame leads to the whole process.
 _DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
@@ -43,12 +43,13 @@ _WITHOUT_GENERATORS = {
 }
 _FUNCTIONS = {"function", "cython_function_or_method", "fused_cython_function"}
 _IS_COLLECTED = 1 << 14  # Py_TPFLAGS_HAVE_GC
-#: What a class has as `__dict__`, unless it computes that as a proxy does.
+#: The types of a class's `__dict__` descriptor, unless the class computes it as a proxy does.
 _SLOTS = {type(None), GetSetDescriptorType, MemberDescriptorType}
 
 
 def reachable(roots: tuple[Any, ...], kinds: tuple[type, ...]) -> tuple[list[Any], int]:
-    """Returns the objects in no particular order, and the number of references followed.
+    """Returns the objects of some kinds that the roots reach, in no particular order, and the
+    number of references that were followed.
 
     The garbage collector is asked about a whole level of ordinary objects in one call. A numpy
     Generator counts as its bit generator, which several may share.
@@ -169,6 +170,7 @@ def _held_by(function: FunctionType) -> list[Any]:
 
 
 def _function_steps(function: FunctionType) -> Iterator[_Step]:
+    """Yields a function's closure and defaults, and for a user's function the globals it names."""
     held, space = _held_by(function), function.__globals__
     if not is_users(space.get("__name__")):
         yield from enumerate(held)  # A library's decorator holds the user's function.
@@ -193,7 +195,7 @@ def _by_name(space: Mapping[Any, Any]) -> list[_Step]:
 
 
 def _is_own(name: str, member: Any, module: str | None) -> bool:
-    """Whether a module defines this global, as opposed to importing it."""
+    """Says whether a module defines this global, as opposed to importing it."""
     if issubclass(type(member), FunctionType | type):
         return member.__module__ == module
     return not name.startswith("__") and not issubclass(type(member), ModuleType)

@@ -1,1 +1,1 @@
-"""Seeding every run by itself, including the generators that a model keeps."""
+"""Seeds every run by itself, including the generators that a model keeps."""

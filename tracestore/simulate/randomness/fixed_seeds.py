@@ -23,7 +23,13 @@ _COMMON_SEEDS = range(2048)
 
 
 class _Global(NamedTuple):
-    """A global generator: the call that seeds it, a draw, and whether it was only just seeded."""
+    """One of the global generators.
+
+    Attributes:
+        seeding: The name of the function that seeds it.
+        draw: Draws a number, which shows the generator's state.
+        is_unused: Says whether such a number was the first draw since the generator was seeded.
+    """
 
     seeding: str
     draw: Callable[[], int]
@@ -59,15 +65,20 @@ class FixedSeedCheck:
         self._repeated: Hashable = None
 
     def should_repeat(self, run: Hashable, seed: int) -> bool:
-        """Says whether a run that began under this seed of torch's must be made again, because it
-        set the model up and seeded torch for that."""
+        """Says whether a run must be made again, because it seeded torch while setting the model
+        up.
+
+        `seed` is torch's seed at the start of the run. If the repeat seeds torch too, then the
+        model does so in every run, and nothing more is repeated.
+        """
         if self._always_seeds or torch.initial_seed() == seed:
             return False
         self._always_seeds, self._repeated = run == self._repeated, run
         return not self._always_seeds
 
     def add(self, run: Hashable) -> None:
-        """Takes a run that has just ended. Raises from the time that several have ended alike."""
+        """Notes the generators' states after a run. Once several runs have ended in the same state,
+        this and every later call raises."""
         self._count += 1
         if self._count <= _CHECKED_RUNS:
             for generator in _GLOBALS:

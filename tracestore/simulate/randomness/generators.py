@@ -19,18 +19,22 @@ from tracestore.simulate.randomness.numbering import needs_no_seed, numbered_gen
 #: What selects a generator's stream: its number, or else the path from the model to it.
 Name = int | str
 
-#: Which generators are seeded. Version 1 took only those with a number, and 2 no SeedSequence.
+#: The version of the seeding. Version 1 seeds only generators with a number, and version 2 all
+#: but a SeedSequence.
 SEEDING = 3
 
-_QUICK_SEARCH = 2000  # Objects, which take about two milliseconds.
-_SEARCH_SHARE = 0.01  # Of the time, for a larger model.
+#: A search of fewer objects than this takes at most about two milliseconds.
+_QUICK_SEARCH = 2000
+#: A larger model is searched only so often that searching takes this share of the time.
+_SEARCH_SHARE = 0.01
 
 
 class PrivateGenerators:
     """The generators of one model. Each keeps its name, also in a copy that a worker is sent.
 
     Attributes:
-        version: An earlier one repeats the runs that a job of that version has stored.
+        version: The version of the seeding. An earlier one repeats the runs of that version's jobs.
+        named: The generators that were found, by name.
     """
 
     def __init__(self, *roots: Any) -> None:
@@ -42,10 +46,12 @@ class PrivateGenerators:
 
     @property
     def is_quick(self) -> bool:
+        """Whether the last search was quick enough to repeat at any time, or there was none yet."""
         return self._searched < _QUICK_SEARCH
 
     def refresh(self) -> list[str] | None:
-        """Gives the paths that are new, or None if searching would take too much of the time."""
+        """Searches again, and returns the paths of new generators. Returns None without searching
+        if that would take too much of the time."""
         if not self.is_quick and time.monotonic() < self._next_search:
             return None
         before = self._paths
@@ -53,7 +59,8 @@ class PrivateGenerators:
         return [path for path in self._paths if path not in before]
 
     def search_after_first_run(self) -> bool:
-        """Says whether the model has just made or imported a generator on its first call."""
+        """Says whether the model's first run has made or imported a generator. Only the first call
+        searches, and later ones return False."""
         if self._has_run:
             return False
         self._has_run = True

@@ -1,4 +1,4 @@
-"""The numbers of the private generators that lie close to a model.
+"""Numbers the private generators that lie close to a model.
 
 A generator's number decides its stream, so the traces of stored seeds depend on every detail of
 this search. It must never change. `generators.py` finds all the other generators.
@@ -41,6 +41,7 @@ def numbered_generators(*roots: Any) -> dict[int, int]:
 
 
 def needs_no_seed(generator: Any) -> bool:
+    """Says whether a generator is a global one, or draws from the operating system."""
     shared = (torch.default_generator, np.random.mtrand._rand, getattr(random.seed, "__self__", 0))
     return isinstance(generator, random.SystemRandom) or any(generator is g for g in shared)
 
@@ -76,11 +77,13 @@ def _named(space: Mapping[str, Any], names: list[str]) -> Iterator[Any]:
 
 
 def names_in(code: CodeType) -> list[str]:
+    """Returns the global and attribute names that some code uses, including its inner functions."""
     inner = (name for c in code.co_consts if isinstance(c, CodeType) for name in names_in(c))
     return [*code.co_names, *inner]
 
 
 def closure(function: Any) -> Iterator[Any]:
+    """Yields the values of the variables in a function's closure."""
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -89,4 +92,5 @@ def closure(function: Any) -> Iterator[Any]:
 
 
 def is_users(module: str | None) -> bool:
+    """Says whether a module lies outside Python itself and the libraries that models build on."""
     return (module or "").partition(".")[0] not in _LIBRARIES

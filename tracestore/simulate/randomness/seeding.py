@@ -25,18 +25,21 @@ _ACCELERATORS = ("cuda", "xpu", "hpu", "npu", "mlu")
 _lock = threading.RLock()
 
 Key = tuple[int, ...]
-#: The key as text, numpy's generator, torch's state, and the seeds of accelerators and `random`.
+#: The start of a stream: its key as text, numpy's generator, torch's state, and the seeds of the
+#: accelerators and of `random`.
 _Start = tuple[bytes, np.random.PCG64, torch.Tensor, int, int]
 
 
 def fresh_seed() -> int:
-    """Returns a seed from the system, so that a script that seeds torch gets a new dataset each
-    time."""
+    """Returns a seed from the operating system, which no call of `torch.manual_seed` affects."""
     return secrets.randbits(53)  # Exact in every JSON parser.
 
 
 class Streams:
-    """Points the global generators of `random`, numpy and torch, and a model's own, at a stream."""
+    """Seeds the global generators of `random`, numpy and torch, and a model's own generators.
+
+    A *stream* is the state of all of them, and is selected by a key such as (seed, run, attempt).
+    """
 
     def __init__(self, private: Mapping[int | str, Any]) -> None:
         self.private, self.torch_seed = private, -1
@@ -50,12 +53,15 @@ class Streams:
         self._prepared: dict[Key, _Start] = {}
 
     def prepare(self, keys: Sequence[Key]) -> None:
-        """Works out some streams together. Between two runs of a model, with cold caches, each
-        takes several times as long."""
+        """Computes the starts of several streams at once, for `select` to use.
+
+        Between two runs of a model the caches are cold, and each would take several times as long.
+        """
         self._pool += (np.random.PCG64(0) for _ in keys[len(self._pool) :])
         self._prepared = {key: self._start(key, bits) for key, bits in zip(keys, self._pool)}
 
     def select(self, *key: int) -> None:
+        """Sets every generator to the start of the stream with this key."""
         start = self._prepared.pop(key, None) or self._start(key, self._bits)
         text, bits, torch_state, short_seed, python_seed = start
         torch.default_generator.set_state(torch_state)
@@ -69,7 +75,7 @@ class Streams:
             self._seed_private(generator, seed)
 
     def adopt_accelerators(self) -> bool:
-        """Seeds from now on those that have started, and says whether there is a new one.
+        """Seeds the accelerators that have started from now on, and says whether one is new.
 
         torch can queue a seed for a GPU that hasn't started, but that would slow down every run
         of a model that never uses it. So the one run that starts a GPU is repeated instead.
@@ -151,7 +157,7 @@ def borrowed_streams(private: Mapping[int | str, Any] | None = None) -> Iterator
 
 @functools.cache
 def _state_template() -> np.ndarray:
-    """The state of a freshly seeded torch generator, once its layout is known to be as expected."""
+    """Returns the state of a freshly seeded torch generator, after checking its layout."""
     seed = 12345
     state = torch.Generator().manual_seed(seed).get_state().numpy()
     twister: Any = np.random.RandomState(seed).get_state()  # The same one, seeded the same way.

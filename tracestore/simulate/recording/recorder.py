@@ -27,12 +27,16 @@ _statement = tuple.__new__  # Several times quicker than a NamedTuple's own cons
 
 
 def address_of(name: str, use: int = 1) -> str:
-    """`z`, then `z#2`. A "#" in the name is doubled, so that no name imitates a repeat."""
+    """Returns the address of a name's nth use in a run: `z`, then `z#2` and so on.
+
+    A "#" in the name is doubled, so that no name looks like a repeat of another.
+    """
     escaped = name.replace("#", "##") if "#" in name else name
     return escaped if use == 1 else f"{escaped}#{use}"
 
 
 def plain_name(name: object) -> str:
+    """Returns a statement's name as a plain `str`, or raises if it isn't text."""
     if not isinstance(name, str):
         raise TypeError(f"a name must be text and come first, not {name!r}")
     return str.__str__(name)  # An enum would print otherwise.
@@ -58,11 +62,11 @@ class TooLongError(Exception):
 
 
 class Recorder:
-    """Collects one run. While it is entered, `sample`, `observe` and `tag` report to it.
+    """Collects one run. Within its `with` block, the statements report to it.
 
     Attributes:
         size: Stops the run if it grows past a limit.
-        strays: For each other thread that made a statement during the run, that statement's name.
+        unrecorded: The name of a statement that another thread made during the run, by thread.
         threads: The threads that existed when the run began.
     """
 
@@ -74,7 +78,7 @@ class Recorder:
     ) -> None:
         self.handler, self.prune, self.max_length = handler, prune, max_length
         self.rounding, self.threads = rounding, threading.enumerate()
-        self.strays: dict[threading.Thread, str] = {}
+        self.unrecorded: dict[threading.Thread, str] = {}
         self.observed = False
         self.restart_counts()
         self._asks = type(handler) is not Handler  # The prior never answers, and asking takes time.
@@ -97,13 +101,14 @@ class Recorder:
         self._choices, self.size = 0, RunSize(self.max_length is not None)
 
     def address(self, name: str) -> tuple[str, str]:
-        """The address for one more use of a name, and the name as plain text."""
+        """Counts one more use of a name, and returns its address and the name as plain text."""
         if type(name) is not str:
             name = plain_name(name)
         self._uses[name] = use = self._uses.get(name, 0) + 1
         return (name if use == 1 and "#" not in name else address_of(name, use)), name
 
     def count_choice(self) -> None:
+        """Counts a choice, and raises if the run has passed `max_length`."""
         self._choices += 1
         if self.max_length is not None and self._choices > self.max_length:
             raise TooLongError(self.max_length)
@@ -178,7 +183,7 @@ class Recorder:
             raise ValueError(f"{name!r} is one of the job's tags, and a name in the model too")
 
     def accept(self, answer: Weighted) -> torch.Tensor:
-        """Takes the handler's value, and its weight."""
+        """Adds the weight of a handler's answer to the run's, and returns the answer's value."""
         self.log_weight += answer[1]
         return answer[0]
 
@@ -208,7 +213,8 @@ class Recorder:
         self.variables.append(variable)
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> Any:
-        """The trace. `tags` are the job's, which every trace gets."""
+        """Returns the trace, given the model's result and the tags that the job adds to every
+        trace."""
         for name, value in tags.items():
             self.require_unused(name, name in self._uses)
             self.tag(name, value, None)
@@ -236,7 +242,7 @@ def note_unrecorded(name: str) -> None:
     if _in_forked_run:
         raise unrecorded_error(name, "process")
     for recorder in tuple(_running):
-        recorder.strays.setdefault(threading.current_thread(), name)
+        recorder.unrecorded.setdefault(threading.current_thread(), name)
 
 
 def unrecorded_error(name: str, place: str) -> UnstorableError:
@@ -248,7 +254,7 @@ def unrecorded_error(name: str, place: str) -> UnstorableError:
 
 
 def _leave_runs() -> None:
-    """What a forked process records never reaches its parent."""
+    """Detaches a forked process from its parent's runs, since what it records would be lost."""
     global _in_forked_run
     _in_forked_run = _in_forked_run or active_recorder() is not None
     _active.set(None)
@@ -259,7 +265,7 @@ os.register_at_fork(after_in_child=_leave_runs)
 
 
 def _as_type_of(given: Any, tensor: torch.Tensor) -> Any:
-    """A handler's value, as the type of what the model passed in its place."""
+    """Converts a handler's value to the type of the value that the model gave."""
     if given is None or isinstance(given, torch.Tensor):
         return tensor
     return tensor.item() if isinstance(given, int | float) else tensor.numpy()[()]
@@ -275,6 +281,7 @@ def _is_true(name: str, where: Any) -> bool:
 
 
 def _log_prob_note(distribution: Any, value: Any) -> dict[str, torch.Tensor] | None:
+    """Returns the note with a value's log-probability, or None if it can't be scored."""
     try:
         return {"log_prob": distribution.log_prob(torch.as_tensor(value))}
     except (NotImplementedError, AttributeError, ValueError):

@@ -28,7 +28,7 @@ class RunSize:
     """Counts what a run records, and raises StopRun as soon as that is past a limit.
 
     Args:
-        is_bounded: The run has a `max_length`, which then is the only limit to its choices.
+        is_bounded: Whether the run has a `max_length`, which is then the only limit to its choices.
 
     Attributes:
         problem: Why the run was stopped, if it was.
@@ -41,7 +41,7 @@ class RunSize:
         self.problem: str | None = None
 
     def add(self, address: str, size: int) -> None:
-        """Counts a variable of so many bytes."""
+        """Counts a variable of `size` bytes."""
         self._variables += 1
         self._bytes += size
         if self._variables > limits.VARIABLES or self._bytes > limits.TRACE_BYTES:
@@ -59,7 +59,7 @@ class RunSize:
             )
 
     def check_trace(self, address: str, variables: int, size: int) -> None:
-        """Stops the run if a trace can't have so many variables and bytes."""
+        """Stops the run if a trace can't have this many variables and bytes."""
         for what, found, limit in (
             ("the number of variables in a trace", variables, limits.VARIABLES),
             ("the size of a trace in bytes", size, limits.TRACE_BYTES),
@@ -69,7 +69,8 @@ class RunSize:
                 self._stop(address, problem, "record less in each run")
 
     def hold(self, address: str, size: int, advice: str) -> None:
-        """Counts bytes that stay in memory until the run ends, and that one trace doesn't bound.
+        """Counts bytes that stay in memory until the run ends, and that the limit on a trace
+        doesn't cover.
 
         They may take half of the memory, since packing them takes as much again.
         """
@@ -92,7 +93,7 @@ class RunSize:
 
 
 def _usable_memory(held: int) -> int:
-    """Returns the most bytes that a run could hold, which holds so many now."""
+    """Returns the most bytes that a run could hold, given that it holds `held` bytes now."""
     page = resource.getpagesize()
     bounds = [os.sysconf("SC_PHYS_PAGES") * page]
     with suppress(OSError):  # Containers and cluster jobs are limited by their control group.

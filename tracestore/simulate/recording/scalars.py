@@ -1,5 +1,5 @@
-"""The commonest variable: a float32 scalar, with float32 scalars for its parameters, if any.
-They may also all have the shape [1], as those of PPX simulators do.
+"""A quick way to record the commonest variable: a float32 scalar whose parameters, if any, are
+float32 scalars too. They may also all have the shape [1], as those of PPX simulators do.
 
 Between a model's own calls to torch, our code runs with cold caches and several times slower. So
 only the numbers are read then, and the variables are built together after the run.
@@ -26,7 +26,7 @@ _TENSOR, _FLOAT32 = torch.Tensor, torch.float32
 def read_scalars(
     address: str, name: str | None, kind: str, value: Any, prior: Any
 ) -> Scalars | None:
-    """None for any other sort of variable."""
+    """Returns the numbers of a scalar variable, or None for any other sort of variable."""
     codec, numbers = codec_of(type(prior)), []
     attributes = codec.attributes if codec else ()
     if prior is not None and not attributes:
@@ -47,6 +47,7 @@ def read_scalars(
 
 
 def scalar_variable(scalars: Scalars) -> Variable:
+    """Builds the variable for what `read_scalars` has read."""
     site, layout = _site(*scalars[:5])
     data = layout.pack(*scalars[5])
     return from_bytes(site, data[:4], data[4:], b"")

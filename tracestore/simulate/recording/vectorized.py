@@ -18,9 +18,9 @@ from tracestore.simulate.recording.recorder import (
     naming_errors,
     plain_name,
 )
-from tracestore.simulate.recording.some_rows import (
-    SomePriors,
-    SomeRows,
+from tracestore.simulate.recording.selected_rows import (
+    SelectedPriors,
+    SelectedRows,
     among_draws,
     by_row,
     is_on_cpu,
@@ -42,7 +42,8 @@ _STATEMENT_BYTES = 1000
 
 
 class _Place(NamedTuple):
-    """Where a statement is executed: the fields of a Statement, as numpy has them."""
+    """The addresses and rows at which a statement is executed. It has the fields of a `Statement`,
+    with numpy arrays in place of tensors."""
 
     addresses: tuple[str, ...]
     name: str | None
@@ -67,7 +68,7 @@ class _RowSizes:
         self._uncounted: list[tuple[np.ndarray | None, int]] = []
 
     def add(self, rows: np.ndarray | None, size: int) -> tuple[int, int]:
-        """Counts a variable of so many bytes in some rows.
+        """Counts a variable of `size` bytes in some rows.
 
         Returns:
             The most variables and bytes that a row may have. They are exact if past a limit.
@@ -85,7 +86,7 @@ class _RowSizes:
 
 
 class VectorizedRecorder(Recorder):
-    """Keeps each statement whole, with the rows that executed it."""
+    """Collects a vectorized run. It keeps each statement whole, with the rows that executed it."""
 
     def __init__(self, count: int, *options: Any) -> None:
         super().__init__(*options)
@@ -101,7 +102,7 @@ class VectorizedRecorder(Recorder):
         self.count_choice()
 
     def count_choice(self) -> NoReturn:
-        """Only the plug-ins of other frameworks call these two."""
+        """Raises, as `address` does. Only the plug-ins of other frameworks call these methods."""
         raise ValueError("vectorize takes models that use tracestore's own sample and observe")
 
     def sample(self, name: str, prior: Any, control: bool, value: Any, where: Any) -> Any:
@@ -135,7 +136,9 @@ class VectorizedRecorder(Recorder):
             for at in self._statements(place, False):
                 own = None if given is None else numeric_tensor(given)[at.rows]
                 assert at.rows is not None
-                rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
+                rows = (
+                    SelectedRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
+                )
                 answer = self._ask(at, rows, own, is_covariate)
                 value = self._merged(at, answer, value, likelihood)
         value = draw(likelihood) if value is None else value
@@ -153,7 +156,7 @@ class VectorizedRecorder(Recorder):
                 self._record_objects(place, value if place.rows is None else value[place.rows])
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> tuple[list[Executed], np.ndarray]:
-        """The statements, and the log weight of each row."""
+        """Returns the statements, and the log weight of each row."""
         for name, value in tags.items():
             self.require_unused(name, name in self._repeats)
             form, data = capture_value(value)
@@ -166,6 +169,7 @@ class VectorizedRecorder(Recorder):
         return self.statements, self.log_weights + self.handler.end()
 
     def _check(self, statement: str, distribution: Any, value: Any, where: Any) -> None:
+        """Raises unless a statement's distribution, value and mask have a row for each trace."""
         expected = f"but this call of the model makes {self.count} traces, so it must"
         shapes = {}
         if hasattr(distribution, "batch_shape"):
@@ -187,7 +191,7 @@ class VectorizedRecorder(Recorder):
                 )
 
     def _place(self, name: str, where: Any) -> _Place | None:
-        """Counts one more use of a name in the rows of a mask. None if there are no such rows."""
+        """Counts a use of a name in the rows of a mask. Returns its place, or None for no rows."""
         name, rows = plain_name(name), None
         if where is not None:
             mask = where.cpu().numpy() if isinstance(where, Tensor) else np.asarray(where)
@@ -205,7 +209,7 @@ class VectorizedRecorder(Recorder):
         return _Place(tuple(address_of(name, use) for use in distinct.tolist()), name, rows, which)
 
     def _statements(self, place: _Place, mixed: bool) -> list[Statement]:
-        """What the handler is asked about: the whole statement, or each of its addresses."""
+        """Returns what to ask the handler about: the whole statement, or each of its addresses."""
         rows = torch.arange(self.count) if place.rows is None else torch.from_numpy(place.rows)
         which = None if place.which is None else torch.from_numpy(place.which)
         if mixed or which is None:
@@ -214,17 +218,18 @@ class VectorizedRecorder(Recorder):
         return [Statement((address,), place.name, rows[which == n]) for n, address in each]
 
     def _prior_at(self, at: Statement, prior: Any) -> Any:
+        """Returns the prior of the rows that execute a statement, on the CPU."""
         if prior is None or (at.count == self.count and is_on_cpu(prior)):
             return prior
         form, matrices = capture_rows(prior, self.count)
         assert at.rows is not None
         if form[0] == "opaque":
-            return SomePriors(prior, at.rows)
+            return SelectedPriors(prior, at.rows)
         rank = len(prior.batch_shape) + len(prior.event_shape) - 1
         return restore_rows(form, [take_rows(m, at.rows.numpy()) for m in matrices], at.count, rank)
 
     def _merged(self, at: Statement, answer: Weighted | None, value: Any, source: Any) -> Any:
-        """The values of all rows, with the handler's answer in those of the statement."""
+        """Returns the values of all rows, with the handler's answer in the statement's rows."""
         if answer is None:
             return value
         assert at.rows is not None
@@ -240,7 +245,7 @@ class VectorizedRecorder(Recorder):
         return whole if isinstance(value, Tensor) else whole.numpy()
 
     def _record(self, place: _Place | None, kind: str, value: Any, distribution: Any) -> None:
-        """Copies a statement out, less what pruning leaves out."""
+        """Records a copy of a statement, less what pruning leaves out."""
         if place is None:
             return
         if self.prune and kind == UNCONTROLLED and not self.handler.keeps_outputs:
@@ -277,7 +282,10 @@ class VectorizedRecorder(Recorder):
     def _scored(
         self, place: _Place, distribution: Any, value: Any
     ) -> list[tuple[_Place, Tensor | None]]:
-        """Only a row whose own value is outside the support goes without a score."""
+        """Divides a place into rows with their log-probabilities, and rows without any.
+
+        Only a row whose own value is outside the support goes without.
+        """
         if distribution is None:
             return [(place, None)]
         if (scores := _scores(distribution, value)) is not None:
@@ -295,6 +303,7 @@ class VectorizedRecorder(Recorder):
         return [(place.only(rows), each) for rows, each in both if rows.any()]
 
     def _capture(self, value: Any, keeps_type: bool, place: _Place) -> tuple[Form, np.ndarray]:
+        """Returns the form of one row's value, and a matrix with the bytes of the place's rows."""
         (kind, dtype, shape), data = capture_numeric(value)
         if shape[:1] != (self.count,):  # A family without a batch_shape has drawn it.
             self._check(f"{place.name!r}", None, np.empty(shape, "V0"), None)
@@ -303,7 +312,7 @@ class VectorizedRecorder(Recorder):
         return (kind, dtype, shape[1:]), take_rows(byte_rows(data, self.count), place.rows)
 
     def _record_objects(self, place: _Place, objects: np.ndarray) -> None:
-        """Tags that aren't numbers, as one statement for each form and size."""
+        """Records tags that aren't numbers, as one statement for each form and size."""
         picks = np.arange(len(objects))
         if objects.dtype.kind == "U" and objects.ndim == 1:
             objects, picks = np.unique(objects, return_inverse=True)
@@ -326,7 +335,7 @@ def _scores(distribution: Any, value: Any) -> Tensor | None:
 
 
 def _as_rows(tag: Any) -> Any:
-    """An array, which holds Python's objects unless they are all numbers or all text."""
+    """Returns a tag as an array, which holds Python objects unless all are numbers or all text."""
     if isinstance(tag, Tensor | np.ndarray):
         return tag
     if not isinstance(tag, list | tuple):

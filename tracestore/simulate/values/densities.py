@@ -49,7 +49,7 @@ def _masked_log_prob(distribution: Any, value: torch.Tensor) -> torch.Tensor:
 
 
 def _has_large_counts(distribution: Any, value: torch.Tensor) -> bool:
-    """A density is then a small difference of huge terms."""
+    """Says whether the density is a small difference of huge terms, which float32 would lose."""
     if not isinstance(distribution, Distribution):
         return False
     parameters = [getattr(distribution, name, None) for name in _COUNTED]
@@ -107,7 +107,10 @@ def row_sums(scores: torch.Tensor) -> torch.Tensor:
 
 
 def like_draws(value: torch.Tensor, source: Any) -> torch.Tensor:
-    """A value in the dtype of a tensor or of a distribution's draws, unless that would round it."""
+    """Casts a value to the dtype of a tensor or of a distribution's draws.
+
+    It is left as it is if the cast would round it to a whole number, or drop an imaginary part.
+    """
     while hasattr(source, "base_dist"):
         source = source.base_dist
     if isinstance(source, torch.Tensor):

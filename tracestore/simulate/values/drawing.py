@@ -1,4 +1,4 @@
-"""Draws from the commonest families with less ceremony than their own `sample()`.
+"""Draws from the commonest families more quickly than their own `sample()` does.
 
 Each draw has the same bits as torch's, and leaves the generator in the same state. The reshaping
 that it skips takes about as long as recording the choice.
@@ -13,6 +13,7 @@ from torch.distributions import Categorical, Normal, Uniform
 
 
 def draw(distribution: Any) -> torch.Tensor:
+    """Returns what `distribution.sample()` would."""
     family = type(distribution)  # A subclass may sample in its own way.
     if family is Normal and distribution.loc.shape == distribution._batch_shape:
         value = torch.normal(distribution.loc, distribution.scale)

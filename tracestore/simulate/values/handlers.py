@@ -26,14 +26,16 @@ _WIDENING = 3.0
 
 
 class Statement(NamedTuple):
-    """Where a handler is asked. In a vectorized run, distributions and values have one row for each
-    trace that executes the statement. In any other they have no such dimension.
+    """The statement about which a handler is asked.
+
+    In a vectorized run, distributions and values have one row for each trace that executes the
+    statement. In any other run they have no such dimension.
 
     Attributes:
-        addresses: One, unless the handler `mixes_addresses` and the rows differ in how often they
-            have used the name.
-        rows: Which rows of a vectorized run execute the statement.
-        which: For each of those, the place of its address, if there are several.
+        addresses: The statement's address. There are several only if the handler `mixes_addresses`
+            and the rows differ in how often they have used the name.
+        rows: The rows of a vectorized run that execute the statement.
+        which: For each of those rows, the index of its address, if there are several.
     """
 
     addresses: tuple[str, ...]
@@ -48,34 +50,39 @@ class Statement(NamedTuple):
 
     @property
     def is_repeat(self) -> bool:
+        """Whether the run has used the statement's name before."""
         return self.name is not None and self.address.startswith(f"{self.name}#")
 
     @property
     def rank(self) -> int:
-        """How many leading dimensions count rows."""
+        """The number of leading dimensions that count rows: 1 in a vectorized run, and else 0."""
         return int(self.rows is not None)
 
     @property
     def count(self) -> int:  # type: ignore[override]
+        """The number of traces that execute the statement."""
         return 1 if self.rows is None else len(self.rows)
 
     def key_in(self, keys: Container[str]) -> str | None:
-        """The address, or else the name where addresses aren't made from names, as in pyprob."""
+        """Returns the key that stands for the statement, or None if there is none.
+
+        That is its address, or else its name where addresses aren't made from names, as in pyprob.
+        """
         if self.address in keys:
             return self.address
         return self.name if self.name in keys and not self.is_repeat else None
 
     def total(self, scores: torch.Tensor) -> Any:
-        """The sum of some log-probabilities, for the run or for each row."""
+        """Returns the sum of some log-probabilities, for the run or for each of its rows."""
         return row_sums(scores.detach()) if self.rank else float(scores.sum().detach())
 
     def as_rows(self, value: Any) -> torch.Tensor:
-        """A value as a tensor whose first dimension counts rows, also if there is only one."""
+        """Returns a value as a tensor of the shape [rows, ...], even in a run for one trace."""
         return value if self.rank else numeric_tensor(value)[None]
 
 
 class Handler:
-    """The prior: every value comes from the model's own distributions.
+    """The base handler, which takes every value from the model's own distributions.
 
     Attributes:
         observed: The observations that the handler will give, for frameworks that want them before
@@ -83,7 +90,7 @@ class Handler:
         keeps_outputs: Whether pruning spares the uncontrolled choices and the model's result.
         decides_uncontrolled: Whether `choose` and `replace` are asked for uncontrolled choices too.
         mixes_addresses: Whether one call can draw choices at several addresses.
-        counts: Whatever it counts. They are collected from every process that runs the model.
+        counts: Events that the handler counts. They are summed over all processes that run a model.
     """
 
     observed: Mapping[str, torch.Tensor] = MappingProxyType({})
@@ -93,46 +100,53 @@ class Handler:
         self.counts: Counter[str] = Counter()
 
     def doubts(self, counts: Counter[str]) -> list[str]:
-        """What to warn of, given the counts of a whole job."""
+        """Returns the warnings to issue, given the counts of a whole job."""
         return []
 
     def options(self) -> dict[str, Any]:
-        """What a job records of the handler, by the names of `save_dataset`'s arguments."""
+        """Returns what a job records of the handler, by the names of `save_dataset`'s arguments."""
         return {"prior_inflation": False}
 
     def begin(self, count: int) -> None:
-        """A run starts, which makes `count` traces."""
+        """Is called at the start of a run that makes `count` traces."""
 
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
-        """The value of a controlled choice."""
+        """Returns the value of a controlled choice, or None to draw it from the prior."""
         return None
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
-        """Another value for a controlled choice that the model's own code drew."""
+        """Returns another value for a choice that the model's own code drew, or None to keep it."""
         return None
 
     def observe(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
-        """The value of an observation. The model may have passed None for either argument."""
+        """Returns the value of an observation, or None to leave it to the model.
+
+        The model may have passed None for the likelihood or the value.
+        """
         return None
 
     def covariate(self, at: Statement, value: Any) -> Weighted | None:
-        """The value of an input, which is stored as an observation without a likelihood."""
+        """Returns the value of an input, or None to keep the model's."""
         return self.observe(at, None, value)
 
     def computed(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
-        """An observation's own value with its weight, if that value must stay. It is asked before
-        `observe` in a framework that would otherwise draw the observation afresh."""
+        """Returns an observation's own value with its weight if that value must stay, or else None.
+
+        A framework that would otherwise draw the observation afresh calls this before `observe`.
+        """
         return None
 
     def may_compute(self, address: str) -> bool:
-        """Whether a framework may let pass that an observation's value depends on the choices."""
+        """Says whether the model may compute an observation's value from its choices, which a
+        framework would otherwise refuse."""
         return False
 
     def pass_observation(self, at: Statement) -> None:
-        """The run goes past an observation, in a framework that calls `observe` only later."""
+        """Is called as the run passes an observation, in a framework that calls `observe` later."""
 
     def end(self) -> Any:
-        """The run is over. Returns a last term of the log weight: a number, or one for each row."""
+        """Ends the run, and returns a last term of the log weight: a number, or one for each
+        row."""
         return 0.0
 
 
@@ -150,7 +164,7 @@ class InflatedPrior(Handler):
 
 
 def inflate(prior: Any) -> Any | None:
-    """The proposal for a prior, or None where the prior is left as it is."""
+    """Returns the wider distribution for a prior, or None if the prior is left as it is."""
     if _draws_as(prior, Normal):
         return Normal(prior.loc, prior.scale * _WIDENING, validate_args=False)
     if _draws_as(prior, Categorical):
@@ -162,5 +176,6 @@ def inflate(prior: Any) -> Any | None:
 
 
 def _draws_as(prior: Any, family: Any) -> bool:
-    """A subclass that draws in its own way may have another support."""
+    """Says whether a prior draws as a family does. A subclass that draws in its own way may have
+    another support."""
     return isinstance(prior, family) and type(prior).sample is family.sample

@@ -25,11 +25,12 @@ _CANDIDATES, _MOST_NUMBERS = 32, 1 << 22
 
 
 class Proposals(Handler):
-    """A proposal may reach outside the prior's support, and the model can't be given such a value.
+    """Draws the controlled choices at some addresses from given distributions.
 
-    So several candidates are drawn, and the first that the prior allows is taken. The weight,
-    prior / proposal, is multiplied by the share of the candidates that were allowed, which keeps
-    its expectation exact. If none is, the model gets a draw of the prior, and the weight is zero.
+    A proposal may reach outside the prior's support, and the model can't be given such a value. So
+    several candidates are drawn, and the first that the prior allows is taken. The weight, prior /
+    proposal, is multiplied by the share of the candidates that were allowed, which keeps its
+    expectation exact. If none is, the model gets a draw of the prior, and the weight is zero.
     """
 
     def __init__(self, proposals: Mapping[str, Any]) -> None:
@@ -87,7 +88,7 @@ class Proposals(Handler):
 
 
 def handler_for(prior_inflation: bool, proposal: Any = None) -> Handler:
-    """The handler that the arguments of a public function ask for."""
+    """Returns the handler for the `prior_inflation` and `proposal` of a public function."""
     if not isinstance(prior_inflation, bool):
         raise TypeError(f"prior_inflation must be True or False, not {prior_inflation!r}")
     if proposal is None:
@@ -105,7 +106,7 @@ def handler_for(prior_inflation: bool, proposal: Any = None) -> Handler:
 
 
 def _expanded(key: str, proposal: Any, shape: torch.Size, rank: int) -> Any:
-    """The proposal for one trace, as one that draws values of the whole shape."""
+    """Expands the proposal for one trace, so that it draws values of the whole `shape`."""
     proposal = _elementwise(proposal)
     own, cut = proposal.batch_shape + proposal.event_shape, len(shape) - len(proposal.event_shape)
     sides = zip(reversed(proposal.batch_shape), reversed(shape[:cut]))
@@ -119,6 +120,7 @@ def _expanded(key: str, proposal: Any, shape: torch.Size, rank: int) -> Any:
 
 
 def _elementwise(distribution: Any) -> Any:
+    """Returns a distribution without any `Independent` around it."""
     while type(distribution) is Independent:
         distribution = distribution.base_dist
     return distribution

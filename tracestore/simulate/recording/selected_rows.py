@@ -1,4 +1,4 @@
-"""A vectorized model's distributions, as the rows that execute a statement see them."""
+"""Restricts a vectorized model's distributions to the rows that execute a statement."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch.distributions import Distribution, constraints
 from tracestore.simulate.values.densities import in_support, log_density
 
 
-class SomeRows:
-    """Some rows of a distribution, which isn't taken apart. Values have only those rows."""
+class SelectedRows:
+    """A view of some rows of a batched distribution. Its values have only those rows."""
 
     def __init__(self, distribution: Any, rows: Tensor) -> None:
         self.base_dist, self.rows = distribution, rows
@@ -22,7 +22,8 @@ class SomeRows:
         self.event_shape = getattr(distribution, "event_shape", ())
 
     def sample(self, *shape: tuple[int, ...]) -> Tensor:
-        """Takes an optional `sample_shape`, which a simulator's own family may not know."""
+        """Draws values. A sample shape is passed on only if one is given, since a simulator's own
+        family may not take any."""
         return self.base_dist.sample(*shape).cpu().index_select(sum(map(len, shape)), self.rows)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -33,8 +34,8 @@ class SomeRows:
         return density(among_draws(whole, self.rows, value)).cpu()[self.rows]
 
 
-class SomePriors(SomeRows):
-    """The priors of some rows. They have a support, within which a proposal can stay."""
+class SelectedPriors(SelectedRows):
+    """A view of some rows of a prior, which also has a support for proposals to stay within."""
 
     @property
     def support(self) -> Any:
@@ -43,11 +44,11 @@ class SomePriors(SomeRows):
 
 
 class _Support(constraints.Constraint):
-    def __init__(self, priors: SomePriors, support: Any) -> None:
+    def __init__(self, priors: SelectedPriors, support: Any) -> None:
         self._priors, self.is_discrete = priors, support.is_discrete
 
     def check(self, value: Tensor) -> Tensor:
-        """Any dimensions that count candidates come before that of the rows."""
+        """Says which values lie in the support. They have the shape [*candidates, rows, ...]."""
         priors = self._priors
         draws = priors.base_dist.sample()
         axis, rows = value.ndim - draws.ndim, priors.rows.to(draws.device)
@@ -72,7 +73,8 @@ def by_row(function: Callable[[Tensor], Tensor], distribution: Any, value: Tenso
 
 
 def among_draws(distribution: Any, rows: Tensor, value: Tensor) -> Tensor:
-    """The values of some rows, and in the others a draw, which can be scored without an error."""
+    """Returns values for all rows: `value` in the given rows, and draws in the others, so that the
+    whole can be scored without an error."""
     draws = distribution.sample()
     whole = draws.new_empty(len(draws), *value.shape[1:], dtype=value.dtype)
     if value.ndim < draws.ndim:
@@ -83,7 +85,7 @@ def among_draws(distribution: Any, rows: Tensor, value: Tensor) -> Tensor:
 
 
 def is_on_cpu(distribution: Any) -> bool:
-    """Handlers work on the CPU, and the rows of any other device are brought there."""
+    """Says whether all of a distribution's parameters are on the CPU, where handlers work."""
     fields = getattr(distribution, "__dict__", {}).values()
     nested = (each for each in fields if isinstance(each, Distribution))
     tensors = (each for each in fields if isinstance(each, Tensor))
