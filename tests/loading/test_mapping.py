@@ -251,10 +251,7 @@ def test_a_map_needs_a_folder_of_its_own(raw_path, sorted_path):
 
 def test_failures_and_metadata_are_passed_on(tmp_path):
     def flaky():
-        # With `assert`, the model would refer to pytest, and all tests would be searched for
-        # generators.
-        if ts.sample("z", Normal(0.0, 1.0)) >= 1:
-            raise ValueError("too large")
+        assert ts.sample("z", Normal(0.0, 1.0)) < 1
 
     raw = ts.save_dataset(flaky, tmp_path / "raw", 30, seed=0, max_failures=50, metadata={"a": 1})
     mapped = ts.map_dataset(noise, raw, tmp_path / "mapped")

@@ -194,6 +194,14 @@ def test_the_search_finds_what_a_library_holds_and_stays_out_of_its_code():
     assert {id(own), id(MODULE_LEVEL.bit_generator)} == {*map(id, found)} and count < 50_000
 
 
+def test_the_search_does_not_follow_an_assert_into_the_test_session():
+    def model(x):
+        assert x == pytest.approx(MODULE_LEVEL.random())
+
+    found, count = reachable((model,), generator_types())
+    assert found == [MODULE_LEVEL.bit_generator] and count < 1000
+
+
 def test_tensors_reach_a_worker_as_they_are():
     marked, shared = torch.ones(2), torch.arange(6)
     marked.unit = "kg"

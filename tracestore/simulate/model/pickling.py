@@ -42,6 +42,11 @@ def generator_types() -> tuple[type, ...]:
 
 
 class _Pickler(cloudpickle.CloudPickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        # The table is consulted for most objects, and a miss in cloudpickle's ChainMap is slow.
+        self.dispatch_table = dict(cloudpickle.CloudPickler.dispatch_table)
+        super().__init__(file)
+
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is OrderedDict and not thing and not vars(thing):
             return OrderedDict, ()  # A torch module has a dozen, and their __reduce__ is slow.

@@ -39,7 +39,7 @@ _DEAD_ENDS = (np.generic, torch.Tensor, CodeType, FrameType, logging.Logger)
 #: These large packages keep no generators in their globals, and their code leads to all of them.
 _WITHOUT_GENERATORS = {
     *("h5py", "jax", "jaxlib", "keras", "llvmlite", "matplotlib", "numba", "pandas", "pyarrow"),
-    "sklearn",
+    *("sklearn", "_pytest"),  # In a test module, every `assert` refers to pytest's code.
 }
 _FUNCTIONS = {"function", "cython_function_or_method", "fused_cython_function"}
 _IS_COLLECTED = 1 << 14  # Py_TPFLAGS_HAVE_GC
