@@ -20,6 +20,7 @@ from tests.support import branching, imaging
 from tracestore.inference import posterior
 from tracestore.jobs import generate
 from tracestore.jobs.draws import SamplePlan, draws_of
+from tracestore.jobs.model_checks import hidden_state
 from tracestore.jobs.shelf_rows import picked
 from tracestore.storage.columnar.rows import Rows
 
@@ -101,6 +102,15 @@ def test_hidden_state_is_refused_before_processes_share_a_job(model, options, tm
         ts.save_dataset(model(), tmp_path, 20, 10, seed=0, **options)
     with pytest.raises(ts.DatasetNotFoundError):
         ts.OfflineDataset(tmp_path)
+
+
+def test_the_probe_makes_two_runs_on_a_busy_machine(tmp_path, monkeypatch):
+    """The first two draws of drand48 are both close to zero, so a single run shows nothing."""
+    monkeypatch.setattr(hidden_state, "_QUICK_SECONDS", 0)
+    monkeypatch.setattr(hidden_state, "_FIRST_RUN_SECONDS", 60)
+    model = Noisy(lambda: 1000 + drand48() / 10)
+    with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
+        ts.save_dataset(model, tmp_path, 80, 10, seed=0, workers=2)
 
 
 def test_a_job_of_a_few_traces_is_probed_if_two_are_equal(tmp_path):

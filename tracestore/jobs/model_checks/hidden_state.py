@@ -36,6 +36,8 @@ ADVICE = (
 # The probe makes each of its runs three times. It takes one run for every _JOB_SHARE traces of the
 # job, and more if they are quick.
 _JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
+#: A first run includes setting up, so the probe takes a second unless the first took this long.
+_FIRST_RUN_SECONDS = 0.1
 #: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
 SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
 #: This many differences between whole numbers don't all recur by chance.
@@ -110,8 +112,11 @@ def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]
 def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
     """Makes the probe's runs for the first time: at least `fewest`, and more if they are quick."""
     simulation.first_try([])  # The time that its process takes to start doesn't count.
-    deadline = time.monotonic() + _QUICK_SECONDS
+    start = time.monotonic()
     made = run_again(simulation, range(simulation.vectorize or 1))
+    if time.monotonic() < start + _FIRST_RUN_SECONDS:
+        fewest = max(fewest, 2)
+    deadline = start + _QUICK_SECONDS
     count = len(made)
     while 0 < count < fewest or (0 < count < _QUICK_RUNS and time.monotonic() < deadline):
         made |= run_again(simulation, range(count, 2 * count))
