@@ -285,10 +285,8 @@ def _open_files(
     if isinstance(importer, FileImporter):
         for parts in files:
             start, head = starts[parts[0]], importer.head(parts[0], reimports.HEAD)
-            marks, read = (
-                _file_marks(importer, parts[0], start),
-                partial(_read_parts, importer, parts),
-            )
+            marks = _file_marks(importer, parts[0], start)
+            read = partial(_read_parts, importer, parts)
             yield reimports.Incoming(start.file, marks, start.origin, head, read)
 
 
@@ -346,8 +344,6 @@ def _held_parts(found: FolderScan, importer: Importer, every: list[Start | None]
 
     That happens when a source has gained files. If only the source's own job has any parts, the
     result is empty, since that job resumes or restores them.
-
-    Where no other job has any of them, there are none: the source's own job resumes or restores.
     """
     own = lifecycle.job_id("import", importer.source)
     if all(job.plan.id == own for job in found.finished):

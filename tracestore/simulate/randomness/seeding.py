@@ -75,7 +75,7 @@ class Streams:
             self._seed_private(generator, seed)
 
     def adopt_accelerators(self) -> bool:
-        """Seeds the accelerators that have started from now on, and says whether one is new.
+        """Includes newly started accelerators in the seeding, and says whether there are any.
 
         torch can queue a seed for a GPU that hasn't started, but that would slow down every run
         of a model that never uses it. So the one run that starts a GPU is repeated instead.

@@ -136,9 +136,8 @@ class VectorizedRecorder(Recorder):
             for at in self._statements(place, False):
                 own = None if given is None else numeric_tensor(given)[at.rows]
                 assert at.rows is not None
-                rows = (
-                    SelectedRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
-                )
+                has_density = hasattr(likelihood, "log_prob")
+                rows = SelectedRows(likelihood, at.rows) if has_density else None
                 answer = self._ask(at, rows, own, is_covariate)
                 value = self._merged(at, answer, value, likelihood)
         value = draw(likelihood) if value is None else value
