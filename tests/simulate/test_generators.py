@@ -170,7 +170,7 @@ def test_a_late_generator_of_a_large_model_is_refused_in_workers(tmp_path, monke
     simulator = ModelRunner(model)
     simulator.check_parallel()
     with pytest.raises(ts.SimulatorError, match="made the generator .* after its first run"):
-        generate(simulator, tmp_path, 20, 1, seed=0, engine=Engine())
+        generate(simulator, tmp_path, engine=Engine(), num_traces=20, num_traces_per_file=1, seed=0)
 
 
 def test_a_seed_sequence_that_spawns_nothing_keeps_its_numbers(tmp_path):
@@ -192,6 +192,14 @@ def test_the_search_finds_what_a_library_holds_and_stays_out_of_its_code():
     frame.attrs["rng"] = own
     found, count = reachable((frame,), generator_types())
     assert {id(own), id(MODULE_LEVEL.bit_generator)} == {*map(id, found)} and count < 50_000
+
+
+def test_the_search_does_not_follow_an_assert_into_the_test_session():
+    def model(x):
+        assert x == pytest.approx(MODULE_LEVEL.random())
+
+    found, count = reachable((model,), generator_types())
+    assert found == [MODULE_LEVEL.bit_generator] and count < 1000
 
 
 def test_tensors_reach_a_worker_as_they_are():

@@ -1,4 +1,4 @@
-"""What a sort does with a trace that comes twice: it keeps one copy if asked, or else refuses."""
+"""Handles a trace that a sort meets twice: it keeps one copy if asked to, and otherwise refuses."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import numpy as np
 
 from tracestore.errors import JobConflictError
 from tracestore.jobs.merge import Merge
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+)
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.digests import CONTENT, row_digests
 from tracestore.storage.columnar.rows import Rows
@@ -18,11 +21,12 @@ _COPIES_IN_MEMORY, _MOST_SHARES = 4, 64
 _KEY_FIELDS = np.dtype(
     [("structure", columns.STRUCTURE_FIELDS), ("id", f"V{columns.IDENTITY_FIELDS.itemsize}")]
 )
-_WAY_ON = "Sort only the version that you want, or generate one of them with another seed"
+_REMEDY = "Sort only the version that you want, or generate one of them with another seed"
 
 
 def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Yields the merged rows with their keys, each once. Equal keys always come in one round."""
+    """Yields the merged rows with their sort keys. A duplicate is dropped if `drop` is set, and
+    else refused. The merge always yields equal keys together."""
     masks = merge.masks or [None] * len(store.shelves)
     store.prefetch([number for number, mask in enumerate(masks) if mask is None or mask.any()])
     for rows in merge.rows(store.shelves):
@@ -40,7 +44,8 @@ def distinct(store: Store, merge: Merge, drop: bool) -> Iterator[tuple[Rows, np.
 
 
 def require_true_copies(store: Store, merge: Merge) -> None:
-    """Raises unless the traces that come twice are the same in every byte, and their seeds too.
+    """Raises unless the traces that come twice are the same in every byte, and their seeds agree in
+    all other traces too.
 
     Of two versions of a seed, the traces that differ would count twice as much as the others.
     """
@@ -54,9 +59,9 @@ def require_true_copies(store: Store, merge: Merge) -> None:
             for at in second[np.not_equal(*both)][:1].tolist():
                 raise JobConflictError(
                     f"the trace {_id(rows, at)} comes in two versions in {store.location}, with "
-                    f"other observations, tags, priors, weights or pruning. {_WAY_ON}"
+                    f"other observations, tags, priors, weights or pruning. {_REMEDY}"
                 )
-            ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+            ids = ids_of(rows)
             origins.update(ids["origin"][second].tolist())
     step, shared = np.uint64(store.count // _COMPARED_IDS + 1), np.array(list(origins), np.uint64)
     sample = (
@@ -67,7 +72,7 @@ def require_true_copies(store: Store, merge: Merge) -> None:
     for row in ids["row"][1:][ids[["origin", "row"]][1:] == ids[["origin", "row"]][:-1]][:1]:
         raise JobConflictError(
             f"{store.location} hold two versions of one seed, which agree in some traces but not "
-            f"in trace {row:,}. {_WAY_ON}"
+            f"in trace {row:,}. {_REMEDY}"
         )
 
 
@@ -86,7 +91,7 @@ def refuse_mapped_copies(store: Store, merge: Merge) -> None:
                 continue
             for number in range(len(shelf.index.ends)):
                 rows = shelf.rows(number, keys_only=True)
-                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                ids = ids_of(rows)
                 own = ids["row"] % shares == share
                 own &= True if mask is None else mask[slice(*shelf.span(number))]
                 parts.append(rows.keys()[own])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
+
+import numpy as np
 
 from tracestore.errors import CorruptDatasetError, RepeatedDrawsError
 from tracestore.jobs.draws import (
@@ -16,9 +16,13 @@ from tracestore.jobs.draws import (
     Repeat,
     draws_of,
     fixed_observations,
-    picked,
 )
-from tracestore.jobs.results import listed
+from tracestore.jobs.results import quoted
+from tracestore.jobs.shelf_rows import (
+    open_shelf,
+    places_on_disk,
+    read_places,
+)
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, ShelfEntry
@@ -27,10 +31,10 @@ from tracestore.storage.shelf.connections import Connections
 from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
-# A generator that was copied starts again where a shelf does, so the first traces of shelves tell.
+# A copied generator starts again where a shelf does, so the first traces of shelves are compared.
 _SHELVES, _OTHER_JOBS = 24, 4
 _TRACES, _FEWEST_TRACES, _SAMPLE_BYTES = 32, 8, 1 << 20
-# With only two copies, in a model whose number of draws varies, it takes more traces.
+# A few shelves give more traces, to catch two copies in a model whose number of draws varies.
 _THOROUGH_SHELVES, _THOROUGH_TRACES = 3, 256
 _SEEDS_ITSELF = "if the model seeds a generator or makes one with a fixed seed, remove that"
 
@@ -110,11 +114,11 @@ def judge(
 
 
 def repeats_text(repeats: dict[str, Repeat]) -> str:
-    """Empty if there are none."""
+    """Returns a message about some repeated draws, or empty text if there are none."""
     for address, example in repeats.items():
         whose = "" if example.same_seed else " of another seed"
         return (
-            f"traces repeat one another's values at {listed(list(map(repr, repeats)))}, so they "
+            f"traces repeat one another's values at {quoted(repeats)}, so they "
             f"aren't independent: trace {example.second:,} has the {address!r} of trace "
             f"{example.first:,}{whose}. The model draws from a generator that starts again in each "
             "process or run, such as a Sobol engine, one in native code or one with a fixed seed. "
@@ -128,7 +132,7 @@ def constants_texts(choices: list[str], observations: Iterable[list[str]]) -> It
     """Describes the choices that never vary, and for each job the observations that never do."""
     if choices:
         yield (
-            f"the choices at {listed(list(map(repr, choices)))} are continuous, but have one "
+            f"the choices at {quoted(choices)} are continuous, but have one "
             f"value in all traces that were compared; {_SEEDS_ITSELF}, and if the prior is too "
             "narrow for float32, give it float64 parameters"
         )
@@ -136,7 +140,7 @@ def constants_texts(choices: list[str], observations: Iterable[list[str]]) -> It
         if observed:
             yield (
                 "no observation ever varies: all traces have the same "
-                f"{listed(list(map(repr, observed)))}. Observe what the run simulated and "
+                f"{quoted(observed)}. Observe what the run simulated and "
                 f"not fixed data, and {_SEEDS_ITSELF}"
             )
 
@@ -149,8 +153,12 @@ def fixed_in(folder: Folder, job: Job) -> list[str]:
 def _chosen_shelves(
     job: Job, written: Collection[int], others: Sequence[Job]
 ) -> tuple[list[ShelfEntry], list[ShelfEntry]]:
-    """Returns the shelves with which a process is likely to have begun. Those of the job are its
-    first and the first of a resumed run, and those of other jobs are their first."""
+    """Returns the shelves of this job and of earlier ones with which a process is likely to have
+    begun.
+
+    For this job those are its first shelves, and the first that this process wrote. For an earlier
+    job it is the first shelf.
+    """
     shelves = list(job.shelves or ())
     own = [entry for entry in shelves if entry.part in written]
     firsts = [each.shelves[0] for each in others if each.plan.kind == "generate" and each.shelves]
@@ -159,6 +167,7 @@ def _chosen_shelves(
 
 
 def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> DrawDigests:
+    """Returns the digests of the first traces of some shelves."""
     with closing(Connections(1)) as connections:
         shelves = (Shelf(folder, entry, connections) for entry in entries)
         counts = chain([_THOROUGH_TRACES] * _THOROUGH_SHELVES, repeat(_TRACES))
@@ -166,15 +175,13 @@ def _sample(folder: Folder, entries: Sequence[ShelfEntry]) -> DrawDigests:
 
 
 def _first_traces(shelf: Shelf, most: int) -> Iterator[Rows]:
-    index, order, total = shelf.index, shelf.order, shelf.entry.count
-    affordable = _SAMPLE_BYTES * total // max(sum(index.sizes), 1)
+    total = shelf.entry.count
+    affordable = _SAMPLE_BYTES * total // max(sum(shelf.index.sizes), 1)
     count = min(max(affordable, _FEWEST_TRACES), most, total)
-    places = range(count) if order is None else sorted(order[:count].tolist())
-    for block, own in groupby(places, partial(bisect_right, index.ends)):
-        yield picked(shelf.rows(block), [place - shelf.span(block)[0] for place in own])
+    return read_places(shelf, places_on_disk(shelf, np.arange(count)))
 
 
 def _scan(folder: Folder, entries: Sequence[ShelfEntry]) -> Iterator[Rows]:
     for entry in entries:
-        with closing(Shelf(folder, entry, Connections(1))) as shelf:
+        with open_shelf(folder, entry) as shelf:
             yield from shelf.scan()

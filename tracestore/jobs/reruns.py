@@ -18,23 +18,22 @@ import numpy as np
 from tracestore.errors import CorruptDatasetError, JobConflictError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.resemblance import COMMON_ROWS, EVIDENCE
+from tracestore.jobs.shelf_rows import (
+    open_shelf,
+)
 from tracestore.storage.columnar.digests import CONTENT, are_continuous, first_words, row_digests
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import LocalFolder
-from tracestore.storage.manifest.records import MANIFEST, Job, Plan, ShelfEntry, plan_name
+from tracestore.storage.manifest.records import Job, ShelfEntry
 from tracestore.storage.manifest.scan import FolderScan
 from tracestore.storage.manifest.snapshot import Snapshot, published_part
-from tracestore.storage.manifest.updating import refresh_manifest
-from tracestore.storage.shelf.connections import Connections
-from tracestore.storage.shelf.reader import Shelf
 from tracestore.storage.store import Store
 
 _READ_BYTES, _COMPARED, _MOST_SUSPECTS = 4 << 20, 1024, 64
 
 
 def first_digest(rows: Rows) -> str:
-    """Returns the first trace's first word and its digest, as 24 hex digits."""
+    """Returns the first word and the digest of the first trace, as 24 hex digits."""
     first = rows.cut(0, 1)
     return f"{int(first_words(first)[0]):08x}{int(row_digests(first)[0]):016x}"
 
@@ -84,16 +83,6 @@ def refuse_sorted_copies(found: FolderScan, first: Rows) -> None:
         )
 
 
-def withdraw(path: Path, plan: Plan) -> None:
-    """Removes the plan of a job that has published nothing, so that it stands in no one's way."""
-    if lifecycle.files_of(path, [plan.id]) != [plan_name(plan.id)]:
-        return
-    atomic.remove(path / plan_name(plan.id))
-    if (path / MANIFEST).exists():
-        refresh_manifest(path)
-    lifecycle.sweep(path, plan)
-
-
 def _firsts(found: FolderScan) -> list[str]:
     """Returns the digest of each job's first trace, or empty text if it is no writer's job."""
     firsts = [job.first for job in found.jobs]
@@ -111,7 +100,7 @@ def _read_first(found: FolderScan, job: Job) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def _first_in(path: str, entry: ShelfEntry) -> str:
-    with closing(Shelf(LocalFolder(path), entry, Connections(1))) as shelf:
+    with open_shelf(LocalFolder(path), entry) as shelf:
         return first_digest(shelf.first_written())
 
 
@@ -120,7 +109,7 @@ class Rerun:
 
     Attributes:
         skipped: How many traces were found in the dataset.
-        metadata: That of the jobs that hold them.
+        metadata: The metadata of the jobs that hold those traces.
     """
 
     def __init__(self, path: Path) -> None:
@@ -137,7 +126,7 @@ class Rerun:
                 break
             same = stored.count_same(rest)
             if same < min(rest.count, stored.store.count - stored.done):
-                if stored.done + same < COMMON_ROWS:  # Flushes have divided a common start.
+                if stored.done + same < COMMON_ROWS:  # So short a common start is no rerun.
                     self._stored = None
                     break
                 raise stored.conflict(f"but differ from trace {stored.done + same:,} on")
@@ -151,7 +140,8 @@ class Rerun:
         return count
 
     def _find(self, rows: Rows) -> _StoredTraces | None:
-        """Returns the job that these traces begin like, if that is no coincidence."""
+        """Returns the stored job that begins with these traces, unless that may be a
+        coincidence."""
         if not (self.skipped or _is_distinctive(rows)):
             return None
         found = lifecycle.prepare(self._path)
@@ -159,7 +149,7 @@ class Rerun:
         for empty in (each.job for each in jobs if not each.store.count):
             with lifecycle.running(self._path, empty.plan.id) as is_over:
                 if is_over:  # Its writer was killed before it published anything.
-                    withdraw(self._path, empty.plan)
+                    lifecycle.withdraw(self._path, empty.plan)
         matches = [(each.count_same(rows), each) for each in jobs if each.store.count]
         same, stored = max(matches, key=lambda match: match[0], default=(0, None))
         if stored is None or same < min(COMMON_ROWS, rows.count, stored.store.count):
@@ -193,6 +183,7 @@ class _StoredTraces:
         return min(rows.count, self.store.count - self.done)
 
     def has_same_content(self, rows: Rows) -> bool:
+        """Says whether traces also have the tags and weights of the stored ones."""
         pairs = (
             (row_digests(a, CONTENT), row_digests(b, CONTENT)) for _, a, b in self._pairs(rows)
         )
@@ -205,6 +196,8 @@ class _StoredTraces:
         )
 
     def _pairs(self, rows: Rows) -> Iterator[tuple[int, Rows, Rows]]:
+        """Yields growing slices of some traces, each after its offset and before the stored traces
+        in the same places."""
         count, start = min(rows.count, self.store.count - self.done), 0
         longest = max(_READ_BYTES * rows.count // max(int(rows.row_bytes().sum()), 1), 1)
         with closing(self.store):

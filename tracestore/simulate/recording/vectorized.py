@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,11 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracestore.errors import UnstorableError
-from tracestore.simulate.recording.recorder import Recorder, TooLongError, address_of, plain_name
-from tracestore.simulate.recording.some_rows import (
-    SomePriors,
-    SomeRows,
+from tracestore.simulate.recording.recorder import (
+    Recorder,
+    TooLongError,
+    address_of,
+    naming_errors,
+    plain_name,
+)
+from tracestore.simulate.recording.selected_rows import (
+    SelectedPriors,
+    SelectedRows,
     among_draws,
     by_row,
     is_on_cpu,
@@ -37,7 +42,8 @@ _STATEMENT_BYTES = 1000
 
 
 class _Place(NamedTuple):
-    """Where a statement is executed: the fields of a Statement, as numpy has them."""
+    """The addresses and rows at which a statement is executed. It has the fields of a `Statement`,
+    with numpy arrays in place of tensors."""
 
     addresses: tuple[str, ...]
     name: str | None
@@ -62,7 +68,7 @@ class _RowSizes:
         self._uncounted: list[tuple[np.ndarray | None, int]] = []
 
     def add(self, rows: np.ndarray | None, size: int) -> tuple[int, int]:
-        """Counts a variable of so many bytes in some rows.
+        """Counts a variable of `size` bytes in some rows.
 
         Returns:
             The most variables and bytes that a row may have. They are exact if past a limit.
@@ -80,7 +86,7 @@ class _RowSizes:
 
 
 class VectorizedRecorder(Recorder):
-    """Keeps each statement whole, with the rows that executed it."""
+    """Collects a vectorized run. It keeps each statement whole, with the rows that executed it."""
 
     def __init__(self, count: int, *options: Any) -> None:
         super().__init__(*options)
@@ -96,7 +102,7 @@ class VectorizedRecorder(Recorder):
         self.count_choice()
 
     def count_choice(self) -> NoReturn:
-        """Only the plug-ins of other frameworks call these two."""
+        """Raises, as `address` does. Only the plug-ins of other frameworks call these methods."""
         raise ValueError("vectorize takes models that use tracestore's own sample and observe")
 
     def sample(self, name: str, prior: Any, control: bool, value: Any, where: Any) -> Any:
@@ -109,7 +115,7 @@ class VectorizedRecorder(Recorder):
         asks = type(self.handler) is not Handler and (control or self.handler.decides_uncontrolled)
         if place is not None and asks:
             for at in self._statements(place, self.handler.mixes_addresses):
-                with _naming(CONTROLLED, place):
+                with naming_errors(CONTROLLED, place.addresses[0]):
                     own = self._prior_at(at, prior)
                 if drawn:
                     value = self._merged(at, self.handler.choose(at, own), value, prior)
@@ -130,7 +136,8 @@ class VectorizedRecorder(Recorder):
             for at in self._statements(place, False):
                 own = None if given is None else numeric_tensor(given)[at.rows]
                 assert at.rows is not None
-                rows = SomeRows(likelihood, at.rows) if hasattr(likelihood, "log_prob") else None
+                has_density = hasattr(likelihood, "log_prob")
+                rows = SelectedRows(likelihood, at.rows) if has_density else None
                 answer = self._ask(at, rows, own, is_covariate)
                 value = self._merged(at, answer, value, likelihood)
         value = draw(likelihood) if value is None else value
@@ -144,11 +151,11 @@ class VectorizedRecorder(Recorder):
         if place is None or isinstance(value, Tensor) or value.dtype.kind not in "UO":
             self._record(place, TAG, value, None)
         else:
-            with _naming(TAG, place):
+            with naming_errors(TAG, place.addresses[0]):
                 self._record_objects(place, value if place.rows is None else value[place.rows])
 
     def finish(self, result: Any, tags: Mapping[str, Any]) -> tuple[list[Executed], np.ndarray]:
-        """The statements, and the log weight of each row."""
+        """Returns the statements, and the log weight of each row."""
         for name, value in tags.items():
             self.require_unused(name, name in self._repeats)
             form, data = capture_value(value)
@@ -161,6 +168,7 @@ class VectorizedRecorder(Recorder):
         return self.statements, self.log_weights + self.handler.end()
 
     def _check(self, statement: str, distribution: Any, value: Any, where: Any) -> None:
+        """Raises unless a statement's distribution, value and mask have a row for each trace."""
         expected = f"but this call of the model makes {self.count} traces, so it must"
         shapes = {}
         if hasattr(distribution, "batch_shape"):
@@ -182,7 +190,7 @@ class VectorizedRecorder(Recorder):
                 )
 
     def _place(self, name: str, where: Any) -> _Place | None:
-        """Counts one more use of a name in the rows of a mask. None if there are no such rows."""
+        """Counts a use of a name in the rows of a mask. Returns its place, or None for no rows."""
         name, rows = plain_name(name), None
         if where is not None:
             mask = where.cpu().numpy() if isinstance(where, Tensor) else np.asarray(where)
@@ -200,7 +208,7 @@ class VectorizedRecorder(Recorder):
         return _Place(tuple(address_of(name, use) for use in distinct.tolist()), name, rows, which)
 
     def _statements(self, place: _Place, mixed: bool) -> list[Statement]:
-        """What the handler is asked about: the whole statement, or each of its addresses."""
+        """Returns what to ask the handler about: the whole statement, or each of its addresses."""
         rows = torch.arange(self.count) if place.rows is None else torch.from_numpy(place.rows)
         which = None if place.which is None else torch.from_numpy(place.which)
         if mixed or which is None:
@@ -209,17 +217,18 @@ class VectorizedRecorder(Recorder):
         return [Statement((address,), place.name, rows[which == n]) for n, address in each]
 
     def _prior_at(self, at: Statement, prior: Any) -> Any:
+        """Returns the prior of the rows that execute a statement, on the CPU."""
         if prior is None or (at.count == self.count and is_on_cpu(prior)):
             return prior
         form, matrices = capture_rows(prior, self.count)
         assert at.rows is not None
         if form[0] == "opaque":
-            return SomePriors(prior, at.rows)
+            return SelectedPriors(prior, at.rows)
         rank = len(prior.batch_shape) + len(prior.event_shape) - 1
         return restore_rows(form, [take_rows(m, at.rows.numpy()) for m in matrices], at.count, rank)
 
     def _merged(self, at: Statement, answer: Weighted | None, value: Any, source: Any) -> Any:
-        """The values of all rows, with the handler's answer in those of the statement."""
+        """Returns the values of all rows, with the handler's answer in the statement's rows."""
         if answer is None:
             return value
         assert at.rows is not None
@@ -235,7 +244,7 @@ class VectorizedRecorder(Recorder):
         return whole if isinstance(value, Tensor) else whole.numpy()
 
     def _record(self, place: _Place | None, kind: str, value: Any, distribution: Any) -> None:
-        """Copies a statement out, less what pruning leaves out."""
+        """Records a copy of a statement, less what pruning leaves out."""
         if place is None:
             return
         if self.prune and kind == UNCONTROLLED and not self.handler.keeps_outputs:
@@ -246,7 +255,7 @@ class VectorizedRecorder(Recorder):
             rows = range(self.count) if place.rows is None else place.rows
             for number in filter(None, (largest_float(value[row]) for row in rows)):
                 self.rounding.add(str(place.name), number)
-        with _naming(kind, place):
+        with naming_errors(kind, place.addresses[0]):
             family, parameters = None, list[np.ndarray]()
             if distribution is not None:
                 family, parameters = capture_rows(distribution, self.count)
@@ -272,7 +281,10 @@ class VectorizedRecorder(Recorder):
     def _scored(
         self, place: _Place, distribution: Any, value: Any
     ) -> list[tuple[_Place, Tensor | None]]:
-        """Only a row whose own value is outside the support goes without a score."""
+        """Divides a place into rows with their log-probabilities, and rows without any.
+
+        Only a row whose own value is outside the support goes without.
+        """
         if distribution is None:
             return [(place, None)]
         if (scores := _scores(distribution, value)) is not None:
@@ -290,6 +302,7 @@ class VectorizedRecorder(Recorder):
         return [(place.only(rows), each) for rows, each in both if rows.any()]
 
     def _capture(self, value: Any, keeps_type: bool, place: _Place) -> tuple[Form, np.ndarray]:
+        """Returns the form of one row's value, and a matrix with the bytes of the place's rows."""
         (kind, dtype, shape), data = capture_numeric(value)
         if shape[:1] != (self.count,):  # A family without a batch_shape has drawn it.
             self._check(f"{place.name!r}", None, np.empty(shape, "V0"), None)
@@ -298,7 +311,7 @@ class VectorizedRecorder(Recorder):
         return (kind, dtype, shape[1:]), take_rows(byte_rows(data, self.count), place.rows)
 
     def _record_objects(self, place: _Place, objects: np.ndarray) -> None:
-        """Tags that aren't numbers, as one statement for each form and size."""
+        """Records tags that aren't numbers, as one statement for each form and size."""
         picks = np.arange(len(objects))
         if objects.dtype.kind == "U" and objects.ndim == 1:
             objects, picks = np.unique(objects, return_inverse=True)
@@ -321,7 +334,7 @@ def _scores(distribution: Any, value: Any) -> Tensor | None:
 
 
 def _as_rows(tag: Any) -> Any:
-    """An array, which holds Python's objects unless they are all numbers or all text."""
+    """Returns a tag as an array, which holds Python objects unless all are numbers or all text."""
     if isinstance(tag, Tensor | np.ndarray):
         return tag
     if not isinstance(tag, list | tuple):
@@ -330,11 +343,3 @@ def _as_rows(tag: Any) -> Any:
         if (array := exact_array(tag)).dtype.kind in "biufc":
             return array
     return np.array(tag) if set(map(type, tag)) == {str} else np.fromiter(tag, object)
-
-
-@contextmanager
-def _naming(kind: str, place: _Place) -> Iterator[None]:
-    try:
-        yield
-    except UnstorableError as error:
-        raise UnstorableError(f"{kind} {place.addresses[0]!r}: {error}") from None

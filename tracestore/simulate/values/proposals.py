@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints
 
 from tracestore.simulate.model.identity import describe_value
-from tracestore.simulate.values.densities import in_support, like_draws, log_density
+from tracestore.simulate.values.densities import (
+    declared_support,
+    in_support,
+    like_draws,
+    log_density,
+)
 from tracestore.simulate.values.handlers import Handler, InflatedPrior, Statement, Weighted
 from tracestore.trace.distributions.equivalents import as_distribution, to_stored
 
@@ -20,11 +25,12 @@ _CANDIDATES, _MOST_NUMBERS = 32, 1 << 22
 
 
 class Proposals(Handler):
-    """A proposal may reach outside the prior's support, and the model can't be given such a value.
+    """Draws the controlled choices at some addresses from given distributions.
 
-    So several candidates are drawn, and the first that the prior allows is taken. The weight,
-    prior / proposal, is multiplied by the share of the candidates that were allowed, which keeps
-    its expectation exact. If none is, the model gets a draw of the prior, and the weight is zero.
+    A proposal may reach outside the prior's support, and the model can't be given such a value. So
+    several candidates are drawn, and the first that the prior allows is taken. The weight, prior /
+    proposal, is multiplied by the share of the candidates that were allowed, which keeps its
+    expectation exact. If none is, the model gets a draw of the prior, and the weight is zero.
     """
 
     def __init__(self, proposals: Mapping[str, Any]) -> None:
@@ -54,12 +60,12 @@ class Proposals(Handler):
         prior = to_stored(prior)
         shape = torch.Size([*prior.batch_shape, *prior.event_shape])
         proposal, allowed = _expanded(key, self.proposed[key], shape, at.rank), _elementwise(prior)
-        if (support := _support(allowed)) and support.is_discrete != proposal.support.is_discrete:
+        support = declared_support(allowed)
+        if support and support.is_discrete != proposal.support.is_discrete:
             kind = "discrete" if support.is_discrete else "continuous"
             raise ValueError(f"{key!r} is {kind}, and its proposal must be so too")
-        if support in (constraints.real, constraints.real_vector) and not hasattr(
-            allowed, "base_dist"
-        ):
+        is_unbounded = support in (constraints.real, constraints.real_vector)
+        if is_unbounded and not hasattr(allowed, "base_dist"):
             count = 1
         else:
             count = max(min(_CANDIDATES, _MOST_NUMBERS // max(shape.numel(), 1)), 1)
@@ -82,7 +88,7 @@ class Proposals(Handler):
 
 
 def handler_for(prior_inflation: bool, proposal: Any = None) -> Handler:
-    """The handler that the arguments of a public function ask for."""
+    """Returns the handler for the `prior_inflation` and `proposal` of a public function."""
     if not isinstance(prior_inflation, bool):
         raise TypeError(f"prior_inflation must be True or False, not {prior_inflation!r}")
     if proposal is None:
@@ -100,7 +106,7 @@ def handler_for(prior_inflation: bool, proposal: Any = None) -> Handler:
 
 
 def _expanded(key: str, proposal: Any, shape: torch.Size, rank: int) -> Any:
-    """The proposal for one trace, as one that draws values of the whole shape."""
+    """Expands the proposal for one trace, so that it draws values of the whole `shape`."""
     proposal = _elementwise(proposal)
     own, cut = proposal.batch_shape + proposal.event_shape, len(shape) - len(proposal.event_shape)
     sides = zip(reversed(proposal.batch_shape), reversed(shape[:cut]))
@@ -114,18 +120,10 @@ def _expanded(key: str, proposal: Any, shape: torch.Size, rank: int) -> Any:
 
 
 def _elementwise(distribution: Any) -> Any:
+    """Returns a distribution without any `Independent` around it."""
     while type(distribution) is Independent:
         distribution = distribution.base_dist
     return distribution
-
-
-def _support(distribution: Any) -> Any:
-    """None if it declares none."""
-    try:
-        support = distribution.support
-    except (AttributeError, NotImplementedError):
-        return None
-    return None if constraints.is_dependent(support) else support
 
 
 def _all_of(inside: Tensor, rank: int, values: Tensor) -> Tensor:

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracestore.errors import CorruptDatasetError
-from tracestore.jobs.draws import picked, with_used_sites
-from tracestore.jobs.outcomes import Quantity, RunOutcome, outcomes_of
+from tracestore.jobs.model_checks.outcomes import Quantity, RunOutcome, outcomes_of
+from tracestore.jobs.shelf_rows import (
+    ids_of,
+    places_on_disk,
+    read_places,
+    with_used_sites,
+)
 from tracestore.simulate.model.identity import Call
-from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, shelf_name
@@ -29,9 +33,9 @@ class StoredRuns:
     """The traces that one `generate` job made, in its own shelves or in those of a sort.
 
     Attributes:
-        options: Those of the job that made them.
+        options: The options of the job that made the traces.
         job: The id of the job that holds them.
-        sizes: The bytes of a few of its shelves, by part.
+        sizes: The size in bytes of a few of that job's shelves, by part. Only those are read.
         failed: The numbers of the traces that were drawn again, as far as the job's record says.
     """
 
@@ -44,7 +48,7 @@ class StoredRuns:
 
     @property
     def seeding(self) -> int:
-        """The version of the seeding. A sort that doesn't say is taken to be of the second."""
+        """The version of the seeding. A sort whose plan doesn't record it counts as version 2."""
         return self.options.get("seeding", 2 if self.is_sorted else 1)
 
     @property
@@ -66,7 +70,7 @@ class StoredRuns:
         return {}
 
     def groups(self) -> Iterator[dict[int, RunOutcome]]:
-        """Yields fair samples of growing size, from one shelf after another."""
+        """Yields samples of growing size, taking the shelves in turn. Each has runs by number."""
         samples = (self._groups(part) for part in reversed(list(self.sizes)))
         return (group for groups in zip_longest(*samples) for group in groups if group)
 
@@ -78,12 +82,12 @@ class StoredRuns:
                 each.trace for each in shelf.provenance()[1] if each.seed == self.options["seed"]
             }
             for places in self._places(shelf, call):
-                rows = _read(shelf, places)
-                ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
+                rows = Rows.join(list(read_places(shelf, places)))
+                ids = ids_of(rows)
                 calls = ids["row"] - ids["row"] % np.uint64(call)
                 own = (ids["origin"] == origin) & ~np.isin(calls, list(failed))
                 if self.is_sorted:
-                    own &= ~self._begin_a_shelf(calls)
+                    own &= ~self._were_first_in_shelf(calls)
                 yield outcomes_of(with_used_sites(rows.take(np.flatnonzero(own))))
 
     def _places(self, shelf: Shelf, call: int) -> Iterator[np.ndarray]:
@@ -96,15 +100,15 @@ class StoredRuns:
         if self.is_sorted:
             places = np.random.default_rng(shelf.entry.part).permutation(count)
         else:
-            places = np.arange(count) if shelf.order is None else shelf.order
+            places = places_on_disk(shelf, np.arange(count))
             places = places[call:] if count > call else places
         while len(places):
             size = call if call > 1 and not self.is_sorted else size
             yield places[: min(size, _LARGEST_CALL)]
             places, size = places[size:], 1 if call > 1 else min(4 * size, _LARGEST_GROUP)
 
-    def _begin_a_shelf(self, calls: np.ndarray) -> np.ndarray:
-        """Says of some runs whether they were the first of several in a shelf, before the sort."""
+    def _were_first_in_shelf(self, calls: np.ndarray) -> np.ndarray:
+        """Says of each run whether it was the first of several in a shelf, before the sort."""
         per_file = self.options.get("num_traces_per_file") or 2**62
         places = (calls.astype(np.int64) - self.options.get("start", 0)) % per_file
         return (places == 0) & (per_file > (self.vectorize or 1))
@@ -126,7 +130,7 @@ def comparable_runs(
     """
     every, seed = [each for job in found.jobs for each in _generated(found, job)], recipe["seed"]
     if own := [each for each in every if each.options["seed"] == seed and not each.is_sorted]:
-        return _telling(found, own)
+        return _representative(found, own)
     spellings = call.spellings()
     given = {text.partition("(")[2] for text in spellings}
     alike = [
@@ -142,7 +146,9 @@ def comparable_runs(
     alike = [
         each for each in alike if bool(each.options.get("vectorize")) == is_vectorized
     ] or alike
-    return _telling(found, [each for each in alike if each.options["model"] in spellings] or alike)
+    return _representative(
+        found, [each for each in alike if each.options["model"] in spellings] or alike
+    )
 
 
 def runs_of(found: FolderScan, job: Job) -> list[StoredRuns]:
@@ -168,7 +174,7 @@ def _generated(found: FolderScan, job: Job) -> Iterator[_Generated]:
             yield _Generated(options, job, plan is not job.plan)
 
 
-def _telling(found: FolderScan, jobs: list[_Generated]) -> list[StoredRuns]:
+def _representative(found: FolderScan, jobs: list[_Generated]) -> list[StoredRuns]:
     """Returns the runs of the oldest job, and of the latest for each version of the code."""
     latest = {each.options.get("code"): place for place, each in enumerate(jobs)}
     return [_runs(found, jobs[place]) for place in sorted({0, *latest.values()})] if jobs else []
@@ -181,14 +187,3 @@ def _runs(found: FolderScan, generated: _Generated) -> StoredRuns:
     sizes = {part: (found.listing or {})[shelf_name(job.plan.id, part)] for part in chosen}
     failed = frozenset(f.trace for f in job.failures if f.seed == options["seed"])
     return StoredRuns(options, found.folder, job.plan.id, sizes, failed, is_sorted)
-
-
-def _read(shelf: Shelf, places: np.ndarray) -> Rows:
-    ascending = np.sort(places)
-    blocks = np.searchsorted(shelf.index.ends, ascending, side="right")
-    return Rows.join(
-        [
-            picked(shelf.rows(block), (ascending[blocks == block] - shelf.span(block)[0]).tolist())
-            for block in np.unique(blocks).tolist()
-        ]
-    )

@@ -17,7 +17,7 @@ from functools import partial
 
 from tracestore.errors import RepeatedDrawsError
 from tracestore.jobs.executors.engine import Engine
-from tracestore.jobs.outcomes import (
+from tracestore.jobs.model_checks.outcomes import (
     ROUNDING,
     Quantity,
     RunOutcome,
@@ -33,19 +33,22 @@ ADVICE = (
     "set it up before the job"
 )
 
-# The probe makes each of its runs three times. It takes one for every so many of a job, and more
-# if they are quick.
+# The probe makes each of its runs three times. It takes one run for every _JOB_SHARE traces of the
+# job, and more if they are quick.
 _JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
+#: A first run includes setting up, so the probe takes a second unless the first took this long.
+_FIRST_RUN_SECONDS = 0.1
 #: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
 SMALL_JOB, _SMALL_JOB_SECONDS = 80, 0.25
-_NO_CHANCE = 10  # So many pairs of whole numbers don't all come again by chance.
+#: This many differences between whole numbers don't all recur by chance.
+_NO_CHANCE = 10
 _CONFIRMATIONS = 3
 #: A solver that starts from its last solution depends on the run before by less than this share.
 _WARM_START = 0.01
 
 
 def refuse_hidden_state(simulation: Simulation, engine: Engine, num_traces: int) -> None:
-    """Raises if the processes that share so many traces would repeat one another's draws."""
+    """Raises if the processes that share a job of `num_traces` would repeat one another's draws."""
     run_check(partial(_refuse, num_traces), simulation, engine)
 
 
@@ -56,7 +59,7 @@ def guard_restarts(simulation: Simulation) -> None:
 
 
 def _can_restart(simulation: Simulation) -> bool:
-    """Says whether a new process of a program can take over, which is found out only once."""
+    """Says whether a new process of a program would repeat no draws. The answer is remembered."""
     program = simulation.simulator.program
     assert program is not None
     if program.can_restart is None:
@@ -71,9 +74,9 @@ def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
         simulation.timeout = _SMALL_JOB_SECONDS
     if in_child and (found := find_hidden_state(simulation, num_traces)):
         raise RepeatedDrawsError(
-            f"{found[0]} of {simulation.model} depends on state that no seed sets and that starts "
-            f"again in each process, so the processes' traces wouldn't be independent draws of one "
-            f"model. {ADVICE}, or make all traces in one process"
+            f"{found[0]} of {simulation.model_name} depends on state that no seed sets and that "
+            "starts again in each process, so the processes' traces wouldn't be independent draws "
+            f"of one model. {ADVICE}, or make all traces in one process"
         )
     return True
 
@@ -107,9 +110,13 @@ def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]
 
 
 def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
+    """Makes the probe's runs for the first time: at least `fewest`, and more if they are quick."""
     simulation.first_try([])  # The time that its process takes to start doesn't count.
-    deadline = time.monotonic() + _QUICK_SECONDS
+    start = time.monotonic()
     made = run_again(simulation, range(simulation.vectorize or 1))
+    if time.monotonic() < start + _FIRST_RUN_SECONDS:
+        fewest = max(fewest, 2)
+    deadline = start + _QUICK_SECONDS
     count = len(made)
     while 0 < count < fewest or (0 < count < _QUICK_RUNS and time.monotonic() < deadline):
         made |= run_again(simulation, range(count, 2 * count))
@@ -120,7 +127,7 @@ def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
 def _clearly_different(
     old: Mapping[int, RunOutcome], new: Mapping[int, RunOutcome], tolerance: float = ROUNDING
 ) -> list[Quantity]:
-    """Returns the quantities that differ so much that noise wouldn't do the same again."""
+    """Returns the quantities that differ so much that noise wouldn't recreate the difference."""
     evidence: Counter[Quantity] = Counter()
     for number, quantity in differences(old, new, tolerance):
         before, after = old[number].numbers, new[number].numbers
