@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from tracestore.trace.trace import Trace
     from tracestore.trace.variable import Variable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These load on first use, so that commands which need no torch start without it.
 _MODULES = {

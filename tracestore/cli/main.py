@@ -67,13 +67,10 @@ def _watched(arguments: Sequence[str]) -> int:
     That would otherwise look like success.
     """
     with closing(Child(_run_in_child, Warned.issue)) as child:
-        child.ask(arguments)
         try:
-            while (answer := child.poll()) is None:
-                pass
+            return child.call(arguments)
         except ChildDiedError as death:
             raise TraceStoreError(f"the process {death} before the job was done") from None
-    return answer.value
 
 
 def _run_in_child(arguments: Sequence[str], tell: object) -> int:

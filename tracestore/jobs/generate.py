@@ -36,7 +36,6 @@ from tracestore.simulate.model.identity import arguments_digest, describe_value
 from tracestore.simulate.randomness.generators import SEEDING
 from tracestore.simulate.runner import ModelRunner, stop_program, warn_of_unknown_families
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.manifest.records import Job, Plan, origin_of, refusal_name
 from tracestore.storage.manifest.scan import FolderScan
@@ -135,7 +134,7 @@ class _ChainWriter:
 
     def _write_parts(self, plan: Plan, parts: list[int]) -> None:
         if parts:  # The model may have been fixed since the job was refused.
-            atomic.remove(self._path / refusal_name(plan.id))
+            (self._path / refusal_name(plan.id)).unlink(missing_ok=True)
         write = partial(_write_shelf, self._path, plan, self._simulation)
         try:
             lifecycle.write_parts(self._path, plan, parts, write, self._engine, self._on_shelf)

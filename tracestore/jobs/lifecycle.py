@@ -273,7 +273,7 @@ def withdraw(path: Path, plan: Plan) -> None:
     """Removes the plan of a job that has published nothing, so that it stands in no one's way."""
     if files_of(path, [plan.id]) != [records.plan_name(plan.id)]:
         return
-    atomic.remove(path / records.plan_name(plan.id))
+    (path / records.plan_name(plan.id)).unlink(missing_ok=True)
     if (path / records.MANIFEST).exists():
         refresh_manifest(path)
     sweep(path, plan)
@@ -292,7 +292,7 @@ def sweep(path: Path, plan: Plan, names: Iterable[str] | None = None) -> None:
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry, ignore_errors=True)
             else:
-                atomic.remove(entry)
+                entry.unlink(missing_ok=True)
 
 
 def files_of(path: Path, jobs: Collection[str]) -> list[str]:

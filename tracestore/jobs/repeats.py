@@ -17,12 +17,12 @@ from tracestore.jobs.draws import (
     draws_of,
     fixed_observations,
 )
-from tracestore.jobs.results import quoted
 from tracestore.jobs.shelf_rows import (
     open_shelf,
     places_on_disk,
     read_places,
 )
+from tracestore.messages import quoted
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.fs.folder import Folder
 from tracestore.storage.manifest.records import Job, ShelfEntry

@@ -1,12 +1,12 @@
-"""Words the totals of a job, and lists of names, for warnings and errors."""
+"""Describes the totals of a job, and warns of those that are suspect."""
 
 from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 
+from tracestore.messages import listed
 from tracestore.storage.manifest.records import Job
 
 logger = logging.getLogger(__name__)
@@ -35,14 +35,3 @@ def nonfinite_text(counts: dict[str, int]) -> str:
 
 def weights_text(size: float, count: int) -> str:
     return f"an effective sample size of {size:,.1f} in {count:,} traces"
-
-
-def listed(items: list[str], most: int = 5) -> str:
-    """Joins the first few items for a message, and says how many more there are."""
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more or "nothing"
-
-
-def quoted(names: Iterable[str]) -> str:
-    """Lists names for a message, in order and in quotes."""
-    return listed([repr(name) for name in sorted(names)], 12)

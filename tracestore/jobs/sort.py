@@ -23,7 +23,6 @@ from tracestore.jobs.merge import Merge
 from tracestore.jobs.repeats import refuse_repeats_between
 from tracestore.jobs.sources import DatasetSource, Sources, require_other_folder
 from tracestore.storage.columnar.rows import Rows
-from tracestore.storage.fs import atomic
 from tracestore.storage.fs.folder import Location, local_path
 from tracestore.storage.fs.opening import open_folder
 from tracestore.storage.manifest.records import Failure, Job, Plan, done_name, shelf_name
@@ -121,7 +120,7 @@ def sort(
     check = partial(_check_sources, path, inputs.store)
     if finished := lifecycle.finish(path, plan, written, check=check):
         for name in lifecycle.files_of(path, plan.replaces):
-            atomic.remove(path / name)
+            (path / name).unlink(missing_ok=True)
     return finished
 
 

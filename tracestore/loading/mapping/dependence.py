@@ -13,11 +13,11 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
 from tracestore.loading.mapping.function import SEEDING_ADVICE, SeededFunction
 from tracestore.loading.stored import StoredTraces
+from tracestore.messages import quoted
 
 _STREAMS = 8
 #: Only about this many elements of a large observation are compared.

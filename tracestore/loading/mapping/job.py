@@ -14,12 +14,12 @@ import numpy as np
 from tracestore.errors import JobConflictError
 from tracestore.jobs import lifecycle
 from tracestore.jobs.executors.engine import Engine, advance
-from tracestore.jobs.results import quoted
 from tracestore.jobs.sources import Sources
 from tracestore.loading.mapping.comparing import ROUNDING, differences, observations_of
 from tracestore.loading.mapping.function import Function, SeededFunction
 from tracestore.loading.mapping.trial import MapTrial, try_function
 from tracestore.loading.stored import StoredTraces
+from tracestore.messages import quoted
 from tracestore.simulate.model.code import code_digest, keep_digest
 from tracestore.simulate.model.identity import describe_call
 from tracestore.simulate.randomness.seeding import fresh_seed

@@ -10,7 +10,6 @@ import numpy as np
 
 from tracestore.errors import RepeatedDrawsError
 from tracestore.jobs.executors.engine import run_in_pool
-from tracestore.jobs.results import quoted
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.mapping.comparing import (
     ROUNDING,
@@ -21,6 +20,7 @@ from tracestore.loading.mapping.comparing import (
 from tracestore.loading.mapping.dependence import refuse_dependence
 from tracestore.loading.mapping.function import SEEDING_ADVICE, SeededFunction
 from tracestore.loading.stored import StoredTraces
+from tracestore.messages import quoted
 
 _MOST_TRACES, _FEWEST_TRACES, _BYTES = 16, 4, 16 << 20
 _CALLS = 4

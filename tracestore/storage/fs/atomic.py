@@ -40,7 +40,7 @@ def publishing(target: Path, *, replace: bool = False) -> Iterator[Path]:
                 del error.filename2
             raise
     finally:
-        remove(temporary)
+        temporary.unlink(missing_ok=True)
     sync(target.parent)
 
 
@@ -70,11 +70,6 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def remove(path: Path) -> None:
-    """Deletes a file if it exists."""
-    path.unlink(missing_ok=True)
 
 
 @contextmanager
