@@ -1,9 +1,10 @@
 """The distribution that refining fits: a mixture of a few linear Gaussian models of a whole run.
 
-Within a component, each number is Gaussian. Its mean and log variance are linear in its prior's
-centre and log spread, the first few elements of the run and the latest few. Each category has its
-prior's probabilities, multiplied by fitted factors. A choice that too few runs made keeps its
-prior. A small share of the draws is *wide*, so that the tails are covered.
+Within a component, each real or integer element of a choice is Gaussian. Its mean and log variance
+are linear in its prior's centre and log spread, and in its *parents*: the first few elements of the
+run, and the latest few before it. A categorical element has its prior's probabilities, multiplied
+by fitted factors. A choice that too few runs made keeps its prior. A small share of the runs is
+drawn *wide*, with larger variances and more even categories, so that the tails are covered.
 """
 
 from __future__ import annotations
@@ -22,34 +23,44 @@ from tracestore.inference.refining.regression import Gaussians, fit_gaussians
 from tracestore.inference.refining.table import ChoiceKey, ChoiceTable
 
 WIDE_SHARE = 0.08
-#: An element sees so many of a run's first elements, or the second number in a run with more than
-#: the third. It also sees so many of the latest.
-_FIRST, _FIRST_OF_MANY, _MANY, _LATEST = 24, 8, 48, 4
-#: A column is fitted if its runs are worth so many, in all or for one component.
-_FEWEST = 6
-#: A mixture has at most so many components, with at most so many columns in all.
+#: An element's parents include this many of the first elements of a run.
+_FIRST_PARENTS = 24
+#: In a long run, which has more than `_LONG_RUN` elements, they include only this many.
+_FIRST_PARENTS_IF_LONG, _LONG_RUN = 8, 48
+#: An element's parents also include this many of the elements just before it.
+_LATEST_PARENTS = 4
+#: A column or a component is fitted only if its runs have this effective sample size.
+_LEAST_SIZE = 6
+#: The most components of a mixture, and the most columns of all its components together.
 _MOST_COMPONENTS, _MOST_COLUMNS = 32, 160
-_MOST_STRUCTURES, _ITERATIONS = 16, 4
-#: The regressions work on about so many numbers at a time.
+#: At most this many structures of runs get components of their own.
+_MOST_STRUCTURES = 16
+#: The number of expectation-maximization steps in a fit.
+_ITERATIONS = 4
+#: The regressions work on about this many numbers at a time, which bounds their memory.
 _CHUNK = 1 << 21
 
 
 @dataclass(frozen=True)
 class RunMixture:
-    """A distribution over the columns of a `ChoiceTable`.
+    """A mixture distribution over the columns of a `ChoiceTable`.
 
     Attributes:
-        fitted: For each column, whether it is drawn from here and not from its prior.
-        seen: [columns, k]: the earlier columns that each one sees. The number of columns is none.
-        shift, scale: [3, columns, 1]: standardize the values, centres and log spreads.
-        shares: The probability of each component.
-        gaussians: They describe the standardized values.
-        factors: For the columns of categories, the logs of the factors, [components, categories].
+        columns: The columns of each choice, as in the table.
+        fitted: For each column, whether the mixture draws it. The others come from their priors.
+        parents: The columns on which each column may depend, [columns, k]. An entry that equals the
+            number of columns is padding.
+        shift, scale: The means and spreads that standardize the table's values, centres and log
+            spreads, [3, columns, 1].
+        shares: The probability of each component, [components].
+        gaussians: The regressions that predict the standardized values.
+        factors: For each categorical column, the logs of the factors by which the prior's
+            probabilities are multiplied, [components, categories].
     """
 
     columns: dict[ChoiceKey, range]
     fitted: Tensor
-    seen: Tensor
+    parents: Tensor
     shift: Tensor
     scale: Tensor
     shares: Tensor = field(default_factory=lambda: torch.ones(1))
@@ -58,17 +69,20 @@ class RunMixture:
 
     @property
     def widening(self) -> tuple[float, float]:
-        """Returns what a wide draw adds to the log variances, and the probability with which it
-        takes a category evenly. Both shrink with the length, or no wide draw would count."""
+        """The amount that a wide run adds to each log variance, and the probability with which it
+        draws a category uniformly.
+
+        Both shrink as runs get longer. Otherwise no wide run would get any weight.
+        """
         length = max(int(self.fitted.sum()), 1)
         return 2.5 / math.sqrt(length), min(2 / length, 0.5)
 
     def log_ratio(self, table: ChoiceTable) -> Tensor:
-        """Returns the log of each run's density here over its density under the prior."""
+        """Returns the log of the mixture's density over the prior's density, for each run."""
         return self.by_component(table).logsumexp(0)
 
     def by_component(self, table: ChoiceTable) -> Tensor:
-        """Returns `log_ratio` as one term for each component, [components, runs]."""
+        """Returns each component's term of `log_ratio`, with its share, [components, runs]."""
         used, is_count = table.position.isfinite() & self.fitted[:, None], table.of_kind(COUNT)
         wider, even_share = self.widening
         totals = table.values.new_zeros(2, len(self.shares), used.shape[1])
@@ -94,36 +108,51 @@ class RunMixture:
         return mixed + self.shares.log()[:, None] - table.log_prior.where(used, 0).sum(0)
 
     def standardized(self, table: ChoiceTable) -> Tensor:
-        """Returns [3, columns, runs], with zeros where a run lacks an element."""
+        """Returns a table's standardized values, centres and log spreads, [3, columns, runs].
+
+        They are zero where a run lacks an element, and in the columns that aren't fitted.
+        """
         fields = torch.stack([table.values, table.centre, table.log_spread])
         fields = ((fields - self.shift) / self.scale).nan_to_num(0.0, 0.0, 0.0)
         return fields.where(table.position.isfinite() & self.fitted[:, None], 0)
 
     def chunks(self, table: ChoiceTable, components: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields some columns at a time, with their regressions' inputs and targets."""
+        """Yields slices of the columns, each with the inputs and the targets of its regressions.
+
+        The inputs are [columns, runs, inputs], and the targets [columns, runs].
+        """
         values, centre, log_spread = self.standardized(table)
         padded = torch.cat([values, torch.zeros_like(values[:1])])
         positions = torch.cat([table.position, table.position[:1]])
-        step = max(_CHUNK // (components * values.shape[1] * (self.seen.shape[1] + 3)), 1)
+        step = max(_CHUNK // (components * values.shape[1] * (self.parents.shape[1] + 3)), 1)
         for start in range(0, len(values), step):
             own = slice(start, start + step)
-            is_earlier = positions[self.seen[own]] < table.position[own, None]
+            is_earlier = positions[self.parents[own]] < table.position[own, None]
             priors = torch.stack([torch.ones_like(centre[own]), centre[own], log_spread[own]], 1)
-            yield own, torch.cat([priors, padded[self.seen[own]] * is_earlier], 1).mT, values[own]
+            inputs = torch.cat([priors, padded[self.parents[own]] * is_earlier], 1).mT
+            yield own, inputs, values[own]
 
 
 def category_probs(log_prior: Tensor, factors: Tensor, even_share: float) -> Tensor:
-    """Returns the probabilities of ordinary draws and of wide ones, along a new first dimension."""
+    """Returns the probabilities of the categories, [2, ..., categories].
+
+    The first entry is for ordinary runs. The second is for wide runs, which draw uniformly from the
+    possible categories with the probability `even_share`.
+    """
     probs, possible = (log_prior + factors).softmax(-1), log_prior.isfinite().double()
     return torch.stack([probs, probs.lerp(possible / possible.sum(-1, keepdim=True), even_share)])
 
 
 def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixture:
-    """Fits a mixture to weighted runs. Each common structure gets components of its own. It tries
-    several numbers of those, and takes the best by the Bayesian information criterion.
+    """Fits a mixture to weighted runs.
+
+    Each common structure gets components of its own. Several numbers of components are tried, and
+    the Bayesian information criterion picks the best.
 
     Args:
-        guess: How likely each run is to come from each component of an earlier mixture.
+        weights: The runs' weights, which sum to one, [runs].
+        guess: The probability that each run comes from each component of an earlier mixture,
+            [components, runs].
     """
     layout, size = _layout(table, weights), float(1 / weights.square().sum())
     structures = common_structures(table, weights)
@@ -133,7 +162,7 @@ def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixtur
     affordable = min(_MOST_COMPONENTS, _MOST_COLUMNS // len(table.values), max(2 * len(guess), 6))
     count = min(int(size / (7 * (len(table.values) + 2))), affordable)
     if (count := count // len(structures)) > 1:
-        points = layout.standardized(table)[0, :_FIRST].T
+        points = layout.standardized(table)[0, :_FIRST_PARENTS].T
         starts.append(
             torch.cat([_clusters(points, weights * own, count) * own for own in structures])
         )
@@ -141,7 +170,7 @@ def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixtur
     for memberships in starts:
         for _ in range(1 if memberships is structures else _ITERATIONS):
             masses = memberships @ weights
-            memberships = memberships[(masses * size >= _FEWEST) | (masses == masses.max())]
+            memberships = memberships[(masses * size >= _LEAST_SIZE) | (masses == masses.max())]
             mixture = _fit_components(layout, table, weights, memberships)
             terms = mixture.by_component(table).nan_to_num(-1e30, -1e30, -1e30)
             memberships = terms.softmax(0)
@@ -153,8 +182,10 @@ def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixtur
 
 
 def common_structures(table: ChoiceTable, weights: Tensor) -> Tensor:
-    """Divides runs by the columns that they have. The rarest structures share the last group.
-    Returns the runs' memberships, [groups, runs]."""
+    """Groups the runs by the columns that they have, and returns one-hot labels, [groups, runs].
+
+    The rarest structures share the last group.
+    """
     present = table.position.isfinite()
     count = min(_MOST_STRUCTURES, 2 * _MOST_COLUMNS // len(table.values))
     if present.all() or count < 2:
@@ -165,10 +196,10 @@ def common_structures(table: ChoiceTable, weights: Tensor) -> Tensor:
 
 
 def _layout(table: ChoiceTable, weights: Tensor) -> RunMixture:
-    """Returns a mixture with all that its components have in common."""
+    """Returns a mixture with only the fields that its components share, and no regressions yet."""
     count, own = len(table.values), table.position.isfinite() * weights
     own = own / own.sum(1, keepdim=True).clamp(min=1e-300)
-    fitted = (own.square().sum(1) * _FEWEST < 1) & own.any(1)
+    fitted = (own.square().sum(1) * _LEAST_SIZE < 1) & own.any(1)
     fields = torch.stack([table.values, table.centre, table.log_spread]).nan_to_num(0.0, 0.0, 0.0)
     shift = (fields * own).sum(2, keepdim=True)
     scale = ((fields - shift).square() * own).sum(2, keepdim=True).sqrt()
@@ -176,24 +207,34 @@ def _layout(table: ChoiceTable, weights: Tensor) -> RunMixture:
     rounding = torch.stack([1e-12 * shift[0].abs(), 1e-12 * shift[1].abs(), 1e-6 + 0 * shift[2]])
     constant = shift.new_tensor([1, math.inf, math.inf])[:, None, None]
     scale = scale.where(scale > rounding + 1e-100, constant)
-    first, columns = min(_FIRST if count <= _MANY else _FIRST_OF_MANY, count), torch.arange(count)
-    latest = columns[:, None] - torch.arange(1, min(_LATEST, count - first) + 1)
-    seen = torch.cat([columns[:first].expand(count, -1), latest.where(latest >= first, count)], 1)
-    return RunMixture(table.columns, fitted, seen, shift, scale)
+    first = min(_FIRST_PARENTS if count <= _LONG_RUN else _FIRST_PARENTS_IF_LONG, count)
+    columns = torch.arange(count)
+    latest = columns[:, None] - torch.arange(1, min(_LATEST_PARENTS, count - first) + 1)
+    latest = latest.where(latest >= first, count)
+    parents = torch.cat([columns[:first].expand(count, -1), latest], 1)
+    return RunMixture(table.columns, fitted, parents, shift, scale)
 
 
 def _fit_components(
     layout: RunMixture, table: ChoiceTable, weights: Tensor, memberships: Tensor
 ) -> RunMixture:
+    """Returns `layout` with components that are fitted to the runs' weights and memberships.
+
+    `memberships` has the probability that each run belongs to each component, [components, runs].
+    """
     present = table.position.isfinite()
     floors = torch.where(table.of_kind(COUNT)[:, None], 0.05 / layout.scale[0] ** 2, 1e-14)
     floors[table.of_kind(CATEGORY)] = 1
 
     def weights_at(columns: slice) -> Tensor:
-        """A component with too few runs at a column takes those of all components."""
+        """Returns the runs' normalized weights, [components, columns, runs].
+
+        A component with too few runs in a column uses the runs of all components.
+        """
         overall = present[columns] * weights + 1e-30
         own = overall * memberships[:, None] + 1e-30
-        enough = own.sum(2, keepdim=True).square() >= _FEWEST * own.square().sum(2, keepdim=True)
+        squares = own.square().sum(2, keepdim=True)
+        enough = own.sum(2, keepdim=True).square() >= _LEAST_SIZE * squares
         own = own.where(enough & (own.amax(2, keepdim=True) > 1e-20), overall)
         return own / own.sum(2, keepdim=True)
 
@@ -209,7 +250,7 @@ def _fit_components(
         if layout.fitted[column]
     }
     shares = memberships @ weights
-    shares = 0.9 * shares / shares.sum() + 0.1 / len(shares)  # A small mode may yet grow.
+    shares = 0.9 * shares / shares.sum() + 0.1 / len(shares)  # A small mode may grow later.
     gaussians = Gaussians(*(torch.cat(each, 1) for each in zip(*parts)))
     return replace(layout, shares=shares, gaussians=gaussians, factors=factors)
 
@@ -219,7 +260,8 @@ def _fit_factors(log_prior: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     wanted = weights.new_zeros(len(weights), log_prior.shape[1]).index_add(
         1, indices.long(), weights
     )
-    # The categories that no run has get one run's worth, and as much as those that only one has.
+    # A category that no run has must stay possible. As in the Good-Turing estimate, the mass to
+    # spread is the weight of the categories that only one run has, plus the weight of one run.
     is_single = indices.long().bincount(minlength=log_prior.shape[1]) == 1
     unseen = weights.square().sum(1) + wanted[:, is_single].sum(1)
     wanted += unseen[:, None] / log_prior.shape[1]
@@ -231,7 +273,7 @@ def _fit_factors(log_prior: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
 
 
 def _clusters(points: Tensor, weights: Tensor, count: int) -> Tensor:
-    """Divides weighted points by k-means. Returns their memberships, [count, points]."""
+    """Clusters weighted points by k-means, and returns one-hot labels, [count, points]."""
     generator, distances = torch.Generator().manual_seed(0), torch.ones_like(weights)
     centres = points[:0]
     for _ in range(count):
@@ -245,8 +287,11 @@ def _clusters(points: Tensor, weights: Tensor, count: int) -> Tensor:
 
 
 def _log_mass(scores: Tensor, half: Tensor, end: Tensor) -> Tensor:
-    """Returns a standard normal's mass around some scores. The least and the greatest count get
-    all that lies beyond them."""
+    """Returns the log of a standard normal's mass from `scores - half` to `scores + half`.
+
+    Where `end` is -1 or 1, the count is the least or the greatest possible one, and its interval
+    takes in the whole tail on that side.
+    """
     low = (scores - half).where(end >= 0, -math.inf)
     high = (scores + half).where(end <= 0, math.inf)
     mirrored = low + high > 0

@@ -1,7 +1,8 @@
-"""Many small weighted regressions at once, for the mean and the variance of a Gaussian.
+"""Fits many small weighted regressions at once, for the mean and the variance of a Gaussian.
 
-Inputs are [columns, runs, p], where the first of the p is a constant one. Targets are
-[columns, runs], and weights [components, columns, runs], which sum to one over the runs.
+There is one regression for each component of a mixture and each column of a `ChoiceTable`. Inputs
+are [columns, runs, p], and the first of the p inputs is always one. Targets are [columns, runs].
+Weights are [components, columns, runs], and sum to one over the runs.
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ class Gaussians(NamedTuple):
 
 
 def fit_gaussians(inputs: Tensor, targets: Tensor, weights: Tensor, floor: Tensor) -> Gaussians:
-    """Fits by weighted maximum likelihood, and keeps only the inputs that clearly help.
+    """Fits Gaussians by weighted maximum likelihood, and keeps only the inputs that clearly help.
 
     Args:
-        floor: The least variance, [columns, 1].
+        floor: The least variance of each column, [columns, 1].
     """
     sizes = 1 / weights.square().sum(2, keepdim=True)
     counts, gram = weights * sizes, _gram(inputs, weights * sizes)
@@ -48,14 +49,14 @@ def fit_gaussians(inputs: Tensor, targets: Tensor, weights: Tensor, floor: Tenso
     precise = gram / log_variance.exp()[..., None]
     for step in range(2):
         precisions = counts * (-log_variance).exp()
-        mean = _sparse(precise, inputs, targets * precisions)
+        mean = _sparse_ridge(precise, inputs, targets * precisions)
         squares = (targets - _linear(inputs, mean)).square() + floor
         if step:  # A step of Fisher scoring is more exact, once there is a good start.
             working = log_variance + (squares * (-log_variance).exp()).clamp(max=12) - 1
-            slopes = _sparse(gram / 2, inputs, working * counts / 2)
+            slopes = _sparse_ridge(gram / 2, inputs, working * counts / 2)
         else:
             noise = _VARIANCE_OF_LOG_SQUARE
-            slopes = _sparse(gram / noise, inputs, squares.log() * counts / noise)
+            slopes = _sparse_ridge(gram / noise, inputs, squares.log() * counts / noise)
         log_variance = _linear(inputs, slopes)
         centre = _mean(log_variance, weights)
         reach = 4 * _mean((log_variance - centre).square(), weights).sqrt()
@@ -64,22 +65,25 @@ def fit_gaussians(inputs: Tensor, targets: Tensor, weights: Tensor, floor: Tenso
         log_variance = log_variance + shift
         if not step:
             precise = _gram(inputs, counts * (-log_variance).exp())
-    # The residuals of the runs that were fitted are smaller than those of new ones.
+    # Widen the variance, since new runs have larger residuals than the runs that were fitted.
     shift = shift + (2 * ((mean != 0).sum(2, keepdim=True) + 2) / sizes).log1p()
     slopes[..., :1] += shift
     return Gaussians(mean, slopes, torch.cat([centre - reach, centre + reach], 2) + shift)
 
 
-def _sparse(gram: Tensor, inputs: Tensor, weighted_targets: Tensor) -> Tensor:
-    """Solves ridge regressions in which each coefficient has a penalty of its own. The penalties
-    follow MacKay's rule, which drives the coefficients that explain only noise to zero."""
-    pull = (weighted_targets.transpose(0, 1) @ inputs).transpose(0, 1)
+def _sparse_ridge(gram: Tensor, inputs: Tensor, weighted_targets: Tensor) -> Tensor:
+    """Solves ridge regressions, and returns their coefficients, [components, columns, p].
+
+    Each coefficient has a penalty of its own. The penalties follow MacKay's rule for automatic
+    relevance determination, which sets the coefficients that explain only noise to zero.
+    """
+    products = (weighted_targets.transpose(0, 1) @ inputs).transpose(0, 1)
     units = gram.diagonal(dim1=2, dim2=3).clamp(min=1e-200).sqrt()
-    gram, pull = gram / (units[..., None] * units[..., None, :]), pull / units
-    penalties = torch.full_like(pull, 1e-10)
+    gram, products = gram / (units[..., None] * units[..., None, :]), products / units
+    penalties = torch.full_like(products, 1e-10)
     for _ in range(6):
         inverse = torch.linalg.inv_ex(gram + penalties.diag_embed()).inverse
-        found = (inverse @ pull[..., None])[..., 0]
+        found = (inverse @ products[..., None])[..., 0]
         determined = 1 - penalties * inverse.diagonal(dim1=2, dim2=3)
         penalties = (_PRUNING * determined / found.square()).nan_to_num(1e9).clamp(1e-10, 1e9)
         penalties[..., 0] = 1e-10

@@ -1,8 +1,9 @@
 """Refining in rounds: fit a mixture to the weighted runs so far, draw more from it, and repeat.
 
-While the weights are too uneven to fit anything to, they are *tempered*: raised to a power below
-one, so that enough runs count. Each round then moves part of the way to the posterior. Once they
-are even enough, the latest rounds are pooled, until another round no longer helps.
+While the weights are too uneven for a fit, they are *tempered*: raised to a power below one, which
+increases their effective sample size (ESS). Each round then moves part of the way to the posterior.
+Once the weights are even enough, the latest rounds are pooled for each fit, until another round no
+longer helps. The *ESS share* of some runs is their ESS divided by their number.
 """
 
 from __future__ import annotations
@@ -22,28 +23,36 @@ from tracestore.inference.refining.table import read_table
 from tracestore.inference.results.checks import effective_size
 from tracestore.loading.batch.batch import joined, reweighted_rows
 
-#: A round has so many runs for each element, or for each component of the mixture.
+#: A round aims at this many runs for each element of a run, and for each component of the mixture.
 _RUNS_PER_ELEMENT, _RUNS_PER_COMPONENT = 50, 400
-#: Its size lies within these limits, and leaves room for so many rounds in the budget.
-_SMALLEST_ROUND, _LARGEST_ROUND, _FEWEST_ROUNDS = 1000, 6000, 10
-#: A fit takes at most about so many runs.
+#: The limits of the number of runs in a round.
+_SMALLEST_ROUND, _LARGEST_ROUND = 1000, 6000
+#: Rounds are made smaller if the budget would otherwise allow fewer than this many.
+_FEWEST_ROUNDS = 10
+#: A fit uses at most about this many runs.
 _MOST_FITTED = 10_000
-#: A group with less than this share of the typical number of runs has only stray ones.
-_STRAY = 0.15
-#: Weights are tempered until this share of a round's runs counts.
+#: A group of runs is negligible if it has less than this share of the runs of a typical group.
+_NEGLIGIBLE_SHARE = 0.15
+#: Weights are tempered until a round has this ESS share.
 _TEMPERED_SHARE = 0.15
-#: A round joins the pool if this share of its runs counts. The pool holds so many rounds.
-_POOLED_SHARE, _POOLED_ROUNDS = 0.05, 4
-#: Refining is over once this share of the runs counts, or after so many rounds without progress.
-_GOOD_SHARE, _PATIENCE, _PATIENCE_WHILE_TEMPERED = 0.8, 3, 8
+#: An earlier round is pooled with the latest one if it has this ESS share.
+_POOLED_SHARE = 0.05
+#: At most this many earlier rounds are pooled.
+_POOLED_ROUNDS = 4
+#: Refining is over once a round has this ESS share.
+_GOOD_SHARE = 0.8
+#: Refining is also over after this many rounds without progress.
+_PATIENCE, _PATIENCE_WHILE_TEMPERED = 3, 8
 _MOST_ROUNDS = 50
 
 
 class Unrefined(NamedTuple):
-    """The runs of the proposal that is being refined.
+    """The proposal that is being refined.
 
     Attributes:
-        log_ratio: Returns about the log of that proposal's density over the prior's, for any runs.
+        batch: The weighted runs that the proposal gave.
+        log_ratio: Takes any runs, and returns for each an approximation of the log of the
+            proposal's density over the prior's density.
     """
 
     batch: ts.Batch
@@ -54,9 +63,9 @@ class Refiner:
     """Fits mixtures to the posterior of one observation.
 
     Args:
-        draw: Returns so many runs from a mixture, weighted as if they were from the prior. It
-            returns None if the model fails on too many.
-        addresses: The choices that a proposal can decide.
+        draw: Takes a mixture and a number, and returns that many runs from the mixture, weighted as
+            if they came from the prior. It returns None if the model fails too often.
+        addresses: The addresses of the choices that a proposal can draw.
     """
 
     def __init__(
@@ -70,11 +79,14 @@ class Refiner:
         return ratios.nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def refine(self, start: ts.Batch, unrefined: Unrefined, budget: int) -> RunMixture | None:
-        """Returns a mixture near the posterior, or None if there is no choice to fit.
+        """Returns a mixture near the posterior.
+
+        The result is None if there is no choice to fit, or if the model fails too often.
 
         Args:
             start: The weighted runs for the first fit.
-            budget: How many more runs it may make.
+            unrefined: The first proposal, whose runs restore any mode that a fit loses.
+            budget: The most runs that all rounds together may make.
         """
         if (mixture := self._fit(start, None, len(start))) is None:
             return None
@@ -86,30 +98,37 @@ class Refiner:
                     return None
                 logs = batch.log_importance_weights - self.log_ratio(mixture, batch)
                 batch = _with_weights(batch, logs.nan_to_num(-math.inf, -math.inf, -math.inf))
-                pool = [*filter(_is_even, pool[-_POOLED_ROUNDS:]), batch]
+                pool = [*filter(_can_be_pooled, pool[-_POOLED_ROUNDS:]), batch]
                 runs = _pooled(pool)
-                if _is_even(batch):  # The unrefined runs bring back any mode that has been lost.
+                if _can_be_pooled(batch):
                     if old_ratios is None:
                         old_ratios = unrefined.log_ratio(unrefined.batch)
-                    runs = self._with_lost(runs, mixture, unrefined.batch, old_ratios)
+                    runs = self._with_lost_modes(runs, mixture, unrefined.batch, old_ratios)
                 mixture = self._fit(runs, mixture, size) or mixture
                 bar.update(size)
-                bar.set_postfix(effective=f"{_even_share(batch):.0%}", refresh=False)
+                bar.set_postfix(effective=f"{_ess_share(batch):.0%}", refresh=False)
                 if progress.is_over(batch, self._is_tempered):
                     break
         return mixture
 
-    def _with_lost(
+    def _with_lost_modes(
         self, runs: ts.Batch, mixture: RunMixture, unrefined: ts.Batch, old_ratios: Tensor
     ) -> ts.Batch:
-        """Adds those unrefined runs that matter, and that the mixture would hardly ever make."""
+        """Returns `runs` joined with the unrefined runs, to restore modes that the mixture lacks.
+
+        An unrefined run keeps its weight only if that weight matters and the mixture would hardly
+        ever make the run. `old_ratios` is `Unrefined.log_ratio` of the unrefined runs.
+        """
         logs = unrefined.log_importance_weights - math.log(len(unrefined))
         is_lost = self.log_ratio(mixture, unrefined) < old_ratios - math.log(30)
         matters = logs > runs.log_importance_weights.logsumexp(0) - math.log(_MOST_FITTED)
         return joined([runs, _with_weights(unrefined, logs.where(is_lost & matters, -math.inf))])
 
     def _fit(self, runs: ts.Batch, earlier: RunMixture | None, size: int) -> RunMixture | None:
-        """Fits a mixture to runs that were made in rounds of `size`."""
+        """Fits a mixture to runs from rounds of `size` runs, or returns None if it can't.
+
+        The components of the `earlier` mixture are a starting point for the fit.
+        """
         logs = runs.log_importance_weights
         if not len(rows := logs.isfinite().nonzero()[:, 0]):
             return None
@@ -123,7 +142,7 @@ class Refiner:
         structures = common_structures(table, torch.ones_like(logs)).argmax(0)
         groups = memberships.argmax(0) + len(memberships) * structures
         share = _TEMPERED_SHARE * min(size / len(rows), 1)
-        weights, self._is_tempered = _tempered_apart(logs, groups, share)
+        weights, self._is_tempered = _tempered_by_group(logs, groups, share)
         weights = _thinned(weights)
         rows = weights.nonzero()[:, 0]
         table = read_table(reweighted_rows(runs, rows.numpy()), self._addresses)
@@ -133,7 +152,11 @@ class Refiner:
 
 
 class _Progress:
-    """Tempered rounds make progress if their runs fit better, and others if more runs count."""
+    """Decides when refining is over.
+
+    A round makes progress if it has the highest ESS share so far, or the highest median log weight.
+    The median shows progress while the weights are still too uneven for the ESS to rise.
+    """
 
     def __init__(self) -> None:
         self._best_share, self._best_fit, self._waited = 0.0, -math.inf, 0
@@ -141,7 +164,7 @@ class _Progress:
 
     def is_over(self, batch: ts.Batch, is_tempered: bool) -> bool:
         logs, self._rounds = batch.log_importance_weights, self._rounds + 1
-        share, fit = _even_share(batch), float(logs[logs.isfinite()].median())
+        share, fit = _ess_share(batch), float(logs[logs.isfinite()].median())
         improved = share > max(1.05 * self._best_share, _POOLED_SHARE) or fit > self._best_fit + 0.1
         self._best_share, self._best_fit = max(self._best_share, share), max(self._best_fit, fit)
         self._waited = 0 if improved else self._waited + 1
@@ -157,19 +180,21 @@ def _round_size(mixture: RunMixture, budget: int) -> int:
 
 
 def _pooled(rounds: list[ts.Batch]) -> ts.Batch:
-    """Joins some rounds, each weighted by its effective size. The weights sum to the evidence."""
+    """Joins rounds, each weighted by its ESS. The sum of the weights estimates the evidence."""
     logs = [each.log_importance_weights for each in rounds]
     sizes = [effective_size(each) + 1e-9 for each in logs]
     logs = [each + math.log(size / sum(sizes) / len(each)) for each, size in zip(logs, sizes)]
     return _with_weights(joined(rounds), torch.cat(logs))
 
 
-def _tempered_apart(log_weights: Tensor, groups: Tensor, share: float) -> tuple[Tensor, bool]:
-    """Tempers the runs of each group until a share of them counts. Returns normalized weights, and
-    whether any were tempered.
+def _tempered_by_group(log_weights: Tensor, groups: Tensor, share: float) -> tuple[Tensor, bool]:
+    """Tempers the weights of each group of runs until the group has the ESS share `share`.
 
-    A group whose weights are still uneven keeps a fair part of the whole, unless it has only stray
-    runs. Otherwise the first to find its mode would starve those that are still on their way.
+    A group that needs tempering keeps a fair part of the total weight, unless it has very few runs.
+    Otherwise the first group to find its mode would take all the weight from the others.
+
+    Returns:
+        The normalized weights, [runs], and whether any but a negligible group was tempered.
     """
     weights, overall, any_tempered = torch.zeros_like(log_weights), log_weights.softmax(0), False
     counts = groups.bincount()
@@ -180,14 +205,14 @@ def _tempered_apart(log_weights: Tensor, groups: Tensor, share: float) -> tuple[
             weights[own] = overall[own]
             continue
         mass = float(overall[own].sum())
-        if count >= _STRAY * fair * len(groups):
+        if count >= _NEGLIGIBLE_SHARE * fair * len(groups):
             mass, any_tempered = max(mass, fair), True
         weights[own] = _tempered(log_weights[own], max(share * count, min(count / 2, 12))) * mass
     return weights / weights.sum(), any_tempered
 
 
 def _tempered(log_weights: Tensor, size: float) -> Tensor:
-    """Returns normalized weights, raised to the highest power that has this effective size."""
+    """Returns normalized weights, raised to the highest power at which their ESS reaches `size`."""
     log_weights, low, high = log_weights - log_weights.max(), -100.0, 0.0
     for _ in range(20):
         middle = (low + high) / 2
@@ -197,7 +222,7 @@ def _tempered(log_weights: Tensor, size: float) -> Tensor:
 
 
 def _thinned(weights: Tensor) -> Tensor:
-    """Sets most of the small weights to zero, and gives their sum to evenly spaced ones of them."""
+    """Resamples the small weights, so that most become zero and a fit can skip their runs."""
     unit = max(float(weights.square().sum()) / 10, 1 / _MOST_FITTED)
     is_small = weights < unit
     kept = ((weights * is_small).cumsum(0) / unit).floor().diff(prepend=weights.new_zeros(1))
@@ -205,11 +230,11 @@ def _thinned(weights: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _even_share(batch: ts.Batch) -> float:
+def _ess_share(batch: ts.Batch) -> float:
     return effective_size(batch.log_importance_weights) / len(batch)
 
 
-def _is_even(batch: ts.Batch) -> bool:
+def _can_be_pooled(batch: ts.Batch) -> bool:
     logs = batch.log_importance_weights
     return effective_size(logs) >= _POOLED_SHARE * max(int(logs.isfinite().sum()), 1)
 

@@ -1,7 +1,8 @@
 """The choices of some runs as a table, with one column for each element of each address.
 
-A number is held in a *coordinate* in which a Gaussian can describe it: bounds are stretched to
-infinity, and heavy tails are pulled in. A category is held as its index.
+A real number is stored as a *coordinate*: a transformed value that a Gaussian can describe. The
+transformation stretches bounds to infinity, and pulls heavy tails in. A category is stored as its
+index.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ from tracestore.inference.network.priors import COUNT, REAL, Categories, Numbers
 
 
 class ChoiceKey(NamedTuple):
-    """Tells which choices share columns. An address may have several kinds of prior and sizes."""
+    """Identifies the choices that share columns of a table.
+
+    The address isn't enough, since its kind of prior and its size may differ between runs.
+    """
 
     address: str
     kind: str
@@ -34,15 +38,18 @@ class ChoiceKey(NamedTuple):
 
 
 class ChoiceTable(NamedTuple):
-    """The tensors are [columns, runs] and in float64.
+    """The choices of some runs. The tensors are [columns, runs] and in float64.
 
     Attributes:
         columns: The columns of each key, in about the order in which runs make the choices.
-        centre, log_spread: Those of the prior, in the coordinate.
-        position: Orders the elements of a run. It is infinite for those that the run lacks.
-        log_prior: The prior's density of the coordinates, in the first column of each choice.
-        end: For a count, -1 or 1 if it is the least or the greatest possible one.
-        log_probs: For the columns of categories, the prior's, [runs, categories].
+        values: The coordinate of each element.
+        centre, log_spread: The centre and the log spread of each element's prior, as coordinates.
+        position: A number that orders the elements of a run. It is infinite where the run lacks the
+            element.
+        log_prior: Terms whose sum over a choice's columns is the log density of its coordinates
+            under the prior.
+        end: For a count, -1 or 1 if it is the least or the greatest possible one, and otherwise 0.
+        log_probs: For each categorical column, the prior's log probabilities, [runs, categories].
     """
 
     columns: dict[ChoiceKey, range]
@@ -60,8 +67,13 @@ class ChoiceTable(NamedTuple):
         return torch.tensor(kinds, dtype=torch.bool)
 
 
-class _Found(NamedTuple):
-    """The choices of one key: their runs, and the table's fields as [choices, size, ...]."""
+class _KeyedChoices(NamedTuple):
+    """Some choices with one `ChoiceKey`.
+
+    Attributes:
+        rows: The run that each choice belongs to, [choices].
+        fields: The choices' entries for each field of the table, [choices, size, ...].
+    """
 
     rows: Tensor
     fields: list[Tensor]
@@ -70,8 +82,11 @@ class _Found(NamedTuple):
 def read_table(
     batch: ts.Batch, addresses: Container[str], columns: dict[ChoiceKey, range] | None = None
 ) -> ChoiceTable:
-    """Reads the choices at some addresses, into given columns or else into new ones."""
-    found: dict[ChoiceKey, list[_Found]] = {}
+    """Returns a table of a batch's choices at some addresses.
+
+    With `columns`, the table has the columns of an earlier one, and leaves out all other choices.
+    """
+    found: dict[ChoiceKey, list[_KeyedChoices]] = {}
     known = list(batch.by_address())
     for family in batch.by_family(known):
         if family.family is None or not (prior := stored_prior(family, family.values.shape[1:])):
@@ -80,7 +95,7 @@ def read_table(
         numbers, counts = ids.unique(return_counts=True)
         for number, own in zip(numbers.tolist(), ids.argsort(stable=True).split(counts.tolist())):
             if known[number] in addresses:
-                part = _Found(rows[own], [field[own] for field in fields])
+                part = _KeyedChoices(rows[own], [field[own] for field in fields])
                 found.setdefault(ChoiceKey.of(known[number], prior), []).append(part)
     if columns is None:
         keys = sorted(found, key=lambda key: found[key][0].fields[3][:, 0].mean())
@@ -101,8 +116,8 @@ def read_table(
     return ChoiceTable(columns, values, centre, log_spread, position, log_prior, end, log_probs)
 
 
-def describe(prior: Numbers) -> tuple[Tensor, Tensor]:
-    """Returns a prior's centre and the log of its spread in the coordinate, each [n, size]."""
+def centre_and_log_spread(prior: Numbers) -> tuple[Tensor, Tensor]:
+    """Returns the centre and the log spread of a prior's coordinates, each [n, size]."""
     origin, unit, _ = prior.standard
     if _is_bounded(prior) or prior.standard.curve is not None:
         return torch.zeros_like(origin), torch.zeros_like(origin)
@@ -110,7 +125,7 @@ def describe(prior: Numbers) -> tuple[Tensor, Tensor]:
 
 
 def to_elements(prior: Numbers, coordinates: Tensor) -> Tensor:
-    """Returns the elements that some coordinates stand for."""
+    """Converts coordinates back to the elements of a choice with this prior."""
     if _is_bounded(prior):
         assert prior.bounds is not None
         return torch.lerp(*prior.bounds, torch.special.ndtr(coordinates))
@@ -136,7 +151,7 @@ def _fields(family: Any, prior: Prior) -> list[Tensor]:
             log_slope = 0.5 * values.square() + LOG_ROOT_TWO_PI - (high - low).log()
     elif prior.standard.curve is not None:
         values, log_slope = prior.standard(elements), prior.standard.log_slope(elements)
-    centre, log_spread = describe(prior)
+    centre, log_spread = centre_and_log_spread(prior)
     return [values, centre.double(), log_spread.double(), position, log_prior - log_slope, end]
 
 

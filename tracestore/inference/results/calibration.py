@@ -1,4 +1,4 @@
-"""The result of `calibration`: ranks, the verdict on them, a table and a figure."""
+"""The result of `calibration`: the ranks of true values, their tests, a table and a plot."""
 
 from __future__ import annotations
 
@@ -16,17 +16,22 @@ from tracestore.inference.survey.sample import some_of
 
 #: An exact posterior fails with at most this probability, however many choices it has.
 FALSE_ALARMS = 0.01
-#: The table has at most so many rows, and the figure so many panels, in rows of so many.
-_MOST_ROWS, _MOST_PANELS, _PANELS_IN_ROW = 20, 12, 4
+#: The most rows that the printed table has.
+_MOST_ROWS = 20
+#: The most panels that the plot has, in all and side by side.
+_MOST_PANELS, _PANELS_IN_ROW = 12, 4
 _JOINT = "jointly"
 
 
 class RankedVariable(NamedTuple):
-    """One variable of some traces. NaN stands for what a trace or a draw lacks.
+    """The true values of one variable, with their ranks among a network's draws.
+
+    NaN stands for an element that a trace or a draw lacks.
 
     Attributes:
-        ranks, truth: [traces, ...]: the ranks of the true values, from 0 to 1, and those values.
-        draws: [traces, a few, ...].
+        ranks: The rank of each true value, from 0 to 1, [traces, *shape].
+        truth: The true values, [traces, *shape].
+        draws: A few of the draws for each trace, [traces, draws, *shape].
     """
 
     ranks: Tensor
@@ -35,17 +40,30 @@ class RankedVariable(NamedTuple):
 
 
 class Calibration:
-    """Says whether a network's draws are those of the posterior, as far as ranks can show it.
+    """The result of `calibration`, which tests a network on simulations. It prints as a table.
+
+    For each trace of a dataset, the true value of each choice is ranked among the network's draws
+    given the trace's observations. If the draws come from the exact posterior, the ranks are
+    uniform.
+
+    Args:
+        variables: The ranks, true values and draws of each variable, by key.
+        joint: The joint ranks, [traces].
+        features: Numbers that describe each trace's observations, [traces, features]. The ranks are
+            also tested within groups of traces whose features are similar.
 
     Attributes:
-        passed: False if the ranks rule out an exact posterior. An exact one fails at most once in
-            a hundred times.
-        informative: False if the draws are no closer to their own true values than to others, so
-            that the network has learned nothing but the prior.
-        findings: What is wrong, by the label of each number that failed, or under "jointly".
-        ranks: By key, [traces, ...]: the share of the draws below each true value. It is NaN where
-            a trace lacks the choice. A key such as "made(z)" ranks whether a run makes z at all.
-        joint_ranks: [traces]: the share of the draws whose density is above that of the true trace.
+        passed: False if the ranks rule out an exact posterior. An exact posterior fails at most
+            once in a hundred times.
+        informative: False if the draws are no closer to their own trace's true values than to
+            another trace's. The network has then learned nothing but the prior.
+        findings: A short description of each failure, such as "too narrow". Its key is the label of
+            the element that failed, such as "w[3]", or "jointly" for the joint ranks.
+        ranks: For each key, the share of the draws below each true value, [traces, *shape]. It is
+            NaN where a trace lacks the choice. A key such as "made(z)" ranks whether a run makes
+            the choice z at all.
+        joint_ranks: For each trace, the share of the draws whose density is above the density of
+            the true choices, [traces].
     """
 
     def __init__(
@@ -61,7 +79,8 @@ class Calibration:
         )
         self._ranks = torch.cat([own, joint[:, None]], 1)
         p_values = ranks.p_values(self._ranks, ranks.similar_groups(features))
-        # Half of the false alarms go to the joint ranks, and half to all the numbers together.
+        # A Bonferroni correction: the joint ranks get half of the false alarms, and the single
+        # elements share the other half.
         shares = torch.full([len(self._labels)], 0.5 / (len(self._labels) - 1))
         shares[-1] = 0.5
         self._p_values = p_values * len(p_values) / shares
@@ -75,9 +94,18 @@ class Calibration:
         self._like_prior = (by_chance > FALSE_ALARMS) & (self._closer < 0.05)
 
     def coverage(self, key: str | None, level: float) -> Tensor:
-        """Returns, for each element of a choice, how often the central interval that holds `level`
-        of the draws has the true value. With None as the key, it is how often the region of highest
-        density has the whole true trace."""
+        """Returns how often a credible region of the draws contains the true value.
+
+        Args:
+            key: The key of a choice, whose central intervals are tested. With None, the region of
+                highest density of all the choices together is tested.
+            level: The share of the draws that the region holds, from 0 to 1, such as 0.9.
+
+        Returns:
+            The share of the traces whose region contains the true value, among the traces that have
+            the choice. It is close to `level` for an exact posterior. The tensor has the shape of
+            one value of the choice, or no dimensions if `key` is None.
+        """
         if not 0 <= level <= 1:
             raise ValueError(f"level must be from 0 to 1, such as 0.9, not {level!r}")
         if key is None:
@@ -87,10 +115,18 @@ class Calibration:
         return _share(self.ranks[key], (2 * self.ranks[key] - 1).abs() <= level)
 
     def plot(self, keys: str | Iterable[str] | None = None) -> Any:
-        """Returns a matplotlib figure with a panel for each of up to twelve numbers.
+        """Plots the distribution of the ranks, with a panel for each of up to twelve elements.
 
-        A panel shows by how much the distribution of the ranks differs from a uniform one. An exact
-        posterior stays within the grey band 99 times in 100. Of more numbers, the worst are shown.
+        A panel shows the ranks' empirical distribution function minus the uniform one. An exact
+        posterior stays within the grey band 99 times in 100. If there are more than twelve
+        elements, the worst are shown.
+
+        Args:
+            keys: The key of a choice to show, or several keys. By default all choices and the joint
+                ranks are shown.
+
+        Returns:
+            A matplotlib `Figure`.
         """
         columns = self._worst_first()
         if keys is not None:
@@ -141,7 +177,10 @@ class Calibration:
         return "\n".join(lines)
 
     def _finding(self, column: int) -> str:
-        """Prefers a shift or a wrong width, since the other tests react to those too."""
+        """Returns the description of what is wrong with the ranks in one column.
+
+        A shift or a wrong width is reported first, since either can also fail the other tests.
+        """
         p_values, names = self._p_values[:, column], list(ranks.FINDINGS)
         if column == len(self._labels) - 1:  # A true trace of low density has a high rank.
             is_high = self.joint_ranks.nanmean() > 0.5
@@ -150,7 +189,7 @@ class Calibration:
         return names[int(first.argmin())]
 
     def _worst_first(self) -> list[int]:
-        """Returns the joint column, and then the others by their evidence against the network."""
+        """Returns the column of the joint ranks, and then the others by their least p-value."""
         others = self._p_values[:, :-1].amin(0).clamp(max=1).argsort(stable=True).tolist()
         return [len(others), *others]
 
@@ -172,5 +211,5 @@ class Calibration:
 
 
 def _share(own: Tensor, holds: Tensor) -> Tensor:
-    """Returns the share of the traces with a rank for which a condition holds."""
+    """Returns the share of the traces for which `holds` is true, among those with a rank."""
     return holds.sum(0) / (~own.isnan()).sum(0)

@@ -10,11 +10,19 @@ from tracestore.inference.results.checks import Check
 
 
 class UnreliableError(TraceStoreError):
-    """A posterior, one of its figures, or a network's draws have failed a check.
+    """Raised when a posterior, one of its statistics, or a network's draws have failed a check.
+
+    The message gives each failed check, with its measurement, its likely cause and what to try.
+
+    Args:
+        message: The text of the error.
+        result, rows: The values of the attributes below.
 
     Attributes:
-        result: What the call would have returned with `check=False`.
-        rows: For `network.sample` with many observations, the numbers of those that failed.
+        result: What the call would have returned with `check=False`. If a method of a `Posterior`
+            raised the error, it is a copy of the posterior with its checks turned off.
+        rows: For `network.sample` with many observations, the indices of the observations that are
+            unlike the training data. Otherwise it is empty.
     """
 
     def __init__(self, message: str, result: Any, rows: Sequence[int] = ()) -> None:
@@ -26,7 +34,12 @@ class UnreliableError(TraceStoreError):
 
 
 def require(checks: Iterable[Check], result: Callable[[], Any], rows: Sequence[int] = ()) -> None:
-    """Raises an `UnreliableError`, with what `result` returns, if any check has failed."""
+    """Raises an `UnreliableError` if any check has failed.
+
+    Args:
+        result: Makes the error's `result`. It is called only if a check has failed.
+        rows: The indices of the observations that failed.
+    """
     if failed := [str(each) for each in checks if not each.passed]:
         lines = ["the posterior is unreliable.", *failed, "With check=False it is returned anyway."]
         raise UnreliableError("\n".join(lines), result(), rows)

@@ -43,7 +43,7 @@ class Marginals:
         return Marginal(key, values, mask, self._log_weights)
 
     def key_of(self, address: str) -> str:
-        """Returns the name of an address if that tells it from the others, or else the address."""
+        """Returns an address's key: its name if that is unique, and otherwise the address."""
         return self._names.get(address, address)
 
     def select(self, keys: str | Iterable[str] | None) -> list[Marginal]:
@@ -62,7 +62,11 @@ class Marginals:
         return [each for each in found if each.shape.numel() and not each.values.is_complex()]
 
     def _selected(self, key: str) -> list[Marginal]:
-        """Returns a variable with its repeats, or else the series or the element that is meant."""
+        """Returns the variables that a key stands for.
+
+        A variable's key stands for it and its repeats. "x" also stands for the series `x_0`, `x_1`
+        and so on, and "w[3]" for one element of `w`.
+        """
         suffix = r"#\d+" if key in self._groups else r"[_#]?\d+|\[\d+\]"
         pattern = re.compile(f"{re.escape(key)}(?:{suffix})")
         keys = sorted(filter(pattern.fullmatch, self._groups), key=split_address)
@@ -88,20 +92,24 @@ class Marginals:
 
 
 def _loop_names(names: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns `z`, `z#2` and so on for the addresses of a C++ loop, which end in a count, if they
-    all have one name and no others do."""
-    places, spellings = (
-        defaultdict[str | None, set[str]](set),
-        defaultdict[str, set[str | None]](set),
-    )
+    """Returns keys such as `z` and `z#2` for the addresses that a loop in a C++ simulator makes.
+
+    Such addresses differ only in a count at their end. They get these keys if they all have one
+    name, and no other address has it.
+
+    Args:
+        names: The name of each address.
+    """
+    places = defaultdict[str | None, set[str]](set)
+    names_at = defaultdict[str, set[str | None]](set)
     for address, name in names.items():
         place = address.rpartition("__")[0]
         places[name].add(place)
-        spellings[place].add(name)
+        names_at[place].add(name)
     found = {}
     for address, name in names.items():
         place, _, use = address.rpartition("__")
-        is_loop = use.isdigit() and len(places[name]) == len(spellings[place]) == 1
+        is_loop = use.isdigit() and len(places[name]) == len(names_at[place]) == 1
         if name and is_loop and OFFSET.search(place):
             found[address] = address_of(name, int(use))
     return found

@@ -12,18 +12,18 @@ from tracestore.inference.results.marginal import FEW, Marginal, with_repeats
 from tracestore.inference.results.tables import shortened
 from tracestore.interop.optional import require
 
-#: A series with up to so many numbers at each place gets a band for each of them.
+#: A series with up to this many numbers at each index gets a separate band for each of them.
 _MOST_CHANNELS = 4
 _MOST_BANDS = 6
 #: A positive number is drawn as its logarithm if its 99% quantile is this many times its median.
 _LONG_TAIL = 30
-#: Whole numbers get a bar each if they span no more than this.
+#: Whole numbers get a bar each if their range is no wider than this.
 _MOST_BARS = 40
 #: The range of an axis leaves out this share of the weight at either end, and then has a margin.
 _TAIL = 0.002
 #: Contours and bands hold these shares of the posterior.
 _OUTER, _INNER = 0.9, 0.5
-#: The side of a panel and the least width of a figure with bands, in inches.
+#: The side of a panel, and the least width of a figure with bands. Both are in inches.
 _PANEL, _BAND_WIDTH = 1.7, 6.0
 DARK, MEDIUM, LIGHT = "#1f4e79", "#6f9fcb", "#c9dcee"
 
@@ -34,12 +34,16 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def plain_text(label: str) -> str:
-    """Returns a label in which matplotlib sees no formula."""
+    """Returns a label that is shortened, and escaped so that matplotlib sees no formula in it."""
     return shortened(label).replace("$", r"\$")
 
 
 def plot_posterior(marginals: list[Marginal], left_out: int) -> Any:
-    """Returns a matplotlib figure. `left_out` counts the variables that weren't passed."""
+    """Returns a matplotlib figure of some variables.
+
+    `left_out` counts the variables that the caller has dropped, which a note in the figure
+    mentions.
+    """
     numbers, series = list[Marginal](), list[Marginal]()
     for each in with_repeats(marginals):
         each = each._replace(mask=each.mask & each.values.isfinite())
@@ -71,7 +75,7 @@ def plot_posterior(marginals: list[Marginal], left_out: int) -> Any:
 
 
 def _channels(series: Marginal) -> list[Marginal]:
-    """Splits a series into ones of a single number at each place."""
+    """Splits a series of vectors into one series for each element. Wide vectors are flattened."""
     values, mask = (each.reshape(*each.shape[:2], -1) for each in (series.values, series.mask))
     if not 1 < values.shape[2] <= _MOST_CHANNELS:
         places = series.places if values.shape[2] == 1 else None
@@ -83,7 +87,7 @@ def _channels(series: Marginal) -> list[Marginal]:
 
 
 class _Binned:
-    """One number, with the bins that all of its panels share."""
+    """The marginal of a scalar, with the histogram bins that all of its panels share."""
 
     def __init__(self, marginal: Marginal) -> None:
         least, median, high = marginal.quantiles(torch.tensor([0, 0.5, 0.99])).tolist()
@@ -112,14 +116,14 @@ class _Binned:
         self.centres = (self.edges[1:] + self.edges[:-1]) / 2
 
     def smoothing(self, size: float) -> np.ndarray:
-        """Returns a matrix that spreads each bin over its neighbours, for runs that are worth so
-        many draws."""
+        """Returns a Gaussian smoothing matrix, [bins, bins], for an effective sample size."""
         width = max(len(self.centres) / 9 / size ** (1 / 6), 0.7)
         places = np.arange(len(self.centres))
         kernel = np.exp(-0.5 * ((places[:, None] - places) / width) ** 2)
         return np.eye(len(places)) if self.has_bars else kernel / kernel.sum(1, keepdims=True)
 
     def set_up(self, axis: Any, is_labelled: bool) -> None:
+        """Sets the limits, ticks and label of a matplotlib axis that shows this scalar."""
         ticker = require("matplotlib.ticker", "matplotlib", "plots")
         axis.axes.set(**{f"{axis.axis_name}lim": (self.edges[0], self.edges[-1])})
         steps = [1, 2, 5, 10]

@@ -1,4 +1,4 @@
-"""A posterior, as weighted traces."""
+"""The result of `posterior`: weighted runs of a model, and the statistics that follow from them."""
 
 from __future__ import annotations
 
@@ -29,16 +29,17 @@ from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
 
-#: `save` makes objects of so many traces at a time.
+#: `save` builds this many `Trace` objects at a time, which bounds its memory.
 _SAVED_AT_ONCE = 1000
 
 
 class PosteriorData(NamedTuple):
-    """What a result is made from.
+    """The runs and checks from which a `Posterior` is made.
 
     Attributes:
+        runs: The weighted runs, with the handlers' counts and the runs that failed.
         weighted: Whether the weights include a likelihood.
-        checks: Those that need more than the weights.
+        checks: The checks that need more than the weights. `Posterior` adds the other checks.
         unproposed: The addresses whose values are only draws of the prior.
     """
 
@@ -49,24 +50,43 @@ class PosteriorData(NamedTuple):
 
 
 class Posterior:
-    """Weighted runs of a model, as `posterior` returns them.
+    """The posterior of a model given some observations, as n weighted runs. `posterior` returns it.
 
-    A *key* is the address or the name of a choice or tag. Its figures are taken over the runs that
-    have it, and asking for them raises an `UnreliableError` if too few do. The *repeats* of "x" are
-    "x#2", "x#3" and so on, or "x_0", "x_1" and so on.
+    `len(result)` is n. A *key* is the address or the name of a choice or tag. The statistics of a
+    key are taken over the runs that contain it. Asking for them raises an `UnreliableError` if too
+    few runs contain the key, or if its values are only draws of the prior, unless `posterior` was
+    called with `check=False`. The *repeats* of "x" are "x#2", "x#3" and so on, or "x_0", "x_1" and
+    so on.
 
     Attributes:
-        weighted: False for a model without a likelihood. The traces are then the network's draws,
-            with equal weights unless they are corrected for another prior.
-        log_weights: For each trace, not normalized.
-        ess: The effective sample size: how many independent draws the traces are worth.
-        pareto_k: The shape of the weights' tail; NaN if there are too few, or all are alike.
+        weighted: Whether the weights include a likelihood. If they don't, the runs are the
+            network's draws, with equal weights unless they are corrected for another prior.
+        log_weights: The log importance weight of each run, [n]. The weights aren't normalized.
+        ess: The effective sample size: how many independent draws the runs are worth.
+        pareto_k: The shape of a Pareto distribution that is fitted to the largest weights. Above
+            0.7 their tail is heavy. It is NaN if there are too few weights, or if all are equal.
         log_evidence, log_evidence_error: The log density of the observations under the model, and
             its standard error. Both are None if there is no likelihood.
-        checks: A record of each check, with its `name`, `figure`, `limit` and `advice`.
+        checks: A record of each check, with its `name`, `figure`, `limit`, `passed`, `cause` and
+            `advice`.
         reliable: Whether every check has passed.
-        failures: The runs that failed, as in `OfflineDataset.failures`. They count with no weight.
-        fallback_rate: The share of the controlled choices that came from the prior.
+        failures: The runs that failed, as in `OfflineDataset.failures`. They aren't among the n
+            runs, and count with a weight of zero in the evidence.
+        fallback_rate: The share of the controlled choices that were drawn from the prior.
+
+    Example:
+        >>> import torch
+        >>> from torch.distributions import Normal
+        >>> import tracestore as ts
+        >>> from tracestore.inference import posterior
+        >>> def model(n):
+        ...     z = ts.sample("z", Normal(torch.zeros(n), 1.0))
+        ...     ts.observe("y", Normal(z, 1.0))
+        >>> result = posterior(model, None, {"y": 1.0}, 10_000, vectorize=10_000, seed=0)
+        >>> round(result.mean("z").item(), 1), round(result.std("z").item(), 1)
+        (0.5, 0.7)
+        >>> result.quantile("z", [0.05, 0.95]).shape
+        torch.Size([2])
     """
 
     def __init__(
@@ -94,31 +114,62 @@ class Posterior:
 
     @cached_property
     def traces(self) -> list[ts.Trace]:
-        """The runs, with their uncontrolled choices, and the model's `result` if it is data."""
+        """The n runs as `Trace` objects, in the order of `log_weights`.
+
+        Each includes its uncontrolled choices, and the model's `result` if that can be stored.
+        """
         return self._batch.traces
 
     def values(self, key: str) -> tuple[Tensor, Tensor]:
-        """Returns a key's values in the k runs that have it, [k, ...], and their weights, [k],
-        which sum to one."""
+        """Returns the values of a choice or tag in the k runs that contain it, and their weights.
+
+        Args:
+            key: The address or name of a choice or tag that has one shape in all runs.
+
+        Returns:
+            The values, [k, *shape], and the weights, [k], which sum to one.
+        """
         marginal = self._marginal(key)
         has_key = marginal.mask.reshape(len(self), -1).all(1)
         return marginal.values[has_key], self.log_weights[has_key].softmax(0)
 
     def mean(self, key: str) -> Tensor:
-        """Returns the weighted mean of each element of a choice or tag."""
+        """Returns the weighted mean of a choice or tag, over the runs that contain it.
+
+        Args:
+            key: The address or name of a choice or tag that has one shape in all runs.
+
+        Returns:
+            The mean of each element, as a floating-point tensor with the shape of one value.
+        """
         marginal = self._marginal(key)
         return marginal.moments()[0].to(torch.result_type(marginal.values, 1.0))
 
     def std(self, key: str) -> Tensor:
-        """Returns the weighted standard deviation of each element of a choice or tag."""
+        """Returns the weighted standard deviation of a choice or tag, over the runs that have it.
+
+        Args:
+            key: The address or name of a choice or tag that has one shape in all runs.
+
+        Returns:
+            The standard deviation of each element, as a floating-point tensor with the shape of one
+            value.
+        """
         marginal = self._marginal(key)
         return marginal.moments()[1].to(torch.result_type(marginal.values, 1.0))
 
     def quantile(self, key: str, q: float | Sequence[float] | Tensor) -> Tensor:
-        """Returns weighted quantiles of each element of a choice or tag.
+        """Returns weighted quantiles of a choice or tag, over the runs that contain it.
 
-        `q` is a level from 0 to 1, or a list of levels, which adds a first dimension. Nothing is
-        interpolated, so the quantiles of a discrete choice are among its values.
+        Nothing is interpolated, so the quantiles of a discrete choice are among its values.
+
+        Args:
+            key: The address or name of a choice or tag that has one shape in all runs.
+            q: A level from 0 to 1, or a list of levels.
+
+        Returns:
+            The quantile of each element, in the dtype of the values. The tensor has the shape of
+            one value, or [len(q), *shape] for a list of levels.
         """
         levels, marginal = torch.as_tensor(q, dtype=torch.float64), self._marginal(key)
         if levels.ndim > 1 or not levels.numel() or not ((levels >= 0) & (levels <= 1)).all():
@@ -127,7 +178,16 @@ class Posterior:
         return quantiles if levels.ndim else quantiles[0]
 
     def expectation(self, function: Callable[[ts.Trace], Any]) -> Tensor:
-        """Returns the mean of a function of a trace, such as `lambda trace: trace["k"] == 2`."""
+        """Returns the weighted mean of a function of a trace.
+
+        Args:
+            function: Takes a `Trace` and returns a number, a bool or a tensor of a fixed shape. For
+                example, `lambda trace: trace["k"] == 2` gives the probability that k is 2. It is
+                called once for each run whose weight is above zero.
+
+        Returns:
+            A floating-point tensor with the shape of the function's result.
+        """
         rows = self._weights.nonzero()[:, 0]
         values = torch.stack([torch.as_tensor(function(self.traces[r])) for r in rows.tolist()])
         marginal = Marginal(
@@ -136,12 +196,17 @@ class Posterior:
         return marginal.moments()[0].to(torch.result_type(values, 1.0))
 
     def summary(self, keys: str | Iterable[str] | None = None) -> Summary:
-        """Returns a table with the mean, standard deviation, 90% interval, Monte Carlo error and
-        effective size of each number, and the probability that a run has it at all.
+        """Returns a table of statistics, with a row for each element of some choices and tags.
 
         Args:
-            keys: The choices and tags to show, each with its repeats. By default all are shown.
-                The printed table shortens long variables, and `summary["w[3]"]` gives any row.
+            keys: One key or several, each of which is shown with its repeats. By default all
+                controlled choices and tags with real values are shown.
+
+        Returns:
+            A mapping that prints as a table. A row has the mean, the standard deviation, the 90%
+            interval, the Monte Carlo error, the effective sample size, and the probability that a
+            run contains the element. Unreliable statistics are NaN. The printed table shortens long
+            variables, and `summary["w[3]"]` gives any row.
         """
         least = checks.least_size_of_choice(len(self)) if self._check else 0
         return Summary(
@@ -149,11 +214,17 @@ class Posterior:
         )
 
     def plot(self, keys: str | Iterable[str] | None = None) -> Any:
-        """Returns a matplotlib figure of some choices and tags, each with its repeats.
+        """Plots the posterior of some choices and tags.
 
         Up to ten numbers get a corner plot, with contours around 50% and 90% of each pair and with
-        bars for whole numbers. A longer variable gets a band along its index. By default all are
-        shown whose figures are reliable.
+        bars for whole numbers. A longer variable gets a band along its index.
+
+        Args:
+            keys: One key or several, each of which is shown with its repeats. By default all
+                controlled choices and tags are shown whose statistics are reliable.
+
+        Returns:
+            A matplotlib `Figure`.
         """
         marginals = self._marginals.select(keys)
         shown = self._reliable(marginals)
@@ -165,15 +236,19 @@ class Posterior:
     def to_arviz(self) -> Any:
         """Returns the choices and tags as one chain of equally weighted draws, for ArviZ.
 
-        There are as many draws as the runs are worth, so that ArviZ doesn't overstate their
-        precision. More than ten repeats are stacked along a new dimension, and what a draw lacks
-        is NaN. Those whose figures aren't reliable are left out.
+        The number of draws is the effective sample size, so that ArviZ doesn't overstate their
+        precision. More than ten repeats are stacked along a new dimension, and an element that a
+        draw lacks is NaN. Variables whose statistics aren't reliable are left out.
+
+        Returns:
+            The result of `arviz.from_dict`. Each variable of its posterior group has the shape
+            [1, draws, *shape].
         """
         arviz = require("arviz", "arviz", "results for ArviZ")
         rows, draws = self._resampled_rows(max(round(self.ess), 1)), {}
         axes: dict[str, Any] = {"dims": {}, "coords": {}}
         for each in with_repeats(self._reliable(self._marginals.select(None))):
-            key = each.key + "_" * (each.key in ("chain", "draw"))  # Those name ArviZ's dimensions.
+            key = each.key + "_" * (each.key in ("chain", "draw"))  # ArviZ reserves these names.
             draws[key] = (each.values if each.mask[rows].all() else each.with_nan())[
                 None, rows
             ].numpy()
@@ -184,22 +259,48 @@ class Posterior:
         return arviz.from_dict({"posterior": draws}, **axes)
 
     def resample(self, num_traces: int) -> ts.Batch:
-        """Returns equally weighted traces, drawn from these with replacement."""
+        """Draws runs with replacement, in proportion to their weights.
+
+        Args:
+            num_traces: How many runs to draw. Each call draws anew.
+
+        Returns:
+            A batch of equally weighted traces, in which `batch[key]` is [num_traces, *shape].
+        """
         rows = self._resampled_rows(whole_number("num_traces", num_traces))
         return reweighted_rows(self._batch, rows)
 
     def predictive(self, num_traces: int) -> ts.Batch:
-        """Returns new runs of the model, whose choices come from the posterior and whose
-        observations are drawn afresh. Covariates keep their given values."""
+        """Draws from the posterior predictive distribution, by running the model again.
+
+        Each new run takes its choices from a run of the posterior, which is picked by its weight,
+        and draws its observations afresh. Covariates keep their given values.
+
+        Args:
+            num_traces: How many runs to make.
+
+        Returns:
+            A batch of equally weighted traces, in which `batch[key]` is [num_traces, *shape].
+
+        Raises:
+            ValueError: If the posterior has no model that simulates its observations. A pickled
+                copy has no model.
+        """
         choices = self._unproposed.intersection(self._batch.by_address())
         require_reliable(self, map(self._check_source, sorted(choices)))
         seed = int(self._random.integers(2**63))
         return self._predictor.run(self._batch, whole_number("num_traces", num_traces), seed)
 
     def save(self, path: str | os.PathLike[str]) -> ts.OfflineDataset:
-        """Stores the runs in a new folder, and returns that dataset. Its log importance weights
-        are `log_weights`, and its metadata has the log evidence and the failed checks. Variables
-        whose values are only draws of the prior are left out."""
+        """Stores the runs as a dataset, without the variables that are only draws of the prior.
+
+        Args:
+            path: A folder that doesn't exist yet, or is empty.
+
+        Returns:
+            The dataset, whose log importance weights are `log_weights`. Its `metadata["posterior"]`
+            has the log evidence, the effective sample size and the names of the failed checks.
+        """
         if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
             raise FileExistsError(
                 f"{path} exists; the weights of a posterior compare with no others"
@@ -216,13 +317,14 @@ class Posterior:
         return ts.OfflineDataset(os.fspath(path))
 
     def _resampled_rows(self, count: int) -> np.ndarray:
+        """Returns the indices of `count` runs in random order, by systematic resampling."""
         # Evenly spaced points add the least noise, and repeat no trace if the weights are equal.
         weights, points = self._weights.numpy(), (self._random.random() + np.arange(count)) / count
         rows = weights.cumsum().searchsorted(points * weights.sum(), side="right")
         return self._random.permutation(np.minimum(rows, np.flatnonzero(weights)[-1]))
 
     def _marginal(self, key: str) -> Marginal:
-        """Returns a variable of one shape, or raises if its figures can't be trusted."""
+        """Returns the variable with a key. Raises if its shape varies or if it fails a check."""
         marginal = self._marginals[key]
         mask = marginal.mask.reshape(len(self), -1)
         if (mask.any(1) != mask.all(1)).any():
@@ -241,13 +343,14 @@ class Posterior:
         yield self._check_source(key)
 
     def _reliable(self, marginals: list[Marginal]) -> list[Marginal]:
-        """Returns variables without the elements whose figures would be refused."""
+        """Masks out the elements that fail a check, and drops variables that have none left."""
         least = checks.least_size_of_choice(len(self)) * self._check
         own = (m for m in marginals if not (self._check and m.key in self._unproposed))
         masked = (each._replace(mask=each.mask & each.is_reliable(least)) for each in own)
         return [each for each in masked if each.mask.any()]
 
     def _check_source(self, key: str) -> Check:
+        """Returns a check that fails if the values of a key are only draws of the prior."""
         cause = (
             "The network doesn't propose it or all that it depends on, and without a likelihood "
             "nothing corrects that"
@@ -263,7 +366,7 @@ class Posterior:
 
 
 def require_reliable(result: Posterior, records: Iterable[Check]) -> None:
-    """Raises an `UnreliableError` if any of some checks has failed, unless checks are off."""
+    """Raises an `UnreliableError` if a record has failed, unless `result` has its checks off."""
 
     def unchecked() -> Posterior:
         same = copy.copy(result)
@@ -275,6 +378,7 @@ def require_reliable(result: Posterior, records: Iterable[Check]) -> None:
 
 
 def _require_weight(log_weights: Tensor, counts: Counter[str]) -> None:
+    """Raises if any weight is NaN or infinite, or if all the weights are zero."""
     if broken := int((log_weights.isnan() | log_weights.isposinf()).sum()):
         raise ValueError(f"the likelihood is NaN or infinite in {broken:,} of the runs")
     if log_weights.isneginf().all():

@@ -1,9 +1,9 @@
-"""Ranks of true values among posterior draws, and the tests of those ranks.
+"""Ranks of true values among posterior draws, and tests of whether the ranks are uniform.
 
 If the draws come from the exact posterior, each true value is one more such draw. Its rank is then
-uniform, whatever the observations (Talts et al., arXiv 1804.06788). Ties and the gaps between
-ranks are broken at random, so that this holds exactly for any number of draws and for discrete
-values. All tensors here have a column for each number, and NaN where a trace or a draw lacks it.
+uniform, whatever the observations (Talts et al., arXiv 1804.06788). Ties and the gaps between ranks
+are broken at random, so that this holds exactly for any number of draws and for discrete values.
+The tensors here have a column for each element, with NaN where a trace or a draw lacks it.
 """
 
 from __future__ import annotations
@@ -16,12 +16,20 @@ from torch.nn import functional as F
 
 #: The findings that `p_values` tests for. A narrow posterior leaves too many ranks at both ends.
 FINDINGS = "shifted", "too narrow", "too wide", "of another shape", "wrong for some observations"
-#: Observations are grouped by so many principal components, in groups of about so many traces.
-_COMPONENTS, _GROUP_SIZE = 4, 25
+#: Observations are compared by this many principal components.
+_COMPONENTS = 4
+#: A group of similar observations has about this many traces.
+_GROUP_SIZE = 25
 
 
 def rank(truth: Tensor, draws: Tensor, generator: torch.Generator) -> Tensor:
-    """Returns the ranks of [traces, ...] true values among [traces, draws, ...], from 0 to 1."""
+    """Returns the rank of each true value among its draws, from 0 to 1, [traces, ...].
+
+    Args:
+        truth: The true values, [traces, ...].
+        draws: The draws for each trace, [traces, draws, ...].
+        generator: The source of the random numbers that break ties.
+    """
     below, equal = (draws < truth[:, None]).sum(1), (draws == truth[:, None]).sum(1)
     share = torch.rand(truth.shape, generator=generator, dtype=torch.float64)
     ranks = (below + share * (equal + 1)) / ((~draws.isnan()).sum(1) + 1)
@@ -29,23 +37,27 @@ def rank(truth: Tensor, draws: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def similar_groups(features: Tensor) -> Tensor:
-    """Returns a group's number for each row of [traces, p]. Rows that are alike share a group."""
+    """Groups the similar rows of [traces, features], and returns each row's group, [traces]."""
     centred = (features - features.mean(0)).double()
     points = centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:_COMPONENTS].T
     return torch.cdist(points, points[::_GROUP_SIZE]).argmin(1)
 
 
 def p_values(ranks: Tensor, groups: Tensor) -> Tensor:
-    """Returns [FINDINGS, k]: how probable such ranks are for an exact posterior.
+    """Tests whether ranks are uniform, once for each of the `FINDINGS`.
 
     Args:
-        ranks: [traces, k].
-        groups: From `similar_groups`. Ranks that are uniform overall may not be so in each group,
-            as when the draws are only those of the prior.
+        ranks: The ranks of k elements, [traces, k].
+        groups: Each trace's group from `similar_groups`, [traces]. Ranks that are uniform overall
+            may not be uniform in each group, as when the draws come from the prior.
+
+    Returns:
+        The p-value of each test for each element, [len(FINDINGS), k].
     """
     present = ~ranks.isnan()
     count = present.sum(0)
-    # Both scores are standard normals: where the true value lies, and how far out.
+    # For uniform ranks both scores are standard normal. `side` grows with the rank, and `distance`
+    # with the rank's distance from the middle.
     side, distance = (
         torch.special.ndtri(each.clamp(1e-12, 1 - 1e-12)).nan_to_num(0.0)
         for each in (ranks, (2 * ranks - 1).abs())
@@ -65,14 +77,20 @@ def p_values(ranks: Tensor, groups: Tensor) -> Tensor:
 
 
 def closeness(truth: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Compares how far true values are from their own draws and from those of another trace.
+    """Measures how much closer true values are to their own draws than to another trace's draws.
 
-    Distances are between quantiles of the true values, so that no scale or tail dominates. Returns
-    the share by which the own draws are closer, and the p-value of that if they say nothing about
-    the trace. Both have a last entry for all columns together.
+    Distances are taken between quantiles of the true values, so that no scale or tail dominates.
+
+    Args:
+        truth: The true values of k elements, [traces, k].
+        draws: The draws for each trace, [traces, draws, k].
+
+    Returns:
+        The share by which a trace's own draws are closer, [k + 1], and its p-value if the draws say
+        nothing about the trace, [k + 1]. The last entries are for all elements together.
     """
     ordered = truth.T.nan_to_num(math.inf).sort(1).values.contiguous()
-    # In a sorted dataset, the next trace would be no random other one.
+    # Each trace is compared with its neighbour, which in a sorted dataset would be a similar one.
     shuffled = torch.randperm(len(truth), generator=torch.Generator().manual_seed(0))
     both = torch.cat([truth[:, None], draws], 1)[shuffled]
     places = torch.searchsorted(ordered, both.flatten(0, 1).T.contiguous()).T.reshape(both.shape)

@@ -1,4 +1,4 @@
-"""A table of a posterior's figures, with a row for each number."""
+"""A table of a posterior's statistics, with a row for each element of each variable."""
 
 from __future__ import annotations
 
@@ -11,19 +11,24 @@ import torch
 from tracestore.inference.results import tables
 from tracestore.inference.results.marginal import Marginal, by_stem, shown_labels
 
-#: A table of more rows than this shows only the first and last few of each variable.
-_MOST_ROWS, _FIRST_ROWS, _MOST_VARIABLES = 40, 3, 10
+#: A table with more rows than this is shortened when it is printed.
+_MOST_ROWS = 40
+#: A shortened table shows this many rows from the start of each variable, and its last row.
+_FIRST_ROWS = 3
+#: If a shortened table is still too long, it shows only this many variables.
+_MOST_VARIABLES = 10
 _HEADER = "", "mean", "std", "5%", "95%", "MC error", "ESS", "P(made)"
 
 
 class SummaryRow(NamedTuple):
-    """The figures of one number, over the runs that have it.
+    """The statistics of one element of a choice or tag, over the runs that contain it.
 
     Attributes:
+        mean, std: The weighted mean and standard deviation.
         low, high: The 5% and 95% quantiles.
         error: The Monte Carlo error of the mean.
-        ess: The effective size of those runs.
-        probability: The probability that a run has it at all.
+        ess: The effective sample size of the runs that contain the element.
+        probability: The posterior probability that a run contains the element.
     """
 
     mean: float
@@ -36,13 +41,15 @@ class SummaryRow(NamedTuple):
 
 
 class Summary(Mapping[str, SummaryRow]):
-    """Prints as a table, and maps labels such as "z" or "w[3]" to their rows. The only number
-    of a value with the shape [1] is found by its key too.
+    """A mapping from labels such as "z" or "w[3]" to their `SummaryRow`. It prints as a table.
+
+    The only element of a value with the shape [1] is also found under the value's key.
 
     Args:
-        least_size: An element that only some runs have needs this effective size. Its figures are
-            NaN otherwise.
-        from_prior: The keys whose values are only draws of the prior. Their figures are NaN too.
+        marginals: The variables to describe.
+        least_size: The effective sample size that an element needs if only some runs contain it.
+            Below that size, its statistics are NaN.
+        from_prior: The keys whose values are only draws of the prior. Their statistics are NaN.
     """
 
     def __init__(self, marginals: list[Marginal], least_size: float, from_prior: set[str]) -> None:
@@ -96,5 +103,6 @@ class Summary(Mapping[str, SummaryRow]):
         return [self._shown[label], *figures, f"{row.ess:,.0f}", f"{row.probability:.3g}"]
 
     def _left_out(self, labels: list[str]) -> str:
+        """Returns the line that stands for some rows which the printed table leaves out."""
         least = min(self[label].ess for label in labels)
         return f"... {len(labels):,} more, with an ESS of at least {least:,.0f}"

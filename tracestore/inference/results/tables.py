@@ -10,7 +10,10 @@ _WIDEST_LABEL = 40
 
 
 def layout(rows: Sequence[Sequence[str] | str]) -> str:
-    """Returns rows of cells in aligned columns. A row that is one text stands as it is."""
+    """Returns a table as text with aligned columns.
+
+    Each row is a list of cells that begins with a label, or a string, which is printed unchanged.
+    """
     cells = [row if isinstance(row, str) else [shortened(row[0]), *row[1:]] for row in rows]
     columns = zip(*(row for row in cells if not isinstance(row, str)))
     first, *widths = (max(map(len, column)) for column in columns)
@@ -23,12 +26,13 @@ def layout(rows: Sequence[Sequence[str] | str]) -> str:
 
 
 def shortened(label: str) -> str:
+    """Returns a label with its middle replaced by "..." if it is too long for a table."""
     half = _WIDEST_LABEL // 2
     return label if len(label) <= _WIDEST_LABEL else f"{label[: half - 1]}...{label[2 - half :]}"
 
 
 def number(value: float, spread: float) -> str:
-    """Returns a number with the digits that show three of `spread`."""
+    """Formats a value to the decimal place of the third significant digit of `spread`."""
     if not math.isfinite(value):
         return "-" if math.isnan(value) else str(value)
     if not 0 < spread < math.inf:

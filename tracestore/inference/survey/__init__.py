@@ -1,1 +1,5 @@
-"""Looks at a sample of a dataset, and draws up the blueprint of a network for it."""
+"""Inspects a sample of a dataset, and decides the layout of a network for it.
+
+The result is a `Blueprint`. `network/blueprint.py` defines its terms *axis* and *place*, and
+`network/addresses.py` defines *stem* and *counter*.
+"""

@@ -1,4 +1,4 @@
-"""Draws up a blueprint from the surveys of a dataset's observations and choices."""
+"""Makes a network's blueprint from the surveys of a dataset's observations and choices."""
 
 from __future__ import annotations
 
@@ -19,16 +19,26 @@ from tracestore.inference.network.scaling import Scaling, fit_scaling, squash
 from tracestore.inference.survey import dependence
 from tracestore.inference.survey.choices import ChoiceSurvey
 from tracestore.inference.survey.fixed import fixed_order, fixed_priors, script_of
-from tracestore.inference.survey.observations import FEW_REPEATS, Lengths, ObservationSurvey, dense
+from tracestore.inference.survey.observations import (
+    FEW_REPEATS,
+    Lengths,
+    ObservationSurvey,
+    leading_places,
+)
 from tracestore.inference.survey.sample import SampledVariables, counters_of, grouped
 
-#: A training step takes about so many elements and places, and between so many traces. It takes
-#: fewer traces where they would have more than the last number.
-_STEP, _FEWEST_TRACES, _MOST_TRACES, _LARGEST_STEP = 13_000, 16, 256, 50_000
-#: The tests of dependence look at about so many elements of the choices.
+#: A training batch aims at about this many elements of choices and places of observations.
+_BATCH_ELEMENTS = 13_000
+#: The usual limits of the number of traces in a training batch.
+_FEWEST_TRACES, _MOST_TRACES = 16, 256
+#: A batch has even fewer traces if it would otherwise exceed this many elements and places.
+_MOST_BATCH_ELEMENTS = 50_000
+#: The tests of dependence use about this many elements of the choices.
 _LATENTS = 32
-#: So many choices that go with single places get a vector of up to so many numbers.
-_MANY_CHOICES, _LONGEST_VECTOR = 12, 1024
+#: If this many elements of the choices depend on particular places, a vector encoder suits best.
+_MANY_CHOICES = 12
+#: An axis gets a vector encoder only if a trace has at most this many numbers on it.
+_LONGEST_VECTOR = 1024
 
 
 def draw_up(
@@ -38,7 +48,15 @@ def draw_up(
     infer: Collection[str] | None,
     encoders: Mapping[str, nn.Module | str],
 ) -> tuple[Blueprint, dict[int, nn.Module]]:
-    """Returns the blueprint, and the user's modules by the numbers of their observations."""
+    """Decides the layout of a network for a dataset.
+
+    Args:
+        sample: Traces of the dataset, from `draw_sample`.
+        width, infer, encoders: The arguments of `InferenceNetwork` with these names.
+
+    Returns:
+        The blueprint, and the user's encoder modules by the index of their observation in it.
+    """
     choices, observed = (
         SampledVariables(dataset, sample, kind) for kind in ("controlled", "observed")
     )
@@ -54,7 +72,7 @@ def draw_up(
         seen = ObservationSurvey(observed, {**better, **encoders}, lengths, latents)
         made = ChoiceSurvey(choices, seen.axes, infer)
         records = made.choices()
-    made.warn_of_refused()
+    made.warn_of_unsupported()
     length = len(sample.packed().values) / len(sample)
     work = length + sum(each.lengths.mean() for each in seen.axes)
     blueprint = Blueprint(
@@ -79,11 +97,15 @@ def _better_encoders(
     choices: SampledVariables,
     named: Collection[str],
 ) -> dict[str, str]:
-    """Returns the encoders, by address, that the choices show to be better than the first ones.
+    """Returns new encoders, by address, for observations whose encoder doesn't suit the choices.
 
-    A set forgets which place is which. So it can't serve a loop, whose choices may belong to the
-    place before or after. Nor can it serve many choices that each go with certain places, but
-    line up with none. Those are best served by a vector, where that isn't too long.
+    A set encoder ignores the order of the places. So it doesn't suit a loop, whose choices may
+    belong to the place before or after. Nor does it suit many choices that each depend on
+    particular places, but lie on no axis. A vector encoder suits such choices best, unless the
+    vector is too long.
+
+    Args:
+        named: The observations whose encoders the user chose, which are left unchanged.
     """
     unaligned = {split_address(c.address)[0] for c in records if c.axis is None and c.kinds}
     addresses = [address for stem in sorted(unaligned) for address in choices.stems[stem]]
@@ -93,9 +115,9 @@ def _better_encoders(
         if any(each.address in named or each.label in named for each in members):
             continue
         aligned = [each for each in records if each.axis == number]
-        rows, data = dense(sampled.runs)
+        rows, data = leading_places(sampled.series)
         by_place = dependence.depends_on_place(data, latents[rows] - latents[rows].mean(0))
-        skips = any((run.gaps > 1).any() for run in sampled.runs)
+        skips = any((each.gaps > 1).any() for each in sampled.series)
         has_holes = skips and (np.ptp(sampled.lengths) or any(each.places for each in members))
         is_fixed = all(seen.has_fixed_shapes(each) for each in members)
         is_small = is_fixed and data[0].numel() <= _LONGEST_VECTOR and not aligned
@@ -107,12 +129,13 @@ def _better_encoders(
 
 
 def _batch_size(work: float) -> int:
-    size = np.clip(2 ** math.floor(math.log2(_STEP / work)), _FEWEST_TRACES, _MOST_TRACES)
-    return max(int(min(size, _LARGEST_STEP / work)), 1)
+    """Returns the training batch size for traces that have `work` elements and places each."""
+    size = np.clip(2 ** math.floor(math.log2(_BATCH_ELEMENTS / work)), _FEWEST_TRACES, _MOST_TRACES)
+    return max(int(min(size, _MOST_BATCH_ELEMENTS / work)), 1)
 
 
 def _lengths(choices: SampledVariables) -> Lengths:
-    """Counts the rows of the wide choices, and the repeats of those in loops."""
+    """Returns the numbers of rows that long choices have, and the numbers of repeats in loops."""
     found = Lengths(set(), set())
     for addresses in choices.stems.values():
         groups = grouped(addresses, counters_of(addresses, FEW_REPEATS))
@@ -126,8 +149,10 @@ def _lengths(choices: SampledVariables) -> Lengths:
 
 
 def _latents(choices: SampledVariables, addresses: list[str], largest: int) -> Tensor:
-    """Returns the scaled values of some elements of some choices, [traces, k]. Choices with more
-    elements than `largest` are left out."""
+    """Returns a subset of the elements of the choices at some addresses, scaled, [traces, k].
+
+    Choices with more than `largest` elements are left out.
+    """
     columns = [torch.zeros(choices.count, 0, dtype=torch.float64)]
     for address in addresses[:: len(addresses) // _LATENTS + 1]:
         for part in choices.values([address])[:4]:

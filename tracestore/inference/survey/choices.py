@@ -1,4 +1,4 @@
-"""Decides which choices share their weights, and on which axis each one lies."""
+"""Decides which choices share the network's weights, and on which axis each choice lies."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tracestore.inference.network.observations import as_real
 from tracestore.inference.network.priors import CATEGORY, COUNT, REAL, Numbers, Prior
 from tracestore.inference.network.series import SeriesValues
 from tracestore.inference.survey import dependence
-from tracestore.inference.survey.observations import FEW_REPEATS, SampledAxis, dense
+from tracestore.inference.survey.observations import FEW_REPEATS, SampledAxis, leading_places
 from tracestore.inference.survey.sample import (
     SampledVariables,
     common_shape,
@@ -31,18 +31,24 @@ from tracestore.inference.survey.sample import (
 
 logger = logging.getLogger(__name__)
 
-#: Repeats that lie on no axis keep weights of their own if every trace has them and they have at
-#: most so many elements, or else if there are at most so many of them.
-_OWN_ELEMENTS, _OWN_REPEATS = 256, 32
-#: An address that the sample has less often than this borrows the weights of a similar one.
+#: Repeats that lie on no axis get separate weights if every trace has them, and they have at most
+#: this many elements together. A single value with more elements shares weights among its rows.
+_OWN_ELEMENTS = 256
+#: Repeats that only some traces have get separate weights if there are at most this many.
+_OWN_REPEATS = 32
+#: An address that occurs less often than this in the sample uses the weights of a similar address.
 _RARE = 20
 
 
 class Alignment(NamedTuple):
-    """Where some repeats lie. The fields are those of `Choice`, with the stride of one repeat.
+    """Where the repeats of a choice lie on an axis of observations.
 
     Attributes:
-        shared: Whether the repeats are alike enough to share their weights.
+        axis: The index of the axis.
+        stride: How many places lie between one repeat and the next. With None, each repeat lies at
+            the place of the next observation that the run makes.
+        offset: The place of the first repeat.
+        shared: Whether the repeats are similar enough to share their weights.
     """
 
     axis: int
@@ -52,11 +58,13 @@ class Alignment(NamedTuple):
 
 
 class ChoiceSurvey:
-    """Draws up the records of a dataset's choices.
+    """Makes the blueprint's `Choice` records for a dataset.
 
     Args:
-        infer: The addresses or names of the choices to propose, or None for all. In these, `*`
-            stands for any text and `?` for any character.
+        variables: The dataset's controlled choices.
+        axes: The axes of its observations.
+        infer: The addresses or names of the choices to propose, or None for all. In each of them,
+            `*` stands for any text and `?` for any character.
 
     Attributes:
         categories: The most categories that a choice has.
@@ -76,7 +84,7 @@ class ChoiceSurvey:
         for (name, sides), prior in self._priors.items():
             if math.prod(sides) and self._kinds.get(name) is None:
                 self._kinds[name] = None if prior is None else prior.kind
-        self._uses = {address: self._use(address) for address in self._wanted}
+        self._proposable = {address: self._proposable_kinds(address) for address in self._wanted}
         counts = [
             shape[-1]
             for address in self._wanted
@@ -89,22 +97,28 @@ class ChoiceSurvey:
         self.categories = max([2, *counts])
 
     def choices(self) -> tuple[Choice, ...]:
-        """Returns the choices, the commonest first."""
-        if not any(kinds for kinds, _ in self._uses.values()):
+        """Returns the records of the choices, the most frequent first."""
+        if not any(kinds for kinds, _ in self._proposable.values()):
             raise ValueError(f"the network can propose none of the choices {some_of(self._wanted)}")
         found = [each for stem in self._variables.stems.values() for each in self._of_stem(stem)]
         return tuple(choice for _, choice in sorted(found, key=lambda each: -each[0]))
 
-    def warn_of_refused(self) -> None:
+    def warn_of_unsupported(self) -> None:
+        """Logs a warning that names the wanted choices whose priors the network can't handle."""
         forms = self._variables.forms
-        refused = [a for a, (kinds, _) in self._uses.items() if not kinds]
-        if refused := [a for a in refused if any(math.prod(form.shape) for form in forms[a])]:
-            shown = some_of(f"{address} ({forms[address][0].family})" for address in refused)
+        unsupported = [a for a, (kinds, _) in self._proposable.items() if not kinds]
+        unsupported = [a for a in unsupported if any(math.prod(form.shape) for form in forms[a])]
+        if unsupported:
+            shown = some_of(f"{address} ({forms[address][0].family})" for address in unsupported)
             logger.warning("the network can't propose %s, which come from the prior", shown)
 
-    def _use(self, address: str) -> tuple[tuple[str, ...], str | None]:
-        """Returns the kinds of prior that the network can propose at an address, and the kind of
-        its stand-in if it was stored without a prior."""
+    def _proposable_kinds(self, address: str) -> tuple[tuple[str, ...], str | None]:
+        """Returns the kinds of prior that the network can propose for at an address.
+
+        The second result is None, unless the choice was stored without a prior. It is then the kind
+        of the stand-in, a distribution that is fitted to the values and takes the place of the
+        prior.
+        """
         forms = [form for form in self._variables.forms[address] if math.prod(form.shape)]
         if any(not f.family for f in forms) and not any(f.dtype.is_complex for f in forms):
             kind = COUNT if is_whole(forms) else REAL
@@ -113,14 +127,14 @@ class ChoiceSurvey:
         for form in forms:
             if form.family in self._kinds:
                 kinds.add(self._kinds[form.family])
-            elif form.parameters:  # It is too rare for the sample, but it can be read.
+            elif form.parameters:  # The sample lacks this rare family, so allow every kind.
                 kinds.update([REAL, COUNT, CATEGORY])
         return tuple(sorted(filter(None, kinds))), None
 
     def _of_stem(self, addresses: list[str]) -> Iterator[tuple[int, Choice]]:
-        """Yields the choices of one stem, each with how often the sample has it."""
+        """Yields the choices of one stem, each as its count in the sample and its record."""
         variables, follows = self._variables, self._followed_axis(addresses)
-        uses = [self._uses.get(address, ((), None)) for address in addresses]
+        uses = [self._proposable.get(address, ((), None)) for address in addresses]
         alike = len({(bool(kinds), stand_in) for kinds, stand_in in uses}) == 1
         counters = counters_of(addresses, FEW_REPEATS if alike else len(addresses))
         groups = grouped(addresses, counters)
@@ -146,7 +160,7 @@ class ChoiceSurvey:
         kinds = tuple(sorted({kind for own, _ in uses for kind in own}))
         for group, alignment, count in zip(groups, alignments, counts):
             if count >= needed:
-                own, stand_in = self._uses.get(group[0], ((), None))
+                own, stand_in = self._proposable.get(group[0], ((), None))
                 choice = self._choice(group, counters, alignment)
                 yield count, replace(choice, kinds=kinds if alike else own, stand_in=stand_in)
                 if not count and alike and len(shapes) == 1:
@@ -155,11 +169,12 @@ class ChoiceSurvey:
     def _choice(
         self, addresses: list[str], counters: tuple[bool, ...], alignment: Alignment | None
     ) -> Choice:
+        """Returns the record for addresses that share their weights, without its priors yet."""
         forms = [form for address in addresses for form in self._variables.forms[address]]
-        stand_in = self._uses.get(addresses[0], ((), None))[1]
+        stand_in = self._proposable.get(addresses[0], ((), None))[1]
         priors = [None if stand_in else self._priors.get((f.family, f.shape)) for f in forms]
         shape = common_shape(p.inner if p else f.shape for p, f in zip(priors, forms))
-        if not stand_in and not any(priors):  # The sample can't tell its number of elements.
+        if not stand_in and not any(priors):  # Only a prior tells how many elements a value has.
             shape = None if shape != () else shape
         size = None if shape is None or None in shape else math.prod(s or 0 for s in shape)
         axis, stride, offset, shared = alignment or (None, None, 0.0, False)
@@ -178,38 +193,44 @@ class ChoiceSurvey:
         return Choice(addresses[0], counters, (), *described, None, axis, offset, stride, parallel)
 
     def _followed_axis(self, addresses: list[str]) -> int | None:
-        """Returns the axis whose observations are made between these choices, if there is one."""
+        """Returns the axis whose observations alternate with some choices, if there is one."""
         if len(addresses) < 2 or not (parts := self._variables.values(addresses)):
             return None
         order = np.concatenate([part.order for part in parts])
         rows, order = np.concatenate([part.rows for part in parts])[order.argsort()], np.sort(order)
-        made = [np.sort(each.runs[0].order).searchsorted(order) for each in self._axes]
+        made = [np.sort(each.series[0].order).searchsorted(order) for each in self._axes]
         changes = [((np.diff(each) > 0) & (np.diff(rows) == 0)).sum() for each in made]
-        changes = [count * (not each.runs[0].by_number) for count, each in zip(changes, self._axes)]
+        changes = [n * (not each.series[0].by_number) for n, each in zip(changes, self._axes)]
         return int(np.argmax(changes)) if any(changes) else None
 
     def _alignment(
         self, addresses: list[str], counters: tuple[bool, ...], follows: int | None
     ) -> Alignment | None:
-        """Returns where the repeats of a loop or the rows of a wide value lie, if on any axis."""
+        """Returns where a loop's repeats or a long value's rows lie, or None if on no axis.
+
+        `follows` is the result of `_followed_axis`.
+        """
         found = None if follows is None else Alignment(follows, None)
-        if (run := self._run(addresses, counters)) is None:
+        if (series := self._series(addresses, counters)) is None:
             return found
-        if (found := found or self._matching(run)) is None:
+        if (found := found or self._matching(series)) is None:
             return None
-        axis, count = self._axes[found.axis], run.lengths.max()
-        fixed = run.lengths.min() == count and axis.axis.shortest == axis.axis.longest
-        if not fixed or count * run.channels > _OWN_ELEMENTS:
+        axis, count = self._axes[found.axis], series.lengths.max()
+        fixed = series.lengths.min() == count and axis.axis.shortest == axis.axis.longest
+        if not fixed or count * series.channels > _OWN_ELEMENTS:
             return found
         stride = 1 if abs(axis.axis.longest - count) <= 1 else axis.axis.longest / count
-        if not dependence.differ_by_place(*_paired(run, axis, stride)):
+        if not dependence.differ_by_place(*_paired(series, axis, stride)):
             return found
         if found.stride and not any(counters):  # The whole value is then one repeat.
             return Alignment(found.axis, found.stride * int(count), shared=False)
         return found._replace(shared=False)
 
-    def _run(self, addresses: list[str], counters: tuple[bool, ...]) -> SeriesValues | None:
-        """Returns the sample's values with one place for each repeat, or None if they have none."""
+    def _series(self, addresses: list[str], counters: tuple[bool, ...]) -> SeriesValues | None:
+        """Returns a choice's values in the sample as a series, with a place for each repeat or row.
+
+        The result is None if the values form no series, or if the observations have no axis.
+        """
         forms = [form for address in addresses for form in self._variables.forms[address]]
         shape = common_shape(form.shape for form in forms)
         if not self._axes or shape is None or (not shape and not any(counters)):
@@ -221,14 +242,14 @@ class ChoiceSurvey:
         layout = Observation("", "", counters, shape, "", along, False, False)
         parts = self._variables.values(addresses)
         parts = [part._replace(values=as_real(part.values), repeats=part.order) for part in parts]
-        run = SeriesValues(layout, parts, self._variables.count)
-        return run if run.lengths.max() > (FEW_REPEATS if size else 1) else None
+        series = SeriesValues(layout, parts, self._variables.count)
+        return series if series.lengths.max() > (FEW_REPEATS if size else 1) else None
 
-    def _matching(self, run: SeriesValues) -> Alignment | None:
-        """Returns the axis with one place, or a fixed number of places, for each repeat."""
-        present = run.lengths > 0
-        own = run.lengths[present]
-        distances = [abs(each.lengths - run.lengths).sum() for each in self._axes]
+    def _matching(self, series: SeriesValues) -> Alignment | None:
+        """Looks for an axis that has a fixed number of places for each repeat of a choice."""
+        present = series.lengths > 0
+        own = series.lengths[present]
+        distances = [abs(each.lengths - series.lengths).sum() for each in self._axes]
         for number in np.argsort(distances, kind="stable").tolist():
             theirs = self._axes[number].lengths[present]
             stride = 1.0 if (abs(theirs - own) <= 1).all() else float(theirs[0] / own[0])
@@ -236,14 +257,17 @@ class ChoiceSurvey:
                 continue
             # Fixed lengths may agree by chance, and wrongly shared weights can't be trained apart.
             certain = own.min() < own.max() or (stride == 1 and own[0] > _OWN_ELEMENTS)
-            if certain or dependence.line_up(*_paired(run, self._axes[number], stride)):
+            if certain or dependence.are_aligned(*_paired(series, self._axes[number], stride)):
                 return Alignment(number, stride)
         return None
 
 
 def _selected(names: Mapping[str, str], keys: Collection[str]) -> list[str]:
-    """Returns the addresses that some keys stand for, given the name of each address. Brackets in a
-    pattern mean themselves, since the addresses of C++ simulators are full of them."""
+    """Returns the addresses that match some keys or patterns, given the name of each address.
+
+    Brackets in a pattern are matched literally, since the addresses of C++ simulators are full of
+    them.
+    """
     exact = {*names, *names.values()}
     texts = exact.intersection(keys)
     for key in sorted(set(keys) - exact):
@@ -254,9 +278,12 @@ def _selected(names: Mapping[str, str], keys: Collection[str]) -> list[str]:
     return [address for address, name in names.items() if address in texts or name in texts]
 
 
-def _paired(run: SeriesValues, axis: SampledAxis, stride: float) -> tuple[Tensor, Tensor]:
-    """Returns some choices and the observations at their places: [traces, places, channels]."""
-    (rows, choices), (their_rows, data) = dense([run]), dense(axis.runs)
+def _paired(series: SeriesValues, axis: SampledAxis, stride: float) -> tuple[Tensor, Tensor]:
+    """Returns a choice's values and the observations at the same places of an axis.
+
+    Both tensors are [traces, places, channels].
+    """
+    (rows, choices), (their_rows, data) = leading_places([series]), leading_places(axis.series)
     _, own, theirs = np.intersect1d(rows, their_rows, return_indices=True)
     places = torch.arange(choices.shape[1]) * stride
     places = places[places < data.shape[1]].long()

@@ -14,12 +14,12 @@ from tracestore.inference.survey.sample import SampledVariables, unique_names
 from tracestore.trace.distributions.batched import capture_rows
 from tracestore.trace.distributions.codecs import capture_distribution
 
-#: The priors of at most so many addresses are saved, each of at most so many bytes.
+#: The priors of at most this many addresses are saved, each of at most this many bytes.
 _SAVED_PRIORS, _PRIOR_BYTES = 4096, 1 << 20
 
 
 def fixed_order(choices: SampledVariables, sample: ts.Batch) -> list[str]:
-    """Returns the addresses of the choices in their order, or none if traces differ in that."""
+    """Returns the choices' addresses in execution order, or an empty list if traces differ."""
     first, *others = sample.sub_batches
     same = all(each.structure_hash == first.structure_hash for each in others)
     return list(first.addresses) if same and len(first.addresses) == len(choices.forms) else []
@@ -49,7 +49,11 @@ def fixed_priors(
 def script_of(
     blueprint: Blueprint, choices: SampledVariables, observed: SampledVariables
 ) -> tuple[FixedChoice, ...]:
-    """Returns the choices in their order, or none if drawing them needs the model."""
+    """Returns the blueprint's script, a list of choices that can be drawn without the model.
+
+    The script is empty if the traces differ in their choices or priors, since drawing then needs
+    the model.
+    """
     book = AddressBook(blueprint.observations, blueprint.choices)
     for address in blueprint.order:
         learned = blueprint.choices[book[address].choice]
@@ -77,8 +81,11 @@ def script_of(
 def _follows(
     blueprint: Blueprint, choices: SampledVariables, observed: SampledVariables
 ) -> list[list[str]] | None:
-    """Returns the observations just before each choice, where the network goes by them to find a
-    choice's place. The result is None if they differ between traces."""
+    """Returns, for each choice, the addresses of the observations since the previous choice.
+
+    The lists are empty unless the network needs them to find a choice's place on an axis. The
+    result is None if they differ between traces.
+    """
     follows: list[list[str]] = [[] for _ in range(len(blueprint.order) + 1)]
     if any(each.axis is not None and each.stride is None for each in blueprint.choices):
         made = np.sort(np.concatenate([family.order for family in choices.families]))

@@ -1,4 +1,4 @@
-"""Chooses an encoder for each observation, and puts those of equal lengths on one axis."""
+"""Chooses an encoder for each observation, and puts observations of equal lengths on one axis."""
 
 from __future__ import annotations
 
@@ -36,51 +36,64 @@ from tracestore.inference.survey.sample import (
     some_of,
 )
 
-#: Up to so many numbered names are different observations, and up to so many numbers a vector.
-FEW_REPEATS, _SHORT_VECTOR = 8, 32
-#: A value in a loop is one place if it has at most so many numbers.
+#: Up to this many numbered names, such as `x_1` and `x_2`, are separate variables and not a loop.
+FEW_REPEATS = 8
+#: A value of a fixed shape with up to this many numbers gets the vector encoder.
+_SHORT_VECTOR = 32
+#: A value in a loop takes a single place if it has at most this many numbers.
 _WIDEST_PLACE = 256
-#: An image has more numbers than this, and two sides of at least so many that aren't too unequal.
-_SMALLEST_IMAGE, _SHORTEST_SIDE, _MOST_OBLONG = 256, 8, 8
-#: The tests of dependence look at so many traces, or at fewer if they have over so many places.
+#: An image has more numbers than this.
+_SMALLEST_IMAGE = 256
+#: The two longest sides of an image have at least this length, and at most this ratio.
+_SHORTEST_SIDE, _MOST_OBLONG = 8, 8
+#: The tests of dependence use up to this many traces, with about this many places in all at most.
 _TESTED_TRACES, _TESTED_PLACES = 2000, 250_000
-#: Stands for a series or a set, until the test of its axis decides.
+#: A placeholder for the series or set encoder, until a test of the axis decides between them.
 _UNDECIDED = "rows"
 
 
 @dataclass(frozen=True)
 class SampledAxis:
-    """An axis with its values in the sample.
+    """An axis, with the values that its observations have in the sample.
 
     Attributes:
-        runs: The values of each of its observations.
+        series: The values of each observation on the axis.
     """
 
     axis: Axis
-    runs: list[SeriesValues]
+    series: list[SeriesValues]
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.runs[0].lengths
+        """The number of places in each trace of the sample."""
+        return self.series[0].lengths
 
 
 class Lengths(NamedTuple):
-    """The numbers of repeats that choices have, which an axis may match, and those of them that are
-    the same in every trace."""
+    """The numbers of repeats or rows that the choices have, which an axis may match.
+
+    Attributes:
+        all: Every such number.
+        fixed: The numbers of the choices that have the same length in every trace.
+    """
 
     all: set[int]
     fixed: set[int]
 
 
 class ObservationSurvey:
-    """Draws up the records of a dataset's observations and their axes.
+    """Makes the blueprint's `Observation` and `Axis` records for a dataset.
 
     Args:
-        encoders: The user's modules and names of encoders, by address or name.
-        latents: [traces, k]: the scaled values of a few choices that aren't repeated.
+        variables: The dataset's observations.
+        encoders: The user's encoders by address or name. Each is a module or a built-in's name.
+        lengths: The lengths of the dataset's choices.
+        latents: The scaled values of a few choices that aren't repeated, [traces, k].
 
     Attributes:
-        modules: The user's modules, by the numbers of their observations.
+        observations, axes: The records.
+        names: The address of each observation that has a unique name other than its address.
+        modules: The user's modules, by the index of their observation.
     """
 
     def __init__(
@@ -108,7 +121,10 @@ class ObservationSurvey:
         self.modules = {n: self._chosen[o.address] for n, o in enumerate(found) if o.encoder == OWN}
 
     def masks(self) -> dict[str, list[bool]]:
-        """Returns the elements that a Pyro model masks in every trace, where there are any."""
+        """Returns, by address, a flag for each element that a Pyro model masks in every trace.
+
+        Observations without such elements are left out.
+        """
         masks = {}
         for family in self._variables.families:
             if not (counted := family.mask).all():
@@ -127,6 +143,7 @@ class ObservationSurvey:
         return None not in (self._shape(self._members[found.address]) or ())
 
     def _by_address(self, encoders: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks the user's encoders, and returns them by the address of their observation."""
         chosen, forms = {}, self._variables.forms
         for key, encoder in encoders.items():
             if not isinstance(encoder, nn.Module) and encoder not in (SERIES, SET, IMAGE, VECTOR):
@@ -142,7 +159,7 @@ class ObservationSurvey:
         return chosen
 
     def _of_stem(self, addresses: list[str]) -> Iterator[Observation]:
-        """Yields the observations of one stem. Its repeats become one, where that suits them."""
+        """Yields the records for one stem's addresses. The repeats of a loop share a record."""
         modules = [a for a in addresses if isinstance(self._chosen.get(a), nn.Module)]
         yield from map(self._single, modules)
         if not (addresses := [each for each in addresses if each not in modules]):
@@ -155,6 +172,7 @@ class ObservationSurvey:
             yield from [loop] if loop else map(self._single, group)
 
     def _loop(self, addresses: list[str], counters: tuple[bool, ...]) -> Observation | None:
+        """Returns one record for the repeats of a loop, or None if each needs its own."""
         chosen = next((self._chosen[a] for a in addresses if a in self._chosen), None)
         if chosen in (VECTOR, IMAGE):
             self._chosen.update(dict.fromkeys(addresses, chosen))
@@ -164,7 +182,7 @@ class ObservationSurvey:
         found = self._record(addresses, counters, shape, chosen or _UNDECIDED)
         found = replace(found, order=self._execution_order(addresses))
         if None in shape or math.prod(s or 0 for s in shape) > _WIDEST_PLACE:
-            found = self._along(found, self._side(shape))
+            found = self._along(found, self._place_dimension(shape))
         fixed = self._variables.occurrences(addresses) == len(addresses) * self._variables.count
         span = repeat_of(addresses[-1], found) if not found.order else len(addresses)
         if (
@@ -173,14 +191,18 @@ class ObservationSurvey:
             and span == len(addresses)
             and span in self._lengths.fixed
         ):
-            skips = (self._run(found).gaps > 1).any()
+            skips = (self._series(found).gaps > 1).any()
             found = replace(found, places=len(addresses)) if skips else found
         if chosen or not fixed or None in shape or len(addresses) in self._lengths.all:
             return found
-        return None if dependence.differ_in_scale(dense([self._run(found)])[1]) else found
+        _, data = leading_places([self._series(found)])
+        return None if dependence.differ_in_scale(data) else found
 
     def _execution_order(self, addresses: list[str]) -> tuple[str, ...]:
-        """Returns the repeats in the order in which runs make them, unless their numbers say it."""
+        """Returns the addresses of a loop in execution order.
+
+        The result is empty if runs make them in the order of their numbers.
+        """
         parts = [(n, p) for n, a in enumerate(addresses) for p in self._variables.values([a])]
         if not parts:
             return ()
@@ -195,13 +217,14 @@ class ObservationSurvey:
         return tuple(addresses[n] for n in means.argsort(kind="stable"))
 
     def _single(self, address: str) -> Observation:
+        """Returns the record of an observation that isn't part of a loop."""
         label, chosen = self._labels.get(address, address), self._chosen.get(address)
         if (shape := self._shape([address])) is None:
             raise ValueError(f"the observation {label!r} differs in its number of dimensions")
         found = self._record([address], (), shape, OWN)
         if isinstance(chosen, nn.Module):
             return found
-        encoder = chosen or self._automatic(found)
+        encoder = chosen or self._default_encoder(found)
         needs = {VECTOR: None not in shape, IMAGE: len(shape) > 1}.get(encoder, bool(shape))
         if not needs:
             shown = [side or "varying" for side in shape]
@@ -210,13 +233,16 @@ class ObservationSurvey:
             )
         found = replace(found, encoder=encoder)
         if encoder == VECTOR and len(shape) == 1 and (shape[0] or 0) <= _SHORT_VECTOR:
-            rows, data = dense([self._run(self._along(found, 0))])
+            rows, data = leading_places([self._series(self._along(found, 0))])
             return replace(
                 found, also_sorted=not dependence.order_matters(data, self._latents[rows])
             )
-        return found if encoder in (VECTOR, IMAGE) else self._along(found, self._side(shape))
+        if encoder in (VECTOR, IMAGE):
+            return found
+        return self._along(found, self._place_dimension(shape))
 
-    def _automatic(self, found: Observation) -> str:
+    def _default_encoder(self, found: Observation) -> str:
+        """Returns the name of the built-in encoder that suits an observation."""
         shape, forms = found.shape, self._variables.forms[found.address]
         sides = sorted(np.median([form.shape for form in forms], 0).tolist(), reverse=True)
         is_grid = (
@@ -229,16 +255,17 @@ class ObservationSurvey:
         if math.prod(side or 0 for side in shape) <= _SHORT_VECTOR:
             return VECTOR
         lengths = self._lengths.all
-        if shape[0] in lengths or (shape[self._side(shape)] in lengths and not is_grid):
+        if shape[0] in lengths or (shape[self._place_dimension(shape)] in lengths and not is_grid):
             return _UNDECIDED
         if is_grid and len(shape) > 2:
             return IMAGE
-        rows, data = dense([self._run(self._along(found, self._side(shape)))])
+        as_series = self._along(found, self._place_dimension(shape))
+        rows, data = leading_places([self._series(as_series)])
         if is_grid:
             return IMAGE if dependence.order_matters(data, self._latents[rows]) else _UNDECIDED
         return VECTOR if dependence.differ_in_scale(data) else _UNDECIDED
 
-    def _side(self, shape: Shape) -> int:
+    def _place_dimension(self, shape: Shape) -> int:
         """Returns the dimension that holds a value's places, or -1 if each number is a place."""
         if None in shape:
             return shape.index(None) if shape.count(None) == 1 else -1
@@ -249,6 +276,7 @@ class ObservationSurvey:
         return matching[0] if matching else 0 if first else shape.index(longest)
 
     def _along(self, found: Observation, side: int) -> Observation:
+        """Returns a copy of a record whose places lie along the dimension `side`."""
         shape = tuple(None if side in (d, -1) else each for d, each in enumerate(found.shape))
         return replace(found, along=side, shape=shape)
 
@@ -268,50 +296,63 @@ class ObservationSurvey:
         label = self._labels.get(first, first)
         return Observation(first, label, counters, shape, encoder, None, required, integer)
 
-    def _run(self, found: Observation) -> SeriesValues:
+    def _series(self, found: Observation) -> SeriesValues:
+        """Returns an observation's values in the sample as a series of places."""
         members = self._members[found.address]
         parts = self._variables.values(members, partial(repeat_of, record=found))
         parts = [part._replace(values=as_real(part.values)) for part in parts]
         return SeriesValues(found, parts, self._variables.count)
 
     def _axes(self, observations: list[Observation]) -> list[SampledAxis]:
+        """Puts the series and sets that have equal lengths in every trace on one axis each."""
         alike: dict[tuple[bytes, bool], list[tuple[int, SeriesValues]]] = {}
         numbers = [n for n, o in enumerate(observations) if o.encoder in (SERIES, SET, _UNDECIDED)]
-        # A loop leads its axis, since its statements tell how far a run has come.
+        # A loop comes first on its axis, since its statements show how far a run has come.
         for number in sorted(numbers, key=lambda n: not observations[n].counters):
-            run = self._run(observations[number])
-            key = run.lengths.tobytes(), observations[number].encoder == SET
-            alike.setdefault(key, []).append((number, run))
+            values = self._series(observations[number])
+            key = values.lengths.tobytes(), observations[number].encoder == SET
+            alike.setdefault(key, []).append((number, values))
         axes = []
         for (lengths, is_set), members in list(alike.items()):
-            if not is_set and (lengths, True) in alike:  # What is undecided joins a set beside it.
+            # An observation whose encoder is undecided joins a set of the same length.
+            if not is_set and (lengths, True) in alike:
                 alike[lengths, True] += [m for m in members if observations[m[0]].encoder != SERIES]
                 members[:] = [m for m in members if observations[m[0]].encoder == SERIES]
         for (_, is_set), members in alike.items():
             if members:
-                own, runs = map(list, zip(*members))
+                own, series = map(list, zip(*members))
                 named = any(observations[number].encoder == SERIES for number in own)
-                ordered = not is_set and (named or self._order_matters(runs))
-                lengths = runs[0].lengths[runs[0].lengths > 0]
+                ordered = not is_set and (named or self._order_matters(series))
+                lengths = series[0].lengths[series[0].lengths > 0]
                 shortest, longest = int(lengths.min(initial=1 << 62)), int(lengths.max(initial=1))
                 axis = Axis(tuple(own), ordered, min(shortest, longest), longest)
-                axes.append(SampledAxis(axis, runs))
+                axes.append(SampledAxis(axis, series))
         return axes
 
-    def _order_matters(self, runs: list[SeriesValues]) -> bool:
-        """Where lengths differ, the longest traces are tested too, if there are enough of them."""
-        tested = [dense(runs)]
-        if np.ptp(runs[0].lengths) and len(runs[0].lengths) >= 500:
-            tested.append(dense(runs, 0.9))
+    def _order_matters(self, series: list[SeriesValues]) -> bool:
+        """Returns whether the order of the places on an axis matters.
+
+        If the lengths vary and the sample is large, the longest traces get a test of their own too.
+        """
+        tested = [leading_places(series)]
+        if np.ptp(series[0].lengths) and len(series[0].lengths) >= 500:
+            tested.append(leading_places(series, 0.9))
         return any(dependence.order_matters(data, self._latents[rows]) for rows, data in tested)
 
 
-def dense(runs: list[SeriesValues], level: float = 0.5) -> tuple[np.ndarray, Tensor]:
-    """Returns the rows of some traces whose lengths are above a quantile, and as many of their
-    first places as they all have, scaled: [traces, places, channels]."""
-    lengths = runs[0].lengths
+def leading_places(series: list[SeriesValues], level: float = 0.5) -> tuple[np.ndarray, Tensor]:
+    """Cuts series of varying lengths to one length, so that they stack.
+
+    The length is the quantile `level` of their lengths. Shorter traces are left out, and so are any
+    beyond the number that the tests of dependence need.
+
+    Returns:
+        The indices of the traces that were used, and their scaled first places,
+        [traces, places, channels].
+    """
+    lengths = series[0].lengths
     count = int(np.quantile(lengths[lengths > 0], level)) if lengths.any() else 1
     rows, starts = np.flatnonzero(lengths >= count), lengths.cumsum() - lengths
     rows = rows[: int(np.clip(_TESTED_PLACES / count, 100, _TESTED_TRACES))]
-    data = packed(runs, lengths)[starts[rows, None] + np.arange(count)]
+    data = packed(series, lengths)[starts[rows, None] + np.arange(count)]
     return rows, apply_scaling(data, fit_scaling(data.flatten(0, 1)))

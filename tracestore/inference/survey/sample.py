@@ -13,10 +13,12 @@ import tracestore as ts
 from tracestore.inference.network.addresses import split_address, without_counters
 from tracestore.inference.network.series import Values
 
-#: A sample has about this many observed numbers, and between so many traces.
-_NUMBERS, _FEWEST_TRACES, _MOST_TRACES = 4_000_000, 48, 20_000
-#: The memory that an element of a choice and a pixel need, against another observed number.
-_ELEMENT, _PIXEL = 14, 1 / 6
+#: A sample takes about as much memory as this many observed numbers.
+_NUMBERS = 4_000_000
+#: The limits of the number of traces in a sample.
+_FEWEST_TRACES, _MOST_TRACES = 48, 20_000
+#: The memory that an element of a choice and a pixel need, relative to any other observed number.
+_ELEMENT_COST, _PIXEL_COST = 14, 1 / 6
 
 
 def draw_sample(dataset: ts.OfflineDataset) -> ts.Batch:
@@ -30,22 +32,28 @@ def draw_sample(dataset: ts.OfflineDataset) -> ts.Batch:
 
 
 def sample_size(pilot: ts.Batch) -> int:
-    """Returns how many traces like these a sample should have."""
-    numbers: float = _ELEMENT * len(pilot.packed().values)
+    """Returns how many traces a sample should have, given a small batch of typical ones."""
+    numbers: float = _ELEMENT_COST * len(pilot.packed().values)
     for family in pilot.by_family(kind="observed"):
         values = family.values
         is_grid = sum(side >= 16 for side in values.shape[1:]) > 1
-        numbers += values.numel() * (_PIXEL if is_grid else 1)
+        numbers += values.numel() * (_PIXEL_COST if is_grid else 1)
     return int(np.clip(_NUMBERS * len(pilot) / max(numbers, 1), _FEWEST_TRACES, _MOST_TRACES))
 
 
 class SampledVariables:
     """The choices or the observations of a dataset, with their values in a sample of it.
 
+    Args:
+        kind: "controlled" for the choices, or "observed" for the observations.
+
     Attributes:
-        forms: By address, the `Address` record of each form that it has in the dataset.
-        families: The sample's groups from `by_family`.
-        stems: The addresses by stem, in the order of their numbers.
+        count: The number of traces in the sample.
+        forms: For each address, an `Address` record for each combination of family, dtype and shape
+            that it has in the dataset.
+        stems: The addresses that have each stem, in the order of their numbers.
+        names: The address that each address id stands for.
+        families: The sample's groups from `Batch.by_family`.
     """
 
     def __init__(self, dataset: ts.OfflineDataset, sample: ts.Batch, kind: str) -> None:
@@ -70,6 +78,7 @@ class SampledVariables:
                 self._found[self.names[ids[start]]].append(part)
 
     def occurrences(self, addresses: Iterable[str]) -> int:
+        """Returns how many values the sample has at some addresses."""
         return sum(len(part.rows) for address in addresses for part in self._found[address])
 
     def values(
@@ -92,13 +101,16 @@ class SampledVariables:
 
 
 def counters_of(addresses: Sequence[str], most: int) -> tuple[bool, ...]:
-    """Returns which numbers in the addresses of one stem take more than `most` values."""
+    """Returns, for each number in the addresses of one stem, whether it counts repeats.
+
+    A number counts repeats if it takes more than `most` different values.
+    """
     numbers = zip(*(split_address(address)[1] for address in addresses))
     return tuple(len(set(each)) > most for each in numbers)
 
 
 def grouped(addresses: Sequence[str], counters: Sequence[bool]) -> list[list[str]]:
-    """Returns the addresses of one stem in groups that differ only in their counters."""
+    """Divides the addresses of one stem into groups that differ only in their counters."""
     groups = defaultdict(list)
     for address in addresses:
         groups[without_counters(address, counters)].append(address)
@@ -106,8 +118,10 @@ def grouped(addresses: Sequence[str], counters: Sequence[bool]) -> list[list[str
 
 
 def common_shape(shapes: Iterable[Sequence[int]]) -> tuple[int | None, ...] | None:
-    """Returns the sides that some shapes share, with None for the others. The result is None if
-    they differ in their number of dimensions."""
+    """Returns the shape that some shapes have in common, with None for each side that differs.
+
+    The result is None if the shapes differ in their number of dimensions.
+    """
     distinct = set(map(tuple, shapes))
     if len(set(map(len, distinct))) != 1:
         return None
@@ -115,15 +129,17 @@ def common_shape(shapes: Iterable[Sequence[int]]) -> tuple[int | None, ...] | No
 
 
 def is_whole(forms: Iterable[Any]) -> bool:
+    """Returns whether all of some `Address` records have an integer or boolean dtype."""
     return not any(form.dtype.is_floating_point or form.dtype.is_complex for form in forms)
 
 
 def unique_names(names: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns those of some names, by address, that no other address has."""
+    """Filters a mapping from addresses to names, and keeps the names that only one address has."""
     uses = Counter(names.values())
     return {address: name for address, name in names.items() if name and uses[name] == 1}
 
 
 def some_of(names: Iterable[str] | Mapping[str, Any]) -> str:
+    """Returns the first few of some names as a quoted list, for a message."""
     shown = list(names)
     return ", ".join(map(repr, shown[:6])) + (", ..." if len(shown) > 6 else "")

@@ -12,12 +12,12 @@ from tracestore.inference.training.schedule import AVERAGED_SHARE
 
 
 class AveragedWeights:
-    """An exponential moving average whose horizon grows with the run.
+    """An exponential moving average of a network's weights, whose horizon grows with the run.
 
-    A BatchNorm's running statistics are averaged too, so that they stay those of the weights.
+    A BatchNorm's running statistics are averaged too, so that they match the averaged weights.
 
     Attributes:
-        tensors: The averages.
+        tensors: The average of each trainable parameter, and then of each running statistic.
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -29,7 +29,7 @@ class AveragedWeights:
         self.tensors = [each.clone() for each in self._live]
 
     def update(self, steps: int) -> None:
-        """Takes in the network's weights as they are after so many steps."""
+        """Adds the network's current weights to the average. `steps` counts the steps so far."""
         torch._foreach_lerp_(self.tensors, self._live, 1 / max(AVERAGED_SHARE * steps, 1))
 
     def load(self, tensors: Sequence[Tensor]) -> None:
@@ -37,7 +37,7 @@ class AveragedWeights:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Puts the averages into the network for a while."""
+        """Gives the network the averaged weights within a `with` block, and then its own again."""
         own = [each.clone() for each in self._live]
         try:
             _copy(self.tensors, self._live)

@@ -1,7 +1,7 @@
-"""Lets the BatchNorm layers of a user's encoder take a single trace.
+"""Lets the BatchNorm layers of a user's encoder take a batch of a single trace.
 
-They meet one in the last batch of an epoch, after a stream's `select`, and where only one trace of
-a batch has their observation.
+Such a batch can occur at the end of an epoch, after a stream's `select`, and where only one trace
+of a batch has the encoder's observation.
 """
 
 from __future__ import annotations

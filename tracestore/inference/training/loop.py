@@ -1,4 +1,4 @@
-"""`train`, which sets up a run from its arguments and completes it."""
+"""The function `train`, which sets up a training run from its arguments and completes it."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ from tracestore.inference.training.batch_norm import allowing_single_traces
 from tracestore.inference.training.run import Losses, Settings, TrainingRun
 from tracestore.inference.training.schedule import LEARNING_RATE
 from tracestore.inference.training.scheduled_run import ScheduledRun
-from tracestore.inference.training.traces import divide, mixing_loader_for, refit
+from tracestore.inference.training.traces import mixing_loader_for, refit, split_off_validation
 from tracestore.inference.training.validation import Validation
 from tracestore.inference.v1 import resuming
 from tracestore.loading.sample import Traces, count_traces
 
 logger = logging.getLogger(__name__)
 
-#: Without `num_traces`, a dataset that is too small to hold any out is gone through so often.
+#: The length of a run without `num_traces` whose dataset is too small to hold any traces out.
 _EPOCHS_WITHOUT_VALIDATION = 20
 
 
@@ -44,23 +44,39 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     device: torch.device | str | int | None = None,
 ) -> list[Losses]:
-    """Trains a network, and returns the losses at each evaluation.
+    """Trains a network in place, and returns the history of its losses.
 
-    The network ends with the weights that did best on the validation traces.
+    The network ends with the weights that had the lowest validation loss. Under torchrun, every
+    rank makes the same call, and the ranks share out the traces.
 
     Args:
-        dataset: A dataset, a part of one, an online dataset or a stream.
-        num_traces: How many to train on, on all ranks together, in as many epochs as that takes.
-            By default training stops when the validation loss no longer improves.
-        validation: By default a stable part of `dataset` is held out. A dataset of your own must
-            share no trace with `dataset`, and at most 8,192 of its traces are used. With False
-            nothing is held out, and `num_traces` is required.
-        batch_size: For each rank. By default a stream's own, or else one that suits the length of
-            the traces.
-        learning_rate: The largest. It is cut whenever the validation loss stalls.
-        seed: Decides the order of the batches.
-        checkpoint: A file that is written as training goes. If it exists, the run goes on from it.
-        device: By default, the one that the network is on. Under torchrun, "cuda" is the rank's.
+        network: The network to train. A trained one goes on from its current weights.
+        dataset: The traces to train on: a dataset, a part of one, an online dataset or a stream.
+        num_traces: How many traces to train on, on all ranks together, in as many epochs as that
+            takes. By default training stops when the validation loss no longer improves.
+        validation: The traces to validate on. By default a stable part of `dataset` is held out. A
+            dataset of your own must share no trace with `dataset`, and at most 8,192 of its traces
+            are used. With False nothing is held out, and `num_traces` is required.
+        batch_size: The number of traces in a batch of one rank. By default it is a stream's own
+            batch size, or else one that suits the length of the traces.
+        learning_rate: The peak learning rate, 0.005 by default. The rate is halved whenever the
+            validation loss stalls.
+        seed: The seed for the order of the batches, and for dropout in your own encoders.
+        checkpoint: The path of a file that is written during training. If the file exists, the run
+            resumes from it.
+        device: The device to train on. By default it is the one that the network is on. Under
+            torchrun, "cuda" means the GPU of the local rank.
+
+    Returns:
+        A record for each evaluation, in order. Its `num_traces` counts the traces trained on so
+        far, `training` and `validation` are the mean losses, and `left_out` counts the traces that
+        were skipped for a NaN or an infinity. `validation` is None if nothing is held out.
+
+    Raises:
+        ValueError: If the validation set shares traces with `dataset`, or if the checkpoint belongs
+            to another run.
+        TraceStoreError: If the loss becomes NaN or infinite. The network then has its last good
+            weights.
     """
     if not isinstance(network, InferenceNetwork):
         raise TypeError(f"train takes an InferenceNetwork first, not a {type(network).__name__}")
@@ -110,10 +126,14 @@ def _new_run(
     seed: int,
     device: torch.device,
 ) -> Iterator[TrainingRun]:
-    """Sets up a run. A stream is read through a copy, and is moved on when the run has ended."""
+    """Sets up a run of the current format version from the arguments of `train`.
+
+    A stream is read through a copy. When the run has ended, the user's stream moves to the epoch
+    after the last one that was read.
+    """
     if validation is False and num_traces is None:
         raise ValueError("with validation=False nothing tells when to stop; give num_traces too")
-    training, held_out = divide(network, dataset, validation, num_traces)
+    training, held_out = split_off_validation(network, dataset, validation, num_traces)
     refit(network, dataset, training)
     if isinstance(dataset, ts.TraceStream):
         batch_size = batch_size or dataset.batch_size

@@ -1,4 +1,4 @@
-"""What the processes of one training run tell each other. A process alone tells nobody."""
+"""Communication between the ranks of a training run. A single process sends no messages."""
 
 from __future__ import annotations
 
@@ -39,8 +39,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def require_all(sampler: Any) -> None:
-    """Raises unless a loader's shares are those of the processes that average their gradients."""
+def require_same_ranks(sampler: Any) -> None:
+    """Raises unless a sampler has the rank and the world size of this process in its group.
+
+    Otherwise the processes that average their gradients would skip or repeat some traces.
+    """
     if (sampler.rank, sampler.world_size) != (rank(), world_size()):
         found = f"is rank {rank()} of {world_size()} in its process group"
         raise ValueError(
@@ -52,7 +55,7 @@ def require_all(sampler: Any) -> None:
 
 
 def share_state(network: nn.Module) -> None:
-    """Gives every rank the weights, buffers and statistics of the first."""
+    """Copies the network's weights, buffers and statistics from rank 0 to all other ranks."""
     if world_size() > 1:
         state = [{name: tensor.cpu() for name, tensor in network.state_dict().items()}]
         dist.broadcast_object_list(state, 0)
@@ -60,10 +63,11 @@ def share_state(network: nn.Module) -> None:
 
 
 def merge_buffers(network: nn.Module) -> None:
-    """Makes what changes in training beside the weights equal on all ranks.
+    """Makes the network's buffers and the ranges of its choices equal on all ranks.
 
-    The ranges of choices without a prior come to cover what any rank has seen. Buffers, such as a
-    BatchNorm's, are taken from the first rank.
+    Both change during training, and averaging the gradients doesn't synchronize them. Buffers, such
+    as a BatchNorm's, are copied from rank 0. The range of a choice without a prior is widened to
+    cover the values that any rank has seen.
     """
     if world_size() == 1:
         return
@@ -76,25 +80,28 @@ def merge_buffers(network: nn.Module) -> None:
             statistics.tensors[name] = ends.cpu()
 
 
-def average_gradients(parameters: Sequence[Tensor], figures: list[float]) -> list[float]:
-    """Averages the gradients over the ranks and returns the sums of some figures. One message
-    carries both."""
+def average_gradients(parameters: Sequence[Tensor], metrics: list[float]) -> list[float]:
+    """Averages the parameters' gradients over the ranks, in place.
+
+    Returns the sum of each of the `metrics` over the ranks. They are sent with the gradients, which
+    saves a second message.
+    """
     if world_size() == 1:
-        return figures
+        return metrics
     parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    flat = torch.cat([*(part.flatten() for part in parts), parts[0].new_tensor(figures)])
+    flat = torch.cat([*(part.flatten() for part in parts), parts[0].new_tensor(metrics)])
     dist.all_reduce(flat)
-    *gradients, sums = flat.split([*(part.numel() for part in parts), len(figures)])
+    *gradients, sums = flat.split([*(part.numel() for part in parts), len(metrics)])
     for parameter, gradient in zip(parameters, gradients):
         parameter.grad = (gradient / world_size()).view_as(parameter).to(parameter)
     return sums.tolist()
 
 
-def total(figure: float, device: torch.device) -> float:
-    """Returns the sum of a figure over the ranks."""
+def total(number: float, device: torch.device) -> float:
+    """Returns the sum of a number over the ranks."""
     if world_size() == 1:
-        return figure
-    message = torch.tensor(figure, dtype=torch.float64, device=device)
+        return number
+    message = torch.tensor(number, dtype=torch.float64, device=device)
     dist.all_reduce(message)
     return message.item()
 

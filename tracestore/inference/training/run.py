@@ -1,4 +1,4 @@
-"""What every training run does: it takes steps, keeps its best weights and writes checkpoints."""
+"""The base class of training runs, which takes steps, keeps the best weights and checkpoints."""
 
 from __future__ import annotations
 
@@ -26,19 +26,19 @@ from tracestore.loading.loader import TraceLoader
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 30
-#: The attributes of a run that a checkpoint holds as they are.
+#: The attributes of a run that a checkpoint stores unchanged, under the same names.
 _PROGRESS = ("steps", "traces", "left_out", "recent", "best_loss", "best")
 
 
 @dataclass(frozen=True)
 class Losses:
-    """One entry of the history.
+    """The losses at one evaluation of a training run. `train` returns a list of these records.
 
     Attributes:
-        num_traces: How many the run had trained on by then, on all ranks together.
-        training: The mean loss since the entry before.
-        validation: The loss on the held-out traces, or None if there are none.
-        left_out: How many of those traces were left out, since they weren't finite.
+        num_traces: How many traces the run had trained on by then, on all ranks together.
+        training: The mean training loss since the previous evaluation.
+        validation: The mean loss on the validation traces, or None if there are none.
+        left_out: How many of the `num_traces` traces were skipped for a NaN or an infinity.
     """
 
     num_traces: int
@@ -61,18 +61,20 @@ class OtherRunError(ValueError):
 
 
 class _DivergedError(Exception):
-    """Names the figure that is no longer finite."""
+    """A loss or a gradient is no longer finite. The message says which one."""
 
 
 class TrainingRun(ABC):
-    """A subclass decides the learning rate, when to evaluate and when to stop.
+    """One run of training. A subclass decides the learning rate, when to evaluate and when to stop.
 
     Attributes:
-        version: The format version of its checkpoints.
-        steps, traces, left_out: What it has trained on so far, on all ranks together.
+        version: The format version of the run's checkpoints.
+        steps: The number of optimizer steps so far.
+        traces, left_out: How many traces the ranks have trained on together, and how many of them
+            were skipped for a NaN or an infinity.
         recent: The loss of each step since the last evaluation.
-        best, best_loss: The network's state with the lowest validation loss, and that loss.
-            Without validation it is the state at the last evaluation.
+        best, best_loss: The network's state with the lowest validation loss, and its loss. Without
+            validation traces, `best` is the state at the last evaluation.
     """
 
     version: ClassVar[int]
@@ -96,7 +98,7 @@ class TrainingRun(ABC):
         self.best = self._snapshot()
 
     def resume(self, path: Path, saved: Mapping[str, Any]) -> None:
-        """Takes over the state in a checkpoint, or raises and leaves the network as it was."""
+        """Loads a checkpoint. If it doesn't fit, this raises and leaves the network unchanged."""
         try:
             self._restore(saved)
         except (ValueError, RuntimeError) as error:
@@ -107,7 +109,7 @@ class TrainingRun(ABC):
 
     def complete(self, checkpoint: Path | None) -> list[Losses]:
         """Trains to the end, leaves the best weights in the network and returns the history."""
-        if not self.steps:  # The untrained weights compete too.
+        if not self.steps:  # The initial weights are kept if training only makes them worse.
             self.best_loss = self.validation.loss(self.network)
         total, batches, saved_at = self.settings.num_traces, self._batches(), time.monotonic()
         quiet = True if ranks.rank() else None  # None shows the bar on a terminal only.
@@ -124,7 +126,7 @@ class TrainingRun(ABC):
                     files.write(checkpoint, "checkpoint", self.version, self._state())
                     saved_at = time.monotonic()
         self.network.load_state_dict(self.best)
-        ranks.wait_for_all()  # No rank goes on before the last checkpoint is there.
+        ranks.wait_for_all()  # No rank may return before the last checkpoint is written.
         self._report_left_out()
         return self.history
 
@@ -144,6 +146,7 @@ class TrainingRun(ABC):
             yield from self.loader
 
     def _advance_or_fall_back(self, batch: ts.Batch) -> None:
+        """Takes a step. If training diverges, this restores the best weights and raises."""
         try:
             self._advance(batch)
         except _DivergedError as error:
@@ -155,6 +158,7 @@ class TrainingRun(ABC):
             ) from None
 
     def _step(self, batch: ts.Batch, rate: float, weight: float = 1.0) -> None:
+        """Trains on a batch at the learning rate `rate`, with its gradient scaled by `weight`."""
         if (step := self.stepper.step(batch, self.steps, rate, weight)) is None:
             raise _DivergedError("the loss or its gradient")
         self.steps += 1
@@ -163,8 +167,10 @@ class TrainingRun(ABC):
         self.recent.append(step.loss)
 
     def _evaluate(self) -> float | None:
-        """Adds an entry to the history, keeps the weights if they are the best, and returns their
-        validation loss."""
+        """Returns the validation loss of the current weights, and adds an entry to the history.
+
+        The weights are kept if they are the best so far.
+        """
         ranks.merge_buffers(self.network)
         loss = self.validation.loss(self.network)
         if loss is not None and math.isnan(loss):
@@ -214,7 +220,12 @@ class TrainingRun(ABC):
 
 
 def require_same(there: Mapping[str, Any], here: Mapping[str, Any], whose: str = "") -> None:
-    """Raises with the first field of this run that has another value in a checkpoint."""
+    """Raises a ValueError that names the first field in which a run differs from a checkpoint.
+
+    Args:
+        there, here: The fields of the checkpoint, and the fields of the current run.
+        whose: The text before the field's name in the message, such as "the network's ".
+    """
     for name, value in here.items():
         if there.get(name) != value:
             raise ValueError(f"{whose}{name} is {there.get(name)!r} there and {value!r} here")

@@ -1,8 +1,8 @@
-"""The learning rate, the evaluations and the end of a run whose length isn't known.
+"""Decides the learning rate, when to evaluate, and when a run of unknown length is over.
 
 The rate warms up and then stays constant. It is cut whenever the validation loss stalls, and the
-run is over when a few cuts in a row have brought no real gain. All of it depends on the steps and
-the losses alone, so every rank and every resumed run decides alike.
+run is over when a few cuts in a row have brought no significant gain. The schedule depends only on
+the steps and the losses, so every rank and every resumed run makes the same decisions.
 """
 
 from __future__ import annotations
@@ -17,33 +17,38 @@ WEIGHT_DECAY = 0.05
 AVERAGED_SHARE = 0.1
 
 _WARM_UP_STEPS = 20
-#: Evaluations are at least so many steps apart, and at least this share of the steps so far.
+#: Evaluations are at least this many steps apart, and at least this share of the steps so far.
 _FEWEST_STEPS_BETWEEN, _SHARE_BETWEEN = 10, 0.08
-#: A batch is scored in about a third of a step, so evaluations take under a tenth of the time.
+#: Evaluations are also this many steps apart for each validation batch. Scoring a batch takes about
+#: a third of a step, so they take under a tenth of the time.
 _STEPS_PER_SCORED_BATCH = 4
-#: A real gain is at least so many nats for each trace, and at least this share of all that was
-#: gained since the first evaluation, which is more for long traces.
-_LEAST_GAIN, _LEAST_GAIN_SHARE = 0.003, 0.001
-#: The loss has stalled after so many evaluations and so many steps without a real gain.
+#: A fall of the loss is significant if it is at least this many nats for each trace.
+_LEAST_GAIN = 0.003
+#: The fall must also be this share of the total fall so far, which is larger for long traces.
+_LEAST_GAIN_SHARE = 0.001
+#: The loss has stalled after this many evaluations and steps without a significant gain.
 _STALLED_EVALUATIONS, _STALLED_STEPS = 2, 60
-#: A stall multiplies the rate by the first number, down to the second share of the full rate.
-_CUT, _LOWEST_SHARE = 0.5, 1 / 32
-#: The run is over at this many stalls in a row, or at the latest after so many steps.
+#: Each stall multiplies the learning rate by this factor.
+_CUT = 0.5
+#: The learning rate is never cut below this share of its peak.
+_LOWEST_SHARE = 1 / 32
+#: The run is over after this many stalls in a row, or at the latest after this many steps.
 _MOST_STALLS, _MOST_STEPS = 3, 200_000
 
 
 @dataclass
 class Schedule:
-    """The state of the schedule, as plain numbers for a checkpoint.
+    """The state of the schedule, as plain numbers that a checkpoint can store.
 
     Attributes:
-        share: The share of the full learning rate that the cuts have left.
+        share: The share of the peak learning rate that the cuts have left.
         evaluated_at: The step of the last evaluation.
         gained: By how much the loss has fallen since the first evaluation.
-        loss_to_beat: The validation loss at the last real gain. The untrained network's doesn't
-            count, since training may have to get worse than a good start before it gets better.
-        waiting_since, misses: The step of the last real gain or cut, and the evaluations since.
-        stalls: How often the loss has stalled since the last real gain.
+        loss_to_beat: The validation loss at the last significant gain. The loss of the untrained
+            network doesn't count, since training may first get worse than a good initialization.
+        waiting_since: The step of the last significant gain or cut.
+        misses: The number of evaluations since `waiting_since`.
+        stalls: How often the loss has stalled since the last significant gain.
     """
 
     share: float = 1.0
@@ -59,17 +64,20 @@ class Schedule:
         return self.stalls >= _MOST_STALLS or self.evaluated_at >= _MOST_STEPS
 
     def rate_share(self, steps: int) -> float:
-        """Returns the share of the full learning rate for the step that follows so many."""
+        """Returns the share of the peak learning rate to use after `steps` steps."""
         return self.share * min((steps + 1) / _WARM_UP_STEPS, 1)
 
     def is_due(self, steps: int, scored_batches: float) -> bool:
-        """Says whether it is time for an evaluation, which would score so many batches."""
+        """Returns whether an evaluation of `scored_batches` batches is due after `steps` steps."""
         affordable = _STEPS_PER_SCORED_BATCH * scored_batches
         between = max(_FEWEST_STEPS_BETWEEN, _SHARE_BETWEEN * self.evaluated_at, affordable)
         return steps >= self.evaluated_at + between
 
     def record(self, steps: int, loss: float | None) -> None:
-        """Takes note of an evaluation. Without a validation loss the rate is never cut."""
+        """Records an evaluation, and cuts the rate if the loss has stalled.
+
+        `loss` is None if there are no validation traces. The rate is then never cut.
+        """
         self.evaluated_at = steps
         if loss is None:
             return

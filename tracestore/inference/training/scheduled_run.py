@@ -1,4 +1,4 @@
-"""A run that follows the schedule, and validates and keeps the averaged weights."""
+"""The training run of the current format version."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ from tracestore.loading.sketch import TraceSketch
 
 
 class ScheduledRun(TrainingRun):
-    """Goes through `num_traces` traces, or without that number until the schedule is over.
+    """A run with AdamW that follows a `Schedule`, and validates and keeps the averaged weights.
+
+    It ends after `num_traces` traces. Without that setting, it ends when the schedule is over.
 
     Args:
-        batch_size: The traces in a full batch of the loader.
+        batch_size: The number of traces in a full batch of the loader.
     """
 
     version = 2
@@ -40,7 +42,7 @@ class ScheduledRun(TrainingRun):
         self._schedule, self._average = Schedule(), AveragedWeights(network)
         self._batch_size = batch_size
         batches = max(validation.num_batches, validation.num_traces / batch_size)
-        #: What each rank scores in an evaluation, counted in batches no larger than a step's.
+        #: How many batches, of at most the training size, each rank scores in an evaluation.
         self._scored_batches = math.ceil(batches / ranks.world_size())
 
     def _optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
@@ -53,7 +55,7 @@ class ScheduledRun(TrainingRun):
         self._average.update(self.steps)
         if self._schedule.is_due(self.steps, self._scored_batches):
             self._schedule.record(self.steps, self._evaluate())
-        elif self._is_over():  # The schedule isn't told, so an extended run goes on undisturbed.
+        elif self._is_over():  # Recording this one would change the schedule of an extended run.
             self._evaluate()
 
     def _is_over(self) -> bool:
@@ -83,8 +85,11 @@ class ScheduledRun(TrainingRun):
         self._score_best_again()
 
     def _score_best_again(self) -> None:
-        """Makes the losses so far comparable with those to come. An extended run may have a larger
-        validation sample, and a user may have given another validation set."""
+        """Scores the best weights on the current validation sample, and shifts the loss to beat.
+
+        Later losses are then comparable with the checkpoint's. The sample may have changed, since
+        an extended run may take a larger one, and a user may pass another validation set.
+        """
         current, before = self._snapshot(), self.best_loss
         self.network.load_state_dict(self.best)
         self.best_loss = self.validation.loss(self.network)

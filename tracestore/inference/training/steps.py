@@ -12,13 +12,20 @@ import tracestore as ts
 from tracestore.inference.network.network import InferenceNetwork
 from tracestore.inference.training import ranks
 
-#: A gradient is clipped at this many times the largest of late. A fixed limit would shrink the
-#: batches of some structures more than others, and the network would learn that they are rarer.
-_SPIKE, _MEMORY = 3.0, 0.99
+#: A gradient is clipped at this many times the largest recent norm. A fixed limit would shrink the
+#: gradients of some structures more than others, and the network would learn that they are rarer.
+_CLIP_FACTOR = 3.0
+#: The largest recent norm decays by this factor at each step.
+_NORM_DECAY = 0.99
 
 
 class StepResult(NamedTuple):
-    """The mean loss of a step, its traces and those that were left out, on all ranks together."""
+    """The outcome of one step, on all ranks together.
+
+    Attributes:
+        loss: The mean loss of the step's traces.
+        traces, left_out: How many traces the step had, and how many of them weren't finite.
+    """
 
     loss: float
     traces: int
@@ -26,10 +33,10 @@ class StepResult(NamedTuple):
 
 
 class Stepper:
-    """Takes an optimizer's steps.
+    """Takes the optimizer steps of a training run.
 
     Attributes:
-        largest_norm: The largest norm of the recent gradients.
+        largest_norm: The largest norm of the recent gradients, which sets the limit for clipping.
     """
 
     def __init__(
@@ -42,12 +49,16 @@ class Stepper:
     def step(
         self, batch: ts.Batch, number: int, rate: float, weight: float = 1.0
     ) -> StepResult | None:
-        """Trains on a batch. Returns None, with the weights as they were, if the loss or its
-        gradient isn't finite.
+        """Trains on one batch.
 
         Args:
-            number: How many steps came before.
-            weight: The factor of this batch's gradient.
+            number: How many steps came before this one.
+            rate: The learning rate.
+            weight: The factor by which this batch's gradient is multiplied.
+
+        Returns:
+            The step's loss and counts, or None if the loss or its gradient isn't finite. The
+            weights are then unchanged.
         """
         self._seed(number)
         counts = self._network._counts
@@ -57,8 +68,8 @@ class Stepper:
         loss = self._network(batch)
         if loss.requires_grad:
             (loss * weight).backward()
-        figures = [loss.item() * len(batch), len(batch), counts["left_out"] - before]
-        total, traces, left_out = ranks.average_gradients(self._parameters, figures)
+        metrics = [loss.item() * len(batch), len(batch), counts["left_out"] - before]
+        total, traces, left_out = ranks.average_gradients(self._parameters, metrics)
         if not math.isfinite(total + self._clip()):
             return None
         self.optimizer.param_groups[0]["lr"] = rate
@@ -66,17 +77,17 @@ class Stepper:
         return StepResult(total / traces, round(traces), round(left_out))
 
     def _seed(self, number: int) -> None:
-        """Makes dropout in a user's encoder draw the same after resuming."""
+        """Seeds torch for a step, so that dropout in a user's encoder repeats after resuming."""
         seed = int(np.random.SeedSequence([*self._key, number]).generate_state(1)[0])
         on_cpu = self._parameters[0].device.type == "cpu"
         (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
 
     def _clip(self) -> float:
-        """Clips the gradient, and returns the norm that it had."""
+        """Clips the gradient, and returns its norm before clipping."""
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         norm = torch.stack(torch._foreach_norm(gradients)).norm().item() if gradients else 0.0
-        limit = _SPIKE * self.largest_norm
+        limit = _CLIP_FACTOR * self.largest_norm
         if norm > limit:
             torch.nn.utils.clip_grad_norm_(self._parameters, limit, foreach=True)
-        self.largest_norm = max(_MEMORY * self.largest_norm, min(norm, limit), 1.0)
+        self.largest_norm = max(_NORM_DECAY * self.largest_norm, min(norm, limit), 1.0)
         return norm

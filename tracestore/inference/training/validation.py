@@ -15,10 +15,10 @@ from tracestore.loading.held_out import require_held_out
 
 
 class Validation:
-    """A fixed sample of traces. Each rank scores a share of it, and all get the same loss.
+    """A fixed sample of validation traces. Each rank scores a share, and all get the same loss.
 
     Args:
-        batches: The whole sample. Without any, there is no validation loss.
+        batches: The whole sample. If it is empty, there is no validation loss.
 
     Attributes:
         num_traces, num_batches: The size of the whole sample.
@@ -33,7 +33,10 @@ class Validation:
 
     @torch.no_grad()
     def loss(self, network: InferenceNetwork) -> float | None:
-        """Returns the network's mean loss, and leaves it in training mode."""
+        """Returns the network's mean loss on the sample, or None if the sample is empty.
+
+        Scoring leaves the network in training mode.
+        """
         if not self.num_traces:
             return None
         with weighted_by(network.eval(), self._weighting):

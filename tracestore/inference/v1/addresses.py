@@ -1,4 +1,4 @@
-"""The addresses that a network knows, and how it numbers those that it has never seen."""
+"""Numbers the addresses for a network of version 1, including addresses that it has never seen."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ class V1AddressBook(Mapping[str, V1AddressEntry]):
     """Gives every address an id, for `Batch.by_family`.
 
     Addresses that differ only in their numbers, such as `x_1` and `x_2` or `z` and `z#7`, have one
-    *stem* and share a part of their embedding. The known addresses come first. An unknown one gets
-    the id of its stem, or else the last id.
+    *stem* and share a part of their embedding. The known addresses have the first ids. An unknown
+    address gets the id of its stem, or the last id if its stem is unknown too.
 
     Attributes:
-        stems: For each id, the number of its stem.
-        proposed: For each id, whether the network proposes it.
+        stems: For each id, the index of its stem.
+        proposed: For each id, whether the network proposes choices with that id.
     """
 
     def __init__(self, addresses: Sequence[str], proposed: Sequence[bool]) -> None:

@@ -1,6 +1,6 @@
-"""Looks at a dataset, and says which layers a network for it needs and how its inputs are scaled.
+"""Decides from a dataset which layers a network of version 1 needs, and how to scale its inputs.
 
-The answer is plain data and tensors, so it is saved with the weights.
+The resulting blueprint holds only plain data and tensors, so it is saved with the weights.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tracestore.loading.dataset import sample_of
 
 logger = logging.getLogger(__name__)
 
-#: Observations are scaled from about this many numbers, but at least so many traces.
+#: The scaling of observations is fitted to about this many numbers, from at least this many traces.
 _NUMBERS, _FEWEST_TRACES = 50_000_000, 1000
 #: An observation of two or more dimensions and more elements than this is an image or a volume.
 _LARGEST_VECTOR = 256
@@ -28,13 +28,14 @@ _LARGEST_VECTOR = 256
 
 @dataclass(frozen=True)
 class V1Observation:
-    """
+    """Describes one observation of a network of version 1.
+
     Attributes:
-        shape: With None for each side that differs between traces.
-        required: Whether every trace has it, with values that vary.
-        integer: Whether its dtype is one of whole numbers.
-        centre, scale: It is scaled to (value - centre) / scale. The centre is NaN at elements that
-            a Pyro model always masks.
+        shape: The shape of a value, with None for each side that differs between traces.
+        required: Whether every trace has the observation, and its values vary.
+        integer: Whether its dtype is an integer or boolean one.
+        centre, scale: A value is scaled to (value - centre) / scale. The centre is NaN at elements
+            that a Pyro model always masks.
     """
 
     address: str
@@ -47,12 +48,16 @@ class V1Observation:
 
     @property
     def layout(self) -> str:
+        """The kind of encoder that suits the observation: "vector", "grid" or "sequence"."""
         return _layout(self.shape)
 
 
 @dataclass(frozen=True)
 class Range:
-    """The values of a choice: for each element, or for all if the shape differs between traces."""
+    """The least and greatest values of a choice that was stored without a prior.
+
+    The bounds are given for each element, or for all elements together if the shape varies.
+    """
 
     low: Tensor
     high: Tensor
@@ -61,11 +66,14 @@ class Range:
 
 @dataclass(frozen=True)
 class V1Blueprint:
-    """
+    """Everything that decides the layers of a network of version 1.
+
     Attributes:
-        addresses, proposed: The controlled choices, and whether each is to be inferred.
-        order: The addresses as every trace has them; empty if the traces differ in that.
-        ranges: For the choices that were stored without a prior.
+        addresses, proposed: The addresses of the controlled choices, and whether the network
+            proposes each one.
+        order: The addresses in execution order. It is empty if the traces differ in their choices.
+        heads: The key of each proposal head.
+        ranges: By address, the range of each choice that was stored without a prior.
     """
 
     width: int
@@ -78,6 +86,7 @@ class V1Blueprint:
 
 
 def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None) -> V1Blueprint:
+    """Returns a dataset's blueprint. `width` and `infer` are as for `InferenceNetwork`."""
     choices, observed = _variants(dataset, "controlled"), _variants(dataset, "observed")
     if not len(dataset) or not choices or not observed:
         lack = "traces" if not len(dataset) else "observations" if choices else "controlled choices"
@@ -110,8 +119,7 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
 
 
 def stored_prior(group: Any, shape: torch.Size) -> V1Prior | None:
-    """Returns the prior of a group from `by_family`, or None if it can't be rebuilt or proposed
-    for."""
+    """Returns the prior of a group from `by_family`, or None if no head can propose for it."""
     try:
         return as_prior(group.distribution, shape)
     except (ts.UnknownFamilyError, ts.NotStackableError):
@@ -123,7 +131,7 @@ def as_real(values: Tensor) -> Tensor:
 
 
 def _variants(dataset: ts.OfflineDataset, kind: str) -> dict[str, list[Any]]:
-    """Returns, for each address, the forms in which it is a variable of this kind."""
+    """Returns, for each address of one kind, the records of its families, dtypes and shapes."""
     found = {
         address: [form for form in entry.variants or [entry] if form.kind == kind]
         for address, entry in dataset.addresses.items()
@@ -146,9 +154,10 @@ def _fixed_order(dataset: ts.OfflineDataset, addresses: int) -> list[str]:
 def _head_keys(
     dataset: ts.OfflineDataset, choices: dict[str, list[Any]]
 ) -> tuple[set[HeadKey], dict[str, str | None]]:
-    """Returns the heads that the choices need, and the families of the addresses that have none.
+    """Returns the keys of the needed heads, and the family of each address that has no head.
 
-    Only a distribution itself tells its support, so this reads until it has met each form.
+    Only a distribution object knows its support. So this reads batches until it has seen each
+    combination of family, dtype and shape.
     """
     waiting: dict[tuple[Any, ...], list[str]] = {}
     for address, forms in choices.items():
@@ -188,7 +197,7 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
         shape = tuple(each[0] if len(set(each)) == 1 else None for each in sides)
         found = statistics[address]
         centre, scale = _scaling(found, shape, groups.get(address))
-        if forms[0].dtype.is_complex:  # The statistics are those of its magnitude.
+        if forms[0].dtype.is_complex:  # The statistics describe only the magnitude.
             shape, centre, scale = (*shape, 2), torch.zeros(()), found.max.nan_to_num().max()
         dtype = torch.float64 if any(form.dtype.itemsize > 4 for form in forms) else torch.float32
         scale = scale.to(dtype).where(scale > 0, 1)
@@ -199,10 +208,10 @@ def _describe(dataset: ts.OfflineDataset, observed: dict[str, list[Any]]) -> lis
 
 
 def _scaling(found: Any, shape: tuple[int | None, ...], group: Any) -> tuple[Tensor, Tensor]:
-    """Returns the centre and scale of an observation.
+    """Returns an observation's centre and scale, from its statistics and a sample of its values.
 
-    A vector has them for each element. Anything else has one pair, because a rarely lit pixel has
-    no spread of its own to go by.
+    A vector has a centre and a scale for each element. Any other observation has a single pair,
+    because the spread of a pixel that is rarely lit can't be estimated.
     """
     centre, scale = found.mean.nan_to_num(), found.std.nan_to_num()
     pooled = _layout(shape) != "vector"
@@ -215,7 +224,7 @@ def _scaling(found: Any, shape: tuple[int | None, ...], group: Any) -> tuple[Ten
         values = torch.cat([v.flatten() for v in values]) if pooled else torch.stack(list(values))
         values = values[:: len(values) // 100_000 + 1].double().nan_to_num()
         if len(values) >= 20:
-            # The moments of heavy tails speak of their outliers, and their quartiles don't.
+            # Outliers dominate the moments of a heavy tail, but not its quartiles.
             low, median, high = values.quantile(values.new_tensor([0.25, 0.5, 0.75]), 0)
             heavy = (high > low) & (scale > 2 * (high - low))
             centre, scale = median.where(heavy, centre), (high - low).where(heavy, scale)

@@ -1,9 +1,10 @@
-"""The layers of an inference network.
+"""The layers of an inference network of version 1.
 
-Each choice leaves a *token*: an embedding of its value, multiplied by one of its address. The state
-before a choice is computed from the observations, its address, the last token and the sum of all
-earlier tokens. A running sum needs neither a loop over positions nor padding, so a batch costs a
-few operations on all its choices at once, and one call of a head for each family.
+Each choice is summarized by a *token*: an embedding of its value, multiplied by an embedding of its
+address. The state before a choice is computed from the observations, the choice's address, the last
+token and the sum of all earlier tokens. A running sum needs neither padding nor a loop over
+positions. So a batch costs a few operations on all its choices at once, and one call of a head for
+each family.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from tracestore.inference.v1.addresses import V1AddressBook
 from tracestore.inference.v1.blueprint import V1Blueprint, stored_prior
 from tracestore.inference.v1.encoders import Observations
 from tracestore.inference.v1.heads import Head, make_head
-from tracestore.inference.v1.priors import Coded, V1Prior, stand_in
+from tracestore.inference.v1.priors import Encoded, V1Prior, stand_in
 from tracestore.simulate.values.densities import row_sums
 
 
@@ -30,13 +31,19 @@ class _FamilyGroup(NamedTuple):
     """The choices of one family that the network proposes."""
 
     head: Head
-    coded: Coded
+    encoded: Encoded
     rows: Tensor
     positions: Tensor
     ids: Tensor
 
 
 class V1Core(nn.Module):
+    """The layers of a network of version 1, which score the choices of a batch.
+
+    Args:
+        encoders: The user's encoder modules, by the address or name of their observation.
+    """
+
     stems: Tensor
     proposed: Tensor
     ranges: Tensor
@@ -75,7 +82,7 @@ class V1Core(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, batch: ts.Batch) -> tuple[Tensor, Tensor]:
-        """Each trace's log q, and whether its values are all finite."""
+        """Returns each trace's log density, [n], and whether its values are all finite, [n]."""
         context, usable = self.observations(batch)
         total, groups = context.new_zeros(len(batch)), []
         for family in batch.by_family(self.addresses):  # type: ignore[arg-type]
@@ -88,8 +95,8 @@ class V1Core(nn.Module):
                     continue
                 group = _FamilyGroup(head, prior.encode(values), rows, family.positions, ids)
                 if not chosen.all():
-                    coded = Coded(*(part[chosen] for part in group.coded))
-                    group = _FamilyGroup(head, coded, *(part[chosen] for part in group[2:]))
+                    encoded = Encoded(*(part[chosen] for part in group.encoded))
+                    group = _FamilyGroup(head, encoded, *(part[chosen] for part in group[2:]))
                 groups.append(group)
                 served = chosen if served is None else served | chosen
             if served is None or not served.all():
@@ -110,13 +117,20 @@ class V1Core(nn.Module):
         return "version 1"
 
     def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
-        """The queries and keys of some addresses."""
+        """Returns the queries and the keys of the addresses with some ids, each [n, width]."""
         return (
             self.by_stem.index_select(0, self.stems[ids]) + self.by_address.index_select(0, ids)
         ).chunk(2, 1)
 
     def state(self, given: Tensor, history: Tensor, count: Tensor, last: Tensor) -> Tensor:
-        """`given` is the observations' vector plus the query; `history` sums `count` tokens."""
+        """Returns the state from which a head proposes each of n choices, [n, width].
+
+        Args:
+            given: The encoded observations plus the query of the choice's address, [n, width].
+            history: The sum of the tokens before the choice, [n, width].
+            count: How many tokens that sum has, [n].
+            last: The token just before the choice, [n, width].
+        """
         history = history * (count.float() + 1).rsqrt()[:, None]
         state = given + self.recall(torch.cat([history, last], 1))
         for block in self.blocks:
@@ -124,14 +138,15 @@ class V1Core(nn.Module):
         return state
 
     def head_for(self, prior: V1Prior) -> Any:
+        """Returns the head that proposes for a prior, or None if the network has none."""
         number = self._heads.get(prior.key)
         return None if number is None else self.heads[number]
 
     def stand_in(self, ids: Tensor, shape: torch.Size) -> tuple[V1Prior | None, Tensor]:
-        """The prior for choices that were stored without one, and which choices it is for.
+        """Returns a stand-in prior for the choices that were stored without one, and their mask.
 
-        A head's output is relative to the prior that it was trained with. So these addresses keep
-        their stand-in for good, even where a model or a later dataset gives them a distribution.
+        A head's output is relative to the prior that it was trained with. So these addresses always
+        keep their stand-in, even if a model or a later dataset gives them a distribution.
         """
         size = math.prod(shape)
         starts, sizes, integers = self.range_places[ids].unbind(1)
@@ -146,7 +161,7 @@ class V1Core(nn.Module):
     def _priors(
         self, family: Any, ids: Tensor, values: Tensor
     ) -> list[tuple[V1Prior | None, Tensor]]:
-        """The priors of a group from `by_family`, each with the choices that it is for."""
+        """Returns the priors of a group from `by_family`, each with a mask of its choices."""
         shape, chosen, priors = values.shape[1:], self.proposed[ids], []
         if self.blueprint.ranges:
             priors.append(self.stand_in(ids, shape))
@@ -154,12 +169,13 @@ class V1Core(nn.Module):
         return priors if family.family is None else [*priors, (stored_prior(family, shape), chosen)]
 
     def _score(self, groups: list[_FamilyGroup], rows: Tensor, context: Tensor) -> Tensor:
+        """Returns the log density of each choice in some groups. `rows` has each one's trace."""
         query, key = self.embed(torch.cat([group.ids for group in groups]))
-        tokens = key * torch.cat([group.head.embed(group.coded.features) for group in groups])
-        before = _earlier(tokens, rows, torch.cat([group.positions for group in groups]))
+        tokens = key * torch.cat([group.head.embed(group.encoded.features) for group in groups])
+        before = _history(tokens, rows, torch.cat([group.positions for group in groups]))
         states = self.state(context.index_select(0, rows) + query, *before)
         own = states.split([len(group.rows) for group in groups])
-        return torch.cat([g.head.log_prob(g.head(s), g.coded) for g, s in zip(groups, own)])
+        return torch.cat([g.head.log_prob(g.head(s), g.encoded) for g, s in zip(groups, own)])
 
 
 class _Block(nn.Module):
@@ -174,14 +190,14 @@ class _Block(nn.Module):
         return state + self.second(F.silu(value) * gate.sigmoid())
 
 
-def _earlier(tokens: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the sum, the number and the last of the tokens that precede each one in its trace."""
+def _history(tokens: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the sum, the number and the last of the tokens that precede each in its trace."""
     order = (rows * (positions.max() + 1) + positions).argsort()
     place = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=rows.device))
     first = torch.searchsorted(rows[order], rows)
     count = place - first
     shifted = F.pad(tokens.index_select(0, order), (0, 0, 1, 0))
-    # One sum runs through the whole batch. Without the mean it stays small, and so stays precise.
+    # One cumulative sum covers the whole batch. Subtracting the mean keeps it small and precise.
     mean = tokens.detach().mean(0)
     sums = (shifted - mean).cumsum(0)
     history = torch.addr(sums.index_select(0, place), count.to(mean.dtype), mean)
@@ -193,7 +209,7 @@ def _earlier(tokens: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, T
 
 
 def _log_prior(family: Any, like: Tensor) -> Tensor:
-    """The density of choices that come from the prior; zero where it isn't known."""
+    """Returns the log prior of each choice in a group from `by_family`, or zero if unknown."""
     with suppress(ts.UnknownFamilyError, ts.NotStackableError, NotImplementedError):
         scores = row_sums(family.distribution.log_prob(family.values))
         return scores.to(like.dtype).nan_to_num(0.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""Encoders: from the observations of a batch to one vector for each trace."""
+"""The encoders of version 1, which turn the observations of each trace into one vector."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _MOST_CELLS = 4096
 
 
 class V1Scaling(nn.Module):
+    """Standardizes an observation, and sets the elements that a Pyro model always masks to zero."""
+
     centre: Tensor
     scale: Tensor
 
@@ -34,7 +36,11 @@ class V1Scaling(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Takes one observation of the traces that have it to [n, width], and says which are finite."""
+    """The base class of the encoders of a single observation.
+
+    `forward` takes the values of n traces. It returns their encodings, [n, width], and whether each
+    trace's value is finite, [n].
+    """
 
     def __init__(self, observation: V1Observation) -> None:
         super().__init__()
@@ -42,7 +48,7 @@ class Encoder(nn.Module):
 
 
 class GridEncoder(Encoder):
-    """Images and volumes: averaged to a coarse grid, then convolved in patches."""
+    """Encodes an image or a volume by averaging it to a coarse grid and convolving its patches."""
 
     def __init__(self, observation: V1Observation, width: int) -> None:
         super().__init__(observation)
@@ -65,19 +71,19 @@ class GridEncoder(Encoder):
 
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
         early = self.scaling.masks or values.dtype != torch.float32
-        grid = self.scaling(values) if early else values  # Otherwise the coarse grid is scaled.
+        grid = self.scaling(values) if early else values  # Scaling after pooling is cheaper.
         grid = self._pooled(grid)
         grid, finite = _cleaned(grid if early else self.scaling(grid))
         last = len(self._blocks) + 2
-        grid = grid.abs().log1p_().copysign_(grid)  # Like `squash`, and far quicker on many cells.
+        grid = grid.abs().log1p_().copysign_(grid)  # Like `squash`, but far quicker on many cells.
         blocks = grid.reshape(len(values), -1, *self._blocks)
         blocks = blocks.permute(0, *range(2, last, 2), 1, *range(3, last, 2))
         hidden = F.silu(self.patches(blocks.reshape(len(values), -1, self.patches.in_features)))
-        # Beside each patch in its place, their mean tells what is there wherever it is.
+        # The mean over the patches adds features that don't depend on where something is.
         return self.layers(torch.cat([hidden.flatten(1), hidden.mean(1)], 1)), finite
 
     def _pooled(self, grid: Tensor) -> Tensor:
-        """Averages by a product with a matrix for each axis, which torch does quickest."""
+        """Averages a grid down by one matrix product for each axis, which is quickest in torch."""
         count = len(grid)
         for axis, side in enumerate(self._sides):
             if (pool := getattr(self, f"pool{axis}")) is not None:
@@ -88,7 +94,7 @@ class GridEncoder(Encoder):
 
 
 class SequenceEncoder(Encoder):
-    """Values of differing lengths: the mean over their items, each seen with its predecessor."""
+    """Encodes a sequence as the mean over its items, each paired with its predecessor."""
 
     def __init__(self, observation: V1Observation, width: int) -> None:
         super().__init__(observation)
@@ -100,7 +106,7 @@ class SequenceEncoder(Encoder):
     def forward(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         count = len(values)
         rows, places = mask.reshape(count, -1)[:, :: self._item].nonzero(as_tuple=True)
-        items = values.reshape(count, -1, self._item)[rows, places]  # No padding from here on.
+        items = values.reshape(count, -1, self._item)[rows, places]  # This drops the padding.
         items, finite = _cleaned(self.scaling(items))
         lengths = torch.bincount(rows, minlength=count)[:, None].float()
         items, places = squash(items), places[:, None].float()
@@ -145,7 +151,7 @@ class V1OwnEncoder(Encoder):
 
 
 class Observations(nn.Module):
-    """All the observations of a trace as one vector: the sum of their encodings.
+    """Encodes all the observations of a trace as one vector, which is the sum of their encodings.
 
     Scalars and vectors share one encoder, which is also told which of them a trace has.
     """
@@ -173,7 +179,7 @@ class Observations(nn.Module):
         self.layers = _perceptron(size, width) if size else None
 
     def forward(self, batch: ts.Batch) -> tuple[Tensor, Tensor]:
-        """[n, width], and whether each trace's observations are finite."""
+        """Returns each trace's encoding, [n, width], and whether its observations are finite."""
         groups, device = batch.by_address("observed"), next(self.parameters()).device
         context = torch.zeros(len(batch), self.width, dtype=torch.float32, device=device)
         finite = torch.ones(len(batch), dtype=torch.bool, device=device)
@@ -195,8 +201,8 @@ class Observations(nn.Module):
             finite[rows] &= own
         return context, finite
 
-    def extremeness(self, batch: ts.Batch) -> float:
-        """Returns the largest size of a scaled number in the vectors of a batch."""
+    def largest_scaled_value(self, batch: ts.Batch) -> float:
+        """Returns the largest absolute value in a batch's scaled scalar and vector observations."""
         if self.direct is None:
             return 0.0
         groups, like = batch.by_address("observed"), torch.zeros(len(batch))
@@ -206,7 +212,7 @@ class Observations(nn.Module):
         parts = []
         for observation, scaling in zip(self._shared, self.scalings):
             part = like.new_zeros(len(like), _size(observation) + 1)
-            part[:, -1] = 1  # Marks it as missing.
+            part[:, -1] = 1  # The last column is 1 in the traces that lack the observation.
             if (group := groups.get(observation.address)) is not None:
                 scaled = scaling(_checked(observation, group.values))
                 part[group.rows] = F.pad(scaled.reshape(len(scaled), -1), (0, 1))
@@ -215,7 +221,7 @@ class Observations(nn.Module):
 
 
 def find(observations: Sequence[V1Observation], key: str) -> V1Observation:
-    """The observation with this address, or else the only one with this name."""
+    """Returns the observation whose address is `key`, or else the only one with that name."""
     found = [each for each in observations if each.address == key]
     found = found or [each for each in observations if each.name == key]
     if len(found) != 1:
@@ -228,13 +234,14 @@ def find(observations: Sequence[V1Observation], key: str) -> V1Observation:
 
 
 def label(observations: Sequence[V1Observation], one: V1Observation) -> str:
-    """What a user calls an observation: its name if that is unique, and otherwise its address."""
+    """Returns an observation's key: its name if that is unique, and otherwise its address."""
     unique = one.name is not None and sum(each.name == one.name for each in observations) == 1
     return str(one.name) if unique else one.address
 
 
 def _checked(observation: V1Observation, values: Any) -> Tensor:
-    if isinstance(values, list):  # They differ in dtype.
+    """Returns an observation's values as one real tensor, or raises if their shape doesn't fit."""
+    if isinstance(values, list):  # A batch gives a list if the values differ in dtype.
         values = torch.stack([as_real(each).double() for each in values])
     values = as_real(values)
     shape, expected = values.shape[1:], observation.shape
@@ -248,13 +255,16 @@ def _checked(observation: V1Observation, values: Any) -> Tensor:
 
 
 def _cleaned(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Zeros in the rows that aren't finite, which would spoil the gradients of the others."""
+    """Returns values with NaN and infinity replaced by zero, and whether each row was finite.
+
+    A single NaN would otherwise spoil the gradient of the whole batch.
+    """
     finite = values.reshape(len(values), math.prod(values.shape[1:])).sum(1).isfinite()
     return values if finite.all() else values.nan_to_num(0.0, 0.0, 0.0), finite
 
 
 def _averaging(side: int, cells: int) -> Tensor:
-    """The [cells, side] matrix that averages neighbouring elements into cells."""
+    """Returns the [cells, side] matrix that averages neighbouring elements into cells."""
     members = (torch.arange(side) * cells // side == torch.arange(cells)[:, None]).float()
     return members / members.sum(1, keepdim=True)
 

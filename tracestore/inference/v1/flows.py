@@ -18,9 +18,9 @@ __all__ = ["NSF", "keep_own_base"]
 
 
 def keep_own_base(flow: NSF, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook that makes `load_state_dict` ignore the stored buffers of a flow's base distribution.
+    """Makes `load_state_dict` ignore the stored buffers of a flow's base distribution.
 
-    They are constants, and zuko 1.6 changed their names.
+    The buffers are constants, and zuko 1.6 changed their names.
     """
     for name in [name for name in state if name.startswith(f"{prefix}base.")]:
         del state[name]

@@ -17,17 +17,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tracestore.inference.v1.flows import NSF, keep_own_base
-from tracestore.inference.v1.priors import WIDEST_FLOW, Coded, HeadKey, V1Categories, V1Prior
+from tracestore.inference.v1.priors import WIDEST_FLOW, Encoded, HeadKey, V1Categories, V1Prior
 
 LEAST_PRIOR = 1e-3
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Head(nn.Module):
-    """Calling it on states [n, width] gives the parameters that `log_prob` and `sample` take.
+    """The base class of proposal heads.
+
+    Calling a head on states, [n, width], returns the parameters that `log_prob` and `sample` take.
 
     Attributes:
-        embed: Takes the features of values to [n, width].
+        embed: The layer that embeds the features of n values as [n, width].
     """
 
     def __init__(self, width: int, features: int, bias: Tensor) -> None:
@@ -40,18 +42,17 @@ class Head(nn.Module):
     def forward(self, state: Tensor) -> tuple[Tensor, ...]:
         return (self.output(state).unflatten(1, self._layout),)
 
-    def log_prob(self, parameters: tuple[Tensor, ...], coded: Coded) -> Tensor:
-        """[n]"""
+    def log_prob(self, parameters: tuple[Tensor, ...], encoded: Encoded) -> Tensor:
+        """Returns the proposal's log density of each of n values, [n]."""
         raise NotImplementedError
 
     def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
-        """[n, *prior.shape]"""
+        """Draws a value for each of n choices, [n, *prior.shape]."""
         raise NotImplementedError
 
 
 class MixtureHead(Head):
-    """Proposes each element from a mixture of Gaussians, since a posterior may have several
-    modes."""
+    """Proposes each element from a mixture of Gaussians, which can have several modes."""
 
     def __init__(self, width: int, size: int) -> None:
         # Eight components together resemble the prior, so they can start with half of the weight.
@@ -65,9 +66,9 @@ class MixtureHead(Head):
         logits, loc, log_scale = super().forward(state)[0].split(self._sizes, -1)
         return _log_weights(logits), _unsquash(loc), log_scale.clamp(-12, 6)
 
-    def log_prob(self, parameters: tuple[Tensor, ...], coded: Coded) -> Tensor:
+    def log_prob(self, parameters: tuple[Tensor, ...], encoded: Encoded) -> Tensor:
         log_weights, loc, log_scale = parameters
-        scores = torch.cat([coded.log_prior[..., None], self._score(coded, loc, log_scale)], -1)
+        scores = torch.cat([encoded.log_prior[..., None], self._score(encoded, loc, log_scale)], -1)
         return (log_weights + scores).logsumexp(-1).sum(-1)
 
     def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
@@ -78,19 +79,19 @@ class MixtureHead(Head):
         value = prior.decode((loc + log_scale.exp() * self._noise(loc))[..., 0])
         return prior_where(prior, value, (component == 0).reshape(value.shape))
 
-    def _score(self, coded: Coded, loc: Tensor, log_scale: Tensor) -> Tensor:
-        offset = (coded.z[..., None] - loc) * (-log_scale).exp()
-        return (coded.extra[..., None] - LOG_ROOT_TWO_PI) - log_scale - 0.5 * offset.square()
+    def _score(self, encoded: Encoded, loc: Tensor, log_scale: Tensor) -> Tensor:
+        offset = (encoded.z[..., None] - loc) * (-log_scale).exp()
+        return (encoded.extra[..., None] - LOG_ROOT_TWO_PI) - log_scale - 0.5 * offset.square()
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn_like(like)
 
 
 class CountsHead(MixtureHead):
-    """A mixture of logistic distributions, rounded to whole numbers."""
+    """Proposes whole numbers from a mixture of logistic distributions, by rounding its draws."""
 
-    def _score(self, coded: Coded, loc: Tensor, log_scale: Tensor) -> Tensor:
-        below, above = coded.extra.split(1, -1)
+    def _score(self, encoded: Encoded, loc: Tensor, log_scale: Tensor) -> Tensor:
+        below, above = encoded.extra.split(1, -1)
         sharpness = 2 * (-log_scale).exp()
         # sigmoid(b) - sigmoid(a) = sigmoid(b) * sigmoid(-a) * (1 - exp(a - b))
         ends = F.logsigmoid((above - loc) * sharpness) + F.logsigmoid((loc - below) * sharpness)
@@ -101,13 +102,13 @@ class CountsHead(MixtureHead):
 
 
 class CategoriesHead(Head):
-    """Adds to the prior's logits, so what the prior rules out stays ruled out."""
+    """Proposes categories by adding to the prior's logits, so impossible ones stay impossible."""
 
     def __init__(self, width: int, size: int, categories: int) -> None:
         super().__init__(width, size * categories, torch.zeros(size, categories))
 
-    def log_prob(self, parameters: tuple[Tensor, ...], coded: Coded) -> Tensor:
-        chosen = self._probs(parameters[0], coded.extra).gather(-1, coded.z)
+    def log_prob(self, parameters: tuple[Tensor, ...], encoded: Encoded) -> Tensor:
+        chosen = self._probs(parameters[0], encoded.extra).gather(-1, encoded.z)
         return chosen.clamp(min=1e-37).log().sum((1, 2))
 
     def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
@@ -119,15 +120,16 @@ class CategoriesHead(Head):
 
 
 class FlowHead(Head):
-    """Proposes a vector of correlated elements, by an affine map and then a spline flow.
+    """Proposes a vector of correlated elements, by an affine map and a spline flow.
 
-    The affine map places a narrow or slanted posterior, which leaves its shape to the splines.
+    The affine map learns the posterior's location, scale and correlations, so the splines only have
+    to learn its shape.
     """
 
     def __init__(self, width: int, size: int) -> None:
-        slants = size * size if size <= WIDEST_FLOW else 0
-        super().__init__(width, 2 * size, F.pad(torch.tensor([2.2]), (0, 1 + 2 * size + slants)))
-        self._sizes = [2, size, size, slants]
+        shears = size * size if size <= WIDEST_FLOW else 0
+        super().__init__(width, 2 * size, F.pad(torch.tensor([2.2]), (0, 1 + 2 * size + shears)))
+        self._sizes = [2, size, size, shears]
         hidden = [2 * width, 2 * width]
         self.flow = NSF(
             size, width, transforms=3, passes=2, hidden_features=hidden, activation=nn.SiLU
@@ -138,28 +140,28 @@ class FlowHead(Head):
         self.flow.register_load_state_dict_pre_hook(keep_own_base)
 
     def forward(self, state: Tensor) -> tuple[Tensor, ...]:
-        logits, loc, log_scale, slant = self.output(state).split(self._sizes, -1)
-        slant = slant.unflatten(1, (loc.shape[1], -1)).tril(-1)
-        return _log_weights(logits), _unsquash(loc), log_scale.clamp(-12, 6), slant, state
+        logits, loc, log_scale, shear = self.output(state).split(self._sizes, -1)
+        shear = shear.unflatten(1, (loc.shape[1], -1)).tril(-1)
+        return _log_weights(logits), _unsquash(loc), log_scale.clamp(-12, 6), shear, state
 
-    def log_prob(self, parameters: tuple[Tensor, ...], coded: Coded) -> Tensor:
-        log_weights, loc, log_scale, slant, state = parameters
-        offset = coded.z - loc
-        if slant.numel():
-            offset = offset + (slant @ offset[..., None])[..., 0]
+    def log_prob(self, parameters: tuple[Tensor, ...], encoded: Encoded) -> Tensor:
+        log_weights, loc, log_scale, shear, state = parameters
+        offset = encoded.z - loc
+        if shear.numel():
+            offset = offset + (shear @ offset[..., None])[..., 0]
         inner = (offset * (-log_scale).exp()).clamp(-1e6, 1e6)
-        # The flow's own base distribution would raise at a NaN, which training has to see.
+        # The flow's own `log_prob` would raise at a NaN, and training needs to get the NaN.
         noise, log_det = self.flow.transform(state).call_and_ladj(inner)
         learned = log_det - (0.5 * noise.square() + LOG_ROOT_TWO_PI + log_scale).sum(-1)
-        scores = torch.cat([coded.log_prior, learned[:, None] + coded.extra], -1)
+        scores = torch.cat([encoded.log_prior, learned[:, None] + encoded.extra], -1)
         return (log_weights + scores).logsumexp(-1)
 
     def sample(self, parameters: tuple[Tensor, ...], prior: V1Prior) -> Tensor:
-        log_weights, loc, log_scale, slant, state = parameters
+        log_weights, loc, log_scale, shear, state = parameters
         offset = self.flow.transform(state).inv(torch.randn_like(loc)) * log_scale.exp()
-        if slant.numel():
+        if shear.numel():
             solve = torch.linalg.solve_triangular
-            offset = solve(slant, offset[..., None], upper=False, unitriangular=True)[..., 0]
+            offset = solve(shear, offset[..., None], upper=False, unitriangular=True)[..., 0]
         return prior_where(prior, prior.decode(loc + offset), _draw(log_weights.exp())[:, 0] == 0)
 
 
@@ -171,7 +173,7 @@ def make_head(key: HeadKey, width: int) -> Head:
 
 
 def prior_where(prior: V1Prior, value: Tensor, chosen: Tensor) -> Tensor:
-    """Puts draws of the prior in the place of some rows or elements."""
+    """Returns values in which the `chosen` rows or elements are replaced by draws of the prior."""
     if not chosen.any():
         return value
     chosen = chosen.reshape(chosen.shape + (1,) * (value.ndim - chosen.ndim))
@@ -186,11 +188,11 @@ def _log_weights(logits: Tensor) -> Tensor:
 
 
 def _unsquash(loc: Tensor) -> Tensor:
-    """The inverse of `squash`, so that a posterior far out in a heavy tail is within reach."""
+    """Returns the inverse of `squash`, so that a head can reach a mean far out in a heavy tail."""
     grown = (loc.clamp(-36, 36) / 3).exp()
     return 1.5 * (grown - grown.reciprocal())
 
 
 def _draw(probs: Tensor) -> Tensor:
-    """An index into the last dimension, which is kept."""
+    """Draws an index from the probabilities along the last dimension, and returns [..., 1]."""
     return (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True)

@@ -1,8 +1,9 @@
-"""Priors as the heads see them.
+"""Wraps priors for the proposal heads of version 1.
 
-A head learns a correction to the prior, so it works on standardized values `z`: unconstrained, and
-spread roughly as a standard normal under the prior. Each class here is one kind of support, and
-maps its values to `z` and back. Values have the shape [n, *shape], and `z` has [n, size].
+A head learns a correction to the prior, so it works on standardized values `z`. They are
+unconstrained, and roughly standard normal under the prior. Each class here handles one kind of
+support, and maps its values to `z` and back. Values have the shape [n, *shape], and `z` has the
+shape [n, size].
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from tracestore.trace.distributions.equivalents import to_stored
 #: A vector of up to this many elements is proposed as a whole, and a wider one element by element.
 WIDEST_FLOW = 32
 _FAR = 1e6
-#: Families that declare a continuous support, but have no density on it that a ratio can use.
+#: These families declare a continuous support, but have no density that an importance weight can
+#: use.
 _NO_DENSITY = (
     "Delta",
     "ExpRelaxedCategorical",
@@ -34,17 +36,20 @@ _NO_DENSITY = (
     "ZeroInflatedDistribution",
 )
 
-#: The kind of head, the size of `z`, and the number of categories if it has any.
+#: Identifies a head by its kind, the size of `z`, and the number of categories, or zero for
+#: numbers.
 HeadKey = tuple[str, int, int]
 
 
-class Coded(NamedTuple):
-    """Some values, ready to be scored.
+class Encoded(NamedTuple):
+    """The values of n choices, in the form that a head scores.
 
     Attributes:
-        features: [n, features], which tell later choices what these values were.
-        log_prior: [n, size] if the elements are independent under the prior, or else [n, 1].
-        extra: What the kind of head needs besides; see each `encode`.
+        z: The standardized values, or the indices of categories.
+        features: The inputs from which later choices learn these values, [n, features].
+        log_prior: The prior's log density. It is [n, size] if a head proposes the elements
+            independently, and otherwise [n, 1].
+        extra: Whatever else the kind of head needs. Each prior's `encode` describes it.
     """
 
     z: Tensor
@@ -61,10 +66,12 @@ class V1Prior:
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         self.distribution, self.base, self.shape = distribution, base, shape
 
-    def encode(self, value: Tensor) -> Coded:
+    def encode(self, value: Tensor) -> Encoded:
+        """Returns values, [n, *shape], in the form that a head scores."""
         raise NotImplementedError
 
     def decode(self, z: Tensor) -> Tensor:
+        """Returns the values, [n, *shape], that some standardized values stand for."""
         raise NotImplementedError
 
     def sample(self, count: int) -> Tensor:
@@ -74,13 +81,16 @@ class V1Prior:
         return distribution.sample().reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Returns the log density of each value, in the layout of `Coded.log_prior`."""
+        """Returns the log density of each value, in the layout of `Encoded.log_prior`."""
         scores = log_density(self.base, value).reshape(len(value), -1)
         return scores.float().nan_to_num(-math.inf, 80.0, -math.inf)
 
 
 class Continuous(V1Prior):
-    """value = bijection(centre + spread * z), where a correlated prior's spread is a matrix."""
+    """A continuous prior, whose values are `bijection(centre + spread * z)`.
+
+    The spread of a correlated prior is a matrix.
+    """
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
@@ -95,9 +105,12 @@ class Continuous(V1Prior):
         apart = not base.event_shape and (size == 1 or size > WIDEST_FLOW)
         self.key = ("mixture" if apart else "flow", size, 0)
 
-    def encode(self, value: Tensor) -> Coded:
-        """`extra` is log |dz / d value|, in the layout of `log_prior`. At an edge of the support it
-        is minus infinity, which leaves such values to the prior's share of the proposal."""
+    def encode(self, value: Tensor) -> Encoded:
+        """Encodes values. `extra` is log |dz / d value|, in the layout of `log_prior`.
+
+        At an edge of the support, `extra` is minus infinity. Such a value then gets its density
+        only from the prior's share of the proposal.
+        """
         count = len(value)
         value = value if value.is_floating_point() else value.float()
         free = self._bijection.inv(value) if self._bijection else value
@@ -117,10 +130,10 @@ class Continuous(V1Prior):
         if (edge := at_edge(self.base, value)) is not None and edge.any():
             edge = edge.reshape(*log_prior.shape, -1).any(-1) & log_prior.isfinite()
             log_det = log_det.masked_fill(edge, -math.inf)
-        return _coded(z, free, log_prior, log_det)
+        return _encoded(z, free, log_prior, log_det)
 
     def decode(self, z: Tensor) -> Tensor:
-        """NaN at an edge, where the learned part has no density."""
+        """Returns the values for `z`, with NaN at the edges, which only the prior may draw."""
         z = z.reshape(len(z), *self._inner).to(self._centre.dtype)
         spread = z * self._spread if self._matrix is None else (self._matrix @ z[..., None])[..., 0]
         value = self._bijection(self._centre + spread) if self._bijection else self._centre + spread
@@ -129,7 +142,7 @@ class Continuous(V1Prior):
 
 
 class V1Counts(V1Prior):
-    """Whole numbers in a range. A number stands for the interval of `z` that rounds to it."""
+    """A prior over whole numbers. Each number stands for the interval of `z` that rounds to it."""
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
@@ -139,14 +152,17 @@ class V1Counts(V1Prior):
         self._low, self._high = (torch.as_tensor(bound).to(mean) for bound in bounds)
         self.key = ("counts", math.prod(shape), 0)
 
-    def encode(self, value: Tensor) -> Coded:
-        """`extra` is the interval, [n, size, 2]. Those of the outermost numbers are open-ended."""
+    def encode(self, value: Tensor) -> Encoded:
+        """Encodes values. `extra` has the ends of each value's interval of `z`, [n, size, 2].
+
+        The intervals of the least and the greatest possible number are open-ended.
+        """
         log_prior, value = self.log_prob(value), value.to(self._centre.dtype)
         z, half = (value - self._centre) / self._spread, 0.5 / self._spread
         below = torch.where(value > self._low, z - half, -_FAR)
         above = torch.where(value < self._high, z + half, _FAR)
         interval = torch.stack([below, above], -1).reshape(len(z), -1, 2)
-        return _coded(z, value, log_prior, interval.float().nan_to_num())
+        return _encoded(z, value, log_prior, interval.float().nan_to_num())
 
     def decode(self, z: Tensor) -> Tensor:
         value = self._centre + self._spread * z.reshape(len(z), *self.shape)
@@ -154,7 +170,7 @@ class V1Counts(V1Prior):
 
 
 class V1Categories(V1Prior):
-    """One of a few possibilities. `z` is its index."""
+    """A categorical prior. `z` is the index of the category."""
 
     def __init__(self, distribution: Any, base: Any, shape: torch.Size) -> None:
         super().__init__(distribution, base, shape)
@@ -166,16 +182,19 @@ class V1Categories(V1Prior):
         self.key = ("categories", math.prod(self._inner), self._probs.shape[-1])
 
     def probs(self, count: int) -> Tensor:
-        """[n, size, categories]. torch's logits won't do, since they make the impossible rare."""
+        """Returns the prior's probabilities, [count, size, categories].
+
+        torch's logits can't be used, since they give an impossible category a small probability.
+        """
         return self._probs.expand(count, *self._inner, -1).reshape(count, *self.key[1:])
 
-    def encode(self, value: Tensor) -> Coded:
-        """`extra` is `probs`."""
+    def encode(self, value: Tensor) -> Encoded:
+        """Encodes values. `extra` has the prior's probabilities, [n, size, categories]."""
         count, categories = len(value), self.key[2]
         index = value.argmax(-1) if self._one_hot else value.long().clamp(0, categories - 1)
         index, probs = index.reshape(count, -1, 1), self.probs(count)
         features = probs.new_zeros(probs.shape).scatter_(2, index, 1.0).flatten(1)
-        return Coded(index, features, probs.gather(2, index)[..., 0].log(), probs)
+        return Encoded(index, features, probs.gather(2, index)[..., 0].log(), probs)
 
     def decode(self, z: Tensor) -> Tensor:
         index = z.reshape(len(z), *self._inner)
@@ -184,7 +203,7 @@ class V1Categories(V1Prior):
 
 
 class _Integers(td.Distribution):
-    """Uniform on the whole numbers from `low` to `high`."""
+    """The uniform distribution on the whole numbers from `low` to `high`."""
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
         self.low, self.high, self._count = low, high, high - low + 1
@@ -202,7 +221,7 @@ class _Integers(td.Distribution):
 
 
 def as_prior(distribution: Any, shape: torch.Size) -> V1Prior | None:
-    """None for a distribution that no head can propose for."""
+    """Wraps the distribution of a choice, or returns None if no head can propose for it."""
     distribution = base = to_stored(distribution)
     while type(base) is td.Independent or type(base).__name__ == "ExpandedDistribution":
         base = base.base_dist
@@ -223,7 +242,7 @@ def as_prior(distribution: Any, shape: torch.Size) -> V1Prior | None:
 
 
 def stand_in(low: Tensor, high: Tensor, integer: bool) -> V1Prior | None:
-    """What serves as the prior of choices that were stored without one: their range, [n, ...]."""
+    """Returns a uniform prior from `low` to `high`, [n, ...], for choices stored without one."""
     if integer:
         return as_prior(_Integers(low, high), low.shape[1:])
     margin = (1e-3 * (high - low)).clamp(min=1e-6 * high.abs() + 1e-30)
@@ -232,15 +251,19 @@ def stand_in(low: Tensor, high: Tensor, integer: bool) -> V1Prior | None:
 
 
 def squash(z: Tensor) -> Tensor:
-    """Nearly the identity within a few units of zero, and logarithmic beyond."""
+    """Compresses values, nearly as the identity close to zero and as a logarithm far from it."""
     return 3 * torch.asinh(z / 3)
 
 
-def _coded(z: Tensor, raw: Tensor, log_prior: Tensor, extra: Tensor) -> Coded:
-    """The features have the raw value too, since `z` depends on a prior that differs by trace."""
+def _encoded(z: Tensor, raw: Tensor, log_prior: Tensor, extra: Tensor) -> Encoded:
+    """Returns the encoding of real or integer values.
+
+    The features include the raw value as well as `z`, since `z` depends on a prior that may differ
+    between traces.
+    """
     both = torch.stack([z.reshape(len(z), -1), raw.reshape(len(z), -1)], 1)
     both = both.float().nan_to_num().clamp(-_FAR, _FAR)
-    return Coded(both[:, 0], squash(both).flatten(1), log_prior, extra)
+    return Encoded(both[:, 0], squash(both).flatten(1), log_prior, extra)
 
 
 def _has_density(distribution: Any) -> bool:

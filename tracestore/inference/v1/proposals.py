@@ -1,4 +1,4 @@
-"""Draws from a network while the model runs, one choice at a time."""
+"""Draws from a network of version 1 while the model runs, one choice at a time."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ import tracestore as ts
 from tracestore.inference.v1.core import V1Core
 from tracestore.inference.v1.encoders import find, label
 from tracestore.inference.v1.heads import Head, prior_where
-from tracestore.inference.v1.priors import Coded, Continuous, V1Prior, as_prior
+from tracestore.inference.v1.priors import Continuous, Encoded, V1Prior, as_prior
 from tracestore.inference.v1.scalars import V1ScalarSteps
 from tracestore.simulate.values.densities import like_draws
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
-#: A stand-in ends where its dataset did, so this share of the draws is from the model's own prior.
+#: This share of the draws of a choice with a stand-in prior comes from the model's own prior,
+#: since the stand-in covers only the range of the training data.
 _OWN_SHARE = 0.02
-#: An observed number is unusual if it is so many standard deviations from the mean.
+#: An observed number is unusual if it is this many standard deviations from the mean.
 _FARTHEST = 6
 
 
 class V1Proposal(Handler):
-    """A network as it was when this was made, together with the observations that it is given.
+    """A handler that proposes choices from a frozen copy of a network, given some observations.
 
     Attributes:
-        weighted: If false, nothing will use the weights, and values that the model drew itself
-            are replaced too.
-        counts: How many statements had a "known" address.
+        weighted: Whether the caller uses the weights. If not, values that the model drew itself are
+            replaced too.
+        counts: Its entry "known" counts the statements whose address the network knows.
     """
 
     mixes_addresses = weighted = True
@@ -41,7 +42,7 @@ class V1Proposal(Handler):
     def __init__(self, core: V1Core, observed: Mapping[str, Any]) -> None:
         super().__init__()
         self.core = copy.deepcopy(core).cpu().eval().requires_grad_(False)
-        self._context, self._extremeness = _encode(self.core, observed)
+        self._context, self._largest_value = _encode(self.core, observed)
         self._scalars = V1ScalarSteps(self.core, self._context)
 
     def options(self) -> dict[str, Any]:
@@ -55,8 +56,12 @@ class V1Proposal(Handler):
         return [] if counts["known"] else [foreign]
 
     def unusualness(self, record: Any) -> Tensor:
-        """The file has only the means and spreads of training, so only single numbers compare."""
-        return torch.tensor([self._extremeness / _FARTHEST])
+        """Returns a score, [1], that is above one if the observations are unlike the training data.
+
+        A file of version 1 has only the means and spreads of the training data. So each number is
+        compared by itself, and `record` is unused.
+        """
+        return torch.tensor([self._largest_value / _FARTHEST])
 
     def begin(self, count: int) -> None:
         self._history = self._context.new_zeros(count, self._context.shape[1])
@@ -71,9 +76,9 @@ class V1Proposal(Handler):
         return self._step(at, prior, torch.Size(shape[at.rank :]), None)
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
-        """Answers a choice whose value the model supplied.
+        """Returns a draw to replace a value that the model supplied, or None if the value stays.
 
-        With weights, the model's own value stays, because the model may have used it already.
+        If the weights are used, the value always stays, because the model may have used it already.
         """
         own = at.as_rows(value)
         answer = self._step(at, prior, own.shape[1:], own if self.weighted else None)
@@ -83,7 +88,10 @@ class V1Proposal(Handler):
     def _step(
         self, at: Statement, distribution: Any, shape: torch.Size, value: Tensor | None
     ) -> Weighted | None:
-        """Takes a choice into the state. It is drawn, unless its value is given."""
+        """Adds a choice to the state of its runs, and draws it first unless `value` is given.
+
+        Returns the drawn value with its log weight, or None if nothing was drawn.
+        """
         core, ids = self.core, self._ids(at)
         prior = own = as_prior(distribution, shape)
         chosen = core.proposed[ids]
@@ -99,19 +107,19 @@ class V1Proposal(Handler):
         rows, answer = slice(None) if at.rows is None else at.rows, None
         query, key = core.embed(ids)
         if value is not None:
-            coded = prior.encode(value)
+            encoded = prior.encode(value)
         else:
             before = self._history[rows], self._count[rows], self._last[rows]
             parameters = head(core.state(self._context + query, *before))
-            value, coded, log_weight = self._draw(head, parameters, prior, own or prior)
+            value, encoded, log_weight = self._draw(head, parameters, prior, own or prior)
             if served < len(ids) or not log_weight.sum().isfinite():
-                # An impossible value has no weight, and the model gets one that it can run with.
+                # An impossible value gets zero weight, and the model gets a valid one to go on.
                 fine = log_weight.isfinite() & chosen
                 value = prior_where(own or prior, value, ~fine)
-                coded = prior.encode(value)
+                encoded = prior.encode(value)
                 log_weight = log_weight.where(fine, -math.inf).where(chosen, 0)
             answer = (value, log_weight) if at.rank else (value[0], float(log_weight))
-        token = key * head.embed(coded.features)
+        token = key * head.embed(encoded.features)
         if served < len(ids):
             rows, token = rows[chosen], token[chosen]  # type: ignore[index]
         self._history[rows] += token
@@ -121,19 +129,23 @@ class V1Proposal(Handler):
 
     def _draw(
         self, head: Head, parameters: tuple[Tensor, ...], prior: V1Prior, own: V1Prior
-    ) -> tuple[Tensor, Coded, Tensor]:
-        """Values, coded too, and their log weights. `prior` is the model's `own` or a stand-in."""
+    ) -> tuple[Tensor, Encoded, Tensor]:
+        """Draws values, and returns them with their encoding and their log weights.
+
+        `prior` is the one that the head was trained with: the model's `own` prior or a stand-in.
+        """
         value = head.sample(parameters, prior)
         if prior is own:
-            coded = prior.encode(value)
-            return value, coded, coded.log_prior.sum(1).double() - head.log_prob(parameters, coded)
+            encoded = prior.encode(value)
+            log_prior = encoded.log_prior.sum(1).double()
+            return value, encoded, log_prior - head.log_prob(parameters, encoded)
         share = _OWN_SHARE if self.weighted else 0.0
         value = prior_where(own, like_draws(value, own.base), torch.rand(len(value)) < share)
-        coded, log_prior = prior.encode(value), own.log_prob(value).sum(1).double()
-        inside = coded.log_prior.sum(1).isfinite()
-        ratio = (head.log_prob(parameters, coded) - log_prior).exp().where(inside, 0)
+        encoded, log_prior = prior.encode(value), own.log_prob(value).sum(1).double()
+        inside = encoded.log_prior.sum(1).isfinite()
+        ratio = (head.log_prob(parameters, encoded) - log_prior).exp().where(inside, 0)
         log_weight = -(share + (1 - share) * ratio).log()
-        return value, coded, log_weight if self.weighted else log_prior
+        return value, encoded, log_weight if self.weighted else log_prior
 
     def _ids(self, at: Statement) -> Tensor:
         ids = torch.tensor([self.core.addresses[address].id for address in at.addresses])
@@ -144,15 +156,17 @@ class V1Proposal(Handler):
 
 
 def _alike(stand_in: V1Prior | None, own: V1Prior | None) -> bool:
-    """Whether the ratio of their densities means something: not for a simplex in a box, say."""
+    """Returns whether the densities of a stand-in prior and the model's prior are comparable.
+
+    For example, a density on a simplex can't be compared with a density on a box around it.
+    """
     if stand_in is None or own is None or stand_in.key[1] != own.key[1]:
         return False
     return isinstance(stand_in, Continuous) == isinstance(own, Continuous)
 
 
 def _encode(core: V1Core, observed: Mapping[str, Any]) -> tuple[Tensor, float]:
-    """Returns the observations as the network sees them, [1, width], and the largest scaled number
-    of their vectors."""
+    """Returns the encoded observations, [1, width], and their largest scaled absolute value."""
     known = core.blueprint.observations
     observed = {key: value for key, value in observed.items() if value is not None}
     given = {find(known, key).address: (key, value) for key, value in observed.items()}
@@ -169,4 +183,4 @@ def _encode(core: V1Core, observed: Mapping[str, Any]) -> tuple[Tensor, float]:
     if not finite.all():
         keys = [given[v.address][0] for v in variables if not v.value.isfinite().all()]
         raise ValueError(f"the observation {(keys or [*observed])[0]!r} has a NaN or an infinity")
-    return context, core.observations.extremeness(batch)
+    return context, core.observations.largest_scaled_value(batch)

@@ -1,7 +1,7 @@
-"""Goes on from a checkpoint of version 1, as the release that wrote it would have.
+"""Resumes a checkpoint of version 1 exactly as the release that wrote it would have.
 
-Such a run has Adam with a cosine schedule, holds nothing out, and reads in the loader's default
-order. Its checkpoint has weights but no blueprint, so the network is built again from its dataset.
+Such a run uses Adam with a cosine schedule, holds no traces out, and reads in the loader's default
+order. Its checkpoint has weights but no blueprint, so the network is rebuilt from its dataset.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ def old_run(
 ) -> Iterator[TrainingRun]:
     """Sets up a run from the arguments of `train`, with the defaults of version 1.
 
-    The network becomes one of version 1, unless the checkpoint turns out to be another run's.
+    The network's layers are replaced by layers of version 1. They are put back if the checkpoint
+    turns out to belong to another run.
     """
     rate = _LEARNING_RATE if learning_rate is None else float(learning_rate)
     settings = Settings(num_traces or _NUM_TRACES, rate, seed)
@@ -61,6 +62,8 @@ def old_run(
 
 
 class _CosineRun(TrainingRun):
+    """A run of version 1, whose learning rate warms up and then follows a cosine down to zero."""
+
     version = 1
 
     def _optimizer(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
@@ -69,8 +72,8 @@ class _CosineRun(TrainingRun):
     def _advance(self, batch: ts.Batch) -> None:
         before, total = self.traces, cast(int, self.settings.num_traces)
         cosine = (1 + math.cos(math.pi * before / total)) / 2
-        warmth = min((self.steps + 1) / _WARM_UP_STEPS, 1)
-        self._step(batch, self.settings.learning_rate * cosine * warmth)
+        warm_up = min((self.steps + 1) / _WARM_UP_STEPS, 1)
+        self._step(batch, self.settings.learning_rate * cosine * warm_up)
         is_due = self.traces * _EVALUATIONS // total > before * _EVALUATIONS // total
         if (is_due and len(self.recent) >= _FEWEST_STEPS_BETWEEN) or self._is_over():
             self._evaluate()

@@ -1,8 +1,8 @@
-"""One step of a network for a single normal, uniform or categorical number, without torch.
+"""Draws a single normal, uniform or categorical number from a network of version 1, in numpy.
 
-These are the commonest choices. For one of them nearly all the time would go to the overhead of a
-hundred torch calls, so this repeats the arithmetic of `V1Core.state` and of two heads in NumPy and
-plain floats. The tests hold it to the density that training scores.
+These are the commonest choices. In torch, nearly all the time for one of them would go to the
+overhead of a hundred calls. So this module repeats the arithmetic of `V1Core.state` and of two
+heads in numpy and plain floats. Tests check that it agrees with the density that training scores.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _normal_quantile = NormalDist().inv_cdf
 
 
 class V1ScalarSteps:
+    """Draws the scalar choices of one run at a time, given its encoded observations, `context`."""
+
     def __init__(self, core: V1Core, context: Tensor) -> None:
         self._core, self._context = core, context
         self._recall = _arrays(core.recall)
@@ -35,11 +37,11 @@ class V1ScalarSteps:
         self._addresses: dict[str, tuple[np.ndarray, np.ndarray] | None] = {}
 
     def begin(self, history: Tensor, count: Tensor, last: Tensor) -> None:
-        """Takes the state of one trace, whose memory is shared with the steps that torch takes."""
+        """Starts a run whose state is in these tensors, which the steps in torch update too."""
         self._history, self._count, self._last = history.numpy()[0], count.numpy(), last.numpy()[0]
 
     def step(self, address: str, prior: Any) -> tuple[Tensor, float] | None:
-        """A value and its log weight; None if the choice is of another kind."""
+        """Returns a drawn value and its log weight, or None if the choice needs torch."""
         if (family := type(prior)) not in (Normal, Uniform, Categorical) or prior.batch_shape:
             return None
         key = ("categories", 1, len(prior.probs)) if family is Categorical else ("mixture", 1, 0)
@@ -47,7 +49,7 @@ class V1ScalarSteps:
             self._addresses[address] = self._embed(address)
         if (embedded := self._addresses[address]) is None or key not in self._heads:
             return None
-        (given, mark), (output, bias, embed, offset) = embedded, self._heads[key]
+        (given, address_key), (output, bias, embed, offset) = embedded, self._heads[key]
         history = self._history * (self._count.item() + 1) ** -0.5
         state = given + self._recall[0].dot(np.concatenate([history, self._last]))
         for first, first_bias, second, second_bias in self._blocks:
@@ -61,7 +63,7 @@ class V1ScalarSteps:
         else:
             value, features, log_weight = _number(parameters, prior)
             embedding = embed.dot(np.array(features, np.float32))
-        np.multiply(mark, embedding + offset, out=self._last)
+        np.multiply(address_key, embedding + offset, out=self._last)
         self._history += self._last
         self._count += 1
         return value, log_weight
@@ -99,17 +101,17 @@ def _number(parameters: list[float], prior: Any) -> tuple[Tensor, list[float], f
         noise = locs[component - 1] + scales[component - 1] * noise
         share = 0.5 * math.tanh(0.5 * LOGISTIC_SPREAD * noise) + 0.5
     value = torch.scalar_tensor(origin + unit * (share if uniform else noise), dtype=dtype)
-    if uniform and not value.item() < second.item():  # It was rounded onto the open end.
+    if uniform and not value.item() < second.item():  # Rounding reached the excluded upper bound.
         return prior.sample(), [0.0, 0.0], -math.inf
 
-    z = ((raw := value.item()) - origin) / unit  # Of the value as it was rounded.
+    z = ((raw := value.item()) - origin) / unit  # Score the value after its rounding.
     if uniform:
         share = _clamp(z, eps := torch.finfo(dtype).eps, 1 - eps)
         z = math.log(share / (1 - share)) / LOGISTIC_SPREAD
         log_prior = math.log(LOGISTIC_SPREAD * share * (1 - share)) + LOG_ROOT_TWO_PI
     else:
         log_prior = -0.5 * z * z
-    # Both densities are those of z, times the root of two pi.
+    # The prior's and the components' densities are both taken in z, and times sqrt(2 pi).
     scores = [0.0, *(-0.5 * ((z - m) / s) ** 2 - log_prior for m, s in zip(locs, scales))]
     top = max(scores)
     ratio = sum(w / s * math.exp(e - top) for w, s, e in zip(weights, [1.0, *scales], scores))
@@ -133,4 +135,5 @@ def _clamp(number: float, low: float, high: float) -> float:
 
 
 def _arrays(layer: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the weight and the bias of a linear layer."""
     return layer.weight.numpy(), layer.bias.numpy()

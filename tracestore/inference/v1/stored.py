@@ -1,4 +1,4 @@
-"""The core of version 1 and its stored forms: a saved network, or the dataset of a checkpoint."""
+"""Builds a `V1Core` from a saved network or from a dataset, and returns its content for saving."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import tracestore as ts
 from tracestore.inference.v1.blueprint import Range, V1Blueprint, V1Observation, draw_up
 from tracestore.inference.v1.core import V1Core
 
-#: The file names the weights as the whole network does.
+#: A saved file names the weights as `InferenceNetwork.state_dict` does, which adds this prefix.
 _PREFIX = "core."
 
 
@@ -23,7 +23,7 @@ def core_for(
     infer: Collection[str] | None,
     encoders: Mapping[str, nn.Module],
 ) -> V1Core:
-    """Returns the core that these arguments of `InferenceNetwork` used to give."""
+    """Returns an untrained core, given the arguments of `InferenceNetwork`."""
     return _build(draw_up(dataset, width, infer), encoders)
 
 
@@ -33,7 +33,8 @@ def load_core(content: Mapping[str, Any], encoders: Mapping[str, nn.Module]) -> 
     fields["observations"] = [V1Observation(**each) for each in fields["observations"]]
     fields["ranges"] = {address: Range(**each) for address, each in fields["ranges"].items()}
     core = _build(V1Blueprint(**fields), encoders)
-    # A parent with the file's names, since renaming would lose the versions of the user's modules.
+    # The wrapper adds the prefix. Stripping it from the saved names instead would lose the state
+    # dict's metadata, which has the versions of the user's modules.
     nn.ModuleDict({"core": core}).load_state_dict(content["weights"])
     return core
 
@@ -48,8 +49,7 @@ def content_of(core: V1Core) -> dict[str, Any]:
 
 
 def _build(blueprint: V1Blueprint, encoders: Mapping[str, nn.Module]) -> V1Core:
-    """Builds a core. The same blueprint gives the same one, whatever torch's global settings
-    are."""
+    """Builds a core whose initial weights depend on neither torch's seed nor its default dtype."""
     default_dtype = torch.get_default_dtype()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)

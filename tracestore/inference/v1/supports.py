@@ -1,4 +1,4 @@
-"""The supports of continuous priors: maps onto them from the real numbers, and their edges."""
+"""Bijections from the real numbers to the supports of continuous priors, and their edges."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ _BOUNDS = ("lower_bound", "upper_bound")
 
 
 def standardization(base: Any) -> tuple[td.Transform | None, Tensor, Tensor]:
-    """A bijection from the real numbers to the support, and the prior's centre and spread there."""
+    """Returns a bijection from the real numbers to a prior's support, and a centre and a spread.
+
+    The centre and the spread describe the prior's values before the bijection. The bijection is
+    None if the prior needs none.
+    """
     if type(base) in (td.TransformedDistribution, td.LogNormal):
         if not all(transform.bijective for transform in base.transforms):
             raise NotImplementedError
@@ -59,7 +63,7 @@ def _support(base: Any) -> Any:
         if any(isinstance(bound, Tensor) for bound in vars(support).values()):
             return constraints.real  # The components have bounds of their own.
     if isinstance(getattr(support, "upper_bound", None), Tensor):
-        # A truncation may be one-sided. The prior's own share of the proposal covers the rest.
+        # An infinite bound is moved in. The prior's share of the proposal covers the rest.
         mean, std = moments(base)
         low, high = torch.as_tensor(support.lower_bound), support.upper_bound
         low = low.where(low.isfinite(), mean - 100 * std)
@@ -68,7 +72,7 @@ def _support(base: Any) -> Any:
 
 
 def moments(base: Any) -> tuple[Tensor, Tensor]:
-    """NaN where the family doesn't know them."""
+    """Returns a distribution's mean and standard deviation, or NaN if it doesn't define them."""
     try:
         return base.mean, base.stddev
     except NotImplementedError:
@@ -78,10 +82,11 @@ def moments(base: Any) -> tuple[Tensor, Tensor]:
 
 
 def at_edge(base: Any, value: Tensor) -> Tensor | None:
-    """Which elements are so near a bound that rounding piles draws up there; None if none can be.
+    """Returns a mask of the elements that are so near a bound that rounding piles draws up there.
 
-    A tenth of the draws of Beta(0.1, 0.1) are the last float32 below 1. A learned density could
-    grow without limit on such a point, and would then say nothing about how often it is drawn.
+    The result is None for a prior without such bounds. For example, a tenth of the draws of
+    Beta(0.1, 0.1) are the last float32 below 1. A learned density could grow without limit on such
+    a point, and would then say nothing about how often the point is drawn.
     """
     support = base.support
     bounds = [getattr(support, name) for name in _BOUNDS if hasattr(support, name)]
@@ -97,7 +102,7 @@ def at_edge(base: Any, value: Tensor) -> Tensor | None:
 
 
 class _Interval(td.Transform):
-    """What `biject_to` gives for an interval, in a third of the operations."""
+    """The bijection that `biject_to` gives for an interval, in a third of the operations."""
 
     domain, bijective = constraints.real, True
 
@@ -116,7 +121,10 @@ class _Interval(td.Transform):
 
 
 class _Simplex(td.StickBreakingTransform):
-    """Unlike torch's, this keeps the precision of tiny shares, which sparse priors are full of."""
+    """A stick-breaking transform that keeps the precision of tiny shares, unlike torch's own.
+
+    Sparse priors draw many such shares.
+    """
 
     def _call(self, x: Tensor) -> Tensor:
         left = F.pad(F.logsigmoid(-x).cumsum(-1), (1, 0))
