@@ -21,8 +21,8 @@ class UnreliableError(TraceStoreError):
     Attributes:
         result: What the call would have returned with `check=False`. If a method of a `Posterior`
             raised the error, it is a copy of the posterior with its checks turned off.
-        rows: For `network.sample` with many observations, the indices of the observations that are
-            unlike the training data. Otherwise it is empty.
+        rows: For `network.sample`, the indices of the observations whose draws failed. All of them
+            are listed if the network's training failed a check. For other calls the list is empty.
     """
 
     def __init__(self, message: str, result: Any, rows: Sequence[int] = ()) -> None:
