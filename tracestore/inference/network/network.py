@@ -33,7 +33,7 @@ from tracestore.inference.results.checks import Check
 from tracestore.inference.results.errors import require
 from tracestore.inference.sampling import model_free
 from tracestore.inference.sampling.proposals import NetworkProposal
-from tracestore.inference.survey.blueprint import draw_up
+from tracestore.inference.survey.blueprint import make_blueprint
 from tracestore.inference.survey.sample import draw_sample
 from tracestore.loading.held_out import never_held_out
 from tracestore.simulate.randomness.seeding import fresh_seed
@@ -89,7 +89,7 @@ class InferenceNetwork(nn.Module):
         width, part = whole_number("width", width, minimum=2), never_held_out(dataset)
         with stored.fixed_settings():
             sample = draw_sample(part)
-            blueprint, modules = draw_up(part, sample, width, infer, encoders)
+            blueprint, modules = make_blueprint(part, sample, width, infer, encoders)
             core = Core(blueprint, sample, modules)
         numbers = {blueprint.observations[number].address: number for number in modules}
         own = {key: numbers.get(blueprint.names.get(key, key)) for key in encoders}
@@ -126,7 +126,8 @@ class InferenceNetwork(nn.Module):
         """Returns the log density with which the network draws each of n traces' choices, [n].
 
         Choices that come from the prior count with the prior's density. The result is NaN for a
-        trace whose values aren't finite.
+        trace whose values aren't finite. For a choice that was stored without a prior, the density
+        falls steeply outside the range of the training data.
 
         Args:
             values: A batch, or a dict of choices and observations with one row for each trace. The

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tracestore.inference.results import plots, ranks, tables
 from tracestore.inference.results.marginal import element_labels, shown_labels
-from tracestore.inference.survey.sample import some_of
+from tracestore.messages import quoted
 
 #: An exact posterior fails with at most this probability, however many choices it has.
 FALSE_ALARMS = 0.01
@@ -111,7 +111,7 @@ class Calibration:
         if key is None:
             return _share(self.joint_ranks, self.joint_ranks <= level)
         if key not in self.ranks:
-            raise KeyError(f"no choice {key!r} was ranked; there are {some_of(self.ranks)}")
+            raise KeyError(f"no choice {key!r} was ranked; there are {quoted(self.ranks)}")
         return _share(self.ranks[key], (2 * self.ranks[key] - 1).abs() <= level)
 
     def plot(self, keys: str | Iterable[str] | None = None) -> Any:

@@ -13,9 +13,10 @@ from torch import Tensor
 import tracestore as ts
 from tracestore.inference.network.addresses import OFFSET, split_address
 from tracestore.inference.results.marginal import Marginal
-from tracestore.inference.survey.sample import some_of, unique_names
+from tracestore.inference.survey.sample import unique_names
 from tracestore.lazy import cached_property
 from tracestore.loading.batch.by_address import AddressBatch
+from tracestore.messages import quoted
 from tracestore.simulate.recording.recorder import address_of
 
 
@@ -34,7 +35,7 @@ class Marginals:
             except KeyError as error:
                 if any(site.name == key for site in self._batch._decoder.rows.site_table.sites):
                     raise
-                known = some_of(self._groups)
+                known = quoted(self._groups)
                 raise KeyError(f"no run has {key!r}; their choices and tags are {known}") from error
         # This is far quicker than `padded`, which searches all variables for each key.
         values = found.new_zeros(len(self._batch), *found.shape[1:])
@@ -53,7 +54,7 @@ class Marginals:
             keys = [keys] if isinstance(keys, str) else keys
             found = list({each.key: each for key in keys for each in self._selected(key)}.values())
             if others := [each.key for each in found if each.values.is_complex()]:
-                raise TypeError(f"{some_of(others)} is complex; tag its real and imaginary parts")
+                raise TypeError(f"{quoted(others)} is complex; tag its real and imaginary parts")
             return found
         found = []
         for key in self._groups:

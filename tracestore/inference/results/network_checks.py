@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tracestore.inference.network.typicality import GROWTH
 from tracestore.inference.results.checks import Check
+from tracestore.messages import listed
 
 #: A network needs `_FEWEST_STEPS` of training. Files of version 1 count only traces, so their steps
 #: are estimated with `_OLD_BATCH_SIZE`.
@@ -75,10 +76,7 @@ def check_observations(unusualness: Tensor) -> tuple[Check, list[int]]:
     rows = sorted(order[: failing[-1] + 1].tolist()) if len(failing) else []
     subject = "The observation is"
     if len(scores) > 1:
-        shown = ", ".join(map(str, rows[:10])) + (
-            f", ... ({len(rows):,} in all)" * (len(rows) > 10)
-        )
-        subject = f"The observations in the rows [{shown}] are"
+        subject = f"The observations in the rows [{listed(list(map(str, rows)), 10)}] are"
     cause = f"{subject} unlike those that the network was trained on"
     advice = "Check the units and the simulator, or train on simulations that resemble them"
     worst = ratios.max() if len(ratios) else 0

@@ -14,8 +14,8 @@ from tracestore.inference.network.addresses import OFFSET, UNKNOWN
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import ScaledObservations, as_real
 from tracestore.inference.network.series import as_places
-from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.stacked import Stacked, batch_from
+from tracestore.messages import quoted
 from tracestore.trace.values import numeric_tensor
 
 #: Stands for the set of observations of every run, if there is only one.
@@ -126,7 +126,7 @@ def keys_by_address(core: Core, observed: Mapping[str, Any]) -> dict[str, str]:
     for key in observed:
         address = core.blueprint.names.get(key, key)
         if (number := core.addresses[address].observation) == UNKNOWN:
-            labels = some_of(each.label for each in known)
+            labels = quoted(each.label for each in known)
             hint = _SHARED_NAME if any(OFFSET.search(each.label) for each in known) else ""
             raise ValueError(
                 f"the network has no observation {key!r}; it was made for {labels}{hint}"

@@ -36,9 +36,9 @@ from tracestore.inference.sampling.proposals import NetworkProposal
 from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.sampling.runner import Runner
 from tracestore.inference.sampling.training_priors import UNCOVERED, TrainingPriors
-from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
+from tracestore.messages import quoted
 
 #: The network is checked on at most `_FRESH_RUNS` simulations. That is only meaningful if
 #: corrective weights leave an effective share of at least `_NEARLY_EVEN` of the runs.
@@ -131,7 +131,7 @@ def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list
     """Checks that the network was able to propose the choices of some runs, given their handler's
     counts."""
     uncovered = noted(counts, UNCOVERED)
-    cause = f"The prior of {some_of(uncovered)} now allows values that it didn't in training"
+    cause = f"The prior of {quoted(uncovered)} now allows values that it didn't in training"
     advice = "Train on simulations from this prior or a wider one"
     checks = [Check.at_most("priors that have widened", len(uncovered), 0, cause, advice)]
 
@@ -139,7 +139,7 @@ def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list
     unproposed = noted(counts, facts.FROM_PRIOR)
     asked = {*noted(counts, facts.ASKED), *noted(counts, facts.SELF_DRAWN)}
     harmless = asked.difference(unproposed) <= fixed_priors.keys()
-    cause = f"The network can't propose {some_of(unproposed)}, on which other choices may depend"
+    cause = f"The network can't propose {quoted(unproposed)}, on which other choices may depend"
     advice = "Make a network that proposes them, or pass control=False if nothing depends on them"
     count = 0 if harmless else len(unproposed)
     return [*checks, Check.at_most("choices from the prior", count, 0, cause, advice)]

@@ -22,9 +22,9 @@ from tracestore.inference.sampling.roles import RoleFinder
 from tracestore.inference.sampling.runner import Runner
 from tracestore.inference.sampling.trials import Trials
 from tracestore.inference.sampling.weighted import ImportanceSampler
-from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
+from tracestore.messages import quoted
 from tracestore.simulate.randomness.seeding import fresh_seed
 from tracestore.simulate.values.handlers import Handler
 from tracestore.simulate.values.proposals import handler_for
@@ -121,7 +121,7 @@ def _infer(
             sampler = ImportanceSampler(runner, observed, proposal, finder.roles)
             return sampler.complete(first, refine, least), finder
 
-    lacking = f"{some_of(finder.unscored)} is observed without a distribution"
+    lacking = f"{quoted(finder.unscored)} is observed without a distribution"
     if not isinstance(network, InferenceNetwork):
         raise ValueError(
             f"{lacking}, so the runs can't be weighted. Pass a trained network, whose draws need "

@@ -16,8 +16,8 @@ import tracestore as ts
 from tracestore.inference.sampling.conditioning import ASKED, Conditioning, noted
 from tracestore.inference.sampling.fresh_runs import DrawingObservations
 from tracestore.inference.sampling.roles import RoleFinder
-from tracestore.inference.survey.sample import some_of
 from tracestore.loading.batch.batch import reweighted_rows
+from tracestore.messages import quoted
 from tracestore.simulate.values.handlers import Statement, Weighted
 
 _DIVERGED = "diverged: "
@@ -52,7 +52,7 @@ class Predictor:
         drawn = {a for a, each in uncontrolled.items() if _is_real(each.parts[0].values)}
         if lost := [*noted(made.counts, _DIVERGED), *drawn.difference(noted(made.counts, ASKED))]:
             raise ValueError(
-                f"the posterior's runs can't be repeated at {some_of(lost)}. Make every random "
+                f"the posterior's runs can't be repeated at {quoted(lost)}. Make every random "
                 "value that decides the model's course a controlled choice"
             )
         return reweighted_rows(made.batch, np.arange(count))

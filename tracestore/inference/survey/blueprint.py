@@ -41,7 +41,7 @@ _MANY_CHOICES = 12
 _LONGEST_VECTOR = 1024
 
 
-def draw_up(
+def make_blueprint(
     dataset: ts.OfflineDataset,
     sample: ts.Batch,
     width: int,

@@ -26,8 +26,8 @@ from tracestore.inference.survey.sample import (
     counters_of,
     grouped,
     is_whole,
-    some_of,
 )
+from tracestore.messages import quoted
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class ChoiceSurvey:
     def choices(self) -> tuple[Choice, ...]:
         """Returns the records of the choices, the most frequent first."""
         if not any(kinds for kinds, _ in self._proposable.values()):
-            raise ValueError(f"the network can propose none of the choices {some_of(self._wanted)}")
+            raise ValueError(f"the network can propose none of the choices {quoted(self._wanted)}")
         found = [each for stem in self._variables.stems.values() for each in self._of_stem(stem)]
         return tuple(choice for _, choice in sorted(found, key=lambda each: -each[0]))
 
@@ -109,7 +109,7 @@ class ChoiceSurvey:
         unsupported = [a for a, (kinds, _) in self._proposable.items() if not kinds]
         unsupported = [a for a in unsupported if any(math.prod(form.shape) for form in forms[a])]
         if unsupported:
-            shown = some_of(f"{address} ({forms[address][0].family})" for address in unsupported)
+            shown = quoted(f"{address} ({forms[address][0].family})" for address in unsupported)
             logger.warning("the network can't propose %s, which come from the prior", shown)
 
     def _proposable_kinds(self, address: str) -> tuple[tuple[str, ...], str | None]:
@@ -272,7 +272,7 @@ def _selected(names: Mapping[str, str], keys: Collection[str]) -> list[str]:
     texts = exact.intersection(keys)
     for key in sorted(set(keys) - exact):
         if not (found := {text for text in exact if fnmatchcase(text, key.replace("[", "[[]"))}):
-            choices = some_of(dict.fromkeys(names.values()))
+            choices = quoted(dict.fromkeys(names.values()))
             raise ValueError(f"infer names {key!r}, which isn't among the choices {choices}")
         texts |= found
     return [address for address, name in names.items() if address in texts or name in texts]

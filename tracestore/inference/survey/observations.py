@@ -33,8 +33,8 @@ from tracestore.inference.survey.sample import (
     counters_of,
     grouped,
     is_whole,
-    some_of,
 )
+from tracestore.messages import quoted
 
 #: Up to this many numbered names, such as `x_1` and `x_2`, are separate variables and not a loop.
 FEW_REPEATS = 8
@@ -153,7 +153,7 @@ class ObservationSurvey:
                 )
             address = key if key in forms else self.names.get(key)
             if address is None:
-                known = some_of(self._labels.get(each, each) for each in forms)
+                known = quoted(self._labels.get(each, each) for each in forms)
                 raise ValueError(f"the dataset has no observation {key!r}; it has {known}")
             chosen[address] = encoder
         return chosen

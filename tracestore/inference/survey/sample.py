@@ -137,9 +137,3 @@ def unique_names(names: Mapping[str, str | None]) -> dict[str, str]:
     """Filters a mapping from addresses to names, and keeps the names that only one address has."""
     uses = Counter(names.values())
     return {address: name for address, name in names.items() if name and uses[name] == 1}
-
-
-def some_of(names: Iterable[str] | Mapping[str, Any]) -> str:
-    """Returns the first few of some names as a quoted list, for a message."""
-    shown = list(names)
-    return ", ".join(map(repr, shown[:6])) + (", ..." if len(shown) > 6 else "")

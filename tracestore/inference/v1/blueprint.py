@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 import tracestore as ts
 from tracestore.inference.v1.priors import HeadKey, V1Prior, as_prior, stand_in
 from tracestore.loading.dataset import sample_of
+from tracestore.messages import quoted
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,9 @@ class V1Blueprint:
     observations: list[V1Observation]
 
 
-def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None) -> V1Blueprint:
+def make_blueprint(
+    dataset: ts.OfflineDataset, width: int, infer: Collection[str] | None
+) -> V1Blueprint:
     """Returns a dataset's blueprint. `width` and `infer` are as for `InferenceNetwork`."""
     choices, observed = _variants(dataset, "controlled"), _variants(dataset, "observed")
     if not len(dataset) or not choices or not observed:
@@ -93,7 +96,7 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
         raise ValueError(f"{dataset!r} has no {lack}, so there is nothing to learn")
     keys = {address: {address, forms[0].name} for address, forms in choices.items()}
     for key in sorted(set(infer or ()).difference(*keys.values())):
-        raise ValueError(f"infer names {key!r}, which isn't among the choices {_some(choices)}")
+        raise ValueError(f"infer names {key!r}, which isn't among the choices {quoted(choices)}")
     proposed = {a: forms for a, forms in choices.items() if infer is None or keys[a] & set(infer)}
     bare = [
         address
@@ -109,9 +112,9 @@ def draw_up(dataset: ts.OfflineDataset, width: int, infer: Collection[str] | Non
         zeros = (torch.zeros(1, *form.shape) for form in choices[address])
         heads.update(prior.key for each in zeros if (prior := stand_in(each, each, found.integer)))
     if not heads:
-        raise ValueError(f"the network can propose none of the choices {_some(proposed)}")
+        raise ValueError(f"the network can propose none of the choices {quoted(proposed)}")
     if refused:
-        shown = _some(f"{address} ({family})" for address, family in refused.items())
+        shown = quoted(f"{address} ({family})" for address, family in refused.items())
         logger.warning("the network can't propose %s, which come from the prior", shown)
     chosen = [address in proposed and address not in refused for address in choices]
     order, observations = _fixed_order(dataset, len(choices)), _describe(dataset, observed)
@@ -244,8 +247,3 @@ def _layout(shape: tuple[int | None, ...]) -> str:
 def _batches(dataset: ts.OfflineDataset, size: int) -> Iterator[ts.Batch]:
     """Returns the same batches on every rank, since all ranks must build the same network."""
     return iter(ts.make_loader(dataset, size, rank=0, world_size=1))
-
-
-def _some(names: Iterable[str]) -> str:
-    shown = list(names)
-    return ", ".join(map(repr, shown[:6])) + (", ..." if len(shown) > 6 else "")

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import tracestore as ts
 from tracestore.inference.v1.blueprint import V1Observation, as_real
 from tracestore.inference.v1.priors import squash
+from tracestore.messages import quoted
 
 #: An image or a volume is averaged down to at most this many cells before it is convolved.
 _MOST_CELLS = 4096
@@ -225,11 +226,8 @@ def find(observations: Sequence[V1Observation], key: str) -> V1Observation:
     found = [each for each in observations if each.address == key]
     found = found or [each for each in observations if each.name == key]
     if len(found) != 1:
-        known = ", ".join(repr(label(observations, each)) for each in observations[:8])
-        raise ValueError(
-            f"the network has no observation {key!r}; it was made for {known}"
-            + (", ..." if len(observations) > 8 else "")
-        )
+        known = quoted(label(observations, each) for each in observations)
+        raise ValueError(f"the network has no observation {key!r}; it was made for {known}")
     return found[0]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tracestore as ts
-from tracestore.inference.v1.blueprint import Range, V1Blueprint, V1Observation, draw_up
+from tracestore.inference.v1.blueprint import Range, V1Blueprint, V1Observation, make_blueprint
 from tracestore.inference.v1.core import V1Core
 
 #: A saved file names the weights as `InferenceNetwork.state_dict` does, which adds this prefix.
@@ -24,7 +24,7 @@ def core_for(
     encoders: Mapping[str, nn.Module],
 ) -> V1Core:
     """Returns an untrained core, given the arguments of `InferenceNetwork`."""
-    return _build(draw_up(dataset, width, infer), encoders)
+    return _build(make_blueprint(dataset, width, infer), encoders)
 
 
 def load_core(content: Mapping[str, Any], encoders: Mapping[str, nn.Module]) -> V1Core:
