@@ -50,6 +50,27 @@ def test_an_encoder_is_chosen_and_shown(name, tmp_path):
     assert f": {encoder} encoder" in repr(network_for(observing(function), tmp_path))
 
 
+SLOPES = {
+    "one for all rows": ("set", 1, lambda slopes: slopes),
+    "a sum": ("set", 3, lambda slopes: slopes.sum(1, keepdim=True)),
+    "one for each row": ("vector", 8, lambda slopes: slopes),
+    "one for each half": ("vector", 2, lambda slopes: slopes.repeat_interleave(4, 1)),
+    "one for a single row": ("vector", 1, lambda slopes: 1 + slopes * (torch.arange(8) == 3)),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_a_small_regression_is_a_set_only_if_its_rows_are_exchangeable(name, tmp_path):
+    encoder, count, by_row = SLOPES[name]
+
+    def model(n):
+        x = ts.covariate("x", torch.randn(n, 8))
+        slopes = by_row(ts.sample("slopes", Normal(torch.zeros(n, count), 1.0)))
+        ts.observe("y", None, slopes * x + torch.randn(n, 8))
+
+    assert repr(network_for(model, tmp_path)).count(f": {encoder} encoder") == 2
+
+
 @pytest.mark.parametrize("encoder", ["series", "set", "image", "vector"])
 def test_an_encoder_can_be_named_and_is_saved(encoder, tmp_path):
     model = observing(lambda z: z[..., None] + noise(z, 20, 6))

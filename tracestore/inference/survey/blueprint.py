@@ -64,7 +64,8 @@ def make_blueprint(
         lack = "observations" if choices.forms else "controlled choices"
         raise ValueError(f"{dataset!r} has no {lack}, so there is nothing to learn")
     small = [a for own in choices.stems.values() if len(own) <= FEW_REPEATS for a in own]
-    lengths, latents = _lengths(choices), _latents(choices, small, FEW_REPEATS)
+    length = len(sample.packed().values) / len(sample)
+    lengths, latents = _lengths(choices, length), _latents(choices, small, FEW_REPEATS)
     seen = ObservationSurvey(observed, encoders, lengths, latents)
     made = ChoiceSurvey(choices, seen.axes, infer)
     records = made.choices()
@@ -73,7 +74,6 @@ def make_blueprint(
         made = ChoiceSurvey(choices, seen.axes, infer)
         records = made.choices()
     made.warn_of_unsupported()
-    length = len(sample.packed().values) / len(sample)
     work = length + sum(each.lengths.mean() for each in seen.axes)
     blueprint = Blueprint(
         width=width,
@@ -134,9 +134,9 @@ def _batch_size(work: float) -> int:
     return max(int(min(size, _MOST_BATCH_ELEMENTS / work)), 1)
 
 
-def _lengths(choices: SampledVariables) -> Lengths:
+def _lengths(choices: SampledVariables, elements: float) -> Lengths:
     """Returns the numbers of rows that long choices have, and the numbers of repeats in loops."""
-    found = Lengths(set(), set())
+    found = Lengths(set(), set(), elements)
     for addresses in choices.stems.values():
         groups = grouped(addresses, counters_of(addresses, FEW_REPEATS))
         for group in groups:

@@ -47,6 +47,19 @@ def order_matters(data: Tensor, latents: Tensor) -> bool:
     return bool((lagged > (1 + 10 * count**-0.5) * by_chance).any())
 
 
+def is_table(data: Tensor, latents: Tensor) -> bool:
+    """Returns whether the places are exchangeable, and the channels of each belong together.
+
+    Args:
+        latents: The scaled values of some choices that lie on no axis, [traces, k].
+    """
+    if data.shape[2] < 2 or order_matters(data, latents):
+        return False
+    if depends_on_place(data[..., :-1] * data[..., -1:], latents):  # Rows may differ in slope.
+        return False
+    return any(are_aligned(data[..., n, None], data[..., :n]) for n in (1, data.shape[2] - 1))
+
+
 def depends_on_place(data: Tensor, latents: Tensor) -> bool:
     """Returns whether a latent, [traces, k], correlates more with some places than with others."""
     if len(data) < _FEWEST_TRACES or not latents.numel():

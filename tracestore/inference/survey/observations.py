@@ -75,10 +75,12 @@ class Lengths(NamedTuple):
     Attributes:
         all: Every such number.
         fixed: The numbers of the choices that have the same length in every trace.
+        elements: The mean number of elements in all the choices of a trace.
     """
 
     all: set[int]
     fixed: set[int]
+    elements: float
 
 
 class ObservationSurvey:
@@ -113,6 +115,11 @@ class ObservationSurvey:
         self._chosen = self._by_address(encoders)
         self._members: dict[str, list[str]] = {}
         found = [each for stem in variables.stems.values() for each in self._of_stem(stem)]
+        for table in self._tables(found):
+            for number in table:
+                found[number] = replace(
+                    self._along(found[number], 0), encoder=SET, also_sorted=False
+                )
         self.observations, self.axes = found, self._axes(found)
         for sampled in self.axes:
             encoder = SERIES if sampled.axis.ordered else SET
@@ -264,6 +271,28 @@ class ObservationSurvey:
         if is_grid:
             return IMAGE if dependence.order_matters(data, self._latents[rows]) else _UNDECIDED
         return VECTOR if dependence.differ_in_scale(data) else _UNDECIDED
+
+    def _tables(self, observations: list[Observation]) -> Iterator[list[int]]:
+        """Yields the indices of short observations that are columns of one table of unordered rows.
+
+        The inputs and outputs of a small regression are an example. The vector encoder would have
+        to learn for each row that its columns belong together, and the set encoder learns it once.
+        """
+        by_length: dict[int, list[int]] = {}
+        for number, each in enumerate(observations):
+            shape = self._shape(self._members[each.address])
+            by_rows = each.encoder == VECTOR or (each.encoder == _UNDECIDED and each.along == 0)
+            is_free = each.address not in self._chosen and not each.counters
+            if by_rows and is_free and each.required and shape and None not in shape:
+                by_length.setdefault(shape[0] or 0, []).append(number)
+        for length, numbers in by_length.items():
+            has_vector = any(observations[number].encoder == VECTOR for number in numbers)
+            # With as many choices as rows, each row may have a choice of its own.
+            if has_vector and self._lengths.elements < length <= _SHORT_VECTOR:
+                columns = [self._series(self._along(observations[n], 0)) for n in numbers]
+                rows, data = leading_places(columns)
+                if dependence.is_table(data, self._latents[rows]):
+                    yield numbers
 
     def _place_dimension(self, shape: Shape) -> int:
         """Returns the dimension that holds a value's places, or -1 if each number is a place."""
