@@ -137,8 +137,15 @@ def test_a_network_that_has_not_finished_learning_is_refused(num_traces, cause, 
         inferred(squared, trained(squared, tmp_path, num_traces=num_traces), 1.0)
 
 
-def test_a_network_that_has_seen_few_simulations_is_refused_however_long_it_trained(tmp_path):
-    dataset = ts.save_dataset(gaussian, tmp_path, 300, seed=0, vectorize=300)
+def mostly_failing(n):
+    y = ts.sample("z", UNIT.expand([n])) + 0.5 * torch.randn(n)
+    ts.observe("y", None, y.where(torch.rand(n) < 0.3, math.nan))
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN or infinite")
+@pytest.mark.parametrize(("simulator", "count"), [(gaussian, 300), (mostly_failing, 900)])
+def test_few_usable_simulations_are_refused_however_long_the_training(simulator, count, tmp_path):
+    dataset = ts.save_dataset(simulator, tmp_path, count, seed=0, vectorize=count)
     train(network := InferenceNetwork(dataset, width=8), dataset, num_traces=15_000)
     for model in (gaussian, None):
         with refusal("simulations trained on: 2"):
@@ -157,8 +164,38 @@ def test_a_network_that_is_calibrated_but_ignores_an_observation_is_refused(tmp_
     network = trained(two_readings, tmp_path, args=(False,))
     assert inferred(two_readings, network, [0.0, 1.0], args=(False,)).reliable
     with refusal("the observations predict how the network's draws of 'z' miss") as error:
-        inferred(two_readings, network, [0.0, 1.0], args=(True,))
+        inferred(two_readings, network, [0.0, 1.0], runs=10, args=(True,))
     assert sum(not check.passed for check in error.value.result.checks) == 1
+
+
+def many_readings(n, flipped=None):
+    z = ts.sample("z", UNIT.expand([n, 60]))
+    signs = 1 - 2 * (torch.arange(60) == (-1 if flipped is None else flipped))
+    ts.observe("y", None, signs * z + 0.5 * torch.randn(n, 60))
+
+
+def test_a_fault_in_one_element_of_a_long_vector_is_refused(tmp_path):
+    dataset = ts.save_dataset(many_readings, tmp_path, 1000, seed=0, vectorize=1000)
+    train(network := InferenceNetwork(dataset, width=8), dataset, num_traces=1800, batch_size=32)
+    y = dataset[0]["y"]
+    assert inferred(many_readings, network, y, runs=400).reliable
+    with refusal("draws of 'z' are shifted, too narrow or too wide"):
+        inferred(many_readings, network, y, runs=400, args=(5,))
+
+
+@pytest.mark.parametrize("vectorize", [1000, None])
+@pytest.mark.parametrize(
+    "prior", [td.Bernoulli(1e-4), td.Categorical(torch.tensor([1 - 1e-4, 1e-4, 0]))]
+)
+def test_a_rare_category_is_found_without_a_network(prior, vectorize):
+    def model(*rows):
+        ts.observe("y", Normal(5.0 * ts.sample("fault", prior.expand(rows)), 1.0))
+
+    for y, chance in (4.5, 0.688), (0.0, 0.0):
+        result = posterior(model, None, {"y": y}, 1000, vectorize=vectorize, seed=0)
+        evidence = torch.tensor([1 - 1e-4, 1e-4]) @ UNIT.log_prob(y - torch.tensor([0, 5])).exp()
+        assert result.mean("fault") == pytest.approx(chance, rel=0.1, abs=1e-6)
+        assert result.log_evidence == pytest.approx(math.log(evidence), abs=0.1)
 
 
 @pytest.mark.parametrize("noise", [0.2, 1.0])

@@ -34,7 +34,7 @@ def test_the_stand_in_for_a_device_refuses_tensors_that_were_left_on_the_cpu():
 
 
 @pytest.mark.parametrize("body", [*MODELS, with_other_encoders])
-def test_a_network_scores_and_proposes_on_another_device_as_on_the_cpu(body, tmp_path):
+def test_a_network_on_another_device_gives_the_gradients_and_runs_of_the_cpu(body, tmp_path):
     def model(n):
         body([n])
 

@@ -284,7 +284,8 @@ def check_training(network: InferenceNetwork) -> list[Check]:
     seen = network._record.seen
     # The sketch counts different traces, up to far more than are needed. Old files have none.
     if simulations := max(len(seen.ids), len(seen.values)):
-        checks.append(network_checks.check_simulations(simulations))
+        usable = 1 - network._counts["left_out"] / max(network._counts["traces"], 1)
+        checks.append(network_checks.check_simulations(round(usable * simulations)))
     if isinstance(network.core, Core):
         gain, elements = network._record.recent_gain, network.core.blueprint.length
         checks.append(network_checks.check_convergence(gain, elements))

@@ -15,7 +15,7 @@ from tracestore.messages import listed
 #: A network needs `_FEWEST_STEPS` of training. Files of version 1 count only traces, so their steps
 #: are estimated with `_OLD_BATCH_SIZE`.
 _FEWEST_STEPS, _OLD_BATCH_SIZE = 50, 256
-#: After 300 simulations, over a third of the results on small models are wrong.
+#: With fewer simulations, even a network that passes the other checks is often wrong.
 _FEWEST_SIMULATIONS = 500
 #: The most that the loss may have fallen in the last third of training: a fixed amount, plus an
 #: amount for each element of a trace.
@@ -34,7 +34,10 @@ def check_steps(counts: Counter[str]) -> Check:
 
 def check_simulations(count: int) -> Check:
     """Checks that a network has learned from enough different simulations."""
-    cause = "A network that has learned from so few is wrong for many observations"
+    cause = (
+        "A network that has learned from so few is wrong for many observations. Traces that were "
+        "held out, or have a NaN or an infinity, don't count"
+    )
     advice = "Train on more simulations, or give the model a likelihood"
     return Check.at_least("simulations trained on", count, _FEWEST_SIMULATIONS, cause, advice)
 

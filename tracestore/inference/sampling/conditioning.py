@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tracestore.inference.sampling.given import exactly
+from tracestore.inference.sampling.rare_categories import RareCategories
 from tracestore.simulate.values.densities import like_draws, log_density
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 from tracestore.trace.values import numeric_tensor
@@ -78,13 +79,16 @@ class Conditioning(Handler):
         self._proposal, self._roles, self._weighted = proposal, roles, weighted
         self.counts, self.mixes_addresses = proposal.counts, proposal.mixes_addresses
         self._first: dict[str, Tensor] = {}
+        self._unproposed = RareCategories() if weighted else Handler()
 
     def begin(self, count: int) -> None:
         self._made = {key: np.zeros(count, bool) for key in self.observed}
         self._proposal.begin(count)
+        self._unproposed.begin(count)
 
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
-        return self._counted(at, ASKED, self._proposal.choose(at, prior))
+        proposed = self._counted(at, ASKED, self._proposal.choose(at, prior))
+        return proposed or self._unproposed.choose(at, prior)
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
         return self._counted(at, SELF_DRAWN, self._proposal.replace(at, prior, value))

@@ -26,6 +26,8 @@ from tracestore.trace.values import numeric_tensor
 
 #: Fewer runs or elements than this show nothing.
 _FEWEST = 30
+#: A trace may have thousands of repeats, so each needs more runs, or some would fail by chance.
+_FEWEST_OF_REPEAT = 200
 #: A true value is overlooked if its log density, in the prior's units, is below `_OVERLOOKED`. The
 #: check fails if more than the share `_MOST_OVERLOOKED` are.
 _OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
@@ -36,7 +38,7 @@ _MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
 #: fifth of a standard deviation. Among n traces, chance alone stays below the second number over n.
 _MOST_EXPLAINED, _EXPLAINED_BY_CHANCE = 0.05, 30
 #: The errors of this many slots are regressed, on at most this many features of the observations.
-_REGRESSED_SLOTS, _REGRESSORS = 32, 96
+_REGRESSED_SLOTS, _REGRESSORS = 128, 96
 
 
 class DrawingObservations(Handler):
@@ -97,7 +99,7 @@ def check_calibration(core: Core, record: TrainingRecord, fresh: ts.Batch) -> li
     observed = core.read_observations(fresh)
     usual = record.unusualness(observed)[ranked.rows] <= 1
     ranked = RankedElements(*(each[usual] for each in ranked))
-    errors = _errors(ranked.slots, ranked.normal_score.double().clamp(-4, 4))
+    errors = _errors_of_slots_and_repeats(ranked)
     cause = (
         f"In fresh simulations of this model, the network's draws of {_name(core, errors)!r} are "
         "shifted, too narrow or too wide. It may be for another simulator or prior, or for a cut "
@@ -162,14 +164,28 @@ def check_stand_ins(core: Core, fresh: ts.Batch) -> list[Check]:
     return [Check.at_most("change of the prior", errors.max(), 1, cause, advice)]
 
 
-def _errors(slots: Tensor, scores: Tensor) -> Tensor:
-    """Returns how far each slot's scores are from a standard normal, as multiples of the limits."""
-    counts, sums, squares = (torch.bincount(slots, scores**power, 1) for power in range(3))
+def _errors_of_slots_and_repeats(ranked: RankedElements) -> Tensor:
+    """Returns the error of each slot: the greatest of all its elements together, and of each of its
+    repeats alone. A fault in one element of a long vector would vanish in the average."""
+    slots, scores = ranked.slots, ranked.normal_score.double().clamp(-4, 4)
+    errors = _errors(slots, scores)
+    # Number the elements of each slot within each trace.
+    keys, order = (ranked.rows * len(errors) + slots).sort(stable=True)
+    repeats = torch.arange(len(keys)) - torch.searchsorted(keys, keys)
+    pairs, groups = (repeats * len(errors) + slots[order]).unique(return_inverse=True)
+    by_repeat = _errors(groups, scores[order], _FEWEST_OF_REPEAT)[: len(pairs)]
+    return errors.scatter_reduce(0, pairs % len(errors), by_repeat, "amax")
+
+
+def _errors(groups: Tensor, scores: Tensor, fewest: int = _FEWEST) -> Tensor:
+    """Returns how far each group's scores are from a standard normal, as multiples of the limits.
+    It is zero for a group with less than `fewest` scores."""
+    counts, sums, squares = (torch.bincount(groups, scores**power, 1) for power in range(3))
     mean, error = sums / counts, _ERRORS / counts.sqrt()
     widening = 0.5 * (squares / counts - mean.square()).clamp(min=1e-12).log().abs()
     shift = mean.abs() / error.clamp(min=_MOST_SHIFT)
     widening = widening / (error * math.sqrt(0.5)).clamp(min=_MOST_WIDENING)
-    return shift.maximum(widening).where(counts >= _FEWEST, 0)
+    return shift.maximum(widening).where(counts >= fewest, 0)
 
 
 def _name(core: Core, by_slot: Tensor) -> str:

@@ -40,9 +40,10 @@ from tracestore.loading.batch.batch import reweighted_rows
 from tracestore.loading.simulating import Simulated
 from tracestore.messages import quoted
 
-#: The network is checked on at most `_FRESH_RUNS` simulations. That is only meaningful if
-#: corrective weights leave an effective share of at least `_NEARLY_EVEN` of the runs.
-_FRESH_RUNS, _NEARLY_EVEN = 2000, 0.9
+#: The network is checked on as many fresh simulations as the result has runs, within these limits.
+_FEWEST_FRESH_RUNS, _MOST_FRESH_RUNS = 400, 2000
+#: That is meaningful only if corrective weights leave at least this effective share of the runs.
+_NEARLY_EVEN = 0.9
 
 
 def draw_plainly(
@@ -52,10 +53,10 @@ def draw_plainly(
     observed: Mapping[str, Any],
     finder: RoleFinder,
     runs: int,
-    least_fresh: int,
+    check: bool,
 ) -> PosteriorData:
     """Returns runs of the model whose choices are the network's draws, together with their checks.
-    The checks make at least `least_fresh` further runs."""
+    If `check` is false, the checks make no more runs than the result has."""
     core, proposal.weighted = proposal.core, False
     followed = set[str]()
     if isinstance(proposal, NetworkProposal):
@@ -80,7 +81,7 @@ def draw_plainly(
         lost_weight,
     ]
     if isinstance(core, Core) and effective_size(logs) > _NEARLY_EVEN * runs:
-        fresh = max(min(runs, _FRESH_RUNS), least_fresh)
+        fresh = max(min(runs, _MOST_FRESH_RUNS), _FEWEST_FRESH_RUNS if check else 0)
         checks += _check_model(runner, core, network, finder, fresh)
 
     logs = logs.where(_can_observe(made, finder, followed), -math.inf)

@@ -130,7 +130,7 @@ def _infer(
     if refine:
         raise ValueError(f"refining needs a likelihood, and {lacking}")
     assert isinstance(proposal, NetworkProposal | v1.V1Proposal)
-    outcome = draw_plainly(runner, network, proposal, observed, finder, runs, least)
+    outcome = draw_plainly(runner, network, proposal, observed, finder, runs, check=least > 0)
     _require_known(outcome.runs, proposal)
     return outcome, finder
 
