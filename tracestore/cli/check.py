@@ -44,10 +44,18 @@ _CAUSES = {
 @click.argument("path", metavar="DATASET")
 @click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True)
 @click.option(
-    "--num-workers", type=click.IntRange(0), default=2, show_default=True, help="The last stage's."
+    "--num-workers",
+    type=click.IntRange(0),
+    default=2,
+    show_default=True,
+    help="The worker processes of the last stage.",
 )
 @click.option(
-    "--batches", type=click.IntRange(1), default=200, show_default=True, help="For each stage."
+    "--batches",
+    type=click.IntRange(1),
+    default=200,
+    show_default=True,
+    help="How many batches each stage reads.",
 )
 @click.option(
     "--timeout",

@@ -50,7 +50,9 @@ def _repeatable(*names: str, text: str, metavar: str = "NAME", **more: Any) -> A
     text="Stack columns into a vector, as in 'theta=theta_*' or theta=mass,spin.",
 )
 @_repeatable("--shared", text="An array that all traces share, to keep in the metadata.")
-@click.option("--separator", metavar="CHAR", callback=_separator, help="Between a table's cells.")
+@click.option(
+    "--separator", metavar="CHAR", callback=_separator, help="What separates a text table's cells."
+)
 @click.option("--decimal", metavar="CHAR", help="A text table's decimal mark (.).")
 @click.option("--encoding", metavar="NAME", help="A text table's encoding, such as cp1252.")
 @click.option("--skip-rows", metavar="N", default=0, help="Lines above a text table.")
@@ -91,7 +93,7 @@ def import_(
     help="By default webdataset. hdf5 takes traces of one shape.",
 )
 @click.option("--split", metavar="NAME", default="train", help="What to call the files (train).")
-@click.option("--num-traces-per-file", type=int, help="The size of a shard.")
+@click.option("--num-traces-per-file", type=int, help="How many traces a shard holds.")
 @click.option("--compress", is_flag=True, help="Use gzip, for shards or HDF5.")
 @options.storage_options
 @options.workers

@@ -34,10 +34,16 @@ if TYPE_CHECKING:
 @click.argument("path", metavar="DIR")
 @click.option("--ppx", metavar="COMMAND", help="Run a PPX simulator, such as './sim {address}'.")
 @click.option("--num-traces", type=int, required=True, help="How many traces the seed should have.")
-@click.option("--num-traces-per-file", type=int, help="The size of a shelf.")
-@click.option("--seed", type=int, help="The same one resumes or extends; another appends.")
+@click.option("--num-traces-per-file", type=int, help="How many traces a file holds.")
+@click.option(
+    "--seed",
+    type=int,
+    help="The random seed. The same seed resumes or extends its job; another appends.",
+)
 @click.option("--args", type=options.Json(list), help="The model's arguments, as a JSON list.")
-@click.option("--kwargs", type=options.Json(dict), help="Its keyword arguments, as a JSON object.")
+@click.option(
+    "--kwargs", type=options.Json(dict), help="The model's keyword arguments, as a JSON object."
+)
 @click.option("--vectorize", type=int, metavar="N", help="Call model(n) for N traces at once.")
 @click.option("--tags", type=options.Json(dict), help="Tags for every trace, as a JSON object.")
 @click.option("--prior-inflation", is_flag=True, help="Draw from widened priors, with weights.")
