@@ -1,4 +1,4 @@
-"""Words the failed runs of a model, for error messages and for a dataset's records."""
+"""Describes the failed runs of a model, for error messages and for a dataset's records."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _INFLATION_ADVICE = (
 
 @dataclass
 class FailureTexts:
-    """Words the failures of one simulation. The fields are the arguments of `Simulation`."""
+    """Describes the failures of one simulation. The fields are the arguments of `Simulation`."""
 
     simulator: ModelRunner
     seed: int
@@ -37,7 +37,7 @@ class FailureTexts:
         return self._known_failure(error) or f"{type(error).__name__}: {error}"
 
     def publishable(self, failure: str) -> str:
-        """Returns the text of a failure without credentials, folders and the model's own texts."""
+        """Returns a failure's message without credentials, folders or text that the model holds."""
         for url in ("", *(text for text in self._secrets if "://" in text)):
             failure = scrub(failure, url, {"texts": self._secrets})
         failure = without_folders(failure)

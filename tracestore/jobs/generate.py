@@ -43,7 +43,7 @@ from tracestore.storage.shelf.writer import CHUNK_BYTES
 from tracestore.trace.site import Site
 from tracestore.trace.values import capture_value
 
-#: A vectorized job is quickest while the traces that it sorts and writes stay in the caches.
+#: A vectorized job is quickest if each chunk of traces that it writes fits in the CPU's caches.
 _VECTORIZED_CHUNK_BYTES = 1 << 20
 
 
@@ -53,6 +53,9 @@ def generate(
     """Writes this process's share of a seed's traces, and says whether all are there now.
 
     Args:
+        simulator: The model with its arguments.
+        destination: The dataset's folder.
+        engine: Runs the writing of the shelves, here or in other processes.
         settings: The fields of `GenerateOptions`.
     """
     path, options = local_path(destination), GenerateOptions(**settings)
@@ -159,7 +162,8 @@ class _ChainWriter:
             if len(job.shelves or ()) < 2:
                 return
             if has_equal_values and self._is_shared and job.count < SMALL_JOB:
-                # So few traces prove nothing, but they are reason enough for a thorough probe.
+                # Equal values in so few traces may be chance. So probe the model for hidden state
+                # as thoroughly as for a larger job.
                 refuse_hidden_state(self._simulation, self._engine, SMALL_JOB)
             if self._compares_processes:
                 require_one_model(runs_of(found, job), self._simulation, self._engine, job.count)

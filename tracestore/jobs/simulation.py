@@ -39,7 +39,8 @@ _PIECE_SECONDS, _PIECE_BYTES = 0.5, 16 << 20
 _SEEDED_TOGETHER = 8
 #: How much a child process or a program may grow after its first run before it is replaced.
 _LEAK_BYTES = 512 << 20
-#: A model is refused after this many empty runs, or after the fewest if they take too long.
+#: A model is refused after `_MOST_EMPTY` runs that record nothing, or after `_FEWEST_EMPTY` once
+#: they have taken `_EMPTY_SECONDS`.
 _MOST_EMPTY, _FEWEST_EMPTY, _EMPTY_SECONDS = 1000, 20, 10
 
 
@@ -264,7 +265,8 @@ class Simulation:
             packer.add(trace, self._origin, number, check=None)
 
         for done, number in enumerate(numbers):
-            # What came before a crash is handed over first, and so is made at most twice.
+            # The piece ends before a run that has crashed. If that run crashes again, the traces
+            # before it are then safe with the parent.
             if done and (number in crashed or time.monotonic() > deadline):
                 break
             if starts_group := not done % _SEEDED_TOGETHER:

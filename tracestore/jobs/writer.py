@@ -136,8 +136,10 @@ class TraceWriter:
         self._job.publish()
 
     def close(self) -> None:
-        """Writes the remaining traces and finishes the job. If the disk is full, it can be called
-        again."""
+        """Writes the remaining traces and finishes the job, so that readers see its traces.
+
+        If this raises because the disk is full, make room and call it again.
+        """
         self._job.close(finished=True)
         self._finalizer.cancel()
 

@@ -48,7 +48,7 @@ _PLUGINS = {
     "pyro": "tracestore.interop.pyro.models",  # It takes any callable, so it comes last.
 }
 
-#: With the process id, this tells a process from one on another machine.
+#: A random token that tells this process from one with the same process id on another machine.
 _PROGRAM = secrets.token_hex(8)
 
 #: A function that runs the model once with some arguments, reports to the recorder and returns the
@@ -117,7 +117,12 @@ class ModelRunner:
         return describe_call(self.model, (*inner, *self.args), self.kwargs)
 
     def variant(self, handler: Handler, seeding: int) -> ModelRunner:
-        """Returns the same model with another handler and version of the seeding."""
+        """Returns a runner of the same model, with another handler.
+
+        Args:
+            handler: Decides where the values of the choices come from.
+            seeding: The version of the scheme that seeds the model's own generators.
+        """
         other = replace(self, handler=handler)
         other.call, other.in_workers, other.generators.version = self.call, self.in_workers, seeding
         other._states, other._modules = dict(self._states), 0
@@ -211,7 +216,8 @@ class ModelRunner:
         """Finds the plug-in that runs the model, among the frameworks that are imported now."""
         plugins = _plugins()
         for name in self._states.keys() & plugins.keys():
-            # A worker's own state is a leftover. Any other process's is its user's, and stays.
+            # In a worker, the framework's global state is left over from earlier work, and is
+            # replaced. In any other process it belongs to the user, and is kept.
             plugins[name].adopt_state(self._states.pop(name), override=self.in_workers)
         runners = (plugin.runner(self.model) for plugin in plugins.values())
         self._runner: Runner | None = next(filter(None, runners), None)
@@ -251,6 +257,9 @@ def record(
             distributions, and weight the trace to correct for it.
         prune: If false, the trace also keeps uncontrolled choices, the distributions of
             observations, log-probabilities and the model's result.
+
+    Returns:
+        The run's `Trace`. It isn't stored, so its `id` is None.
 
     Example:
         >>> import tracestore as ts
@@ -307,8 +316,11 @@ def _unpickle_runner(
     states: dict[str, bytes],
 ) -> ModelRunner:
     simulator = ModelRunner(*values)
-    codecs.install_codecs(added)  # After a plug-in's, which the user may have replaced.
-    if sender != _process():  # Threads share the originals, which an optimizer may hold.
+    # The user's codecs are installed after those of the plug-ins, which they may replace.
+    codecs.install_codecs(added)
+    # A thread of the sending process keeps the original state, such as Pyro's params, since an
+    # optimizer may refer to it.
+    if sender != _process():
         simulator._states, simulator._modules = states, 0
     vars(simulator).update(kept)
     return simulator

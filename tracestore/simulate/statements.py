@@ -25,7 +25,8 @@ def sample(
             address of its own: "z", "z#2" and so on.
         distribution: The prior, such as a distribution from `torch.distributions`. In a vectorized
             model for n traces, its batch shape is [n, ...].
-        control: If false, the choice isn't inferred, and pruning drops it.
+        control: If false, no network or proposal draws the choice. It always comes from the prior,
+            and is stored only with `prune=False`.
         value: What your own code drew, for example with scipy. It is recorded in place of a draw,
             and the distribution may then be None. Go on with the value that is returned, since
             `posterior` may replace it.
@@ -53,7 +54,10 @@ def sample(
 
 
 def observe(name: str, distribution: Any, value: Any = None, *, where: Any = None) -> Any:
-    """Records an observation in the current trace.
+    """Records an observation, which is what an experiment would measure, in the current trace.
+
+    Don't put your measured data in the model. The model simulates the observation, and `posterior`
+    takes the measured value.
 
     Args:
         name: The name of the observation. `posterior` takes the measured value under this name.

@@ -21,8 +21,8 @@ _COMPARED_VALUES = 32
 _REQUIRED_SPANS = ((16, 1000), (3, 4))
 #: A relative difference below this comes from float64's own rounding, and is ignored.
 _NOISE = 4e-15
-#: Next to values this large, values that are this many times smaller are ignored. They are usually
-#: placeholders, such as 0 for a missing time.
+#: If the largest value is at least `_LARGE`, values that are `_LARGE` times smaller are ignored.
+#: They are usually placeholders, such as 0 for a missing time.
 _LARGE = 1000
 _ADVICE = "pass it as numpy.float64 or a float64 array, or subtract an offset or rescale it"
 

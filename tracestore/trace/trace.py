@@ -104,7 +104,13 @@ class Trace:
     def variable(self, key: str) -> Variable:
         """Returns the `Variable` whose address is `key`, or else the only one with that name.
 
-        Raises KeyError if there is none, or if several variables have the name.
+        If a model uses the name "z" several times, "z" is the address of the first use.
+
+        Args:
+            key: An address, such as "z#2", or a name.
+
+        Raises:
+            KeyError: If `key` is no address, and no variable or several variables have that name.
         """
         if (variable := self._by_address.get(key)) is not None:
             return variable

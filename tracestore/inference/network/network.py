@@ -51,17 +51,19 @@ class Arguments(NamedTuple):
 class InferenceNetwork(nn.Module):
     """Proposes the choices of a model, given its observations. `print` shows what it is made of.
 
-    Every layer is made here, so all ranks and all checkpoints have the same parameters.
+    A new network is untrained, so pass it to `train` and then to `posterior`. The constructor makes
+    every layer, so all ranks and all checkpoints have the same parameters.
 
     Args:
-        dataset: Decides the choices, the observations and how they are scaled. The traces that
-            `train` would hold out of it aren't looked at.
-        width: The size of the network's state.
+        dataset: An `OfflineDataset`, or a part of one. It decides the choices, the observations and
+            how they are scaled. The traces that `train` would hold out of it aren't looked at.
+        width: The size of the network's hidden vectors.
         encoders: By observation, the name of a built-in encoder ("series", "set", "image" or
             "vector") or your own module, which takes the values of n traces to a vector for each.
             Floats come scaled, integers as they are, and scalars as [n, 1]. Values of differing
             lengths come padded with zeros, together with a mask.
-        infer: The addresses or names of the choices to propose. The others come from the prior.
+        infer: The addresses or names of the choices to propose, in which `*` stands for any text
+            and `?` for any character. The other choices come from the prior.
         weighted: If false, the loss ignores importance weights. The network then learns the
             posterior under the dataset's proposal, which only a likelihood can correct.
     """
@@ -153,20 +155,27 @@ class InferenceNetwork(nn.Module):
         seed: int | None = None,
         check: bool = True,
     ) -> dict[str, Tensor]:
-        """Returns `n` plain draws of each choice that the network proposes, without the model.
+        """Draws each choice that the network proposes, without the model or any likelihood.
 
-        This needs traces that all make the same choices, with priors that depend on nothing. The
-        tensors are on the CPU, and have the shape [n, ...].
+        Every trace of the model must make the same choices, and no prior may depend on an earlier
+        value.
 
         Args:
             observed: The value of each observation, by address or name.
             n: The number of draws for each observation.
-            batched: Each observation then has a first dimension of m, and the tensors have the
-                shape [m, n, ...].
+            batched: Whether each value in `observed` has a first dimension of m, for m separate
+                posteriors.
             seed: Decides the draws. By default they are new each time.
-            check: Raises an `UnreliableError` if the network is badly trained, or an observation is
-                unlike those of training. The error's `result` has the draws, and its `rows` the
-                numbers of the observations that failed.
+            check: Whether to check the network's training and the observations.
+
+        Returns:
+            The draws of each choice, by name or address. They are CPU tensors of the shape
+            [n, *shape], or [m, n, *shape] if `batched`.
+
+        Raises:
+            UnreliableError: If the network is badly trained, or an observation is unlike those of
+                training. The error's `result` has the draws, and its `rows` the indices of the
+                observations that failed.
         """
         require_script((core := current_core(self, "sample")).blueprint)
         seed = fresh_seed() if seed is None else whole_number("seed", seed, minimum=0)
@@ -282,7 +291,8 @@ def check_training(network: InferenceNetwork) -> list[Check]:
     """Returns the checks of whether a network was trained enough for plain draws."""
     checks = [network_checks.check_steps(network._counts)]
     seen = network._record.seen
-    # The sketch counts different traces, up to far more than are needed. Old files have none.
+    # `seen` counts distinct training traces up to a cap, which is far above what this check needs.
+    # It is empty in a network from an old file.
     if simulations := max(len(seen.ids), len(seen.values)):
         usable = 1 - network._counts["left_out"] / max(network._counts["traces"], 1)
         checks.append(network_checks.check_simulations(round(usable * simulations)))

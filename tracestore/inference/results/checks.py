@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The effective size that a result needs, unless it is this share of the runs.
+#: A result needs this effective sample size, or this share of its runs if that is less.
 _LEAST_SIZE, _LEAST_SHARE = 100, 0.4
-#: The effective size that a choice needs if only some runs make it, unless it is this share.
+#: A choice that only some runs make needs this effective sample size, or this share of all the
+#: runs if that is less.
 _LEAST_SIZE_OF_CHOICE, _LEAST_SHARE_OF_CHOICE = 50, 0.05
 #: Above this Pareto k, averages converge too slowly to trust (Vehtari et al., arXiv 1507.02646).
 _MOST_PARETO_K = 0.7

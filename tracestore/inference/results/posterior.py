@@ -56,7 +56,7 @@ class Posterior:
     key are taken over the runs that contain it. Asking for them raises an `UnreliableError` if too
     few runs contain the key, or if its values are only draws of the prior, unless `posterior` was
     called with `check=False`. The *repeats* of "x" are "x#2", "x#3" and so on, or "x_0", "x_1" and
-    so on.
+    so on. `mean("x")` describes "x" alone, and `summary("x")` its repeats too.
 
     Attributes:
         weighted: Whether the weights include a likelihood. If they don't, the runs are the

@@ -68,20 +68,27 @@ def calibration(
     kwargs: Mapping[str, Any] | None = None,
     vectorize: int | None = None,
 ) -> Calibration:
-    """Tests a network's plain draws against simulations whose true choices are known.
+    """Tests a network's draws against simulations whose true choices are known.
 
-    Each true value is ranked among the draws for its trace's observations. The result prints as a
-    table, and has `passed`, `coverage(key, level)` and `plot()`.
+    Each true value is ranked among the draws for its trace's observations. No likelihood corrects
+    the draws, so this tests the network itself.
 
     Args:
         network: A trained network.
-        dataset: Simulations of the model. Those that the network was trained on are refused.
-        model: It is needed, and run, only if the network can't draw without it. That is the case
-            if traces differ in their choices, or a prior depends on an earlier value.
+        dataset: A random sample of the model's simulations, such as a part from `split`. A slice
+            of a sorted dataset isn't random, and can make a good network fail. Traces that the
+            network was trained on are refused.
+        model: The model, which is needed only if traces differ in their choices, or a prior depends
+            on an earlier value. It then makes `num_draws` runs for each trace.
         num_traces: At most this many traces are used. More of them show smaller errors.
         num_draws: The number of draws for each trace.
         seed: Decides the draws and how ties are broken.
-        args, kwargs, vectorize: As for `posterior`.
+        args, kwargs: The arguments of the model.
+        vectorize: If given, each call `model(n, *args, **kwargs)` makes this many runs.
+
+    Returns:
+        A `Calibration`, which prints as a table. Its `passed` says whether the ranks agree with an
+        exact posterior, and `coverage(key, level)` and `plot()` give the details.
     """
     if not isinstance(network, InferenceNetwork):
         raise TypeError(

@@ -52,9 +52,9 @@ def posterior(
 ) -> Posterior:
     """Returns `num_traces` weighted runs of a model, with its observations given.
 
-    The result is checked. If it is weak, a proposal is fitted to this observation, and fresh runs
-    are made with that. If it still fails a check, an `UnreliableError` is raised. If the model has
-    no likelihood, the runs are the network's plain draws, and nothing can be refined.
+    The result is checked. If it is weak, with a low effective sample size or a failed check, it is
+    *refined*: a proposal is fitted to this observation, and fresh runs are made with it. If the
+    model has no likelihood, the runs are the network's draws, and nothing can be refined.
 
     Args:
         model: A function that calls `sample` and `observe`, a Pyro model, a pyprob.Model or a
@@ -66,11 +66,23 @@ def posterior(
         args, kwargs: The arguments of the model.
         seed: Decides the result, whatever the number of workers.
         workers: The number of processes that run the model.
-        vectorize: As for `save_dataset`. The network is then called once for each statement.
-        refine: Always refines, with at most this many further runs, or never with 0. By default
-            only a weak result is refined, with up to 100 times `num_traces`.
+        vectorize: If given, each call `model(n, *args, **kwargs)` makes this many runs, and the
+            network proposes for all of them at once.
+        refine: The most further runs to spend on refining. With a positive number the result is
+            always refined, and with 0 never. By default only a weak result is refined, with up to
+            100 times `num_traces` runs.
         check: If false, a result that fails its checks is returned too.
-        max_failures, timeout, max_length: As for `save_dataset`. A failed run has no weight.
+        max_failures: How many runs may fail. A failed run has a weight of zero.
+        timeout: The seconds after which a run is killed, and counts as failed.
+        max_length: The most choices that a run may make. A longer run counts as failed.
+
+    Returns:
+        A `Posterior`, which has the runs, their weights and methods such as `mean` and `summary`.
+
+    Raises:
+        UnreliableError: If the result fails a check. The error's `result` is the posterior.
+        ValueError: If `observed` doesn't fit the model or the network, or if no run can have led to
+            the observations.
 
     Example:
         >>> import tracestore as ts
@@ -110,7 +122,8 @@ def _infer(
     """Makes weighted runs if the model has a likelihood, and otherwise the network's draws."""
     proposal = _proposal_for(network, observed)
 
-    # Two runs from the prior usually show what the observations are, and save making all twice.
+    # Two runs from the prior usually show which observations have a likelihood, and which are
+    # inputs or computed values. Finding that out later would mean making all the runs again.
     finder = RoleFinder(Trials(runner, observed, proposal))
     if pilot := runner.explore(Conditioning(observed, Handler(), ObservationRoles()), min(runs, 2)):
         finder.update(pilot.counts)

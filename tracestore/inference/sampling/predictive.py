@@ -30,7 +30,8 @@ class Predictor:
     """Makes the predictive runs of one posterior. A pickled copy has no model.
 
     Attributes:
-        finder: Has the model's runner, and knows what its observations are.
+        finder: Holds the model's runner and the roles of its observations. It is None if the
+            posterior has no model.
     """
 
     finder: RoleFinder | None = field(repr=False, default=None)

@@ -1,7 +1,8 @@
 """Makes sure that weighted runs try the rare categories of a choice that nothing proposes.
 
 A category with a prior probability of 0.0001 may well be the most probable one given the data. No
-run from the prior would have it, and the weights of the others would look perfect.
+run from the prior would have it, and the weights of the others would look perfect. Only controlled
+choices are treated in this way.
 """
 
 from __future__ import annotations
@@ -16,8 +17,7 @@ from tracestore.inference.network.supports import without_wrappers
 from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
-#: A category is rare if its probability is below the first number, and below the second number
-#: times an even share.
+#: One of k categories is rare if its probability is below both `_RARE` and `_RARE_FACTOR / k`.
 _RARE, _RARE_FACTOR = 0.005, 0.1
 #: A smaller probability is how some models rule a category out, as with a logit of -100.
 _RULED_OUT = 1e-12

@@ -56,7 +56,8 @@ class RoleFinder:
 
     def is_simulator(self) -> bool:
         """Returns whether the observations without a likelihood depend on the choices, and so
-        aren't placeholders. Beside such an output, others may be inputs."""
+        aren't placeholders. At least one must depend on them, and each of the others must be
+        random or be an input of the model."""
         found = self.trials.dependence(self.unscored)
         unexplained = set(self.unscored) - found.on_choices - found.on_noise
         return bool(found.on_choices) and all(self._is_input(a, found) for a in unexplained)

@@ -51,7 +51,8 @@ _GLOBALS = (
         lambda: get_bit_generator().random_raw(),
         lambda drawn: any(np.random.PCG64(seed).random_raw() == drawn for seed in _COMMON_SEEDS),
     ),
-    # Our own draw has taken two words, the first since the seeding.
+    # The state ends with its position. Our 64-bit draw takes two 32-bit words, so a position of 2
+    # means that the model drew nothing after seeding.
     _Global("random.seed", lambda: random.getrandbits(64), lambda _: random.getstate()[1][-1] == 2),
 )
 

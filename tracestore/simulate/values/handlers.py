@@ -126,7 +126,7 @@ class Handler:
         return None
 
     def covariate(self, at: Statement, value: Any) -> Weighted | None:
-        """Returns the value of an input, or None to keep the model's."""
+        """Returns the value of a covariate, or None to keep the model's value."""
         return self.observe(at, None, value)
 
     def computed(self, at: Statement, likelihood: Any, value: Any) -> Weighted | None:
