@@ -8,6 +8,7 @@ import click
 
 from tracestore.cli import console, options
 from tracestore.cli.outcome import report_outcome
+from tracestore.messages import counted
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -109,6 +110,6 @@ def export(source: str, destination: str, workers: int, scheduler: str | None, *
     with options.engine("exporting", workers, scheduler) as engine:
         paths = run(source, destination, engine=engine, **job)
     size = console.size_text(sum(path.stat().st_size for path in paths))
-    held = f"{destination} has the split {job['split']} in {len(paths):,} shards"
+    held = f"{destination} has the split {job['split']} in {counted(len(paths), 'shard')}"
     text = held if job["format"] == "webdataset" else f"wrote {paths[0]}"
     console.say(f"{text}, {size}", "done:", "green")

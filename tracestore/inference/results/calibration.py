@@ -167,7 +167,8 @@ class Calibration:
         if not self.passed:
             lines[1] = (
                 f"Failed in {len(self.findings):,} of {len(self._labels):,} rows. Check that this "
-                "dataset is of the same model, and train on more simulations."
+                "dataset is a random sample of the same model, which a slice of a sorted dataset "
+                "is not. Then train on more simulations."
             )
         if not self.informative:
             lines.append(

@@ -360,7 +360,7 @@ class Posterior:
 
     def __repr__(self) -> str:
         fallbacks = f"{self.fallback_rate:.0%} of choices from the prior"
-        if not self.weighted:
+        if not self.weighted and not self.log_weights.any():
             return f"<Posterior of {len(self):,} unweighted draws from the network, {fallbacks}>"
         return f"<Posterior of {len(self):,} runs, effective size {self.ess:,.0f}, {fallbacks}>"
 

@@ -10,6 +10,7 @@ import torch
 
 from tracestore.inference.results import tables
 from tracestore.inference.results.marginal import Marginal, by_stem, shown_labels
+from tracestore.messages import quoted
 
 #: A table with more rows than this is shortened when it is printed.
 _MOST_ROWS = 40
@@ -67,7 +68,9 @@ class Summary(Mapping[str, SummaryRow]):
 
     def __getitem__(self, label: str) -> SummaryRow:
         is_only_element = self._shown.get(first := f"{label}[0]") == label
-        return self._rows[first if is_only_element else label]
+        if (row := self._rows.get(first if is_only_element else label)) is None:
+            raise KeyError(f"the summary has no row {label!r}; it has {quoted(self._rows)}")
+        return row
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows)

@@ -33,9 +33,9 @@ _FEWEST_OF_REPEAT = 200
 _OVERLOOKED, _MOST_OVERLOOKED = -7.0, 0.03
 #: A mean may be off by `_MOST_SHIFT` standard deviations, and a log spread by `_MOST_WIDENING`. In
 #: a small sample, both may be off by `_ERRORS` standard errors.
-_MOST_SHIFT, _MOST_WIDENING, _ERRORS = 1 / 3, 0.27, 4.5
-#: A regression may explain this share of the errors' variance. That is a typical shift of over a
-#: fifth of a standard deviation. Among n traces, chance alone stays below the second number over n.
+_MOST_SHIFT, _MOST_WIDENING, _ERRORS = 0.22, 0.27, 4.5
+#: A regression may explain this share of the errors' variance. That is a typical shift of
+#: `_MOST_SHIFT`. Among n traces, chance alone stays below the second number over n.
 _MOST_EXPLAINED, _EXPLAINED_BY_CHANCE = 0.05, 30
 #: The errors of this many slots are regressed, on at most this many features of the observations.
 _REGRESSED_SLOTS, _REGRESSORS = 128, 96
