@@ -15,8 +15,9 @@ def listed(items: Sequence[str], most: int = 5) -> str:
 
 
 def quoted(names: Iterable[str]) -> str:
-    """Lists the first few names in sorted order, each in quotes, and counts the rest."""
-    return listed([repr(name) for name in sorted(names)], 12)
+    """Lists the first few names, each in quotes, and counts the rest. A set is sorted first."""
+    ordered = sorted(names) if isinstance(names, set | frozenset) else names
+    return listed([repr(name) for name in ordered], 12)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
