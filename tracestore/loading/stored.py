@@ -57,9 +57,8 @@ class StoredTraces:
     @property
     def trace_bytes(self) -> int:
         """About how large a trace is."""
-        stored = sum(shelf.entry.size for shelf in self.store.shelves)
         widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
-        return max(stored // max(self.store.count, 1), widest, 1)
+        return max(self.store.stored_bytes // max(self.store.count, 1), widest, 1)
 
     def as_source(self) -> DatasetSource:
         """Returns the traces as the source of a sort or a map."""

@@ -73,6 +73,7 @@ class Store:
         counts = (sum(entry.count for entry in snapshot.shelves) for snapshot in snapshots)
         self.source_starts = [0, *accumulate(counts)]
         self.count = self.starts[-1]
+        self.stored_bytes = sum(shelf.entry.size for shelf in self.shelves)
         self.is_sorted = len(snapshots) == 1 and snapshots[0].is_sorted
 
     def __reduce__(self) -> tuple[Any, ...]:

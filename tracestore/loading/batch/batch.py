@@ -51,10 +51,10 @@ class Batch:
 
     def __getitem__(self, key: str) -> Any:
         """The values at an address or a unique name, one row for each trace, in batch order."""
-        grouping = self._grouped
+        decoder, grouping = self._decoder, self._grouped
         if grouping is not None and grouping.order is not None and key in grouping.decoder.staged:
             return grouping.decoder.staged[key][np.argsort(grouping.order)]
-        return self._decoder.stack(key, 0, self._decoder.rows.count)
+        return decoder.stack(key, 0, decoder.rows.count)
 
     def __contains__(self, key: str) -> bool:
         """Whether every trace has this address or name."""

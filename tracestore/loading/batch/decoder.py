@@ -45,7 +45,6 @@ class Place(NamedTuple):
 class BatchDecoder:
     """
     Attributes:
-        structures: The STRUCTURE column.
         staged: Tensors that were moved or pinned ahead of use: observations by address, and the
             flat latents under None.
         ready: Values of all the rows that were stacked in advance, by key. Each is given once.
@@ -55,24 +54,31 @@ class BatchDecoder:
     __slots__ = (
         "_observed",
         "_shared",
+        "_structures",
         "_variables",
         "asked",
         "device",
         "ready",
         "rows",
         "staged",
-        "structures",
     )
 
     def __init__(self, rows: Rows, device: torch.device | None = None) -> None:
         self.rows, self.device = rows, device
-        self.structures = bytes(rows.data(columns.STRUCTURE))
         self.staged: dict[str | None, torch.Tensor] = {}
         self.ready: dict[str, torch.Tensor] = {}
         self.asked: set[str] | None = None
+        self._structures: bytes | None = None
         self._variables: VariableIndex | None = None
         self._observed: Buffer | None = None
         self._shared: dict[str, Place] | None = None
+
+    @property
+    def structures(self) -> bytes:
+        """The STRUCTURE column."""
+        if self._structures is None:
+            self._structures = bytes(self.rows.data(columns.STRUCTURE))
+        return self._structures
 
     @property
     def variables(self) -> VariableIndex:
@@ -282,7 +288,7 @@ class BatchDecoder:
         site_table = self.rows.site_table
         if len(site_table.memo) >= _MEMO_SIZE:
             site_table.memo.clear()
-        sites = map(site_table.site, self.rows.cut(row, row + 1).site_ids().tolist())
+        sites = map(site_table.site, self.rows.site_ids_of(row))
         return [site for site in sites if site.kind == kind]
 
 

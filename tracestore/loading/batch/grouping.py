@@ -64,7 +64,7 @@ class Grouping:
             firsts: dict[bytes, int] = {}
             labels = np.array([firsts.setdefault(key, len(firsts)) for key in keys])
             self.order = np.argsort(labels, kind="stable")
-            decoder = BatchDecoder(decoder.rows.take(self.order), decoder.device)
+            decoder = BatchDecoder(decoder.rows.reordered(self.order), decoder.device)
             starts = columns.boundaries(np.bincount(labels))[:-1].tolist()
         self.edges = [*starts, count]
         self.widths = list(map(read_widths(decoder.structures).__getitem__, starts))

@@ -41,7 +41,7 @@ class SubBatch:
     def addresses(self) -> tuple[str, ...]:
         """The controlled choices, in execution order."""
         rows, first = self._grouping.decoder.rows, self._span[0]
-        ids = rows.cut(first, first + 1).site_ids().tolist()
+        ids = rows.site_ids_of(first)
         sites = map(rows.site_table.sites.__getitem__, ids)
         return tuple([site.address for site in sites if site.kind == CONTROLLED])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.lazy import cached_property
-from tracestore.loading.reading.plan import Extent
+from tracestore.loading.reading.plan import Fill
 from tracestore.storage.block_cache import BUFFER_SHARE, KEPT_SHARE
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.columns import boundaries, large_columns
@@ -23,6 +23,11 @@ from tracestore.storage.store import Store
 #: A block, as the number of its shelf and its number there.
 BlockId = tuple[int, int]
 Records = dict[BlockId, tuple[bytes, bytes | None]]
+
+#: A store counts as compressed if its files take less than this share of its decoded size.
+_COMPRESSED = 0.9
+#: The estimate of a store's decoded size may be too low by this factor.
+_MARGIN = 1.25
 
 
 class Buffer:
@@ -37,13 +42,15 @@ class Buffer:
         row_bytes: The mean decoded size of a row.
     """
 
-    def __init__(self, store: Store, extent: Extent, is_sparse: bool) -> None:
-        self._store, self._extent = store, extent
+    def __init__(self, store: Store, fill: Fill) -> None:
+        # It mustn't refer to the fill itself, which is to decide how long the buffer lives.
+        self._store, self._extent, self._places = store, fill.extent, fill.places
+        extent = fill.extent
         self.records: Records = {}
         self.row_bytes = max(int(extent.sizes.sum() // extent.lengths.sum()), 1)
         self._pool = self._lasting_pool()
         fits = extent.sizes.sum() <= 2 * BUFFER_SHARE * store.cache.limit
-        if self._pool is None and fits and not is_sparse:
+        if self._pool is None and fits and not fill.is_sparse:
             kind = ColumnPool if self.row_bytes <= SMALL and self._suits_columns else BlockPool
             self._pool = kind(int(extent.lengths.sum()), self.row_bytes)
         self._unread = deque[int]() if self._pool is None else deque(self._absent(self._pool))
@@ -74,15 +81,16 @@ class Buffer:
                     pool.add(position, self._block(block), extent.sizes.item(block))
             self._unread.popleft()
 
-    def rows(self, places: np.ndarray, edges: list[int], used: set[int]) -> list[Rows]:
-        """Returns the rows at `places[edges[i] : edges[i + 1]]` for each i.
+    def rows(self, edges: list[int], used: set[int]) -> list[Rows]:
+        """Returns the rows of consecutive batches, given their part of the fill's `edges`.
 
         Raises CorruptDatasetError if any of them is damaged.
 
         Args:
             used: The columns that are known to be needed, as for `Pool.select`.
         """
-        store, rows = self._store, self._rows.take(places)
+        store, first = self._store, edges[0]
+        rows, edges = self._rows[first : edges[-1]].copy(), [edge - first for edge in edges]
         if rows.min() < 0:
             raise CorruptDatasetError(f"{store.location}: a block is damaged")
         if self._pool is None:
@@ -112,14 +120,15 @@ class Buffer:
 
     @cached_property
     def _rows(self) -> np.ndarray:
-        """The row of each place in the pool, or its position in the store if there is no pool.
+        """The row in the pool of each of the fill's `places`, or its position if there is no pool.
 
         It is negative if the block is known to be damaged.
         """
         extent = self._extent
         firsts = extent.starts if self._pool is None else self._pool.find(extent.starts)
         firsts = np.where(extent.lost | (firsts < 0), -self._store.count, firsts)
-        return extent.positions + (firsts - extent.starts).repeat(extent.counts)
+        rows = extent.positions + (firsts - extent.starts).repeat(extent.counts)
+        return rows.take(self._places)
 
     def _block(self, block: int) -> Block:
         shelf, number = self._extent.blocks[block].tolist()
@@ -131,6 +140,18 @@ class Buffer:
         """Returns the blocks that a pool doesn't hold."""
         return np.flatnonzero(pool.find(self._extent.starts) < 0).tolist()
 
+    def _keeps_columns(self) -> bool:
+        """Returns whether the store is better kept in a `ColumnPool` than in a `BlockPool`.
+
+        A `ColumnPool` decodes every column, used or not. That is a waste for large rows that are
+        compressed, so those stay in their blocks if there is room for both of their forms.
+        """
+        store = self._store
+        size = self.row_bytes * store.count
+        is_compressed = store.stored_bytes < _COMPRESSED * size
+        has_room = _MARGIN * 2 * size <= KEPT_SHARE * store.cache.limit
+        return self._suits_columns and not (self.row_bytes > SMALL and is_compressed and has_room)
+
     def _lasting_pool(self) -> Pool | None:
         """Returns the store's own pool, unless the store has turned out not to fit in memory.
 
@@ -141,7 +162,7 @@ class Buffer:
         if not store.may_fit:
             return None
         pool = store.pool
-        as_columns = self._suits_columns if pool is None else isinstance(pool, ColumnPool)
+        as_columns = self._keeps_columns() if pool is None else isinstance(pool, ColumnPool)
         # Blocks keep their stored form beside the decoded one.
         room = KEPT_SHARE * store.cache.limit / (1 if as_columns else 2)
         if pool is None and self.row_bytes * store.count <= room:

@@ -142,13 +142,11 @@ class Executor:
         return max(sum(int(sizes[own].max(initial=0)) for own in sites), widest)
 
     def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
-        first, last = fill.edges[numbers.start], fill.edges[numbers.stop]
-        places = fill.places[first:last]
-        edges = [edge - first for edge in fill.edges[numbers.start : numbers.stop + 1]]
+        edges = fill.edges[numbers.start : numbers.stop + 1]
         try:
-            indices, parts = fill.indices.take(places), buffer.rows(places, edges, self._columns)
+            parts = buffer.rows(edges, self._columns)
             batches = [
-                batch_at(self._store, rows, indices[start:stop])
+                batch_at(self._store, rows, fill.indices[start:stop].copy())
                 for rows, (start, stop) in zip(parts, pairwise(edges))
             ]
         except CorruptDatasetError:
@@ -161,7 +159,7 @@ class Executor:
 
     def _buffer(self, fill: Fill) -> Buffer:
         if (buffer := self._buffers.get(fill)) is None:
-            buffer = self._buffers[fill] = Buffer(self._store, fill.extent, fill.is_sparse)
+            buffer = self._buffers[fill] = Buffer(self._store, fill)
         return buffer
 
 

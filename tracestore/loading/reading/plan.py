@@ -13,8 +13,7 @@ import numpy as np
 
 from tracestore.loading.batch.batch import Batch
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.columns import boundaries
-from tracestore.storage.outline import STRUCTURE_KEY
+from tracestore.storage.columnar.columns import boundaries, expand_ranges
 from tracestore.storage.store import Store, ignoring_damage
 
 
@@ -63,22 +62,38 @@ class Extent:
 
     def structures(self) -> np.ndarray:
         """Returns a number for each place that ascends with the length and the structure."""
-        keys, counts, done = [], [], 0
-        edges = boundaries(self.counts)
-        for block in np.flatnonzero(self._mixed).tolist():
+        # A block of one structure has one key, and any other block a key for each of its places.
+        counts = np.where(self._mixed, self.counts, 1)
+        keys = self._structures.repeat(counts)
+        if self._mixed.any():
+            self._read_keys(keys, boundaries(counts)[:-1])
+        changes = np.append(True, keys[1:] != keys[:-1])
+        distinct, labels = np.unique(keys[changes], return_inverse=True)
+        labels = labels.astype(np.min_scalar_type(len(distinct)))[changes.cumsum() - 1]
+        return labels.repeat(np.where(self._mixed, 1, self.counts).repeat(counts))
+
+    def _read_keys(self, keys: np.ndarray, firsts: np.ndarray) -> None:
+        """Writes the structures of each block that has several into `keys`, from its item of
+        `firsts` on. They come from memory if the store has kept all those blocks."""
+        store, edges = self._store, boundaries(self.counts)
+        mixed = np.flatnonzero(self._mixed)
+        counts, starts = self.counts[mixed], self.starts[mixed]
+        with store.lock:
+            if (pool := store.pool) is not None and (kept := pool.find(starts)).min() >= 0:
+                rows = self.positions[expand_ranges(edges[mixed], counts)]
+                rows += (kept - starts).repeat(counts)
+                if (cells := pool.take(columns.STRUCTURE, rows)) is not None:
+                    keys[expand_ranges(firsts[mixed], counts)] = np.frombuffer(
+                        cells.data, keys.dtype
+                    )
+                    return
+        for block in mixed.tolist():
             with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
                 shelf, number = self.blocks[block].tolist()
-                rows = self._store.shelves[shelf].rows(number, keys_only=True)
+                cells = store.shelves[shelf].block(number, True).decode(columns.STRUCTURE)
                 wanted = self.positions[edges[block] : edges[block + 1]] - self.starts[block]
-                own = rows.array(columns.STRUCTURE, STRUCTURE_KEY, rows.count)[wanted]
-                keys += [self._structures[done:block], own]
-                counts += [self.counts[done:block], np.ones(len(own), np.int64)]
-                done = block + 1
-        every = np.concatenate([*keys, self._structures[done:]])
-        changes = np.append(True, every[1:] != every[:-1])
-        distinct, labels = np.unique(every[changes], return_inverse=True)
-        labels = labels.astype(np.min_scalar_type(len(distinct)))[changes.cumsum() - 1]
-        return labels.repeat(np.concatenate([*counts, self.counts[done:]]))
+                own = slice(firsts[block], firsts[block] + len(wanted))
+                keys[own] = np.frombuffer(cells.data, keys.dtype)[wanted]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +101,7 @@ class Fill:
     """Rows that are read into memory together, and the batches that are made of them.
 
     Attributes:
-        indices: For each place, the trace's index in the dataset, or in the store of a stream.
+        indices: The index in the dataset, or in the store of a stream, of each of `places`.
         places, edges: Batch i has the rows at `places[edges[i] : edges[i + 1]]`.
         reread: Makes a batch from its indices in the slow way, which reports or skips damage.
         is_sparse: Whether the rows are only a few of each block's, so that it is quicker to read
@@ -107,7 +122,7 @@ class Fill:
         return self.places[self.edges[batch] : self.edges[batch + 1]]
 
     def indices_of(self, batch: int) -> list[int]:
-        return self.indices.take(self.places_of(batch)).tolist()
+        return self.indices[self.edges[batch] : self.edges[batch + 1]].tolist()
 
 
 #: The fills in order, each with the numbers of its batches that are wanted. A last fill of which

@@ -283,10 +283,8 @@ def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray
         # Planning tolerates damage, so that it is reported with the first batch that has some.
         ascending, places = np.unique(source.store_indices(indices), return_inverse=True)
         positions, moved = np.unique(store.locate(ascending, tolerant=True), return_inverse=True)
-        places, by_place = moved[places], np.empty_like(indices)
-        by_place[places] = indices
         extent = Extent(store, positions, tolerant=True)
-        fill = Fill(extent, by_place, places, edges.tolist(), reread, is_sparse=True)
+        fill = Fill(extent, indices, moved[places], edges.tolist(), reread, is_sparse=True)
         yield fill, range(len(fill))
 
 

@@ -26,7 +26,7 @@ def block_line(source: StoredTraces) -> BlockLine:
     )
     counts, order = np.diff(starts, append=store.count), structures.argsort(kind="stable")
     alike = bool((structures == structures[0]).all() and not mixed.any())
-    stored = sum(shelf.entry.size for shelf in store.shelves) // len(starts)
+    stored = store.stored_bytes // len(starts)
     line = BlockLine(None, starts[order], counts[order], sizes[order], alike, stored)
     positions = source.positions()
     return line if positions is None else line.keeping(positions)
@@ -66,7 +66,7 @@ class ShuffledEpoch:
         places, edges = self._plan.batches(number, self._rank, extent.structures())
         indices = source.own_indices(source.store.indices(extent.positions, source.policy.tolerant))
         reread = partial(source.batch, cache=source.store.cache)
-        return Fill(extent, indices, places, edges.tolist(), reread)
+        return Fill(extent, indices.take(places), places, edges.tolist(), reread)
 
     def _extent(self, members: np.ndarray) -> Extent:
         source = self._source

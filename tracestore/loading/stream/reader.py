@@ -261,9 +261,10 @@ class StreamReader:
         options = Options(size, self.mix or self.stretches, self.drop_last)
         dealing = options, key, None if self.mix else self.rank, steps, cycles if in_turn else ()
         dealer = Dealer(self.store, parts, self.policy.tolerant, *dealing)
-        indices = self.store.indices(dealer.extent.positions, self.policy.tolerant)
+        places, edges = dealer.batches()
+        indices = self.store.indices(dealer.extent.positions, self.policy.tolerant).take(places)
         reread = partial(_reread, self.store, self.policy, indices, self._first_indices)
-        return Fill(dealer.extent, indices, *dealer.batches(), reread)
+        return Fill(dealer.extent, indices, places, edges, reread)
 
     def _dealt(self, total: int) -> int:
         """How many traces of a cycle the ranks get between them."""

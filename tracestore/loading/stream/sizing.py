@@ -14,7 +14,7 @@ _PROBES = 4
 
 
 def default_buffer_size(store: Store, shuffled: bool) -> int:
-    stored = sum(shelf.entry.size for shelf in store.shelves)
+    stored = store.stored_bytes
     if not shuffled:
         return min(_RUN_TRACES, _RUN_BYTES * store.count // max(stored, 1) + 1)
     # Only a shelf's index has the decoded size, and reading it may take a download.
@@ -29,6 +29,6 @@ def default_buffer_size(store: Store, shuffled: bool) -> int:
 def default_interleave(store: Store, sources: int, shuffled: bool) -> int:
     if not shuffled:
         return _FEWEST_SHELVES
-    stored = sum(shelf.entry.size for shelf in store.shelves)
+    stored = store.stored_bytes
     most = min(_INTERLEAVED_BYTES * len(store.shelves) // max(stored, 1), _MOST_SHELVES)
     return max(most // sources, _FEWEST_SHELVES)

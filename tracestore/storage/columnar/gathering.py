@@ -75,6 +75,10 @@ class Pool(ABC):
         """
 
     @abstractmethod
+    def take(self, number: int, rows: np.ndarray) -> Column | None:
+        """Returns a copy of some rows of one column, or None if the column isn't end to end."""
+
+    @abstractmethod
     def _add(self, block: Block) -> None: ...
 
     def _new_column(self, number: int) -> GrowingColumn:
@@ -103,6 +107,9 @@ class ColumnPool(Pool):
             table = Table(enumerate([column.take(rows) for column in self._columns]))
         return [(table, start, stop) for start, stop in pairwise(edges)]
 
+    def take(self, number: int, rows: np.ndarray) -> Column:
+        return self._columns[number].take(rows)
+
     def _add(self, block: Block) -> None:
         for number in range(len(self._columns), block.width):
             self._columns.append(self._new_column(number))
@@ -125,14 +132,18 @@ class BlockPool(Pool):
         blocks, own_rows = self._homes.take(rows).tolist(), self._rows.take(rows).tolist()
         tables = [_Scattered(blocks[a:b], own_rows[a:b], used) for a, b in pairwise(edges)]
         for number in tuple(used):
-            if (column := self._column(number)) is not None:
-                data, stride, offsets = column.take(rows)
+            if (cells := self.take(number, rows)) is not None:
+                data, stride, offsets = cells
                 for table, (start, stop) in zip(tables, pairwise(edges)):
                     if offsets is None:
                         table[number] = Column(data[start * stride : stop * stride], stride, None)
                     else:
                         table[number] = Column(data, 0, offsets[start : stop + 1])
         return [(table, 0, stop - start) for table, (start, stop) in zip(tables, pairwise(edges))]
+
+    def take(self, number: int, rows: np.ndarray) -> Column | None:
+        column = self._column(number)
+        return None if column is None else column.take(rows)
 
     def _add(self, block: Block) -> None:
         own = slice(self._count, self._count + block.count)
@@ -170,6 +181,9 @@ class _Selection(Table):
     def width(self) -> int:
         return len(self._columns)
 
+    def cell(self, column: int, row: int) -> memoryview:
+        return self.copy_of(column, row, row + 1) or EMPTY.data
+
     def copy_of(self, column: int, start: int, stop: int) -> memoryview | None:
         if column >= len(self._columns):
             return None
@@ -202,6 +216,9 @@ class _Scattered(Table):
     @property
     def location(self) -> str:
         return ", ".join(sorted({block.location for block in self._blocks}))
+
+    def cell(self, column: int, row: int) -> memoryview:
+        return self._blocks[row].cell(column, self._rows[row])
 
     def parts(self, column: int, start: int, stop: int, size: int) -> list[memoryview] | None:
         cells = self._cells(column, slice(start, stop))

@@ -30,6 +30,14 @@ class Table(dict[int, Column]):
         part = data[slice(*ends)]
         return [part] if len(part) == (stop - start) * size else None
 
+    def cell(self, column: int, row: int) -> memoryview:
+        """Returns one row's bytes. A table that copies its columns on first use doesn't copy the
+        column for this."""
+        data, stride, offsets = self[column]
+        if offsets is None:
+            return data[row * stride : (row + 1) * stride]
+        return data[offsets[row] : offsets[row + 1]]
+
     def copy_of(self, column: int, start: int, stop: int) -> memoryview | None:
         """Returns new bytes of some rows, if the table can make them without copying twice."""
         return None
@@ -160,7 +168,7 @@ class Rows:
         table = Table()
         if len(order):
             breaks = np.flatnonzero(np.diff(order) != 1) + 1
-            firsts, lasts = order[np.r_[0, breaks]], order[np.r_[breaks - 1, -1]]
+            firsts, lasts = order[np.append(0, breaks)], order[np.append(breaks - 1, -1)]
             for column in range(self.width) if only is None else only:
                 sizes = self.sizes(column)
                 data = memoryview(self.data(column))
@@ -178,6 +186,10 @@ class Rows:
                     moved = memoryview(b"".join([data[a:b] for a, b in spans]))
                 table[column] = make_column(moved, sizes[order])
         return Rows.of(table, len(order), self.site_table)
+
+    def reordered(self, order: np.ndarray) -> Rows:
+        """Returns the rows in another order. Each column is copied when it is first read."""
+        return Rows.of(_Reordered(self, order), len(order), self.site_table)
 
     def compacted(self) -> Rows:
         """Returns the same rows as a single piece."""
@@ -199,6 +211,14 @@ class Rows:
             raise self.misfit(columns.SITES)
         return np.frombuffer(data, np.uint32)
 
+    def site_ids_of(self, row: int) -> list[int]:
+        """Returns the site of every variable of one trace."""
+        [(table, start, _)] = self.cut(row, row + 1).pieces
+        data = table.cell(columns.SITES, start)
+        if len(data) % 4:
+            raise self.misfit(columns.SITES)
+        return np.frombuffer(data, np.uint32).tolist()
+
     def misfit(self, column: int) -> CorruptDatasetError:
         name = columns.column_name(column)
         return self.damaged(f"the {name} column doesn't fit the traces' sites")
@@ -209,6 +229,29 @@ class Rows:
         return CorruptDatasetError(
             f"{', '.join(sorted(shelves)) or self.site_table.location}: {why}"
         )
+
+
+class _Reordered(Table):
+    """The table behind `Rows.reordered`."""
+
+    __slots__ = ("_order", "_rows")
+
+    def __init__(self, rows: Rows, order: np.ndarray) -> None:
+        self._rows, self._order = rows, order
+
+    @property
+    def width(self) -> int:
+        return self._rows.width
+
+    def cell(self, column: int, row: int) -> memoryview:
+        source = self._order.item(row)
+        [(table, start, _)] = self._rows.cut(source, source + 1).pieces
+        return table.cell(column, start)
+
+    def __missing__(self, column: int) -> Column:
+        [(table, _, _)] = self._rows.take(self._order, [column]).pieces
+        self[column] = table[column]
+        return self[column]
 
 
 def unite(parts: Sequence[Rows]) -> Rows:
