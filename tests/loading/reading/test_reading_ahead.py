@@ -4,7 +4,8 @@ import errno
 import threading
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import groupby, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ import tracestore as ts
 from tests.storage.harm import copy, flip_record, in_child
 from tests.support import python, shelves
 from tracestore.loading.reading import ahead
+from tracestore.loading.reading.ahead import SHORTEST_STEP_SECONDS
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.growing import GrowingColumn
 from tracestore.storage.shelf.reader import Shelf
 
@@ -34,6 +38,21 @@ def path(request, tmp_path_factory):
     with ts.TraceWriter(path, num_traces_per_file=1000) as writer:
         writer.add_arrays({"t": t}, {"x": -t[:, None].repeat(request.param, 1)})
     return path
+
+
+@pytest.fixture(autouse=True)
+def thread_for_any_loop(monkeypatch):
+    """These loops have no step, so they would otherwise make their batches themselves."""
+    monkeypatch.setattr(ahead, "SHORTEST_STEP_SECONDS", -1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that stands still until a test moves it, with the usual rule for using a thread."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(ahead, "SHORTEST_STEP_SECONDS", SHORTEST_STEP_SECONDS)
+    monkeypatch.setattr(ahead, "perf_counter", lambda: clock.now)
+    return clock
 
 
 def opened(path, fits=False, **options):
@@ -91,6 +110,55 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
     with pytest.raises(ZeroDivisionError):
         sum(len(batch) / 0 for batch in loader)
     assert not readers()
+
+
+@every_order
+def test_the_thread_works_only_while_the_loop_has_a_step(path, make, reads, clock):
+    main, loader = threading.current_thread(), make(opened(path))
+    reads.clear()
+    expected = [checked(batch) for batch in loader if not readers()]
+    assert len(expected) == COUNT // SIZE and {thread for _, thread in reads} == {main}
+    loader, got = make(opened(path)), []
+    reads.clear()
+    for step, batch in enumerate(loader):
+        got.append(checked(batch))
+        clock.now += 70 * SHORTEST_STEP_SECONDS * (step == 0)
+    assert got == expected and not readers()
+    assert [thread is main for thread, _ in groupby(thread for _, thread in reads)] == [1, 0, 1]
+
+
+@every_order
+def test_a_loop_without_a_step_gets_an_error_at_its_batch(path, make, reads, clock, monkeypatch):
+    expected = list(map(checked, make(opened(path))))
+    fail_at(monkeypatch, list(dict(reads))[-1])
+    got = []
+    with pytest.raises(OSError, match="the disk failed"):
+        got.extend(map(checked, make(opened(path))))
+    assert got and got == expected[: len(got)]
+
+
+def test_kept_traces_decode_only_the_columns_in_use_and_need_no_disk(tmp_path, monkeypatch):
+    with ts.TraceWriter(tmp_path) as writer:
+        for length in range(1, 30):
+            latents = {f"z{n}": np.full(7, length, "f4") for n in range(length)}
+            writer.add_arrays(latents, {"x": np.zeros((7, 200), "f4")})
+    loader, decoded, decode = ts.make_loader(ts.OfflineDataset(tmp_path), 16), set(), Block.decode
+
+    def noted(block, column):
+        decoded.add(column)
+        return decode(block, column)
+
+    def epoch():
+        latents = [sub.latents() for batch in loader for sub in batch.sub_batches]
+        assert all((each == each.shape[1]).all() for each in latents)
+        return [each.shape for each in latents]
+
+    monkeypatch.setattr(Block, "decode", noted)
+    first = epoch()
+    assert decoded == {columns.STRUCTURE, columns.LATENTS}
+    monkeypatch.delattr(Shelf, "records")
+    loader.set_epoch(0)
+    assert epoch() == first
 
 
 @every_order

@@ -193,7 +193,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
     return Batch(rows, np.arange(rows.count))
 
 
-def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -> None:
+def make_ahead(batches: Sequence[Batch], keys: Sequence[str], asked: set[str]) -> None:
     """Stacks some keys for several batches at once, which is quicker than for each by itself.
 
     Args:
@@ -202,6 +202,8 @@ def make_ahead(batches: Sequence[Batch], keys: Iterable[str], asked: set[str]) -
     decoders = [batch._decoder for batch in batches]
     for decoder in decoders:
         decoder.asked = asked
+    if not keys:
+        return
     whole = BatchDecoder(Rows.join([decoder.rows for decoder in decoders]))
     edges = [0, *accumulate(map(len, batches))]
     for key in keys:

@@ -1,4 +1,9 @@
-"""Runs an iterator in a thread, a little ahead of the loop that takes its items."""
+"""Makes batches in a thread, a little ahead of the loop that takes them.
+
+A thread helps only while the loop is busy with a step. If the loop does next to nothing with its
+batches, the two threads just take turns at the GIL, and are slower than one. So such a loop makes
+its batches itself.
+"""
 
 from __future__ import annotations
 
@@ -6,69 +11,92 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Generic, TypeVar
 
-T = TypeVar("T")
+Chunk = TypeVar("Chunk", bound=Sized)
 
+#: The thread works while the loop spends at least so long on a batch, on average.
+SHORTEST_STEP_SECONDS = 0.0005
+#: The average starts with so many batches that took no time, since every loop is slow at first.
+_WARM_UP_BATCHES = 16
 #: A loop that is left waits for the thread's current read, but for no longer than this.
 _PATIENCE_SECONDS = 5
 _THREAD_NAME = "tracestore reader"
 
 
 def ahead(
-    items: Iterator[tuple[T, int] | None], lock: threading.RLock, room: int
-) -> Generator[T, None, None]:
-    """Yields the items of an iterator, and raises its error where the next item would have come.
+    chunks: Iterator[tuple[Chunk, int] | None], lock: threading.RLock, room: int
+) -> Generator[Chunk, None, None]:
+    """Yields the chunks of an iterator, and raises its error where the next would have come.
 
     The thread ends when this generator is closed or dropped, or when the interpreter exits.
 
     Args:
-        items: Yields each item with its size in bytes. During long work it should yield None now
-            and then, which lets the thread stop and release the lock.
-        lock: Is held while an item is made. If it is also held during a fork, a child process can
+        chunks: Yields lists of batches, each with its size in bytes. During long work it should
+            yield None now and then, which lets the thread stop and release the lock.
+        lock: Is held while a chunk is made. If it is also held during a fork, a child process can
             go on with the loop.
-        room: The thread waits while the items that are ready take more than so many bytes.
+        room: The thread waits while the chunks that are ready take more than so many bytes.
     """
-    queue = _ReadyQueue(items, lock, room)
+    queue = _ReadyQueue(chunks, lock, room)
     stop = weakref.finalize(queue, queue.stop)  # It runs once: below, or else at exit.
+    batches, seconds = _WARM_UP_BATCHES, 0.0
     try:
-        while (item := queue.take()) is not None:
-            yield item
-            del item
+        while (chunk := queue.take(seconds > SHORTEST_STEP_SECONDS * batches)) is not None:
+            start = perf_counter()
+            yield chunk
+            batches, seconds = batches + len(chunk), seconds + perf_counter() - start
+            del chunk
     finally:
         stop()
 
 
-class _ReadyQueue(Generic[T]):
-    """The items that are ready, and the thread that makes more."""
+class _ReadyQueue(Generic[Chunk]):
+    """The chunks that are ready, and the thread that makes more."""
 
-    def __init__(self, items: Iterator[tuple[T, int] | None], lock: threading.RLock, room: int):
-        self._items, self._lock, self._room = items, lock, room
-        self._ready = deque[tuple[T, int]]()
-        #: The bytes that the thread has made, and those that the loop has taken.
+    def __init__(
+        self, chunks: Iterator[tuple[Chunk, int] | None], lock: threading.RLock, room: int
+    ) -> None:
+        self._chunks, self._lock, self._room = chunks, lock, room
+        self._ready = deque[tuple[Chunk, int]]()
+        #: The bytes that have been made, and the bytes that the loop has taken.
         self._made = self._taken = 0
-        self._has_ended = False
+        self._has_ended = self._uses_thread = False
         self._errors: list[BaseException] = []
-        #: The process that has the thread. The first `take` in each process starts one.
+        self._for_loop, self._for_thread = _Wakeup(), _Wakeup()
+        #: The process that has started the thread. A forked child starts its own.
         self._process: int | None = None
 
-    def take(self) -> T | None:
-        """Returns the next item, or None after the last."""
-        if self._process != os.getpid():
+    def take(self, use_thread: bool) -> Chunk | None:
+        """Returns the next chunk, or None after the last.
+
+        Args:
+            use_thread: If false, the thread pauses, and the caller makes any chunk that it lacks.
+        """
+        self._uses_thread = use_thread
+        if use_thread and self._process != os.getpid():
             self._start()
-        self._for_loop.wait_for(lambda: self._ready or self._has_ended)
+        while not (self._ready or self._has_ended):
+            if use_thread:
+                self._for_thread.notify()
+                self._for_loop.wait_for(lambda: self._ready or self._has_ended)
+            else:
+                self._make_one()
         if self._ready:
-            item, size = self._ready.popleft()
+            chunk, size = self._ready.popleft()
             self._taken += size
-            self._for_thread.notify()
-            return item
+            if use_thread:
+                self._for_thread.notify()
+            return chunk
         if self._errors:
             raise self._errors.pop()
         return None
 
     def stop(self) -> None:
+        """Ends the thread, and waits for it."""
         if self._process == os.getpid():
             self._has_ended = True
             self._for_thread.notify()
@@ -77,32 +105,35 @@ class _ReadyQueue(Generic[T]):
                 self._thread.join(_PATIENCE_SECONDS)
 
     def _start(self) -> None:
-        self._for_loop, self._for_thread = _Wakeup(), _Wakeup()
+        self._for_loop, self._for_thread = _Wakeup(), _Wakeup()  # A fork may leave them locked.
         self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
         self._process = os.getpid()
         self._thread.start()
 
     def _has_room(self) -> bool:
-        """The room grows with what the loop has taken, so that a look at one batch reads little."""
-        return self._made - self._taken <= min(self._taken, self._room)
+        """Returns whether the thread may make another chunk. The room grows with what the loop has
+        taken, so that a loop which is left early has read little."""
+        return self._uses_thread and self._made - self._taken <= min(self._taken, self._room)
 
     def _run(self) -> None:
-        while not self._has_ended:
+        while True:
             self._for_thread.wait_for(lambda: self._has_ended or self._has_room())
-            with self._lock:
-                if not self._has_ended:
-                    self._make_one()
+            if self._has_ended:
+                return
+            self._make_one()
 
     def _make_one(self) -> None:
-        try:
-            if (made := next(self._items)) is None:
-                return
-            self._ready.append(made)
-            self._made += made[1]
-        except BaseException as error:
-            self._errors = [] if isinstance(error, StopIteration) else [error]
-            self._has_ended = True
-        self._for_loop.notify()
+        """Advances the iterator once, and keeps its chunk or its error for the loop."""
+        with self._lock:
+            try:
+                if self._has_ended or (made := next(self._chunks)) is None:
+                    return
+                self._ready.append(made)
+                self._made += made[1]
+            except BaseException as error:
+                self._errors = [] if isinstance(error, StopIteration) else [error]
+                self._has_ended = True
+            self._for_loop.notify()
 
 
 class _Wakeup:

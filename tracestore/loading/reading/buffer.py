@@ -104,7 +104,7 @@ class Buffer:
         if self._pool is not None:
             return self.row_bytes * len(places)
         blocks = self._block_edges.searchsorted(places, side="right") - 1
-        return int(self._extent.sizes[np.unique(blocks)].sum())
+        return int(self._extent.sizes[list(set(blocks.tolist()))].sum())
 
     @cached_property
     def _block_edges(self) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -120,9 +120,10 @@ class Executor:
         while buffer.unread:
             buffer.read(_BLOCKS_AT_ONCE)
             yield None
+        large_bytes = cache(self._large_bytes)
         while wanted:
             keys, places = self._keys, fill.places_of(wanted.start)
-            size = max(buffer.bytes_held_by(places), self._large_bytes(keys) * len(places))
+            size = max(buffer.bytes_held_by(places), large_bytes(keys) * len(places))
             size += _BATCH_BYTES + _TENSOR_BYTES * len(keys)
             at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // size, 1)
             if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.

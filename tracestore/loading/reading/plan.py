@@ -14,6 +14,7 @@ import numpy as np
 from tracestore.loading.batch.batch import Batch
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.columns import boundaries, expand_ranges
+from tracestore.storage.outline import STRUCTURE_KEY
 from tracestore.storage.store import Store, ignoring_damage
 
 
@@ -65,35 +66,34 @@ class Extent:
         # A block of one structure has one key, and any other block a key for each of its places.
         counts = np.where(self._mixed, self.counts, 1)
         keys = self._structures.repeat(counts)
-        if self._mixed.any():
-            self._read_keys(keys, boundaries(counts)[:-1])
+        if len(mixed := np.flatnonzero(self._mixed)):
+            keys[expand_ranges(boundaries(counts)[mixed], counts[mixed])] = self._keys_in(mixed)
         changes = np.append(True, keys[1:] != keys[:-1])
-        distinct, labels = np.unique(keys[changes], return_inverse=True)
+        # With `return_index`, numpy uses a stable sort, which is quick for keys that are in order.
+        distinct, _, labels = np.unique(keys[changes], return_index=True, return_inverse=True)
         labels = labels.astype(np.min_scalar_type(len(distinct)))[changes.cumsum() - 1]
         return labels.repeat(np.where(self._mixed, 1, self.counts).repeat(counts))
 
-    def _read_keys(self, keys: np.ndarray, firsts: np.ndarray) -> None:
-        """Writes the structures of each block that has several into `keys`, from its item of
-        `firsts` on. They come from memory if the store has kept all those blocks."""
-        store, edges = self._store, boundaries(self.counts)
-        mixed = np.flatnonzero(self._mixed)
-        counts, starts = self.counts[mixed], self.starts[mixed]
+    def _keys_in(self, blocks: np.ndarray) -> np.ndarray:
+        """Returns the structure of each place in some blocks, from memory if the store has kept
+        all of them, and otherwise from disk."""
+        store, counts, starts = self._store, self.counts[blocks], self.starts[blocks]
+        places = expand_ranges(boundaries(self.counts)[blocks], counts)
+        within = self.positions[places] - starts.repeat(counts)
         with store.lock:
-            if (pool := store.pool) is not None and (kept := pool.find(starts)).min() >= 0:
-                rows = self.positions[expand_ranges(edges[mixed], counts)]
-                rows += (kept - starts).repeat(counts)
-                if (cells := pool.take(columns.STRUCTURE, rows)) is not None:
-                    keys[expand_ranges(firsts[mixed], counts)] = np.frombuffer(
-                        cells.data, keys.dtype
-                    )
-                    return
-        for block in mixed.tolist():
-            with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
-                shelf, number = self.blocks[block].tolist()
-                cells = store.shelves[shelf].block(number, True).decode(columns.STRUCTURE)
-                wanted = self.positions[edges[block] : edges[block + 1]] - self.starts[block]
-                own = slice(firsts[block], firsts[block] + len(wanted))
-                keys[own] = np.frombuffer(cells.data, keys.dtype)[wanted]
+            if (pool := store.pool) is not None and (firsts := pool.find(starts)).min() >= 0:
+                cells = pool.take(columns.STRUCTURE, firsts.repeat(counts) + within)
+                if cells is not None:
+                    return np.frombuffer(cells.data, STRUCTURE_KEY)
+        keys = np.frombuffer(b"".join(map(self._read_keys, blocks.tolist())), STRUCTURE_KEY)
+        return keys[boundaries(self.lengths[blocks])[:-1].repeat(counts) + within]
+
+    def _read_keys(self, block: int) -> memoryview | bytes:
+        """Returns a block's STRUCTURE column. If that is damaged, all rows get the first one's."""
+        with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
+            shelf, number = self.blocks[block].tolist()
+            return self._store.shelves[shelf].block(number, True).decode(columns.STRUCTURE).data
+        return self._structures[block : block + 1].tobytes() * self.lengths.item(block)
 
 
 @dataclass(frozen=True, eq=False)

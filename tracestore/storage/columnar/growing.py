@@ -13,6 +13,8 @@ from tracestore.storage.columnar.columns import Buffer, Column, boundaries, colu
 
 #: Up to so many bytes, array operations copy a cell or a row sooner than a Python step for each.
 SMALL = 512
+#: For up to so many rows, a Python step for each is quicker than the array operations' fixed cost.
+_FEW_ROWS = 128
 
 
 class _CellLayout(NamedTuple):
@@ -84,10 +86,10 @@ class GrowingColumn:
             return Column(cells.take(rows).view(np.uint8).data, stride, None)
         starts, stops = offsets.take(rows), offsets.take(rows + 1)
         edges = boundaries(stops - starts)
-        if edges[-1] > SMALL * len(rows):
+        if len(rows) <= _FEW_ROWS or edges[-1] > SMALL * len(rows):
             spans = map(slice, starts.tolist(), stops.tolist())
             return Column(memoryview(bytearray().join(map(data.__getitem__, spans))), 0, edges.data)
-        sources = ((starts - edges[:-1]) // unit).repeat(np.diff(edges) // unit)
+        sources = ((starts - edges[:-1]) // unit).repeat((stops - starts) // unit)
         sources += np.arange(len(sources))
         words = np.frombuffer(data, f"u{unit}", len(data) // unit)
         return Column(words.take(sources).view(np.uint8).data, 0, edges.data)
@@ -120,7 +122,9 @@ class GrowingColumn:
         end = at + len(data)
         if end > len(self._data):
             # Room that is never written to takes no memory, but the system refuses far too much.
-            size = min(end * (self._capacity // rows + 1), 2 * max(self._expected, end))
+            # If the first estimate was too low, the cells are probably getting longer still.
+            estimate = end * (self._capacity // rows + 1) * (4 if len(self._data) else 1)
+            size = min(estimate, 2 * max(self._expected, end))
             grown = np.empty(size, np.uint8).data
             grown[:at] = self._data[:at]
             self._data = grown

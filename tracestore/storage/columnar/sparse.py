@@ -63,8 +63,7 @@ def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
         return _whole(rows, words_column, size)
     words = rows.data(words_column)
     if len(words) == 2 * len(gaps) <= rows.count * size and not len(gaps) % 2:
-        places = np.frombuffer(gaps, np.uint16).astype(np.intp)
-        np.add.accumulate(places, out=places)
+        places = np.add.accumulate(np.frombuffer(gaps, np.uint16), dtype=np.intp)
         if places[-1] * 4 == rows.count * size:
             # The sums count from one. Three spare words in front keep the values aligned.
             padded = np.zeros(rows.count * size // 4 + 4, np.uint32)
