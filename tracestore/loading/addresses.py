@@ -38,6 +38,7 @@ class Address:
 
 
 def describe_addresses(site_table: SiteTable) -> dict[str, Address]:
+    """Returns an `Address` for each address in a site table."""
     described = {}
     for number, address in enumerate(site_table.addresses):
         variants: list[Address] = []
@@ -72,5 +73,6 @@ def _describe(site: Site, number: int) -> Address:
 
 
 def _agreed(values: Iterable[Any]) -> Any:
+    """Returns the value that all the items have, or None if they differ."""
     first, *others = values
     return first if all(other == first for other in others) else None

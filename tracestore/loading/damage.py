@@ -1,4 +1,4 @@
-"""Reading on past damage, for those who ask to."""
+"""Lets a reader skip damaged traces, if the user has asked for that with `on_damage`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,13 @@ _GOLDEN = 0.6180339887
 
 
 class DamagePolicy(Portable):
+    """What a reader does when it meets damage.
+
+    Attributes:
+        choice: The user's `on_damage`.
+        tolerant: Whether damaged traces are skipped. Otherwise they raise an error.
+    """
+
     def __init__(self, on_damage: OnDamage) -> None:
         if not callable(on_damage) and on_damage not in ("raise", "warn"):
             raise ValueError(f"on_damage must be 'raise', 'warn' or a function, not {on_damage!r}")
@@ -28,10 +35,16 @@ class DamagePolicy(Portable):
     def salvage(
         self, read: Callable[[list[int]], Rows], items: list[int], stand_ins: Iterator[int]
     ) -> tuple[Rows, list[int], int]:
-        """The rows that can be read, their items, and how many can't.
+        """Reads a batch trace by trace, and reports the traces that are damaged.
 
-        If none can, one other trace stands in for them: a rank without a batch would leave the
-        others waiting for it.
+        Returns the rows that could be read, their items, and the number of items that were skipped.
+        If none can be read, one other trace stands in for them, because a rank without a batch
+        would leave the other ranks waiting.
+
+        Args:
+            read: Returns the rows of some items, or raises CorruptDatasetError.
+            items: The indices of the batch's traces.
+            stand_ins: The indices of other traces to try if the whole batch is damaged.
         """
         parts, kept = [], []
         errors: dict[str, list[CorruptDatasetError]] = {}
@@ -58,5 +71,5 @@ class DamagePolicy(Portable):
 
 
 def scattered(start: int, count: int) -> Iterator[int]:
-    """Numbers below `count` that soon cover every part of the range."""
+    """Yields numbers below `count` that soon cover every part of that range, from `start` on."""
     return ((start + int(count * _GOLDEN * probe)) % count for probe in range(1, _PROBES))

@@ -77,8 +77,14 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     def __getitem__(self, index: _Part) -> OfflineDataset: ...
 
     def __getitem__(self, index: int | _Part) -> Trace | OfflineDataset:
-        """Returns one trace, or a part: for a slice, a boolean for each trace, or distinct indices
-        in any order. Traces are in the order of writing until the dataset is sorted."""
+        """Returns one `Trace`, or a part of the dataset as another `OfflineDataset`.
+
+        Traces are in the order of writing until the dataset is sorted.
+
+        Args:
+            index: An integer chooses one trace. A slice, a boolean for each trace, or a list of
+                distinct indices in any order chooses a part.
+        """
         if isinstance(index, slice):
             return self._part(self._source.sliced(index))
         if not hasattr(index, "__index__") or getattr(index, "shape", None):
@@ -88,10 +94,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return Batch(self._source.read(indices, self._store.cache), indices).traces[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        """Many traces at once, without an object for each. A DataLoader calls this."""
+        """Returns the traces at some `indices` as one `Batch`. A DataLoader calls this method."""
         return self._source.batch(checked_indices(indices, len(self)), self._store.cache)
 
     def __iter__(self) -> Iterator[Trace]:
+        """Yields every trace in order, reading many at a time."""
         for batch in self._source.scan():
             yield from batch.traces
 
@@ -102,7 +109,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What the jobs were given as `metadata`; a later job's keys win."""
+        """A copy of the `metadata` that the dataset's jobs were given. Where two jobs have the same
+        key, the later one's value counts."""
         return copy.deepcopy(self._store.snapshots[0].metadata)
 
     @property
@@ -122,7 +130,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @property
     def addresses(self) -> Mapping[str, Address]:
-        """Every address, without a scan. A part has those of the whole, so that ids agree."""
+        """A mapping from every address to an `Address`, which gives its family, dtype and shape.
+
+        No trace is read for it. A part has the addresses of the whole dataset, so that the ids
+        agree between parts.
+        """
         # The same object each time, so that what was looked up in it can be kept.
         return self._store.site_table.memo.setdefault(
             "addresses", MappingProxyType(self._addresses)
@@ -131,7 +143,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
     def split(
         self, fractions: Sequence[float], seed: int = 0, *, stable: bool = True
     ) -> list[OfflineDataset]:
-        """Divides the traces at random into parts, which are the same before and after sorting.
+        """Divides the traces at random, and returns one dataset for each fraction. The parts are
+        the same before and after sorting.
 
         Args:
             fractions: The share of each part, such as [0.9, 0.1]. They add up to 1.
@@ -210,9 +223,11 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return {key: each[:done] for key, each in stacked.items()}
 
     def statistics(self, keys: str | Iterable[str] | None = None) -> dict[str, Statistics]:
-        """Returns the count, mean, spread and range of the values at each address or name.
+        """Reads the whole dataset, and returns a `Statistics` for each address or name, with the
+        count, mean, standard deviation and range of its values.
 
-        `keys` chooses among them. By default all addresses are described.
+        Args:
+            keys: The addresses or names to describe. By default all addresses are described.
         """
         return statistics(self._source, None if keys is None else selection.as_list(keys))
 
@@ -237,7 +252,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
 
     @cached_property
     def _source(self) -> StoredTraces:  # type: ignore[override]
-        """A job's result is opened when it is first used, since an append often ignores it."""
+        """The dataset's traces. The result of a job is opened only when it is first used, since the
+        caller of an append often ignores it."""
         return StoredTraces(Store([self._snapshot]), DamagePolicy("raise"))
 
     @cached_property
@@ -254,6 +270,8 @@ class OfflineDataset(TraceDataset[StoredTraces]):
         return part
 
     def _stacked(self, batch: Batch, key: str, first: torch.Tensor | None) -> torch.Tensor:
+        """Returns a batch's values at a key, and raises unless they have the shape and dtype of the
+        `first` batch's."""
         try:
             values = batch[key]
         except (KeyError, NotStackableError) as error:
@@ -280,14 +298,15 @@ def sample_of(dataset: OfflineDataset, share: float) -> OfflineDataset:
 
 
 def open_snapshot(snapshot: Snapshot) -> OfflineDataset:
-    """The dataset of a folder that was already looked at."""
+    """Returns the dataset of a snapshot, without scanning its folder again."""
     dataset = OfflineDataset.__new__(OfflineDataset)
     dataset._snapshot = snapshot
     return dataset
 
 
 def checked_indices(indices: Sequence[int], count: int) -> list[int]:
-    """A new list of indices from 0 to `count`; negative ones count from the end."""
+    """Returns indices as a new list of integers from 0 to `count`, and raises if any is out of
+    range. Negative ones count from the end."""
     if type(indices) is list and indices and type(indices[0]) is int:
         checked = indices.copy()
     else:

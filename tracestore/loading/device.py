@@ -12,7 +12,8 @@ Step = Batch | None
 
 
 def prefetch(batches: Iterable[Step], device: torch.device) -> Iterator[Step]:
-    """On CUDA the next batch is copied on a side stream while the caller works on this one."""
+    """Yields the batches on a device. On CUDA the next batch is copied on a side stream while the
+    caller works on the current one."""
     side = torch.cuda.Stream(device) if device.type == "cuda" else None
     waiting: list[tuple[Step, torch.cuda.Event | None]] = []
     try:
@@ -30,6 +31,7 @@ def prefetch(batches: Iterable[Step], device: torch.device) -> Iterator[Step]:
 def _send(
     batch: Step, device: torch.device, side: torch.cuda.Stream | None
 ) -> tuple[Step, torch.cuda.Event | None]:
+    """Starts to move a batch, and returns it with the CUDA event that marks the end of the copy."""
     if batch is None or side is None:
         return None if batch is None else batch.to(device), None
     with torch.cuda.stream(side):
@@ -37,6 +39,7 @@ def _send(
 
 
 def _receive(batch: Step, copied: torch.cuda.Event | None, device: torch.device) -> Step:
+    """Makes the current CUDA stream wait until a batch has been copied, and returns the batch."""
     if batch is not None and copied is not None:
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)

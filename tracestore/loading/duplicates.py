@@ -19,9 +19,10 @@ _MOST_COPIES = 16
 
 
 def count_copies(source: StoredTraces) -> tuple[int, int] | None:
-    """How many traces of a sample repeat another's choices and observations, and the sample's size.
+    """Returns how many traces of a sample repeat another's choices and observations, and the size
+    of the sample.
 
-    None if that is rare, or may be chance because the values are discrete.
+    Returns None if repeats are rare, or if the values are discrete and may repeat by chance.
     """
     seen, copies, size = set[int](), list[int](), 0
     for positions, rows in _sample(source):
@@ -41,7 +42,8 @@ def count_copies(source: StoredTraces) -> tuple[int, int] | None:
 
 
 def _sample(source: StoredTraces) -> Iterator[tuple[list[int], Rows]]:
-    """Runs of neighbours on disk. Damage is left for reading to report."""
+    """Yields random runs of traces that are neighbours on disk, each with its positions. Damaged
+    runs are left out."""
     store, every = source.store, source.positions()
     decoded = sum(int(store.outline(n, True).sizes.sum()) for n in range(len(store.shelves)))
     length = max(_RUN_BYTES * source.count // max(decoded, 1), 1)

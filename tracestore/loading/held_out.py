@@ -93,6 +93,7 @@ def require_held_out(
 
 
 def _divide(dataset: OfflineDataset, share: float) -> tuple[OfflineDataset, OfflineDataset]:
+    """Returns the traces that are kept for training, and the `share` of them that is held out."""
     is_held = splitting.places(dataset._source, _SEED) < share
     if is_held.all():
         is_held[:] = False
@@ -106,7 +107,8 @@ def _source(dataset: Any) -> SimulatedTraces | StoredTraces:
 def _makes_some_of(
     online: SimulatedTraces, count: int, other: SimulatedTraces | StoredTraces
 ) -> bool:
-    """Says whether the first `count` runs of an online dataset include a trace of another one."""
+    """Returns whether the first `count` runs of an online dataset include a trace of another
+    one."""
     if online.origin is None:
         return False
     if isinstance(other, SimulatedTraces):

@@ -1,4 +1,4 @@
-"""The short way from a dataset to a training loop."""
+"""`make_loader`, which joins a dataset, a sampler and any workers into a loader for training."""
 
 from __future__ import annotations
 
@@ -27,14 +27,16 @@ from tracestore.loading.sampling.samplers import DistributedTraceBatchSampler
 from tracestore.loading.stream.stream import TraceStream
 from tracestore.storage.store import Store
 
-#: The start of the keys that seed a transform. Those of a stream's functions start with a seed.
+#: A transform's seeding key starts with this, which sets it apart from any stream's key.
 _TRANSFORM = -1
+#: A transform that hasn't been seen to draw is seeded in the first steps, and then at intervals.
 _FIRST_STEPS, _STEPS_BETWEEN = 2, 2048
 
 
 class TraceLoader:
-    """Iterates over a new epoch each time. Its state counts the batches that the loop has had,
-    however far ahead the workers are. Get one from `make_loader`.
+    """Yields the batches of a new epoch in each pass. `make_loader` creates it.
+
+    Its state counts the batches that the loop has had, however far ahead they are read.
 
     Attributes:
         sampler: What decides the order: a batch sampler, or the stream.
@@ -74,20 +76,26 @@ class TraceLoader:
 
     @property
     def epoch(self) -> int:
+        """The epoch of the latest pass, or of the next one if the latest ran to its end."""
         return self.sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the `epoch` of the next pass. If a loaded state is in that epoch, its position is
+        kept."""
         self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """A little JSON, the same on every rank."""
+        """Returns the loader's position as a small dict of JSON values, which is the same on every
+        rank."""
         return self.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass continue with the batches that weren't yet consumed."""
+        """Makes the next pass continue from a `state` that `state_dict` returned, with the first
+        batch that the loop hadn't had."""
         self.sampler.load_state_dict(state)
 
     def __len__(self) -> int:
+        """Returns the number of batches that this rank gets in a whole epoch."""
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
@@ -104,6 +112,7 @@ class TraceLoader:
                     yield batch if self._transform is None else self._apply(self._transform, batch)
 
     def _apply(self, transform: Callable[[Batch], Any], batch: Batch) -> Any:
+        """Calls the transform on a batch, with seeded generators if this step needs them."""
         if self._seeded_at is None:
             return transform(batch)
         call = partial(transform, batch)
@@ -131,6 +140,8 @@ class TraceLoader:
             yield batch
 
     def _steps(self, position: Position) -> Iterable[Step]:
+        """Returns the batches from a position on, pinned and moved to the device if that was
+        asked."""
         steps: Iterable[Step]
         must_pin = self._pin_memory
         if self._workers is None:
@@ -167,6 +178,7 @@ class TraceLoader:
                 yield waiting.popleft()
 
     def _from_workers(self, workers: DataLoader[Any], requests: Iterable[Any]) -> Iterator[Any]:
+        """Sends requests to the workers, and yields their answers in order."""
         self._requests.current = requests
         with torch.device("cpu"):  # A DataLoader draws its seed on the default device.
             answers = iter(workers)
@@ -197,11 +209,11 @@ def make_loader(
 
     Args:
         dataset: A dataset, a part of one, an online dataset or a stream.
-        batch_size: For each rank. A stream has its own.
+        batch_size: The most traces that a rank gets in a step. A stream has its own.
         device: Batches are moved here one step ahead.
         transform: Applied to each batch in the training process, after the move. On several
             ranks its random generators are seeded for each step, so that each has its own noise.
-        pin_memory: By default, whether the device is a CUDA one.
+        pin_memory: Whether to pin each batch. By default it is pinned for a CUDA device.
         num_workers, persistent_workers, prefetch_factor, multiprocessing_context, timeout: As for
             a DataLoader.
         sampler_options: `seed`, `mix`, `drop_last` and the other options of
@@ -251,7 +263,8 @@ def make_loader(
 
 
 class _Requests:
-    """The DataLoader's sampler. It runs ahead of training, so it leaves the cursor alone."""
+    """The DataLoader's sampler. It runs ahead of the loop, so it doesn't move the loader's
+    position."""
 
     current: Iterable[Any] = ()
 
@@ -260,12 +273,14 @@ class _Requests:
 
 
 class _Blocks(NamedTuple):
-    """A request for a share of a buffer, and not for a batch."""
+    """A request that a worker read some of a buffer's blocks, instead of making a batch."""
 
     ids: list[BlockId]
 
 
 class _WorkerDataset(Dataset[Any]):
+    """Answers the loader's requests in a worker process."""
+
     def __init__(self, fetch: Callable[[Any], Step], store: Store | None) -> None:
         self._fetch, self._store = fetch, store
 
@@ -282,6 +297,7 @@ def _store_of(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Store | 
 
 
 def _fetcher(dataset: OfflineDataset | OnlineDataset | TraceStream) -> Callable[[Any], Step]:
+    """Returns the function with which a worker makes a batch from a request."""
     if isinstance(dataset, TraceStream):
         return dataset._readers.fetch
     return dataset._source.fetch if isinstance(dataset, OnlineDataset) else dataset.__getitems__

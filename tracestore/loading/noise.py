@@ -1,4 +1,4 @@
-"""Gives the functions that change traces or batches random streams of their own at each step."""
+"""Seeds the user's transforms, so that each step and rank has random numbers of its own."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class SeededCalls:
         return result
 
     def watched(self, at: Position, call: Callable[[], T]) -> tuple[T, bool]:
-        """Makes a call on the streams of a position, and also says whether it drew from them."""
+        """Makes a seeded call, and returns its result and whether it drew any random numbers."""
 
         def compared() -> tuple[T, bool]:
             before = self._states()
@@ -51,6 +51,7 @@ class SeededCalls:
         return self(at, compared)
 
     def _states(self) -> bytes:
+        """Returns the states of all the generators as bytes that can be compared."""
         generators = random, np.random, torch.default_generator, *self._generators.named.values()
         states = list(map(_state, generators))
         for name in _DEVICES:
@@ -60,6 +61,7 @@ class SeededCalls:
         return pickle.dumps([each.numpy() if torch.is_tensor(each) else each for each in states])
 
     def _call(self, at: Position, call: Callable[[], T]) -> tuple[T, bool]:
+        """Makes one seeded call, and returns its result and whether it started an accelerator."""
         private = self._generators.named
         states = [(each, _state(each)) for each in private.values()]
         with borrowed_streams(private) as streams:

@@ -34,7 +34,7 @@ _FEWEST_COPIES = 8
 
 
 def find_shared(sources: Sequence[StoredTraces], sample: int) -> tuple[int, int] | None:
-    """Returns the places of two sources that share traces, or None if there are none.
+    """Returns the indices of two of the `sources` that share traces, or None if no two do.
 
     Args:
         sample: For how many traces of each source the values are compared; fewer if they are large.
@@ -61,7 +61,8 @@ def find_shared(sources: Sequence[StoredTraces], sample: int) -> tuple[int, int]
 
 
 def lineage(source: StoredTraces) -> set[str]:
-    """Returns the origin of each seed that made the traces, and the id of any other such job."""
+    """Returns a name for each job that first made some of the traces. It is the origin in their ids
+    if the job had a seed, and otherwise the job's id."""
     return {plan.shown.get("origin", plan.id) for plan in _plans(source)}
 
 
@@ -76,19 +77,20 @@ def ids_of(source: StoredTraces) -> Iterator[np.ndarray]:
 
 
 def _plans(source: StoredTraces) -> Iterator[Plan]:
+    """Yields the plans of the jobs that first wrote a source's traces."""
     for job in source.store.snapshots[0].jobs:
         yield from job.plan.sources(source.store.location)
 
 
 def _share_ids(first: StoredTraces, second: StoredTraces) -> bool:
+    """Returns whether two sources have any id in common."""
     if first.store.fingerprint == second.store.fingerprint:
         taken = np.zeros(first.store.count, bool)
         taken[first.indices()] = True
         return bool(taken[second.indices()].any())
     smaller, larger = sorted((first, second), key=lambda source: source.count)
-    if not len(
-        known := np.concatenate([np.empty(0, _ID), *(i.view(_ID) for i in ids_of(smaller))])
-    ):
+    known = np.concatenate([np.empty(0, _ID), *(ids.view(_ID) for ids in ids_of(smaller))])
+    if not len(known):
         return False
     known.sort()
     places = ((known.searchsorted(ids.view(_ID)), ids.view(_ID)) for ids in ids_of(larger))
@@ -96,6 +98,7 @@ def _share_ids(first: StoredTraces, second: StoredTraces) -> bool:
 
 
 def _share_values(sources: dict[int, StoredTraces], sample: int) -> tuple[int, int] | None:
+    """Returns the keys of two sources whose first and last traces have ids or values in common."""
     owners: dict[int, int] = {}
     id_owners: dict[bytes, int] = {}
     copies = defaultdict[tuple[int, int], set[int]](set)
@@ -118,16 +121,18 @@ def _share_values(sources: dict[int, StoredTraces], sample: int) -> tuple[int, i
 
 
 def _fewest_copies(first: int, second: int, rows: Rows) -> float:
-    """Traces of a single float32 agree by chance about once in ten million pairs."""
+    """Returns how many equal traces show that samples of these two sizes overlap. Traces of a
+    single float32 agree by chance about once in ten million pairs."""
     numbers = sum(len(rows.data(each)) for each in (columns.LATENTS, columns.OBSERVED)) / 4
     by_chance = first * second * 1e-6 if numbers < 2 * rows.count else 0
     return min(_FEWEST_COPIES + by_chance, first, second)
 
 
 def _ends(source: StoredTraces, count: int) -> Iterator[Rows]:
-    """Yields the first and the last traces of a source, so many in all."""
+    """Yields the first and the last traces of a source, about `count` in all, or fewer large
+    ones."""
     store = source.store
-    size = sum(shelf.entry.size for shelf in store.shelves) // max(store.count, 1)
+    size = store.stored_bytes // max(store.count, 1)
     half = max(count * _TRACE_BYTES // max(size, _TRACE_BYTES) // 2, _FEWEST_COPIES)
     head = range(min(half, source.count))
     for indices in head, range(max(source.count - half, len(head)), source.count):

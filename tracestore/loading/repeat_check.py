@@ -16,7 +16,7 @@ _FEWEST_TRACES, _MOST_TRACES = 32, 256
 
 
 class RepeatCheck:
-    """Looks at the first traces that an online dataset makes."""
+    """Checks the first traces that an online dataset makes for draws that repeat."""
 
     def __init__(self, is_drawn: Callable[[float], bool]) -> None:
         self._is_drawn, self._fault = is_drawn, ""
@@ -26,7 +26,7 @@ class RepeatCheck:
         return RepeatCheck, (self._is_drawn,)
 
     def add(self, rows: Rows) -> None:
-        """Takes the next traces, and raises from the time that they are seen to repeat draws."""
+        """Takes the next traces. Once repeated draws have been seen, every call raises an error."""
         if (waiting := self._waiting) is not None:
             for number in range(min(rows.count, _MOST_TRACES)):
                 trace = rows.cut(number, number + 1)  # One that is read again is no repeat.

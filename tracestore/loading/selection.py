@@ -1,4 +1,7 @@
-"""Choosing some of a dataset's traces. A mask of a store is in the order of writing."""
+"""Chooses some of a dataset's traces, for `filter` and for indexing.
+
+A mask of a store has a boolean for each trace, in the order of writing.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,8 @@ def key_mask(
     length: int | Collection[int] | None,
     tolerant: bool,
 ) -> np.ndarray:
+    """Returns a mask of the traces with one of these structures and lengths, from their sort
+    keys."""
     hashes = None if structure is None else np.array([*map(_digest, as_list(structure))], "S16")
     if length is not None and not isinstance(length, Collection):
         length = [whole_number("length", length, minimum=0)]
@@ -54,7 +59,7 @@ def value_mask(
     batched: bool,
     tolerant: bool,
 ) -> np.ndarray:
-    """Narrows the candidates to those that have the addresses and pass the tests."""
+    """Returns a mask of the `candidates` that have all the addresses and pass all the tests."""
     site_table = store.site_table
     for key in (*addresses, *tests):
         if not site_table.knows(key):
@@ -78,7 +83,7 @@ def value_mask(
 
 
 def passing(source: StoredTraces, test: Test, batched: bool) -> np.ndarray:
-    """Says of each of a source's traces whether it passes a test of traces or of batches."""
+    """Returns a mask of the traces that pass a test, which gets a batch or one trace at a time."""
     mask = np.ones(source.count, bool)  # Damaged traces stay, to be reported when they are read.
     for batch in source.scan():
         if batched:
@@ -89,7 +94,8 @@ def passing(source: StoredTraces, test: Test, batched: bool) -> np.ndarray:
 
 
 def checked_part(index: Any, count: int) -> tuple[np.ndarray, str]:
-    """Returns the indices that a mask or a list chooses from `count` traces, and which it was."""
+    """Returns the indices that a mask or a list chooses from `count` traces, and the words "a mask"
+    or "indices" for the history."""
     array = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
     if (
         isinstance(index, tuple)
@@ -104,14 +110,14 @@ def checked_part(index: Any, count: int) -> tuple[np.ndarray, str]:
         if len(array) != count:
             raise IndexError(f"the mask has {len(array):,} booleans for {count:,} traces")
         return np.flatnonzero(array), "a mask"
-    for outside in array[(array < -count) | (array >= count)][:1]:
-        raise IndexError(f"index {outside} is out of range for {count:,} traces")
+    if len(outside := array[(array < -count) | (array >= count)]):
+        raise IndexError(f"index {outside[0]} is out of range for {count:,} traces")
     indices = array.astype(np.int64) % max(count, 1)
     distinct, counts = np.unique(indices, return_counts=True)
-    for twice in distinct[counts > 1][:1]:
+    if len(twice := distinct[counts > 1]):
         raise ValueError(
-            f"a part has each trace at most once, but index {twice} is repeated. A mask must have "
-            "the dtype bool; to draw with replacement, use torch.utils.data.Subset"
+            f"a part has each trace at most once, but index {twice[0]} is repeated. A mask must "
+            "have the dtype bool; to draw with replacement, use torch.utils.data.Subset"
         )
     return indices, "indices"
 
@@ -129,12 +135,14 @@ def describe_filter(**conditions: Any) -> str:
 
 
 def as_list(keys: str | Iterable[str] | None) -> list[str]:
+    """Returns one key, several keys or None as a list."""
     return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
 def _narrow(
     mask: np.ndarray, rows: Rows, addresses: list[str], tests: Tests, batched: bool
 ) -> None:
+    """Clears the mask for each of a block's rows that lacks an address or fails a test."""
     decoder, site_table = BatchDecoder(rows), rows.site_table
     owners = decoder.variables.owners
     for key in addresses:
@@ -153,6 +161,7 @@ def _narrow(
 
 
 def _verdicts(test: str, result: object, count: int) -> np.ndarray:
+    """Returns a batched test's result as an array, and raises unless it has `count` booleans."""
     verdicts = np.asarray(result.cpu() if isinstance(result, torch.Tensor) else result)
     if verdicts.shape != (count,) or verdicts.dtype != bool:
         raise ValueError(

@@ -38,11 +38,17 @@ class TraceSketch:
     values: Tensor = field(default_factory=_no_hashes)
 
     def add(self, batch: Batch) -> None:
+        """Remembers the traces of a batch."""
         self.ids = _merged(self.ids, _id_hashes(_ids(batch)))
         self.values = _merged(self.values, _value_hashes(batch))
 
     def shares_traces(self, dataset: object, sample: Batch) -> bool:
-        """Returns whether a dataset is seen to hold any of the traces, or its sample copies."""
+        """Returns whether a dataset is seen to hold any of the remembered traces.
+
+        Args:
+            dataset: If it is an `OfflineDataset`, all of its ids are compared.
+            sample: Some traces of the dataset, whose ids and values are compared.
+        """
         if any(np.isin(_id_hashes(ids), self.ids).any() for ids in _all_ids(dataset, sample)):
             return True
         copies = np.flatnonzero(np.isin(_value_hashes(sample), self.values))
@@ -70,6 +76,7 @@ def _value_hashes(batch: Batch) -> np.ndarray:
 
 
 def _merged(kept: Tensor, hashes: np.ndarray) -> Tensor:
+    """Returns the lowest distinct hashes among the kept ones and some new ones, ascending."""
     lowest = kept.numpy()
     hashes = np.unique(hashes[hashes < lowest[-1]] if len(lowest) == _SIZE else hashes)
     places = lowest.searchsorted(hashes)

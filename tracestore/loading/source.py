@@ -18,22 +18,24 @@ class TraceSource(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Stands for the traces and their order, in a saved state."""
+        """A digest of the traces and their order, by which a saved state recognizes them."""
 
     def structure_order(self) -> np.ndarray | None:
-        """The indices by length and structure; None if they are in that order already."""
+        """Returns the indices sorted by length and structure, or None if they are in that order
+        already."""
 
     def expect_reads(self) -> None:
-        """A hint that an epoch begins."""
+        """Tells the source that an epoch begins, so that it can start any downloads."""
 
 
 S = TypeVar("S", bound=TraceSource, covariant=True)
 
 
 class TraceDataset(torch.utils.data.Dataset[Trace], Generic[S]):
-    """The base of the public datasets, which keep their source out of their users' way."""
+    """The base class of the public datasets. Samplers and loaders use its private `_source`."""
 
     _source: S
 
     def __len__(self) -> int:
+        """Returns the number of traces."""
         return self._source.count

@@ -31,6 +31,7 @@ _SURPRISE = 9 * math.log(10)
 def split(
     source: StoredTraces, fractions: Sequence[float], seed: int, stable: bool
 ) -> list[StoredTraces]:
+    """Returns one part of the traces for each fraction, as `OfflineDataset.split` describes."""
     if np.ndim(fractions) != 1:
         raise TypeError(f"fractions must be a list such as [0.9, 0.1], not {fractions!r}")
     fractions, seed = [float(each) for each in fractions], whole_number("seed", seed, minimum=0)
@@ -152,11 +153,12 @@ def _warn_of_losses(source: StoredTraces, known: int, left_out: int, stable: boo
 
 
 def _fractions(keys: np.ndarray) -> np.ndarray:
+    """Maps uint64 keys evenly to numbers from 0 to 1."""
     return (keys >> np.uint64(11)) / 2**53
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
-    """The finalizer of SplitMix64."""
+    """Returns a hash of each uint64, by the finalizer of SplitMix64."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""What the values of a dataset are like, from a pass over it."""
+"""Computes the statistics of each address in one pass over a dataset."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ from tracestore.trace.trace import lookup_error
 
 @dataclass(frozen=True)
 class Statistics:
-    """The values at one address.
+    """The statistics of the values at one address.
 
-    The tensors are float64 and describe the finite numbers, element by element. Where the values
-    differ in shape, they are scalars that describe all elements together. They are NaN where there
-    is no finite number, as for text. A complex number counts as its magnitude.
+    The tensors are float64 and describe the finite numbers, element by element, so they have the
+    shape of one value. Where the values differ in shape, they are scalars that describe all
+    elements together. They are NaN where there is no finite number, as for text. A complex number
+    counts as its magnitude.
 
     Attributes:
         count: How many values there are. For an address, that is how many traces have it.
-        nonfinite: How many of those values have a NaN or an infinity.
-        std: With n - 1 in the denominator, as `torch.std` has it; zero for a single number.
+        nonfinite: How many of the values have a NaN or an infinity.
+        mean, min, max: The mean, the smallest number and the largest number.
+        std: The standard deviation, with n - 1 in the denominator as in `torch.std`. It is zero for
+            a single number.
     """
 
     count: int
@@ -38,6 +41,7 @@ class Statistics:
 
 
 def statistics(source: StoredTraces, keys: Sequence[str] | None) -> dict[str, Statistics]:
+    """Returns the statistics at some addresses or names, or at all addresses if `keys` is None."""
     site_table, sites = source.store.site_table, {}
     for key in site_table.addresses if keys is None else keys:
         if not site_table.knows(key):
@@ -61,7 +65,7 @@ def _count_shapes(site_table: SiteTable, sites: Iterable[int]) -> int:
 
 
 def _tally(source: StoredTraces, sites: Mapping[str, list[int]]) -> Tally:
-    """Reads the sites of some keys, element by element where those of a key have one shape."""
+    """Scans the values at some sites. A key whose sites have one shape is tallied by element."""
     site_table = source.store.site_table
     wanted, by_element = np.zeros((2, len(site_table.texts)), bool)
     for own in sites.values():

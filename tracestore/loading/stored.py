@@ -25,7 +25,7 @@ _SCAN_TRACES, _SCAN_BYTES = 4096, 16 << 20
 
 @dataclass(frozen=True, eq=False)
 class StoredTraces:
-    """The source of an OfflineDataset.
+    """The traces behind an `OfflineDataset`: a whole store or a part of it.
 
     Attributes:
         members: The indices in the store of a part's traces, ascending; None for the whole.
@@ -46,6 +46,7 @@ class StoredTraces:
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the traces and their order, by which a saved state recognizes them."""
         if self.members is None:
             return self.store.fingerprint
         return f"{self.store.fingerprint}/{xxhash.xxh3_64_hexdigest(self.indices().tobytes())}"
@@ -56,7 +57,7 @@ class StoredTraces:
 
     @property
     def trace_bytes(self) -> int:
-        """About how large a trace is."""
+        """An estimate of a trace's size in bytes."""
         widest = int(self.store.site_table.large_sizes.max(initial=1))  # Zeros aren't stored.
         return max(self.store.stored_bytes // max(self.store.count, 1), widest, 1)
 
@@ -69,6 +70,8 @@ class StoredTraces:
         return replace(self, policy=DamagePolicy("raise"))
 
     def structure_order(self) -> np.ndarray | None:
+        """Returns the indices sorted by length and structure, or None if they are in that order
+        already."""
         if self.is_sorted or not self.count:
             return None
         shelves = self.store.key_column(columns.STRUCTURE, self.policy.tolerant)
@@ -76,11 +79,12 @@ class StoredTraces:
         return np.argsort(keys if self.members is None else keys[self.indices()], kind="stable")
 
     def expect_reads(self) -> None:
-        """An epoch soon visits every shelf, so remote ones are fetched as far as there is room."""
+        """Starts to download remote shelves, as many as fit in the cache. An epoch soon visits
+        all."""
         self.store.prefetch(range(len(self.store.shelves)))
 
     def indices(self) -> np.ndarray:
-        """The index in the store of each trace."""
+        """Returns the index in the store of each trace."""
         if self.members is None:
             return np.arange(self.count)
         return self.members if self.order is None else self.members[self.order]
@@ -92,14 +96,16 @@ class StoredTraces:
         return self.members[indices if self.order is None else self.order[indices]].astype(np.int64)
 
     def own_indices(self, indices: np.ndarray) -> np.ndarray:
-        """Returns the indices among these traces of some that are given by those in the store."""
+        """Converts indices in the store to indices among these traces. It inverts
+        `store_indices`."""
         if self.members is None:
             return indices
         places = self.members.searchsorted(indices.astype(self.members.dtype))
         return places if self.order is None else np.argsort(self.order)[places]
 
     def positions(self) -> np.ndarray | None:
-        """Where a part's traces lie on disk, ascending; None for the whole."""
+        """Returns the positions on disk of a part's traces, ascending, or None for a whole
+        store."""
         if self.members is None or self.store.is_sorted:
             return self.members
         return np.sort(self.store.locate(self.members, self.policy.tolerant))
@@ -117,6 +123,7 @@ class StoredTraces:
         return replace(self, members=members, order=order, cuts=cuts)
 
     def sliced(self, chosen: slice) -> StoredTraces:
+        """Returns the part that a slice chooses."""
         start, stop, step = chosen.indices(self.count)
         if step < 0:
             raise ValueError(f"a slice keeps the dataset's order, so the step can't be {step}")
@@ -124,12 +131,14 @@ class StoredTraces:
         return self.part(indices, f"[{start}:{stop}{f':{step}' * (step != 1)}]")
 
     def read(self, indices: list[int], cache: BlockCache | None = None) -> Rows:
-        """Raises at damage, whatever the policy."""
+        """Returns the rows at some indices. Damage raises an error, whatever the policy is."""
         if self.members is not None:
             indices = self.store_indices(np.array(indices, np.int64)).tolist()
         return self.store.read(self.store.positions(indices), cache)
 
     def batch(self, indices: list[int], cache: BlockCache | None = None) -> Batch:
+        """Returns a batch of the traces at some indices, without damaged ones if the policy allows
+        it."""
         try:
             return Batch(self.read(indices, cache), indices)
         except CorruptDatasetError:
@@ -142,7 +151,7 @@ class StoredTraces:
         return Batch(rows, kept, None, skipped)
 
     def scan(self) -> Iterator[Batch]:
-        """Every trace in order, in batches of a bounded size."""
+        """Yields every trace in order, in batches of a bounded size."""
         step = min(_SCAN_BYTES // self.trace_bytes + 1, _SCAN_TRACES)
         for start in range(0, self.count, step):
             wanted = range(start, min(start + step, self.count))

@@ -1,4 +1,4 @@
-"""Blocks that were read and checked, kept for the next request."""
+"""The cache of blocks that were read, and how a reader's `memory_limit` is shared out."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class BlockCache(dict[int, Block]):
         self._searches = 0
 
     def add(self, position: int, block: Block, size: int) -> None:
+        """Adds a block of `size` decoded bytes, and drops the oldest ones if the cache is over its
+        limit."""
         with no_fork():
             if position in self:
                 return
@@ -50,8 +52,8 @@ class BlockCache(dict[int, Block]):
                 self.size -= freed
 
     def find(self, positions: list[int]) -> list[Piece] | None:
-        """A piece for each position, found at once. None if any is missing, or the cache is still
-        filling."""
+        """Returns a one-row piece for each position, found with array operations. Returns None if
+        any block is missing, or if blocks are still being added."""
         with no_fork():
             self._searches += 1
             if self._directory is None and self._searches > _SETTLED and self:

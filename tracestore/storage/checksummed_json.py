@@ -25,15 +25,18 @@ class SuspectVersionError(FormatVersionError, CorruptDatasetError):
 
 
 def canonical(value: Any) -> bytes:
+    """Returns a value as JSON with sorted keys and no spaces, so that equal values give equal
+    bytes."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
 def digest(value: Any) -> str:
-    """16 hex digits that stand for a JSON value."""
+    """Returns a hash of a JSON value, as 16 hexadecimal digits."""
     return xxhash.xxh3_64_hexdigest(canonical(value))
 
 
 def seal(body: Any) -> bytes:
+    """Returns the bytes of a record: the body as JSON, with the format version and a checksum."""
     # The checksum covers the value and not its spelling, so a checkout's line endings don't matter.
     envelope = {"format": FORMAT_VERSION, "checksum": digest(body), "body": body}
     data = json.dumps(envelope, separators=(",", ":")).encode() + b"\n"
@@ -42,6 +45,7 @@ def seal(body: Any) -> bytes:
 
 
 def unseal(data: bytes, location: str) -> Any:
+    """Returns the body of a record that `seal` made, and raises if it is damaged or too new."""
     try:
         envelope = json.loads(data)
         match envelope:

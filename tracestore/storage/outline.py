@@ -16,7 +16,8 @@ _ASSUMED_ROWS = 64
 
 @dataclass(frozen=True)
 class Outline:
-    """
+    """A description of each block of one shelf.
+
     Attributes:
         edges: The row at which each block starts, and at which the last one ends.
         sizes: Each block's decoded bytes.
@@ -33,6 +34,7 @@ class Outline:
 
 
 def outline_of(shelf: Shelf, tolerant: bool) -> Outline:
+    """Reads a shelf's outline. If the shelf is damaged and `tolerant` is true, it makes one up."""
     try:
         index, _ = shelf.index, shelf.order
         keys = shelf.fences().astype(STRUCTURE_KEY)

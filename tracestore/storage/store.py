@@ -35,12 +35,15 @@ _MANY = 32
 
 
 class Store:
-    """Pickles as its snapshots alone: no handle and no index travels to a worker.
+    """Reads rows from the shelves of some snapshots.
+
+    Pickling sends only the snapshots and the options, so no open file or index travels to a worker.
 
     Attributes:
         starts: The position at which each shelf starts, and at which the last one ends.
-        source_starts: Likewise for each snapshot.
-        cache: For readers that come back to a block. Its limit is also that of their buffers.
+        source_starts: The position at which each snapshot starts, and at which the last one ends.
+        stored_bytes: The size of all the shelves on disk.
+        cache: The blocks that were read by index. Its `limit` is the user's `memory_limit`.
         pool: The blocks that loaders have read, if the whole store fits in memory.
         may_fit: False once the store is known not to fit.
         lock: Is held by a loader while it plans, reads or makes batches.
@@ -87,28 +90,33 @@ class Store:
         self.pool = None
 
     def outline(self, number: int, tolerant: bool) -> Outline:
+        """Returns the outline of a shelf. If `tolerant`, a shelf with a damaged index gets a
+        made-up one."""
         outline = self._outlines.get(number)
         if outline is None or (outline.damage and not tolerant):
             outline = self._outlines[number] = outline_of(self.shelves[number], tolerant)
         return outline
 
     def release(self, number: int) -> None:
-        """Forgets what takes bytes for each of a shelf's traces or blocks."""
+        """Frees the index, the order and the outline of a shelf. They are read again when
+        needed."""
         self.shelves[number].release()
         self._outlines.pop(number, None)
 
     def by_shelf(self, ascending: np.ndarray) -> Iterator[tuple[int, slice]]:
-        """The shelves that some positions or indices are in, each with its slice of them."""
+        """Yields the number of each shelf that some positions or indices are in, with its slice of
+        them."""
         edges = ascending.searchsorted(np.array(self.starts, ascending.dtype))
         for number in np.flatnonzero(np.diff(edges)).tolist():
             yield number, slice(edges[number], edges[number + 1])
 
     @property
     def fingerprint(self) -> str:
-        """Stands for the content and its order, wherever the files are."""
+        """A digest of the content and its order, which doesn't depend on where the files are."""
         return checksummed_json.digest([shelf.entry.checksum for shelf in self.shelves])
 
     def positions(self, indices: list[int]) -> list[int]:
+        """Returns the positions of the traces at some indices, in any order."""
         if self.is_sorted or len(self._in_order) == len(self.shelves):
             return indices
         starts, shelves, positions = self.starts, self.shelves, []
@@ -143,7 +151,7 @@ class Store:
         return result
 
     def read(self, positions: list[int], cache: BlockCache | None = None) -> Rows:
-        """The rows at these positions. Each block is fetched once, or found in the cache."""
+        """Returns the rows at some positions. Each block is read once, or found in the cache."""
         scattered = len(positions) >= _MANY and positions[1] - positions[0] != 1
         if cache is not None and scattered and (found := cache.find(positions)) is not None:
             return Rows(found, len(positions), self.site_table)
@@ -195,11 +203,13 @@ class Store:
 
 
 def ignoring_damage(tolerant: bool) -> suppress:
+    """Returns a context that suppresses CorruptDatasetError if `tolerant`, and otherwise
+    nothing."""
     return suppress(*[CorruptDatasetError] * tolerant)
 
 
 def _spans(positions: list[int]) -> list[tuple[int, int]]:
-    """Consecutive positions as (start, stop)."""
+    """Returns each run of consecutive positions as (start, stop)."""
     if not positions:
         return []
     start = stop = positions[0]

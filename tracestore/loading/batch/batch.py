@@ -26,10 +26,15 @@ from tracestore.trace.trace import Trace
 
 
 class Batch:
-    """Traces in their stored form. Tensors are made when they are asked for, afresh each time.
+    """The traces of one training step.
+
+    A batch holds its traces in their stored form, and offers several views of them: `batch[key]`,
+    `sub_batches`, `by_family`, `by_address`, `packed`, `padded` and `traces`. Every tensor is made
+    afresh, so you may change it in place. Loaders, streams and `collate` make batches, and the
+    constructor's arguments are internal.
 
     Attributes:
-        skipped: How many damaged traces were left out of this batch, where that was allowed.
+        skipped: How many damaged traces were left out of this batch, if `on_damage` allowed that.
     """
 
     __slots__ = ("_decoder", "_grouped", "_indices", "_sources", "skipped")
@@ -47,27 +52,34 @@ class Batch:
         self._grouped: Grouping | None = None
 
     def __len__(self) -> int:
+        """Returns the number of traces."""
         return self._decoder.rows.count
 
     def __getitem__(self, key: str) -> Any:
-        """The values at an address or a unique name, one row for each trace, in batch order."""
+        """Returns the values at an address or a unique name, [traces, ...], in the batch's order.
+
+        Raises a KeyError if no trace has the `key`, and a NotStackableError if only some have it or
+        their shapes differ. Tags that don't stack come as a list.
+        """
         decoder, grouping = self._decoder, self._grouped
         if grouping is not None and grouping.order is not None and key in grouping.decoder.staged:
             return grouping.decoder.staged[key][np.argsort(grouping.order)]
         return decoder.stack(key, 0, decoder.rows.count)
 
     def __contains__(self, key: str) -> bool:
-        """Whether every trace has this address or name."""
+        """Returns whether every trace has this address or name."""
         return len(self._decoder.matches(key, 0, len(self))) == len(self)
 
     @property
     def indices(self) -> np.ndarray:
-        """Each trace's index in the dataset; -1 in a batch that was collated from a list."""
+        """Each trace's index in the dataset, [traces]. It is -1 in a batch that was collated from a
+        list."""
         return np.array(self._indices, np.int64)
 
     @property
     def sources(self) -> np.ndarray:
-        """The position of each trace's source in a stream's list, [traces]; otherwise zero."""
+        """The index of each trace's dataset in a stream's `sources`, [traces]. It is zero for a
+        batch that doesn't come from a stream."""
         return np.array([0] * len(self) if self._sources is None else self._sources, np.int64)
 
     @property
@@ -82,23 +94,28 @@ class Batch:
 
     @property
     def traces(self) -> list[Trace]:
-        """One object for each trace, on the CPU. Far slower than the other views."""
+        """A `Trace` for each trace, on the CPU. This view is far slower than the others."""
         return self._decoder.traces(self.sources.tolist())
 
     @property
     def sub_batches(self) -> list[SubBatch]:
-        """The traces by structure. Everything in a sub-batch stacks."""
+        """A `SubBatch` for each structure, in order of first occurrence. All values within a
+        sub-batch stack into tensors."""
         grouping = self._grouping()
         return [SubBatch(grouping, number) for number in range(len(grouping.counts))]
 
     def by_family(
         self, addresses: Addresses | None = None, *, kind: str = CONTROLLED
     ) -> list[FamilyBatch]:
-        """The controlled choices, or with `kind="observed"` the observations, in one group for
-        each family, dtype and shape.
+        """Returns the variables in one `FamilyBatch` for each distribution family, dtype and shape.
 
         There are few groups however many addresses there are, so this is the quickest view to train
-        on. `addresses` decides their `address_ids`, as for `packed`.
+        on.
+
+        Args:
+            addresses: A dataset's `addresses` or a list of addresses. The index of an address in it
+                is its id in `address_ids`. Give the same for training and validation.
+            kind: "controlled" for the controlled choices, or "observed" for the observations.
         """
         return by_family(self._decoder, addresses, kind)
 
@@ -115,16 +132,21 @@ class Batch:
         return masks.padded(self._decoder, key, fill)
 
     def by_address(self, kind: str = CONTROLLED) -> dict[str, AddressBatch]:
-        """The variables of one kind by address, in order of first occurrence."""
+        """Returns an `AddressBatch` for each address, in order of first occurrence.
+
+        Args:
+            kind: Which variables to gather: "controlled", "uncontrolled", "observed", "tag" or
+                "result".
+        """
         return by_address(self._decoder, kind)
 
     def packed(self, addresses: Addresses | None = None) -> Packed:
-        """The controlled choices as flat tensors.
+        """Returns all controlled choices as the flat tensors of a `Packed`, trace after trace.
 
         Args:
-            addresses: A dataset's `addresses` or a list of addresses, whose places are the
-                `address_ids`. Give the same for training and validation. Without them, using the
-                ids raises a ValueError.
+            addresses: A dataset's `addresses` or a list of addresses. The index of an address in it
+                is its id in `address_ids`. Give the same for training and validation. Without it,
+                using the ids raises a ValueError.
         """
         return pack(self._decoder, addresses)
 
@@ -132,7 +154,10 @@ class Batch:
         """Returns a batch that gives its tensors on a device.
 
         The latents and observations move now, as a few tensors, and the rest when it is asked for.
-        `non_blocking` is as for `Tensor.to`.
+
+        Args:
+            device: The device to move to.
+            non_blocking: Whether to copy asynchronously, as for `Tensor.to`.
         """
         target = torch.device(device)
         if target.type == "cpu":
@@ -140,7 +165,8 @@ class Batch:
         return self._staged(target, lambda tensor: to_device(tensor, target, non_blocking))
 
     def pin_memory(self) -> Batch:
-        """A batch that `to` can move without blocking. Without CUDA it is this one."""
+        """Returns a batch in pinned memory, which `to` can move without blocking. Without CUDA it
+        returns this batch."""
         return self._staged(None, torch.Tensor.pin_memory) if torch.cuda.is_available() else self
 
     def _copy(self, device: torch.device | None) -> Batch:
@@ -157,6 +183,7 @@ class Batch:
     def _staged(
         self, device: torch.device | None, move: Callable[[torch.Tensor], torch.Tensor]
     ) -> Batch:
+        """Returns a copy of the batch whose latents and observations have gone through `move`."""
         grouping = self._grouping()
         decoder, tensors = grouping.decoder, self._staged_tensors()
         if not tensors:
@@ -197,7 +224,8 @@ def make_ahead(batches: Sequence[Batch], keys: Sequence[str], asked: set[str]) -
     """Stacks some keys for several batches at once, which is quicker than for each by itself.
 
     Args:
-        asked: The batches add to it the keys that they are later asked for.
+        keys: The addresses or names to stack.
+        asked: The batches add to this set the keys that they are later asked for.
     """
     decoders = [batch._decoder for batch in batches]
     for decoder in decoders:
@@ -232,6 +260,7 @@ def collate(items: Batch | Iterable[Trace]) -> Batch:
 
 
 def batch_of(traces: Sequence[Trace], indices: Sequence[int], skipped: int = 0) -> Batch:
+    """Packs some traces into a batch, in which they have these indices."""
     packer = Packer()
     for number, trace in enumerate(traces):
         if not isinstance(trace, Trace):
@@ -242,4 +271,5 @@ def batch_of(traces: Sequence[Trace], indices: Sequence[int], skipped: int = 0) 
 
 
 def _arrive(rows: tuple[Any, ...], *details: Any) -> Batch:
+    """Rebuilds a batch that was pickled."""
     return Batch(pickling.unflatten(*rows), *details)

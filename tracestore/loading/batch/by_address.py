@@ -15,11 +15,14 @@ from tracestore.trace.site import KINDS
 from tracestore.trace.tensors import to_tensor, view_rows
 
 
-class _Pool:
-    """Variables, address after address. What is asked of one address is gathered for all at once.
+class _Gathered:
+    """The variables of several addresses, sorted by address. Whatever is asked of one address is
+    gathered for all of them at once.
 
     Args:
-        alike: They have one form, and are small enough to be gathered unasked.
+        variables: Their numbers in the batch's `VariableIndex`.
+        alike: Whether they have one form, and are small enough to be gathered before they are
+            needed.
     """
 
     def __init__(self, decoder: BatchDecoder, variables: np.ndarray, alike: bool) -> None:
@@ -44,52 +47,64 @@ class _Pool:
 
 
 class AddressBatch:
-    """One address, in those traces of a batch that have it."""
+    """The variables at one address, from all traces of a batch that have it.
 
-    __slots__ = ("_own", "_pool", "address")
+    Every tensor has one row for each of those traces.
 
-    def __init__(self, address: str, pool: _Pool, own: slice) -> None:
-        self.address, self._pool, self._own = address, pool, own
+    Attributes:
+        address: The address.
+    """
+
+    __slots__ = ("_gathered", "_own", "address")
+
+    def __init__(self, address: str, gathered: _Gathered, own: slice) -> None:
+        self.address, self._gathered, self._own = address, gathered, own
 
     def __len__(self) -> int:
+        """Returns the number of traces that have the address."""
         return self._own.stop - self._own.start
 
     @property
     def rows(self) -> torch.Tensor:
-        """Where those traces are in the batch, ascending."""
-        return self._pool.decoder.tensor(self._pool.rows[self._own].copy())
+        """The index in the batch of each trace that has the address, ascending, [traces]."""
+        return self._gathered.decoder.tensor(self._gathered.rows[self._own].copy())
 
     @property
     def positions(self) -> torch.Tensor:
-        """How many variables of the same kind come before this one in its trace, [variables]."""
-        return self._pool.decoder.tensor(self._pool.positions[self._own].copy())
+        """How many variables of the same kind come before this one in each trace, [traces]."""
+        return self._gathered.decoder.tensor(self._gathered.positions[self._own].copy())
 
     @property
     def values(self) -> Any:
-        """One tensor, or a list if the values differ in shape or dtype."""
-        pool = self._pool
-        if not pool.alike:
-            return pool.decoder.values(pool.variables)
-        return pool.decoder.deliver(to_tensor(pool.values[self._own].copy(), pool.site.value[1]))
+        """The values as one tensor, [traces, ...], or as a list if they differ in shape or
+        dtype."""
+        gathered = self._gathered
+        if not gathered.alike:
+            return gathered.decoder.values(gathered.variables)
+        return gathered.decoder.deliver(
+            to_tensor(gathered.values[self._own].copy(), gathered.site.value[1])
+        )
 
     @property
     def distribution(self) -> Any:
-        """The distributions, as one with a leading batch dimension."""
-        pool = self._pool
-        if not pool.alike:
-            return pool.decoder.distribution(pool.variables)
-        return pool.decoder.restore(self.address, pool.site, pool.parameters[self._own])
+        """The distributions as one, whose batch shape begins with [traces]."""
+        gathered = self._gathered
+        if not gathered.alike:
+            return gathered.decoder.distribution(gathered.variables)
+        return gathered.decoder.restore(self.address, gathered.site, gathered.parameters[self._own])
 
     @property
     def mask(self) -> torch.Tensor:
-        """Which entries of `distribution.log_prob(values)` count: all, unless Pyro masked some."""
-        return mask_of(self._pool.decoder, self._pool.variables[self._own])
+        """Which entries of `distribution.log_prob(values)` count, as booleans of that shape. All
+        are true, unless Pyro masked some."""
+        return mask_of(self._gathered.decoder, self._gathered.variables[self._own])
 
     @property
     def parts(self) -> list[AddressBatch]:
-        """Split so that values and distributions stack. Most addresses have a single part."""
-        decoder = self._pool.decoder
-        groups = decoder.by_form(self._pool.variables[self._own])
+        """The same variables in groups whose values and distributions stack. Most addresses have a
+        single part."""
+        decoder = self._gathered.decoder
+        groups = decoder.by_form(self._gathered.variables[self._own])
         return [_alone(self.address, decoder, group) for group in groups]
 
     def __repr__(self) -> str:
@@ -97,6 +112,7 @@ class AddressBatch:
 
 
 def by_address(decoder: BatchDecoder, kind: str) -> dict[str, AddressBatch]:
+    """Returns the entries of `Batch.by_address`."""
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites
@@ -104,30 +120,31 @@ def by_address(decoder: BatchDecoder, kind: str) -> dict[str, AddressBatch]:
     chosen = chosen[site_table.visible[sites[chosen]]]
     if len(used := sites[chosen]) and (used == used[0]).all():  # As with most observations.
         site = site_table.sites[used[0]]
-        only = _Pool(decoder, chosen, not site.large and site.value != forms.JSON)
+        only = _Gathered(decoder, chosen, not site.large and site.value != forms.JSON)
         return {site.address: AddressBatch(site.address, only, slice(0, len(chosen)))}
     chosen = chosen[np.argsort(site_table.address_ids[sites[chosen]], kind="stable")]
     found = []
-    for pooled, variables in _pools(decoder, chosen):
+    for is_alike, variables in _groups_by_form(decoder, chosen):
         starts = _starts(site_table.address_ids[sites[variables]])
         firsts = variables[starts]
-        pool = _Pool(decoder, variables, True) if pooled else None
+        gathered = _Gathered(decoder, variables, True) if is_alike else None
         edges = [*starts.tolist(), len(variables)]
         for first, site, own in zip(
             firsts.tolist(), sites[firsts].tolist(), map(slice, edges, edges[1:])
         ):
             address = site_table.sites[site].address
             group = (
-                AddressBatch(address, pool, own)
-                if pool
+                AddressBatch(address, gathered, own)
+                if gathered
                 else _alone(address, decoder, variables[own])
             )
             found.append((first, group))
     return {group.address: group for _, group in sorted(found)}
 
 
-def _pools(decoder: BatchDecoder, chosen: np.ndarray) -> list[tuple[bool, np.ndarray]]:
-    """Splits variables by form. Addresses that can't be pooled come together, marked False."""
+def _groups_by_form(decoder: BatchDecoder, chosen: np.ndarray) -> list[tuple[bool, np.ndarray]]:
+    """Splits variables by form, and says of each group whether it can be gathered at once. The
+    addresses that can't all come in one group."""
     if not len(chosen):
         return []
     site_table, sites = decoder.rows.site_table, decoder.variables.sites[chosen]
@@ -141,8 +158,9 @@ def _pools(decoder: BatchDecoder, chosen: np.ndarray) -> list[tuple[bool, np.nda
 
 
 def _starts(ids: np.ndarray) -> np.ndarray:
+    """Returns where each run of equal ids starts."""
     return np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
 
 
 def _alone(address: str, decoder: BatchDecoder, variables: np.ndarray) -> AddressBatch:
-    return AddressBatch(address, _Pool(decoder, variables, False), slice(0, len(variables)))
+    return AddressBatch(address, _Gathered(decoder, variables, False), slice(0, len(variables)))

@@ -31,11 +31,12 @@ class FamilyBatch:
         self._site = decoder.variables.site(chosen[0])
 
     def __len__(self) -> int:
+        """Returns the number of choices."""
         return len(self._chosen)
 
     @property
     def family(self) -> str | None:
-        """The name of the distribution's class; None if no distribution is stored."""
+        """The name of the distribution's class, or None if no distribution is stored."""
         return self._site.distribution[1] if self._site.distribution else None
 
     @property
@@ -46,41 +47,44 @@ class FamilyBatch:
 
     @property
     def rows(self) -> torch.Tensor:
-        """Which trace of the batch made each choice."""
+        """The index in the batch of the trace that made each choice, [choices]."""
         return self._decoder.tensor(self._decoder.variables.owners[self._chosen])
 
     @property
     def positions(self) -> torch.Tensor:
-        """How many variables of the same kind come before each one in its trace."""
+        """How many variables of the same kind come before each choice in its trace, [choices]."""
         return self._decoder.tensor(self._decoder.variables.positions[self._chosen])
 
     @property
     def order(self) -> torch.Tensor:
-        """Each one's place among all variables of the batch, trace after trace. It tells which
-        observations a trace made before a choice."""
+        """Each choice's index among all variables of the batch, trace after trace, [choices]. It
+        tells which observations a trace made before a choice."""
         return self._decoder.tensor(self._chosen.copy())
 
     @property
     def address_ids(self) -> torch.Tensor:
-        """The place of each choice's address among those that `by_family` was given."""
+        """The index of each choice's address among the addresses given to `by_family`,
+        [choices]."""
         if self._ids is None:
             raise no_addresses_error()
         return self._decoder.tensor(self._ids.copy())
 
     @property
     def values(self) -> torch.Tensor:
+        """The value of each choice, [choices, ...]."""
         rows = self._decoder.variables.values(self._chosen, self._site)
         return self._decoder.deliver(stack_rows(self._site.value, rows))
 
     @property
     def distribution(self) -> Any:
-        """The priors, as one distribution with a leading batch dimension."""
+        """The choices' distributions as one, whose batch shape begins with [choices]."""
         parameters = self._decoder.variables.distributions(self._chosen, self._site)
         return self._decoder.restore(self._site.address, self._site, parameters)
 
     @property
     def mask(self) -> torch.Tensor:
-        """Which entries of `distribution.log_prob(values)` count: all, unless Pyro masked some."""
+        """Which entries of `distribution.log_prob(values)` count, as booleans of that shape. All
+        are true, unless Pyro masked some."""
         return mask_of(self._decoder, self._chosen)
 
     def __repr__(self) -> str:
@@ -89,6 +93,7 @@ class FamilyBatch:
 
 
 def by_family(decoder: BatchDecoder, addresses: Addresses | None, kind: str) -> list[FamilyBatch]:
+    """Returns the groups of `Batch.by_family`, in order of first occurrence."""
     if kind not in (CONTROLLED, OBSERVED):
         raise ValueError(f"kind must be {CONTROLLED!r} or {OBSERVED!r}, not {kind!r}")
     site_table, sites = decoder.rows.site_table, decoder.variables.sites

@@ -32,7 +32,15 @@ _MEMO_CHOICES = 64
 
 
 class Place(NamedTuple):
-    """Where an observation is: in a slot of its own, or at an offset in each row of OBSERVED."""
+    """Where an observation is stored in the rows that have it.
+
+    Attributes:
+        slot: For a large observation, its number among the large ones of a trace. Otherwise None.
+        offset, row_bytes: For a small observation, where it starts in a row of OBSERVED, and the
+            size of that row.
+        item: The numpy dtype of one whole value, if it is small and `from_numpy` gives the right
+            torch dtype. Otherwise None.
+    """
 
     site: Site
     slot: int | None
@@ -43,7 +51,8 @@ class Place(NamedTuple):
 
 
 class BatchDecoder:
-    """
+    """Turns some rows into tensors, distributions and traces. Every view of a batch uses it.
+
     Attributes:
         staged: Tensors that were moved or pinned ahead of use: observations by address, and the
             flat latents under None.
@@ -87,25 +96,29 @@ class BatchDecoder:
         return self._variables
 
     def deliver(self, value: Any) -> Any:
+        """Moves a tensor to the batch's device. Any other value is returned as it is."""
         if self.device is None or not isinstance(value, torch.Tensor):
             return value
         return to_device(value, self.device)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        """Wraps a fresh array."""
+        """Returns an array as a tensor on the batch's device. Nothing else may refer to the
+        array."""
         return self.deliver(torch.from_numpy(array))
 
     def weights(self, start: int, stop: int) -> torch.Tensor:
+        """Returns the log importance weights of the rows from `start` to `stop`."""
         weights = self.rows.array(columns.WEIGHT, np.float64, self.rows.count)
         return self.tensor(weights[start:stop].copy())
 
     def has_one_structure(self) -> bool:
-        """Whether there are rows, and all have the same choices and observations."""
+        """Returns whether there are rows, and all have the same choices and observations."""
         structures = self.structures
         return bool(structures) and structures.startswith(memoryview(structures)[KEY_BYTES:])
 
     def shared_places(self) -> dict[str, Place]:
-        """The observations, if every row has the same ones."""
+        """Returns the place of each observation by address, or nothing if the rows differ in
+        them."""
         if self._shared is None:
             digests = memoryview(self.structures).cast("Q")[_DIGEST_AT // 8 :: KEY_BYTES // 8]
             alike = self.has_one_structure() or (
@@ -115,7 +128,8 @@ class BatchDecoder:
         return self._shared
 
     def plain(self, key: str) -> np.ndarray | None:
-        """A read-only view of a small observation that every row has, for from_numpy."""
+        """Returns a read-only view of a small observation that every row has, [rows, ...]. Returns
+        None if the key needs the general way of `stack`."""
         place = (self._shared or self.shared_places()).get(key)
         if place is None or place.item is None or self.device is not None or self.staged:
             return None
@@ -125,7 +139,11 @@ class BatchDecoder:
         return np.ndarray(rows.count, place.item, data, place.offset, (place.row_bytes,))
 
     def stack(self, key: str, start: int, stop: int, alike: bool = False) -> Any:
-        """The values of one key in some rows. `alike` says that they have the same observations."""
+        """Returns the values at a key in the rows from `start` to `stop`, [rows, ...].
+
+        Args:
+            alike: Whether those rows are known to have the same observations.
+        """
         if self.asked is not None and stop - start == self.rows.count:
             self.asked.add(key)
             if key in self.ready:
@@ -169,7 +187,8 @@ class BatchDecoder:
         return found
 
     def find(self, key: str, start: int, stop: int) -> np.ndarray:
-        """The variable with this key in each of the rows."""
+        """Returns the variable with this key in each of some rows, and raises if any row has
+        none."""
         found, variables = self.matches(key, start, stop), self.variables
         if len(found) == stop - start and start < stop:
             return found
@@ -184,7 +203,8 @@ class BatchDecoder:
         )
 
     def values(self, chosen: np.ndarray, strict: bool = False) -> Any:
-        """One tensor if the values stack, and otherwise a list. If strict, only tags may not."""
+        """Returns the values of some variables as one tensor, or as a list if they don't stack. If
+        `strict`, choices and observations that don't stack raise an error."""
         variables = self.variables
         site, groups = variables.site(chosen[0]), self.by_form(chosen)
         firsts = [variables.site(group[0]) for group in groups]
@@ -200,7 +220,7 @@ class BatchDecoder:
         return self.each_value(chosen)
 
     def each_value(self, chosen: np.ndarray) -> list[Any]:
-        """The values as a trace would give them."""
+        """Returns a list of the values of some variables, as a `Trace` would give them."""
         contents = map(self.variables.contents, chosen.tolist())
         return [self.deliver(restore_value(each.value, data)) for each, data, _, _ in contents]
 
@@ -214,6 +234,7 @@ class BatchDecoder:
         return [chosen[ids == number] for number in np.unique(ids)]
 
     def distribution(self, chosen: np.ndarray) -> Any:
+        """Returns the distributions of some variables as one, with a leading batch dimension."""
         site = self.variables.site(chosen[0])
         if len(self.by_form(chosen)) > 1:
             raise NotStackableError(
@@ -223,7 +244,8 @@ class BatchDecoder:
         return self.restore(site.address, site, self.variables.distributions(chosen, site))
 
     def restore(self, address: str, site: Site, rows: np.ndarray) -> Any:
-        """The batched distribution of a form, from its parameters."""
+        """Builds one batched distribution in the form of a site's, from a row of bytes for each
+        item."""
         if site.distribution is None:
             raise UnknownFamilyError(
                 f"no distribution was stored for {address!r}"
@@ -236,6 +258,8 @@ class BatchDecoder:
             raise UnknownFamilyError(f"{address!r}: {error}") from None
 
     def traces(self, sources: Sequence[int]) -> list[Trace]:
+        """Returns a `Trace` for each row. `sources` has the index of each one's source in a
+        stream."""
         rows, variables = self.rows, self.variables
         shown = rows.site_table.visible[variables.sites].tolist()
         edges = variables.edges.tolist()
@@ -251,7 +275,8 @@ class BatchDecoder:
         return traces
 
     def _places(self, row: int) -> dict[str, Place]:
-        """The observations of a row. Their digest in its key saves decoding its sites each time."""
+        """Returns the places of a row's observations. They are cached under the digest in the row's
+        sort key, which saves decoding its sites each time."""
         site_table, at = self.rows.site_table, row * KEY_BYTES
         digest = self.structures[at + _DIGEST_AT : at + KEY_BYTES]
         if (places := site_table.memo.get(digest)) is None:
@@ -262,8 +287,8 @@ class BatchDecoder:
         return places
 
     def _plain_choice(self, key: str) -> np.ndarray | None:
-        """A read-only view of a float32 choice, if all rows have one structure. It saves decoding
-        their sites."""
+        """Returns a read-only view of a float32 choice if all rows have one structure, and
+        otherwise None. It saves decoding the rows' sites."""
         if not self.has_one_structure():
             return None
         structure, rows = self.structures[:KEY_BYTES], self.rows
@@ -284,7 +309,8 @@ class BatchDecoder:
         return np.ndarray(rows.count, item, data, offset, (4 * width,))
 
     def _sites_to_remember(self, row: int, kind: str) -> list[Site]:
-        """A row's sites of one kind. Makes room in the memo for what is worked out from them."""
+        """Returns a row's sites of one kind, and makes room in the memo for what the caller will
+        work out from them."""
         site_table = self.rows.site_table
         if len(site_table.memo) >= _MEMO_SIZE:
             site_table.memo.clear()
@@ -293,6 +319,7 @@ class BatchDecoder:
 
 
 def _observed(rows: Rows, place: Place) -> Buffer:
+    """Returns the OBSERVED column, and raises unless its size fits the place of an observation."""
     data = rows.data(columns.OBSERVED)
     if len(data) != rows.count * place.row_bytes:
         raise rows.misfit(columns.OBSERVED)
@@ -300,6 +327,7 @@ def _observed(rows: Rows, place: Place) -> Buffer:
 
 
 def _lay_out(observations: list[Site]) -> list[Place]:
+    """Returns the place of each of a trace's observations."""
     row_bytes = sum(site.value_size for site in observations if not site.large)
     places, slot, offset = [], 0, 0
     for site in observations:
@@ -312,6 +340,7 @@ def _lay_out(observations: list[Site]) -> list[Place]:
 
 
 def _lay_out_choices(choices: Iterable[Site]) -> dict[str, tuple[int, np.dtype]]:
+    """Returns the offset in a row of LATENTS, and the numpy dtype, of each float32 choice."""
     places, offset = {}, 0
     for site in choices:
         if site.value[1] == "float32" and site.width:

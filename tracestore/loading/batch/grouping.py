@@ -24,7 +24,7 @@ _split = torch.Tensor.unsafe_split_with_sizes
 
 
 class Grouping:
-    """A batch's rows with like structures side by side.
+    """A batch's rows, arranged so that traces of one structure are side by side.
 
     A loop that asks one sub-batch for its latents or an observation asks them all, and making those
     tensors together is far quicker. So they are made at the first request and each is handed over
@@ -55,7 +55,8 @@ class Grouping:
             raise decoder.rows.misfit(columns.LATENTS)
 
     def _divide(self, decoder: BatchDecoder) -> BatchDecoder:
-        """Finds the sub-batches, in the order in which their structures first occur."""
+        """Finds the sub-batches, in the order in which their structures first occur. Returns a
+        decoder in which each of them is a range of rows."""
         count = decoder.rows.count
         read_keys, read_widths = _readers(count)
         keys = read_keys(decoder.structures)
@@ -73,6 +74,8 @@ class Grouping:
         return decoder
 
     def latents(self, number: int) -> torch.Tensor:
+        """Returns the latents of one sub-batch, [traces, width], and prepares those of the
+        others."""
         counts, widths, offsets, edges = self.counts, self.widths, self.offsets, self.edges
         shape = counts[number], widths[number]
         if staged := self.decoder.staged:
@@ -88,6 +91,8 @@ class Grouping:
         return self._offer(None, tensors, number)
 
     def values(self, key: str, number: int) -> Any:
+        """Returns one sub-batch's values at a key, and prepares those of the others if that is
+        cheap."""
         decoder, edges = self.decoder, self.edges
         array = decoder.plain(key)
         is_alone = len(edges) == 2 or key in self.waiting
@@ -101,18 +106,20 @@ class Grouping:
         return self._offer(key, list(_split(from_numpy(array.copy()), self.counts)), number)
 
     def _offer(self, key: str | None, tensors: list[Any], number: int) -> torch.Tensor:
+        """Returns one sub-batch's tensor, and keeps the other tensors until they are asked for."""
         self.waiting[key] = tensors
         tensor, tensors[number] = tensors[number], None
         return tensor
 
 
 def _changes(items: Sequence[Any]) -> list[int]:
-    """Where each run of equal items starts."""
+    """Returns where each run of equal items starts."""
     return list(compress(range(len(items)), map(ne, items, (None, *items))))
 
 
 @lru_cache(maxsize=16)
 def _readers(count: int) -> tuple[Any, Any]:
-    """Functions that take the keys, and the widths, out of so many rows of STRUCTURE."""
+    """Returns two functions, which unpack the keys and the widths from `count` rows of
+    STRUCTURE."""
     keys, widths = struct.Struct(f"{KEY_BYTES}s" * count), struct.Struct(">" + "20xI8x" * count)
     return keys.unpack, widths.unpack_from

@@ -42,6 +42,7 @@ def mask_of(decoder: BatchDecoder, chosen: np.ndarray) -> torch.Tensor:
 
 
 def padded(decoder: BatchDecoder, key: str, fill: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the values and the mask of `Batch.padded`."""
     variables, count = decoder.variables, decoder.rows.count
     found = decoder.matches(key, 0, count)
     groups = decoder.by_form(found if len(found) else decoder.find(key, 0, count))
@@ -76,7 +77,8 @@ def _scored_shape(decoder: BatchDecoder, first: np.ndarray) -> tuple[int, ...]:
 
 
 def _number_masks(site_table: SiteTable) -> tuple[list[tuple[forms.Form, int]], np.ndarray]:
-    """The forms of masks with their places in EXTRAS, and which one each site has, or -1."""
+    """Returns the distinct forms of masks, each with its offset in EXTRAS, and for each site the
+    number of its form, or -1 if it has no mask."""
     layouts: dict[tuple[forms.Form, int], int] = {}
     numbers = np.full(len(site_table.sites), -1)
     for number, site in enumerate(site_table.sites):

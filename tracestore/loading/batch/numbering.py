@@ -1,4 +1,4 @@
-"""Numbers for addresses, at a cost that doesn't depend on how many addresses there are."""
+"""Finds the ids of addresses, at a cost that doesn't depend on how many addresses there are."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class NoAddressIds:
 
 
 def no_addresses_error() -> ValueError:
+    """Returns the error for address ids that are used although no addresses were given."""
     return ValueError(
         "address_ids need one numbering for all batches, since each dataset numbers only the "
         "addresses that it happens to have. Pass that of your training set, as in "
@@ -75,6 +76,7 @@ def _looked_up(site_table: SiteTable, addresses: Addresses, sites: np.ndarray) -
 
 
 def _places_in(addresses: Sequence[str], wanted: list[str]) -> list[int]:
+    """Returns the index of each wanted address in a list, from a cached lookup table if it fits."""
     with suppress(LookupError, AttributeError):
         numbers = list(map(_places[id(addresses)].__getitem__, wanted))
         if list(map(addresses.__getitem__, numbers)) == wanted:

@@ -14,7 +14,8 @@ from tracestore.storage.columnar.columns import boundaries
 
 
 class Padded(NamedTuple):
-    """
+    """The controlled choices of a batch, padded to the length of its longest trace.
+
     Attributes:
         values: [traces, longest trace, widest choice], zero where there is none.
         address_ids: [traces, longest trace], -1 where there is no choice.
@@ -30,10 +31,11 @@ class Packed(NamedTuple):
     """Every controlled choice of a batch, trace after trace.
 
     Attributes:
-        values: Their values, flattened and as float32.
-        address_ids: For each choice, the place of its address among those that `packed` was given.
-        offsets: Trace i has the choices `offsets[i]` to `offsets[i + 1]`.
-        value_offsets: Choice j has the values `value_offsets[j]` to `value_offsets[j + 1]`.
+        values: The choices' values, flattened and as float32, [numbers].
+        address_ids: The index of each choice's address among those given to `packed`, [choices].
+        offsets: Trace i has the choices `offsets[i]` to `offsets[i + 1]`, [traces + 1].
+        value_offsets: Choice j has the values `value_offsets[j]` to `value_offsets[j + 1]`,
+            [choices + 1].
     """
 
     values: torch.Tensor
@@ -53,6 +55,7 @@ class Packed(NamedTuple):
 
 
 def pack(decoder: BatchDecoder, addresses: Addresses | None) -> Packed:
+    """Returns the result of `Batch.packed`."""
     rows, site_table = decoder.rows, decoder.rows.site_table
     sites = rows.site_ids()
     sites = sites[site_table.controlled.take(sites)]
@@ -71,6 +74,8 @@ def pack(decoder: BatchDecoder, addresses: Addresses | None) -> Packed:
 
 
 def _mask(offsets: torch.Tensor) -> torch.Tensor:
+    """Returns a [ranges, longest range] mask with as many true entries in a row as its range has
+    items."""
     sizes = offsets.diff()
     most = int(sizes.max()) if len(sizes) else 0
     return torch.arange(most, device=offsets.device) < sizes[:, None]

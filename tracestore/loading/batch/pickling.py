@@ -17,7 +17,8 @@ _SHARED_FROM = 1 << 18  # Below this a pipe is quicker than shared memory.
 
 
 def flatten(rows: Rows) -> tuple[Any, ...]:
-    """Arguments for `unflatten`. Only the sites in use go along, not the whole dictionary."""
+    """Returns the arguments from which `unflatten` rebuilds some rows. They include only the sites
+    that the rows use."""
     site_table, wanted = rows.site_table, _wanted_columns(rows)
     used, ids = np.unique(rows.site_ids(), return_inverse=True)
     parts = [
@@ -38,6 +39,7 @@ def flatten(rows: Rows) -> tuple[Any, ...]:
 def unflatten(
     buffer: Any, wanted: list[int], sizes: np.ndarray, texts: bytes, dictionary: tuple[Any, ...]
 ) -> Rows:
+    """Rebuilds rows from the result of `flatten`."""
     data = memoryview(buffer if isinstance(buffer, bytes) else buffer.numpy())
     edges = columns.boundaries(sizes.sum(axis=1)).tolist()
     table = Table(
@@ -48,7 +50,7 @@ def unflatten(
 
 
 def _wanted_columns(rows: Rows) -> list[int]:
-    """All but those that hold only observations which weren't asked for."""
+    """Returns all columns except those that hold only observations which the user left out."""
     site_table = rows.site_table
     if not site_table.hidden:
         return list(range(rows.width))

@@ -15,7 +15,8 @@ _FLOAT32 = torch.float32
 
 
 class SubBatch:
-    """Traces with the same controlled choices and observations of the same shapes."""
+    """The traces of a batch that have the same controlled choices, and observations of the same
+    shapes. Get them from `Batch.sub_batches`; the constructor's arguments are internal."""
 
     __slots__ = ("_grouping", "_number")
 
@@ -24,10 +25,12 @@ class SubBatch:
         self._number = number
 
     def __len__(self) -> int:
+        """Returns the number of traces."""
         return self._grouping.counts[self._number]
 
     def __getitem__(self, key: str) -> Any:
-        """The values at an address or a unique name, stacked; a list for tags that don't stack."""
+        """Returns the values at an address or a unique name, [traces, ...]. Tags that don't stack
+        come as a list."""
         tensors = self._grouping.waiting.get(key)
         if tensors is None or (tensor := tensors[self._number]) is None:
             return self._grouping.values(key, self._number)
@@ -35,11 +38,12 @@ class SubBatch:
         return tensor
 
     def __contains__(self, key: str) -> bool:
+        """Returns whether every trace has this address or name."""
         return len(self._grouping.decoder.matches(key, *self._span)) == len(self)
 
     @property
     def addresses(self) -> tuple[str, ...]:
-        """The controlled choices, in execution order."""
+        """The addresses of the controlled choices, in execution order."""
         rows, first = self._grouping.decoder.rows, self._span[0]
         ids = rows.site_ids_of(first)
         sites = map(rows.site_table.sites.__getitem__, ids)
@@ -52,7 +56,7 @@ class SubBatch:
 
     @property
     def rows(self) -> torch.Tensor:
-        """Where these traces are in the batch."""
+        """The index in the batch of each of these traces, [traces]."""
         order, rows = self._grouping.order, np.arange(*self._span)
         return self._grouping.decoder.tensor(rows if order is None else order[rows])
 
@@ -62,12 +66,14 @@ class SubBatch:
         return self._grouping.decoder.weights(*self._span)
 
     def distribution(self, address: str) -> Any:
-        """The traces' distributions at an address, as one with a leading batch dimension."""
+        """Returns the traces' distributions at an `address` as one distribution, whose batch shape
+        begins with [traces]."""
         decoder = self._grouping.decoder
         return decoder.distribution(decoder.find(address, *self._span))
 
     def mask(self, address: str) -> torch.Tensor:
-        """Which entries of the address's `log_prob` count: all, unless Pyro masked some."""
+        """Returns which entries of the `log_prob` at an `address` count, as booleans of its shape.
+        All are true, unless Pyro masked some."""
         decoder = self._grouping.decoder
         return mask_of(decoder, decoder.find(address, *self._span))
 
@@ -89,6 +95,7 @@ class SubBatch:
         return self._grouping.edges[self._number : self._number + 2]
 
     def _exact_latents(self, dtype: torch.dtype) -> torch.Tensor:
+        """Builds the latents from each choice's own dtype, so that none is rounded to float32."""
         parts = [self.latents()[:, :0].to(dtype)]
         for address in self.addresses:
             values = self[address]

@@ -1,1 +1,1 @@
-"""Reading batches from a store. An order makes a plan, and the executor reads any plan."""
+"""Reads batches from a store. A sampler or a stream makes a plan, and the executor reads it."""

@@ -1,4 +1,4 @@
-"""The blocks of a fill in memory: read in the order on disk, and handed out in another."""
+"""The shuffle buffer: blocks that are read in their order on disk, and handed out in another."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Buffer:
     """
 
     def __init__(self, store: Store, fill: Fill) -> None:
-        # It mustn't refer to the fill itself, which is to decide how long the buffer lives.
+        # A buffer is freed with its fill, so it mustn't hold on to the fill itself.
         self._store, self._extent, self._places = store, fill.extent, fill.places
         extent = fill.extent
         self.records: Records = {}
@@ -57,6 +57,7 @@ class Buffer:
 
     @property
     def holds_rows(self) -> bool:
+        """Whether the rows are held in memory. Otherwise each batch is read from disk by itself."""
         return self._pool is not None
 
     @property
@@ -65,12 +66,13 @@ class Buffer:
         return len(self._unread)
 
     def unread_blocks(self) -> list[BlockId]:
+        """Returns the blocks that must still be read."""
         return [
             (shelf, number) for shelf, number in self._extent.blocks[list(self._unread)].tolist()
         ]
 
     def read(self, count: int) -> None:
-        """Reads up to so many more blocks. A damaged one is left out of the pool."""
+        """Reads up to `count` more blocks. A damaged one is left out of the pool."""
         extent, pool = self._extent, self._pool
         for _ in range(min(count, len(self._unread))):
             block = self._unread[0]

@@ -16,7 +16,7 @@ from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch, make_ahead
 from tracestore.loading.reading.ahead import ahead
 from tracestore.loading.reading.buffer import Buffer
-from tracestore.loading.reading.plan import Fill, Plan
+from tracestore.loading.reading.plan import Fill, ReadingPlan
 from tracestore.storage.block_cache import BUFFER_SHARE, READY_SHARE
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
@@ -54,8 +54,9 @@ class Executor:
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (self._store,)
 
-    def batches(self, plan: Plan) -> Generator[Batch, None, None]:
-        """Yields a plan's batches, which a thread reads and decodes ahead."""
+    def batches(self, plan: ReadingPlan) -> Generator[Batch, None, None]:
+        """Yields a plan's batches. While the loop is busy, a thread reads and decodes them
+        ahead."""
         store = self._store
         room = int(READY_SHARE * store.cache.limit)
         with closing(ahead(self._overlapped(plan), store.lock, room)) as chunks:
@@ -65,7 +66,7 @@ class Executor:
         """Returns one batch of a fill, without a thread."""
         return next(self._without_thread(fill, range(number, number + 1)))
 
-    def buffers(self, plan: Plan) -> Buffers:
+    def buffers(self, plan: ReadingPlan) -> Buffers:
         """Yields each buffer before it is read, with its batches, so that workers can read it."""
         buffers = (
             (self._buffer(fill), self._without_thread(fill, wanted))
@@ -89,6 +90,7 @@ class Executor:
             del item
 
     def _unpacked(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
+        """Yields the batches of each chunk, and notes which keys the loop has asked them for."""
         for chunk in chunks:
             for each in chunk:
                 yield each if isinstance(each, Batch) else each()
@@ -96,7 +98,7 @@ class Executor:
                 self._keys = tuple(self._asked)
                 self._asked.clear()
 
-    def _overlapped(self, plan: Plan) -> Iterator[tuple[Chunk, int] | None]:
+    def _overlapped(self, plan: ReadingPlan) -> Iterator[tuple[Chunk, int] | None]:
         """Yields the chunks of a plan, and between them reads the next buffer bit by bit."""
         upcoming = _Upcoming(plan, self._buffer)
         while (planned := upcoming.take()) is not None:
@@ -133,8 +135,9 @@ class Executor:
             yield chunk, size * len(numbers)
 
     def _large_bytes(self, keys: tuple[str, ...]) -> int:
-        """Returns the most that a trace's large observations at some keys take as tensors, or its
-        largest one if that is more. They are stored without their zeros."""
+        """Returns the most bytes that one trace's large observations at some keys take as tensors,
+        or the size of the largest observation if that is more. The stored size doesn't tell, since
+        zeros aren't stored."""
         site_table = self._store.site_table
         sizes = site_table.large_sizes
         if not (widest := int(sizes.max(initial=0))):
@@ -143,6 +146,7 @@ class Executor:
         return max(sum(int(sizes[own].max(initial=0)) for own in sites), widest)
 
     def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
+        """Returns the batches of a fill that have these numbers, with `keys` stacked in advance."""
         edges = fill.edges[numbers.start : numbers.stop + 1]
         try:
             parts = buffer.rows(edges, self._columns)
@@ -167,13 +171,13 @@ class Executor:
 class _Upcoming:
     """The next fill of a plan. An error in planning or reading it waits until its turn has come."""
 
-    def __init__(self, plan: Plan, buffer_of: Callable[[Fill], Buffer]) -> None:
+    def __init__(self, plan: ReadingPlan, buffer_of: Callable[[Fill], Buffer]) -> None:
         self._plan, self._buffer_of = plan, buffer_of
         self._planned: tuple[Fill, range] | None = None
         self._errors: list[Exception] = []
 
     def read(self, share: float) -> Iterator[None]:
-        """Reads until this share of the blocks are in memory, with a pause after every few."""
+        """Reads until a share of the fill's blocks are in memory, and yields after every few."""
         if self._errors:
             return
         try:

@@ -41,6 +41,7 @@ class Extent:
 
     @property
     def shelves(self) -> set[int]:
+        """The numbers of the shelves that hold the rows."""
         return set(self.blocks[:, 0].tolist())
 
     def _in_shelf(self, shelf: int, positions: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -98,7 +99,8 @@ class Extent:
 
 @dataclass(frozen=True, eq=False)
 class Fill:
-    """Rows that are read into memory together, and the batches that are made of them.
+    """One filling of the shuffle buffer: rows that are read into memory together, and the batches
+    that are made of them.
 
     Attributes:
         indices: The index in the dataset, or in the store of a stream, of each of `places`.
@@ -119,12 +121,14 @@ class Fill:
         return len(self.edges) - 1
 
     def places_of(self, batch: int) -> np.ndarray:
+        """Returns the places in the extent of one batch's rows."""
         return self.places[self.edges[batch] : self.edges[batch + 1]]
 
     def indices_of(self, batch: int) -> list[int]:
+        """Returns the indices of one batch's traces."""
         return self.indices[self.edges[batch] : self.edges[batch + 1]].tolist()
 
 
 #: The fills in order, each with the numbers of its batches that are wanted. A last fill of which
 #: none is wanted is worth reading ahead for the next epoch.
-Plan = Iterator[tuple[Fill, range]]
+ReadingPlan = Iterator[tuple[Fill, range]]

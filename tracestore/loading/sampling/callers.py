@@ -1,5 +1,9 @@
 """Finds the DataLoader, training loop or Accelerate wrapper that is asking for batches.
 
+A sampler must know whether its consumer reads ahead, has restarted or divides the batches, and none
+of these libraries tells it. So this module finds them on the call stack and reads their state. It
+changes nothing of theirs.
+
 None of them tells what it iterates over that it reads ahead, has restarted, divides the batches or
 has a validation set. The only sign is that it is among the callers. Nothing of theirs is changed.
 """
@@ -55,7 +59,7 @@ class Fit(NamedTuple):
 
 
 def starting_loader() -> Consumer | None:
-    """The DataLoader that is making or resetting its iterator in this process, if any."""
+    """Returns the DataLoader that is making or resetting its iterator in this process, if any."""
     if get_worker_info() is not None:  # A forked worker still has its parent's frames.
         return None
     for variables in _callers(_LOADERS):
@@ -68,7 +72,8 @@ def starting_loader() -> Consumer | None:
 
 
 def starting_fit() -> Fit | None:
-    """Lightning's training loop, if it is asking for the length of a loader before starting it."""
+    """Returns the state of Lightning's training loop, if that is asking for the length of a loader
+    before starting it."""
     if get_worker_info() is not None:
         return None
     for variables in _callers(_FIT_LOOPS, "setup_data"):
@@ -85,7 +90,7 @@ def starting_fit() -> Fit | None:
 
 
 def keras_validation_data(training: object) -> Any:
-    """The `validation_data` of the Keras `fit` that is training on this dataset, if any."""
+    """Returns the `validation_data` of the Keras `fit` that is training on this dataset, if any."""
     for variables in _callers(_KERAS, "fit"):
         if variables.get("x") is training:
             return variables.get("validation_data")
@@ -106,7 +111,7 @@ def refuse_second_sharding(world_size: int) -> None:
 
 
 def _callers(modules: tuple[str, ...], function: str | None = None) -> Iterator[dict[str, Any]]:
-    """The local variables of the calling functions from these modules, the innermost first."""
+    """Yields the local variables of the calling functions from these modules, innermost first."""
     frame = inspect.currentframe() if any(map(sys.modules.get, modules)) else None
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__") in modules and function in (None, frame.f_code.co_name):

@@ -8,7 +8,11 @@ import torch
 
 
 class SharedCounters:
-    """Shared with forked and spawned workers. Any other copy counts on by itself."""
+    """Integers in shared memory, which forked and spawned workers see. Any other copy has its own.
+
+    Args:
+        values: The number of counters, which start at zero, or a tensor that holds them.
+    """
 
     def __init__(self, values: torch.Tensor | int) -> None:
         if isinstance(values, int):

@@ -22,8 +22,11 @@ _NO_MORE: Any = object()
 
 
 class Cursor(ABC):
-    """Decides where each pass begins. That happens at the pass's first step, so that a state saved
-    after a `break` is still within its epoch, and `set_epoch` may follow `iter()`."""
+    """The position of a sampler or a stream: its epoch, its step, and the state that saves them.
+
+    Where a pass begins is decided at its first step. So a state that is saved after a `break` is
+    still within its epoch, and `set_epoch` may follow `iter()`. A subclass supplies the order.
+    """
 
     #: The rank and world size from the arguments.
     _given: tuple[int | None, int | None]
@@ -52,11 +55,12 @@ class Cursor(ABC):
 
     @property
     def sampler(self) -> Cursor:
-        """Itself. Lightning looks here for `set_epoch`."""
+        """This object itself. Lightning looks for `set_epoch` under this name."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the next pass's epoch. If it is that of a loaded state, the position is kept."""
+        """Chooses the `epoch` of the next pass. If a loaded state is in that epoch, its position is
+        kept."""
         epoch, world_size = whole_number("epoch", epoch, minimum=0), self._ranks().world_size
         callers.refuse_second_sharding(world_size)  # Here too, since only one rank may iterate.
         last = self._latest
@@ -74,7 +78,8 @@ class Cursor(ABC):
             self._move_to(Position(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """A little JSON, the same on every rank, that says which batches the loop has had."""
+        """Returns which batches the loop has had, as a small dict of JSON values that is the same
+        on every rank."""
         last = self._latest
         if not last.is_exact:
             raise ValueError(
@@ -85,7 +90,10 @@ class Cursor(ABC):
         return self._state(last.position._replace(step=last.position.step + last.taken))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass continue from a saved state."""
+        """Makes the next pass continue from a `state` that `state_dict` returned.
+
+        Raises a ValueError if the state was saved with another dataset or other options.
+        """
         try:
             version, own = state["order_version"], self._versions(self._mix)
             adopts = not self._mix and version == RUNS
@@ -125,15 +133,18 @@ class Cursor(ABC):
 
     @abstractmethod
     def _versions(self, mix: int) -> tuple[int, ...]:
-        """The version of the order with this mix, and then those that a saved state may have."""
+        """Returns the version of the order with this `mix`, and then the older versions that a
+        saved state may have."""
 
     @abstractmethod
     def _identity(self, mix: int) -> dict[str, Any]:
-        """JSON for all that decides the order, other than the position and the world size."""
+        """Returns JSON for everything that decides the order, except the position and the world
+        size."""
 
     @abstractmethod
     def _steps_from(self, position: Position) -> int:
-        """The steps since the last resize and to come. Raises if the position can't be served."""
+        """Returns the number of steps in a position's epoch since the world size last changed.
+        Raises if the traces can't be dealt to the position's ranks."""
 
     @abstractmethod
     def _requests(self, position: Position) -> Iterable[Any]:
@@ -149,7 +160,7 @@ class Cursor(ABC):
         make each batch from its request."""
 
     def _notes(self, position: Position) -> dict[str, Any]:
-        """Further JSON for the state at a position."""
+        """Returns further JSON for the state at a position."""
         return {"unread": position.unread} if position.unread else {}
 
     def _check_notes(self, position: Position, state: Mapping[str, Any]) -> None:  # noqa: B027
@@ -161,6 +172,7 @@ class Cursor(ABC):
         return self._own
 
     def _keep(self, latest: Pass) -> None:
+        """Records the latest pass."""
         self._own = latest
 
     def _ranks(self) -> Ranks:
@@ -182,11 +194,13 @@ class Cursor(ABC):
         }
 
     def _move_to(self, position: Position) -> None:
+        """Makes the next pass begin at a position. A pass that is under way no longer counts."""
         self._keep(Pass.at(position))
         self._moves, self._highest = self._moves + 1, 0
 
     def _on_ranks(self, position: Position, ranks: Ranks) -> Position:
-        """The position for these ranks. Raises if they can't share out the rest of its epoch."""
+        """Returns a position as these ranks see it. Raises if they can't share the rest of its
+        epoch."""
         moved = position._replace(rank=ranks.rank, world_size=ranks.world_size)
         if position.world_size != ranks.world_size:
             resize = [(position.world_size, position.step)] if position.step else []
@@ -195,7 +209,8 @@ class Cursor(ABC):
         return moved
 
     def _after(self, last: Pass) -> Position:
-        """The start of the epoch that follows a pass. An endless stream goes on where it left."""
+        """Returns the start of the epoch after a pass. An endless stream goes on where it
+        stopped."""
         at, unread = last.position, 0
         if self._is_endless and not at.version:
             left = self._steps_from(at) - at.step - last.taken
@@ -204,7 +219,7 @@ class Cursor(ABC):
         return Position(epoch, unread=unread, rank=at.rank, world_size=at.world_size)
 
     def _next_pass(self) -> Pass:
-        """The pass that would begin now. The cursor stays where it is."""
+        """Returns the pass that would begin now, without moving the cursor."""
         ranks, last = self._ranks().require(), self._latest
         origin, looks = last.origin, last.looks
         if last.is_look(ranks.world_size):
@@ -240,7 +255,7 @@ class Cursor(ABC):
         exact: bool = True,
         waits: bool = False,
     ) -> Generator[T, None, None]:
-        """Runs a pass.
+        """Yields the steps of a new pass, and counts those that the loop has had.
 
         Args:
             ahead: How many steps the caller asks for before its loop has had any. After that, it
@@ -277,6 +292,7 @@ class Cursor(ABC):
                 self._keep(outer)
 
     def _hand_over(self, this: Pass, taken: int, moves: int) -> None:
+        """Records that the loop has had `taken` steps of a pass."""
         this.taken = max(taken, 0)
         if self._moves == moves:  # Otherwise set_epoch or a loaded state has left the pass behind.
             self._keep(this)
@@ -336,6 +352,3 @@ class _AskedAhead(Iterator[T]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor.load_state_dict(state)
-
-
-# A cursor is the base of public classes. What a loader needs of it is no part of their interface.

@@ -22,6 +22,8 @@ _INDICES_AT_ONCE = 1 << 14
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `DistributedTraceBatchSampler` that decide the order."""
+
     batch_size: int
     mix: int
     drop_last: bool = False
@@ -31,12 +33,13 @@ class Options:
 
 
 def generator(*key: int) -> np.random.Generator:
+    """Returns a random generator that depends on the key alone."""
     # The length is part of the entropy, since SeedSequence takes [1] and [1, 0] for the same.
     return np.random.default_rng(np.random.SeedSequence(key[0], spawn_key=(len(key), *key[1:])))
 
 
 def count_steps(count: int, world_size: int, batch_size: int, drop_last: bool) -> int:
-    """How many steps every rank takes. Raises if the traces can't be dealt out."""
+    """Returns how many steps every rank takes. Raises if some rank would get an empty batch."""
     per_step = world_size * batch_size
     if drop_last:
         return count // per_step
@@ -62,7 +65,11 @@ def count_epoch_steps(count: int, world_size: int, batch_size: int, drop_last: b
 
 
 class RemovedRanges:
-    """A line less some ranges. Maps places on what is left to places on the whole."""
+    """Some ranges that were removed from a line of traces.
+
+    Attributes:
+        size: How many traces were removed.
+    """
 
     def __init__(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         order = np.argsort(starts, kind="stable")
@@ -71,6 +78,7 @@ class RemovedRanges:
         self.size = int(self._removed[-1])
 
     def widen(self, places: np.ndarray) -> np.ndarray:
+        """Maps places among the remaining traces to places on the whole line."""
         if not self.size:
             return places
         return places + self._removed[self._starts.searchsorted(places, side="right")]
@@ -107,7 +115,8 @@ class EpochPlan:
         self._rank_shifts = random.integers(world_size, size=self._sizes.shape, dtype=np.int32)
 
     def chunks(self, rank: int, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A rank's batches from step `first` on, many at a time: their places, and their edges."""
+        """Yields a rank's batches from step `first` on, many at a time, as their places on the line
+        and the edges between the batches."""
         world, mix = self._world_size, self._sizes.shape[1]
         at_once = max(_INDICES_AT_ONCE * world * self.steps // max(self._kept, 1), 1)
         for step in range(first, self.steps, at_once):
@@ -126,7 +135,7 @@ class EpochPlan:
             yield self._dropped.widen(places), boundaries(sizes.sum(axis=1))
 
     def taken(self, steps: int) -> RemovedRanges:
-        """What all the ranks together have had after some steps."""
+        """Returns the ranges that all the ranks together have had after some steps."""
         starts, sizes = self._starts[:steps].reshape(-1), self._sizes[:steps].reshape(-1)
         places = (expand_ranges(starts, sizes) + self._turn) % max(self._kept, 1)
         mask = np.zeros(self._kept + self._dropped.size + 2, np.int8)
@@ -136,12 +145,16 @@ class EpochPlan:
 
 
 def split(places: np.ndarray, edges: np.ndarray) -> Iterator[list[int]]:
+    """Yields the places between each two edges as a list."""
     flat, ends = places.tolist(), edges.tolist()
     return (flat[start:stop] for start, stop in itertools.pairwise(ends))
 
 
 def window_sizes(count: int, steps: int, world_size: int, batch_size: int, mix: int) -> np.ndarray:
-    """[steps, mix]. Only the last step is short; the last two, if a rank would get nothing."""
+    """Returns the number of traces in each window, [steps, mix].
+
+    Only the last step is short. If it would leave a rank without a trace, the last two are.
+    """
 
     def windows(total: int) -> np.ndarray:
         each, extra = divmod(total, world_size)

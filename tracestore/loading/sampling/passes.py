@@ -67,14 +67,15 @@ class Pass:
 
     @classmethod
     def at(cls, position: Position) -> Pass:
+        """Returns a pass that will begin at a position."""
         return cls(position, position)
 
     def is_look(self, world_size: int) -> bool:
-        """Whether the next pass, on so many ranks, begins where this one did."""
+        """Returns whether this pass was a look, so that the next one begins where this one did."""
         return self.taken - self.empty == 1 and (world_size > 1 or self.origin.is_within_epoch)
 
     def first(self, steps: int) -> Position:
-        """The step that comes first, in an epoch of so many steps.
+        """Returns the position of the batch that comes first, in an epoch of `steps` steps.
 
         A loop of looks mustn't get one batch for ever. But nothing tells a look from a whole pass
         until the second step, so a later batch is brought forward, and the others follow it.
@@ -90,14 +91,14 @@ class Pass:
         return position._replace(step=position.step + ahead)
 
     def step(self, number: int, steps: int) -> Position:
-        """The position of the batch that comes in the place of step `number`."""
+        """Returns the position of the batch that comes in the place of step `number`."""
         first = self.first(steps)
         if number == self.position.step:
             return first
         return self.position._replace(step=number - (number <= first.step))
 
     def items(self, read: Callable[[Position], Iterable[T]], steps: int) -> Iterable[T]:
-        """The items of all steps, given a function that yields them from a position on."""
+        """Returns the items of all steps, given a function that yields them from a position on."""
         first = self.first(steps)
         if first == self.position:
             return read(first)

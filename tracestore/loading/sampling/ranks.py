@@ -1,4 +1,4 @@
-"""Which of how many training processes this one is."""
+"""Finds this process's rank, and the number of training processes."""
 
 from __future__ import annotations
 
@@ -82,12 +82,15 @@ def _discover() -> Ranks:
 
 
 def _tasks(name: str, size: int) -> Ranks:
+    """Returns the ranks of a process that a launcher has started as one of `size`, without a
+    rank."""
     doubt = f"srun or mpirun started {size} tasks (see {name})"
     return Ranks(0, size, False, doubt if size > 1 else "")
 
 
 def _slurm_size() -> str | None:
-    """The variable that counts srun's tasks, or None in a batch script or an interactive shell."""
+    """Returns the name of the variable that counts srun's tasks, or None in a batch script or an
+    interactive shell."""
     env, step = os.environ, _number("SLURM_STEP_ID")
     if "SLURM_STEP_ID" in env and (step is None or not 0 <= step < _SPECIAL_STEPS):
         return None
@@ -100,6 +103,7 @@ def _slurm_size() -> str | None:
 
 
 def _number(name: str) -> int | None:
+    """Returns an environment variable as an integer, or None if it isn't one."""
     try:
         return int(os.environ[name])
     except (KeyError, ValueError):

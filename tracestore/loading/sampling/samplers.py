@@ -15,13 +15,13 @@ from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch
 from tracestore.loading.online import SimulatedTraces
 from tracestore.loading.reading.executor import Buffers, Executor
-from tracestore.loading.reading.plan import Extent, Fill, Plan
+from tracestore.loading.reading.plan import Extent, Fill, ReadingPlan
 from tracestore.loading.sampling import callers, order
 from tracestore.loading.sampling.cursor import RUNS, SHUFFLED, Cursor
 from tracestore.loading.sampling.order import DEFAULT_MIX, EpochPlan, Options, RemovedRanges
 from tracestore.loading.sampling.passes import Pass, Position
 from tracestore.loading.sampling.shuffle import BlockLine
-from tracestore.loading.sampling.shuffled import ShuffledEpoch, block_line, lost_shelves
+from tracestore.loading.sampling.shuffled_epoch import ShuffledEpoch, block_line, lost_shelves
 from tracestore.loading.source import TraceDataset, TraceSource
 from tracestore.loading.stored import StoredTraces
 
@@ -35,7 +35,8 @@ class EpochIndices(list[int]):
 
 
 class TraceSampler(Sampler[int]):
-    """Every index, by controlled length and then by structure."""
+    """Yields every index of a `dataset`, sorted by the number of controlled choices and then by
+    structure."""
 
     def __init__(self, dataset: TraceDataset[TraceSource]) -> None:
         self._source = _require_source(dataset)
@@ -49,20 +50,22 @@ class TraceSampler(Sampler[int]):
 
 
 class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
-    """One rank's batches. All ranks take `len()` steps, and between them each trace once an epoch.
+    """Yields one rank's batches, each as a list of indices. All ranks take `len()` steps, and
+    between them they get each trace once an epoch.
 
     Args:
+        dataset: An `OfflineDataset`, a part of one, or an `OnlineDataset`.
         batch_size: The most traces that a rank gets in a step.
         rank, world_size: By default from the process group, else from torchrun's variables, as
             they are when a loop starts. Otherwise a single process gets all the traces.
-        seed: The same on every rank.
+        seed: Decides the order. It must be the same on every rank.
         shuffle_batches: If false, every epoch goes through the sorted order from its start.
         drop_last: Leave out a few traces, other ones each epoch, so that every batch is full.
         mix: By default the traces of a structure are shuffled in a buffer, and a batch takes four
             stretches of like structure. With a number there is no buffer: a batch is that many
             runs of neighbours in the sorted order.
         num_buckets: Cut the sorted order into this many buckets, which take turns. By default
-            each window is a bucket of its own.
+            each run of neighbours is a bucket of its own.
         shuffle_buckets: Whether the turns are in random order; by default as `shuffle_batches`.
     """
 
@@ -100,7 +103,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
         self._epoch_steps(self._ranks().world_size)  # Raises if the traces can't be dealt out.
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
+        """Returns the number of batches that each rank gets in a whole epoch."""
         self._follow_lightning()
         return self._epoch_steps(self._ranks().world_size)
 
@@ -115,6 +118,7 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
     @cached_property
     def _line(self) -> np.ndarray | None:
+        """The indices in structure order, or None if the dataset is in that order."""
         return self._source.structure_order()
 
     @cached_property
@@ -228,7 +232,8 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
             yield places if self._line is None else self._line[places], edges
 
     def _plan(self, position: Position) -> tuple[EpochPlan, list[RemovedRanges]]:
-        """After each resize, what is left of the epoch is dealt afresh."""
+        """Returns the plan of an explicit `mix`, and what was taken before each change of the world
+        size. After such a change, what is left of the epoch is dealt afresh."""
         count, taken = self._source.count, list[RemovedRanges]()
         options = replace(self._options, mix=position.mix or self._mix)
         # Unshuffled epochs are all alike, unless they must drop other traces or vary the buckets.
@@ -243,9 +248,14 @@ class DistributedTraceBatchSampler(Cursor, Sampler[list[int]]):
 
 
 class TraceBatchSampler(DistributedTraceBatchSampler):
-    """Batches for a single process: each trace once an epoch, in company that changes.
+    """Yields batches of indices for a single process, even under a launcher such as torchrun.
 
-    The options are those of DistributedTraceBatchSampler.
+    Each trace comes once an epoch, and the batches differ from one epoch to the next.
+
+    Args:
+        dataset: An `OfflineDataset`, a part of one, or an `OnlineDataset`.
+        batch_size: The most traces in a batch.
+        seed, shuffle_batches, drop_last, mix: As for `DistributedTraceBatchSampler`.
     """
 
     def __init__(
@@ -276,7 +286,7 @@ def mix_freely(sampler: DistributedTraceBatchSampler) -> None:
     sampler._options = replace(sampler._options, mix=sampler._options.batch_size)
 
 
-def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray]]) -> Plan:
+def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray]]) -> ReadingPlan:
     """Yields a fill for each chunk of batches, which are given as their indices and edges."""
     store, reread = source.store, partial(source.batch, cache=source.store.cache)
     for indices, edges in chunks:

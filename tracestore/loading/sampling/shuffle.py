@@ -52,7 +52,7 @@ class BlockLine:
     stored: int
 
     def keeping(self, kept: np.ndarray) -> BlockLine:
-        """The line of only some of the traces, given as ascending indices into `positions`."""
+        """Returns the line of only some traces, given as ascending indices into `positions`."""
         edges = np.array([self.starts, self.starts + self.counts], kept.dtype)
         starts, stops = kept.searchsorted(edges)
         counts = stops - starts
@@ -100,7 +100,8 @@ class ShufflePlan:
         self._fill_edges[-1] = count  # The last fill also has the traces that are to be dropped.
 
     def members(self, fill: int, ranks: Iterable[int]) -> Iterator[np.ndarray]:
-        """The traces in each rank's buffer, as ascending indices into the line's positions."""
+        """Yields the traces in each rank's buffer, as ascending indices into the line's
+        positions."""
         world = self._world_size
         chosen, skips, counts = _cut(self._order_edges, *self._fill_edges[fill : fill + 2])
         stretches = self._order[chosen]
@@ -121,17 +122,20 @@ class ShufflePlan:
             yield expand_ranges(firsts[ascending], counts[ascending])
 
     def positions(self, members: np.ndarray) -> np.ndarray:
+        """Returns the positions in the store of a result of `members`."""
         known = self._line.positions
         return members if known is None else known[members].astype(np.int64)
 
     def batches(self, fill: int, rank: int, structures: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The places in a rank's buffer, batch after batch, and the edges of the batches."""
+        """Returns the places in a rank's buffer, batch after batch, and the edges of the
+        batches."""
         each, extra = np.divmod(self._totals[slice(*self.edges[fill : fill + 2])], self._world_size)
         sizes = each.astype(np.int64) + (rank < extra)
         return deal(structures, sizes, self._options, (*self._key, fill), rank), boundaries(sizes)
 
     def _step_totals(self, fill: int) -> np.ndarray:
-        """The traces of all ranks in each step, and then those that are dropped."""
+        """Returns how many traces all ranks take in each step of a fill, and last how many it
+        drops."""
         totals = self._totals[slice(*self.edges[fill : fill + 2])].astype(np.int64)
         return np.append(totals, self._dropped if fill == len(self.edges) - 2 else 0)
 
@@ -139,7 +143,8 @@ class ShufflePlan:
 def deal(
     structures: np.ndarray, sizes: np.ndarray, options: Options, key: tuple[int, ...], rank: int
 ) -> np.ndarray:
-    """Puts a buffer's rows into batches of these sizes. Rows that are left over are dropped."""
+    """Returns a buffer's rows in the order of batches of these sizes. Rows that are left over are
+    dropped."""
     count = int(sizes.sum())
     line = generator(*key, _ROWS, rank).permutation(len(structures))[:count]
     if structures.min() == structures.max():
@@ -158,7 +163,8 @@ def deal(
 
 
 def spread(count: int, random: np.random.Generator) -> np.ndarray:
-    """A random order of `range(count)` in which every run of items is spread evenly over the range.
+    """Returns a random order of `range(count)` in which every run of items is spread evenly over
+    the range.
 
     The two halves of the range take turns, as do the halves of each half, and so on down. A coin
     decides which goes first. For a power of two, that is van der Corput's sequence with Owen's
@@ -176,12 +182,14 @@ def spread(count: int, random: np.random.Generator) -> np.ndarray:
 
 
 def run_length(stored: int, most: int) -> int:
-    """How many neighbouring blocks of so many stored bytes are read together."""
+    """Returns how many neighbouring blocks to read together, up to `most`, if each takes `stored`
+    bytes on disk."""
     return max(min(_STRETCH_BYTES // max(stored, 1), most), 1)
 
 
 def _joined(line: BlockLine, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and counts of runs of up to so many blocks that are neighbours on disk."""
+    """Returns the starts and counts of runs of up to `length` blocks that are neighbours on
+    disk."""
     if length == 1:
         return line.starts, line.counts
     begins = np.append(True, line.starts[1:] != (line.starts + line.counts)[:-1])
@@ -190,8 +198,11 @@ def _joined(line: BlockLine, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _assign_ranks(counts: np.ndarray, world_size: int, random: np.random.Generator) -> np.ndarray:
-    """A rank for each stretch. Each run of `world_size` neighbours goes to all the ranks, at random
-    but with the larger stretches to those that have had fewer traces, so that they keep level."""
+    """Returns a rank for each stretch.
+
+    Each run of `world_size` neighbours is spread over all the ranks. That happens at random, but
+    larger stretches tend to go to ranks that have had fewer traces, so that the ranks keep level.
+    """
     ranks, loads = np.zeros(len(counts), np.int64), np.zeros(world_size)
     if world_size == 1:
         return ranks

@@ -105,8 +105,11 @@ class Dealer:
 
 
 def _copy_numbers(positions: np.ndarray) -> np.ndarray:
-    """How often each position came before. In an endless order before version 3, a small source
-    fills a buffer several times over, and sorting would put a trace's copies into one batch."""
+    """Returns how often each position came before.
+
+    In an endless order before version 3, a small source fills a buffer several times over, and
+    sorting would otherwise put a trace's copies into one batch.
+    """
     if not (positions[1:] == positions[:-1]).any():
         return np.zeros(1, np.int64)
     return np.arange(len(positions)) - positions.searchsorted(positions)

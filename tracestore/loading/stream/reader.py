@@ -16,7 +16,7 @@ from tracestore.lazy import cached_property
 from tracestore.loading.batch.batch import Batch, batch_of
 from tracestore.loading.damage import DamagePolicy, scattered
 from tracestore.loading.reading.executor import Executor, batch_at
-from tracestore.loading.reading.plan import Fill, Plan
+from tracestore.loading.reading.plan import Fill, ReadingPlan
 from tracestore.loading.sampling.order import DEFAULT_MIX, Options, count_epoch_steps, generator
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.stream.dealing import Dealer
@@ -41,7 +41,8 @@ _MOST_CYCLES = 32
 
 @dataclass(frozen=True)
 class StreamReader:
-    """
+    """Plans and reads one rank's batches of a stream.
+
     Attributes:
         members: For each source, its shelves.
         weights: For each source, or None to take every trace once a cycle.
@@ -92,12 +93,14 @@ class StreamReader:
 
     @cached_property
     def steps(self) -> int:
+        """The number of steps in an epoch."""
         if self.endless_steps and self.count:
             return self.endless_steps
         return count_epoch_steps(self.count, self.world_size, self.batch_size, self.drop_last)
 
     @cached_property
     def buffer_steps(self) -> int:
+        """The number of batches that a buffer holds."""
         size = self.buffer_size or default_buffer_size(self.store, not self.mix)
         return max(size // self.batch_size, 2)
 
@@ -108,6 +111,7 @@ class StreamReader:
 
     @property
     def drops(self) -> bool:
+        """Whether the stream has a `select`, which may drop traces."""
         return self.transforms is not None and self.transforms.drops
 
     def batches(self, position: Position) -> Iterator[Batch | None]:
@@ -131,7 +135,7 @@ class StreamReader:
         batch = self.executor.batch(self._fill(position.epoch, number), at)
         return self._transformed(position, step, batch)
 
-    def plan(self, position: Position) -> Plan:
+    def plan(self, position: Position) -> ReadingPlan:
         """Yields the fills for the rest of an epoch. Transforms are left out."""
         step = position.step
         while step < self.steps:
@@ -148,6 +152,7 @@ class StreamReader:
                 yield fill, range(0)
 
     def drop_buffer(self) -> None:
+        """Frees the shuffle buffer."""
         with self.store.lock:
             self._fills.clear()
 
@@ -160,6 +165,7 @@ class StreamReader:
         return bool(self.endless_steps) and self.drops and self.refills
 
     def _transformed(self, position: Position, step: int, batch: Batch) -> Batch | None:
+        """Returns a batch after `map` and `select`, or None if no trace is left."""
         if (transforms := self.transforms) is None:
             return batch
 
@@ -178,7 +184,8 @@ class StreamReader:
         return batch_of(traces, indices, batch.skipped)
 
     def _refill(self, transforms: Transforms, number: int, at: int) -> Iterator[tuple[Trace, int]]:
-        """Traces for the place of dropped ones: from this buffer's other batches, then beyond."""
+        """Yields traces to replace dropped ones, first from this buffer's other batches and then
+        from later buffers."""
         barren = 0
         for batch in self._others(number, at):
             barren += len(batch)
@@ -219,7 +226,7 @@ class StreamReader:
         return min(self.buffer_steps, enough) if self.whole_cycles else self.buffer_steps
 
     def _locate(self, position: Position, step: int) -> tuple[int, int]:
-        """The number of a step's buffer, and of its batch there."""
+        """Returns the number of a step's buffer, and the number of its batch there."""
         if self.endless_steps:
             done = position.epoch * self.steps + step - position.unread
             return divmod(done, self._endless_buffer_steps)
@@ -267,13 +274,14 @@ class StreamReader:
         return Fill(dealer.extent, indices, places, edges, reread)
 
     def _dealt(self, total: int) -> int:
-        """How many traces of a cycle the ranks get between them."""
+        """Returns how many traces of a cycle the ranks get between them."""
         if self.drop_last and not self.endless_steps:
             return self.steps * self.world_size * self.batch_size
         return total
 
     def _span(self, total: int) -> range:
-        """The rank's share of a cycle, where that is the same in each."""
+        """Returns this rank's share of a cycle of `total` traces, for orders in which every cycle
+        has the same share."""
         total = self._dealt(total)
         if self.endless_steps and total < self.world_size:
             return range(total)
@@ -281,6 +289,7 @@ class StreamReader:
 
     @cached_property
     def _schedules(self) -> list[ShelfSchedule]:
+        """A schedule for each weighted source, or a single one if the stream has no weights."""
         every = [member for source in self.members for member in source]
         schedules, weights = [], self.weights or (1,)
         for number, members in enumerate(self.members if self.weights else [every]):

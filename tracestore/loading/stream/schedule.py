@@ -28,7 +28,7 @@ Group = list[tuple[int, range]]
 
 
 def apportion(count: int, weights: Sequence[int]) -> list[int]:
-    """Splits a count in proportion. No part shrinks as the count grows."""
+    """Splits a count in proportion to some weights. No part shrinks as the count grows."""
     parts, total = [], sum(weights)
     for weight in weights:
         parts.append(count * weight // total if total else 0)
@@ -38,7 +38,13 @@ def apportion(count: int, weights: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class ShelfSlice:
-    """A shelf of the store, with the indices in it that are streamed; None for all."""
+    """The traces that a stream takes from one shelf.
+
+    Attributes:
+        shelf: The shelf's number in the store.
+        count: How many traces are taken.
+        indices: Their indices in the shelf, or None if all are taken.
+    """
 
     shelf: int
     count: int
@@ -110,7 +116,8 @@ class ShelfSchedule:
         self._sequences: dict[tuple[int, int], np.ndarray] = {}
 
     def take(self, start: int, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
-        """A part of the sequence, as cycles, shelves and rows on disk."""
+        """Yields the traces from `start` to `stop` in the rank's sequence, in pieces. A piece is
+        the number of a cycle, the number of a shelf, and rows in that shelf."""
         while start < stop:
             number, at, share = self._share.locate(start)
             self._groups = {number: self._groups.get(number) or self._find_groups(number, share)}
@@ -133,6 +140,8 @@ class ShelfSchedule:
             start += high - low
 
     def _find_groups(self, number: int, share: range) -> tuple[list[Group], np.ndarray]:
+        """Returns the groups of shelves that are read side by side in a share of a cycle, and where
+        each group starts in the share."""
         counts = np.array([member.count for member in self._members])
         random, rounds = generator(*self._key, _SHELF_ORDER, number), 1
         if self._buffer_size is None:
@@ -156,7 +165,8 @@ class ShelfSchedule:
         return groups, boundaries(np.array([sum(len(span) for _, span in g) for g in groups]))
 
     def _find_sequence(self, number: int, which: int) -> np.ndarray:
-        """A shelf's rows in one cycle. Every rank that shares the shelf finds the same."""
+        """Returns a shelf's rows in the order of one cycle. All ranks that share it get the
+        same."""
         member = self._members[which]
         shelf = self._store.shelves[member.shelf]
         random = generator(*self._key, _BLOCK_ORDER, number, which)
@@ -179,7 +189,8 @@ class ShelfSchedule:
 
 
 def _shortened(edges: np.ndarray, longest: int) -> np.ndarray:
-    """Cuts stretches into equal pieces that are no longer than this."""
+    """Returns the edges of some stretches after cutting each into equal pieces of at most
+    `longest`."""
     counts = np.diff(edges)
     pieces = -(-counts // max(longest, 1))
     numbers = expand_ranges(np.zeros_like(pieces), pieces)

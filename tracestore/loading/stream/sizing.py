@@ -14,6 +14,7 @@ _PROBES = 4
 
 
 def default_buffer_size(store: Store, shuffled: bool) -> int:
+    """Returns how many traces a buffer holds. `shuffled` is false for an explicit `mix`."""
     stored = store.stored_bytes
     if not shuffled:
         return min(_RUN_TRACES, _RUN_BYTES * store.count // max(stored, 1) + 1)
@@ -27,6 +28,7 @@ def default_buffer_size(store: Store, shuffled: bool) -> int:
 
 
 def default_interleave(store: Store, sources: int, shuffled: bool) -> int:
+    """Returns how many shelves of each of `sources` weighted sources are read side by side."""
     if not shuffled:
         return _FEWEST_SHELVES
     stored = store.stored_bytes

@@ -28,6 +28,7 @@ _COMPARED_TRACES = 8192
 def open_source(
     item: Source, opening: dict[str, Any], storage_options: Mapping[str, Any] | None
 ) -> list[OfflineDataset]:
+    """Returns the datasets that one item of a stream's sources names. A pattern may name many."""
     if isinstance(item, OfflineDataset):
         return [item]
     locations = expand(item, storage_options, folders=True)
@@ -50,19 +51,21 @@ def join(
     observations: str | Iterable[str] | None,
     memory_limit: int | str,
 ) -> Store:
+    """Returns one store of all the datasets, which hides any observation that isn't wanted."""
     snapshots = [dataset._source.store.snapshots[0] for dataset in datasets]
     store = Store(snapshots, memory_limit=memory_limit)
     if observations is None:
         return store
     wanted = set(as_list(observations))
     sites = [site for site in store.site_table.sites if site.kind == OBSERVED]
-    for key in sorted(wanted - {name for site in sites for name in (site.address, site.name)}):
-        raise lookup_error(key, sorted({site.address for site in sites}), False)
+    if unknown := wanted - {name for site in sites for name in (site.address, site.name)}:
+        raise lookup_error(min(unknown), sorted({site.address for site in sites}), False)
     hidden = frozenset(site.address for site in sites if not wanted & {site.address, site.name})
     return Store(snapshots, hidden=hidden, memory_limit=memory_limit)
 
 
 def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
+    """Returns, for each dataset, the shelves of the joined store that hold its traces."""
     sources, first = [], 0
     for dataset in datasets:
         chosen, starts, members = dataset._source.members, dataset._source.store.starts, []
@@ -78,7 +81,8 @@ def members_of(datasets: list[OfflineDataset]) -> list[list[ShelfSlice]]:
 
 
 def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) -> OfflineDataset:
-    """A key that only other sources have isn't a mistake: this one has no such trace."""
+    """Returns the part of one source that meets the conditions. It is empty if they name an address
+    that only the stream's other sources have."""
     own, every = dataset._source.store.site_table, store.site_table
     tests = where if isinstance(where := conditions.get("where"), Mapping) else ()
     for key in (*as_list(conditions.get("address")), *tests):
@@ -88,7 +92,8 @@ def filtered(dataset: OfflineDataset, store: Store, conditions: dict[str, Any]) 
 
 
 def weight_units(weights: Sequence[float], groups: list[list[OfflineDataset]]) -> tuple[int, ...]:
-    """Whole-number weights for each dataset. Those of one pattern share its weight by size."""
+    """Returns a whole-number weight for each dataset. The datasets of one pattern share its weight
+    in proportion to their sizes."""
     if len(weights) != len(groups):
         raise ValueError(f"there are {len(weights)} weights for {len(groups)} sources")
     if not all(0 <= weight < math.inf for weight in weights) or not sum(weights):

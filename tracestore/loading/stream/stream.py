@@ -44,9 +44,12 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
     Args:
         sources: A dataset's path or URL, a glob, a brace pattern such as `run-{000..015}`, an
             OfflineDataset or a part of one, or a list of any of these.
-        weights: For each item of the list, its share of the traces. It implies the endless mode.
+        batch_size: The most traces that a rank gets in a step.
+        weights: The share of the traces for each item of `sources`. It turns on the endless mode.
         steps_per_epoch: Turns on the endless mode: the sources are read round and round, each
             to its end before any of its traces comes again, and an epoch is this many full batches.
+        seed: Decides the order, and the random numbers of `map` and `select`. It must be the same
+            on every rank.
         buffer_size: How many traces are shuffled and grouped by structure together. By default as
             many as take a quarter of `memory_limit` when decoded.
         interleave: How many shelves of a source are read side by side. By default as many as take
@@ -115,17 +118,21 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
 
     @property
     def sources(self) -> list[str]:
-        """The datasets, with patterns expanded. `batch.sources` and `trace.source` point here."""
+        """The location of each dataset, with patterns expanded. `batch.sources` and `trace.source`
+        are indices into this list."""
         return [dataset._source.store.location for dataset in self._datasets]
 
     @property
     def addresses(self) -> Mapping[str, Address]:
-        """Every address of the sources, with its family, dtype and shape."""
+        """A mapping from every address of the sources to an `Address`, which gives its family,
+        dtype and shape."""
         return describe_addresses(self._reader.store.site_table)
 
     def filter(self, **conditions: Any) -> TraceStream:
-        """A stream of the traces that `OfflineDataset.filter` would choose. It reads the sources
-        now, and in return has a true length."""
+        """Returns a stream of the traces that meet the `conditions` of `OfflineDataset.filter`.
+
+        Unlike `select`, it reads the sources now, so the new stream knows its length.
+        """
         datasets = [
             stream_sources.filtered(dataset, self._reader.store, conditions)
             for dataset in self._datasets
@@ -138,19 +145,27 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         return stream
 
     def map(self, function: Callable[[Trace], Trace]) -> TraceStream:
-        """A stream in which each trace is replaced, as by `Trace.with_values`.
+        """Returns a stream in which each trace is replaced by the result of a function.
 
-        The function's random generators are seeded for each step, from the stream's seed.
+        Args:
+            function: Takes a `Trace` and returns one, such as that of `Trace.with_values`. Its
+                random generators are seeded for each step, from the stream's seed.
         """
         return self._with_transform(Transform(function, False))
 
     def select(self, test: Callable[[Trace], object]) -> TraceStream:
-        """A stream that drops the traces which fail a test. In the endless mode others take their
-        place; otherwise batches shrink, and the length isn't known."""
+        """Returns a stream without the traces that fail a test.
+
+        In the endless mode other traces take their place. Otherwise batches shrink, and the stream
+        has no length.
+
+        Args:
+            test: Takes a `Trace`, and returns whether to keep it.
+        """
         return self._with_transform(Transform(test, True))
 
     def __len__(self) -> int:
-        """The batches that this rank gets in an epoch."""
+        """Returns the number of batches that this rank gets in an epoch."""
         has_length = self._is_endless or not self._reader.drops
         self._follow_lightning(has_length)
         if not has_length:
@@ -170,7 +185,8 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy counts on by itself, unless it is on its way to a DataLoader's worker."""
+        """Returns the state of a copy. The copy keeps a position of its own, unless it is on its
+        way to a DataLoader's worker."""
         for_worker = self._prepare_for(callers.starting_loader())
         own = replace(self._latest, is_open=False)
         return {**vars(self), "_own": own, "_reports": self._reports if for_worker else None}
@@ -180,6 +196,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         _STREAMS.add(self)
 
     def _begin(self, reader: StreamReader, epoch: int) -> None:
+        """Sets the stream up to read with `reader`, from the start of an epoch."""
         self._reader, self._readers = reader, _Readers(reader)
         self._reports: Reports | None = None
         #: Whether a worker has chosen the position of its own copy, as by loading a state.
@@ -191,6 +208,7 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         self._steps_from(Position(0, world_size=ranks.world_size if ranks.settled else 1))
 
     def _with(self, **changes: Any) -> TraceStream:
+        """Returns a copy of the stream whose reader has other options."""
         stream = copy.copy(self)
         stream._begin(replace(self._reader, **changes), self.epoch)
         return stream
@@ -219,11 +237,12 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
             reports.tell(latest)
 
     def _ended(self, last: Pass, finished: bool) -> Pass:
-        """A pass that workers have reported, or the start of the next epoch if they finished it."""
+        """Returns a pass that workers have reported, or the start of the next epoch if they
+        finished it."""
         return Pass.at(self._after(replace(last, is_exact=False))) if finished else last
 
     def _own_reports(self) -> Reports | None:
-        """The reports of this process's workers. A rank that was forked has yet to start any."""
+        """Returns the reports of this process's workers, or None if it has started none."""
         reports = self._reports
         if reports is None or reports.owner != os.getpid():
             return None
@@ -243,7 +262,8 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         return True
 
     def _begin_in_worker(self) -> tuple[Pass, Any]:
-        """A worker's next pass, and its report on it. The stream's state stays at the start."""
+        """Returns a worker's next pass, and the row of shared memory in which it reports its
+        progress."""
         if self._reports is None:  # The stream was made in this worker.
             self._reports = Reports(self._own, self._ranks())
         previous, self._highest = self._reports.previous(self._steps_from), 0
@@ -297,8 +317,8 @@ class TraceStream(Cursor, torch.utils.data.IterableDataset[Batch]):
         return moved._replace(step=self._steps_from(moved), resizes=()) if moved.resizes else moved
 
     def _requests(self, position: Position) -> Iterator[Position]:
-        epoch, first, *rest = position
-        return (Position(epoch, step, *rest) for step in range(first, self._steps_from(position)))  # type: ignore[arg-type]
+        steps = range(position.step, self._steps_from(position))
+        return (position._replace(step=step) for step in steps)
 
     def _batches(self, position: Position) -> Iterator[Batch | None]:
         return self._readers.reading(position).batches(position)
@@ -318,6 +338,7 @@ class _Readers:
         self._all: dict[tuple[int, int, int, int], StreamReader] = {}
 
     def of(self, position: Position) -> StreamReader:
+        """Returns the reader for a position's order and rank."""
         key = position.version, position.mix or self._own.mix, position.rank, position.world_size
         if key not in self._all:
             version, mix, rank, world_size = key
@@ -327,7 +348,7 @@ class _Readers:
         return self._all[key]
 
     def reading(self, position: Position) -> StreamReader:
-        """The reader for a position, after freeing the buffer of any other."""
+        """Returns the reader for a position, after freeing the buffer of any other reader."""
         if (reader := self.of(position)) is not self._reading:
             self._reading.drop_buffer()
             self._reading = reader
@@ -384,7 +405,7 @@ def read_alone(
 
 
 class _WorkerIterator(Iterator[Batch]):
-    """Every n-th step of a pass, in one of a DataLoader's n workers."""
+    """Yields every n-th step of a pass, in one of a DataLoader's n workers."""
 
     def __init__(self, stream: TraceStream, worker: int, workers: int) -> None:
         self._stream, self._worker, self._workers = stream, worker, workers
@@ -425,6 +446,7 @@ _STREAMS = weakref.WeakSet[TraceStream]()
 
 
 def _prepare_streams() -> None:
+    """Tells every stream, just before a fork, where any workers are to begin."""
     consumer = callers.starting_loader() if _STREAMS else None
     for stream in list(_STREAMS):
         stream._own = stream._latest  # Only this process can read its workers' reports.

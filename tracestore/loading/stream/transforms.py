@@ -28,6 +28,8 @@ _FEWEST_TURNS, _LONGEST_PERIOD, _ROUNDING = 8, 20, 1e-5
 
 @dataclass(frozen=True)
 class Transform:
+    """One function of a stream: a test from `select` if it `drops`, and otherwise from `map`."""
+
     function: Callable[[Trace], Any]
     drops: bool
 
@@ -61,7 +63,7 @@ class Transforms(Portable):
         return dumps(vars(Transforms(self.chain, self._key)))
 
     def apply(self, batch: Batch) -> Iterator[tuple[Trace, int]]:
-        """The changed traces that aren't dropped, each with its index."""
+        """Yields the changed traces that aren't dropped, each with its index."""
         for trace, index in zip(batch.traces, batch.indices.tolist()):
             if (result := self._changed(trace)) is not None:
                 yield result, index
@@ -100,12 +102,18 @@ class Transforms(Portable):
         return result
 
     def _changing_trace(self, traces: list[Trace], at: Position) -> Trace | None:
-        """A trace for which two calls with the same seeds give different results."""
-        first, second = (self.seeded(at, lambda: list(map(self._changed, traces))) for _ in "12")
+        """Returns a trace for which two calls with the same seeds give different results, if
+        any."""
+
+        def results() -> list[Trace | None]:
+            return list(map(self._changed, traces))
+
+        first, second = self.seeded(at, results), self.seeded(at, results)
         return next((trace for trace, a, b in zip(traces, first, second) if a != b), None)
 
     def _unseeded_draws(self, traces: list[Trace], at: Position, *_: Any) -> bytes | None:
-        """The results of many calls with the same trace and seeds, if they look random."""
+        """Returns the results of many calls with the same trace and seeds if they look random, and
+        otherwise None."""
         if (trace := self._changing_trace(traces, at)) is None:
             return None
         calls = range(_WARM_UP_CALLS + _COMPARED_CALLS)
@@ -118,7 +126,7 @@ class Transforms(Portable):
 
 
 def _in_a_copy(work: Callable[..., bytes | None]) -> bytes | None:
-    """The result of some work in a child process. A failure there shows nothing, and gives None."""
+    """Returns the result of some work in a child process, or None if it fails or takes too long."""
     with suppress(Exception), closing(Child(work, lambda _: None, group=True)) as child:
         child.ask(None)
         deadline = time.monotonic() + _CHECK_SECONDS
@@ -129,7 +137,7 @@ def _in_a_copy(work: Callable[..., bytes | None]) -> bytes | None:
 
 
 def _numbers(trace: Trace | None) -> np.ndarray:
-    """Whether the trace was kept, and then all the numbers in it."""
+    """Returns 1 followed by all the numbers in a trace, or a single 0 for a dropped trace."""
     if trace is None:
         return np.zeros(1)
     parts = [np.array([1, trace.log_importance_weight], float)]
@@ -140,7 +148,7 @@ def _numbers(trace: Trace | None) -> np.ndarray:
 
 
 def _looks_random(table: np.ndarray) -> bool:
-    """Whether a column keeps turning up and down without going round in a short cycle."""
+    """Returns whether any column keeps rising and falling without repeating in a short cycle."""
     for column in table[:, (table != table[0]).any(0)].T:
         changes = np.diff(column)
         rises = changes[abs(changes) > _ROUNDING * abs(column).max()] > 0

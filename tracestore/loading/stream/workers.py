@@ -31,8 +31,11 @@ _REPORT = np.dtype([(name, np.int64) for name in (*_POSITION, *_PROGRESS, "run",
 
 
 class Reports:
-    """The shared memory: the training process's ranks and latest pass, and two rows for each
-    worker. Those take turns, so that a report lasts until all workers have begun the next pass."""
+    """The shared memory through which a stream and its workers report to each other.
+
+    It holds the training process's ranks and latest pass, and two rows for each worker. A worker
+    uses its rows in turn, so that a report lasts until all workers have begun the next pass.
+    """
 
     def __init__(self, start: Pass, ranks: Ranks) -> None:
         self._shared = SharedCounters(2 + (1 + 2 * _MOST_WORKERS) * _REPORT.itemsize // 8)
@@ -50,14 +53,14 @@ class Reports:
         return np.asarray(self._shared.values)[2:].view(_REPORT)
 
     def _write(self, place: int, row: np.ndarray, now: int) -> None:
-        """A row has no time while it is being written, so that no reader takes half of it."""
+        """Writes a row. Its time is zero meanwhile, so that no reader takes half of it."""
         rows = self._rows
         rows["time"][place] = 0
         rows[place] = row
         rows["time"][place] = now
 
     def _snapshot(self) -> np.ndarray:
-        """A copy of the rows, in which those that were being written have no time."""
+        """Returns a copy of the rows, in which any that were being written have the time zero."""
         times = self._rows["time"]
         before = times.copy()
         rows = np.array(self._shared.values)[2:].view(_REPORT)
@@ -86,18 +89,20 @@ class Reports:
             self._iterators[self._run] = consumer.attributes
 
     def tell_ranks(self, ranks: Ranks) -> None:
-        """Persistent workers may have been started before the process group was."""
+        """Passes the ranks on to persistent workers, which may be older than the process group."""
         if not ranks.doubt:
             self._shared.values[0], self._shared.values[1] = ranks.rank, ranks.world_size
 
     def tell(self, latest: Pass) -> None:
-        """Overrides what workers have reported so far."""
+        """Passes on the training process's latest pass, which overrides what workers have
+        reported."""
         row = _row_for(latest)
         row["asked"] = latest.taken
         self._write(0, row, time.monotonic_ns())
 
     def newer(self, steps: Callable[[Position], int]) -> tuple[Pass, bool] | None:
-        """The workers' latest pass and whether it ran to its end, if nothing has overridden it."""
+        """Returns the workers' latest pass and whether it ran to its end, or None if the training
+        process has overridden it."""
         rows = self._snapshot()
         newest = int(rows["time"].argmax())
         return self._combined(rows, newest, steps) if newest else None
@@ -105,12 +110,13 @@ class Reports:
     # In a worker.
 
     def ranks(self) -> Ranks:
-        """The ranks of the training process."""
+        """Returns the ranks of the training process."""
         rank, world_size = self._shared.values[:2]
         return Ranks(rank, world_size) if world_size else self._ranks
 
     def previous(self, steps: Callable[[Position], int]) -> tuple[Pass, bool]:
-        """The pass before the one that this worker begins, and whether it ran to its end."""
+        """Returns the pass before the one that this worker begins, and whether it ran to its
+        end."""
         if not self._number:
             return self._start, False
         rows, worker = self._rows, torch.utils.data.get_worker_info()
@@ -148,6 +154,8 @@ class Reports:
     def _combined(
         self, rows: np.ndarray, newest: int, steps: Callable[[Position], int]
     ) -> tuple[Pass, bool]:
+        """Returns the pass of the newest row, from the reports of all its workers, and whether it
+        ran to its end."""
         top, rows = rows[newest], rows[1:]
         same = (rows["run"] == top["run"]) & (rows["number"] == top["number"]) & (rows["time"] > 0)
         rows = rows[same]

@@ -56,18 +56,16 @@ class Block(Table):
         return KEY_COLUMNS + (0 if self._data is None else self._sections(self._data))
 
     def stored_sizes(self) -> Iterator[tuple[int, int]]:
-        """Each column with the bytes that it takes on disk."""
+        """Yields the number of each column, with the bytes that it takes on disk."""
         for first, record in ((0, self._keys), (KEY_COLUMNS, self._data or _COUNT.pack(0))):
             for section in range(self._sections(record)):
                 _, _, start, stop = _read_entry(record, _COUNT.size + _ENTRY.size * section)
                 yield first + section, stop - start
 
     def repeat_mark(self, column: int) -> tuple[object, ...] | None:
-        """If a column is stored as one cell for all rows, something that is equal for the blocks
-        that have the same cell. It decodes nothing."""
-        record, section = (
-            (self._keys, column) if column < KEY_COLUMNS else (self._data, column - KEY_COLUMNS)
-        )
+        """Returns None unless a column is stored as one cell for all rows. Otherwise it returns a
+        value that is equal for blocks with the same cell, without decoding anything."""
+        record, section = self._locate(column)
         if record is None or section >= self._sections(record):
             return None
         encoding, stride, start, stop = _read_entry(record, 4 + 16 * section)
@@ -80,12 +78,10 @@ class Block(Table):
         return decoded
 
     def decode(self, column: int) -> Column:
-        """A column that the block doesn't keep, unless it has it already."""
+        """Returns a column without caching it in the block. Raises if its section is malformed."""
         if column in self:
             return self[column]
-        record, section = self._data, column - KEY_COLUMNS
-        if section < 0:
-            record, section = self._keys, column
+        record, section = self._locate(column)
         assert record is not None, "only the keys of this block were read"
         count = self.count
         try:
@@ -119,7 +115,12 @@ class Block(Table):
             raise CorruptDatasetError(f"{self.location}: bad {name} section: {error}") from None
         return Column(data, stride, offsets)
 
+    def _locate(self, column: int) -> tuple[bytes | None, int]:
+        """Returns the record that holds a column, and the number of its section there."""
+        return (self._keys, column) if column < KEY_COLUMNS else (self._data, column - KEY_COLUMNS)
+
     def _sections(self, record: bytes) -> int:
+        """Returns the number of sections in a record."""
         count = int.from_bytes(record[: _COUNT.size], "little")
         if _COUNT.size + _ENTRY.size * count > len(record):
             raise CorruptDatasetError(f"{self.location}: a block's directory is cut short")

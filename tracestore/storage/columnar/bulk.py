@@ -73,7 +73,7 @@ def pack_statements(
 
 
 def _interleaved(parts: list[Part], count: int) -> Column:
-    """Gives each row the bytes of the parts that include it, in order."""
+    """Returns a column in which each row has the bytes of the parts that include it, in order."""
     # Statements in a row often have the same mask, and then move as one.
     stretches = [list(own) for _, own in groupby(parts, lambda part: id(part[0]))]
     merged = [(own[0][0], _side_by_side([matrix for _, matrix in own])) for own in stretches]
@@ -96,6 +96,8 @@ def _interleaved(parts: list[Part], count: int) -> Column:
 
 
 def _side_by_side(matrices: list[np.ndarray]) -> np.ndarray:
+    """Joins matrices of bytes along their columns. One with a single row is repeated for all
+    rows."""
     if len(matrices) == 1:
         return matrices[0]
     count, width = max(map(len, matrices)), sum(matrix.shape[1] for matrix in matrices)
@@ -107,7 +109,8 @@ def _side_by_side(matrices: list[np.ndarray]) -> np.ndarray:
 
 
 def _large_columns(parts: list[Part], count: int) -> Table:
-    """A row's first large observation goes into slot 0, its second into slot 1, and so on."""
+    """Returns the columns of the large observations. A row's first one goes into slot 0, its second
+    into slot 1, and so on."""
     slots, by_slot = np.zeros(count, np.int64), defaultdict(list)
     for chosen, matrix in parts:
         rows = np.arange(count) if chosen is None else chosen
@@ -134,7 +137,8 @@ def _large_columns(parts: list[Part], count: int) -> Table:
 
 
 def _structures(rows: Rows, sites: list[Site], parts: list[Part]) -> Column:
-    """Rows with the same sites have the same key, so it is worked out once for each such path."""
+    """Returns the STRUCTURE column. Its cell is worked out once for each distinct sequence of
+    sites."""
     chosen_rows, inverse = rows.cut(0, 1), None
     if any(chosen is not None or len(ids) > 1 for chosen, ids in parts):
         marks = np.array([xxhash.xxh3_64_intdigest(site.text) for site in sites], np.uint64)

@@ -1,4 +1,4 @@
-"""zstd, with the size of what comes out known before any of it is made."""
+"""Compresses with zstd, and checks the size of a frame's content before decompressing it."""
 
 from __future__ import annotations
 
@@ -25,17 +25,18 @@ _contexts = _Contexts()
 
 
 def compress(data: Buffer) -> bytes:
+    """Returns the data as one zstd frame."""
     return _contexts.compress(data)
 
 
 def text_limit(frame: bytes) -> int:
-    """How much text a frame may hold. Parsed text takes many times its size in memory, so it has
-    to stay in proportion to the file."""
+    """Returns how many bytes of text a frame may hold. Parsed text takes many times its size in
+    memory, so it has to stay in proportion to the file."""
     return min(_FREE_BYTES + _EXPANSION * len(frame), limits.RECORD_BYTES)
 
 
 def compress_text(data: bytes) -> bytes:
-    """Pads the frame if it would otherwise be past `text_limit`."""
+    """Returns text as a zstd frame, padded if its content would otherwise be past `text_limit`."""
     frame = compress(data)
     if len(data) <= text_limit(frame):
         return frame
@@ -44,7 +45,7 @@ def compress_text(data: bytes) -> bytes:
 
 
 def decompress(frame: Buffer, limit: int) -> bytes:
-    """Raises ValueError for a malformed frame, or one that holds more than `limit` bytes."""
+    """Returns a frame's content. Raises ValueError if it is malformed or over `limit` bytes."""
     try:
         size = zstandard.frame_content_size(frame)
         if not 0 <= size <= limit:

@@ -30,7 +30,7 @@ def row_digests(rows: Rows, chosen: Iterable[int] = VALUES) -> np.ndarray:
 
 
 def are_continuous(rows: Rows) -> bool:
-    """Says whether the first few traces have values that wouldn't come again by chance.
+    """Returns whether the first few traces have values that wouldn't come again by chance.
 
     Observations may follow from discrete choices, so they count only in traces without choices, or
     if they differ where the choices are the same.
@@ -63,8 +63,8 @@ def first_words(rows: Rows) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def looks_random(numbers: np.ndarray) -> np.ndarray:
-    """Says of each number whether it has more than four digits, as one that a person typed or that
-    lies on a grid seldom has."""
+    """Returns for each number whether it has more than four significant digits. A number that a
+    person typed, or that lies on a grid, seldom has."""
     sizes = abs(numbers.astype(np.float64))
     digits = sizes / 10 ** (np.floor(np.log10(sizes)) - 3)
     precision = np.where(sizes == sizes.astype(np.float32), 2e-7, 1e-14)

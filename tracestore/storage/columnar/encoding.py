@@ -1,4 +1,4 @@
-"""Rows to the records of blocks. What holds for a whole column is worked out only once."""
+"""Encodes rows as the records of blocks. What holds for a whole column is worked out only once."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class _Repeated(np.ndarray):
 
 
 def repeated_column(cell: bytes, count: int) -> Column:
-    """Call after call of a model has the same such columns, which are therefore made once."""
+    """Returns a column with the same cell in `count` rows. Small ones are cached, since every call
+    of a model needs the same."""
     make = _tile if len(cell) * count <= _CACHED_BYTES else _tile.__wrapped__
     return Column(make(cell, count).data, len(cell), None)
 
@@ -49,7 +50,8 @@ def _tile(cell: bytes, count: int) -> _Repeated:
 
 
 def stride_of(rows: Rows, column: int) -> int | None:
-    """The size of every cell, if the way that they are held says that it is one and the same."""
+    """Returns the size of every cell in a column, or None if the pieces don't all have one
+    stride."""
     strides = {t[column].stride if t[column].offsets is None else None for t, _, _ in rows.pieces}
     return strides.pop() if len(strides) == 1 else None
 
@@ -74,7 +76,8 @@ class Cells:
             self._edges = columns.boundaries(self._sizes)
 
     def sections(self, cuts: Sequence[int], counts: Sequence[int]) -> Sections:
-        """One for the rows between each two cuts, of which there are `counts`."""
+        """Returns a section for the rows between each two cuts. `counts` are the numbers of
+        rows."""
         stride, data, column = self.stride, self.data, self.column
         if stride == 0 or (self.shared and min(counts) > 1):
             assert stride is not None and self.shared is not None
@@ -102,13 +105,15 @@ class Cells:
         return entries, sections
 
     def _vary_within(self, cuts: Sequence[int]) -> bool:
-        """Whether the first cell of every block differs from its last."""
+        """Returns whether the first cell of every block differs from its last."""
         cells, ends = np.frombuffer(self.data, f"S{self.stride}"), np.array(cuts)
         return bool((cells.take(ends[:-1]) != cells.take(ends[1:] - 1)).all())
 
     def _encode(
         self, data: Buffer, stride: int, start: int, stop: int, pack: Callable[[Buffer], bytes]
     ) -> Section:
+        """Returns one block's section, as a repeated cell, compressed or raw, whichever is worth
+        it."""
         count = stop - start
         if stride == RAGGED:
             data = columns.boundaries(self._sizes[start:stop]).astype(np.uint32).tobytes() + data
@@ -123,7 +128,7 @@ class Cells:
 
 
 def encode_blocks(table: Sequence[Cells], cuts: Sequence[int]) -> tuple[list[bytes], list[bytes]]:
-    """The records of keys and the records of data, for the rows between each two cuts."""
+    """Returns the records of keys and the records of data, for the rows between each two cuts."""
     counts = [stop - start for start, stop in pairwise(cuts)]
     sections = [cells.sections(cuts, counts) for cells in table]
     keys, data = sections[:KEY_COLUMNS], sections[KEY_COLUMNS:]
@@ -135,7 +140,7 @@ def _section(encoding: int, stride: int, data: Buffer) -> Section:
 
 
 def _repeated(data: Buffer, stride: int) -> bytes | None:
-    """The cell of which the data consists, if there is one."""
+    """Returns the cell that the data repeats from start to end, or None if the cells differ."""
     if not stride:
         return b""
     cell = bytes(data[:stride])
@@ -147,6 +152,7 @@ def _repeated(data: Buffer, stride: int) -> bytes | None:
 
 
 def _records(sections: Sequence[Sections]) -> list[bytes]:
+    """Joins the sections of several columns into one record for each block."""
     entries, parts = zip(*sections)
     directories, paddings = zip(*map(_layout, zip(*entries)))
     if not any(paddings):
@@ -159,7 +165,7 @@ def _records(sections: Sequence[Sections]) -> list[bytes]:
 
 @lru_cache(maxsize=64)
 def _layout(entries: tuple[Entry, ...]) -> tuple[bytes, list[bytes]]:
-    """A record's directory, and what goes before each section if any needs padding."""
+    """Returns a record's directory, and the padding before each section if any needs some."""
     while entries and not entries[-1][2]:  # Columns past the directory's end are empty.
         entries = entries[:-1]
     directory, paddings, end = [len(entries)], [], 4 + 16 * len(entries)

@@ -108,6 +108,7 @@ class ColumnPool(Pool):
         return [(table, start, stop) for start, stop in pairwise(edges)]
 
     def take(self, number: int, rows: np.ndarray) -> Column:
+        """Returns a copy of some rows of one column."""
         return self._columns[number].take(rows)
 
     def _add(self, block: Block) -> None:
@@ -235,6 +236,7 @@ class _Scattered(Table):
         return self[column]
 
     def _cells(self, column: int, chosen: slice) -> list[memoryview]:
+        """Returns a view of each chosen row's cell in its block."""
         cells = []
         for block, row in zip(self._blocks[chosen], self._rows[chosen]):
             data, stride, offsets = block[column]

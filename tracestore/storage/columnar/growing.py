@@ -116,7 +116,8 @@ class GrowingColumn:
         return _CellLayout(None, 0, offsets, math.gcd(np.bitwise_or.reduce(own).item(), unit))
 
     def _write(self, data: Buffer, at: int, rows: int) -> None:
-        """Stores bytes from an offset on, after which the data holds so many rows."""
+        """Stores bytes from the offset `at` on. `rows` is how many rows the column then holds, from
+        which its final size is estimated."""
         if not len(data):
             return
         end = at + len(data)

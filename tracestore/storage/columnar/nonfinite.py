@@ -30,12 +30,12 @@ _PIECE_BYTES = 4 << 20
 
 
 def float_size(site: Site) -> int:
-    """0 for a value without floats."""
+    """Returns the size in bytes of each float in a site's value, or 0 if it has no floats."""
     return FLOAT_SIZES.get(site.value[1], 0) if site.value != forms.JSON and site.value_size else 0
 
 
 def count_nonfinite(rows: Rows) -> Counter[str]:
-    """Returns the counts for `Tally.nonfinite`, by address."""
+    """Returns, by address, how many values have a NaN or an infinity."""
     counts, doubted = Counter[str](), np.zeros(rows.count, bool)
     floating, sizes = _float_sizes(rows.site_table)
     for column in range(columns.LATENTS, rows.width):
@@ -54,7 +54,8 @@ def count_nonfinite(rows: Rows) -> Counter[str]:
 
 
 def by_form(variables: VariableIndex, chosen: np.ndarray) -> Iterator[tuple[np.ndarray, Site]]:
-    """Groups of bounded size whose values stack, each with a site that has their form."""
+    """Yields groups of variables whose values stack, each with a site that has their form. A
+    group's size in bytes is bounded."""
     form_ids = variables.site_table.form_ids[variables.sites[chosen]]
     for form_id in np.flatnonzero(np.bincount(form_ids)).tolist():
         group = chosen[form_ids == form_id]
@@ -65,6 +66,8 @@ def by_form(variables: VariableIndex, chosen: np.ndarray) -> Iterator[tuple[np.n
 
 
 def _doubted(rows: Rows, column: int, float_sizes: set[int]) -> np.ndarray | slice:
+    """Returns the rows that may have a NaN or an infinity in a column with floats of these
+    sizes."""
     if not float_sizes - {0} or not len(data := rows.data(column)):
         return slice(0)
     if float_sizes & {0, 2}:
@@ -79,8 +82,11 @@ def _doubted(rows: Rows, column: int, float_sizes: set[int]) -> np.ndarray | sli
 
 
 def _float_sizes(site_table: SiteTable) -> tuple[np.ndarray, dict[int, set[int]]]:
-    """Which sites have floats, and the sizes of those in each column. There, 0 stands for
-    something that shifts what follows it off the boundaries of words."""
+    """Returns a mask of the sites that have floats, and the sizes of the floats in each column.
+
+    Among those sizes, 0 marks a column with cells that aren't whole 4-byte words, so that its
+    floats may not be aligned.
+    """
     if (known := site_table.memo.get(_float_sizes)) is None:  # A loader's thread may clear it.
         own, sizes = [float_size(site) for site in site_table.sites], dict[int, set[int]]()
         for site, size in zip(site_table.sites, own):

@@ -1,4 +1,4 @@
-"""Traces to rows."""
+"""Packs `Trace` objects into rows, one at a time."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ _ROW_OVERHEAD = 500  # About what Python spends on the objects of one row.
 
 @lru_cache(maxsize=CACHED_SITES)
 def columns_of(site: Site) -> tuple[int, int]:
-    """The column of a site's value, and that of its distribution. Notes are always in EXTRAS.
+    """Returns the column of a site's value and the column of its distribution. Notes are always in
+    EXTRAS.
 
     A value in PARAMETERS is a choice that isn't float32, and has a converted copy in LATENTS.
     """
@@ -93,7 +94,7 @@ class Packer:
         self.size += size + _ROW_OVERHEAD
 
     def finish(self) -> Rows:
-        """The rows gathered so far. The packer starts again, empty."""
+        """Returns the rows gathered so far, and empties the packer."""
         rows, site_table = self._rows, SiteTable(list(self._numbers))
         self._numbers, self._layouts, self._rows, self.size = {}, {}, [], 0
         table = Table(
@@ -103,6 +104,7 @@ class Packer:
         return Rows.of(table, len(rows), site_table)
 
     def _lay_out(self, sites: tuple[Site, ...]) -> tuple[bytes, bytes]:
+        """Returns the cells of STRUCTURE and SITES for a trace with these sites."""
         numbers = self._numbers
         ids = array("I", [numbers.setdefault(site.text, len(numbers)) for site in sites])
         layout = structure_key(sites), ids.tobytes()
@@ -112,5 +114,6 @@ class Packer:
 
 
 def check_limits(size: int, variables: int) -> None:
+    """Raises if a trace of `size` bytes with so many variables is too large to be stored."""
     limits.check("the size of a trace in bytes", size, limits.TRACE_BYTES)
     limits.check("the number of variables in a trace", variables, limits.VARIABLES)

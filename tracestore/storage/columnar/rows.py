@@ -1,4 +1,4 @@
-"""Stretches of stored traces, which are cut, joined and reordered without building a trace."""
+"""Sequences of stored traces, which can be cut, joined and reordered without building a `Trace`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Table(dict[int, Column]):
         return EMPTY
 
     def parts(self, column: int, start: int, stop: int, size: int) -> list[memoryview] | None:
-        """The bytes of some rows where they lie; None if the rows don't have `size` each."""
+        """Returns views of some rows' cells, which joined give their bytes in order. Returns None
+        unless the rows have `size` bytes each."""
         data, stride, offsets = self[column]
         ends = (
             (start * stride, stop * stride) if offsets is None else (offsets[start], offsets[stop])
@@ -39,15 +40,18 @@ class Table(dict[int, Column]):
         return data[offsets[row] : offsets[row + 1]]
 
     def copy_of(self, column: int, start: int, stop: int) -> memoryview | None:
-        """Returns new bytes of some rows, if the table can make them without copying twice."""
+        """Returns a writable copy of some rows' cells, if the table can make one directly.
+        Otherwise it returns None, and the caller joins the `parts`."""
         return None
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return max(self, default=-1) + 1
 
     @property
     def location(self) -> str:
+        """Where the rows come from, for error messages."""
         return "a batch"
 
 
@@ -67,10 +71,12 @@ class Rows:
 
     @classmethod
     def of(cls, table: Table, count: int, site_table: SiteTable) -> Rows:
+        """Returns all `count` rows of a table."""
         return cls([(table, 0, count)] if count else [], count, site_table)
 
     @classmethod
     def join(cls, parts: Sequence[Rows]) -> Rows:
+        """Returns some rows one after another, without copying. They must share a site table."""
         pieces: list[Piece] = []
         for table, start, stop in (piece for part in parts for piece in part.pieces):
             if pieces and pieces[-1][0] is table and pieces[-1][2] == start:
@@ -80,10 +86,11 @@ class Rows:
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return max((table.width for table, _, _ in self.pieces), default=0)
 
     def data(self, column: int) -> Buffer:
-        """A column's bytes, row after row."""
+        """Returns a column's bytes, row after row."""
         parts = []
         for table, start, stop in self.pieces:
             data, stride, offsets = table[column]
@@ -94,7 +101,7 @@ class Rows:
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def sizes(self, column: int) -> np.ndarray:
-        """How many bytes each row has in a column."""
+        """Returns how many bytes each row has in a column."""
         if 4 * len(self.pieces) > self.count:  # Too short to be worth an array operation each.
             each: list[int] = []
             for table, start, stop in self.pieces:
@@ -119,7 +126,8 @@ class Rows:
         return sizes
 
     def array(self, column: int, dtype: Any, count: int) -> np.ndarray:
-        """A read-only view of a column, which must hold exactly `count` items."""
+        """Returns a read-only view of a column, and raises unless it holds exactly `count`
+        items."""
         data = self.data(column)
         try:
             array = np.frombuffer(data, dtype)
@@ -130,16 +138,18 @@ class Rows:
         return array
 
     def row_bytes(self) -> np.ndarray:
+        """Returns how many bytes each row has in all columns together."""
         total = np.zeros(self.count, np.int64)
         for column in range(self.width):
             total += self.sizes(column)
         return total
 
     def structures(self) -> np.ndarray:
+        """Returns the STRUCTURE column as an array of `STRUCTURE_FIELDS`."""
         return self.array(columns.STRUCTURE, columns.STRUCTURE_FIELDS, self.count)
 
     def keys(self) -> np.ndarray:
-        """The sort keys, as byte strings."""
+        """Returns the sort key of each row, as a byte string."""
         keys = np.empty((self.count, columns.KEY.itemsize), np.uint8)
         at = 0
         for column in range(columns.KEY_COLUMNS):
@@ -150,7 +160,7 @@ class Rows:
         return keys.reshape(-1).view(columns.KEY)
 
     def cut(self, start: int, stop: int) -> Rows:
-        """Rows `start` to `stop`, without copying."""
+        """Returns the rows from `start` to `stop`, without copying."""
         if stop - start == self.count:
             return self
         pieces, count = [], stop - start
@@ -164,7 +174,11 @@ class Rows:
         return Rows(pieces, count, self.site_table)
 
     def take(self, order: np.ndarray, only: Iterable[int] | None = None) -> Rows:
-        """A copy of the chosen rows in the given order, which keeps no block alive."""
+        """Returns a copy of some rows in the given order, which keeps no block in memory.
+
+        Args:
+            only: The columns to copy. By default all are copied.
+        """
         table = Table()
         if len(order):
             breaks = np.flatnonzero(np.diff(order) != 1) + 1
@@ -205,7 +219,7 @@ class Rows:
         return Table({c: make_column(self.data(c), self.sizes(c)) for c in range(self.width)})
 
     def site_ids(self) -> np.ndarray:
-        """The site of every variable, trace after trace."""
+        """Returns the site of every variable, trace after trace."""
         data = self.data(columns.SITES)
         if len(data) % 4:
             raise self.misfit(columns.SITES)
@@ -220,10 +234,12 @@ class Rows:
         return np.frombuffer(data, np.uint32).tolist()
 
     def misfit(self, column: int) -> CorruptDatasetError:
+        """Returns the error for a column whose size doesn't agree with the traces' sites."""
         name = columns.column_name(column)
         return self.damaged(f"the {name} column doesn't fit the traces' sites")
 
     def damaged(self, why: str) -> CorruptDatasetError:
+        """Returns an error that names the shelves of these rows."""
         # Rows that were reordered in memory know only their dataset.
         shelves = {table.location for table, _, _ in self.pieces} - {Table().location}
         return CorruptDatasetError(
@@ -270,6 +286,7 @@ def unite(parts: Sequence[Rows]) -> Rows:
 
 
 def _take_words(data: memoryview, edges: np.ndarray, order: np.ndarray) -> memoryview:
+    """Copies cells of differing sizes in the given order, with one array operation."""
     shift = 0 if np.bitwise_or.reduce(edges) % 4 else 2
     starts = edges.take(order)
     places = columns.expand_ranges(starts >> shift, (edges.take(order + 1) - starts) >> shift)

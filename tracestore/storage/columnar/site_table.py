@@ -1,4 +1,4 @@
-"""The address dictionary: sites by number, with their properties as arrays."""
+"""The address dictionary. A *site* is an address with the form of what is stored there."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from tracestore.trace.site import CONTROLLED, KINDS, OBSERVED, Site, parse_site
 
 
 def value_in_parameters(site: Site) -> int:
-    """The latents column is float32, so a choice of another dtype is also kept exactly."""
+    """Returns how many bytes of a site's value are in PARAMETERS. LATENTS is float32, so a choice
+    of another dtype is also kept exactly there."""
     return site.value_size if site.kind == CONTROLLED and site.value[1] != "float32" else 0
 
 
 def value_in_extras(site: Site) -> int:
+    """Returns how many bytes of a site's value are in EXTRAS, which holds the values of variables
+    that are neither controlled nor observed."""
     return 0 if site.kind in (CONTROLLED, OBSERVED) else site.value_size
 
 
@@ -32,7 +35,9 @@ def _extras_size(site: Site) -> int:
 
 
 class SiteTable:
-    """Sites are parsed only when their meaning is needed; moving rows takes their text alone.
+    """The sites of a dataset by number. Most properties are arrays with an item for each site.
+
+    Sites are parsed only when a property needs them, since moving rows takes their text alone.
 
     Attributes:
         hidden: The addresses of observations that a reader chose not to load.
@@ -52,6 +57,7 @@ class SiteTable:
         return _unpickle, (b"\n".join(self.texts), self.location, self.hidden)
 
     def site(self, number: int) -> Site:
+        """Returns one site, without parsing the others."""
         return self._parse(self.texts[number])
 
     @cached_property
@@ -60,11 +66,12 @@ class SiteTable:
 
     @cached_property
     def numbers(self) -> dict[bytes, int]:
+        """The number of each site, by its text."""
         return {text: number for number, text in enumerate(self.texts)}
 
     @cached_property
     def addresses(self) -> list[str]:
-        """Sorted, so that an address has the same id before and after the dataset is sorted."""
+        """The distinct addresses in alphabetical order, so that sorting a dataset changes no id."""
         return sorted({site.address for site in self.sites})
 
     @cached_property
@@ -78,15 +85,17 @@ class SiteTable:
 
     @cached_property
     def by_address(self) -> dict[str | None, list[int]]:
+        """The numbers of the visible sites at each address."""
         return self._index(lambda site: site.address)
 
     @cached_property
     def by_name(self) -> dict[str | None, list[int]]:
+        """The numbers of the visible sites with each name."""
         return self._index(lambda site: site.name)
 
     @cached_property
     def form_ids(self) -> np.ndarray:
-        """Equal for the sites whose values and distributions stack."""
+        """A number for each site, which is equal for sites whose values and distributions stack."""
         ids: dict[Any, int] = {}
         return self._each(lambda s: ids.setdefault((s.kind, s.value, s.distribution), len(ids)))
 
@@ -108,6 +117,7 @@ class SiteTable:
 
     @cached_property
     def widths(self) -> np.ndarray:
+        """How many float32 numbers each site has in LATENTS."""
         return self._each(lambda site: site.width)
 
     @cached_property
@@ -132,21 +142,26 @@ class SiteTable:
 
     @cached_property
     def large_sizes(self) -> np.ndarray:
+        """The size in bytes of each site's value if it is a large observation, and otherwise
+        zero."""
         return self._each(lambda site: site.value_size if site.large else 0)
 
     @cached_property
     def textual(self) -> np.ndarray:
+        """Whether each site's value is stored as JSON text."""
         return self._each(lambda site: site.value == forms.JSON)
 
     def opaque_sites(self) -> list[Site]:
-        """The sites whose family had no codec."""
+        """Returns the sites whose distribution couldn't be stored, as its family had no codec."""
         suspects = [self._parse(text) for text in self.texts if b'["opaque",' in text]
         return [s for s in suspects if s.distribution and s.distribution[0] == "opaque"]
 
     def knows(self, key: str) -> bool:
+        """Returns whether any visible site has this address or name."""
         return key in self.by_address or key in self.by_name
 
     def shows(self, site: Site) -> bool:
+        """Returns whether a site is visible, which all are except hidden observations."""
         return site.kind != OBSERVED or site.address not in self.hidden
 
     def _each(self, measure: Callable[[Site], int]) -> np.ndarray:

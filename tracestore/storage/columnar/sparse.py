@@ -19,7 +19,7 @@ _DENSEST = 1 / 3
 
 
 def encode(data: bytes) -> tuple[bytes, bytes]:
-    """The words and the gaps of one value."""
+    """Returns the words and the gaps that store one value."""
     if len(data) % 4:
         return data, b""
     words = np.frombuffer(data, np.uint32)
@@ -35,7 +35,8 @@ def encode(data: bytes) -> tuple[bytes, bytes]:
 
 
 def encode_rows(values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """`encode` for a [rows, size] matrix: the words and the gaps, each with its size by row."""
+    """Encodes each row of a [rows, size] matrix of bytes. Returns the words and the gaps, each as
+    its bytes and the number of bytes for each row."""
     count, size = values.shape
     values, none = np.ascontiguousarray(values), np.zeros(count, np.int64)
     if size % 4 == 0:
@@ -56,7 +57,8 @@ def encode_rows(values: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def decode(rows: Rows, slot: int, size: int) -> np.ndarray:
-    """A fresh [rows, size] matrix of bytes, from rows that all have such a value in the slot."""
+    """Returns a new [rows, size] matrix of the large observation in a slot, which all rows must
+    have."""
     words_column, gaps_column = large_columns(slot)
     gaps = rows.data(gaps_column)
     if not len(gaps):
@@ -92,6 +94,7 @@ def check(rows: Rows, slot: int, sizes: np.ndarray) -> None:
 
 
 def _whole(rows: Rows, column: int, size: int) -> np.ndarray:
+    """Returns a new [rows, size] matrix of values that are stored whole."""
     if len(rows.pieces) == 1:
         [(table, start, stop)] = rows.pieces
         copied = table.copy_of(column, start, stop)

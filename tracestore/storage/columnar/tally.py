@@ -115,7 +115,8 @@ def _no_moments(shape: tuple[int, ...]) -> Moments:
 
 
 def as_floats(rows: np.ndarray, site: Site) -> np.ndarray:
-    """A [variables, bytes] matrix as float64 values. A complex number counts as its magnitude."""
+    """Returns a [variables, bytes] matrix as float64 values, [variables, ...]. A complex number
+    counts as its magnitude."""
     _, dtype, shape = site.value
     numbers = np.frombuffer(rows, forms.CARRIERS[dtype])
     if dtype == "bfloat16":

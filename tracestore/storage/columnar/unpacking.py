@@ -1,4 +1,4 @@
-"""Rows to the bytes of their variables."""
+"""Finds the bytes of each variable in some rows."""
 
 from __future__ import annotations
 
@@ -66,10 +66,12 @@ class VariableIndex:
         return self._count_before(sizes > 0)
 
     def site(self, variable: int) -> Site:
+        """Returns the site of a variable."""
         return self.site_table.sites[self.sites[variable]]
 
     def find(self, sites: Sequence[int], start: int, stop: int) -> np.ndarray:
-        """The variables of some rows that have one of these sites, ascending."""
+        """Returns the variables in the rows from `start` to `stop` that have one of these sites, in
+        ascending order."""
         first, last = self.edges.item(start), self.edges.item(stop)
         self._scans += (long := last - first > _LONG_SCAN)
         if not long or self._scans <= _SCANS:
@@ -83,11 +85,13 @@ class VariableIndex:
 
     @cached_property
     def _by_site(self) -> np.ndarray:
-        """Each variable as its site times their count, plus its number; ascending."""
+        """The variables sorted by site. Each is encoded as its site times the number of variables,
+        plus its own number."""
         return np.sort(self.sites * len(self.sites) + np.arange(len(self.sites)))
 
     def values(self, variables: np.ndarray, site: Site) -> np.ndarray:
-        """A fresh [variables, bytes] matrix of array values, which all have the form of `site`."""
+        """Returns a new [variables, bytes] matrix of array values, which all have the form of
+        `site`."""
         if site.large:
             return self._large(variables, site.value_size)
         if site.kind == CONTROLLED:
@@ -105,7 +109,8 @@ class VariableIndex:
         return self.gather(column, variables, skip, site.distribution_size)
 
     def contents(self, variable: int) -> tuple[Site, bytes, bytes, bytes]:
-        """One variable's site, value, distribution and notes."""
+        """Returns one variable's site, and the bytes of its value, its distribution and its
+        notes."""
         site = self.site(variable)
         extras = self._cell(columns.EXTRAS, variable)
         skip, notes = value_in_extras(site), extras[len(extras) - site.notes_size :]
@@ -142,6 +147,7 @@ class VariableIndex:
 
     @cached_property
     def _lines(self) -> dict[int, bytes]:
+        """The JSON text of each variable whose value isn't an array."""
         textual = np.flatnonzero(self.site_table.textual[self.sites]).tolist()
         *lines, rest = bytes(self.rows.data(columns.TEXT)).split(b"\n")
         if rest or len(lines) != len(textual):
@@ -149,11 +155,12 @@ class VariableIndex:
         return dict(zip(textual, lines))
 
     def _count_before(self, chosen: np.ndarray) -> np.ndarray:
+        """Returns, for each variable, how many chosen variables come before it in its trace."""
         before = boundaries(chosen)
         return before[:-1] - before[self.edges[:-1]][self.owners]
 
     def _locate(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """A column's bytes, and where each variable's start in them."""
+        """Returns a column's bytes, and the offset in them at which each variable's bytes start."""
         if column not in self._places:
             if column == columns.LATENTS:
                 sizes = 4 * self.site_table.widths[self.sites]
@@ -175,6 +182,8 @@ class VariableIndex:
         return data[starts[variable] : starts[variable + 1]].tobytes()
 
     def gather(self, column: int, variables: np.ndarray, skip: int, size: int) -> np.ndarray:
+        """Returns a [variables, size] matrix of each variable's bytes in a column, after `skip`
+        bytes."""
         if not size:
             return np.empty((len(variables), 0), np.uint8)
         data, starts = self._locate(column)
@@ -183,6 +192,7 @@ class VariableIndex:
         return windows[starts.take(variables)].view(np.uint8).reshape(-1, size)
 
     def _large(self, variables: np.ndarray, size: int) -> np.ndarray:
+        """Returns a [variables, size] matrix of the bytes of some large observations."""
         owners, slots = self.owners[variables], self.slots[variables]
         breaks = ((owners[1:] - owners[:-1] != 1) | (slots[1:] != slots[:-1])).nonzero()[0] + 1
         edges = [0, *breaks.tolist(), len(variables)]

@@ -1,4 +1,7 @@
-"""How a dataset came to be: a plain record for each job and each cut, oldest first."""
+"""The history of a dataset: a plain record for each job and each cut, oldest first.
+
+A *cut* is a choice of some traces, such as a slice, a filter or a part of a split.
+"""
 
 from __future__ import annotations
 

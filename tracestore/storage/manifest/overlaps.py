@@ -1,5 +1,5 @@
-"""Finds finished jobs that may hold the same traces. No job leaves a folder so, but copying one
-dataset over another does."""
+"""Finds finished jobs that may hold the same traces. Jobs never leave a folder in that state, but
+copying one dataset over another does."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ def overlaps(jobs: Sequence[Job], location: str) -> dict[str, str]:
 
 
 def _beside_a_sort(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
-    """A sort or a map begins in an empty folder, or replaces all that was there."""
+    """Yields each job that can't share a folder with a sort or a map, with that job and the reason.
+    A sort or a map begins in an empty folder, or replaces all that was there."""
     for sort in (plan for plan in plans if plan.is_derived):
         merged = set(sort.merged)
         for other in (plan for plan in plans if plan is not sort):
@@ -36,6 +37,7 @@ def _beside_a_sort(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
 
 
 def _imported(jobs: Sequence[Job]) -> Iterator[tuple[Plan, Plan, str]]:
+    """Yields each pair of imports that hold the same file, with the reason."""
     owners: dict[str, Plan] = {}
     for job in (job for job in jobs if job.plan.kind == "import"):
         parts = {entry.part for entry in job.shelves or ()}
@@ -45,6 +47,7 @@ def _imported(jobs: Sequence[Job]) -> Iterator[tuple[Plan, Plan, str]]:
 
 
 def _overlapping(plans: list[Plan]) -> Iterator[tuple[Plan, Plan, str]]:
+    """Yields each pair of generating jobs that hold the same traces of a seed, with the reason."""
     spans = []
     for place, plan in enumerate(plans):
         match plan.kind, plan.options:

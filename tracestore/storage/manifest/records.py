@@ -29,24 +29,28 @@ _KEPT_BY_A_SORT = (
 
 
 def plan_name(job: str) -> str:
+    """Returns the name of the file that holds a job's plan."""
     return f"{job}.plan.json"
 
 
 def done_name(job: str) -> str:
+    """Returns the name of a job's completion record."""
     return f"{job}.done.json"
 
 
 def refusal_name(job: str) -> str:
-    """The file that says why a job was refused."""
+    """Returns the name of the file that says why a job was refused."""
     return f".{job}.refused"
 
 
 def shelf_name(job: str, part: int) -> str:
+    """Returns the file name of one of a job's shelves."""
     return f"{job}-{part:05d}.sqlite"
 
 
 def parse_name(name: str) -> tuple[str, str | int] | None:
-    """The job that a file belongs to, with "plan", "done" or a part number; None for a stray."""
+    """Returns the job that a file belongs to, with "plan", "done" or the number of its shelf.
+    Returns None for any other file."""
     match = _FILE.fullmatch(name)
     if match is None or (match[3] and name != shelf_name(match[1], int(match[3]))):
         return None
@@ -60,7 +64,7 @@ def origin_of(seed: int, model: str) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Written once, before any shelf of the job.
+    """What a job sets out to do. It is written once, before any shelf of the job.
 
     Attributes:
         kind: "generate", "write", "import", "sort" or "map".
@@ -98,7 +102,8 @@ class Plan:
 
     @property
     def mark(self) -> str:
-        """Equal for jobs with the same traces. An id alone doesn't tell two models apart."""
+        """A digest that is equal for jobs with the same traces. The id alone doesn't tell two
+        models apart."""
         return digest([self.id, self.options.get("model")])
 
     @property
@@ -119,8 +124,9 @@ class Plan:
         return self.options
 
     def sources(self, location: str) -> list[Plan]:
-        """The jobs that first wrote this one's traces, as far as `as_source` describes them. That
-        is the job itself, unless it is a sort or a map that lists them."""
+        """Returns the plans of the jobs that first wrote this job's traces. That is this plan
+        itself, unless it is a sort or a map, which lists its sources as `as_source` describes them.
+        """
         try:
             listed = [Plan.from_json(json.loads(text), location) for text in self.listed("jobs")]
         except (ValueError, RecursionError):
@@ -128,7 +134,8 @@ class Plan:
         return listed or [self]
 
     def as_source(self) -> str:
-        """What a sort keeps of it. As text, the metadata isn't nested any deeper than it was."""
+        """Returns what a sort or a map keeps of this plan, as JSON text. Being text, it adds no
+        level of nesting to the metadata."""
         options = {key: value for key, value in self.shown.items() if key in _KEPT_BY_A_SORT}
         kept = replace(self, options=options, replaces=(), history=())
         return json.dumps(kept.to_json(), separators=(",", ":"))
@@ -140,6 +147,8 @@ class Plan:
         return starts if len(starts) == self.parts else []
 
     def listed(self, option: str) -> list[str]:
+        """Returns an option that is a list of texts, or an empty list if it is absent or
+        malformed."""
         items = self.options.get(option)
         return list(map(str, items)) if isinstance(items, list) else []
 
@@ -237,7 +246,8 @@ class Job:
         return first if first is None or re.fullmatch("[0-9a-f]{24}", str(first)) else ""
 
     def losses(self) -> Iterator[str]:
-        """What the job goes without. It may bias the dataset, so a sort passes it on."""
+        """Yields a message for each set of traces that the job was finished without. A loss may
+        bias the dataset, so a sort passes it on."""
         if (lack := (self.plan.parts or 0) - len(self.shelves or ())) > 0:
             yield f"the job {self.plan.id} was taken without {lack} of {self.plan.parts} shelves"
         elif self.cut_short:
@@ -268,7 +278,8 @@ class Job:
 
 
 def summary_to_json(jobs: Sequence[Job], sites: Iterable[bytes]) -> dict[str, Any]:
-    """A completion record is the summary of one job, and the manifest that of all."""
+    """Returns the JSON of some jobs and their sites. A completion record is the summary of one job,
+    and the manifest is the summary of all."""
     unfinished = [job.plan.to_json() for job in jobs if job.shelves is None]
     return {
         "jobs": [job.to_json() for job in jobs if job.shelves is not None],
@@ -278,7 +289,7 @@ def summary_to_json(jobs: Sequence[Job], sites: Iterable[bytes]) -> dict[str, An
 
 
 def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
-    """The finished jobs and then the unfinished ones, with the sites."""
+    """Returns the jobs in a summary, the finished ones first, and the sites."""
     match raw:
         case {"jobs": list(done), "sites": list(sites)}:
             lines, begun = _lines(sites), raw.get("unfinished", [])
@@ -290,7 +301,7 @@ def summary_from_json(raw: Any, location: str) -> tuple[list[Job], list[bytes]]:
 
 
 def is_plausible(count: int, size: int) -> bool:
-    """Whether a shelf of `size` bytes could hold `count` traces."""
+    """Returns whether a shelf of `size` bytes could hold `count` traces."""
     return 0 <= count <= min(limits.SHELF_TRACES, limits.TRACES_PER_BYTE * size) and size < 2**63
 
 
@@ -304,7 +315,7 @@ def _entry(job: str, raw: Any, location: str) -> ShelfEntry:
 
 
 def _history(raw: Any) -> tuple[dict[str, Any], ...]:
-    """No trace depends on a history, so a malformed one counts as none."""
+    """Returns a plan's history. No trace depends on it, so a malformed one counts as empty."""
     sound = isinstance(raw, list) and all(isinstance(each, dict) and "kind" in each for each in raw)
     return tuple(raw) if sound else ()
 

@@ -22,7 +22,7 @@ _ATTEMPTS = 3
 
 @dataclass
 class FolderScan:
-    """A folder at one moment.
+    """The jobs, the files and the damage that were found in a folder at one moment.
 
     Attributes:
         listing: File sizes by name; None where the folder can't be listed.
@@ -56,14 +56,17 @@ class FolderScan:
 
     @cached_property
     def overlaps(self) -> dict[str, str]:
+        """A message for each finished job that overlaps another, by its id."""
         present = [job for job in self.finished if job.plan.id in self.parts]
         return overlaps(present, self.folder.location())
 
     def require_no_overlap(self) -> None:
-        for overlap in self.overlaps.values():
-            raise CorruptDatasetError(overlap)
+        """Raises if two finished jobs may hold the same traces."""
+        if self.overlaps:
+            raise CorruptDatasetError(next(iter(self.overlaps.values())))
 
     def job(self, job_id: str) -> Job | None:
+        """Returns the job with this id, or None if the folder has none."""
         if self.jobs and self.jobs[-1].plan.id == job_id:  # An append asks for its own job.
             return self.jobs[-1]
         return self._by_id.get(job_id)
@@ -73,24 +76,26 @@ class FolderScan:
         return {job.plan.id: job for job in self.jobs}
 
     def is_whole(self, job: Job) -> bool:
-        """Whether it is finished, and has every shelf that it finished with."""
+        """Returns whether a job is finished, and still has every shelf that it finished with."""
         if job.shelves is None or not self.damage:
             return job.shelves is not None
         return all(entry.name not in self.damage for entry in job.shelves)
 
     def missing_parts(self, plan: Plan) -> list[int]:
+        """Returns the numbers of a plan's shelves that aren't in the folder."""
         present = self.parts.get(plan.id, set())
         return [part for part in range(plan.parts or 0) if part not in present]
 
     def returned_parts(self, job: Job) -> list[int]:
-        """Shelves that are back after their job was finished without them."""
+        """Returns the numbers of the shelves that are back after their job was finished without
+        them."""
         if job.shelves is None:
             return []
         extra = self.parts.get(job.plan.id, set()) - {entry.part for entry in job.shelves}
         return sorted(part for part in extra if job.plan.parts is None or part < job.plan.parts)
 
     def describe_unfinished(self, plan: Plan) -> str:
-        """Which job it is, what it lacks and how to finish it."""
+        """Returns a message that names an unfinished job, what it lacks and how to finish it."""
         what = f"the {plan.kind} job {plan.id} in {self.folder.location()} is unfinished"
         if self.listing is None:
             return f"{what}, says {MANIFEST}; finish or abandon it, and copy the folder again"
@@ -117,7 +122,7 @@ class FolderScan:
 
 
 def place_of(job: Job) -> tuple[int, str]:
-    """Returns what orders a dataset's jobs."""
+    """Returns the key by which a dataset's jobs are sorted."""
     return job.plan.sequence, job.plan.id
 
 
@@ -137,7 +142,9 @@ def scan_folder(folder: Folder, thorough: bool = False) -> FolderScan:
         result, earlier = _scan(folder, True), result
         if result.damage.keys() == earlier.damage.keys():
             break
-    for error in () if thorough else (*result.recoverable_errors.values(), *result.damage.values()):
+    if thorough:
+        return result
+    for error in (*result.recoverable_errors.values(), *result.damage.values()):
         if isinstance(error, checksummed_json.SuspectVersionError):
             raise error
     return result
@@ -190,6 +197,7 @@ def _scan(folder: Folder, thorough: bool) -> FolderScan:
 
 
 def _read_manifest(result: FolderScan) -> tuple[dict[str, Job], list[bytes]]:
+    """Returns the manifest's jobs by id and its sites. Any damage is noted in the result."""
     if result.listing is not None and MANIFEST not in result.listing:
         return {}, []
     location = result.folder.location(MANIFEST)
@@ -202,7 +210,7 @@ def _read_manifest(result: FolderScan) -> tuple[dict[str, Job], list[bytes]]:
             ) from None
         (result.damage if result.listing is None else result.recoverable_errors)[MANIFEST] = error
         return {}, []
-    # A listing is a better witness of what is unfinished.
+    # Where there is a listing, it tells better than the manifest which jobs are unfinished.
     jobs = [job for job in jobs if job.shelves is not None or result.listing is None]
     return {job.plan.id: job for job in jobs}, sites
 
@@ -210,8 +218,8 @@ def _read_manifest(result: FolderScan) -> tuple[dict[str, Job], list[bytes]]:
 def _read_job(
     result: FolderScan, job_id: str, roles: set[str], cached: Job | None
 ) -> tuple[Job | None, list[bytes] | None]:
-    """The job, with its sites if its completion record is sound. Where its records disagree, the
-    shelves decide."""
+    """Returns a job, with its sites if its completion record is sound. Where its records disagree,
+    the shelves decide."""
     plan_name, done_name = records.plan_name(job_id), records.done_name(job_id)
     begun, _ = _read_record(result, job_id, plan_name) if "plan" in roles else (None, None)
     done, sites = _read_record(result, job_id, done_name) if "done" in roles else (None, None)
@@ -235,6 +243,8 @@ def _read_job(
 def _read_record(
     result: FolderScan, job_id: str, name: str
 ) -> tuple[Job | None, list[bytes] | None]:
+    """Returns the job and the sites in a plan or a completion record. If the file is damaged, that
+    is noted in the result, and both are None."""
     location = result.folder.location(name)
     try:
         body = _read(result.folder, name)
@@ -252,7 +262,7 @@ def _read_record(
 
 
 def _support(result: FolderScan, job: Job) -> int:
-    """How many shelves are what this account of a job says that they are."""
+    """Returns how many shelves in the folder agree with this record of a job."""
     count = 0
     for entry in job.shelves or ():
         if entry.name in (result.listing or ()) and _has_its_size(result, entry):
@@ -263,7 +273,8 @@ def _support(result: FolderScan, job: Job) -> int:
 
 
 def _has_its_size(result: FolderScan, entry: ShelfEntry) -> bool:
-    """The size of a shelf that a store keeps compressed is checked only when it is downloaded."""
+    """Returns whether a shelf's listed size is right. If an object store keeps it compressed, its
+    size is checked only when it is downloaded."""
     listed = (result.listing or {})[entry.name]
     return listed == entry.size or result.folder.is_encoded(entry.name)
 
@@ -278,6 +289,7 @@ def _contradicted(result: FolderScan, name: str) -> None:
 def _account_for_files(
     result: FolderScan, listing: dict[str, int], named: dict[str, set[str]]
 ) -> None:
+    """Notes each file that is missing, has the wrong size or belongs to no job."""
     location = result.folder.location
     accounted = set(result.replaced)
     for job in result.jobs:
@@ -304,7 +316,9 @@ def _account_for_files(
         broken = [name for name in names if name in result.recoverable_errors]
         for name in broken:
             result.damage[name] = result.recoverable_errors.pop(name)
-        for part in () if broken else sorted(result.parts[job_id]):
+        if broken:
+            continue
+        for part in sorted(result.parts[job_id]):
             name = records.shelf_name(job_id, part)
             result.damage[name] = CorruptDatasetError(
                 f"{location(name)} belongs to no job here ({records.plan_name(job_id)} is missing)"
@@ -319,7 +333,7 @@ def _read(folder: Folder, name: str) -> Any:
 
 
 def _gaps(present: list[int], count: int) -> str:
-    """The numbers below `count` that aren't present, such as "0-3, 7"."""
+    """Returns the numbers below `count` that aren't present, as text such as "0-3, 7"."""
     holes = [(a + 1, b - 1) for a, b in zip([-1, *present], [*present, count]) if b - a > 1]
     spans = [str(a) if a == b else f"{a}-{b}" for a, b in holes]
     return ", ".join(spans[:20]) + (", ..." if len(spans) > 20 else "")

@@ -67,6 +67,7 @@ class Snapshot:
 
     @property
     def losses(self) -> list[str]:
+        """Messages about the traces that jobs were finished without."""
         return [loss for job in self.jobs for loss in job.losses()]
 
     @property
@@ -135,7 +136,7 @@ def _without(job: Job, names: set[str]) -> Job:
 
 
 def published_part(found: FolderScan, job: Job) -> tuple[Job, set[bytes]]:
-    """The job as its shelves describe it, with their sites."""
+    """Returns an unfinished job with the shelves that it has published so far, and their sites."""
     entries, failures, sites, counted = [], list[Failure](), set(), []
     for part in sorted(found.parts.get(job.plan.id, ())):
         if job.plan.parts is not None and part >= job.plan.parts:
@@ -155,7 +156,8 @@ def published_part(found: FolderScan, job: Job) -> tuple[Job, set[bytes]]:
 
 
 def require_dataset(found: FolderScan) -> None:
-    """Says what the folder holds instead, if no job has ever been begun in it."""
+    """Raises if no job was ever begun in a folder, with a message that says what it holds
+    instead."""
     if found.jobs or found.damage:
         return
     where = found.folder.location()

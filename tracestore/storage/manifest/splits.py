@@ -32,9 +32,11 @@ class Splits:
     by_origin: dict[int, tuple[Split, ...]] = field(default_factory=dict)
 
     def of(self, origin: int) -> tuple[Split, ...]:
+        """Returns the splits of the traces whose ids begin with an origin."""
         return self.by_origin.get(origin, self.others)
 
     def followed_by(self, later: tuple[Split, ...]) -> Splits:
+        """Returns these splits with some later ones added for every origin."""
         by_origin = {origin: own + later for origin, own in self.by_origin.items()}
         return Splits(self.others + later, by_origin)
 
@@ -44,7 +46,8 @@ class Splits:
 
     @classmethod
     def from_json(cls, raw: Any) -> Splits:
-        """No trace depends on the splits, so what is malformed is left out."""
+        """Reads the splits in a plan. No trace depends on them, so what is malformed is left
+        out."""
         stored = raw if isinstance(raw, dict) else {}
         origins = (key for key in stored if re.fullmatch("[0-9a-f]{16}", key))
         by_origin = {int(key, 16): _parsed(stored[key]) for key in origins}
@@ -63,6 +66,7 @@ def common_splits(parts: Sequence[Sequence[Split]]) -> tuple[Split, ...]:
 
 
 def _united(groups: Iterable[tuple[_Span, ...]]) -> tuple[_Span, ...]:
+    """Returns the union of some spans, as sorted spans that don't touch."""
     united: list[_Span] = []
     for start, stop in sorted(span for spans in groups for span in spans):
         if united and start <= united[-1][1]:

@@ -40,7 +40,8 @@ class SitesText:
         return b",".join(self.strings)
 
     def updated(self, sites: frozenset[bytes]) -> SitesText:
-        """Returns the text of some sites. If they include these, only the others are encoded."""
+        """Returns the text of another set of sites. If it contains the present set, only the new
+        sites are encoded."""
         if sites is self.sites:
             return self
         if not self.sites or not self.sites <= sites:
@@ -70,6 +71,7 @@ def manifest_text(jobs: Sequence[Job], sites: SitesText) -> bytes:
 
 
 def _strings(sites: list[bytes]) -> list[bytes]:
+    """Returns each site as a JSON string."""
     lines = json.dumps(list(map(bytes.decode, sites)), separators=("\n", ":"))
     return lines[1:-1].encode().splitlines()
 

@@ -13,7 +13,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Totals:
-    """
+    """The counts of non-finite values, and the sums of the importance weights, of some traces.
+
     Attributes:
         nonfinite: By address, how many values have a NaN or an infinity.
         weighted: Whether any log importance weight isn't zero.
@@ -26,13 +27,15 @@ class Totals:
 
     @classmethod
     def of(cls, nonfinite: dict[str, int], log_weights: np.ndarray) -> Totals:
+        """Returns the totals of traces with these counts of non-finite values and these log
+        weights."""
         if not log_weights.any():
             return cls._unweighted(nonfinite, len(log_weights))
         return cls(nonfinite, True, (_log_sum(log_weights), _log_sum(log_weights, 2)))
 
     @classmethod
     def added(cls, parts: Iterable[Totals | None]) -> Totals | None:
-        """None if that of any part is unknown."""
+        """Returns the sum of some totals, or None if any of them is None."""
         known, nonfinite = [], Counter[str]()
         for part in parts:
             if part is None:
@@ -44,7 +47,8 @@ class Totals:
 
     @property
     def effective_sample_size(self) -> float | None:
-        """None without weights, and 0 if they are all zero or one is NaN or infinite."""
+        """The effective sample size of the weights. It is None if the traces have no weights, and 0
+        if all are zero or one is NaN or infinite."""
         if not self.weighted:
             return None
         logarithm = 2 * self.log_sums[0] - self.log_sums[1]
@@ -77,7 +81,7 @@ class Totals:
 
 @np.errstate(all="ignore")
 def _log_sum(logarithms: np.ndarray, power: int = 1) -> float:
-    """The logarithm of the sum of powers of the numbers with these logarithms."""
+    """Returns log(sum(x ** power)), given the logarithms of the numbers x."""
     top = float(logarithms.max(initial=-math.inf))
     if not math.isfinite(top):
         return top

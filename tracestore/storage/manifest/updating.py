@@ -63,7 +63,8 @@ _known: dict[Path, _Known] = {}
 
 
 def is_known(path: Path) -> bool:
-    """Says whether this process has found the folder sound, and no job has finished there since."""
+    """Returns whether this process has found the folder sound, and no job has finished there
+    since."""
     return (known := _known.get(path)) is not None and known.manifest == _manifest_start(path)
 
 
@@ -125,6 +126,7 @@ def _manifest_start(path: Path) -> bytes:
 def _remember(
     path: Path, manifest: bytes, found: FolderScan, sites: SitesText | None = None
 ) -> None:
+    """Keeps a scan's finished jobs for the next append, unless the folder has any fault."""
     earlier = _known.pop(path, None)
     if not manifest or _has_faults(found) or found.overlaps:
         return
@@ -142,7 +144,8 @@ def _remember(
 def _extended(
     path: Path, known: _Known, job: str | None, names: Collection[str] | None
 ) -> FolderScan | None:
-    """Returns None unless all that was settled is as it was, and nothing is wrong with the rest."""
+    """Returns the remembered scan with the folder's new jobs added. Returns None if a remembered
+    file has changed, or if anything is wrong with the new ones."""
     old = known.settled
     assert old.listing is not None
     listed = os.listdir(path) if names is None else names
@@ -184,7 +187,8 @@ def _files_of(job: Job) -> set[str]:
 
 
 def _sizes_agree(path: Path, settled: FolderScan) -> bool:
-    """Looks at a random few of the shelves. Whatever opens the dataset looks at them all."""
+    """Returns whether a few random shelves still have their sizes. Opening the dataset checks
+    all."""
     jobs = _few(settled.jobs)
     entries = _few([entry for job in jobs for entry in job.shelves or ()])
     return all(os.stat(f"{path}/{entry.name}").st_size == entry.size for entry in entries)

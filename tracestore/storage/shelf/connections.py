@@ -1,4 +1,5 @@
-"""A bounded LRU of open shelves, safe under threads, fork and spawn."""
+"""Keeps the most recently used shelves open, in a way that is safe under threads, fork and
+spawn."""
 
 from __future__ import annotations
 
@@ -44,6 +45,8 @@ class ShelfFile:
 
 
 class Connections:
+    """Runs queries on shelves, and keeps up to `capacity` of their files open."""
+
     def __init__(self, capacity: int = DEFAULT_OPEN) -> None:
         self.capacity = capacity
         self._open: Open = OrderedDict()
@@ -80,7 +83,7 @@ class Connections:
         _close_all(self._open)
 
     def renew(self, source: ShelfFile) -> bool:
-        """After damage: True if the shelf is a copy that can be replaced, and is worth a reread."""
+        """Discards a damaged download of a shelf, and returns whether it is worth reading again."""
         if not source.folder.renew(source.entry):
             return False
         self._forget(source)
@@ -107,7 +110,8 @@ class Connections:
         source.vetted = False
 
     def _make_room(self, source: ShelfFile) -> None:
-        """An open shelf can't be evicted from the cache, so only a share of that is kept open."""
+        """Closes remote shelves if the open ones would take too much of the download cache, which
+        can't evict a file that is open."""
         if not (load := source.folder.cache_share(source.entry)):
             return
         with _lock:
@@ -118,13 +122,18 @@ class Connections:
 
 
 def no_fork() -> AbstractContextManager[Any]:
-    """Holds off a fork by another thread, and every query, so it must be brief. Every call of
-    SQLite needs it: a child that inherits one of SQLite's mutexes locked waits for ever."""
+    """Returns a lock that holds off every query, and any fork by another thread, so hold it
+    briefly.
+
+    Every call of SQLite needs it: a child that inherits one of SQLite's mutexes locked waits for
+    ever.
+    """
     return _lock
 
 
 @contextmanager
 def _lease(source: ShelfFile) -> Iterator[Path]:
+    """Yields the local path of a shelf, which stays in the download cache meanwhile."""
     try:
         with source.folder.lease(source.entry) as path:
             if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would wait for ever.
@@ -135,6 +144,7 @@ def _lease(source: ShelfFile) -> Iterator[Path]:
 
 
 def _connect(source: ShelfFile) -> tuple[sqlite3.Cursor, ExitStack]:
+    """Opens a shelf, and returns a cursor and the stack that closes it."""
     with ExitStack() as stack:
         path = stack.enter_context(_lease(source))
         with _lock:
@@ -159,7 +169,8 @@ def _open_read_only(path: Path) -> sqlite3.Connection:
 
 
 def _vet(cursor: sqlite3.Cursor, location: str) -> None:
-    """A view or a generated column in place of the table could run for ever."""
+    """Raises unless a file has the version and the one table of a shelf. A view or a generated
+    column in place of the table could run for ever."""
     cursor.execute("PRAGMA trusted_schema = OFF")
     if cursor.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise CorruptDatasetError(f"{location} isn't a tracestore shelf")

@@ -28,6 +28,7 @@ class Database:
         self._connection, self._path = connection, path
 
     def put(self, records: Sequence[tuple[str, bytes]]) -> None:
+        """Inserts records, each a key and its bytes."""
         with _in_sqlite(self._path):
             self._connection.executemany("INSERT INTO unnamed VALUES (?, ?)", records)
 
@@ -38,6 +39,7 @@ class Database:
 
 @contextmanager
 def new_database(path: Path) -> Iterator[Database]:
+    """Creates the file of a shelf, and commits it if the context ends without an error."""
     path.touch(exist_ok=False)  # So that a bad folder gives the system's own error.
     with _in_sqlite(path):
         uri = f"{path.absolute().as_uri()}?nolock=1"
@@ -55,6 +57,8 @@ def new_database(path: Path) -> Iterator[Database]:
 
 @contextmanager
 def _in_sqlite(path: Path) -> Iterator[None]:
+    """Holds off forks during a call of SQLite, and turns its errors into OSErrors with the true
+    cause."""
     try:
         with no_fork():
             yield

@@ -23,7 +23,8 @@ _ABOUT_THE_MACHINE = (
 
 
 def is_damage(error: Exception) -> bool:
-    """Says whether an error from reading an SQLite file blames the file's bytes."""
+    """Returns whether an error from reading an SQLite file means that the file's bytes are
+    wrong."""
     if isinstance(error, sqlite3.OperationalError):
         return not str(error).startswith(_ABOUT_THE_MACHINE)
     # A plain DatabaseError is SQLITE_CORRUPT or SQLITE_NOTADB. Its subclasses are limits or misuse.

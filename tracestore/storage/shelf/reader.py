@@ -40,6 +40,8 @@ INDEX_ARRAYS = 4
 
 @dataclass(frozen=True)
 class ShelfHeader:
+    """A shelf's number of traces, the checksum of its header, and the checksums of its records."""
+
     count: int
     checksum: str
     records: dict[str, Any]
@@ -55,8 +57,13 @@ class Index(NamedTuple):
     sizes: Any
 
 
+def _has_checksum(record: object, checksum: int) -> bool:
+    return type(record) is bytes and xxh3_64_intdigest(record) == checksum
+
+
 def _renewing(read: Callable[..., T]) -> Callable[..., T]:
-    """Reads once more if the damage is in a cached copy, which can be fetched again."""
+    """Decorates a read so that it is tried once more after damage in a downloaded copy, which can
+    be fetched again."""
 
     @wraps(read)
     def attempt(shelf: Shelf, *arguments: Any) -> T:
@@ -71,7 +78,8 @@ def _renewing(read: Callable[..., T]) -> Callable[..., T]:
 
 
 class Shelf:
-    """Keeps the little that it has learned of its file, which may be closed and opened again.
+    """Reads and checks the records of one shelf. It caches the header and the index, so the file
+    may be closed and opened again.
 
     Args:
         site_table: Where site ids should point; by default into the shelf's own dictionary.
@@ -91,7 +99,7 @@ class Shelf:
 
     @classmethod
     def unlisted(cls, folder: Folder, job: str, part: int, size: int) -> Shelf:
-        """A shelf that no completion record vouches for, taken at its own word."""
+        """Opens a shelf that no completion record lists yet, and trusts its own header."""
         shelf = cls(folder, ShelfEntry(job, part, 0, size, ""), Connections(1))
         entry = replace(shelf.entry, count=shelf.header.count, checksum=shelf.header.checksum)
         shelf.entry = shelf._file.entry = entry
@@ -104,7 +112,7 @@ class Shelf:
         self._connections.close()
 
     def release(self) -> None:
-        """Forgets what takes bytes for each trace, which would add up over a stream's epoch."""
+        """Frees the index and the order, which would add up over a stream's epoch."""
         for name in ("order", "indices", "index"):
             vars(self).pop(name, None)
 
@@ -152,7 +160,8 @@ class Shelf:
 
     @cached_property
     def order(self) -> np.ndarray | None:
-        """The row on disk of each trace in order of writing; None if the two orders are one."""
+        """The row on disk of each trace in the order of writing, or None if the two orders are
+        equal."""
         if "order" not in self.header.records:
             return None
         order = self._array("order", np.dtype(np.uint32), self.header.count)
@@ -185,17 +194,19 @@ class Shelf:
             raise self._damaged("it has an address that its job's record lacks") from None
 
     def site_texts(self) -> list[bytes]:
+        """Returns the shelf's address dictionary, with one line of text for each site."""
         data = self._record("sites")
         if not data.isascii():
             raise self._damaged("its address dictionary is malformed")
         return split_lines(data)
 
     def fences(self) -> np.ndarray:
-        """The first and the last sort key of each block."""
+        """Returns the first and the last sort key of each block, [blocks, 2]."""
         return self._array("fences", columns.KEY, 2 * len(self.index.ends)).reshape(-1, 2)
 
     def provenance(self) -> tuple[Plan, tuple[Failure, ...], Totals | None]:
-        """The job's plan, the failed runs that were skipped to make this shelf, and its totals."""
+        """Returns the job's plan, the failed runs that were skipped to make this shelf, and its
+        totals."""
         match checksummed_json.unseal(self._record("job"), f"the job record of {self.location}"):
             case {"plan": raw, "failures": list(failures)} as record:
                 plan = Plan.from_json(raw, self.location)
@@ -205,29 +216,28 @@ class Shelf:
         raise self._damaged("its job record is malformed")
 
     def block(self, number: int, keys_only: bool = False, /) -> Block:
+        """Reads a block. With `keys_only`, only its STRUCTURE and IDENTITY columns are read."""
         keys, data = self.records(number, keys_only)
         ends = self.index.ends
         return Block(keys, data, ends[number] - (ends[number - 1] if number else 0), self)
 
     @_renewing
     def records(self, number: int, keys_only: bool = False, /) -> tuple[bytes, bytes | None]:
-        """A block's keys and data as they are stored, checked against their checksums."""
+        """Returns a block's keys and data as they are stored, after checking their checksums."""
         _, key_checksums, data_checksums, _ = self.index
         query = self._connections.query
         if keys_only:
             [keys], data = query(self._file, _ONE, (f"keys/{number}",)), None
         else:
-            keys, data = query(self._file, _TWO, (f"keys/{number}", f"data/{number}")) or (
-                None,
-                None,
-            )
-        if (type(keys) is not bytes or xxh3_64_intdigest(keys) != key_checksums[number]) or not (
-            keys_only or (type(data) is bytes and xxh3_64_intdigest(data) == data_checksums[number])
-        ):
+            found = query(self._file, _TWO, (f"keys/{number}", f"data/{number}"))
+            keys, data = found or (None, None)
+        is_sound = keys_only or _has_checksum(data, data_checksums[number])
+        if not (is_sound and _has_checksum(keys, key_checksums[number])):
             raise self._damaged(f"block {number} fails its checksum")
         return keys, data
 
     def rows(self, number: int, keys_only: bool = False) -> Rows:
+        """Reads a block, and returns all of its rows."""
         start, stop = self.span(number)
         return Rows.of(self.block(number, keys_only), stop - start, self.site_table)
 
@@ -239,16 +249,17 @@ class Shelf:
         return self.rows(number, keys_only).cut(row, row + 1)
 
     def span(self, number: int) -> tuple[int, int]:
-        """The rows on disk that a block holds."""
+        """Returns the rows on disk at which a block starts and stops."""
         ends = self.index.ends
         return ends[number - 1] if number else 0, ends[number]
 
     def scan(self, keys_only: bool = False) -> Iterator[Rows]:
-        """Every block, in the order on disk."""
+        """Yields the rows of every block, in the order on disk."""
         return (self.rows(number, keys_only) for number in range(len(self.index.ends)))
 
     @_renewing
     def _frame(self, key: str) -> bytes:
+        """Returns a record that is still compressed, after checking it against the header."""
         expected = self.header.records.get(key)
         [data] = self._connections.query(self._file, _ONE, (key,))
         if not isinstance(data, bytes) or xxh3_64_hexdigest(data) != expected:
@@ -256,7 +267,8 @@ class Shelf:
         return data
 
     def _record(self, key: str, most: int | None = None) -> bytes:
-        """A record of at most so many bytes, or else one of text."""
+        """Returns a decompressed record of at most `most` bytes. By default the limit for text
+        applies."""
         data = self._frame(key)
         try:
             limit = text_limit(data) if most is None else min(most, limits.RECORD_BYTES)

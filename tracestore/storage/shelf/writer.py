@@ -68,6 +68,8 @@ class _Contents:
         self._tail: Rows | None = None
 
     def add(self, rows: Rows) -> Iterator[Records]:
+        """Sorts a chunk, and yields the records of its blocks. The last block is held back, since
+        the next chunk may fill it up."""
         limits.check("the traces in a shelf", self._count + rows.count, limits.SHELF_TRACES)
         if len(rows.pieces) > 1:
             rows = rows.compacted()
@@ -92,11 +94,14 @@ class _Contents:
         yield from self._blocks(rows, keep_last=True)
 
     def flush(self) -> Iterator[Records]:
+        """Yields the records of the block that was held back, if any."""
         tail, self._tail = self._tail, None
         if tail is not None:
             yield from self._blocks(tail, keep_last=False)
 
     def _blocks(self, rows: Rows, keep_last: bool) -> Iterator[Records]:
+        """Cuts sorted rows into blocks and yields their records. `keep_last` holds the last one
+        back."""
         cuts, sizes = _cut_into_blocks(rows)
         if keep_last:
             cuts.pop()
@@ -128,6 +133,7 @@ class _Contents:
     def finish(
         self, plan: Plan, part: int, failures: Sequence[Failure]
     ) -> Iterator[tuple[str, bytes]]:
+        """Yields the closing records, of which the header is the last."""
         yield from self._key_records
         job = {
             "plan": plan.to_json(),
@@ -193,8 +199,11 @@ class _Totals:
 
 
 def _sort_order(rows: Rows) -> np.ndarray | None:
-    """None if the rows are in order. Most often they are numbered upwards and have few structures,
-    which spares comparing their whole keys."""
+    """Returns the order that sorts some rows by their keys, or None if they are sorted already.
+
+    Most often the rows are numbered upwards and have few structures, which spares comparing their
+    whole keys.
+    """
     ids = rows.array(columns.IDENTITY, columns.IDENTITY_FIELDS, rows.count)
     origins, numbers = ids["origin"].view(np.uint64), ids["row"].astype(np.uint64)
     if (origins == origins[0]).all() and (numbers[1:] > numbers[:-1]).all():
@@ -211,7 +220,7 @@ def _sort_order(rows: Rows) -> np.ndarray | None:
 
 
 def _cut_into_blocks(rows: Rows) -> tuple[list[int], list[int]]:
-    """Where blocks start and end, and how many bytes each has."""
+    """Returns the edges of the blocks that some rows make, and the size in bytes of each block."""
     strides, count = [stride_of(rows, column) for column in range(rows.width)], rows.count
     if None in strides:
         edges, cuts = columns.boundaries(rows.row_bytes()), [0]
@@ -225,7 +234,8 @@ def _cut_into_blocks(rows: Rows) -> tuple[list[int], list[int]]:
 
 
 def _block_end(edges: Sequence[int], start: int) -> int:
-    """`edges` are where the bytes of each row start and end."""
+    """Returns the row at which a block from `start` ends. `edges` are the rows' offsets in
+    bytes."""
     fewest = bisect_right(edges, edges[start] + _FEWEST_BYTES, start) - 1
     if fewest >= start + _TRACES:
         return fewest
@@ -234,7 +244,7 @@ def _block_end(edges: Sequence[int], start: int) -> int:
 
 
 def _copied(rows: Rows) -> Rows:
-    """A single piece that keeps no chunk alive."""
+    """Returns a copy of some rows as a single piece, which keeps no chunk in memory."""
     table = Table()
     for column in range(rows.width):
         data = memoryview(bytes(rows.data(column)))

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tracestore.loading.reading.plan import Extent, Fill, Plan
+from tracestore.loading.reading.plan import Extent, Fill, ReadingPlan
 from tracestore.loading.sampling.order import Options
 from tracestore.loading.sampling.passes import Position
 from tracestore.loading.sampling.shuffle import BlockLine, ShufflePlan
@@ -16,7 +16,8 @@ from tracestore.storage.block_cache import BUFFER_SHARE
 
 
 def block_line(source: StoredTraces) -> BlockLine:
-    """Reads every shelf's index, but no block."""
+    """Returns the blocks of some traces in structure order. It reads every shelf's index, but no
+    block."""
     store, tolerant = source.store, source.policy.tolerant
     outlines = [store.outline(number, tolerant) for number in range(len(store.shelves))]
     edges = [each.edges[:-1] + base for each, base in zip(outlines, store.starts)]
@@ -33,7 +34,7 @@ def block_line(source: StoredTraces) -> BlockLine:
 
 
 def lost_shelves(source: StoredTraces) -> list[int]:
-    """The shelves that no longer tell where their blocks lie, on which the order depends."""
+    """Returns the shelves whose index is damaged. The order depends on the indexes."""
     if not source.policy.tolerant:
         return []
     store = source.store
@@ -41,7 +42,8 @@ def lost_shelves(source: StoredTraces) -> list[int]:
 
 
 class ShuffledEpoch:
-    """The rest of an epoch from a position on. After each resize, what is left is dealt afresh."""
+    """The rest of an epoch from a position on. After each change of the world size, the traces that
+    are left are dealt afresh."""
 
     def __init__(
         self, source: StoredTraces, line: BlockLine, options: Options, seed: int, position: Position
@@ -54,7 +56,9 @@ class ShuffledEpoch:
                 line = line.keeping(np.flatnonzero(self._left_after(size, steps)))
         self.steps = self._plan.steps
 
-    def plan(self) -> Plan:
+    def plan(self) -> ReadingPlan:
+        """Yields the remaining fills, each with the numbers of its batches that are still to
+        come."""
         edges = self._plan.edges.tolist()
         for number in range(bisect_right(edges, self._first) - 1, len(edges) - 1):
             skipped = max(self._first - edges[number], 0)
@@ -73,7 +77,7 @@ class ShuffledEpoch:
         return Extent(source.store, self._plan.positions(members), source.policy.tolerant)
 
     def _left_after(self, world_size: int, steps: int) -> np.ndarray:
-        """A mask of the traces that no rank has had after some steps."""
+        """Returns a mask of the traces that no rank has had after some steps."""
         plan, left = self._plan, np.ones(self._plan.count, bool)
         for fill in np.flatnonzero(plan.edges[:-1] < steps).tolist():
             for rank, members in enumerate(plan.members(fill, range(world_size))):
