@@ -137,6 +137,14 @@ def test_a_loop_without_a_step_gets_an_error_at_its_batch(path, make, reads, clo
     assert got and got == expected[: len(got)]
 
 
+def test_tensors_made_ahead_in_inference_mode_can_be_trained_on(path, clock):
+    batches = iter(ts.make_loader(opened(path), 2))
+    for _ in range(300):
+        with torch.inference_mode():
+            batch = next(batches)
+        assert not batch["t"].is_inference()
+
+
 def test_kept_traces_decode_only_the_columns_in_use_and_need_no_disk(tmp_path, monkeypatch):
     with ts.TraceWriter(tmp_path) as writer:
         for length in range(1, 30):

@@ -236,7 +236,8 @@ def make_ahead(batches: Sequence[Batch], keys: Sequence[str], asked: set[str]) -
     edges = [0, *accumulate(map(len, batches))]
     for key in keys:
         # If the key doesn't stack for all these batches, each makes it or raises when it is asked.
-        with suppress(Exception):
+        # The loop may take one batch in inference mode, and train on the next.
+        with suppress(Exception), torch.inference_mode(False):
             values = whole.stack(key, 0, edges[-1])
             if len(decoders) == 1:
                 decoders[0].ready[key] = values

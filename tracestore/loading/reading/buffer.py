@@ -140,7 +140,7 @@ class Buffer:
 
     def _absent(self, pool: Pool) -> list[int]:
         """Returns the blocks that a pool doesn't hold."""
-        return np.flatnonzero(pool.find(self._extent.starts) < 0).tolist()
+        return [] if pool.is_full else np.flatnonzero(pool.find(self._extent.starts) < 0).tolist()
 
     def _keeps_columns(self) -> bool:
         """Returns whether the store is better kept in a `ColumnPool` than in a `BlockPool`.

@@ -54,6 +54,11 @@ class Pool(ABC):
     def __contains__(self, position: int) -> bool:
         return position in self._first_rows
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the pool holds all the rows that it was made for."""
+        return self._count == self._capacity
+
     def find(self, positions: np.ndarray) -> np.ndarray:
         """Returns the first row of the block at each position, or -1 if that block isn't here."""
         found = map(self._first_rows.get, positions.tolist(), repeat(-1))
