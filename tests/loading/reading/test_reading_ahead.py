@@ -391,3 +391,16 @@ def test_rare_traces_with_many_or_huge_observations_take_little_memory(tmp_path,
             writer.add_arrays({"t": t, "u": t}, {"y": t})
         loader = ts.make_loader(ts.OfflineDataset(tmp_path / name), 1000)
         assert peak_bytes(loader, ["t"], None, monkeypatch) < 20 << 20
+
+
+def test_tensors_that_the_loop_stops_asking_for_are_freed(tmp_path, clock):
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": np.zeros(100, "f4")}, {"x": np.zeros((100, 100_000), "f4")})
+    batches = iter(ts.make_loader(ts.OfflineDataset(tmp_path), 2))
+    tracemalloc.start()
+    try:
+        assert next(batches)["x"].shape == (2, 100_000)
+        assert sum(map(len, batches)) == 98
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
