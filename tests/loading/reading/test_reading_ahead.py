@@ -22,6 +22,7 @@ from tracestore.storage.columnar.growing import GrowingColumn
 from tracestore.storage.shelf.reader import Shelf
 
 COUNT, SIZE = 6000, 50
+READER, MAIN = "tracestore reader", "MainThread"
 ORDERS = {
     "shuffled": lambda dataset: ts.make_loader(dataset, SIZE),
     "mix": lambda dataset: ts.make_loader(dataset, SIZE, mix=2),
@@ -68,7 +69,7 @@ def checked(batch):
 
 
 def readers():
-    return [thread for thread in threading.enumerate() if thread.name == "tracestore reader"]
+    return [thread for thread in threading.enumerate() if thread.name == READER]
 
 
 @pytest.fixture
@@ -114,17 +115,17 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
 
 @every_order
 def test_the_thread_works_only_while_the_loop_has_a_step(path, make, reads, clock):
-    main, loader = threading.current_thread(), make(opened(path))
-    reads.clear()
-    expected = [checked(batch) for batch in loader if not readers()]
-    assert len(expected) == COUNT // SIZE and {thread for _, thread in reads} == {main}
+    """The thread always reads the first buffer, since the loop's pace isn't known yet."""
     loader, got = make(opened(path)), []
     reads.clear()
-    for step, batch in enumerate(loader):
+    expected = list(map(checked, loader))
+    assert [thread.name for thread, _ in groupby(each for _, each in reads)] == [READER, MAIN]
+    loader = make(opened(path))
+    reads.clear()
+    for batch in loader:
         got.append(checked(batch))
-        clock.now += 70 * SHORTEST_STEP_SECONDS * (step == 0)
-    assert got == expected and not readers()
-    assert [thread is main for thread, _ in groupby(thread for _, thread in reads)] == [1, 0, 1]
+        clock.now += 100 * SHORTEST_STEP_SECONDS
+    assert got == expected and {thread.name for _, thread in reads} == {READER}
 
 
 @every_order

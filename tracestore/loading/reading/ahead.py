@@ -1,8 +1,8 @@
 """Makes batches in a thread, a little ahead of the loop that takes them.
 
 A thread helps only while the loop is busy with a step. If the loop does next to nothing with its
-batches, the two threads just take turns at the GIL, and are slower than one. So such a loop makes
-its batches itself.
+batches, the two threads just take turns at the GIL, and are slower than one. So once a loop
+turns out to be of that kind, it makes its batches itself.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Chunk = TypeVar("Chunk", bound=Sized)
 #: The thread works while the loop spends at least so long on a batch, on average.
 SHORTEST_STEP_SECONDS = 0.0005
 #: The average starts with so many batches that took no time, since every loop is slow at first.
-_WARM_UP_BATCHES = 16
+_WARM_UP_BATCHES = 8
 #: A loop that is left waits for the thread's current read, but for no longer than this.
 _PATIENCE_SECONDS = 5
 _THREAD_NAME = "tracestore reader"
@@ -43,12 +43,13 @@ def ahead(
     """
     queue = _ReadyQueue(chunks, lock, room)
     stop = weakref.finalize(queue, queue.stop)  # It runs once: below, or else at exit.
-    batches, seconds = _WARM_UP_BATCHES, 0.0
+    batches, seconds, use_thread = _WARM_UP_BATCHES, 0.0, True
     try:
-        while (chunk := queue.take(seconds > SHORTEST_STEP_SECONDS * batches)) is not None:
+        while (chunk := queue.take(use_thread)) is not None:
             start = perf_counter()
             yield chunk
             batches, seconds = batches + len(chunk), seconds + perf_counter() - start
+            use_thread = seconds > SHORTEST_STEP_SECONDS * batches
             del chunk
     finally:
         stop()

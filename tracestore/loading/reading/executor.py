@@ -125,7 +125,7 @@ class Executor:
             yield None
         while wanted:
             places = fill.places_of(wanted.start)
-            size = buffer.bytes_held_by(places) + _BATCH_BYTES
+            size = buffer.bytes_held_by(places) + _BATCH_BYTES + _TENSOR_BYTES * len(self._keys)
             # Without a pool, reading may fail, and the earlier batches must come first.
             at_once = self._batches_at_once(size) if buffer.holds_rows else 1
             numbers, wanted = wanted[:at_once], wanted[at_once:]
@@ -143,7 +143,7 @@ class Executor:
             keys = self._keys
             if keys not in self._known_large_bytes:
                 self._known_large_bytes = {keys: self._large_bytes(keys)}
-            each = max(size, self._known_large_bytes[keys] * rows) + _TENSOR_BYTES * len(keys)
+            each = max(size, self._known_large_bytes[keys] * rows + _BATCH_BYTES)
             at_once = self._batches_at_once(each)
             chunk, batches = batches[:at_once], batches[at_once:]
             if sound := [batch for batch in chunk if isinstance(batch, Batch)]:
