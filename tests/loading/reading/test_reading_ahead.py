@@ -4,7 +4,8 @@ import errno
 import threading
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import groupby, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,10 +15,14 @@ import tracestore as ts
 from tests.storage.harm import copy, flip_record, in_child
 from tests.support import python, shelves
 from tracestore.loading.reading import ahead
+from tracestore.loading.reading.ahead import SHORTEST_STEP_SECONDS
+from tracestore.storage.columnar import columns
+from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.growing import GrowingColumn
 from tracestore.storage.shelf.reader import Shelf
 
 COUNT, SIZE = 6000, 50
+READER, MAIN = "tracestore reader", "MainThread"
 ORDERS = {
     "shuffled": lambda dataset: ts.make_loader(dataset, SIZE),
     "mix": lambda dataset: ts.make_loader(dataset, SIZE, mix=2),
@@ -36,6 +41,21 @@ def path(request, tmp_path_factory):
     return path
 
 
+@pytest.fixture(autouse=True)
+def thread_for_any_loop(monkeypatch):
+    """These loops have no step, so they would otherwise make their batches themselves."""
+    monkeypatch.setattr(ahead, "SHORTEST_STEP_SECONDS", -1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that stands still until a test moves it, with the usual rule for using a thread."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(ahead, "SHORTEST_STEP_SECONDS", SHORTEST_STEP_SECONDS)
+    monkeypatch.setattr(ahead, "perf_counter", lambda: clock.now)
+    return clock
+
+
 def opened(path, fits=False, **options):
     """Unless it is to fit in memory, the dataset takes about six buffers."""
     size = COUNT * (ts.OfflineDataset(path)[0]["x"].nbytes + 80)
@@ -49,7 +69,7 @@ def checked(batch):
 
 
 def readers():
-    return [thread for thread in threading.enumerate() if thread.name == "tracestore reader"]
+    return [thread for thread in threading.enumerate() if thread.name == READER]
 
 
 @pytest.fixture
@@ -91,6 +111,63 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
     with pytest.raises(ZeroDivisionError):
         sum(len(batch) / 0 for batch in loader)
     assert not readers()
+
+
+@every_order
+def test_the_thread_works_only_while_the_loop_has_a_step(path, make, reads, clock):
+    """The thread always reads the first buffer, since the loop's pace isn't known yet."""
+    loader, got = make(opened(path)), []
+    reads.clear()
+    expected = list(map(checked, loader))
+    assert [thread.name for thread, _ in groupby(each for _, each in reads)] == [READER, MAIN]
+    loader = make(opened(path))
+    reads.clear()
+    for batch in loader:
+        got.append(checked(batch))
+        clock.now += 100 * SHORTEST_STEP_SECONDS
+    assert got == expected and {thread.name for _, thread in reads} == {READER}
+
+
+@every_order
+def test_a_loop_without_a_step_gets_an_error_at_its_batch(path, make, reads, clock, monkeypatch):
+    expected = list(map(checked, make(opened(path))))
+    fail_at(monkeypatch, list(dict(reads))[-1])
+    got = []
+    with pytest.raises(OSError, match="the disk failed"):
+        got.extend(map(checked, make(opened(path))))
+    assert got and got == expected[: len(got)]
+
+
+def test_tensors_made_ahead_in_inference_mode_can_be_trained_on(path, clock):
+    batches = iter(ts.make_loader(opened(path), 2))
+    for _ in range(300):
+        with torch.inference_mode():
+            batch = next(batches)
+        assert not batch["t"].is_inference()
+
+
+def test_kept_traces_decode_only_the_columns_in_use_and_need_no_disk(tmp_path, monkeypatch):
+    with ts.TraceWriter(tmp_path) as writer:
+        for length in range(1, 30):
+            latents = {f"z{n}": np.full(7, length, "f4") for n in range(length)}
+            writer.add_arrays(latents, {"x": np.zeros((7, 200), "f4")})
+    loader, decoded, decode = ts.make_loader(ts.OfflineDataset(tmp_path), 16), set(), Block.decode
+
+    def noted(block, column):
+        decoded.add(column)
+        return decode(block, column)
+
+    def epoch():
+        latents = [sub.latents() for batch in loader for sub in batch.sub_batches]
+        assert all((each == each.shape[1]).all() for each in latents)
+        return [each.shape for each in latents]
+
+    monkeypatch.setattr(Block, "decode", noted)
+    first = epoch()
+    assert decoded == {columns.STRUCTURE, columns.LATENTS}
+    monkeypatch.delattr(Shelf, "records")
+    loader.set_epoch(0)
+    assert epoch() == first
 
 
 @every_order
@@ -315,3 +392,16 @@ def test_rare_traces_with_many_or_huge_observations_take_little_memory(tmp_path,
             writer.add_arrays({"t": t, "u": t}, {"y": t})
         loader = ts.make_loader(ts.OfflineDataset(tmp_path / name), 1000)
         assert peak_bytes(loader, ["t"], None, monkeypatch) < 20 << 20
+
+
+def test_tensors_that_the_loop_stops_asking_for_are_freed(tmp_path, clock):
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": np.zeros(100, "f4")}, {"x": np.zeros((100, 100_000), "f4")})
+    batches = iter(ts.make_loader(ts.OfflineDataset(tmp_path), 2))
+    tracemalloc.start()
+    try:
+        assert next(batches)["x"].shape == (2, 100_000)
+        assert sum(map(len, batches)) == 98
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()

@@ -16,7 +16,7 @@ from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch, make_ahead
 from tracestore.loading.reading.ahead import ahead
 from tracestore.loading.reading.buffer import Buffer
-from tracestore.loading.reading.plan import Fill, Plan
+from tracestore.loading.reading.plan import Fill, ReadingPlan
 from tracestore.storage.block_cache import BUFFER_SHARE, READY_SHARE
 from tracestore.storage.columnar.rows import Rows
 from tracestore.storage.store import Store
@@ -50,12 +50,14 @@ class Executor:
         #: The keys that the loop has asked for within the current chunk, and within an earlier one.
         self._asked: set[str] = set()
         self._keys: tuple[str, ...] = ()
+        self._known_large_bytes: dict[tuple[str, ...], int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (self._store,)
 
-    def batches(self, plan: Plan) -> Generator[Batch, None, None]:
-        """Yields a plan's batches, which a thread reads and decodes ahead."""
+    def batches(self, plan: ReadingPlan) -> Generator[Batch, None, None]:
+        """Yields a plan's batches. While the loop is busy, a thread reads and decodes them
+        ahead."""
         store = self._store
         room = int(READY_SHARE * store.cache.limit)
         with closing(ahead(self._overlapped(plan), store.lock, room)) as chunks:
@@ -65,7 +67,7 @@ class Executor:
         """Returns one batch of a fill, without a thread."""
         return next(self._without_thread(fill, range(number, number + 1)))
 
-    def buffers(self, plan: Plan) -> Buffers:
+    def buffers(self, plan: ReadingPlan) -> Buffers:
         """Yields each buffer before it is read, with its batches, so that workers can read it."""
         buffers = (
             (self._buffer(fill), self._without_thread(fill, wanted))
@@ -89,6 +91,7 @@ class Executor:
             del item
 
     def _unpacked(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
+        """Yields the batches of each chunk, and notes which keys the loop has asked them for."""
         for chunk in chunks:
             for each in chunk:
                 yield each if isinstance(each, Batch) else each()
@@ -96,7 +99,7 @@ class Executor:
                 self._keys = tuple(self._asked)
                 self._asked.clear()
 
-    def _overlapped(self, plan: Plan) -> Iterator[tuple[Chunk, int] | None]:
+    def _overlapped(self, plan: ReadingPlan) -> Iterator[tuple[Chunk, int] | None]:
         """Yields the chunks of a plan, and between them reads the next buffer bit by bit."""
         upcoming = _Upcoming(plan, self._buffer)
         while (planned := upcoming.take()) is not None:
@@ -116,24 +119,46 @@ class Executor:
         the buffer, it yields None."""
         if not wanted:
             return
-        buffer, limit = self._buffer(fill), self._store.cache.limit
+        buffer = self._buffer(fill)
         while buffer.unread:
             buffer.read(_BLOCKS_AT_ONCE)
             yield None
         while wanted:
-            keys, places = self._keys, fill.places_of(wanted.start)
-            size = max(buffer.bytes_held_by(places), self._large_bytes(keys) * len(places))
-            size += _BATCH_BYTES + _TENSOR_BYTES * len(keys)
-            at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // size, 1)
-            if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.
-                at_once = 1
+            places = fill.places_of(wanted.start)
+            size = buffer.bytes_held_by(places) + _BATCH_BYTES + _TENSOR_BYTES * len(self._keys)
+            # Without a pool, reading may fail, and the earlier batches must come first.
+            at_once = self._batches_at_once(size) if buffer.holds_rows else 1
             numbers, wanted = wanted[:at_once], wanted[at_once:]
-            chunk = self._chunk(fill, buffer, numbers, keys if size <= BUFFER_SHARE * limit else ())
-            yield chunk, size * len(numbers)
+            # No name here refers to the batches, so each is freed once the loop is done with it.
+            yield from self._with_tensors(self._batches(fill, buffer, numbers), size, len(places))
+
+    def _with_tensors(self, batches: Chunk, size: int, rows: int) -> Iterator[tuple[Chunk, int]]:
+        """Yields some batches in chunks, with the tensors that the loop is expected to ask for.
+
+        Args:
+            size, rows: The bytes and the traces in one batch. Its tensors may take far more bytes,
+                and the chunks are then shorter.
+        """
+        while batches:
+            keys = self._keys
+            if keys not in self._known_large_bytes:
+                self._known_large_bytes = {keys: self._large_bytes(keys)}
+            each = max(size, self._known_large_bytes[keys] * rows + _BATCH_BYTES)
+            at_once = self._batches_at_once(each)
+            chunk, batches = batches[:at_once], batches[at_once:]
+            if sound := [batch for batch in chunk if isinstance(batch, Batch)]:
+                fits = each <= BUFFER_SHARE * self._store.cache.limit
+                make_ahead(sound, keys if fits else (), self._asked)
+            yield chunk, each * len(chunk)
+
+    def _batches_at_once(self, size: int) -> int:
+        """Returns how many batches of `size` bytes make a chunk."""
+        return max(min(CHUNK_BYTES, int(READY_SHARE * self._store.cache.limit)) // size, 1)
 
     def _large_bytes(self, keys: tuple[str, ...]) -> int:
-        """Returns the most that a trace's large observations at some keys take as tensors, or its
-        largest one if that is more. They are stored without their zeros."""
+        """Returns the most bytes that one trace's large observations at some keys take as tensors,
+        or the size of the largest observation if that is more. The stored size doesn't tell, since
+        zeros aren't stored."""
         site_table = self._store.site_table
         sizes = site_table.large_sizes
         if not (widest := int(sizes.max(initial=0))):
@@ -141,40 +166,35 @@ class Executor:
         sites = (site_table.by_address.get(key) or site_table.by_name.get(key, []) for key in keys)
         return max(sum(int(sizes[own].max(initial=0)) for own in sites), widest)
 
-    def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
-        first, last = fill.edges[numbers.start], fill.edges[numbers.stop]
-        places = fill.places[first:last]
-        edges = [edge - first for edge in fill.edges[numbers.start : numbers.stop + 1]]
+    def _batches(self, fill: Fill, buffer: Buffer, numbers: range) -> Chunk:
+        """Returns the batches of a fill that have these numbers, without any tensors."""
+        edges = fill.edges[numbers.start : numbers.stop + 1]
         try:
-            indices, parts = fill.indices.take(places), buffer.rows(places, edges, self._columns)
-            batches = [
-                batch_at(self._store, rows, indices[start:stop])
-                for rows, (start, stop) in zip(parts, pairwise(edges))
+            return [
+                batch_at(self._store, rows, fill.indices[start:stop].copy())
+                for rows, (start, stop) in zip(buffer.rows(edges, self._columns), pairwise(edges))
             ]
         except CorruptDatasetError:
             if len(numbers) == 1:
                 return [partial(fill.reread, fill.indices_of(numbers.start))]
-            singly = (self._chunk(fill, buffer, range(each, each + 1), keys) for each in numbers)
-            return [batch for [batch] in singly]
-        make_ahead(batches, keys, self._asked)
-        return [*batches]
+        return [self._batches(fill, buffer, range(each, each + 1))[0] for each in numbers]
 
     def _buffer(self, fill: Fill) -> Buffer:
         if (buffer := self._buffers.get(fill)) is None:
-            buffer = self._buffers[fill] = Buffer(self._store, fill.extent, fill.is_sparse)
+            buffer = self._buffers[fill] = Buffer(self._store, fill)
         return buffer
 
 
 class _Upcoming:
     """The next fill of a plan. An error in planning or reading it waits until its turn has come."""
 
-    def __init__(self, plan: Plan, buffer_of: Callable[[Fill], Buffer]) -> None:
+    def __init__(self, plan: ReadingPlan, buffer_of: Callable[[Fill], Buffer]) -> None:
         self._plan, self._buffer_of = plan, buffer_of
         self._planned: tuple[Fill, range] | None = None
         self._errors: list[Exception] = []
 
     def read(self, share: float) -> Iterator[None]:
-        """Reads until this share of the blocks are in memory, with a pause after every few."""
+        """Reads until a share of the fill's blocks are in memory, and yields after every few."""
         if self._errors:
             return
         try:

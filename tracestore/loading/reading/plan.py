@@ -13,7 +13,7 @@ import numpy as np
 
 from tracestore.loading.batch.batch import Batch
 from tracestore.storage.columnar import columns
-from tracestore.storage.columnar.columns import boundaries
+from tracestore.storage.columnar.columns import boundaries, expand_ranges
 from tracestore.storage.outline import STRUCTURE_KEY
 from tracestore.storage.store import Store, ignoring_damage
 
@@ -41,6 +41,7 @@ class Extent:
 
     @property
     def shelves(self) -> set[int]:
+        """The numbers of the shelves that hold the rows."""
         return set(self.blocks[:, 0].tolist())
 
     def _in_shelf(self, shelf: int, positions: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -63,30 +64,46 @@ class Extent:
 
     def structures(self) -> np.ndarray:
         """Returns a number for each place that ascends with the length and the structure."""
-        keys, counts, done = [], [], 0
-        edges = boundaries(self.counts)
-        for block in np.flatnonzero(self._mixed).tolist():
-            with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
-                shelf, number = self.blocks[block].tolist()
-                rows = self._store.shelves[shelf].rows(number, keys_only=True)
-                wanted = self.positions[edges[block] : edges[block + 1]] - self.starts[block]
-                own = rows.array(columns.STRUCTURE, STRUCTURE_KEY, rows.count)[wanted]
-                keys += [self._structures[done:block], own]
-                counts += [self.counts[done:block], np.ones(len(own), np.int64)]
-                done = block + 1
-        every = np.concatenate([*keys, self._structures[done:]])
-        changes = np.append(True, every[1:] != every[:-1])
-        distinct, labels = np.unique(every[changes], return_inverse=True)
+        # A block of one structure has one key, and any other block a key for each of its places.
+        counts = np.where(self._mixed, self.counts, 1)
+        keys = self._structures.repeat(counts)
+        if len(mixed := np.flatnonzero(self._mixed)):
+            keys[expand_ranges(boundaries(counts)[mixed], counts[mixed])] = self._keys_in(mixed)
+        changes = np.append(True, keys[1:] != keys[:-1])
+        # With `return_index`, numpy uses a stable sort, which is quick for keys that are in order.
+        distinct, _, labels = np.unique(keys[changes], return_index=True, return_inverse=True)
         labels = labels.astype(np.min_scalar_type(len(distinct)))[changes.cumsum() - 1]
-        return labels.repeat(np.concatenate([*counts, self.counts[done:]]))
+        return labels.repeat(np.where(self._mixed, 1, self.counts).repeat(counts))
+
+    def _keys_in(self, blocks: np.ndarray) -> np.ndarray:
+        """Returns the structure of each place in some blocks, from memory if the store has kept
+        all of them, and otherwise from disk."""
+        store, counts, starts = self._store, self.counts[blocks], self.starts[blocks]
+        places = expand_ranges(boundaries(self.counts)[blocks], counts)
+        within = self.positions[places] - starts.repeat(counts)
+        with store.lock:
+            if (pool := store.pool) is not None and (firsts := pool.find(starts)).min() >= 0:
+                cells = pool.take(columns.STRUCTURE, firsts.repeat(counts) + within)
+                if cells is not None:
+                    return np.frombuffer(cells.data, STRUCTURE_KEY)
+        keys = np.frombuffer(b"".join(map(self._read_keys, blocks.tolist())), STRUCTURE_KEY)
+        return keys[boundaries(self.lengths[blocks])[:-1].repeat(counts) + within]
+
+    def _read_keys(self, block: int) -> memoryview | bytes:
+        """Returns a block's STRUCTURE column. If that is damaged, all rows get the first one's."""
+        with ignoring_damage(self._tolerant):  # It is reported when the rows are read.
+            shelf, number = self.blocks[block].tolist()
+            return self._store.shelves[shelf].block(number, True).decode(columns.STRUCTURE).data
+        return self._structures[block : block + 1].tobytes() * self.lengths.item(block)
 
 
 @dataclass(frozen=True, eq=False)
 class Fill:
-    """Rows that are read into memory together, and the batches that are made of them.
+    """One filling of the shuffle buffer: rows that are read into memory together, and the batches
+    that are made of them.
 
     Attributes:
-        indices: For each place, the trace's index in the dataset, or in the store of a stream.
+        indices: The index in the dataset, or in the store of a stream, of each of `places`.
         places, edges: Batch i has the rows at `places[edges[i] : edges[i + 1]]`.
         reread: Makes a batch from its indices in the slow way, which reports or skips damage.
         is_sparse: Whether the rows are only a few of each block's, so that it is quicker to read
@@ -104,12 +121,14 @@ class Fill:
         return len(self.edges) - 1
 
     def places_of(self, batch: int) -> np.ndarray:
+        """Returns the places in the extent of one batch's rows."""
         return self.places[self.edges[batch] : self.edges[batch + 1]]
 
     def indices_of(self, batch: int) -> list[int]:
-        return self.indices.take(self.places_of(batch)).tolist()
+        """Returns the indices of one batch's traces."""
+        return self.indices[self.edges[batch] : self.edges[batch + 1]].tolist()
 
 
 #: The fills in order, each with the numbers of its batches that are wanted. A last fill of which
 #: none is wanted is worth reading ahead for the next epoch.
-Plan = Iterator[tuple[Fill, range]]
+ReadingPlan = Iterator[tuple[Fill, range]]

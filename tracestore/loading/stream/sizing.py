@@ -14,7 +14,8 @@ _PROBES = 4
 
 
 def default_buffer_size(store: Store, shuffled: bool) -> int:
-    stored = sum(shelf.entry.size for shelf in store.shelves)
+    """Returns how many traces a buffer holds. `shuffled` is false for an explicit `mix`."""
+    stored = store.stored_bytes
     if not shuffled:
         return min(_RUN_TRACES, _RUN_BYTES * store.count // max(stored, 1) + 1)
     # Only a shelf's index has the decoded size, and reading it may take a download.
@@ -27,8 +28,9 @@ def default_buffer_size(store: Store, shuffled: bool) -> int:
 
 
 def default_interleave(store: Store, sources: int, shuffled: bool) -> int:
+    """Returns how many shelves of each of `sources` weighted sources are read side by side."""
     if not shuffled:
         return _FEWEST_SHELVES
-    stored = sum(shelf.entry.size for shelf in store.shelves)
+    stored = store.stored_bytes
     most = min(_INTERLEAVED_BYTES * len(store.shelves) // max(stored, 1), _MOST_SHELVES)
     return max(most // sources, _FEWEST_SHELVES)
