@@ -152,7 +152,8 @@ def sort_dataset(
         begin_file_index, end_file_index: Write only the files from the first index up to, but not
             including, the second. Several processes can share a sort in this way.
         memory_limit: The memory for sorting, in bytes or as text such as "2GB". Local workers share
-            it, and on an executor each task may use all of it.
+            it, and on an executor each task may use all of it. At least four blocks are always
+            held, and SQLite takes about 10 MB more.
         workers, executor, progress: The processes that do the work and the function that follows
             it, as for `save_dataset`.
         overwrite: Whether to replace what the destination holds, once the sort is complete.

@@ -145,12 +145,12 @@ class Child:
         [(_, value)] = answers([self], is_overdue, interval)
         return value
 
-    def poll(self, seconds: float = POLL_SECONDS) -> Answer | None:
+    def _receive(self) -> Answer | None:
         """Handles at most one message, and returns it if it is the answer. An exception of the work
         is raised here."""
         ended = self._has_ended()  # Asked before reading, so that no last message is missed.
         try:
-            data = self.connection.recv_bytes() if self.connection.poll(seconds) else None
+            data = self.connection.recv_bytes() if self.connection.poll() else None
         except (EOFError, OSError):
             data, ended = None, self._has_ended(POLL_SECONDS)
         if data is None:
@@ -174,7 +174,7 @@ class Child:
             stop_all([self])
 
     def _send(self, data: bytes) -> None:
-        with suppress(ConnectionError):  # The next poll says how it ended.
+        with suppress(ConnectionError):  # The next `_receive` says how it ended.
             self.connection.send_bytes(data)
 
     def _signal(self, number: int) -> None:
@@ -214,7 +214,7 @@ def answers(
             raise ChildTimeoutError
         wait([child.connection for child in busy], interval)
         for child in busy:
-            if answer := child.poll(0):
+            if answer := child._receive():
                 yield child, answer.value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -299,6 +300,8 @@ def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray
 
 
 def _require_source(dataset: Any) -> TraceSource:
+    if isinstance(dataset, str | os.PathLike):
+        raise TypeError("expected a dataset, not its path; open it with OfflineDataset(path)")
     if not isinstance(dataset, TraceDataset):
         raise TypeError(
             f"expected an OfflineDataset, not a {type(dataset).__name__}; its split() and filter() "

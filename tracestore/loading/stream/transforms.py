@@ -128,11 +128,8 @@ class Transforms(Portable):
 def _in_a_copy(work: Callable[..., bytes | None]) -> bytes | None:
     """Returns the result of some work in a child process, or None if it fails or takes too long."""
     with suppress(Exception), closing(Child(work, lambda _: None, group=True)) as child:
-        child.ask(None)
         deadline = time.monotonic() + _CHECK_SECONDS
-        while time.monotonic() < deadline:
-            if answer := child.poll():
-                return answer.value
+        return child.call(None, lambda: time.monotonic() > deadline)
     return None
 
 

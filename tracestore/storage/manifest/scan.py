@@ -9,6 +9,7 @@ from typing import Any
 
 from tracestore.errors import CorruptDatasetError, DatasetNotFoundError, MissingFileError
 from tracestore.lazy import cached_property
+from tracestore.messages import listed
 from tracestore.storage import checksummed_json
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest import records
@@ -336,4 +337,4 @@ def _gaps(present: list[int], count: int) -> str:
     """Returns the numbers below `count` that aren't present, as text such as "0-3, 7"."""
     holes = [(a + 1, b - 1) for a, b in zip([-1, *present], [*present, count]) if b - a > 1]
     spans = [str(a) if a == b else f"{a}-{b}" for a, b in holes]
-    return ", ".join(spans[:20]) + (", ..." if len(spans) > 20 else "")
+    return listed(spans, 20)

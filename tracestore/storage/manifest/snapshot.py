@@ -13,6 +13,7 @@ from tracestore.errors import (
     IncompleteDatasetError,
     MissingFileError,
 )
+from tracestore.messages import listed
 from tracestore.storage.fs.folder import Folder, LocalFolder
 from tracestore.storage.manifest.history import Record, history_of
 from tracestore.storage.manifest.records import Failure, Job, ShelfEntry, shelf_name
@@ -169,5 +170,4 @@ def require_dataset(found: FolderScan) -> None:
         raise DatasetNotFoundError(f"{where} holds archives and no tracestore dataset; {convert}")
     if not names:
         raise DatasetNotFoundError(f"{where} is empty of files: no dataset has been written there")
-    shown = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
-    raise DatasetNotFoundError(f"{where} isn't a tracestore dataset; it holds {shown}")
+    raise DatasetNotFoundError(f"{where} isn't a tracestore dataset; it holds {listed(names, 3)}")
