@@ -14,6 +14,7 @@ import torch
 import tracestore as ts
 from tests.storage.harm import copy, flip_record, in_child
 from tests.support import python, shelves
+from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.reading import ahead
 from tracestore.loading.reading.ahead import SHORTEST_STEP_SECONDS
 from tracestore.storage.columnar import columns
@@ -405,3 +406,35 @@ def test_tensors_that_the_loop_stops_asking_for_are_freed(tmp_path, clock):
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
+
+
+class PreemptedError(Exception):
+    """What a signal handler may raise, at any point of the main thread."""
+
+
+@pytest.mark.parametrize(("owner", "method"), [(BatchDecoder, "plain"), (Shelf, "records")])
+def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypatch, owner, method):
+    original, got, raised_after = getattr(owner, method), [], []
+
+    def interrupted(*arguments, **options):
+        if len(got) > 30 and not raised_after and threading.current_thread().name == MAIN:
+            raised_after.append(len(got))
+            raise PreemptedError
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, interrupted)
+    with pytest.raises(PreemptedError):
+        got.extend(map(checked, ts.make_loader(opened(path), SIZE)))
+    assert raised_after == [len(got)]
+
+
+def test_a_dataset_stays_in_memory_although_its_first_rows_are_short(tmp_path, reads):
+    with ts.TraceWriter(tmp_path, num_traces_per_file=500) as writer:
+        for width in 500, 3000:
+            x = np.random.default_rng(0).integers(1, 5, (500, width)).astype("f4")
+            writer.add_arrays({"t": np.zeros(500, "f4")}, {"x": x})
+    dataset = ts.OfflineDataset(tmp_path, memory_limit="12MB")
+    for part in dataset[:200], dataset, dataset, dataset:
+        reads.clear()
+        list(ts.make_loader(part, SIZE))
+    assert not reads

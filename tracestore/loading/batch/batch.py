@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tracestore.errors import TraceStoreError
 from tracestore.loading.batch import masks, pickling
 from tracestore.loading.batch.by_address import AddressBatch, by_address
 from tracestore.loading.batch.by_family import FamilyBatch, by_family
@@ -237,7 +238,7 @@ def make_ahead(batches: Sequence[Batch], keys: Sequence[str], asked: set[str]) -
     for key in keys:
         # If the key doesn't stack for all these batches, each makes it or raises when it is asked.
         # The loop may take one batch in inference mode, and train on the next.
-        with suppress(Exception), torch.inference_mode(False):
+        with suppress(KeyError, TypeError, TraceStoreError), torch.inference_mode(False):
             values = whole.stack(key, 0, edges[-1])
             if len(decoders) == 1:
                 decoders[0].ready[key] = values

@@ -55,6 +55,11 @@ def ahead(
         stop()
 
 
+def is_reading_thread() -> bool:
+    """Returns whether the caller runs in a thread that reads ahead, and not in the loop's own."""
+    return threading.current_thread().name == _THREAD_NAME
+
+
 class _ReadyQueue(Generic[Chunk]):
     """The chunks that are ready, and the thread that makes more."""
 
@@ -85,7 +90,9 @@ class _ReadyQueue(Generic[Chunk]):
                 self._for_thread.notify()
                 self._for_loop.wait_for(lambda: self._ready or self._has_ended)
             else:
-                self._make_one()
+                with self._lock:
+                    if not self._ready:  # The thread may have just finished its last chunk.
+                        self._make_one()
         if self._ready:
             chunk, size = self._ready.popleft()
             self._taken += size
@@ -102,7 +109,7 @@ class _ReadyQueue(Generic[Chunk]):
             self._has_ended = True
             self._for_thread.notify()
             # A reader that collects garbage may hold the lock that the thread is waiting for.
-            if self._thread.is_alive() and threading.current_thread().name != _THREAD_NAME:
+            if self._thread.is_alive() and not is_reading_thread():
                 self._thread.join(_PATIENCE_SECONDS)
 
     def _start(self) -> None:
@@ -134,6 +141,7 @@ class _ReadyQueue(Generic[Chunk]):
             except BaseException as error:
                 self._errors = [] if isinstance(error, StopIteration) else [error]
                 self._has_ended = True
+                self._for_thread.notify()  # It may be paused, if the loop made this call.
             self._for_loop.notify()
 
 

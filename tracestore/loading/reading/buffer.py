@@ -163,17 +163,24 @@ class Buffer:
         store = self._store
         if not store.may_fit:
             return None
-        pool = store.pool
-        as_columns = self._keeps_columns() if pool is None else isinstance(pool, ColumnPool)
+        pool, shape = store.pool, (store.count, self.row_bytes)
+        if pool is None:
+            pool = ColumnPool(*shape, lasting=True) if self._keeps_columns() else BlockPool(*shape)
+        if isinstance(pool, BlockPool) and not self._fits(pool) and self._suits_columns:
+            pool = ColumnPool(*shape, lasting=True)  # It needs only half the room.
+        store.may_fit = self._fits(pool)
+        store.pool = pool if store.may_fit else None
+        return store.pool
+
+    def _fits(self, pool: Pool) -> bool:
+        """Returns whether a pool that lasts stays within its limit, once it has this buffer's
+        blocks. For an empty pool, the size of the whole store is estimated too."""
+        size = pool.size + int(self._extent.sizes[self._absent(pool)].sum())
+        if pool is not self._store.pool:
+            size = max(size, self.row_bytes * self._store.count)
         # Blocks keep their stored form beside the decoded one.
-        room = KEPT_SHARE * store.cache.limit / (1 if as_columns else 2)
-        if pool is None and self.row_bytes * store.count <= room:
-            shape = store.count, self.row_bytes
-            pool = ColumnPool(*shape, lasting=True) if as_columns else BlockPool(*shape)
-        if pool is None or pool.size + self._extent.sizes[self._absent(pool)].sum() > room:
-            pool, store.may_fit = None, False
-        store.pool = pool
-        return pool
+        copies = 1 if isinstance(pool, ColumnPool) else 2
+        return copies * size <= KEPT_SHARE * self._store.cache.limit
 
 
 def read_records(store: Store, blocks: Iterable[BlockId]) -> Records:

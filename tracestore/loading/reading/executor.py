@@ -14,7 +14,7 @@ import numpy as np
 
 from tracestore.errors import CorruptDatasetError
 from tracestore.loading.batch.batch import Batch, make_ahead
-from tracestore.loading.reading.ahead import ahead
+from tracestore.loading.reading.ahead import ahead, is_reading_thread
 from tracestore.loading.reading.buffer import Buffer
 from tracestore.loading.reading.plan import Fill, ReadingPlan
 from tracestore.storage.block_cache import BUFFER_SHARE, READY_SHARE
@@ -194,15 +194,19 @@ class _Upcoming:
         self._errors: list[Exception] = []
 
     def read(self, share: float) -> Iterator[None]:
-        """Reads until a share of the fill's blocks are in memory, and yields after every few."""
-        if self._errors:
+        """Reads until a share of the fill's blocks are in memory, and yields after every few.
+
+        Only the reading thread does so. In the loop's own thread an error may come from the user's
+        signal handler, and must not wait.
+        """
+        if self._errors or not is_reading_thread():
             return
         try:
             self._planned = self._planned or next(self._plan, None)
             if self._planned is not None:
                 fill, _ = self._planned
                 buffer, left = self._buffer_of(fill), (1 - share) * len(fill.extent.blocks)
-                while buffer.unread > left:
+                while buffer.unread > left and is_reading_thread():
                     buffer.read(min(math.ceil(buffer.unread - left), _BLOCKS_AT_ONCE))
                     yield None
         except Exception as error:
