@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -50,7 +50,6 @@ class Executor:
         #: The keys that the loop has asked for within the current chunk, and within an earlier one.
         self._asked: set[str] = set()
         self._keys: tuple[str, ...] = ()
-        self._known_large_bytes: dict[tuple[str, ...], int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Executor, (self._store,)
@@ -119,41 +118,21 @@ class Executor:
         the buffer, it yields None."""
         if not wanted:
             return
-        buffer = self._buffer(fill)
+        buffer, limit = self._buffer(fill), self._store.cache.limit
         while buffer.unread:
             buffer.read(_BLOCKS_AT_ONCE)
             yield None
+        large_bytes = cache(self._large_bytes)
         while wanted:
-            places = fill.places_of(wanted.start)
-            size = buffer.bytes_held_by(places) + _BATCH_BYTES + _TENSOR_BYTES * len(self._keys)
-            # Without a pool, reading may fail, and the earlier batches must come first.
-            at_once = self._batches_at_once(size) if buffer.holds_rows else 1
+            keys, places = self._keys, fill.places_of(wanted.start)
+            size = max(buffer.bytes_held_by(places), large_bytes(keys) * len(places))
+            size += _BATCH_BYTES + _TENSOR_BYTES * len(keys)
+            at_once = max(min(CHUNK_BYTES, int(READY_SHARE * limit)) // size, 1)
+            if not buffer.holds_rows:  # Reading may fail, and the earlier batches must come first.
+                at_once = 1
             numbers, wanted = wanted[:at_once], wanted[at_once:]
-            # No name here refers to the batches, so each is freed once the loop is done with it.
-            yield from self._with_tensors(self._batches(fill, buffer, numbers), size, len(places))
-
-    def _with_tensors(self, batches: Chunk, size: int, rows: int) -> Iterator[tuple[Chunk, int]]:
-        """Yields some batches in chunks, with the tensors that the loop is expected to ask for.
-
-        Args:
-            size, rows: The bytes and the traces in one batch. Its tensors may take far more bytes,
-                and the chunks are then shorter.
-        """
-        while batches:
-            keys = self._keys
-            if keys not in self._known_large_bytes:
-                self._known_large_bytes = {keys: self._large_bytes(keys)}
-            each = max(size, self._known_large_bytes[keys] * rows + _BATCH_BYTES)
-            at_once = self._batches_at_once(each)
-            chunk, batches = batches[:at_once], batches[at_once:]
-            if sound := [batch for batch in chunk if isinstance(batch, Batch)]:
-                fits = each <= BUFFER_SHARE * self._store.cache.limit
-                make_ahead(sound, keys if fits else (), self._asked)
-            yield chunk, each * len(chunk)
-
-    def _batches_at_once(self, size: int) -> int:
-        """Returns how many batches of `size` bytes make a chunk."""
-        return max(min(CHUNK_BYTES, int(READY_SHARE * self._store.cache.limit)) // size, 1)
+            chunk = self._chunk(fill, buffer, numbers, keys if size <= BUFFER_SHARE * limit else ())
+            yield chunk, size * len(numbers)
 
     def _large_bytes(self, keys: tuple[str, ...]) -> int:
         """Returns the most bytes that one trace's large observations at some keys take as tensors,
@@ -166,18 +145,22 @@ class Executor:
         sites = (site_table.by_address.get(key) or site_table.by_name.get(key, []) for key in keys)
         return max(sum(int(sizes[own].max(initial=0)) for own in sites), widest)
 
-    def _batches(self, fill: Fill, buffer: Buffer, numbers: range) -> Chunk:
-        """Returns the batches of a fill that have these numbers, without any tensors."""
+    def _chunk(self, fill: Fill, buffer: Buffer, numbers: range, keys: tuple[str, ...]) -> Chunk:
+        """Returns the batches of a fill that have these numbers, with `keys` stacked in advance."""
         edges = fill.edges[numbers.start : numbers.stop + 1]
         try:
-            return [
+            parts = buffer.rows(edges, self._columns)
+            batches = [
                 batch_at(self._store, rows, fill.indices[start:stop].copy())
-                for rows, (start, stop) in zip(buffer.rows(edges, self._columns), pairwise(edges))
+                for rows, (start, stop) in zip(parts, pairwise(edges))
             ]
         except CorruptDatasetError:
             if len(numbers) == 1:
                 return [partial(fill.reread, fill.indices_of(numbers.start))]
-        return [self._batches(fill, buffer, range(each, each + 1))[0] for each in numbers]
+            singly = (self._chunk(fill, buffer, range(each, each + 1), keys) for each in numbers)
+            return [batch for [batch] in singly]
+        make_ahead(batches, keys, self._asked)
+        return [*batches]
 
     def _buffer(self, fill: Fill) -> Buffer:
         if (buffer := self._buffers.get(fill)) is None:
