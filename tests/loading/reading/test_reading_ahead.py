@@ -429,12 +429,12 @@ def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypa
 
 
 def test_a_dataset_stays_in_memory_although_its_first_rows_are_short(tmp_path, reads):
-    with ts.TraceWriter(tmp_path, num_traces_per_file=500) as writer:
+    with ts.TraceWriter(tmp_path) as writer:
         for width in 500, 3000:
-            x = np.random.default_rng(0).integers(1, 5, (500, width)).astype("f4")
-            writer.add_arrays({"t": np.zeros(500, "f4")}, {"x": x})
-    dataset = ts.OfflineDataset(tmp_path, memory_limit="12MB")
+            x = np.random.default_rng(0).integers(1, 5, (1500, width)).astype("f4")
+            writer.add_arrays({"t": np.zeros((1500, width // 500), "f4")}, {"x": x})
+    dataset = ts.OfflineDataset(tmp_path, memory_limit="32MB")
     for part in dataset[:200], dataset, dataset, dataset:
         reads.clear()
-        list(ts.make_loader(part, SIZE))
+        assert sum(len(batch.padded("x")[0]) for batch in ts.make_loader(part, SIZE)) == len(part)
     assert not reads
