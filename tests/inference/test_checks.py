@@ -168,6 +168,20 @@ def test_a_network_that_is_calibrated_but_ignores_an_observation_is_refused(tmp_
     assert sum(not check.passed for check in error.value.result.checks) == 1
 
 
+def unsteady(n, has_drifted):
+    """The second reading is noise, unless the first is high and the device has drifted."""
+    z, first = ts.sample("z", UNIT.expand([n])), torch.rand(n)
+    second = torch.randn(n).where(~(has_drifted & (first > 0.7)), 0.8 * z + 0.6 * torch.randn(n))
+    ts.observe("y", None, torch.stack([first, second, z + 2 * torch.randn(n)], 1))
+
+
+def test_errors_at_distant_observations_refuse_only_those(tmp_path):
+    network = trained(unsteady, tmp_path, args=(False,))
+    assert_near(inferred(unsteady, network, [0.1, 0.0, 1.0], args=(True,)), 0.2, 0.894)
+    with refusal("the observations predict"):
+        inferred(unsteady, network, [0.95, 1.5, 1.0], args=(True,))
+
+
 def many_readings(n, flipped=None):
     z = ts.sample("z", UNIT.expand([n, 60]))
     signs = 1 - 2 * (torch.arange(60) == (-1 if flipped is None else flipped))

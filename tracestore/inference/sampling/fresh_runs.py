@@ -39,6 +39,8 @@ _MOST_SHIFT, _MOST_WIDENING, _ERRORS = 0.22, 0.27, 4.5
 _MOST_EXPLAINED, _EXPLAINED_BY_CHANCE = 0.05, 30
 #: The errors of this many slots are regressed, on at most this many features of the observations.
 _REGRESSED_SLOTS, _REGRESSORS = 128, 96
+#: This share of the fresh simulations counts as near the given observation.
+_NEAREST_SHARE = 0.2
 
 
 class DrawingObservations(Handler):
@@ -91,9 +93,11 @@ def check_coverage(core: Core, fresh: ts.Batch) -> list[Check]:
     ]
 
 
-def check_calibration(core: Core, record: TrainingRecord, fresh: ts.Batch) -> list[Check]:
+def check_calibration(
+    core: Core, record: TrainingRecord, fresh: ts.Batch, given: ScaledObservations
+) -> list[Check]:
     """Compares the network's centres and spreads with the true values, for those observations
-    that are like its training data."""
+    that are like its training data. `given` is the observation whose posterior is wanted."""
     if (ranked := core.rank(fresh)) is None:
         return []
     observed = core.read_observations(fresh)
@@ -107,21 +111,21 @@ def check_calibration(core: Core, record: TrainingRecord, fresh: ts.Batch) -> li
     )
     advice = "Train it on enough simulations of this very model"
     on_average = Check.at_most("miscalibration", errors.max(), 1, cause, advice)
-    return [on_average, _check_predictable_errors(core, ranked, observed)]
+    return [on_average, _check_predictable_errors(core, ranked, observed, given)]
 
 
 def _check_predictable_errors(
-    core: Core, ranked: RankedElements, observed: ScaledObservations
+    core: Core, ranked: RankedElements, observed: ScaledObservations, given: ScaledObservations
 ) -> Check:
     """Checks that the network's errors can't be predicted from the observations.
 
     A network that has learned from too few simulations is often calibrated on average, and yet
     off at most observations, in one direction or the other. A regression of the normal scores, or
     of their sizes, then explains some of their variance. For an exact posterior it explains none.
+    Errors count for less if they lie mostly at observations that are far from the given one.
     """
-    features = torch.cat([observed.vectors, observed.summary], 1)
-    if features.shape[1] > _REGRESSORS:
-        features = F.adaptive_avg_pool1d(features, _REGRESSORS)
+    features = _features(observed)
+    distances = (features - _features(given)).norm(dim=1)
     errors = torch.zeros(len(core.slots))
     counts = torch.bincount(ranked.slots, minlength=len(core.slots))
     for slot in counts.argsort(descending=True, stable=True)[:_REGRESSED_SLOTS].tolist():
@@ -129,14 +133,33 @@ def _check_predictable_errors(
             continue
         inputs = torch.cat([ranked.states[own], features[ranked.rows[own]]], 1).double()
         scores = ranked.normal_score[own].double().clamp(-4, 4)
-        fit = ridge(inputs / inputs.std(0).clamp(min=1e-3), torch.stack([scores, scores.abs()], 1))
-        errors[slot] = fit.explained.max() / max(_MOST_EXPLAINED, _EXPLAINED_BY_CHANCE / len(own))
+        explained = _explained_nearby(inputs, scores, distances[ranked.rows[own]])
+        errors[slot] = explained / max(_MOST_EXPLAINED, _EXPLAINED_BY_CHANCE / len(own))
     cause = (
         f"In fresh simulations of this model, the observations predict how the network's draws of "
         f"{_name(core, errors)!r} miss the true value, so it hasn't learned all that they say"
     )
     advice = "Train on more simulations of this model"
     return Check.at_most("predictability of the errors", errors.max(), 1, cause, advice)
+
+
+def _features(observed: ScaledObservations) -> Tensor:
+    features = torch.cat([observed.vectors, observed.summary], 1)
+    is_wide = features.shape[1] > _REGRESSORS
+    return F.adaptive_avg_pool1d(features, _REGRESSORS) if is_wide else features
+
+
+def _explained_nearby(inputs: Tensor, scores: Tensor, distances: Tensor) -> Tensor:
+    """Returns the share of the variance of some scores, or of their sizes, that the inputs explain.
+
+    It is scaled down if the predicted errors are smaller than average in the nearest rows.
+    """
+    inputs = (inputs - inputs.mean(0)) / inputs.std(0).clamp(min=1e-3)
+    fit = ridge(inputs, torch.stack([scores, scores.abs()], 1))
+    squares = (inputs @ fit.weights[:-1].double()).square()
+    nearest = distances.argsort()[: int(_NEAREST_SHARE * len(distances))]
+    nearby = squares[nearest].mean(0) / squares.mean(0).clamp(min=1e-30)
+    return (fit.explained * nearby.clamp(max=1)).max()
 
 
 def _one_of_each_trace(ranked: RankedElements, slot: int) -> np.ndarray:

@@ -80,9 +80,9 @@ def draw_plainly(
         *check_choices(made.counts, priors),
         lost_weight,
     ]
-    if isinstance(core, Core) and effective_size(logs) > _NEARLY_EVEN * runs:
+    if isinstance(proposal, NetworkProposal) and effective_size(logs) > _NEARLY_EVEN * runs:
         fresh = max(min(runs, _MOST_FRESH_RUNS), _FEWEST_FRESH_RUNS if check else 0)
-        checks += _check_model(runner, core, network, finder, fresh)
+        checks += _check_model(runner, proposal, network, finder, fresh)
 
     logs = logs.where(_can_observe(made, finder, followed), -math.inf)
     batch = reweighted_rows(made.batch, np.arange(runs), logs.numpy())
@@ -147,15 +147,20 @@ def check_choices(counts: Counter[str], fixed_priors: Mapping[str, Any]) -> list
 
 
 def _check_model(
-    runner: Runner, core: Core, network: InferenceNetwork, finder: RoleFinder, runs: int
+    runner: Runner,
+    proposal: NetworkProposal,
+    network: InferenceNetwork,
+    finder: RoleFinder,
+    runs: int,
 ) -> list[Check]:
     """Checks the network against fresh simulations. Calibration is skipped if the model only names
     some arrays, since its observations are then placeholders."""
     if (fresh := fresh_runs.simulate_afresh(runner, runs)) is None:
         return []
+    core, given = proposal.core, proposal.scaled_observations
     checks = fresh_runs.check_stand_ins(core, fresh)
     if finder.is_simulator():
-        checks += fresh_runs.check_calibration(core, network._record, fresh)
+        checks += fresh_runs.check_calibration(core, network._record, fresh, given)
     return checks
 
 

@@ -18,6 +18,7 @@ import xxhash
 from torch import Tensor
 
 from tracestore.inference.network.core import Core
+from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.priors import (
     CATEGORY,
     COUNT,
@@ -77,6 +78,11 @@ class NetworkProposal(Handler):
         axes = {each.axis for each in core.blueprint.choices if each.stride is None}
         self.followed = {a: step for a, step in self._given.steps.items() if step[0] in axes}
         self._common: dict[tuple[int, str, int], bool] = {}
+
+    @property
+    def scaled_observations(self) -> ScaledObservations:
+        """The given observations, as the network reads them."""
+        return self._given.observed
 
     def options(self) -> dict[str, Any]:
         digest = xxhash.xxh3_64(self.core.layout_digest().encode())
