@@ -1,7 +1,7 @@
 """A suite of small models with exact answers, easy and hard, for judging the checks.
 
 The models in `FIRST` were used while the checks and the network were developed. Those in `SECOND`
-were written afterwards. Each can run with its likelihood, and most can also hide it.
+played no part in that. Each can run with its likelihood, and most can also hide it.
 """
 
 import math
