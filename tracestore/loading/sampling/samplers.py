@@ -301,7 +301,7 @@ def _plan_of(source: StoredTraces, chunks: Iterator[tuple[np.ndarray, np.ndarray
 
 def _require_source(dataset: Any) -> TraceSource:
     if isinstance(dataset, str | os.PathLike):
-        raise TypeError("expected a dataset, not its path; open it with OfflineDataset(path)")
+        raise TypeError("expected an OfflineDataset, not its path; call OfflineDataset(path)")
     if not isinstance(dataset, TraceDataset):
         raise TypeError(
             f"expected an OfflineDataset, not a {type(dataset).__name__}; its split() and filter() "
