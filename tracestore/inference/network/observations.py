@@ -16,7 +16,7 @@ import tracestore as ts
 from tracestore.inference.network import images, series
 from tracestore.inference.network.addresses import UNKNOWN, AddressBook
 from tracestore.inference.network.blueprint import IMAGE, OWN, VECTOR, Blueprint, Shape
-from tracestore.inference.network.scaling import Scaling, fit_scaling, squash, varies
+from tracestore.inference.network.scaling import Scaling, averaged_down, fit_scaling, squash, varies
 from tracestore.inference.network.series import Places, Values
 from tracestore.inference.network.statistics import FittedStatistics
 
@@ -102,9 +102,7 @@ class ObservationReader:
             separate.append((rows, [grid]))
             zeros = summary.new_zeros(count, summary.shape[1])
             summaries.append(zeros.index_copy(0, rows, summary))
-        pooled = scaled
-        if scaled.shape[1] > _SUMMARIZED:
-            pooled = F.adaptive_avg_pool1d(scaled, _SUMMARIZED)
+        pooled = averaged_down(scaled, _SUMMARIZED)
         summary = torch.cat([pooled, flags, self._standardized(summaries, count)], 1)
         ordered = [
             self._statistics.scaled(f"sorted from {span.start}", vectors[:, span].sort(1).values)

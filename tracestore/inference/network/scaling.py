@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 #: The quantiles that a scaling is fitted to, and about how many values they are taken from.
 _LEVELS = torch.linspace(0.025, 0.975, 39, dtype=torch.float64)
@@ -83,6 +84,11 @@ def squash(values: Tensor) -> Tensor:
     values = values.nan_to_num(0.0, 0.0, 0.0)
     inner = values.clamp(-LINEAR_RANGE, LINEAR_RANGE)
     return (inner + (values - inner).abs().log1p().copysign(values)).float()
+
+
+def averaged_down(features: Tensor, most: int) -> Tensor:
+    """Averages neighbouring columns of [n, columns], so that at most `most` are left."""
+    return F.adaptive_avg_pool1d(features, most) if features.shape[1] > most else features
 
 
 def apply_scaling(values: Tensor, table: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tracestore.inference.network.observations import ScaledObservations
-from tracestore.inference.network.scaling import squash
+from tracestore.inference.network.scaling import averaged_down, squash
 
 #: All features are averaged down to `_FEATURES`, and a user's encoder's input to `_OWN_FEATURES`.
 _FEATURES, _OWN_FEATURES = 256, 16
@@ -63,7 +63,7 @@ class Reference(NamedTuple):
         features = features_of(observed)[torch.from_numpy(observed.finite)]
         order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
         first, second = features[order[::2]], features[order[1::2]]
-        mean = (pooled := _pooled(first)).mean(0)
+        mean = (pooled := averaged_down(first, _FEATURES)).mean(0)
         centred, (count, size) = (pooled - mean).double(), pooled.shape
         variances, axes = torch.linalg.eigh(centred.T @ centred / count)
         ridge = 1e-6 + (variances.mean() * size / count if count < 5 * size else 0)
@@ -99,7 +99,7 @@ class Reference(NamedTuple):
         return torch.stack([scores[0], scores[1].log(), scores[2]]) if self.is_heavy else scores
 
     def _scores(self, features: Tensor) -> Tensor:
-        centred = _pooled(features) - self.mean
+        centred = averaged_down(features, _FEATURES) - self.mean
         nearest = torch.cdist(centred @ self.components, self.examples).amin(1)
         return torch.stack(
             [features.abs().amax(1), (centred @ self.whitening).norm(dim=1), nearest]
@@ -125,7 +125,3 @@ def features_of(observed: ScaledObservations) -> Tensor:
             cells[rows] = F.adaptive_avg_pool1d(values, _OWN_FEATURES)
         parts.append(cells)
     return torch.cat(parts, 1)
-
-
-def _pooled(features: Tensor) -> Tensor:
-    return F.adaptive_avg_pool1d(features, _FEATURES) if features.shape[1] > _FEATURES else features

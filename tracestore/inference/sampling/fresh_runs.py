@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import tracestore as ts
 from tracestore.inference.network.core import Core, RankedElements
 from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.record import TrainingRecord
 from tracestore.inference.network.regression import ridge
+from tracestore.inference.network.scaling import averaged_down
 from tracestore.inference.results.checks import Check
 from tracestore.inference.sampling.runner import Runner
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
@@ -144,9 +144,7 @@ def _check_predictable_errors(
 
 
 def _features(observed: ScaledObservations) -> Tensor:
-    features = torch.cat([observed.vectors, observed.summary], 1)
-    is_wide = features.shape[1] > _REGRESSORS
-    return F.adaptive_avg_pool1d(features, _REGRESSORS) if is_wide else features
+    return averaged_down(torch.cat([observed.vectors, observed.summary], 1), _REGRESSORS)
 
 
 def _explained_nearby(inputs: Tensor, scores: Tensor, distances: Tensor) -> Tensor:
