@@ -19,6 +19,7 @@ from tracestore.inference import InferenceNetwork, calibration, posterior, train
 from tracestore.interop import ppx
 from tracestore.interop.ppx import process
 from tracestore.jobs import simulation
+from tracestore.jobs.model_checks import hidden_state
 
 
 @pytest.fixture
@@ -103,8 +104,12 @@ def test_a_failure_stores_no_secret_even_where_the_output_is_cut(tmp_path, monke
     assert not any(b"sesame" in path.read_bytes() for path in tmp_path.rglob("*.*"))
 
 
-@pytest.mark.parametrize("own_noise", ["", "yes"])
-def test_a_leak_is_restarted_unless_that_would_repeat_draws(tmp_path, monkeypatch, own_noise):
+@pytest.mark.parametrize(("own_noise", "probe_seconds"), [("", 0), ("yes", 0), ("yes", 1000)])
+def test_a_leak_is_restarted_unless_that_would_repeat_draws(
+    tmp_path, monkeypatch, own_noise, probe_seconds
+):
+    """With enough time, the probe for hidden state makes so many runs that it leaks too."""
+    monkeypatch.setattr(hidden_state, "_QUICK_SECONDS", probe_seconds)
     monkeypatch.setattr(simulation, "_LEAK_BYTES", 30_000_000)
     monkeypatch.setattr(process, "_MEMORY_SECONDS", 0)
     starts, start = [], process.Process.__init__  # Those of the probe's children don't count.

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 
 from tracestore.errors import RepeatedDrawsError
@@ -35,7 +36,8 @@ ADVICE = (
 
 # The probe makes each of its runs three times. It takes one run for every _JOB_SHARE traces of the
 # job, and more if they are quick.
-_JOB_SHARE, _MOST_RUNS, _QUICK_RUNS, _QUICK_SECONDS = 200, 1024, 32, 0.02
+_JOB_SHARE, _FEWEST_RUNS, _MOST_RUNS = 200, 2, 1024
+_QUICK_RUNS, _QUICK_SECONDS = 32, 0.02
 #: A first run includes setting up, so the probe takes a second unless the first took this long.
 _FIRST_RUN_SECONDS = 0.1
 #: Four slow runs would add more than 5% to a smaller job, so there they get this many seconds.
@@ -82,46 +84,93 @@ def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
 
 
 def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]:
-    """Returns the quantities that depend on hidden state. The model must run in a child process."""
-    simulator, seed = simulation.simulator, simulation.seed
-    size = simulation.vectorize and min(simulation.vectorize, _QUICK_RUNS)
+    """Returns the quantities that depend on hidden state. The model must run in a child process.
 
-    def process() -> closing[Simulation]:
-        return closing(Simulation(simulator, seed, 0, simulation.timeout, size))
-
-    with process() as one:
-        first = _first_runs(one, min(num_traces // _JOB_SHARE, _MOST_RUNS))
-        if not (numbers := list(first)):
-            return []
-        second, suspects = run_again(one, numbers), list[Quantity]()
-        if _clearly_different(first, second):  # Setting up in the first run would explain that.
-            suspects += _clearly_different(second, run_again(one, numbers))
-    with process() as other:
-        run_again(other, [_MOST_RUNS * _QUICK_RUNS])
-        if _clearly_different(second, run_again(other, numbers), _WARM_START):
-            suspects += _clearly_different(second, run_again(other, numbers), _WARM_START)
-    for _ in range(_CONFIRMATIONS):
-        if suspects:
-            with process() as twin:
-                for old in (first, second):
-                    noisy = {quantity for _, quantity in differences(old, run_again(twin, numbers))}
-                    suspects = [quantity for quantity in suspects if quantity not in noisy]
-    return suspects
+    Replacing a process that leaks memory would reset the state that is looked for. So if a process
+    leaks, the probe begins again with fewer runs.
+    """
+    probe = _Probe(simulation, num_traces // _JOB_SHARE, _MOST_RUNS)
+    while True:
+        try:
+            return probe.run()
+        except _LeakError:
+            fewer = min(len(probe.first), probe.most_runs) // 4
+            probe = _Probe(simulation, probe.fewest_runs, max(fewer, _FEWEST_RUNS))
 
 
-def _first_runs(simulation: Simulation, fewest: int) -> dict[int, RunOutcome]:
-    """Makes the probe's runs for the first time: at least `fewest`, and more if they are quick."""
-    simulation.first_try([])  # The time that its process takes to start doesn't count.
-    start = time.monotonic()
-    made = run_again(simulation, range(simulation.vectorize or 1))
-    if time.monotonic() < start + _FIRST_RUN_SECONDS:
-        fewest = max(fewest, 2)
-    deadline = start + _QUICK_SECONDS
-    count = len(made)
-    while 0 < count < fewest or (0 < count < _QUICK_RUNS and time.monotonic() < deadline):
-        made |= run_again(simulation, range(count, 2 * count))
-        count *= 2
-    return made
+class _LeakError(Exception):
+    """A process of the probe has grown so much that a job would replace it."""
+
+
+@dataclass
+class _Probe:
+    """Makes the same few runs several times, in several processes, and compares the outcomes.
+
+    Attributes:
+        fewest_runs: The probe takes this many runs, and more if they are quick.
+        most_runs: It takes no more than this many, whatever `fewest_runs` is.
+        first: The outcome of each run when it was made for the first time.
+    """
+
+    simulation: Simulation
+    fewest_runs: int
+    most_runs: int
+    first: dict[int, RunOutcome] = field(default_factory=dict)
+
+    def run(self) -> list[Quantity]:
+        """Returns the quantities that depend on earlier runs, in the same way in each process."""
+        with self._new_process() as one:
+            self._make_first_runs(one)
+            if not (numbers := list(self.first)):
+                return []
+            second, suspects = run_again(one, numbers), list[Quantity]()
+            if _clearly_different(self.first, second):  # Setting up in a first run may explain it.
+                suspects += _clearly_different(second, run_again(one, numbers))
+        with self._new_process() as other:
+            run_again(other, [_MOST_RUNS * _QUICK_RUNS])
+            if _clearly_different(second, run_again(other, numbers), _WARM_START):
+                suspects += _clearly_different(second, run_again(other, numbers), _WARM_START)
+        for _ in range(_CONFIRMATIONS):
+            if suspects:
+                noisy = self._differing_in_new_process([self.first, second])
+                suspects = [quantity for quantity in suspects if quantity not in noisy]
+        return suspects
+
+    def _make_first_runs(self, process: Simulation) -> None:
+        process.first_try([])  # The time that its process takes to start doesn't count.
+        start, fewest = time.monotonic(), self.fewest_runs
+        self.first |= run_again(process, range(process.vectorize or 1))
+        if time.monotonic() < start + _FIRST_RUN_SECONDS:
+            fewest = max(fewest, _FEWEST_RUNS)
+        count = len(self.first)
+        while 0 < count < self.most_runs:
+            is_quick = count < _QUICK_RUNS and time.monotonic() < start + _QUICK_SECONDS
+            if count >= fewest and not is_quick:
+                break
+            self.first |= run_again(process, range(count, 2 * count))
+            count *= 2
+
+    def _differing_in_new_process(self, passes: list[dict[int, RunOutcome]]) -> set[Quantity]:
+        """Repeats some passes over the runs in a new process, and returns what differs there."""
+        with self._new_process() as twin:
+            return {
+                quantity
+                for outcomes in passes
+                for _, quantity in differences(outcomes, run_again(twin, list(self.first)))
+            }
+
+    def _new_process(self) -> closing[Simulation]:
+        job = self.simulation
+        vectorize = job.vectorize and min(job.vectorize, _QUICK_RUNS)
+        process = Simulation(job.simulator, job.seed, 0, job.timeout, vectorize)
+        process.may_replace = self._on_leak
+        return closing(process)
+
+    def _on_leak(self, process: Simulation) -> bool:
+        """Ends the probe if it could do with fewer runs, and otherwise keeps its process."""
+        if self.most_runs > _FEWEST_RUNS:
+            raise _LeakError
+        return False
 
 
 def _clearly_different(
