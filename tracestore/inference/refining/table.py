@@ -124,6 +124,18 @@ def centre_and_log_spread(prior: Numbers) -> tuple[Tensor, Tensor]:
     return origin, unit.log()
 
 
+def to_coordinates(prior: Numbers, elements: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the coordinates of a choice's elements, and the log of their derivatives."""
+    if _is_bounded(prior):
+        assert prior.bounds is not None
+        low, high = prior.bounds
+        values = torch.special.ndtri(((elements - low) / (high - low)).clamp(1e-9, 1 - 1e-9))
+        return values, 0.5 * values.square() + LOG_ROOT_TWO_PI - (high - low).log()
+    if prior.standard.curve is None:
+        return elements, torch.zeros_like(elements)
+    return prior.standard(elements), prior.standard.log_slope(elements)
+
+
 def to_elements(prior: Numbers, coordinates: Tensor) -> Tensor:
     """Converts coordinates back to the elements of a choice with this prior."""
     if _is_bounded(prior):
@@ -137,20 +149,15 @@ def _fields(family: Any, prior: Prior) -> list[Tensor]:
     elements = prior.to_elements(family.values, fixed_noise)
     zeros = torch.zeros_like(elements)
     position = family.positions[:, None] + (torch.arange(prior.size) / prior.size).double()
-    values, log_prior, log_slope, end = elements, zeros.clone(), zeros, zeros
+    log_prior, end = zeros.clone(), zeros
     log_prior[:, 0] = prior.log_prob(elements)
     if isinstance(prior, Categories):
-        return [values, zeros, zeros, position, log_prior, end, prior.probs.log()]
+        return [elements, zeros, zeros, position, log_prior, end, prior.probs.log()]
     assert isinstance(prior, Numbers)
-    if prior.bounds is not None:
+    if prior.kind == COUNT and prior.bounds is not None:
         low, high = prior.bounds
-        if prior.kind == COUNT:
-            end = (elements + 1 > high).double() - (elements - 1 < low).double()
-        else:
-            values = torch.special.ndtri(((elements - low) / (high - low)).clamp(1e-9, 1 - 1e-9))
-            log_slope = 0.5 * values.square() + LOG_ROOT_TWO_PI - (high - low).log()
-    elif prior.standard.curve is not None:
-        values, log_slope = prior.standard(elements), prior.standard.log_slope(elements)
+        end = (elements + 1 > high).double() - (elements - 1 < low).double()
+    values, log_slope = to_coordinates(prior, elements)
     centre, log_spread = centre_and_log_spread(prior)
     return [values, centre.double(), log_spread.double(), position, log_prior - log_slope, end]
 

@@ -63,7 +63,7 @@ class Conditioning(Handler):
         weighted: If false, the proposal's draws are taken as they are, and nothing is scored.
     """
 
-    keeps_outputs = True
+    keeps_outputs = decides_uncontrolled = True
 
     def __init__(
         self,
@@ -87,10 +87,14 @@ class Conditioning(Handler):
         self._unproposed.begin(count)
 
     def choose(self, at: Statement, prior: Any) -> Weighted | None:
-        proposed = self._counted(at, ASKED, self._proposal.choose(at, prior))
+        proposed = None
+        if at.control or self._proposal.decides_uncontrolled:
+            proposed = self._counted(at, ASKED, self._proposal.choose(at, prior))
         return proposed or self._unproposed.choose(at, prior)
 
     def replace(self, at: Statement, prior: Any, value: Any) -> Weighted | None:
+        if not at.control:
+            return None
         return self._counted(at, SELF_DRAWN, self._proposal.replace(at, prior, value))
 
     def pass_observation(self, at: Statement) -> None:
@@ -161,7 +165,7 @@ class Conditioning(Handler):
         return given, score
 
     def end(self) -> Any:
-        weights: Any = 0.0
+        weights = self._proposal.end()
         if self._weighted:
             for key, made in self._made.items():
                 if not made.all():

@@ -1,8 +1,7 @@
 """Makes sure that weighted runs try the rare categories of a choice that nothing proposes.
 
 A category with a prior probability of 0.0001 may well be the most probable one given the data. No
-run from the prior would have it, and the weights of the others would look perfect. Only controlled
-choices are treated in this way.
+run from the prior would have it, and the weights of the others would look perfect.
 """
 
 from __future__ import annotations

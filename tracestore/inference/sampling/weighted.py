@@ -31,6 +31,7 @@ from tracestore.inference.sampling import conditioning as facts
 from tracestore.inference.sampling import fresh_runs
 from tracestore.inference.sampling.conditioning import Conditioning, ObservationRoles, noted
 from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE, NetworkProposal
+from tracestore.inference.sampling.rare_events import find_rare_events
 from tracestore.inference.sampling.runner import Runner
 from tracestore.loading.batch.batch import joined, reweighted_rows
 from tracestore.loading.simulating import Simulated
@@ -75,16 +76,36 @@ class ImportanceSampler:
         Args:
             least_fresh: The checks make at least this many further runs.
         """
+        outcome = self._refined_if_weak(first, refine, least_fresh)
+        logs = outcome.runs.batch.log_importance_weights
+        return self._with_rare_events(outcome, refine) if _passes(logs, outcome.checks) else outcome
+
+    def _with_rare_events(self, outcome: PosteriorData, refine: int | None) -> PosteriorData:
+        """Refines a result that overlooks rare events, and checks that it then has them."""
+        made = outcome.runs
+        found = find_rare_events(made.batch, self._explore)
+        budget = _BUDGET * len(made.batch) if refine is None else refine
+        if found is not None and budget:
+            start = made._replace(batch=_equally_weighted([made.batch, found.runs]))
+            if (refined := self._refined(made, start, budget)) is not None:
+                made, found = refined, find_rare_events(refined.batch, self._explore)
+        checks = [*outcome.checks, found.check()] if found else outcome.checks
+        return outcome._replace(runs=made, checks=checks)
+
+    def _refined_if_weak(
+        self, first: Simulated, refine: int | None, least_fresh: int
+    ) -> PosteriorData:
         logs, runs = first.batch.log_importance_weights, len(first.batch)
         misfits = sum(first.counts[facts.MISFIT + why] for why in noted(first.counts, facts.MISFIT))
         if logs.isnan().any() or (misfits >= runs and not effective_size(logs)):
             return PosteriorData(first, True, [])
         coverage = self._check_coverage(first.batch, least_fresh) if effective_size(logs) else []
         overlooks = not all(each.passed for each in coverage)
-        passes = effective_size(logs) > 0 and not overlooks
-        passes = passes and all(each.passed for each in check_weights(logs, True))
+        passes = _passes(logs, coverage)
         budget = _budget(first.batch, passes) if refine is None else refine
-        if not budget or (refined := self._refined(first, budget, overlooks)) is None:
+        if not budget:
+            return PosteriorData(first, True, coverage)
+        if (refined := self._refined(first, *self._start(first, budget, overlooks))) is None:
             return PosteriorData(first, True, coverage)
         if refine is None and passes and _is_no_better(refined.batch, first.batch):
             return PosteriorData(first, True, coverage)
@@ -119,7 +140,10 @@ class ImportanceSampler:
 
     def _start(self, first: Simulated, budget: int, from_prior: bool) -> tuple[Simulated, int]:
         """Returns the runs for the first fit, and what is left of the budget. If too few runs have
-        any weight, it spends some of the budget on more."""
+        any weight, it spends some of the budget on more.
+
+        With `from_prior`, the fit starts from the prior, which overlooks nothing.
+        """
         parts, runs, spent = [] if from_prior else [first], len(first.batch), 0
         proposal = Handler() if from_prior else self._proposal
         while (possible := _possible(parts)) < _FEWEST_POSSIBLE and spent < budget / 2:
@@ -131,16 +155,13 @@ class ImportanceSampler:
             parts.append(made)
         return _together(parts or [first]), budget - spent
 
-    def _refined(self, first: Simulated, budget: int, from_prior: bool) -> Simulated | None:
-        """Fits a proposal to the observation, and returns its runs.
-
-        With `from_prior`, the fit starts from the prior, which overlooks nothing.
-        """
-        (start, counts, _), budget = self._start(first, budget, from_prior)
-        runs = len(first.batch)
+    def _refined(self, first: Simulated, start: Simulated, budget: int) -> Simulated | None:
+        """Fits a proposal to the observation, beginning with the runs of `start`. Returns as many
+        runs from it as `first` has."""
+        runs, counts = len(first.batch), start.counts
         addresses = set(noted(counts, facts.ASKED)) - set(noted(counts, facts.SELF_DRAWN))
         refiner = Refiner(self._draw, addresses)
-        mixture = refiner.refine(start, Unrefined(first.batch, self._log_ratio), budget)
+        mixture = refiner.refine(start.batch, Unrefined(first.batch, self._log_ratio), budget)
         if mixture is None:
             return None
 
@@ -159,7 +180,10 @@ class ImportanceSampler:
         return made._replace(batch=reweighted_rows(batch, np.arange(runs), logs.numpy()))
 
     def _draw(self, mixture: RunMixture, runs: int) -> ts.Batch | None:
-        made = self._runner.explore(self._conditioned(FittedProposal(mixture)), runs)
+        return self._explore(FittedProposal(mixture), runs)
+
+    def _explore(self, proposal: Handler, runs: int) -> ts.Batch | None:
+        made = self._runner.explore(self._conditioned(proposal), runs)
         return None if made is None else made.batch
 
     def _conditioned(self, proposal: Handler) -> Conditioning:
@@ -196,10 +220,23 @@ def _mapping_log_ratio(proposals: Proposals, batch: ts.Batch) -> Tensor:
     return ratios
 
 
+def _passes(log_weights: Tensor, other_checks: list[Check]) -> bool:
+    if not effective_size(log_weights):
+        return False
+    return all(each.passed for each in (*other_checks, *check_weights(log_weights, True)))
+
+
 def _together(parts: list[Simulated]) -> Simulated:
     counts = sum((part.counts for part in parts), Counter[str]())
     failures = [failure for part in parts for failure in part.failures]
     return Simulated(joined([part.batch for part in parts]), counts, failures)
+
+
+def _equally_weighted(batches: list[ts.Batch]) -> ts.Batch:
+    """Joins some batches, and gives each the same total weight as the first."""
+    total = batches[0].log_importance_weights.logsumexp(0)
+    logs = torch.cat([each.log_importance_weights.log_softmax(0) for each in batches]) + total
+    return reweighted_rows(joined(batches), np.arange(len(logs)), logs.numpy())
 
 
 def _possible(parts: list[Simulated]) -> int:

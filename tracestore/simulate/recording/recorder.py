@@ -127,7 +127,7 @@ class Recorder:
             self.count_choice()
         kind = CONTROLLED if control else UNCONTROLLED
         if self._asks and (control or self.handler.decides_uncontrolled):
-            at = _statement(Statement, ((address,), name, None, None))
+            at = _statement(Statement, ((address,), name, None, None, control))
             if value is None:
                 if (answer := self.handler.choose(at, prior)) is not None:
                     value = self.accept(answer)
@@ -158,7 +158,7 @@ class Recorder:
         """Makes an observation whose address is already known, and returns its value."""
         self.observed = True
         if self._asks:
-            at = _statement(Statement, ((address,), name, None, None))
+            at = _statement(Statement, ((address,), name, None, None, True))
             if (answer := self._ask(at, likelihood, value, is_covariate)) is not None:
                 self.add(address, name, OBSERVED, self.accept(answer), likelihood)
                 return _as_type_of(value, answer[0])

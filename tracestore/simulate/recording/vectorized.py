@@ -114,7 +114,7 @@ class VectorizedRecorder(Recorder):
                 raise TooLongError(self.max_length)
         asks = type(self.handler) is not Handler and (control or self.handler.decides_uncontrolled)
         if place is not None and asks:
-            for at in self._statements(place, self.handler.mixes_addresses):
+            for at in self._statements(place, self.handler.mixes_addresses, control):
                 with naming_errors(CONTROLLED, place.addresses[0]):
                     own = self._prior_at(at, prior)
                 if drawn:
@@ -207,14 +207,16 @@ class VectorizedRecorder(Recorder):
         distinct, which = np.unique(uses, return_inverse=True)
         return _Place(tuple(address_of(name, use) for use in distinct.tolist()), name, rows, which)
 
-    def _statements(self, place: _Place, mixed: bool) -> list[Statement]:
+    def _statements(self, place: _Place, mixed: bool, control: bool = True) -> list[Statement]:
         """Returns what to ask the handler about: the whole statement, or each of its addresses."""
         rows = torch.arange(self.count) if place.rows is None else torch.from_numpy(place.rows)
         which = None if place.which is None else torch.from_numpy(place.which)
         if mixed or which is None:
-            return [Statement(place.addresses, place.name, rows, which)]
-        each = enumerate(place.addresses)
-        return [Statement((address,), place.name, rows[which == n]) for n, address in each]
+            return [Statement(place.addresses, place.name, rows, which, control)]
+        return [
+            Statement((address,), place.name, rows[which == number], None, control)
+            for number, address in enumerate(place.addresses)
+        ]
 
     def _prior_at(self, at: Statement, prior: Any) -> Any:
         """Returns the prior of the rows that execute a statement, on the CPU."""

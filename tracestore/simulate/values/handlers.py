@@ -36,12 +36,14 @@ class Statement(NamedTuple):
             and the rows differ in how often they have used the name.
         rows: The rows of a vectorized run that execute the statement.
         which: For each of those rows, the index of its address, if there are several.
+        control: False for an uncontrolled choice.
     """
 
     addresses: tuple[str, ...]
     name: str | None
     rows: torch.Tensor | None = None
     which: torch.Tensor | None = None
+    control: bool = True
 
     @property
     def address(self) -> str:
