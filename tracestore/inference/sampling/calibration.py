@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 import tracestore as ts
 from tracestore.arguments import whole_number
@@ -108,7 +109,8 @@ def calibration(
     if not core.blueprint.script:
         runner = Runner(model, args, kwargs or {}, seed, 1, vectorize, 0, None, None)
     ranking = _Ranking(core, tested, torch.Generator().manual_seed(int(random.integers(2**32))))
-    with closing(runner) if runner else nullcontext():
+    bar = tqdm(desc="calibrating", total=len(tested), unit="trace", disable=None, delay=1)
+    with bar, closing(runner) if runner else nullcontext():
         for alike in tested.sub_batches:
             for rows in alike.rows.split(max(4 * core.batch_size // _SCORED_DRAWS, 1)):
                 batch = reweighted_rows(tested, rows.numpy())
@@ -117,6 +119,7 @@ def calibration(
                 else:
                     drawn = _with_model(core, batch, num_draws, runner)
                 ranking.add(rows, drawn, num_draws)
+                bar.update(len(rows))
     return ranking.result()
 
 
