@@ -162,7 +162,7 @@ def fit_mixture(table: ChoiceTable, weights: Tensor, guess: Tensor) -> RunMixtur
     affordable = min(_MOST_COMPONENTS, _MOST_COLUMNS // len(table.values), max(2 * len(guess), 6))
     count = min(int(size / (7 * (len(table.values) + 2))), affordable)
     if (count := count // len(structures)) > 1:
-        points = layout.standardized(table)[0, :_FIRST_PARENTS].T
+        points = _telling_coordinates(layout.standardized(table)[0].T, weights)
         starts.append(
             torch.cat([_clusters(points, weights * own, count) * own for own in structures])
         )
@@ -270,6 +270,15 @@ def _fit_factors(log_prior: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         drawn = (weights[:, None] @ (log_prior + factors[:, None]).softmax(2))[:, 0]
         factors += (wanted / drawn).log().nan_to_num(0.0, 0.0, 0.0)
     return factors
+
+
+def _telling_coordinates(points: Tensor, weights: Tensor) -> Tensor:
+    """Stretches the standardized coordinates that seem to have several modes, [runs, columns].
+
+    These have a kurtosis below a Gaussian's 3. Clustering would miss them among many others.
+    """
+    kurtosis = (weights @ points**4) / (weights @ points**2).square().clamp(min=1e-30)
+    return points * (3 - kurtosis).clamp(min=0.5)
 
 
 def _clusters(points: Tensor, weights: Tensor, count: int) -> Tensor:

@@ -1,9 +1,9 @@
 """Refining in rounds: fit a mixture to the weighted runs so far, draw more from it, and repeat.
 
-While the weights are too uneven for a fit, they are *tempered*: raised to a power below one, which
-increases their effective sample size (ESS). Each round then moves part of the way to the posterior.
-Once the weights are even enough, the latest rounds are pooled for each fit, until another round no
-longer helps. The *ESS share* of some runs is their ESS divided by their number.
+While the weights are too uneven for a fit, `tempering` evens them out, and each round moves only
+part of the way to the posterior. After that, the latest rounds are pooled for each fit, until
+another round no longer helps. The *ESS share* of some runs is their effective sample size (ESS)
+divided by their number.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 import tracestore as ts
 from tracestore.inference.refining.mixture import RunMixture, common_structures, fit_mixture
 from tracestore.inference.refining.table import read_table
+from tracestore.inference.refining.tempering import FITTED_SHARE, annealed, tempered_by_group
 from tracestore.inference.results.checks import effective_size
 from tracestore.loading.batch.batch import joined, reweighted_rows
 
@@ -31,10 +32,8 @@ _SMALLEST_ROUND, _LARGEST_ROUND = 1000, 6000
 _FEWEST_ROUNDS = 10
 #: A fit uses at most about this many runs.
 _MOST_FITTED = 10_000
-#: A group of runs is negligible if it has less than this share of the runs of a typical group.
-_NEGLIGIBLE_SHARE = 0.15
-#: Weights are tempered until a round has this ESS share.
-_TEMPERED_SHARE = 0.15
+#: Annealing has stalled unless it raises the likelihood's power by this factor.
+_LEAST_RISE = 1.5
 #: An earlier round is pooled with the latest one if it has this ESS share.
 _POOLED_SHARE = 0.05
 #: At most this many earlier rounds are pooled.
@@ -92,22 +91,28 @@ class Refiner:
             return None
         pool, old_ratios, progress, left = [start], None, _Progress(), budget
         with tqdm(desc="refining", total=budget, unit="run", disable=None, delay=1) as bar:
-            while (size := _round_size(mixture, budget)) <= left:
+            while (size := _round_size(mixture, budget, progress.stalls)) <= left:
                 left -= size
                 if (batch := self._draw(mixture, size)) is None:
                     return None
-                logs = batch.log_importance_weights - self.log_ratio(mixture, batch)
+                log_likelihoods = batch.log_importance_weights
+                logs = log_likelihoods - self.log_ratio(mixture, batch)
                 batch = _with_weights(batch, logs.nan_to_num(-math.inf, -math.inf, -math.inf))
                 pool = [*filter(_can_be_pooled, pool[-_POOLED_ROUNDS:]), batch]
-                runs = _pooled(pool)
                 if _can_be_pooled(batch):
                     if old_ratios is None:
                         old_ratios = unrefined.log_ratio(unrefined.batch)
-                    runs = self._with_lost_modes(runs, mixture, unrefined.batch, old_ratios)
+                    runs = self._with_lost_modes(
+                        _pooled(pool), mixture, unrefined.batch, old_ratios
+                    )
+                else:
+                    logs, power = annealed(batch.log_importance_weights, log_likelihoods)
+                    runs = _with_weights(batch, logs)
+                    progress.note_power(power)
                 mixture = self._fit(runs, mixture, size) or mixture
                 bar.update(size)
                 bar.set_postfix(effective=f"{_ess_share(batch):.0%}", refresh=False)
-                if progress.is_over(batch, self._is_tempered):
+                if progress.is_over(batch, self._is_tempered or not _can_be_pooled(batch)):
                     break
         return mixture
 
@@ -141,8 +146,8 @@ class Refiner:
             memberships = earlier.by_component(table).nan_to_num(-1e30, -1e30, -1e30).softmax(0)
         structures = common_structures(table, torch.ones_like(logs)).argmax(0)
         groups = memberships.argmax(0) + len(memberships) * structures
-        share = _TEMPERED_SHARE * min(size / len(rows), 1)
-        weights, self._is_tempered = _tempered_by_group(logs, groups, share)
+        share = FITTED_SHARE * min(size / len(rows), 1)
+        weights, self._is_tempered = tempered_by_group(logs, groups, share)
         weights = _thinned(weights)
         rows = weights.nonzero()[:, 0]
         table = read_table(reweighted_rows(runs, rows.numpy()), self._addresses)
@@ -156,11 +161,18 @@ class _Progress:
 
     A round makes progress if it has the highest ESS share so far, or the highest median log weight.
     The median shows progress while the weights are still too uneven for the ESS to rise.
+
+    Attributes:
+        stalls: The number of rounds in which annealing has hardly advanced.
     """
 
     def __init__(self) -> None:
         self._best_share, self._best_fit, self._waited = 0.0, -math.inf, 0
-        self._rounds = 0
+        self._rounds, self._best_power, self.stalls = 0, 0.0, 0
+
+    def note_power(self, power: float) -> None:
+        self.stalls += power < _LEAST_RISE * self._best_power
+        self._best_power = max(self._best_power, power)
 
     def is_over(self, batch: ts.Batch, is_tempered: bool) -> bool:
         logs, self._rounds = batch.log_importance_weights, self._rounds + 1
@@ -173,9 +185,11 @@ class _Progress:
         return is_good or self._waited >= patience or self._rounds >= _MOST_ROUNDS
 
 
-def _round_size(mixture: RunMixture, budget: int) -> int:
+def _round_size(mixture: RunMixture, budget: int, stalls: int) -> int:
+    """Returns the number of runs for the next round. A stall means that the mixture has too few
+    components, so each one doubles the least number."""
     wanted = max(_RUNS_PER_ELEMENT * len(mixture.fitted), _RUNS_PER_COMPONENT * len(mixture.shares))
-    size = min(max(wanted, _SMALLEST_ROUND), _LARGEST_ROUND, budget // _FEWEST_ROUNDS)
+    size = min(max(wanted, _SMALLEST_ROUND * 2**stalls), _LARGEST_ROUND, budget // _FEWEST_ROUNDS)
     return max(size, min(budget, 100), 1)
 
 
@@ -185,40 +199,6 @@ def _pooled(rounds: list[ts.Batch]) -> ts.Batch:
     sizes = [effective_size(each) + 1e-9 for each in logs]
     logs = [each + math.log(size / sum(sizes) / len(each)) for each, size in zip(logs, sizes)]
     return _with_weights(joined(rounds), torch.cat(logs))
-
-
-def _tempered_by_group(log_weights: Tensor, groups: Tensor, share: float) -> tuple[Tensor, bool]:
-    """Tempers the weights of each group of runs until the group has the ESS share `share`.
-
-    A group that needs tempering keeps a fair part of the total weight, unless it has very few runs.
-    Otherwise the first group to find its mode would take all the weight from the others.
-
-    Returns:
-        The normalized weights, [runs], and whether any but a negligible group was tempered.
-    """
-    weights, overall, any_tempered = torch.zeros_like(log_weights), log_weights.softmax(0), False
-    counts = groups.bincount()
-    fair = float((counts / len(groups)).square().sum())
-    for group in counts.nonzero()[:, 0].tolist():
-        own, count = groups == group, int(counts[group])
-        if effective_size(log_weights[own]) >= share * count:
-            weights[own] = overall[own]
-            continue
-        mass = float(overall[own].sum())
-        if count >= _NEGLIGIBLE_SHARE * fair * len(groups):
-            mass, any_tempered = max(mass, fair), True
-        weights[own] = _tempered(log_weights[own], max(share * count, min(count / 2, 12))) * mass
-    return weights / weights.sum(), any_tempered
-
-
-def _tempered(log_weights: Tensor, size: float) -> Tensor:
-    """Returns normalized weights, raised to the highest power at which their ESS reaches `size`."""
-    log_weights, low, high = log_weights - log_weights.max(), -100.0, 0.0
-    for _ in range(20):
-        middle = (low + high) / 2
-        enough = effective_size(log_weights * math.exp(middle)) >= size
-        low, high = (middle, high) if enough else (low, middle)
-    return (log_weights * math.exp(low)).softmax(0)
 
 
 def _thinned(weights: Tensor) -> Tensor:
