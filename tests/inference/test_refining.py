@@ -73,6 +73,21 @@ def test_narrow_modes_keep_their_proportions(seed):
     assert (result.mean("signs") - torch.tensor([0.4, 0.6]).sigmoid()).abs().max() < 0.08
 
 
+@pytest.mark.parametrize(("signs", "others", "noise"), [(1, 11, 0.05), (4, 0, 0.1)])
+def test_no_mode_fades_away_over_many_rounds(signs, others, noise):
+    """The data leave some signs open. The prior makes each positive with a probability of 0.6."""
+
+    def model(n):
+        z = ts.sample("z", Normal(torch.full([n, others + signs], 0.2), 1.0))
+        ts.tag("signs", (z[:, others:] > 0).float())
+        ts.observe("others", Normal(z[:, :others], 0.2))
+        ts.observe("squares", Normal(z[:, others:].square(), noise))
+
+    result = inferred(model, None, {"others": torch.zeros(others), "squares": torch.ones(signs)})
+    assert (result.mean("signs") - 0.6).abs().max() < 0.06
+    assert len(result.resample(1000)["signs"].unique(dim=0)) == 2**signs
+
+
 def test_a_mode_that_only_the_unrefined_proposal_has_is_kept():
     def model(n):
         z = ts.sample("z", Normal(torch.zeros(n), 1.0))
