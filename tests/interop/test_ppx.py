@@ -127,7 +127,10 @@ def test_a_simulator_whose_own_noise_would_repeat_after_a_crash_is_refused(tmp_p
         ts.save_dataset(simulator("faulty", "none", OWN_NOISE="yes"), tmp_path, 100, max_failures=1)
 
 
-def test_a_posterior_refuses_such_a_simulator_once_it_has_crashed():
+@pytest.mark.parametrize("probe_seconds", [0, 1000])
+def test_a_posterior_refuses_such_a_simulator_once_it_has_crashed(monkeypatch, probe_seconds):
+    """With enough time, the probe for hidden state makes so many runs that it crashes too."""
+    monkeypatch.setattr(hidden_state, "_QUICK_SECONDS", probe_seconds)
     model = simulator("faulty", "crash", OWN_NOISE="yes")
     with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
         posterior(model, {"x": Normal(0.0, 0.5)}, {"y": 0.0}, 100, seed=0, max_failures=50)

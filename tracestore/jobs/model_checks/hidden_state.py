@@ -86,20 +86,19 @@ def _refuse(num_traces: int, simulation: Simulation, in_child: bool) -> bool:
 def find_hidden_state(simulation: Simulation, num_traces: int) -> list[Quantity]:
     """Returns the quantities that depend on hidden state. The model must run in a child process.
 
-    Replacing a process that leaks memory would reset the state that is looked for. So if a process
-    leaks, the probe begins again with fewer runs.
+    A process that leaks memory is replaced, and so is one that crashes. That would reset the state
+    that is looked for, so the probe then begins again with runs that do neither.
     """
-    probe = _Probe(simulation, num_traces // _JOB_SHARE, _MOST_RUNS)
+    numbers = None
     while True:
         try:
-            return probe.run()
-        except _LeakError:
-            fewer = min(len(probe.first), probe.most_runs) // 4
-            probe = _Probe(simulation, probe.fewest_runs, max(fewer, _FEWEST_RUNS))
+            return _Probe(simulation, num_traces, numbers).run()
+        except _BeginAgain as request:
+            [numbers] = request.args
 
 
-class _LeakError(Exception):
-    """A process of the probe has grown so much that a job would replace it."""
+class _BeginAgain(Exception):
+    """Ends a probe. Its argument has the numbers of the runs for the next one."""
 
 
 @dataclass
@@ -107,14 +106,14 @@ class _Probe:
     """Makes the same few runs several times, in several processes, and compares the outcomes.
 
     Attributes:
-        fewest_runs: The probe takes this many runs, and more if they are quick.
-        most_runs: It takes no more than this many, whatever `fewest_runs` is.
+        num_traces: The size of the job.
+        numbers: The runs to make, or None for as many as the job affords.
         first: The outcome of each run when it was made for the first time.
     """
 
     simulation: Simulation
-    fewest_runs: int
-    most_runs: int
+    num_traces: int
+    numbers: list[int] | None
     first: dict[int, RunOutcome] = field(default_factory=dict)
 
     def run(self) -> list[Quantity]:
@@ -137,18 +136,22 @@ class _Probe:
         return suspects
 
     def _make_first_runs(self, process: Simulation) -> None:
+        """Makes a share of the job's runs, and more if they are quick, unless they are given."""
+        if self.numbers is not None:
+            self.first = run_again(process, self.numbers)
+            return
         process.first_try([])  # The time that its process takes to start doesn't count.
-        start, fewest = time.monotonic(), self.fewest_runs
+        start, fewest = time.monotonic(), min(self.num_traces // _JOB_SHARE, _MOST_RUNS)
         self.first |= run_again(process, range(process.vectorize or 1))
         if time.monotonic() < start + _FIRST_RUN_SECONDS:
             fewest = max(fewest, _FEWEST_RUNS)
-        count = len(self.first)
-        while 0 < count < self.most_runs:
-            is_quick = count < _QUICK_RUNS and time.monotonic() < start + _QUICK_SECONDS
-            if count >= fewest and not is_quick:
-                break
+        count, deadline = len(self.first), start + _QUICK_SECONDS
+        while 0 < count < fewest or (0 < count < _QUICK_RUNS and time.monotonic() < deadline):
             self.first |= run_again(process, range(count, 2 * count))
             count *= 2
+        succeeded = [number for number, outcome in self.first.items() if not outcome.has_failed]
+        if 0 < len(succeeded) < count:
+            raise _BeginAgain(succeeded)
 
     def _differing_in_new_process(self, passes: list[dict[int, RunOutcome]]) -> set[Quantity]:
         """Repeats some passes over the runs in a new process, and returns what differs there."""
@@ -168,8 +171,9 @@ class _Probe:
 
     def _on_leak(self, process: Simulation) -> bool:
         """Ends the probe if it could do with fewer runs, and otherwise keeps its process."""
-        if self.most_runs > _FEWEST_RUNS:
-            raise _LeakError
+        if self.numbers is None or len(self.numbers) > _FEWEST_RUNS:
+            numbers = self.numbers or list(self.first) or [0]
+            raise _BeginAgain(numbers[: max(len(numbers) // 4, _FEWEST_RUNS)])
         return False
 
 

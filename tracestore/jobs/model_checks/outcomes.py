@@ -51,6 +51,7 @@ class RunOutcome:
 
     def __init__(self, rows: Rows | None = None, row: int = 0, digest: int = 0) -> None:
         self._rows, self._row, self.digest = rows, row, digest
+        self.has_failed = rows is None
 
     @cached_property
     def numbers(self) -> dict[Quantity, np.ndarray]:
