@@ -90,11 +90,19 @@ HIDDEN += [lambda: Noisy(lambda: 1000 + drand48() / 10)]
 
 
 @pytest.fixture
+def quick_runs(monkeypatch):
+    """Keeps a busy machine from making a quick model look too slow to probe."""
+    monkeypatch.setattr(hidden_state, "_FIRST_RUN_SECONDS", 60)
+    monkeypatch.setattr(hidden_state, "_SMALL_JOB_SECONDS", 60)
+
+
+@pytest.fixture
 def no_probe(monkeypatch):
     """As for a rare branch or a small job of slow runs, which only the job's results show."""
     monkeypatch.setattr(generate, "refuse_hidden_state", lambda *_: None)
 
 
+@pytest.mark.usefixtures("quick_runs")
 @pytest.mark.parametrize("options", [{"workers": 2}, {"task": 1, "num_tasks": 2}])
 @pytest.mark.parametrize("model", HIDDEN)
 def test_hidden_state_is_refused_before_processes_share_a_job(model, options, tmp_path):
@@ -104,10 +112,10 @@ def test_hidden_state_is_refused_before_processes_share_a_job(model, options, tm
         ts.OfflineDataset(tmp_path)
 
 
+@pytest.mark.usefixtures("quick_runs")
 def test_the_probe_makes_two_runs_on_a_busy_machine(tmp_path, monkeypatch):
     """The first two draws of drand48 are both close to zero, so a single run shows nothing."""
     monkeypatch.setattr(hidden_state, "_QUICK_SECONDS", 0)
-    monkeypatch.setattr(hidden_state, "_FIRST_RUN_SECONDS", 60)
     model = Noisy(lambda: 1000 + drand48() / 10)
     with pytest.raises(ts.SimulatorError, match="state that no seed sets"):
         ts.save_dataset(model, tmp_path, 80, 10, seed=0, workers=2)
