@@ -4,7 +4,7 @@ import errno
 import threading
 import tracemalloc
 from collections import Counter
-from itertools import groupby, islice
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +17,7 @@ from tests.support import python, shelves
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.reading import ahead
 from tracestore.loading.reading.ahead import SHORTEST_STEP_SECONDS
+from tracestore.loading.reading.buffer import Buffer
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.growing import GrowingColumn
@@ -114,19 +115,38 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
     assert not readers()
 
 
+@pytest.fixture
+def makers(monkeypatch):
+    """The name of the thread that made each chunk of batches."""
+    log, rows = [], Buffer.rows
+
+    def logged(*arguments):
+        log.append(threading.current_thread().name)
+        return rows(*arguments)
+
+    monkeypatch.setattr(Buffer, "rows", logged)
+    return log
+
+
 @every_order
-def test_the_thread_works_only_while_the_loop_has_a_step(path, make, reads, clock):
-    """The thread always reads the first buffer, since the loop's pace isn't known yet."""
-    loader, got = make(opened(path)), []
-    reads.clear()
-    expected = list(map(checked, loader))
-    assert [thread.name for thread, _ in groupby(each for _, each in reads)] == [READER, MAIN]
-    loader = make(opened(path))
-    reads.clear()
-    for batch in loader:
+def test_the_thread_makes_the_batches_only_while_the_loop_has_a_step(path, make, makers, clock):
+    """The thread always makes the first chunk, since the loop's pace isn't known yet."""
+    expected, got = list(map(checked, make(opened(path)))), []
+    assert makers[0] == READER and makers.count(MAIN) > makers.count(READER)
+    makers.clear()
+    for batch in make(opened(path)):
         got.append(checked(batch))
         clock.now += 100 * SHORTEST_STEP_SECONDS
-    assert got == expected and {thread.name for _, thread in reads} == {READER}
+    assert got == expected and set(makers) == {READER}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "stream"])
+def test_the_thread_reads_every_buffer_of_a_loop_without_a_step(path, order, reads, clock):
+    """Each thread has its own heap, so buffers that two threads read would take twice the room."""
+    loader = ORDERS[order](opened(path, fits=True))
+    reads.clear()
+    assert sum(map(len, loader)) == COUNT
+    assert {thread.name for _, thread in reads} == {READER}
 
 
 @every_order
@@ -423,8 +443,9 @@ def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypa
         return original(*arguments, **options)
 
     monkeypatch.setattr(owner, method, interrupted)
+    # Without a buffer, the loop's own thread also reads the blocks.
     with pytest.raises(PreemptedError):
-        got.extend(map(checked, ts.make_loader(opened(path), SIZE)))
+        got.extend(map(checked, ts.make_loader(opened(path), SIZE, mix=2)))
     assert raised_after == [len(got)]
 
 

@@ -3,6 +3,9 @@
 A thread helps only while the loop is busy with a step. If the loop does next to nothing with its
 batches, the two threads just take turns at the GIL, and are slower than one. So once a loop
 turns out to be of that kind, it makes its batches itself.
+
+The thread still reads the buffers for such a loop. The allocator keeps a heap for each thread, and
+what one has freed is of no use to another, so buffers in both would take twice the memory.
 """
 
 from __future__ import annotations
@@ -35,8 +38,9 @@ def ahead(
     The thread ends when this generator is closed or dropped, or when the interpreter exits.
 
     Args:
-        chunks: Yields lists of batches, each with its size in bytes. During long work it should
-            yield None now and then, which lets the thread stop and release the lock.
+        chunks: Yields lists of batches, each with its size in bytes. It should yield None before
+            long work, which leaves that work to the thread. It should also do so now and then
+            during the work, which lets the thread stop and release the lock.
         lock: Is held while a chunk is made. If it is also held during a fork, a child process can
             go on with the loop.
         room: The thread waits while the chunks that are ready take more than so many bytes.
@@ -71,6 +75,8 @@ class _ReadyQueue(Generic[Chunk]):
         #: The bytes that have been made, and the bytes that the loop has taken.
         self._made = self._taken = 0
         self._has_ended = self._uses_thread = False
+        #: Whether the iterator last yielded None. The thread then goes on until it has a chunk.
+        self._is_in_long_work = False
         self._errors: list[BaseException] = []
         self._for_loop, self._for_thread = _Wakeup(), _Wakeup()
         #: The process that has started the thread. A forked child starts its own.
@@ -80,24 +86,24 @@ class _ReadyQueue(Generic[Chunk]):
         """Returns the next chunk, or None after the last.
 
         Args:
-            use_thread: If false, the thread pauses, and the caller makes any chunk that it lacks.
+            use_thread: If false, the thread pauses, and the caller makes any chunk that it lacks,
+                unless that takes long work.
         """
         self._uses_thread = use_thread
-        if use_thread and self._process != os.getpid():
-            self._start()
         while not (self._ready or self._has_ended):
-            if use_thread:
-                self._for_thread.notify()
+            if use_thread or self._is_in_long_work:
+                self._wake_thread()
                 self._for_loop.wait_for(lambda: self._ready or self._has_ended)
             else:
                 with self._lock:
-                    if not self._ready:  # The thread may have just finished its last chunk.
+                    # The thread may have just finished its last chunk, or begun long work.
+                    if not (self._ready or self._is_in_long_work):
                         self._make_one()
         if self._ready:
             chunk, size = self._ready.popleft()
             self._taken += size
             if use_thread:
-                self._for_thread.notify()
+                self._wake_thread()
             return chunk
         if self._errors:
             raise self._errors.pop()
@@ -112,11 +118,14 @@ class _ReadyQueue(Generic[Chunk]):
             if self._thread.is_alive() and not is_reading_thread():
                 self._thread.join(_PATIENCE_SECONDS)
 
-    def _start(self) -> None:
-        self._for_loop, self._for_thread = _Wakeup(), _Wakeup()  # A fork may leave them locked.
-        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
-        self._process = os.getpid()
-        self._thread.start()
+    def _wake_thread(self) -> None:
+        """Lets the thread look for work, and starts it if this process has none."""
+        if self._process != os.getpid():
+            self._for_loop, self._for_thread = _Wakeup(), _Wakeup()  # A fork may leave them locked.
+            self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+            self._process = os.getpid()
+            self._thread.start()
+        self._for_thread.notify()
 
     def _has_room(self) -> bool:
         """Returns whether the thread may make another chunk. The room grows with what the loop has
@@ -125,7 +134,9 @@ class _ReadyQueue(Generic[Chunk]):
 
     def _run(self) -> None:
         while True:
-            self._for_thread.wait_for(lambda: self._has_ended or self._has_room())
+            self._for_thread.wait_for(
+                lambda: self._has_ended or self._is_in_long_work or self._has_room()
+            )
             if self._has_ended:
                 return
             self._make_one()
@@ -134,7 +145,11 @@ class _ReadyQueue(Generic[Chunk]):
         """Advances the iterator once, and keeps its chunk or its error for the loop."""
         with self._lock:
             try:
-                if self._has_ended or (made := next(self._chunks)) is None:
+                if self._has_ended:
+                    return
+                made = next(self._chunks)
+                self._is_in_long_work = made is None
+                if made is None:
                     return
                 self._ready.append(made)
                 self._made += made[1]

@@ -114,14 +114,14 @@ class Executor:
             del planned, fill
 
     def _chunks(self, fill: Fill, wanted: range) -> Iterator[tuple[Chunk, int] | None]:
-        """Yields some batches of a fill in chunks, each with its size. While it is still reading
-        the buffer, it yields None."""
+        """Yields some batches of a fill in chunks, each with its size. Before it reads more of the
+        buffer, it yields None."""
         if not wanted:
             return
         buffer, limit = self._buffer(fill), self._store.cache.limit
         while buffer.unread:
-            buffer.read(_BLOCKS_AT_ONCE)
             yield None
+            buffer.read(_BLOCKS_AT_ONCE)
         large_bytes = cache(self._large_bytes)
         while wanted:
             keys, places = self._keys, fill.places_of(wanted.start)
@@ -189,7 +189,7 @@ class _Upcoming:
             if self._planned is not None:
                 fill, _ = self._planned
                 buffer, left = self._buffer_of(fill), (1 - share) * len(fill.extent.blocks)
-                while buffer.unread > left and is_reading_thread():
+                while buffer.unread > left:
                     buffer.read(min(math.ceil(buffer.unread - left), _BLOCKS_AT_ONCE))
                     yield None
         except Exception as error:
