@@ -77,6 +77,10 @@ class _ReadyQueue(Generic[Chunk]):
         self._has_ended = self._uses_thread = False
         #: Whether the iterator last yielded None. The thread then goes on until it has a chunk.
         self._is_in_long_work = False
+        #: The loop's current chunk and the one before. The thread frees the earlier one, because
+        #: that takes a while if it holds the last references to many blocks.
+        self._current: Chunk | None = None
+        self._finished: Chunk | None = None
         self._errors: list[BaseException] = []
         self._for_loop, self._for_thread = _Wakeup(), _Wakeup()
         #: The process that has started the thread. A forked child starts its own.
@@ -103,7 +107,10 @@ class _ReadyQueue(Generic[Chunk]):
             chunk, size = self._ready.popleft()
             self._taken += size
             if use_thread:
+                self._finished, self._current = self._current, chunk
                 self._wake_thread()
+            else:
+                self._finished = self._current = None
             return chunk
         if self._errors:
             raise self._errors.pop()
@@ -139,6 +146,7 @@ class _ReadyQueue(Generic[Chunk]):
             )
             if self._has_ended:
                 return
+            self._finished = None
             self._make_one()
 
     def _make_one(self) -> None:
