@@ -131,10 +131,10 @@ def makers(monkeypatch):
 @every_order
 def test_the_thread_makes_the_batches_only_while_the_loop_has_a_step(path, make, makers, clock):
     """The thread always makes the first chunk, since the loop's pace isn't known yet."""
-    expected, got = list(map(checked, make(opened(path)))), []
+    expected, got = list(map(checked, make(opened(path, fits=True)))), []
     assert makers[0] == READER and makers.count(MAIN) > makers.count(READER)
     makers.clear()
-    for batch in make(opened(path)):
+    for batch in make(opened(path, fits=True)):
         got.append(checked(batch))
         clock.now += 100 * SHORTEST_STEP_SECONDS
     assert got == expected and set(makers) == {READER}
@@ -147,6 +147,15 @@ def test_the_thread_reads_every_buffer_of_a_loop_without_a_step(path, order, rea
     reads.clear()
     assert sum(map(len, loader)) == COUNT
     assert {thread.name for _, thread in reads} == {READER}
+
+
+@every_order
+def test_the_thread_makes_every_batch_whose_blocks_come_and_go(tmp_path, make, makers, clock):
+    """Blocks are decoded when batches are made of them, and must stay in one heap as well."""
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": np.zeros(600, "f4")}, {"x": np.ones((600, 2000), "f4")})
+    assert sum(map(len, make(ts.OfflineDataset(tmp_path, memory_limit="5MB")))) == 600
+    assert set(makers) == {READER}
 
 
 @every_order
@@ -403,6 +412,14 @@ def test_blocks_and_objects_of_small_batches_stay_within_the_limit(tmp_path, mon
     assert peak_bytes(ts.make_loader(dataset, 8, mix=8), ["x"], 200, monkeypatch) < 16 << 20
 
 
+def test_rows_that_consist_of_small_cells_are_not_held_twice(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).random((20_000, 120), "f4")
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": x}, {"x": x})
+    loader = ts.make_loader(ts.OfflineDataset(tmp_path, memory_limit=16 << 20), 256)
+    assert peak_bytes(loader, ["t", "x"], None, monkeypatch) < 14 << 20
+
+
 def test_rare_traces_with_many_or_huge_observations_take_little_memory(tmp_path, monkeypatch):
     t = np.zeros(20_000, "f4")
     many = {f"x{number}": np.ones((1, 512), "f4") for number in range(200)}
@@ -432,8 +449,13 @@ class PreemptedError(Exception):
     """What a signal handler may raise, at any point of the main thread."""
 
 
-@pytest.mark.parametrize(("owner", "method"), [(BatchDecoder, "plain"), (Shelf, "records")])
-def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypatch, owner, method):
+@pytest.mark.parametrize(
+    ("owner", "method", "limit"), [(BatchDecoder, "plain", "256MB"), (Shelf, "records", 1)]
+)
+def test_an_error_in_the_loops_own_thread_is_never_delayed(
+    path, clock, monkeypatch, owner, method, limit
+):
+    """The loop's own thread reads blocks only if there is no room to keep any."""
     original, got, raised_after = getattr(owner, method), [], []
 
     def interrupted(*arguments, **options):
@@ -443,9 +465,8 @@ def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypa
         return original(*arguments, **options)
 
     monkeypatch.setattr(owner, method, interrupted)
-    # Without a buffer, the loop's own thread also reads the blocks.
     with pytest.raises(PreemptedError):
-        got.extend(map(checked, ts.make_loader(opened(path), SIZE, mix=2)))
+        got.extend(map(checked, ts.make_loader(ts.OfflineDataset(path, memory_limit=limit), SIZE)))
     assert raised_after == [len(got)]
 
 

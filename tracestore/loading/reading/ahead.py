@@ -4,8 +4,9 @@ A thread helps only while the loop is busy with a step. If the loop does next to
 batches, the two threads just take turns at the GIL, and are slower than one. So once a loop
 turns out to be of that kind, it makes its batches itself.
 
-The thread still reads the buffers for such a loop. The allocator keeps a heap for each thread, and
-what one has freed is of no use to another, so buffers in both would take twice the memory.
+The thread still reads and decodes the blocks for such a loop. The allocator keeps a heap for each
+thread, and can't reuse in one what was freed in another, so blocks in both would take twice the
+memory.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sized
 from queue import SimpleQueue
-from time import perf_counter
+from time import monotonic, perf_counter, sleep
 from typing import Generic, TypeVar
 
 Chunk = TypeVar("Chunk", bound=Sized)
@@ -27,6 +28,8 @@ SHORTEST_STEP_SECONDS = 0.0005
 _WARM_UP_BATCHES = 8
 #: A loop that is left waits for the thread's current read, but for no longer than this.
 _PATIENCE_SECONDS = 5
+#: It then waits for the system to end the thread, but for no longer than this.
+_EXIT_SECONDS = 0.1
 _THREAD_NAME = "tracestore reader"
 
 
@@ -124,6 +127,8 @@ class _ReadyQueue(Generic[Chunk]):
             # A reader that collects garbage may hold the lock that the thread is waiting for.
             if self._thread.is_alive() and not is_reading_thread():
                 self._thread.join(_PATIENCE_SECONDS)
+            if not self._thread.is_alive():
+                _wait_for_exit(self._thread)
 
     def _wake_thread(self) -> None:
         """Lets the thread look for work, and starts it if this process has none."""
@@ -166,6 +171,16 @@ class _ReadyQueue(Generic[Chunk]):
                 self._has_ended = True
                 self._for_thread.notify()  # It may be paused, if the loop made this call.
             self._for_loop.notify()
+
+
+def _wait_for_exit(thread: threading.Thread) -> None:
+    """Waits briefly until Linux has ended a thread, which happens a moment after `join` returns.
+
+    Only then can the next epoch's thread take over its heap, instead of filling a new one.
+    """
+    deadline = monotonic() + _EXIT_SECONDS
+    while os.path.exists(f"/proc/self/task/{thread.native_id}") and monotonic() < deadline:
+        sleep(_EXIT_SECONDS / 1000)
 
 
 class _Wakeup:

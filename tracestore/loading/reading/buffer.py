@@ -26,6 +26,9 @@ Records = dict[BlockId, tuple[bytes, bytes | None]]
 
 #: A store counts as compressed if its files take less than this share of its decoded size.
 _COMPRESSED = 0.9
+#: Uncompressed rows of up to so many bytes may consist mostly of small cells. A `BlockPool` would
+#: copy those and keep the blocks too, which takes twice the memory of a `ColumnPool`.
+_SMALL_UNCOMPRESSED = 4 * SMALL
 #: The estimate of a store's decoded size may be too low by this factor.
 _MARGIN = 1.25
 
@@ -51,7 +54,7 @@ class Buffer:
         self._pool = self._lasting_pool()
         fits = extent.sizes.sum() <= 2 * BUFFER_SHARE * store.cache.limit
         if self._pool is None and fits and not fill.is_sparse:
-            kind = ColumnPool if self.row_bytes <= SMALL and self._suits_columns else BlockPool
+            kind = ColumnPool if self._has_small_rows and self._suits_columns else BlockPool
             self._pool = kind(int(extent.lengths.sum()), self.row_bytes)
         self._unread = deque[int]() if self._pool is None else deque(self._absent(self._pool))
 
@@ -59,6 +62,14 @@ class Buffer:
     def holds_rows(self) -> bool:
         """Whether the rows are held in memory. Otherwise each batch is read from disk by itself."""
         return self._pool is not None
+
+    @property
+    def churns_memory(self) -> bool:
+        """Whether making batches decodes blocks that stay in memory for a while, and are then
+        replaced by others."""
+        if self._pool is None:
+            return len(self._store.cache) > 0
+        return isinstance(self._pool, BlockPool) and self._pool is not self._store.pool
 
     @property
     def unread(self) -> int:
@@ -113,6 +124,15 @@ class Buffer:
         return boundaries(self._extent.counts)
 
     @property
+    def _is_compressed(self) -> bool:
+        return self._store.stored_bytes < _COMPRESSED * self.row_bytes * self._store.count
+
+    @property
+    def _has_small_rows(self) -> bool:
+        """Whether the rows are worth putting end to end, even if they are read only once."""
+        return self.row_bytes <= (SMALL if self._is_compressed else _SMALL_UNCOMPRESSED)
+
+    @property
     def _suits_columns(self) -> bool:
         """Whether every column is wanted, and there aren't too many to put them end to end."""
         site_table = self._store.site_table
@@ -148,11 +168,10 @@ class Buffer:
         A `ColumnPool` decodes every column, used or not. That is a waste for large rows that are
         compressed, so those stay in their blocks if there is room for both of their forms.
         """
-        store = self._store
-        size = self.row_bytes * store.count
-        is_compressed = store.stored_bytes < _COMPRESSED * size
-        has_room = _MARGIN * 2 * size <= KEPT_SHARE * store.cache.limit
-        return self._suits_columns and not (self.row_bytes > SMALL and is_compressed and has_room)
+        size = self.row_bytes * self._store.count
+        has_room = _MARGIN * 2 * size <= KEPT_SHARE * self._store.cache.limit
+        is_wasteful = self.row_bytes > SMALL and self._is_compressed
+        return self._suits_columns and not (is_wasteful and has_room)
 
     def _lasting_pool(self) -> Pool | None:
         """Returns the store's own pool, unless the store has turned out not to fit in memory.

@@ -124,6 +124,8 @@ class Executor:
             buffer.read(_BLOCKS_AT_ONCE)
         large_bytes = cache(self._large_bytes)
         while wanted:
+            if buffer.churns_memory:
+                yield None
             keys, places = self._keys, fill.places_of(wanted.start)
             size = max(buffer.bytes_held_by(places), large_bytes(keys) * len(places))
             size += _BATCH_BYTES + _TENSOR_BYTES * len(keys)
