@@ -4,7 +4,7 @@ import errno
 import threading
 import tracemalloc
 from collections import Counter
-from itertools import islice
+from itertools import groupby, islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -131,10 +131,14 @@ def makers(monkeypatch):
 @every_order
 def test_the_thread_makes_the_batches_only_while_the_loop_has_a_step(path, make, makers, clock):
     """The thread always makes the first chunk, since the loop's pace isn't known yet."""
-    expected, got = list(map(checked, make(opened(path, fits=True)))), []
-    assert makers[0] == READER and makers.count(MAIN) > makers.count(READER)
+    loader, got = make(opened(path, fits=True)), []
+    list(loader)  # The first epoch brings the dataset into memory.
     makers.clear()
-    for batch in make(opened(path, fits=True)):
+    expected = list(map(checked, loader))
+    assert [name for name, _ in groupby(makers)] == [READER, MAIN]
+    makers.clear()
+    loader.set_epoch(1)
+    for batch in loader:
         got.append(checked(batch))
         clock.now += 100 * SHORTEST_STEP_SECONDS
     assert got == expected and set(makers) == {READER}
