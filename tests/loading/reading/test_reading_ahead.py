@@ -17,6 +17,7 @@ from tests.support import python, shelves
 from tracestore.loading.batch.decoder import BatchDecoder
 from tracestore.loading.reading import ahead
 from tracestore.loading.reading.ahead import SHORTEST_STEP_SECONDS
+from tracestore.loading.reading.buffer import Buffer
 from tracestore.storage.columnar import columns
 from tracestore.storage.columnar.block import Block
 from tracestore.storage.columnar.growing import GrowingColumn
@@ -114,19 +115,51 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
     assert not readers()
 
 
+@pytest.fixture
+def makers(monkeypatch):
+    """The name of the thread that made each chunk of batches."""
+    log, rows = [], Buffer.rows
+
+    def logged(*arguments):
+        log.append(threading.current_thread().name)
+        return rows(*arguments)
+
+    monkeypatch.setattr(Buffer, "rows", logged)
+    return log
+
+
 @every_order
-def test_the_thread_works_only_while_the_loop_has_a_step(path, make, reads, clock):
-    """The thread always reads the first buffer, since the loop's pace isn't known yet."""
-    loader, got = make(opened(path)), []
-    reads.clear()
+def test_the_thread_makes_the_batches_only_while_the_loop_has_a_step(path, make, makers, clock):
+    """The thread always makes the first chunk, since the loop's pace isn't known yet."""
+    loader, got = make(opened(path, fits=True)), []
+    list(loader)  # The first epoch brings the dataset into memory.
+    makers.clear()
     expected = list(map(checked, loader))
-    assert [thread.name for thread, _ in groupby(each for _, each in reads)] == [READER, MAIN]
-    loader = make(opened(path))
-    reads.clear()
+    assert [name for name, _ in groupby(makers)] == [READER, MAIN]
+    makers.clear()
+    loader.set_epoch(1)
     for batch in loader:
         got.append(checked(batch))
         clock.now += 100 * SHORTEST_STEP_SECONDS
-    assert got == expected and {thread.name for _, thread in reads} == {READER}
+    assert got == expected and set(makers) == {READER}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "stream"])
+def test_the_thread_reads_every_buffer_of_a_loop_without_a_step(path, order, reads, clock):
+    """Each thread has its own heap, so buffers that two threads read would take twice the room."""
+    loader = ORDERS[order](opened(path, fits=True))
+    reads.clear()
+    assert sum(map(len, loader)) == COUNT
+    assert {thread.name for _, thread in reads} == {READER}
+
+
+@every_order
+def test_the_thread_makes_every_batch_whose_blocks_come_and_go(tmp_path, make, makers, clock):
+    """Blocks are decoded when batches are made of them, and must stay in one heap as well."""
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": np.zeros(600, "f4")}, {"x": np.ones((600, 2000), "f4")})
+    assert sum(map(len, make(ts.OfflineDataset(tmp_path, memory_limit="5MB")))) == 600
+    assert set(makers) == {READER}
 
 
 @every_order
@@ -383,6 +416,14 @@ def test_blocks_and_objects_of_small_batches_stay_within_the_limit(tmp_path, mon
     assert peak_bytes(ts.make_loader(dataset, 8, mix=8), ["x"], 200, monkeypatch) < 16 << 20
 
 
+def test_rows_that_consist_of_small_cells_are_not_held_twice(tmp_path, monkeypatch):
+    x = np.random.default_rng(0).random((20_000, 120), "f4")
+    with ts.TraceWriter(tmp_path) as writer:
+        writer.add_arrays({"t": x}, {"x": x})
+    loader = ts.make_loader(ts.OfflineDataset(tmp_path, memory_limit=16 << 20), 256)
+    assert peak_bytes(loader, ["t", "x"], None, monkeypatch) < 14 << 20
+
+
 def test_rare_traces_with_many_or_huge_observations_take_little_memory(tmp_path, monkeypatch):
     t = np.zeros(20_000, "f4")
     many = {f"x{number}": np.ones((1, 512), "f4") for number in range(200)}
@@ -412,8 +453,13 @@ class PreemptedError(Exception):
     """What a signal handler may raise, at any point of the main thread."""
 
 
-@pytest.mark.parametrize(("owner", "method"), [(BatchDecoder, "plain"), (Shelf, "records")])
-def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypatch, owner, method):
+@pytest.mark.parametrize(
+    ("owner", "method", "limit"), [(BatchDecoder, "plain", "256MB"), (Shelf, "records", 1)]
+)
+def test_an_error_in_the_loops_own_thread_is_never_delayed(
+    path, clock, monkeypatch, owner, method, limit
+):
+    """The loop's own thread reads blocks only if there is no room to keep any."""
     original, got, raised_after = getattr(owner, method), [], []
 
     def interrupted(*arguments, **options):
@@ -424,7 +470,7 @@ def test_an_error_in_the_loops_own_thread_is_never_delayed(path, clock, monkeypa
 
     monkeypatch.setattr(owner, method, interrupted)
     with pytest.raises(PreemptedError):
-        got.extend(map(checked, ts.make_loader(opened(path), SIZE)))
+        got.extend(map(checked, ts.make_loader(ts.OfflineDataset(path, memory_limit=limit), SIZE)))
     assert raised_after == [len(got)]
 
 
