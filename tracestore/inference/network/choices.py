@@ -88,8 +88,8 @@ class Elements(NamedTuple):
         rows, slots: The trace and the slot of each element.
         places: The index of each element's place, among the places of all axes. Each axis is
             followed by one empty place, for the elements that have none.
-        features, start: The inputs of the layers and the head's initial Gaussian, as
-            `Slots.features` returns them.
+        features, start: The inputs of the layers and the head's initial Gaussian, from
+            `Guess.features`.
         revealed, categories: What later elements get to know of each element. That is [n, 3]
             numbers, and for a category its index plus one.
         targets: The values of the elements, with one `Target` for each consecutive group.
@@ -295,10 +295,12 @@ class ChoiceReader:
         ordinal, total = layout.repeats(squashed)
         places, gap, window = self._places(layout, ordinal, observed)
         numbers = torch.from_numpy(ordinal).float(), total, torch.from_numpy(gap).float()
-        at = Situation(slots, torch.cat(priors), estimate, *numbers, layout.lags(residuals), window)
-        table.fit_guesses(at, squashed, (category := torch.cat(categories)) == 0)
+        at = Situation(torch.cat(priors), estimate, *numbers, layout.lags(residuals), window)
+        table.fit_guesses(slots, at, squashed, (category := torch.cat(categories)) == 0)
         revealed = torch.stack([squashed, squash(torch.cat(scores)), residuals], 1)
-        described = places, *table.features(at), revealed, category, layout.earlier()
+        columns, start = table.guess(slots).features(at)
+        features = torch.cat([each.T for each in columns]).T
+        described = places, features, start, revealed, category, layout.earlier()
         return Elements(row_index, slots, *described, list(targets), estimates, log_density)
 
     def _targets(

@@ -89,7 +89,7 @@ class TruncatedMixture(NamedTuple):
 
 
 class NumberHead(nn.Linear):
-    """Maps the state of each numeric element to a mixture of Gaussians."""
+    """Maps the state of each numeric element to the outputs that `mixture_of` takes."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 2 + 3 * COMPONENTS)
@@ -100,30 +100,9 @@ class NumberHead(nn.Linear):
         nn.init.zeros_(self.weight)
         self.bias.data.copy_(torch.cat([torch.zeros(2), logits, shifts, log_scales]))
 
-    def mixture(
-        self, state: Tensor, start: Tensor, bounds: tuple[Tensor, Tensor] | None
-    ) -> TruncatedMixture:
-        """Returns the distribution of the standard scores of n elements.
-
-        Args:
-            start: The Gaussian of a network that has learned nothing yet, [n, 4]. Its columns are
-                the logit of the gain, a pull, a unit and a log scale. Its mean is the product of
-                the gain, the pull and the unit.
-        """
-        sizes = [1, 1, COMPONENTS, COMPONENTS, COMPONENTS]
+    def forward(self, state: Tensor) -> Tensor:
         # With each column contiguous, the arithmetic on these narrow tensors is vectorized.
-        outputs = torch.addmm(self.bias[:, None], self.weight, state.T).T
-        more_gain, more_pull, logits, shift, log_scale = outputs.split(sizes, 1)
-        gain, pull, unit, log_spread = start.split(1, 1)
-        bounds = bounds and (bounds[0].to(state), bounds[1].to(state))
-        gain = (gain + more_gain).clamp(-MOST_GAIN, MOST_GAIN)
-        log_spread = log_spread + 0.5 * F.logsigmoid(-gain)
-        loc = torch.addcmul(gain.sigmoid() * unit * (pull + more_pull), log_spread.exp(), shift)
-        log_scale = log_spread + log_scale.clamp(NARROWEST, WIDEST)
-        if bounds is not None:
-            overhang = OVERHANG * log_scale.exp()
-            loc = loc.clamp(bounds[0] - overhang, bounds[1] + overhang)
-        return TruncatedMixture(logits - logits.logsumexp(1, keepdim=True), loc, log_scale, bounds)
+        return torch.addmm(self.bias[:, None], self.weight, state.T).T
 
 
 class CategoryHead(nn.Linear):
@@ -134,12 +113,41 @@ class CategoryHead(nn.Linear):
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
-    def log_probs(self, state: Tensor, log_prior: Tensor) -> Tensor:
-        """Returns the log probabilities, [n, categories]. What the prior rules out stays
-        impossible."""
-        count = log_prior.shape[1]
-        factors = F.linear(state, self.weight[:count], self.bias[:count])
-        return (log_prior + F.pad(factors, (0, count - factors.shape[1]))).log_softmax(1)
+    def factors(self, state: Tensor, count: int) -> Tensor:
+        """Returns the logs of the factors of the first `count` categories, or of all if fewer."""
+        return F.linear(state, self.weight[:count], self.bias[:count])
+
+
+def mixture_of(
+    outputs: Tensor, start: Tensor, bounds: tuple[Tensor, Tensor] | None
+) -> TruncatedMixture:
+    """Returns the distribution of the standard scores of n elements.
+
+    Args:
+        outputs: The outputs of a `NumberHead`.
+        start: The Gaussian of a network that has learned nothing yet, [n, 4]. Its columns are the
+            logit of the gain, a pull, a unit and a log scale. Its mean is the product of the gain,
+            the pull and the unit.
+    """
+    sizes = [1, 1, COMPONENTS, COMPONENTS, COMPONENTS]
+    more_gain, more_pull, logits, shift, log_scale = outputs.split(sizes, 1)
+    gain, pull, unit, log_spread = start.split(1, 1)
+    bounds = bounds and (bounds[0].to(outputs), bounds[1].to(outputs))
+    gain = (gain + more_gain).clamp(-MOST_GAIN, MOST_GAIN)
+    log_spread = log_spread.add(F.logsigmoid(-gain), alpha=0.5)
+    loc = torch.addcmul(gain.sigmoid() * unit * (pull + more_pull), log_spread.exp(), shift)
+    log_scale = log_spread + log_scale.clamp(NARROWEST, WIDEST)
+    if bounds is not None:
+        overhang = OVERHANG * log_scale.exp()
+        loc = loc.clamp(bounds[0] - overhang, bounds[1] + overhang)
+    return TruncatedMixture(logits.T.log_softmax(0).T, loc, log_scale, bounds)
+
+
+def category_log_probs(factors: Tensor, log_prior: Tensor) -> Tensor:
+    """Returns the log probabilities, [n, categories], given the factors of a `CategoryHead`. What
+    the prior rules out stays impossible."""
+    unknown = log_prior.shape[1] - factors.shape[1]
+    return (log_prior.to(factors) + F.pad(factors, (0, unknown))).log_softmax(1)
 
 
 def draw_index(probs: Tensor) -> Tensor:

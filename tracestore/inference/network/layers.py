@@ -9,7 +9,9 @@ occur once, the mean of those from repeats, and the latest one. None grows with 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -17,10 +19,17 @@ from torch.nn import functional as F
 from tracestore.inference.network.blueprint import Blueprint
 from tracestore.inference.network.choices import EarlierElements, Elements, Target
 from tracestore.inference.network.encoders import Encoders, GatedLayer
-from tracestore.inference.network.heads import CategoryHead, NumberHead
+from tracestore.inference.network.heads import (
+    CategoryHead,
+    NumberHead,
+    category_log_probs,
+    mixture_of,
+)
 from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.priors import CATEGORY, COUNT
 from tracestore.inference.network.slots import FEATURES, Slots
+
+Counts = TypeVar("Counts", Tensor, np.ndarray)
 
 
 class Layers(nn.Module):
@@ -96,7 +105,7 @@ class Layers(nn.Module):
     ) -> Tensor:
         """Returns the state from which each element is drawn, [n, width]. Elements whose slot is
         `shared` skip the second block, since there are many of them."""
-        state, parts = given.expand(len(features), -1) + self.inputs.bias, [features, *memory]
+        state, parts = given + self.inputs.bias, [features, *memory]
         for part, weight in zip(parts, self.inputs.weight.split([p.shape[1] for p in parts], 1)):
             state.addmm_(part, weight.T)
         state = self.block(state)
@@ -111,10 +120,8 @@ class Layers(nn.Module):
         """Returns the log density of each element of a target, [n]."""
         values = target.values.to(self.device)
         if target.kind == CATEGORY:
-            assert target.log_prior is not None
-            log_probs = self.category_head.log_probs(state, target.log_prior.to(self.device))
-            return log_probs.gather(1, values)[:, 0]
-        mixture = self.number_head.mixture(state, start, target.bounds)
+            return self._log_probs(target, state).gather(1, values)[:, 0]
+        mixture = mixture_of(self.number_head(state), start, target.bounds)
         if target.kind == COUNT:
             return mixture.log_mass(*values.unbind(1))
         return mixture.log_prob(values)
@@ -125,18 +132,22 @@ class Layers(nn.Module):
         values, generator = target.values.to(self.device), torch.Generator().manual_seed(0)
         share = torch.rand(len(values), generator=generator).to(state)
         if target.kind == CATEGORY:
-            assert target.log_prior is not None
-            probs = self.category_head.log_probs(state, target.log_prior.to(self.device)).exp()
+            probs = self._log_probs(target, state).exp()
             return (probs.cumsum(1) - share[:, None] * probs).gather(1, values)[:, 0].double()
-        mixture = self.number_head.mixture(state, start, target.bounds)
+        mixture = mixture_of(self.number_head(state), start, target.bounds)
         if target.kind == COUNT:
             return mixture.cdf(values[:, 0]).lerp(mixture.cdf(values.sum(1)), share.double())
         return mixture.cdf(values)
 
+    def _log_probs(self, target: Target, state: Tensor) -> Tensor:
+        assert target.log_prior is not None
+        factors = self.category_head.factors(state, target.log_prior.shape[1])
+        return category_log_probs(factors, target.log_prior)
 
-def memory_scales(own: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+
+def memory_scales(own: Counts, shared: Counts) -> tuple[Counts, Counts]:
     """Returns the factors for the two sums of messages, from how many messages each has."""
-    return (own + 1).rsqrt(), 1 / (shared + 1)
+    return (own + 1) ** -0.5, 1 / (shared + 1)
 
 
 def _memory(messages: Tensor, shared: Tensor, earlier: EarlierElements) -> list[Tensor]:

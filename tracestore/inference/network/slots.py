@@ -43,8 +43,10 @@ FAR = 1e6
 class Situation(NamedTuple):
     """Holds what is known about each of n elements just before it is drawn.
 
+    The elements may lie along several dimensions in place of n. The fields broadcast against one
+    another, so whatever many elements share is given once, and computed with once.
+
     Attributes:
-        slots: The slot of each element, or one for all of them.
         prior: [n, PRIOR_COLUMNS], from `describe_numbers` or `describe_categories`.
         estimate: Its slot's estimate for its trace.
         ordinal, total: The number and the sum of its slot's earlier scaled values in its trace.
@@ -53,7 +55,6 @@ class Situation(NamedTuple):
         window: [n, WINDOW]: the observations near its place. It is empty if no choice has an axis.
     """
 
-    slots: Tensor
     prior: Tensor
     estimate: Tensor
     ordinal: Tensor
@@ -61,6 +62,51 @@ class Situation(NamedTuple):
     gap: Tensor
     lags: Tensor
     window: Tensor
+
+
+class Guess(NamedTuple):
+    """Holds the first guess of each of n elements, or one for all of them.
+
+    Attributes:
+        constant, of_centre, of_estimate, of_total, of_lags, of_window: The weights of the
+            regression for the deviation of a value from its prior's centre.
+        typical, error, fitted: The usual log spread of the prior, the regression's typical error,
+            and 1 if there were enough elements to fit it.
+        gain, unit, log_spread: The head's `start` under the usual prior.
+        shared, rate, follows: The slot's `traits`.
+    """
+
+    constant: Tensor
+    of_centre: Tensor
+    of_estimate: Tensor
+    of_total: Tensor
+    of_lags: Tensor
+    of_window: Tensor
+    typical: Tensor
+    error: Tensor
+    fitted: Tensor
+    gain: Tensor
+    unit: Tensor
+    log_spread: Tensor
+    shared: Tensor
+    rate: Tensor
+    follows: Tensor
+
+    def features(self, at: Situation) -> tuple[list[Tensor], Tensor]:
+        """Returns the layers' inputs, in parts that have FEATURES columns together, and the `start`
+        of the head, [n, 4]."""
+        centre, log_spread = at.prior[..., 0], at.prior[..., 1]
+        wider = (self.fitted * (log_spread - self.typical)).clamp(-30, 30)
+        deviation = self.constant.addcmul(self.of_estimate, at.estimate)
+        deviation = deviation + _dot(at.window, self.of_window) + _dot(at.lags, self.of_lags)
+        deviation = deviation.addcmul(self.of_total, at.total).addcmul(self.of_centre, centre)
+        gain, unit = self.gain + 2 * wider, self.unit / wider.exp()
+        start = _columns(gain, deviation / self.error, unit, self.log_spread)
+        numbers = _columns(centre, wider, centre + deviation, at.total * self.rate.sqrt())
+        ordinal, gap = self.shared * at.ordinal, self.follows * at.gap
+        progress = (-ordinal).exp(), (ordinal * self.rate).clamp(max=1)
+        counters = _columns(*progress, (-gap).exp(), (-gap / 6).exp())
+        return [squash(numbers), counters, at.prior[..., 2:], at.lags[..., -SHOWN_LAGS:]], start
 
 
 class Slots:
@@ -119,29 +165,16 @@ class Slots:
         weights = self["estimate weights"]
         return torch.addmm(weights[-1], summary, weights[:-1])
 
-    def residuals(self, slots: Tensor, scaled: Tensor, estimate: Tensor) -> Tensor:
+    def residuals(self, slots: Tensor | int, scaled: Tensor, estimate: Tensor) -> Tensor:
         """Returns how far scaled values are from their estimates, in units of the typical error."""
         return squash((scaled - estimate) / self["estimate errors"][slots])
 
-    def features(self, at: Situation) -> tuple[Tensor, Tensor]:
-        """Returns the layers' inputs, [n, FEATURES], and the `start` of the head, [n, 4]."""
-        weights = F.embedding(at.slots, self["guess weights"])
-        regressors = _regressors(at)
-        parts = zip(regressors, weights.split([each.shape[1] for each in regressors], 1))
-        deviation = sum(
-            each @ own[0] if len(own) == 1 else torch.linalg.vecdot(each, own)
-            for each, own in parts
-        )
-        typical, error, fitted, gain, unit, log_spread = self["guess"].T.index_select(1, at.slots)
-        shared, rate, follows = self.traits.T.index_select(1, at.slots)
-        centre, wider = at.prior[:, 0], (fitted * (at.prior[:, 1] - typical)).clamp(-30, 30)
-        start = [gain + 2 * wider, deviation / error, unit * (-wider).exp()]
-        start.append(log_spread.expand_as(wider))
-        ordinal, gap = shared * at.ordinal, follows * at.gap
-        numbers = [centre, wider, centre + deviation, at.total * rate.sqrt()]
-        counters = [(-ordinal).exp(), (ordinal * rate).clamp(max=1), (-gap).exp(), (-gap / 6).exp()]
-        features = [squash(torch.stack(numbers)), torch.stack(counters), at.prior.T[2:]]
-        return torch.cat([*features, at.lags.T[-SHOWN_LAGS:]]).T, torch.stack(start).T
+    def guess(self, slots: Tensor) -> Guess:
+        """Returns the fitted tables of n elements' slots, or of one slot for any elements."""
+        weights = F.embedding(slots, self["guess weights"])
+        numbers, lags, window = weights.tensor_split([4, 4 + LAGS], 1)
+        fitted, traits = (each.T.index_select(1, slots) for each in (self["guess"], self.traits))
+        return Guess._make([*numbers.T, lags, window, *fitted, *traits])
 
     # Each of the following fits its tables if they aren't there yet, and otherwise does nothing.
 
@@ -196,16 +229,17 @@ class Slots:
         self._statistics.get("estimate weights", fit)
         self._statistics.get("estimate errors", errors)
 
-    def fit_guesses(self, at: Situation, scaled: Tensor, numeric: Tensor) -> None:
+    def fit_guesses(self, slots: Tensor, at: Situation, scaled: Tensor, numeric: Tensor) -> None:
         """Fits the regression that corrects each slot's estimate. `numeric` says which of the
         elements are numbers and not categories."""
         if "guess" in self._statistics.tensors:
             return
-        regressors, target = torch.cat(_regressors(at), 1), scaled - at.prior[:, 0]
+        numbers = torch.stack([torch.ones_like(at.total), at.prior[:, 0], at.estimate, at.total], 1)
+        regressors, target = torch.cat([numbers, at.lags, at.window], 1), scaled - at.prior[:, 0]
         weights = torch.zeros(len(self), regressors.shape[1], dtype=torch.float32)
         typical, fitted = torch.zeros(2, len(self))
         errors = torch.ones(len(self))
-        for slot, own in enumerate(_members(at.slots, len(self), _MOST)):
+        for slot, own in enumerate(_members(slots, len(self), _MOST)):
             if len(own := own[numeric[own]]) >= _FEWEST:
                 weights[slot] = forward_selection(regressors[own], target[own])
                 missed = target[own] - regressors[own] @ weights[slot]
@@ -235,8 +269,8 @@ def describe_numbers(
         low, high = (standard(end).clamp(-FAR, FAR) for end in bounds)
         columns += [(low / 2).exp().clamp(max=2), (-high / 2).exp().clamp(max=2)]
         scores = low.float()[:, None], high.float()[:, None]
-    described = torch.stack(columns, 1).float().nan_to_num()
-    return F.pad(described, (0, PRIOR_COLUMNS - len(columns))), scores
+    described = torch.stack(columns).float().nan_to_num()
+    return F.pad(described, (0, 0, 0, PRIOR_COLUMNS - len(columns))).T, scores
 
 
 def describe_categories(probs: Tensor) -> Tensor:
@@ -245,9 +279,17 @@ def describe_categories(probs: Tensor) -> Tensor:
     return F.pad(shown, (4, PRIOR_COLUMNS - 4 - shown.shape[1]))
 
 
-def _regressors(at: Situation) -> list[Tensor]:
-    numbers = [torch.ones_like(at.total), at.prior[:, 0], at.estimate, at.total]
-    return [torch.stack(numbers, 1), at.lags, at.window]
+def _dot(values: Tensor, weights: Tensor) -> Tensor:
+    """Returns the dot products along the last dimension. `weights` has one row or one for each."""
+    if len(weights) == 1:
+        return (values.flatten(0, -2) @ weights[0]).view(values.shape[:-1])
+    return torch.linalg.vecdot(values, weights)
+
+
+def _columns(*tensors: Tensor) -> Tensor:
+    """Broadcasts some tensors, and stacks them along a new last dimension. Each stays contiguous,
+    so that arithmetic on it is vectorized."""
+    return torch.stack(torch.broadcast_tensors(*tensors)).movedim(0, -1)
 
 
 def _members(slots: Tensor, count: int, most: int) -> list[Tensor]:

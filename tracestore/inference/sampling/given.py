@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracestore.errors import UnstorableError
 from tracestore.inference.network.addresses import OFFSET, UNKNOWN
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import ScaledObservations, as_real
+from tracestore.inference.network.scaling import Scaling
 from tracestore.inference.network.series import as_places
+from tracestore.inference.network.slots import Guess
+from tracestore.inference.sampling.folded import FoldedLayers
 from tracestore.loading.batch.stacked import Stacked, batch_from
 from tracestore.messages import quoted
 from tracestore.trace.values import numeric_tensor
 
 #: Stands for the set of observations of every run, if there is only one.
-ONLY_SET = torch.zeros(1, dtype=torch.int64)
+ONLY_SET = np.zeros(1, np.int64)
 _SHARED_NAME = (
     ". A name stands for an observation only if no other address has it. Name the observations of "
     "a loop apart, and observe after the branches have joined"
 )
+
+
+class SlotTables(NamedTuple):
+    """Holds what a slot's elements have in common, whatever the observations.
+
+    Attributes:
+        messages, of_revealed: An element's message is the row of `messages` for its category, plus
+            `of_revealed` times its three revealed numbers. That equals `Layers.message`.
+    """
+
+    scaling: Scaling
+    guess: Guess
+    messages: Tensor
+    of_revealed: Tensor
 
 
 class Given:
@@ -37,7 +54,6 @@ class Given:
         count: The number of sets.
         values: The observations by address, with a row for each set.
         untrained_gaps: The keys of the missing observations that training always had.
-        keys: Each slot's factors for its message.
         local, windows: For each axis with choices, the encodings and windows of its places, set
             after set. Each has a last row for the places past the end.
         steps: For each address that leads an axis, that axis and the number of its places.
@@ -45,7 +61,9 @@ class Given:
 
     @torch.no_grad()
     def __init__(self, core: Core, observed: Mapping[str, Any], batched: bool = False) -> None:
-        keys = keys_by_address(core, observed)
+        self._core, keys = core, keys_by_address(core, observed)
+        self._tables: dict[int, SlotTables] = {}
+        self._layers: dict[tuple[nn.Linear, bool], FoldedLayers] = {}
         given = {address: key for address, key in keys.items() if observed[key] is not None}
         values = {address: exactly(key, observed[key]) for address, key in given.items()}
         self.values = values if batched else {a: value[None] for a, value in values.items()}
@@ -74,9 +92,10 @@ class Given:
         if self.untrained_gaps:
             self.observed = read = self._read(core)
 
-        self._estimates, self._columns = core.slots.estimates(read.summary), core.slots.columns
-        self._context, local = core.layers.encode(read, self._estimates)
-        self._query, self._focus, self.keys = core.layers.slot_vectors()
+        estimates = core.slots.estimates(read.summary)
+        self._estimates, self._columns = estimates.numpy(), core.slots.columns.numpy()
+        self._context, local = core.layers.encode(read, estimates)
+        self._query, self._focus, self._keys = core.layers.slot_vectors()
         axes = core.read_choices.axes
         sizes = [len(read.axes[number].values) + 1 for number in axes]
         self.local = {} if local is None else dict(zip(axes, local.split(sizes)))
@@ -91,18 +110,35 @@ class Given:
                 along = core.blueprint.observations[number].along
                 self.steps[address] = leads[number], as_places(as_real(value), along).shape[1]
 
-    def state(self, slot: int, sets: Tensor) -> Tensor:
-        """Returns the part of a slot's state that doesn't depend on the run, for some sets."""
-        states = torch.addcmul(self._query[slot], self._focus[slot], self._context)
-        return states.index_select(0, sets)
+    def states(self, slot: int) -> Tensor:
+        """Returns the part of a slot's state that doesn't depend on the run, for each set."""
+        return torch.addcmul(self._query[slot], self._focus[slot], self._context)
 
-    def estimate(self, slot: int, sets: Tensor) -> Tensor:
+    def tables(self, slot: int) -> SlotTables:
+        """Returns a slot's tables, which are looked up only once."""
+        if slot not in self._tables:
+            slots, layers, key = self._core.slots, self._core.layers, self._keys[slot]
+            self._tables[slot] = SlotTables(
+                slots.scaling(index := torch.tensor([slot])),
+                slots.guess(index),
+                key * (layers.numbers.bias + layers.categories),
+                key[:, None] * layers.numbers.weight,
+            )
+        return self._tables[slot]
+
+    def layers(self, head: nn.Linear, shared: bool) -> FoldedLayers:
+        """Returns the layers with one of their heads, which are folded only once."""
+        if (head, shared) not in self._layers:
+            self._layers[head, shared] = FoldedLayers.fold(self._core.layers, head, shared)
+        return self._layers[head, shared]
+
+    def estimate(self, slot: int, sets: np.ndarray) -> Tensor:
         """Returns a slot's linear estimate from some of the sets."""
-        return self._estimates[:, self._columns[slot]].index_select(0, sets)
+        return torch.from_numpy(self._estimates[sets, self._columns[slot]])
 
-    def place_index(self, axis: int, sets: Tensor, places: Tensor) -> Tensor:
+    def place_index(self, axis: int, sets: np.ndarray, places: np.ndarray) -> Tensor:
         """Returns where some places of some sets are in `local` and `windows`."""
-        return torch.from_numpy(self.observed.axes[axis].packed_index(sets.numpy(), places.numpy()))
+        return torch.from_numpy(self.observed.axes[axis].packed_index(sets, places))
 
     def _read(self, core: Core) -> ScaledObservations:
         variables = [Stacked(a, None, "observed", values) for a, values in self.values.items()]

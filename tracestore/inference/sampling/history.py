@@ -24,26 +24,32 @@ class History:
 
     def __init__(self, runs: int, message_size: int, axes: int, sets: int) -> None:
         self.sets = np.arange(runs) // (runs // sets)
-        self.sums = np.zeros((runs, 2, message_size), np.float32)
-        self.counts = np.zeros((runs, 2), np.float32)
-        self.last = np.zeros((runs, message_size), np.float32)
-        self.lags = np.zeros((runs, LAGS), np.float32)
-        self.made, self.marks = np.zeros((2, runs, axes), np.int64)
+        # NumPy and torch are slow along short rows, so the arrays are contiguous along the runs.
+        self.sums = np.zeros((runs, 2, message_size), np.float32, order="F")
+        self.counts = np.zeros((runs, 2), np.float32, order="F")
+        self.last = np.zeros((runs, message_size), np.float32, order="F")
+        self.lags = np.zeros((runs, LAGS), np.float32, order="F")
+        self.made, self.marks = np.zeros((2, axes, runs), np.int64).mT
         self._repeats: dict[int, np.ndarray] = {}
 
     def repeats(self, slot: int) -> np.ndarray:
         """Returns [runs, 2]: the number and the sum of the scaled values of a slot so far."""
         if slot not in self._repeats:
-            self._repeats[slot] = np.zeros((len(self.last), 2))
+            self._repeats[slot] = np.zeros((len(self.last), 2), order="F")
         return self._repeats[slot]
 
     def observe(self, rows: Rows, axis: int, places: int) -> None:
         self.made[rows, axis] += places
         self.marks[rows, axis] = self.counts[rows].sum(1)
 
-    def add(self, rows: Rows, shared: bool, messages: np.ndarray, residuals: np.ndarray) -> None:
-        """Takes in k elements of each of some runs: [runs, k, message] and [runs, k]."""
-        self.sums[rows, int(shared)] += messages.sum(1)
+    def add(
+        self, rows: Rows, shared: bool, total: np.ndarray, last: np.ndarray, residuals: np.ndarray
+    ) -> None:
+        """Takes in k elements of each of some runs: the sum of their messages and the last one,
+        each [runs, message], and their residuals, [runs, k]."""
+        self.sums[rows, int(shared)] += total
         self.counts[rows, int(shared)] += residuals.shape[1]
-        self.last[rows] = messages[:, -1]
-        self.lags[rows] = np.concatenate([self.lags[rows], residuals], 1)[:, -LAGS:]
+        self.last[rows] = last
+        new = min(residuals.shape[1], LAGS)
+        self.lags[rows, :-new] = self.lags[rows, new:]
+        self.lags[rows, -new:] = residuals[:, -new:]

@@ -78,11 +78,10 @@ class _Slot:
         near = torch.zeros(1) if axis is None else given.windows[axis] @ weights[4 + LAGS :]
         #: For each place, the part of the guess that doesn't depend on the run.
         self.deviations = (near + constant + estimate_weight * self.estimate).tolist()
-        self.state = (given.state(number, ONLY_SET)[0] + layers.inputs.bias).numpy()
+        self.state = (given.states(number)[0] + layers.inputs.bias).numpy()
         self.local = None if axis is None else given.local[axis].numpy()
-        key = given.keys[number]
-        self.revealed = (key[:, None] * layers.numbers.weight).numpy()
-        self.messages = (key * (layers.numbers.bias + layers.categories)).numpy()
+        tables = given.tables(number)
+        self.revealed, self.messages = tables.of_revealed.numpy(), tables.messages.numpy()
 
 
 class ScalarSteps:
@@ -220,7 +219,7 @@ class ScalarSteps:
     def _state(
         self, slot: _Slot, centre: float, log_spread: float, described: list[float]
     ) -> tuple[np.ndarray, tuple[float, float, float, float]]:
-        """Returns the state and the head's `start`, as `Slots.features` and `Layers.state` do."""
+        """Returns the state and the head's `start`, as `Guess.features` and `Layers.state` do."""
         choice, history, vector = slot.choice, self._history, self._vector
         own, shared = self._counts.tolist()
         ordinal, total = history.repeats(slot.number)[0].tolist() if choice.shared else (0.0, 0.0)
