@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from tracestore.inference.network.blueprint import Choice
 from tracestore.inference.network.core import Core
 from tracestore.inference.network.observations import ScaledObservations
 from tracestore.inference.network.priors import (
@@ -41,17 +43,16 @@ from tracestore.trace.distributions.equivalents import to_stored
 #: About this share of the weighted runs has a draw that doesn't come from the network.
 DEFENSIVE_SHARE = 0.01
 #: The layers take about this many rows at a time, which bounds the memory and suits the cache.
-_STEP_ROWS = 6000
+_STEP_ROWS = 10_000
 #: Without a likelihood, a length that varies may lie this factor outside the range of training.
 _LENGTH_MARGIN = 1.25
 
 
 class _Plan(NamedTuple):
-    """Holds a statement's prior, each row's choice index, and which rows the network draws."""
+    """Holds a statement's prior, and a mask of the rows that the network draws for each choice."""
 
     prior: Prior
-    numbers: np.ndarray
-    served: np.ndarray
+    rows: dict[int, np.ndarray]
 
 
 class NetworkProposal(Handler):
@@ -148,7 +149,7 @@ class NetworkProposal(Handler):
 
     def pass_observation(self, at: Statement) -> None:
         if (step := self.followed.get(at.address)) is not None:
-            self._history.observe(slice(None) if at.rows is None else at.rows.numpy(), *step)
+            self._history.observe(self._runs_of(at, slice(None)), *step)
 
     def observe(self, at: Statement, likelihood: Any, value: Any) -> None:
         self.pass_observation(at)
@@ -202,22 +203,22 @@ class NetworkProposal(Handler):
         """Decides which rows the network draws, and relative to which prior."""
         core, reader = self.core, self.core.read_choices
         numbers = np.array([core.addresses[address].choice for address in at.addresses])
-        numbers = numbers.repeat(at.count) if at.which is None else numbers[at.which.numpy()]
+        which = np.zeros(at.count, np.int64) if at.which is None else at.which.numpy()
         stand_ins = reader.stand_ins[numbers]
         kind, prior = max(stand_ins.tolist()), own
         if kind and shape.numel():
             slots = reader.slots_of(np.where(stand_ins == kind, numbers, 0), shape.numel())
-            prior = core.slots.stand_in(kind, shape, torch.from_numpy(slots))
+            prior = core.slots.stand_in(kind, shape, torch.from_numpy(slots[which]))
         if prior is None:
             return None
-        served = reader.serves(numbers, prior.kind, prior.size) & (stand_ins == kind)
-        if isinstance(prior, Numbers) and prior.coupling is not None:
-            for number in np.unique(numbers[served]).tolist():
-                choice = core.blueprint.choices[number]
-                if choice.parallel and choice.slots % prior.coupling.shape[-1]:
-                    served &= numbers != number
-        self.counts["known"] += int(served.any())
-        return _Plan(prior, numbers, served) if served.any() else None
+        served = numbers[reader.serves(numbers, prior.kind, prior.size) & (stand_ins == kind)]
+        rows = {
+            number: numbers[which] == number
+            for number in sorted(set(served.tolist()))
+            if not _splits_blocks(core.blueprint.choices[number], prior)
+        }
+        self.counts["known"] += bool(rows)
+        return _Plan(prior, rows) if rows else None
 
     def _propose(
         self, at: Statement, distribution: Any, shape: torch.Size, share: float, from_prior: Tensor
@@ -227,7 +228,8 @@ class NetworkProposal(Handler):
         plan = self._plan(at, own, shape)
         if plan is None or (self.weighted and not _comparable(plan.prior, own)):
             return None
-        prior, served, fixed = plan.prior, torch.from_numpy(plan.served), None
+        prior, fixed = plan.prior, None
+        served = torch.from_numpy(reduce(np.logical_or, plan.rows.values()))
         if distribution is None and not served.all():
             raise ValueError(f"only some rows of {at.name!r} can be proposed; leave out vectorize")
         if prior.kind == CATEGORY:
@@ -260,24 +262,28 @@ class NetworkProposal(Handler):
     ) -> tuple[Tensor, Tensor]:
         """Returns the elements of the rows that the network serves, and their log densities."""
         core, prior = self.core, plan.prior
-        is_single = not at.rank and fixed is None and prior.kind != COUNT
-        if is_single and not core.blueprint.choices[plan.numbers.item()].parallel:
-            return self._scalars.draw(plan.numbers.item(), prior, even_share)
+        if not at.rank and fixed is None and prior.kind != COUNT:
+            [number] = plan.rows
+            if not core.blueprint.choices[number].parallel:
+                return self._scalars.draw(number, prior, even_share)
         elements = torch.zeros(at.count, prior.size, dtype=torch.float64)
         log_prob = elements.new_zeros(at.count)
-        for number in np.unique(plan.numbers[plan.served]).tolist():
-            own = plan.served & (plan.numbers == number)
+        for number, own in plan.rows.items():
             choice = core.blueprint.choices[number]
             step = max(_STEP_ROWS // (prior.size // choice.slots if choice.parallel else 1), 1)
             for among in _in_parts(own, step):
-                rows = among
-                if at.rows is not None and at.count < len(self._history.last):
-                    rows = at.rows.numpy()[among]
+                rows = self._runs_of(at, among)
                 drawing = ChoiceStep(
                     core, self._given, self._history, rows, among, number, even_share
                 )
                 elements[among], log_prob[among] = drawing.draw(prior, fixed, self.weighted)
         return elements, log_prob
+
+    def _runs_of(self, at: Statement, among: Rows) -> Rows:
+        """Returns where some of a statement's rows are in the history."""
+        if at.rows is None or at.count == len(self._history.last):
+            return among
+        return at.rows.numpy()[among]
 
     def __repr__(self) -> str:
         return f"<proposal of a {self.options()['proposal']}>"
@@ -289,6 +295,13 @@ def _in_parts(mask: np.ndarray, size: int) -> list[Rows]:
         return [slice(start, start + size) for start in range(0, len(mask), size)]
     rows = np.flatnonzero(mask)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _splits_blocks(choice: Choice, prior: Prior) -> bool:
+    """Returns whether drawing a choice's rows in parallel would separate correlated elements."""
+    if not choice.parallel or not isinstance(prior, Numbers) or prior.coupling is None:
+        return False
+    return choice.slots % prior.coupling.shape[-1] > 0
 
 
 def _comparable(prior: Prior, own: Prior | None) -> bool:
