@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 from torch.distributions import (
+    Binomial,
     Categorical,
+    Cauchy,
     Distribution,
+    Gamma,
     Independent,
+    Laplace,
     MixtureSameFamily,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    StudentT,
     TransformedDistribution,
     VonMises,
     constraints,
@@ -20,6 +28,10 @@ from tracestore.trace.distributions.equivalents import map_parts, recast
 
 #: The parameters that torch passes to `lgamma`, and the size from which float32 loses the result.
 _COUNTED, _LARGE = ("total_count", "rate", "concentration", "concentration1", "df"), 1000
+#: The `log_prob` of these families broadcasts their parameters against the value.
+_ELEMENTWISE = (Binomial, Cauchy, Gamma, Laplace, NegativeBinomial, Normal, Poisson, StudentT)
+#: For fewer elements, looking for repeated parameters takes more time than it saves.
+_MANY_ELEMENTS = 10_000
 
 
 def log_density(distribution: Any, value: torch.Tensor) -> torch.Tensor:
@@ -42,10 +54,25 @@ def log_density(distribution: Any, value: torch.Tensor) -> torch.Tensor:
 def _masked_log_prob(distribution: Any, value: torch.Tensor) -> torch.Tensor:
     inside = in_support(distribution, value)
     if inside.all():
-        return distribution.log_prob(value)
+        return _without_repeats(distribution, value).log_prob(value)
     elements = inside.reshape(inside.shape + (1,) * len(distribution.event_shape))
     scores = distribution.log_prob(torch.where(elements, value, distribution.sample()))
     return torch.where(inside, scores, -math.inf)
+
+
+def _without_repeats(distribution: Any, value: torch.Tensor) -> Any:
+    """Returns a distribution that gives a value the same scores, with one entry in place of those
+    that broadcasting has repeated in a parameter. Its logarithm, say, is then taken only once."""
+    if type(distribution) not in _ELEMENTWISE or value.numel() < _MANY_ELEMENTS:
+        return distribution
+    if value.shape != distribution.batch_shape:
+        return distribution
+    fields = {
+        name: field[tuple(slice(None) if stride else slice(1) for stride in field.stride())]
+        for name, field in vars(distribution).items()
+        if isinstance(field, torch.Tensor)
+    }
+    return recast(distribution, type(distribution), **fields)
 
 
 def _has_large_counts(distribution: Any, value: torch.Tensor) -> bool:
