@@ -1,6 +1,7 @@
 """A thread reads ahead of the loop, and a dataset that fits in memory is read only once."""
 
 import errno
+import os
 import threading
 import tracemalloc
 from collections import Counter
@@ -113,6 +114,17 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
     with pytest.raises(ZeroDivisionError):
         sum(len(batch) / 0 for batch in loader)
     assert not readers()
+
+
+def test_the_system_has_ended_one_epochs_thread_before_the_next_begins(path, monkeypatch):
+    """Otherwise the next thread gets a heap of its own, and the old one's memory isn't reused."""
+    monkeypatch.setattr(ahead, "_EXIT_SECONDS", 10)
+    loader = ts.make_loader(opened(path), SIZE)
+    for _ in range(30):
+        for _ in loader:
+            [thread] = readers()
+            break
+        assert not os.path.exists(f"/proc/self/task/{thread.native_id}")
 
 
 @pytest.fixture
