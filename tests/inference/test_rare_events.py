@@ -1,6 +1,9 @@
 """Data that come from an event whose prior probability is 0.0001. No ordinary run has it."""
 
 import math
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -79,11 +82,52 @@ def test_ordinary_data_are_not_refused(event):
     assert result.mean("happened") < RARE and result.ess > 900
 
 
-def test_a_model_that_fails_at_rare_values_still_gets_its_posterior():
-    def fragile(n):
-        x = ts.sample("x", td.Normal(torch.zeros(n), 1.0))
-        if (x.abs() > 4.5).any():
-            raise OverflowError
-        ts.observe("y", td.Normal(x, 2.0))
+def raises():
+    raise OverflowError
 
-    assert infer(2.0, fragile).mean("x") == pytest.approx(0.4, rel=0.25)
+
+@pytest.mark.parametrize("fault", [raises, lambda: os._exit(1), lambda: time.sleep(1000)])
+def test_a_model_that_fails_at_rare_values_of_one_choice_is_searched_at_the_others(fault):
+    def fragile(n):
+        if (ts.sample("gain", td.Poisson(torch.full([n], 1e-5))) > 0).any():
+            fault()
+        model(n, event="count")
+
+    with pytest.raises(UnreliableError, match="Rare values of 'cause'"):
+        infer(SHIFT, fragile, refine=0)
+
+
+def test_a_model_that_hangs_in_a_fork_is_searched_in_this_process():
+    with ThreadPoolExecutor(1) as pool:
+
+        def threaded(n):
+            pool.submit(int).result()
+            model(n, event="count")
+
+        assert infer(SHIFT, threaded).mean("happened") == pytest.approx(EXACT, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_branch_with_a_choice_of_its_own_is_found(seed):
+    def branching(n):
+        happened = ts.sample("cause", td.Uniform(torch.zeros(n), 1.0)) < RARE
+        size = ts.sample("size", td.Normal(torch.zeros(n), 10.0), where=happened)
+        ts.tag("happened", happened.float())
+        ts.observe("y", td.Normal(size * happened, 1.0))
+
+    assert infer(8.0, branching, seed=seed).mean("happened") > 0.99
+
+
+class BooleanCoin(td.Bernoulli):
+    def sample(self, shape=()):
+        return super().sample(shape).bool()
+
+
+def test_boolean_choices_stay_boolean():
+    def coins(n):
+        own = ts.sample("own", td.Bernoulli(torch.full([n], 0.5)), value=torch.rand(n) < 0.5)
+        rare = ts.sample("rare", BooleanCoin(torch.full([n], RARE)), control=False)
+        ts.observe("y", td.Normal((own & ~rare).float(), 1.0))
+
+    result = infer(1.5, coins)
+    assert result.mean("own") == pytest.approx(1 / (1 + math.exp(-1)), rel=0.1)

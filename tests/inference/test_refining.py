@@ -88,6 +88,19 @@ def test_no_mode_fades_away_over_many_rounds(signs, others, noise):
     assert len(result.resample(1000)["signs"].unique(dim=0)) == 2**signs
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_category_with_a_narrow_mode_keeps_its_share(seed):
+    def model(n):
+        is_precise = ts.sample("precise", td.Bernoulli(torch.full([n], 0.5))) > 0
+        z = ts.sample("z", Normal(torch.zeros(n, 6), 3.0))
+        ts.observe("y", Normal(z, torch.where(is_precise, 0.1, 0.4)[:, None]))
+
+    evidence = Normal(0.0, torch.tensor([9.16, 9.01]).sqrt()).log_prob(torch.tensor(1.0)) * 6
+    result = inferred(model, None, {"y": torch.ones(6)}, seed=seed)
+    assert result.mean("precise") == pytest.approx(evidence.softmax(0)[1].item(), rel=0.15)
+    assert result.log_evidence == pytest.approx(evidence.logsumexp(0).item() - math.log(2), abs=0.1)
+
+
 def test_a_mode_that_only_the_unrefined_proposal_has_is_kept():
     def model(n):
         z = ts.sample("z", Normal(torch.zeros(n), 1.0))

@@ -1,5 +1,6 @@
 """A thread reads ahead of the loop, and a dataset that fits in memory is read only once."""
 
+import ctypes
 import errno
 import os
 import threading
@@ -118,13 +119,20 @@ def test_a_thread_reads_and_ends_with_the_loop(path, make, reads):
 
 def test_the_system_has_ended_one_epochs_thread_before_the_next_begins(path, monkeypatch):
     """Otherwise the next thread gets a heap of its own, and the old one's memory isn't reused."""
+    libc, key, run = ctypes.CDLL(None), ctypes.c_uint(), ahead._ReadyQueue._run
+    libc.pthread_key_create(ctypes.byref(key), libc.usleep)
+
+    def slow_to_exit(queue):
+        """The C library calls `usleep` with this value after Python is done with the thread."""
+        libc.pthread_setspecific(key, ctypes.c_void_p(200_000))
+        run(queue)
+
+    monkeypatch.setattr(ahead._ReadyQueue, "_run", slow_to_exit)
     monkeypatch.setattr(ahead, "_EXIT_SECONDS", 10)
-    loader = ts.make_loader(opened(path), SIZE)
-    for _ in range(30):
-        for _ in loader:
-            [thread] = readers()
-            break
-        assert not os.path.exists(f"/proc/self/task/{thread.native_id}")
+    for _ in ts.make_loader(opened(path), SIZE):
+        [thread] = readers()
+        break
+    assert not os.path.exists(f"/proc/self/task/{thread.native_id}")
 
 
 @pytest.fixture

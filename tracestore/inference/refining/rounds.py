@@ -19,8 +19,8 @@ from tqdm.auto import tqdm
 
 import tracestore as ts
 from tracestore.inference.refining.mixture import RunMixture, common_structures, fit_mixture
-from tracestore.inference.refining.table import read_table
-from tracestore.inference.refining.tempering import FITTED_SHARE, annealed, tempered_by_group
+from tracestore.inference.refining.table import ChoiceTable, read_table
+from tracestore.inference.refining.tempering import FITTED_SHARE, EvenWeights, even_out
 from tracestore.inference.results.checks import effective_size
 from tracestore.loading.batch.batch import joined, reweighted_rows
 
@@ -32,6 +32,8 @@ _SMALLEST_ROUND, _LARGEST_ROUND = 1000, 6000
 _FEWEST_ROUNDS = 10
 #: A fit uses at most about this many runs.
 _MOST_FITTED = 10_000
+#: Runs are grouped by at most this many combinations of categories.
+_MOST_COMBINATIONS = 8
 #: Annealing has stalled unless it raises the likelihood's power by this factor.
 _LEAST_RISE = 1.5
 #: An earlier round is pooled with the latest one if it has this ESS share.
@@ -64,13 +66,13 @@ class Refiner:
     Args:
         draw: Takes a mixture and a number, and returns that many runs from the mixture, weighted as
             if they came from the prior. It returns None if the model fails too often.
-        addresses: The addresses of the choices that a proposal can draw.
+        addresses: The addresses of the choices that a proposal can draw. `draw` may add to them.
     """
 
     def __init__(
         self, draw: Callable[[RunMixture, int], ts.Batch | None], addresses: Collection[str]
     ) -> None:
-        self._draw, self._addresses, self._is_tempered = draw, addresses, False
+        self._draw, self._addresses = draw, addresses
 
     def log_ratio(self, mixture: RunMixture, batch: ts.Batch) -> Tensor:
         """Returns the log of a mixture's density over the prior's, for each run."""
@@ -97,22 +99,20 @@ class Refiner:
                     return None
                 log_likelihoods = batch.log_importance_weights
                 logs = log_likelihoods - self.log_ratio(mixture, batch)
-                batch = _with_weights(batch, logs.nan_to_num(-math.inf, -math.inf, -math.inf))
-                pool = [*filter(_can_be_pooled, pool[-_POOLED_ROUNDS:]), batch]
+                runs = batch = _with_weights(
+                    batch, logs.nan_to_num(-math.inf, -math.inf, -math.inf)
+                )
+                pool = [batch, *filter(_can_be_pooled, pool[:_POOLED_ROUNDS])]
                 if _can_be_pooled(batch):
                     if old_ratios is None:
                         old_ratios = unrefined.log_ratio(unrefined.batch)
                     runs = self._with_lost_modes(
                         _pooled(pool), mixture, unrefined.batch, old_ratios
                     )
-                else:
-                    logs, power = annealed(batch.log_importance_weights, log_likelihoods)
-                    runs = _with_weights(batch, logs)
-                    progress.note_power(power)
-                mixture = self._fit(runs, mixture, size) or mixture
+                mixture = self._fit(runs, mixture, size, log_likelihoods) or mixture
                 bar.update(size)
                 bar.set_postfix(effective=f"{_ess_share(batch):.0%}", refresh=False)
-                if progress.is_over(batch, self._is_tempered or not _can_be_pooled(batch)):
+                if progress.is_over(batch, self._evened):
                     break
         return mixture
 
@@ -129,14 +129,24 @@ class Refiner:
         matters = logs > runs.log_importance_weights.logsumexp(0) - math.log(_MOST_FITTED)
         return joined([runs, _with_weights(unrefined, logs.where(is_lost & matters, -math.inf))])
 
-    def _fit(self, runs: ts.Batch, earlier: RunMixture | None, size: int) -> RunMixture | None:
+    def _fit(
+        self,
+        runs: ts.Batch,
+        earlier: RunMixture | None,
+        size: int,
+        latest: Tensor | None = None,
+    ) -> RunMixture | None:
         """Fits a mixture to runs from rounds of `size` runs, or returns None if it can't.
 
-        The components of the `earlier` mixture are a starting point for the fit.
+        The components of the `earlier` mixture are a starting point for the fit. The runs
+        begin with the latest round, whose log likelihoods are `latest`.
         """
         logs = runs.log_importance_weights
         if not len(rows := logs.isfinite().nonzero()[:, 0]):
             return None
+        log_likelihoods = torch.full_like(logs, math.nan)
+        if latest is not None:
+            log_likelihoods[: len(latest)] = latest
         runs, logs = reweighted_rows(runs, rows.numpy()), logs[rows]
         table = read_table(runs, self._addresses, None if earlier is None else earlier.columns)
         if not table.columns:
@@ -144,11 +154,10 @@ class Refiner:
         memberships = torch.ones(1, len(rows), dtype=torch.float64)
         if earlier is not None and len(earlier.shares) > 1:
             memberships = earlier.by_component(table).nan_to_num(-1e30, -1e30, -1e30).softmax(0)
-        structures = common_structures(table, torch.ones_like(logs)).argmax(0)
-        groups = memberships.argmax(0) + len(memberships) * structures
+        groups = _groups(table, memberships)
         share = FITTED_SHARE * min(size / len(rows), 1)
-        weights, self._is_tempered = tempered_by_group(logs, groups, share)
-        weights = _thinned(weights)
+        self._evened = even_out(logs, log_likelihoods[rows], groups, share)
+        weights = _thinned(self._evened.weights)
         rows = weights.nonzero()[:, 0]
         table = read_table(reweighted_rows(runs, rows.numpy()), self._addresses)
         if not table.columns:
@@ -159,30 +168,45 @@ class Refiner:
 class _Progress:
     """Decides when refining is over.
 
-    A round makes progress if it has the highest ESS share so far, or the highest median log weight.
-    The median shows progress while the weights are still too uneven for the ESS to rise.
+    A round makes progress if it has the highest ESS share so far, the highest median log weight, or
+    a clearly higher power of annealing. The last two show progress while the weights are still too
+    uneven for the ESS to rise.
 
     Attributes:
-        stalls: The number of rounds in which annealing has hardly advanced.
+        stalls: The number of rounds with very uneven weights in which annealing hardly advanced.
     """
 
     def __init__(self) -> None:
-        self._best_share, self._best_fit, self._waited = 0.0, -math.inf, 0
-        self._rounds, self._best_power, self.stalls = 0, 0.0, 0
+        self._best_share, self._best_fit, self._best_power = 0.0, -math.inf, 0.0
+        self._rounds = self._waited = self.stalls = 0
 
-    def note_power(self, power: float) -> None:
-        self.stalls += power < _LEAST_RISE * self._best_power
-        self._best_power = max(self._best_power, power)
-
-    def is_over(self, batch: ts.Batch, is_tempered: bool) -> bool:
+    def is_over(self, batch: ts.Batch, evened: EvenWeights) -> bool:
         logs, self._rounds = batch.log_importance_weights, self._rounds + 1
         share, fit = _ess_share(batch), float(logs[logs.isfinite()].median())
+        power = evened.power or 0.0
+        has_risen = power > _LEAST_RISE * self._best_power
+        self.stalls += not (has_risen or _can_be_pooled(batch))
         improved = share > max(1.05 * self._best_share, _POOLED_SHARE) or fit > self._best_fit + 0.1
         self._best_share, self._best_fit = max(self._best_share, share), max(self._best_fit, fit)
-        self._waited = 0 if improved else self._waited + 1
-        patience = _PATIENCE_WHILE_TEMPERED if is_tempered and share < 0.5 else _PATIENCE
-        is_good = share > _GOOD_SHARE and not is_tempered
+        self._best_power = max(self._best_power, power)
+        self._waited = 0 if improved or has_risen else self._waited + 1
+        patience = _PATIENCE_WHILE_TEMPERED if evened.is_tempered and share < 0.5 else _PATIENCE
+        is_good = share > _GOOD_SHARE and not evened.is_tempered
         return is_good or self._waited >= patience or self._rounds >= _MOST_ROUNDS
+
+
+def _groups(table: ChoiceTable, memberships: Tensor) -> Tensor:
+    """Numbers the runs so that those of one mode are likely to get the same number. They have the
+    same component, the same structure and the same first few categories."""
+    groups = common_structures(table, torch.ones_like(memberships[0])).argmax(0)
+    groups, combinations = groups * len(memberships) + memberships.argmax(0), 1
+    for column, log_probs in table.log_probs.items():
+        if combinations * (count := log_probs.shape[1]) <= _MOST_COMBINATIONS:
+            groups, combinations = (
+                groups * count + table.values[column].long(),
+                combinations * count,
+            )
+    return groups
 
 
 def _round_size(mixture: RunMixture, budget: int, stalls: int) -> int:

@@ -6,12 +6,14 @@ power, which gives a distribution between the proposal and the posterior.
 
 Tempering alone loses modes. A mode that one fit slights by chance is slighted in the next one too,
 until it is gone. Annealed weights bring it back, but in many dimensions they stay too uneven. So
-the weights are annealed first, and then tempered a little.
+a round's weights are annealed first, and then tempered a little.
 """
 
 from __future__ import annotations
 
 import math
+from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,45 +26,76 @@ FITTED_SHARE = 0.15
 _TEMPERING_POWER = 0.5
 #: If no power of the likelihood gives a large enough ESS, this share of the best ESS will do.
 _NEARLY_BEST = 0.8
+#: A group is annealed if its ESS is less than this share of the one that it should have.
+_FAR = 1 / 3
+#: A fit needs this ESS.
+_LEAST_SIZE = 12
 #: A group of runs is negligible if it has less than this share of the runs of a typical group.
 _NEGLIGIBLE_SHARE = 0.15
 
 
-def annealed(log_weights: Tensor, log_likelihoods: Tensor) -> tuple[Tensor, float]:
+class EvenWeights(NamedTuple):
+    """The weights for a fit.
+
+    Attributes:
+        weights: They sum to one, [runs].
+        is_tempered: Whether any but a negligible group of runs had to be evened out.
+        power: The typical power of the likelihood in the groups that were annealed, or else None.
+    """
+
+    weights: Tensor
+    is_tempered: bool
+    power: float | None
+
+
+def even_out(
+    log_weights: Tensor, log_likelihoods: Tensor, groups: Tensor, share: float
+) -> EvenWeights:
+    """Evens out the weights of each group of runs until its ESS is `share` of its runs.
+
+    A group that needs that keeps a fair part of the total weight, unless it has very few runs.
+    Otherwise the first group to find its mode would take all the weight from the others, and that
+    is the group with the widest mode.
+
+    Args:
+        log_likelihoods: Those of the latest round's runs, and NaN for any earlier runs. A group
+            that is far from its mode is annealed, and then only the latest runs count.
+    """
+    weights, overall = torch.zeros_like(log_weights), log_weights.softmax(0)
+    counts, is_tempered, powers = groups.bincount(), False, list[float]()
+    fair = float((counts / len(groups)).square().sum())
+    for group in counts.nonzero()[:, 0].tolist():
+        own, count = groups == group, int(counts[group])
+        if (size := effective_size(logs := log_weights[own])) >= share * count:
+            weights[own] = overall[own]
+            continue
+        mass = float(overall[own].sum())
+        if is_large := count >= _NEGLIGIBLE_SHARE * fair * len(groups):
+            mass, is_tempered = max(mass, fair), True
+        if size < _FAR * share * count and not log_likelihoods[own].isnan().all():
+            logs, power = _annealed(logs, log_likelihoods[own])
+            powers += [power] if is_large else []
+        wanted = min(max(share * count, _LEAST_SIZE), int(logs.isfinite().sum()) / 2)
+        weights[own] = _tempered(logs, wanted) * mass
+    if effective_size(weights.log()) < min(len(weights) / 2, _LEAST_SIZE):
+        # A tiny group has all the weight, as when a single run has taken a rare branch.
+        weights, is_tempered = _tempered(weights.log(), _LEAST_SIZE), True
+    return EvenWeights(
+        weights / weights.sum(), is_tempered, geometric_mean(powers) if powers else None
+    )
+
+
+def _annealed(log_weights: Tensor, log_likelihoods: Tensor) -> tuple[Tensor, float]:
     """Returns the log weights for the highest power of the likelihood that a fit can use, and that
     power. Both arguments are [runs]."""
     powers = torch.logspace(-16, 0, 161, dtype=torch.float64)
-    is_possible = log_weights.isfinite()
+    is_possible = log_likelihoods.isfinite()
     candidates = log_weights - log_likelihoods + powers[:, None] * log_likelihoods
     candidates = candidates.where(is_possible, -math.inf)
     sizes = (1 / (_TEMPERING_POWER * candidates).softmax(1).square().sum(1)).nan_to_num()
     enough = min(FITTED_SHARE * is_possible.sum(), _NEARLY_BEST * sizes.max())
     highest = (sizes >= enough).nonzero().max()
     return candidates[highest], powers[highest].item()
-
-
-def tempered_by_group(log_weights: Tensor, groups: Tensor, share: float) -> tuple[Tensor, bool]:
-    """Tempers the weights of each group of runs until the group has the ESS share `share`.
-
-    A group that needs tempering keeps a fair part of the total weight, unless it has very few runs.
-    Otherwise the first group to find its mode would take all the weight from the others.
-
-    Returns:
-        The normalized weights, [runs], and whether any but a negligible group was tempered.
-    """
-    weights, overall, any_tempered = torch.zeros_like(log_weights), log_weights.softmax(0), False
-    counts = groups.bincount()
-    fair = float((counts / len(groups)).square().sum())
-    for group in counts.nonzero()[:, 0].tolist():
-        own, count = groups == group, int(counts[group])
-        if effective_size(log_weights[own]) >= share * count:
-            weights[own] = overall[own]
-            continue
-        mass = float(overall[own].sum())
-        if count >= _NEGLIGIBLE_SHARE * fair * len(groups):
-            mass, any_tempered = max(mass, fair), True
-        weights[own] = _tempered(log_weights[own], max(share * count, min(count / 2, 12))) * mass
-    return weights / weights.sum(), any_tempered
 
 
 def _tempered(log_weights: Tensor, size: float) -> Tensor:

@@ -14,7 +14,7 @@ from tracestore.inference.network.heads import draw_index
 from tracestore.inference.network.priors import Categories, as_prior
 from tracestore.inference.network.supports import without_wrappers
 from tracestore.inference.sampling.proposals import DEFENSIVE_SHARE
-from tracestore.simulate.values.handlers import Handler, Statement, Weighted
+from tracestore.simulate.values.handlers import Handler, Statement, Weighted, draws_as
 
 #: One of k categories is rare if its probability is below both `_RARE` and `_RARE_FACTOR / k`.
 _RARE, _RARE_FACTOR = 0.005, 0.1
@@ -54,7 +54,7 @@ class RareCategories(Handler):
 
 def _may_have_rare_categories(distribution: Any) -> bool:
     """Returns whether a distribution needs a closer look. It is quick, since most don't."""
-    if isinstance(distribution, Bernoulli):
+    if draws_as(distribution, Bernoulli):
         return bool(((distribution.probs - 0.5).abs() > 0.5 - _RARE).any())
-    is_categorical = isinstance(distribution, Categorical | OneHotCategorical)
+    is_categorical = any(draws_as(distribution, each) for each in (Categorical, OneHotCategorical))
     return is_categorical and bool((distribution.probs < _RARE).any())

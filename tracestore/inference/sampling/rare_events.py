@@ -9,6 +9,7 @@ high that this makes up for the rarity.
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -24,9 +25,10 @@ from tracestore.inference.network.supports import without_wrappers
 from tracestore.inference.refining.table import centre_and_log_spread, to_coordinates, to_elements
 from tracestore.inference.results.checks import Check
 from tracestore.inference.sampling.proposals import prior_draws, where_rows
-from tracestore.loading.batch.batch import reweighted_rows
+from tracestore.inference.sampling.runner import Runner
+from tracestore.loading.batch.batch import joined, reweighted_rows
 from tracestore.loading.batch.by_address import AddressBatch
-from tracestore.simulate.values.densities import log_density, row_sums
+from tracestore.simulate.values.densities import like_draws, log_density, row_sums
 from tracestore.simulate.values.handlers import Handler, Statement, Weighted
 
 #: Longer runs aren't searched. Their likelihoods differ too much for one event to stand out.
@@ -47,11 +49,9 @@ _STANDS_OUT = 0.1
 _LUCK = math.log(10)
 #: A result may overlook this share of the posterior.
 _MOST_OVERLOOKED = 0.03
-#: A rare value may make a loop very long, so a run fails after this many choices.
-_MOST_CHOICES = 1000
-
-#: Makes a number of runs with a proposal, and weights them. It returns None if too many fail.
-Explore = Callable[[Handler, int], ts.Batch | None]
+#: A rare value may make a loop endless. So a run fails after `_SECONDS`, plus `_SLOWER` times as
+#: long as repeating the result's runs has taken.
+_SECONDS, _SLOWER = 1, 10
 
 
 class RareEvents(NamedTuple):
@@ -64,24 +64,43 @@ class RareEvents(NamedTuple):
 
     def check(self) -> Check:
         cause = f"Rare values of {self.address!r} explain the data better than these runs do"
-        advice = "Allow refining, and don't give that choice control=False"
+        advice = "Give it a proposal that favours them, or allow more refining. Avoid control=False"
         name = "share of overlooked rare events"
         return Check.at_most(name, self.share, _MOST_OVERLOOKED, cause, advice)
 
 
-def find_rare_events(result: ts.Batch, explore: Explore) -> RareEvents | None:
-    """Returns the rare events that some weighted runs overlook, or None if it finds none."""
+def find_rare_events(
+    result: ts.Batch, runner: Runner, conditioned: Callable[[Handler], Handler], effort: int = 1
+) -> RareEvents | None:
+    """Returns the rare events that some weighted runs overlook, or None if it finds none.
+
+    Args:
+        conditioned: Takes a proposal, and returns a handler that also gives the observations.
+        effort: Multiplies the number of runs.
+    """
     elements = _most_elements(result)
     moves = min(_MOVES, len(result) // (2 * max(elements, 1)))
     if not 0 < elements <= _MOST_ELEMENTS or moves < _FEWEST_MOVES:
         return None
-    if (sources := explore(_Repeating(result), min(_SOURCES, len(result)))) is None:
+    start, moves = time.monotonic(), effort * moves
+    repeating = conditioned(_Repeating(result))
+    repeated = runner.explore(repeating, min(_SOURCES, len(result)))
+    if repeated is None or not repeated.batch.log_importance_weights.max().isfinite():
         return None
-    if not sources.log_importance_weights.max().isfinite():
+    sources, seconds = repeated.batch, _SECONDS + _SLOWER * (time.monotonic() - start)
+
+    def with_moved(targets: range) -> list[ts.Batch]:
+        """Moves some of the elements. If a run fails, each half of them is tried by itself."""
+        handler = conditioned(_MovingOneElement(result, sources, targets))
+        if (made := runner.venture(handler, moves * len(targets), seconds, repeating)) is not None:
+            return [made.batch]
+        if not (half := len(targets) // 2):
+            return []
+        return with_moved(targets[:half]) + with_moved(targets[half:])
+
+    if not (batches := with_moved(range(elements))):
         return None
-    if (moved := explore(_MovingOneElement(result, sources, elements), moves * elements)) is None:
-        return None
-    logs = moved.log_importance_weights
+    logs = (moved := joined(batches)).log_importance_weights
     if not len(rows := (logs > math.log(_STANDS_OUT)).nonzero()[:, 0]):
         return None
     # The heaviest run doesn't count, since it may have hit a narrow peak by luck.
@@ -113,13 +132,14 @@ class _StoredChoice(NamedTuple):
 
 
 def _stored_choices(runs: ts.Batch) -> dict[tuple[str, torch.Size], _StoredChoice]:
-    """Returns the choices of some runs by address and shape, as far as their priors are known."""
+    """Returns the choices of some runs by address and shape, as far as their priors are knprior."""
     choices: dict[tuple[str, torch.Size], _StoredChoice] = {}
     for part in _parts(runs):
         with suppress(ts.UnknownFamilyError, ts.NotStackableError, NotImplementedError):
             if not isinstance(prior := part.distribution, Distribution):
                 continue
-            log_prior = row_sums(log_density(prior, values := part.values))
+            values = part.values
+            log_prior = row_sums(log_density(prior, like_draws(values, prior)))
             zeros = values.new_zeros(len(runs), *values.shape[1:])
             empty = _StoredChoice(zeros, torch.full([len(runs)], math.nan, dtype=torch.float64))
             stored = choices.setdefault((part.address, values.shape[1:]), empty)
@@ -156,21 +176,18 @@ class _Repeating(Handler):
     def begin(self, count: int) -> None:
         self._sources = torch.multinomial(self._weights, count, replacement=True)
         self._repeats = torch.ones(count, dtype=torch.bool)
-        self._choices = 0
 
-    def choose(self, at: Statement, prior: Any) -> Weighted | None:
-        self._choices += 1
-        if self._choices > _MOST_CHOICES:
-            raise ValueError(f"the run has made over {_MOST_CHOICES:,} choices")
-        if not isinstance(prior, Distribution):
+    def choose(self, at: Statement, distribution: Any) -> Weighted | None:
+        if not isinstance(distribution, Distribution):
             return None
         rows = torch.arange(1) if at.rows is None else at.rows
-        drawn = prior_draws(prior, at.count, (prior.batch_shape + prior.event_shape)[at.rank :])
-        values, log_weights = self._decide(at, prior, rows, drawn)
+        shape = (distribution.batch_shape + distribution.event_shape)[at.rank :]
+        drawn = prior_draws(distribution, at.count, shape)
+        values, log_weights = self._decide(at, distribution, rows, drawn)
         return (values, log_weights) if at.rank else (values[0], log_weights.item())
 
     def _decide(
-        self, at: Statement, prior: Any, rows: Tensor, drawn: Tensor
+        self, at: Statement, distribution: Any, rows: Tensor, drawn: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Returns the values of some rows and their log weights, given draws from the prior."""
         zeros = torch.zeros(len(rows), dtype=torch.float64)
@@ -178,7 +195,9 @@ class _Repeating(Handler):
             return drawn, zeros
         old, log_prior = (each[self._sources[rows]] for each in stored)
         old = where_rows(log_prior.isfinite(), old.to(drawn.dtype), drawn)
-        is_unchanged = (row_sums(log_density(prior, old)) - log_prior).abs() < 1e-3
+        is_unchanged = (
+            row_sums(log_density(distribution, like_draws(old, distribution))) - log_prior
+        ).abs() < 1e-3
         return where_rows(is_unchanged & self._repeats[rows], old, drawn), zeros
 
 
@@ -192,14 +211,15 @@ class _MovingOneElement(_Repeating):
 
     Args:
         sources: Some of the result's runs, with their likelihoods as their weights.
-        elements: The element to move is one of this many at the start of a run.
+        targets: The positions, among all the elements of a run, from which one is picked to move.
     """
 
-    def __init__(self, result: ts.Batch, sources: ts.Batch, elements: int) -> None:
+    def __init__(self, result: ts.Batch, sources: ts.Batch, targets: range) -> None:
         super().__init__(reweighted_rows(sources, np.arange(len(sources))))
-        logs, self._elements = result.log_importance_weights, elements
+        logs, self._targets = result.log_importance_weights, targets
         log_evidence = logs.logsumexp(0).item() - math.log(len(logs))
-        self._log_measures = sources.log_importance_weights.max().item(), log_evidence + _LUCK
+        self._repeated_measure = sources.log_importance_weights.max().item()
+        self._redrawn_measure = log_evidence + _LUCK
         weighty = reweighted_rows(result, np.flatnonzero(logs > log_evidence - _LUCK))
         self._ranges = {
             key: each.values[~each.log_prior.isnan()].aminmax(dim=0)
@@ -209,27 +229,30 @@ class _MovingOneElement(_Repeating):
     def begin(self, count: int) -> None:
         super().begin(count)
         self._repeats = torch.rand(count) < 0.5
-        self._to_pass = torch.randint(self._elements, [count])
+        #: How many elements each run has yet to make before it reaches its target.
+        self._until_target = torch.randint(self._targets.start, self._targets.stop, [count])
         self._has_moved = torch.zeros(count, dtype=torch.bool)
 
     def end(self) -> np.ndarray:
-        return np.where(self._has_moved, -np.where(self._repeats, *self._log_measures), -math.inf)
+        measures = np.where(self._repeats, self._repeated_measure, self._redrawn_measure)
+        return np.where(self._has_moved, -measures, -math.inf)
 
     def _decide(
-        self, at: Statement, prior: Any, rows: Tensor, drawn: Tensor
+        self, at: Statement, distribution: Any, rows: Tensor, drawn: Tensor
     ) -> tuple[Tensor, Tensor]:
-        values, log_weights = super()._decide(at, prior, rows, drawn)
-        index, shape = self._to_pass[rows], drawn.shape[1:]
-        self._to_pass[rows] -= shape.numel()
+        values, log_weights = super()._decide(at, distribution, rows, drawn)
+        index, shape = self._until_target[rows], drawn.shape[1:]
+        self._until_target[rows] -= shape.numel()
         is_wanted = (index >= 0) & (index < shape.numel())
-        if not is_wanted.any() or (own := as_prior(prior, len(rows), shape)) is None:
+        if not is_wanted.any() or (prior := as_prior(distribution, len(rows), shape)) is None:
             return values, log_weights
-        low, high = self._ranges.get((at.address, shape), (math.inf, math.inf))
-        is_target, elements = torch.arange(own.size) == index[:, None], own.to_elements(values)
-        ordinary = _log_density(own, own.to_elements(drawn).where(is_target, elements))
+        empty_range = math.inf, -math.inf
+        low, high = self._ranges.get((at.address, shape), empty_range)
+        is_target, elements = torch.arange(prior.size) == index[:, None], prior.to_elements(values)
+        ordinary = _log_density(prior, prior.to_elements(drawn).where(is_target, elements))
         for _ in range(_TRIES):
-            moved = _scattered(prior, own, drawn).where(is_target, elements)
-            new, log_rarity = own.to_value(moved), _log_density(own, moved) - ordinary
+            moved = _scattered(distribution, prior, drawn).where(is_target, elements)
+            new, log_rarity = prior.to_value(moved), _log_density(prior, moved) - ordinary
             is_beyond = row_sums((new != values) & ((new < low) | (new > high))) > 0
             is_rare = (log_rarity < math.log(_RARE)) & (log_rarity > math.log(_RAREST))
             is_taken = is_wanted & is_beyond & is_rare

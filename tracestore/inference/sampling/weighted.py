@@ -53,6 +53,9 @@ _UNREFINED_SHARE = 0.08
 _FRESH_RUNS = 100
 #: A dict of distributions may overlook at most this share of the posterior's mass.
 _MOST_MISSED = 0.03
+#: Refining has lost a mode if one of the first runs had this share of the final runs' total weight,
+#: and would have it among them too.
+_HEAVY_SHARE = 0.2
 #: The first fit should have this many runs whose weight isn't zero.
 _FEWEST_POSSIBLE = 12
 
@@ -68,7 +71,7 @@ class ImportanceSampler:
         roles: ObservationRoles,
     ) -> None:
         self._runner, self._observed, self._proposal = runner, observed, proposal
-        self._roles = roles
+        self._roles, self._addresses, self._self_drawn = roles, set[str](), set[str]()
 
     def complete(self, first: Simulated, refine: int | None, least_fresh: int) -> PosteriorData:
         """Returns the first runs if they are good enough, and otherwise runs after refining.
@@ -83,12 +86,13 @@ class ImportanceSampler:
     def _with_rare_events(self, outcome: PosteriorData, refine: int | None) -> PosteriorData:
         """Refines a result that overlooks rare events, and checks that it then has them."""
         made = outcome.runs
-        found = find_rare_events(made.batch, self._explore)
+        found = find_rare_events(made.batch, self._runner, self._conditioned)
         budget = _BUDGET * len(made.batch) if refine is None else refine
         if found is not None and budget:
             start = made._replace(batch=_equally_weighted([made.batch, found.runs]))
             if (refined := self._refined(made, start, budget)) is not None:
-                made, found = refined, find_rare_events(refined.batch, self._explore)
+                made = refined
+                found = find_rare_events(made.batch, self._runner, self._conditioned, effort=4)
         checks = [*outcome.checks, found.check()] if found else outcome.checks
         return outcome._replace(runs=made, checks=checks)
 
@@ -157,10 +161,11 @@ class ImportanceSampler:
 
     def _refined(self, first: Simulated, start: Simulated, budget: int) -> Simulated | None:
         """Fits a proposal to the observation, beginning with the runs of `start`. Returns as many
-        runs from it as `first` has."""
-        runs, counts = len(first.batch), start.counts
-        addresses = set(noted(counts, facts.ASKED)) - set(noted(counts, facts.SELF_DRAWN))
-        refiner = Refiner(self._draw, addresses)
+        runs from it as `first` has, or None if there is no fit, or it has lost what `first` found.
+        """
+        runs = len(first.batch)
+        self._note_addresses(start.counts)
+        refiner = Refiner(self._draw, self._addresses)
         mixture = refiner.refine(start.batch, Unrefined(first.batch, self._log_ratio), budget)
         if mixture is None:
             return None
@@ -172,19 +177,36 @@ class ImportanceSampler:
         batch = (made := _together(parts)).batch
         # Each run's weight is shared out among the proposals by their densities. The shares sum to
         # one, so the result is unbiased even where the unrefined density is only approximate.
-        ratios = torch.stack([refiner.log_ratio(mixture, batch), self._log_ratio(batch)])
         tries = [len(part.batch) + len(part.failures) for part in parts]
         shares = torch.tensor([*tries, 0][:2], dtype=torch.float64) / sum(tries)
-        logs = batch.log_importance_weights - (ratios + shares.log()[:, None]).logsumexp(0)
-        logs[runs - unrefined :] += ratios[1, runs - unrefined :]
+
+        def final_log_weights(batch: ts.Batch, fitted_runs: int) -> Tensor:
+            """Reweights runs of which the first few are from the fit, and the rest unrefined."""
+            ratios = torch.stack([refiner.log_ratio(mixture, batch), self._log_ratio(batch)])
+            logs = batch.log_importance_weights - (ratios + shares.log()[:, None]).logsumexp(0)
+            logs[fitted_runs:] += ratios[1, fitted_runs:]
+            return logs
+
+        logs = final_log_weights(batch, runs - unrefined)
+        least = logs.logsumexp(0) + math.log(_HEAVY_SHARE)
+        if len(heavy := np.flatnonzero((old := first.batch.log_importance_weights) > least)):
+            witnesses = reweighted_rows(first.batch, heavy, old[heavy].numpy())
+            if (final_log_weights(witnesses, 0) > least).any():
+                return None
         return made._replace(batch=reweighted_rows(batch, np.arange(runs), logs.numpy()))
 
     def _draw(self, mixture: RunMixture, runs: int) -> ts.Batch | None:
-        return self._explore(FittedProposal(mixture), runs)
+        made = self._runner.explore(self._conditioned(FittedProposal(mixture)), runs)
+        if made is None:
+            return None
+        self._note_addresses(made.counts)
+        return made.batch
 
-    def _explore(self, proposal: Handler, runs: int) -> ts.Batch | None:
-        made = self._runner.explore(self._conditioned(proposal), runs)
-        return None if made is None else made.batch
+    def _note_addresses(self, counts: Counter[str]) -> None:
+        """Notes which choices a fit may draw. A later round may take a branch with new ones."""
+        self._self_drawn.update(noted(counts, facts.SELF_DRAWN))
+        self._addresses.update(noted(counts, facts.ASKED))
+        self._addresses -= self._self_drawn
 
     def _conditioned(self, proposal: Handler) -> Conditioning:
         return Conditioning(self._observed, proposal, self._roles)

@@ -167,17 +167,17 @@ class InflatedPrior(Handler):
 
 def inflate(prior: Any) -> Any | None:
     """Returns the wider distribution for a prior, or None if the prior is left as it is."""
-    if _draws_as(prior, Normal):
+    if draws_as(prior, Normal):
         return Normal(prior.loc, prior.scale * _WIDENING, validate_args=False)
-    if _draws_as(prior, Categorical):
+    if draws_as(prior, Categorical):
         # An impossible category stays impossible: the model may have no branch for it.
         return Categorical((prior.probs > 0).to(prior.probs.dtype), validate_args=False)
-    if _draws_as(prior, Independent) and (base := inflate(prior.base_dist)) is not None:
+    if draws_as(prior, Independent) and (base := inflate(prior.base_dist)) is not None:
         return Independent(base, prior.reinterpreted_batch_ndims, validate_args=False)
     return None
 
 
-def _draws_as(prior: Any, family: Any) -> bool:
+def draws_as(prior: Any, family: Any) -> bool:
     """Says whether a prior draws as a family does. A subclass that draws in its own way may have
     another support."""
     return isinstance(prior, family) and type(prior).sample is family.sample
