@@ -118,6 +118,24 @@ def test_a_rare_branch_with_a_choice_of_its_own_is_found(seed):
     assert infer(8.0, branching, seed=seed).mean("happened") > 0.99
 
 
+def test_an_event_that_the_first_runs_met_by_luck_is_not_refined_away():
+    """Neither refining nor the search can reach an event that the model draws by itself."""
+
+    def lucky(n):
+        ts.sample("unused", td.Normal(torch.zeros(n), 1.0))
+        happened = (torch.rand(n) < 3 * RARE).float()
+        ts.tag("happened", happened)
+        ts.observe("y", td.Normal(SHIFT * happened, 1.0))
+
+    options = {"vectorize": 1000, "refine": 0, "check": False}
+    first = (posterior(lucky, None, {"y": SHIFT}, seed=seed, **options) for seed in range(12))
+    seeds = [seed for seed, result in enumerate(first) if result.mean("happened") > 0.5]
+    assert len(seeds) > 1
+    for seed in seeds:
+        with pytest.raises(UnreliableError, match="effective sample size"):
+            infer(SHIFT, lucky, seed=seed)
+
+
 class BooleanCoin(td.Bernoulli):
     def sample(self, shape=()):
         return super().sample(shape).bool()

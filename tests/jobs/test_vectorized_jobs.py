@@ -10,8 +10,8 @@ from torch.distributions import Normal
 import tracestore as ts
 from tests.support import by_id, shelves, walk
 from tracestore.inference import InferenceNetwork, posterior, train
-from tracestore.inference.network.layers import Layers
 from tracestore.inference.sampling import proposals
+from tracestore.inference.sampling.folded import FoldedLayers
 
 OPTIONS = {"vectorize": 16, "seed": 3}
 
@@ -101,12 +101,15 @@ def test_a_vectorized_posterior_is_exact_and_calls_the_network_once_a_statement(
     tmp_path, monkeypatch
 ):
     dataset = ts.save_dataset(repeats, tmp_path, 10_000, vectorize=2000, seed=0)
-    network, calls, state = InferenceNetwork(dataset, width=16), [], Layers.state
+    network, calls, apply = InferenceNetwork(dataset, width=16), [], FoldedLayers.__call__
+
+    def counted(*inputs):
+        calls.append(len(outputs := apply(*inputs)))
+        return outputs
+
     train(network, dataset, num_traces=20_000, learning_rate=0.01)
     monkeypatch.setattr(proposals, "DEFENSIVE_SHARE", 0.0)
-    monkeypatch.setattr(
-        Layers, "state", lambda *inputs: calls.append(len(inputs[2])) or state(*inputs)
-    )
+    monkeypatch.setattr(FoldedLayers, "__call__", counted)
     result = posterior(repeats, network, {"y": 2.5}, 5000, vectorize=5000, seed=0, refine=0)
     assert 3 <= len([count for count in calls if count > 1000]) <= 6
 
