@@ -38,11 +38,13 @@ class Runner:
     max_length: int | None
 
     def __post_init__(self) -> None:
-        self._calls, self._can_restart, self._may_fork = count(1), False, True
+        self._calls, self._can_restart = count(1), False
         # Making one searches the model for generators, which can take seconds.
         self._simulator = ModelRunner(
             self.model, self.args, self.kwargs, max_length=self.max_length
         )
+        # A fork would start a second copy of a program, which may not be able to run twice at once.
+        self._may_fork = self._simulator.program is None
 
     def close(self) -> None:
         """Ends the model's process, if it is a program of its own. A later run starts another."""
