@@ -132,7 +132,7 @@ class _StoredChoice(NamedTuple):
 
 
 def _stored_choices(runs: ts.Batch) -> dict[tuple[str, torch.Size], _StoredChoice]:
-    """Returns the choices of some runs by address and shape, as far as their priors are knprior."""
+    """Returns the choices of some runs by address and shape, as far as their priors are known."""
     choices: dict[tuple[str, torch.Size], _StoredChoice] = {}
     for part in _parts(runs):
         with suppress(ts.UnknownFamilyError, ts.NotStackableError, NotImplementedError):
